@@ -1,0 +1,18 @@
+version: v2
+modules:
+  - path: proto
+    lint:
+      use: [STANDARD, COMMENTS]
+      # A plain and a streamed call take the same request, and every call answers in Outputs.
+      ignore_only:
+        RPC_REQUEST_RESPONSE_UNIQUE: [proto/tokenplane/v1/inference.proto]
+        RPC_REQUEST_STANDARD_NAME: [proto/tokenplane/v1/inference.proto]
+        RPC_RESPONSE_STANDARD_NAME: [proto/tokenplane/v1/inference.proto]
+    breaking:
+      use: [FILE]
+  # Google's protos, staged from googleapis-common-protos by `make stubs`.
+  - path: .build/imports
+    lint:
+      ignore: [.build/imports]
+    breaking:
+      ignore: [.build/imports]

@@ -1,0 +1,1 @@
+"""The engine side of a link. `tokenplane.sdk` exports the public names."""

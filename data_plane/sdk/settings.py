@@ -1,0 +1,42 @@
+"""Settings of any engine. They override what the engine says of itself."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+
+class LinkSettings(Struct, frozen=True):
+    """How an engine joins the fleet."""
+
+    control_plane: Annotated[
+        tuple[str, ...],
+        Meta(description="HOST:PORT or unix:PATH; each address of a DNS name is a replica"),
+    ] = ("127.0.0.1:50051",)
+    name: Annotated[
+        str, Meta(max_length=200, description="the engine's name (default: one unique to it)")
+    ] = ""
+    role: Annotated[
+        Literal["", "mixed", "prefill", "decode"],
+        Meta(description="its part in a request (default: mixed)"),
+    ] = ""
+    capacity: Annotated[
+        int,
+        Meta(ge=0, le=1_000_000, description="requests at once (default: the engine's own limit)"),
+    ] = 0
+    weights_version: Annotated[
+        str, Meta(description="engines pair up and continue each other only if this is equal")
+    ] = ""
+    kv_group: Annotated[
+        str, Meta(description="prefill and decode engines pair up only within a group")
+    ] = ""
+    served_model_name: Annotated[
+        tuple[str, ...],
+        Meta(description="a model's public name: PUBLIC=LOCAL, or PUBLIC for the first model"),
+    ] = ()
+    state_dir: Annotated[
+        str,
+        Meta(
+            description="where a drain and a weights version outlast a restart "
+            "(default: $XDG_STATE_HOME/tokenplane)"
+        ),
+    ] = ""

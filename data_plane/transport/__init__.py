@@ -1,0 +1,1 @@
+"""What both planes share: frames, streams, errors, secrets and channels."""

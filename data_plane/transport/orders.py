@@ -1,0 +1,69 @@
+"""Starts, cancels and pauses on a multiplexed stream, batched into frames."""
+
+from collections import deque
+
+from data_plane.transport.outbox import FRAME_BYTES, Outbox
+from tokenplane.v1.engine_pb2 import AttachResponse
+from tokenplane.v1.inference_pb2 import MultiplexRequest
+from tokenplane.v1.step_pb2 import Fragment
+
+Frame = AttachResponse | MultiplexRequest
+
+
+class OrderOutbox(Outbox):
+    """Serialized frames merge when they are joined, so a batch costs no further copy.
+
+    Cancels and pauses overtake the starts that are waiting, but never their own.
+    """
+
+    def __init__(self, frame_type: type[Frame]) -> None:
+        super().__init__()
+        self._frame_type = frame_type
+        self._starts: dict[int, bytes] = {}
+        self._control: deque[bytes] = deque()
+        self._cancels: list[int] = []
+        self._paused: dict[int, bool] = {}
+
+    def start(self, id: int, frame: Frame) -> None:
+        """Send a frame that holds the one start with this id."""
+        data = frame.SerializeToString()
+        if len(data) > FRAME_BYTES:
+            self._queue_in_lane(id, data)
+        else:
+            self._starts[id] = data
+        self._wake()
+
+    def control(self, frame: Frame) -> None:
+        """Send a frame that holds only entries of repeated fields, or the welcome."""
+        self._control.append(frame.SerializeToString())
+        self._wake()
+
+    def cancel(self, id: int) -> None:
+        self._starts.pop(id, None)
+        self._lanes.pop(id, None)
+        self._paused.pop(id, None)
+        self._cancels.append(id)
+        self._wake()
+
+    def pause(self, id: int, paused: bool) -> None:
+        self._paused[id] = paused
+        self._wake()
+
+    def _take(self) -> bytes | None:
+        parts = list(self._control)
+        self._control.clear()
+        size = 0
+        while self._starts and size < FRAME_BYTES:
+            parts.append(self._starts.pop(next(iter(self._starts))))
+            size += len(parts[-1])
+        if self._cancels or self._paused:
+            frame = self._frame_type(cancels=self._cancels)
+            self._cancels = []
+            for id in [id for id in self._paused if id not in self._starts]:
+                if id not in self._lanes:
+                    (frame.pauses if self._paused.pop(id) else frame.unpauses).append(id)
+            parts.append(frame.SerializeToString())
+        return b"".join(parts) or None
+
+    def _wrap(self, fragment: Fragment) -> bytes:
+        return self._frame_type(fragment=fragment).SerializeToString()

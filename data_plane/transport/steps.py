@@ -1,0 +1,152 @@
+"""Answers on a multiplexed stream: packed into steps at one end, handed to sinks at the other."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+
+from google.protobuf.message import DecodeError
+
+from data_plane.transport.outbox import FRAME_BYTES, Outbox
+from data_plane.transport.seam import Sink
+from tokenplane.v1.engine_pb2 import AttachRequest
+from tokenplane.v1.inference_pb2 import MultiplexResponse
+from tokenplane.v1.output_pb2 import Origin, Output
+from tokenplane.v1.step_pb2 import End, Event, Fragment, Reserved, Step
+
+_DELTA_BYTES = 12  # What an id, a token id and the tags add to a text.
+_LONG_TEXT = FRAME_BYTES // 4  # Characters that may be over FRAME_BYTES as UTF-8.
+
+
+class StepOutbox(Outbox):
+    """Joins the news of all requests into one frame."""
+
+    def __init__(self, frame_type: type[AttachRequest] | type[MultiplexResponse]) -> None:
+        super().__init__()
+        self._frame_type = frame_type
+        self._control: deque[bytes] = deque()
+        self._full: deque[bytes] = deque()
+        self._begin()
+
+    def control(self, frame: AttachRequest | MultiplexResponse) -> None:
+        """Send a frame that is about no request, ahead of the waiting steps."""
+        self._control.append(frame.SerializeToString())
+        self._wake()
+
+    def text(self, id: int, text: str, token_id: int) -> None:
+        if len(text) > _LONG_TEXT or (self._lanes and id in self._lanes):
+            self._send_apart(id, Step(ids=[id], texts=[text], token_ids=[token_id]))
+            return
+        self._ids.append(id)
+        self._texts.append(text)
+        self._token_ids.append(token_id)
+        self._size += len(text) + _DELTA_BYTES
+        if self._size > FRAME_BYTES:
+            self._full.append(self._seal())
+        if self._waiter is not None:
+            self._wake()
+
+    def accepted(self, id: int, origin: Origin) -> None:
+        self._event(Event(id=id, accepted=origin))
+
+    def output(self, id: int, output: Output) -> None:
+        self._event(Event(id=id, output=output))
+
+    def end(self, id: int, end: End) -> None:
+        self._event(Event(id=id, end=end))
+
+    def reserved(self, id: int) -> None:
+        self._event(Event(id=id, reserved=Reserved()))
+
+    def drop(self, id: int) -> None:
+        """Stop sending the large frames of a request that the peer has cancelled."""
+        self._lanes.pop(id, None)
+
+    def _event(self, event: Event) -> None:
+        size = event.ByteSize()
+        if size > FRAME_BYTES or event.id in self._lanes:
+            self._send_apart(event.id, Step(events=[event]))
+            return
+        if self._size and self._size + size > FRAME_BYTES:
+            self._full.append(self._seal())
+        event.position = len(self._ids)
+        self._events.append(event)
+        self._size += size + 1
+        self._wake()
+
+    def _send_apart(self, id: int, step: Step) -> None:
+        # What the request sent before must arrive first, so the lane waits for the sealed frames.
+        if self._size and id not in self._lanes:
+            self._full.append(self._seal())
+        self._queue_in_lane(id, self._frame_type(step=step).SerializeToString())
+        self._wake()
+
+    def _begin(self) -> None:
+        self._ids: list[int] = []
+        self._texts: list[str] = []
+        self._token_ids: list[int] = []
+        self._events: list[Event] = []
+        self._size = 0
+
+    def _seal(self) -> bytes:
+        frame = self._frame_type()
+        step = frame.step
+        if self._ids:
+            step.ids.extend(self._ids)
+            step.token_ids.extend(self._token_ids)
+            try:
+                step.texts.extend(self._texts)
+            except ValueError:  # One request's lone surrogate must not end the stream of all.
+                del step.texts[:]
+                step.texts.extend(text.encode(errors="replace").decode() for text in self._texts)
+        if self._events:
+            step.events.extend(self._events)
+        self._begin()
+        return frame.SerializeToString()
+
+    def _take(self) -> bytes | None:
+        if self._control:
+            return self._control.popleft()
+        if self._full:
+            return self._full.popleft()
+        return self._seal() if self._size else None
+
+    def _take_from_lane(self) -> bytes | None:
+        return None if self._full else super()._take_from_lane()
+
+    def _wrap(self, fragment: Fragment) -> bytes:
+        return self._frame_type(fragment=fragment).SerializeToString()
+
+
+def deliver(
+    step: Step, sinks: Mapping[int, Sink], reserved: Callable[[int], object] | None = None
+) -> None:
+    """Hand a step's news to the sinks, in order. News for any other id is dropped."""
+    find = sinks.get
+    # A slice copies a repeated field in one call; iterating over it costs a call for each item.
+    ids, texts, token_ids = step.ids[:], step.texts[:], step.token_ids[:]
+    if not len(ids) == len(texts) == len(token_ids):
+        raise DecodeError("a step's ids, texts and token_ids differ in length")
+
+    def deliver_texts(begin: int, end: int) -> None:
+        for at in range(begin, end):
+            if (sink := find(ids[at])) is not None:
+                sink.text(texts[at], token_ids[at])
+
+    done = 0
+    for event in step.events:
+        if (position := event.position) != done:
+            if not done < position <= len(ids):
+                raise DecodeError("an event's position is out of order")
+            deliver_texts(done, position)
+            done = position
+        if (sink := find(event.id)) is None:
+            continue
+        match event.WhichOneof("kind"):
+            case "output":
+                sink.output(event.output)
+            case "end":
+                sink.end(event.end)
+            case "accepted":
+                sink.accepted(event.accepted)
+            case "reserved" if reserved:
+                reserved(event.id)
+    deliver_texts(done, len(ids))

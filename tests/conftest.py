@@ -1,0 +1,19 @@
+import pytest
+from hypothesis import settings
+
+from tests.harness.processes import Processes
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with Processes(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture(autouse=True)
+def private_state(tmp_path, monkeypatch):
+    """Engines in the test's own process must not find each other's drains."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))

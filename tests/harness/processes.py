@@ -1,0 +1,94 @@
+"""Real processes on loopback, ended by their ids when the test is over."""
+
+import contextlib
+import os
+import random
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.harness.waiting import PATIENCE, until
+
+ROOT = Path(__file__).resolve().parents[2]
+TOOLS = ROOT / ".build" / "tools" / "bin"
+
+
+def free_port():
+    """A port below the ephemeral range, so that no outgoing connection takes it meanwhile."""
+    while True:
+        port = random.SystemRandom().randrange(10_000, 32_000)
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+
+
+def program(name):
+    """The path of an outside program. Without it the test skips on a laptop and fails in CI."""
+    path = shutil.which(name, path=f"{TOOLS}{os.pathsep}{os.environ['PATH']}")
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return path
+
+
+class Process(subprocess.Popen):
+    """A process in a group of its own, with stdout and stderr in one file."""
+
+    def __init__(self, command, log, env, cwd):
+        self.log = log
+        with log.open("wb") as out:
+            super().__init__(
+                [str(word) for word in command],
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=subprocess.STDOUT,
+                env=env,
+                cwd=cwd,
+                start_new_session=True,
+            )
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    async def says(self, text, timeout=PATIENCE):
+        """Wait until the output holds `text`."""
+        await until(lambda: text in self.output or self.poll() is not None, timeout)
+        assert text in self.output, self.output
+
+    async def exited(self, timeout=PATIENCE):
+        """Wait for the end, and give the exit status."""
+        await until(lambda: self.poll() is not None, timeout)
+        return self.returncode
+
+
+class Processes:
+    """Starts processes. As a context manager, it kills them at the end and prints their output."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.started = []
+
+    def start(self, *command, env=None, cwd=None):
+        clean = {k: v for k, v in os.environ.items() if not k.startswith("TOKENPLANE_")}
+        clean |= {"XDG_STATE_HOME": str(self.folder / "state"), "PYTHONUNBUFFERED": "1"}
+        log = self.folder / f"process-{len(self.started)}.log"
+        self.started.append(Process(command, log, clean | (env or {}), cwd))
+        return self.started[-1]
+
+    def tokenplane(self, *arguments, **options):
+        return self.start(sys.executable, "-m", "tokenplane", *arguments, **options)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.started:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+            print(f"--- {' '.join(process.args)}\n{process.output[-4000:]}")
