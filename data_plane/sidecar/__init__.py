@@ -1,0 +1,1 @@
+"""The sidecar: it puts an engine that speaks HTTP into the fleet."""
