@@ -1,0 +1,1 @@
+"""A Llama-family engine on onnxruntime, small enough for any laptop."""

@@ -1,0 +1,34 @@
+"""Settings of the embedded engine."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class EmbeddedSettings(Struct, frozen=True):
+    """The embedded engine: its model and what it may use."""
+
+    model: Annotated[
+        str, Meta(min_length=1, description="a Llama-family model: a hub name or a folder")
+    ] = DEFAULT_MODEL
+    threads: Annotated[
+        int, Meta(ge=0, le=1024, description="threads that run the model (default: one a core)")
+    ] = 0
+    max_model_len: Annotated[
+        int, Meta(ge=0, description="the context in tokens (default: the model's, if its KV fits)")
+    ] = 0
+    kv_memory_mb: Annotated[
+        int, Meta(ge=1, description="MiB for KV: running requests, held KV and the prefix cache")
+    ] = 2048
+    prefill_chunk: Annotated[
+        int, Meta(ge=1, description="the most prompt tokens computed between two decode steps")
+    ] = 64
+    kv_address: Annotated[
+        str,
+        Meta(
+            description="where a prefill engine serves KV: HOST:PORT or unix:PATH "
+            "(default: a private unix socket)"
+        ),
+    ] = ""

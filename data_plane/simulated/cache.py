@@ -1,0 +1,39 @@
+"""The simulated prefix cache: least recently used blocks, named by the router's hashes."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+
+class BlockCache:
+    def __init__(self, capacity_tokens: int) -> None:
+        self._capacity = capacity_tokens
+        self._tokens_of: OrderedDict[int, int] = OrderedDict()
+        self._used = 0
+
+    def cached_tokens(self, hashes: Sequence[int], prompt_tokens: int) -> int:
+        """How much of a prompt is cached. Its last token is always computed, as in real engines."""
+        missing = (at for at, block in enumerate(hashes) if block not in self._tokens_of)
+        found = next(missing, len(hashes))
+        return min(prompt_tokens * found // len(hashes), prompt_tokens - 1) if found else 0
+
+    def store(self, hashes: Sequence[int], prompt_tokens: int) -> list[int]:
+        """Keep a prompt's blocks, and give those that had to go. A tail goes before its head."""
+        for block in reversed(hashes):
+            size = self._tokens_of.pop(block, 0)
+            if not size:
+                size = max(prompt_tokens // len(hashes), 1)
+                self._used += size
+            self._tokens_of[block] = size
+        evicted = []
+        while self._used > self._capacity:
+            block, size = self._tokens_of.popitem(last=False)
+            self._used -= size
+            evicted.append(block)
+        return evicted
+
+    def clear(self) -> list[int]:
+        """Drop all blocks, and give them."""
+        evicted = list(self._tokens_of)
+        self._tokens_of.clear()
+        self._used = 0
+        return evicted

@@ -1,0 +1,34 @@
+"""What the simulated engine says: a pure function of prompt, choice and position.
+
+Each token is a word such as " sim4821". No id comes twice within VOCABULARY positions, so a
+reader that compares with `answer` notices any token that was lost or repeated.
+"""
+
+import xxhash
+
+VOCABULARY = 50_021  # A prime, so that the stride visits every id.
+_STRIDE = 7919
+
+
+def first_id(prompt: str, choice: int) -> int:
+    return xxhash.xxh3_64_intdigest(prompt.encode(), choice) % VOCABULARY
+
+
+def token(first: int, position: int) -> tuple[str, int]:
+    """The text and the id at `position` of the answer that begins with the id `first`."""
+    token_id = (first + position * _STRIDE) % VOCABULARY
+    return f" sim{token_id}", token_id
+
+
+def answer(prompt: str, count: int, choice: int = 0) -> list[tuple[str, int]]:
+    """The first `count` tokens of a choice, as text and id.
+
+    `prompt` is the last message's text, or the choice's own prompt. For a prompt of token ids it
+    is the ids with spaces between.
+    """
+    first = first_id(prompt, choice)
+    return [token(first, position) for position in range(count)]
+
+
+def answer_text(prompt: str, count: int, choice: int = 0) -> str:
+    return "".join(text for text, _ in answer(prompt, count, choice))
