@@ -1,0 +1,25 @@
+"""Settings of the request log and of traces."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+
+class TelemetrySettings(Struct, frozen=True):
+    """The request log and traces."""
+
+    request_log: Annotated[
+        Literal["text", "json", "off"],
+        Meta(description="the format of the line that each request leaves on standard output"),
+    ] = "text"
+    otlp_endpoint: Annotated[
+        str,
+        Meta(
+            description="send traces to this OTLP/HTTP collector, such as http://localhost:4318 "
+            "(default: $OTEL_EXPORTER_OTLP_ENDPOINT, else no traces)"
+        ),
+    ] = ""
+    trace_sample_ratio: Annotated[
+        float,
+        Meta(ge=0, le=1, description="the share to trace of requests that have no traceparent"),
+    ] = 1.0

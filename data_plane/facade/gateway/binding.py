@@ -1,0 +1,113 @@
+"""HTTP rules, and the message and metadata that an HTTP request stands for."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+from google.api import annotations_pb2
+from google.protobuf import json_format, message_factory
+from google.protobuf.descriptor import FieldDescriptor, MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import Message
+from starlette.datastructures import Headers, QueryParams
+
+from data_plane.transport.failure import Failure
+
+METADATA_PREFIX = "grpc-metadata-"
+_FORWARDED = frozenset(
+    (
+        "authorization",
+        "traceparent",
+        "tracestate",
+        "x-api-key",
+        "x-priority",
+        "x-request-id",
+        "x-session-id",
+    )
+)
+# The parser's messages quote the value at fault, which may be as long as the body.
+_LONGEST_COMPLAINT = 400
+_TIMEOUT_UNITS = {"H": 3600.0, "M": 60.0, "S": 1.0, "m": 1e-3, "u": 1e-6, "n": 1e-9}
+_DURATION_UNITS = {"h": 3600.0, "m": 60.0, "ms": 1e-3}
+
+
+@dataclass(frozen=True, slots=True)
+class Binding:
+    """An RPC and the route that its `google.api.http` option gives it."""
+
+    method: MethodDescriptor
+    verb: str
+    template: str
+    has_body: bool
+
+    @property
+    def path_fields(self) -> list[str]:
+        return re.findall(r"\{(\w+)\}", self.template)
+
+    @property
+    def query_fields(self) -> list[FieldDescriptor]:
+        if self.has_body:
+            return []
+        return [each for each in self.method.input_type.fields if each.name not in self.path_fields]
+
+    def message(self, path: Mapping[str, str], query: QueryParams, body: bytes) -> Message:
+        """Raises Failure if the request does not fit the RPC's type."""
+        fields = _json_object(body) if body.strip() else {}
+        for field in self.query_fields:
+            for name in query.keys() & {field.name, field.json_name}:
+                fields[field.name] = _query_value(field, query[name])
+        message = message_factory.GetMessageClass(self.method.input_type)()
+        try:
+            # grpc-gateway drops unknown fields. Here a misspelt `name` would mean "every engine".
+            json_format.ParseDict(fields, message)
+            json_format.ParseDict(dict(path), message)
+        except (json_format.ParseError, OverflowError, TypeError) as problem:
+            raise Failure.invalid(" ".join(str(problem)[:_LONGEST_COMPLAINT].split())) from None
+        return message
+
+
+def bindings(service: ServiceDescriptor) -> Iterator[Binding]:
+    for method in service.methods:
+        rule = method.GetOptions().Extensions[annotations_pb2.http]
+        if verb := rule.WhichOneof("pattern"):
+            yield Binding(method, verb.upper(), getattr(rule, verb), rule.body == "*")
+
+
+def metadata_of(headers: Headers) -> list[tuple[str, str]]:
+    metadata = []
+    for header, value in headers.items():
+        key = header.removeprefix(METADATA_PREFIX)
+        if key == header and key not in _FORWARDED:
+            continue
+        reserved = key.startswith("grpc-") or key.endswith("-bin")
+        if reserved or not re.fullmatch(r"[a-z0-9._-]+", key):
+            raise Failure.invalid(f"the header {header} does not name text metadata")
+        if not (value.isascii() and value.isprintable()):
+            raise Failure.invalid(f"the header {header} must be printable ASCII")
+        metadata.append((key, value))
+    return metadata
+
+
+def timeout_of(headers: Headers) -> float | None:
+    if "grpc-timeout" not in headers:
+        return None
+    written = re.fullmatch(r"([0-9]{1,8})([HMSmun])", headers["grpc-timeout"])
+    if written is None:
+        raise Failure.invalid("Grpc-Timeout must be a number and a unit, such as 30S or 500m")
+    return int(written[1]) * _TIMEOUT_UNITS[written[2]]
+
+
+def _json_object(body: bytes) -> dict[str, Any]:
+    try:
+        return msgspec.json.decode(body, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as problem:
+        raise Failure.invalid(f"the body must be a JSON object: {problem}") from None
+
+
+def _query_value(field: FieldDescriptor, text: str) -> str:
+    """Proto3 JSON reads numbers from strings, but knows durations only in seconds."""
+    is_duration = field.message_type is not None and field.message_type.name == "Duration"
+    if is_duration and (written := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)(h|m|ms)", text)):
+        return f"{float(written[1]) * _DURATION_UNITS[written[2]]:.9f}s"
+    return text

@@ -1,0 +1,103 @@
+"""The gateway's operations and schemas in the OpenAPI page."""
+
+from typing import Any
+
+from google.protobuf.descriptor import Descriptor, FieldDescriptor
+from google.protobuf.descriptor_pb2 import DescriptorProto
+from google.rpc.status_pb2 import Status
+
+from data_plane.facade.gateway.binding import Binding
+
+Schema = dict[str, Any]
+
+_SCALARS: dict[int, Schema] = {
+    FieldDescriptor.CPPTYPE_BOOL: {"type": "boolean"},
+    FieldDescriptor.CPPTYPE_DOUBLE: {"type": "number", "format": "double"},
+    FieldDescriptor.CPPTYPE_FLOAT: {"type": "number", "format": "float"},
+    FieldDescriptor.CPPTYPE_INT32: {"type": "integer", "format": "int32"},
+    FieldDescriptor.CPPTYPE_UINT32: {"type": "integer", "format": "int64"},
+    FieldDescriptor.CPPTYPE_INT64: {"type": "string", "format": "int64"},
+    FieldDescriptor.CPPTYPE_UINT64: {"type": "string", "format": "uint64"},
+    FieldDescriptor.CPPTYPE_STRING: {"type": "string"},
+}
+_WELL_KNOWN: dict[str, Schema] = {
+    "google.protobuf.Duration": {"type": "string", "examples": ["1.5s"]},
+    "google.protobuf.Any": {
+        "type": "object",
+        "properties": {"@type": {"type": "string"}},
+        "additionalProperties": True,
+    },
+}
+
+
+class Schemas:
+    """Describes operations, and gathers the schemas of the messages that they refer to."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Schema] = {}
+
+    def operation(self, binding: Binding) -> Schema:
+        method = binding.method
+        reply, error = self._message(method.output_type), self._message(Status.DESCRIPTOR)
+        about = "The reply."
+        if method.server_streaming:
+            reply = {"type": "object", "properties": {"result": reply, "error": error}}
+            about = "A stream: one such object on each line."
+        operation: Schema = {
+            "parameters": [
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                for name in binding.path_fields
+            ]
+            + [
+                {"name": field.json_name, "in": "query", "schema": self._value(field)}
+                for field in binding.query_fields
+            ],
+            "responses": {
+                "200": {"description": about, **_content(reply)},
+                "default": {"description": "An error.", **_content(error)},
+            },
+        }
+        if binding.has_body:
+            operation["requestBody"] = _content(self._message(method.input_type))
+        return operation
+
+    def _message(self, message: Descriptor) -> Schema:
+        if message.full_name in _WELL_KNOWN:
+            return _WELL_KNOWN[message.full_name]
+        if message.full_name not in self.by_name:
+            # Entered before its fields are, because a message may hold itself.
+            schema = self.by_name[message.full_name] = {"type": "object"}
+            schema["properties"] = {each.json_name: self._field(each) for each in message.fields}
+        return {"$ref": f"#/components/schemas/{message.full_name}"}
+
+    def _field(self, field: FieldDescriptor) -> Schema:
+        inner = field.message_type
+        if inner is not None and inner.GetOptions().map_entry:
+            values = self._value(inner.fields_by_name["value"])
+            return {"type": "object", "additionalProperties": values}
+        if _is_repeated(field):
+            return {"type": "array", "items": self._value(field)}
+        if inner is not None:
+            return {"anyOf": [self._value(field), {"type": "null"}]}
+        return self._value(field)
+
+    def _value(self, field: FieldDescriptor) -> Schema:
+        if field.message_type is not None:
+            return self._message(field.message_type)
+        if field.enum_type is not None:
+            return {"type": "string", "enum": [value.name for value in field.enum_type.values]}
+        if field.type == FieldDescriptor.TYPE_BYTES:
+            return {"type": "string", "format": "byte"}
+        return _SCALARS[field.cpp_type]
+
+
+def _is_repeated(field: FieldDescriptor) -> bool:
+    """Protobuf 5 has only `field.label`, and protobuf 7 only `field.is_repeated`."""
+    message = DescriptorProto()
+    assert field.containing_type is not None
+    field.containing_type.CopyToProto(message)
+    return message.field[field.index].label == FieldDescriptor.LABEL_REPEATED
+
+
+def _content(schema: Schema) -> Schema:
+    return {"content": {"application/json": {"schema": schema}}}

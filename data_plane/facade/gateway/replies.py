@@ -1,0 +1,75 @@
+"""Messages, errors and metadata as grpc-gateway writes them."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import grpc
+from google.protobuf import json_format
+from google.protobuf.message import Message
+from google.rpc import code_pb2 as code
+from google.rpc.status_pb2 import Status
+from grpc_status import rpc_status
+
+from data_plane.facade.gateway.binding import METADATA_PREFIX
+from data_plane.transport.failure import Failure
+from tokenplane.v1.error_pb2 import REASON_TOO_LARGE
+
+_HTTP_STATUS = {
+    code.CANCELLED: 499,
+    code.INVALID_ARGUMENT: 400,
+    code.DEADLINE_EXCEEDED: 504,
+    code.NOT_FOUND: 404,
+    code.ALREADY_EXISTS: 409,
+    code.PERMISSION_DENIED: 403,
+    code.RESOURCE_EXHAUSTED: 429,
+    code.FAILED_PRECONDITION: 400,
+    code.ABORTED: 409,
+    code.OUT_OF_RANGE: 400,
+    code.UNIMPLEMENTED: 501,
+    code.UNAVAILABLE: 503,
+    code.UNAUTHENTICATED: 401,
+}
+ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
+
+
+def json_of(message: Message) -> dict[str, Any]:
+    """Proto3 JSON with the unpopulated fields: zeros, empty lists, and null for a message."""
+    value = json_format.MessageToDict(message, always_print_fields_with_no_presence=True)
+    _add_nulls(value, message.DESCRIPTOR.fields)
+    return value
+
+
+def error_of(error: Failure | grpc.aio.AioRpcError) -> tuple[int, dict[str, Any]]:
+    """The HTTP status and the `google.rpc.Status` body of a refusal or a failed call."""
+    if isinstance(error, Failure):
+        status = error.status()
+        if error.http is not None:
+            return error.http.status, json_of(status)
+        if error.reason == REASON_TOO_LARGE:
+            return 413, json_of(status)
+    else:
+        plain = Status(code=error.code().value[0], message=error.details() or "")
+        status = rpc_status.from_call(error) or plain  # type: ignore[arg-type]
+    return _HTTP_STATUS.get(status.code, 500), json_of(status)
+
+
+def headers_of(metadata: grpc.aio.Metadata | None) -> dict[str, str]:
+    """Our own `x-` keys also keep their plain names, as on the OpenAI routes."""
+    text = {key: value for key, value in metadata or () if isinstance(value, str)}
+    own = {key: value for key, value in text.items() if key.startswith("x-")}
+    return {METADATA_PREFIX + key: value for key, value in text.items()} | own
+
+
+def _add_nulls(value: dict[str, Any], fields: Iterable[Any]) -> None:
+    for field in fields:
+        inner = field.message_type
+        if inner is None:
+            continue
+        if field.containing_oneof is None:
+            value.setdefault(field.json_name, None)
+        if inner.full_name.startswith("google.") or inner.GetOptions().map_entry:
+            continue
+        found = value.get(field.json_name)
+        for each in found if isinstance(found, list) else [found]:
+            if each is not None:
+                _add_nulls(each, inner.fields)
