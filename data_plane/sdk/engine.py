@@ -52,7 +52,7 @@ class Engine(ABC):
         """
 
     async def watch(self, report: Report) -> None:  # noqa: B027
-        """Report news. Started after `describe` and before any attempt, and cancelled at the end."""
+        """Report news. Started after `describe` and before any attempt; cancelled at the end."""
 
     async def release(self, ticket: bytes, picked_up: bool) -> bool:
         """Free the KV of a prefill leg, and say whether it is gone.

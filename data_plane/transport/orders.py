@@ -65,5 +65,9 @@ class OrderOutbox(Outbox):
             parts.append(frame.SerializeToString())
         return b"".join(parts) or None
 
+    def _take_from_lane(self) -> bytes | None:
+        # When a lane has closed, a pause that waited for it is due.
+        return super()._take_from_lane() or self._take()
+
     def _wrap(self, fragment: Fragment) -> bytes:
         return self._frame_type(fragment=fragment).SerializeToString()

@@ -3,7 +3,7 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from google.protobuf.message import DecodeError
 
@@ -22,7 +22,7 @@ class Outbox(ABC):
 
     def __init__(self) -> None:
         self._lanes: dict[int, deque[Iterator[bytes]]] = {}
-        self._waiter: asyncio.Future[None] | None = None
+        self._on_ready: Callable[[], object] | None = None
         self._closed = False
 
     @abstractmethod
@@ -41,16 +41,21 @@ class Outbox(ABC):
             if self._lanes and (frame := self._take_from_lane()) is not None:
                 yield frame
 
+    def when_ready(self, callback: Callable[[], object]) -> None:
+        """Call back once, when something is next put in. The callback must not take frames."""
+        self._on_ready = callback
+
     async def pump(self, stream: Stream) -> None:
         """Write until `close`. Only this task writes: gRPC allows one write at a time."""
-        loop = asyncio.get_running_loop()
+        ready = asyncio.Event()
         while True:
             for frame in self.frames():
                 await stream.write(frame)
             if self._closed:
                 return
-            self._waiter = loop.create_future()
-            await self._waiter
+            ready.clear()
+            self.when_ready(ready.set)
+            await ready.wait()
 
     def close(self) -> None:
         """Let `pump` return once all is written."""
@@ -58,10 +63,9 @@ class Outbox(ABC):
         self._wake()
 
     def _wake(self) -> None:
-        if (waiter := self._waiter) is not None:
-            self._waiter = None
-            if not waiter.done():
-                waiter.set_result(None)
+        if (callback := self._on_ready) is not None:
+            self._on_ready = None
+            callback()
 
     def _queue_in_lane(self, id: int, frame: bytes) -> None:
         pieces = self._cut(id, frame) if len(frame) > FRAME_BYTES else iter((frame,))

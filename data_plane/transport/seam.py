@@ -48,7 +48,7 @@ class Inference(Protocol):
     """InferenceService as a facade sees it: in the same process, or over gRPC."""
 
     def start(self, request: Request, api_key: str, sink: Sink) -> Call:
-        """Begin a request, which now belongs to the callee. The sink may end before this returns."""
+        """Begin a request, which the callee now owns. The sink may end before this returns."""
 
     def refused(self, reason: Reason.ValueType) -> None:
         """Count a request that the facade refused by itself."""

@@ -41,7 +41,7 @@ class StepOutbox(Outbox):
         self._size += len(text) + _DELTA_BYTES
         if self._size > FRAME_BYTES:
             self._full.append(self._seal())
-        if self._waiter is not None:
+        if self._on_ready is not None:
             self._wake()
 
     def accepted(self, id: int, origin: Origin) -> None:

@@ -1,0 +1,239 @@
+"""One try of one request on one engine, under one lease."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from control_plane.routing.ledger import Lease
+from data_plane.transport.failure import Failure, failure_of
+from tokenplane.v1 import error_pb2 as error
+from tokenplane.v1.engine_pb2 import AttachResponse, Leg
+from tokenplane.v1.output_pb2 import Origin, Output
+from tokenplane.v1.profile_pb2 import ROLE_PREFILL
+from tokenplane.v1.step_pb2 import End
+
+if TYPE_CHECKING:
+    from control_plane.job import Job
+
+#: The reasons for which the engine is to blame.
+FAULTS = frozenset(
+    (
+        error.REASON_ENGINE_FAILED,
+        error.REASON_ENGINE_LOST,
+        error.REASON_TIMEOUT,
+        error.REASON_UNAVAILABLE,
+        error.REASON_INTERNAL,
+    )
+)
+_UINT32 = 2**32 - 1
+
+
+class Attempt:
+    """The sink for what its engine sends. However it ends, it goes through `_close`, once."""
+
+    __slots__ = (
+        "_checked_deltas",
+        "_on_end",
+        "_origin",
+        "_quiet_since",
+        "deltas",
+        "ending",
+        "engine",
+        "hushed",
+        "id",
+        "job",
+        "lease",
+        "on_first_token",
+        "on_reserved",
+        "open",
+        "started_at",
+        "traceparent",
+        "weights_version",
+    )
+
+    def __init__(
+        self, job: Job, lease: Lease, on_end: Callable[[Attempt, Failure | None], None]
+    ) -> None:
+        self.job = job
+        self.lease = lease
+        self.engine = engine = lease.engine
+        self.weights_version = engine.weights_version
+        self.id = engine.link.open(self)
+        self.open = True
+        #: How many deltas and outputs with tokens have come.
+        self.deltas = 0
+        #: The engine's last word, if it gave one.
+        self.ending: End | None = None
+        #: While set, the engine's acceptance alone does not reach the client.
+        self.hushed = False
+        self.on_reserved: Callable[[], None] | None = None
+        self.on_first_token: Callable[[], None] | None = None
+        self.traceparent = ""
+        self.started_at = self._quiet_since = job.plane.clock.now()
+        self._on_end = on_end
+        self._origin: Origin | None = None
+        self._checked_deltas = 0
+        engine.breaker.tried(self.started_at)
+        for observer in job.plane.observers:
+            observer.attempt_started(self)
+
+    # Down
+
+    def reserve(self, expiry: float) -> None:
+        frame = AttachResponse()
+        frame.reserves.add(id=self.id).expiry.FromMilliseconds(int(expiry * 1000))
+        self.engine.link.outbox.control(frame)
+
+    def start(self, leg: Leg | None = None) -> None:
+        job, lease = self.job, self.lease
+        # A decode engine may have dropped the model while prefill ran. It then refuses by itself.
+        model = self.engine.models.get(job.model)
+        frame = AttachResponse()
+        start = frame.starts.add(
+            id=self.id,
+            request=job.request,
+            model=(model and model.local_name) or job.model,
+            prefix_hashes=lease.demand.prefix_hashes,
+            seed=job.seed,
+            leg=leg,
+            active_tokens=min(lease.active_tokens, _UINT32),
+            prefill_tokens=min(lease.prefill_tokens, _UINT32),
+            weights_version=self.weights_version,
+        )
+        if self.traceparent:
+            start.request.traceparent = self.traceparent
+        self.engine.link.outbox.start(self.id, frame)
+        if leg is not None:
+            self._quiet_since = job.plane.clock.now()
+        if job.paused_at is not None and lease.role != ROLE_PREFILL:
+            self.pause(True)
+
+    def pause(self, paused: bool) -> None:
+        self.engine.link.outbox.pause(self.id, paused)
+        self._quiet_since = self.job.plane.clock.now()
+
+    # Up
+
+    def reserved(self) -> None:
+        callback, self.on_reserved = self.on_reserved, None
+        if callback:
+            callback()
+
+    def accepted(self, origin: Origin) -> None:
+        self._origin = origin
+        if not self.hushed:
+            self.announce()
+
+    def text(self, text: str, token_id: int) -> None:
+        if not self.deltas and not self._first_token():
+            return
+        self.deltas += 1
+        self.job.answer.text(text, token_id)
+
+    def output(self, output: Output) -> None:
+        if self.deltas:
+            self.deltas += 1
+        elif _is_only_a_role(output):
+            if self.lease.role == ROLE_PREFILL or not self.announce():
+                return
+        elif self._first_token():
+            self.deltas = 1
+        else:
+            return
+        self.job.answer.output(output)
+
+    def end(self, end: End) -> None:
+        self.ending = end
+        failure = failure_of(end)
+        self._close(failure)
+        self._on_end(self, failure)
+
+    def announce(self) -> bool:
+        """Tell the client who answers. False if the client left on hearing it."""
+        job, origin = self.job, Origin()
+        if self._origin is not None:
+            origin.http_status = self._origin.http_status
+            origin.content_type = self._origin.content_type
+        origin.engine, origin.model = self.engine.name, job.model
+        origin.weights_version, origin.seed = self.weights_version, job.seed
+        job.answer.accepted(origin)
+        return not job.done
+
+    def _first_token(self) -> bool:
+        """Whether the token goes on to the client. A prefill leg's never does."""
+        if self.lease.role == ROLE_PREFILL:
+            return False
+        if self.engine.breaker.tripped:
+            self.engine.breaker.succeeded()
+        if self.on_first_token:
+            self.on_first_token()
+        if not self._silent():
+            self.job.first_token()
+            self.job.plane.scheduler.prefilled(self.lease)
+        return self.announce()
+
+    # The end
+
+    def check(self, now: float) -> None:
+        """Hold the engine to the first-token and idle limits."""
+        job, settings = self.job, self.job.plane.settings
+        if self.deltas != self._checked_deltas or job.paused_at is not None or self._silent():
+            self._checked_deltas, self._quiet_since = self.deltas, now
+            return
+        limit, flag = settings.first_token_timeout, "--first-token-timeout"
+        holds_text_back = job.request.chat.HasField("tools_json") or job.request.HasField("relay")
+        if self.deltas and (settings.idle_timeout > limit or not holds_text_back):
+            limit, flag = settings.idle_timeout, "--idle-timeout"
+        if now - self._quiet_since > limit:
+            why = f"engine {self.engine.name!r} was silent for {limit:g} s ({flag})"
+            self.fail(Failure(error.REASON_TIMEOUT, why))
+
+    def fail(self, failure: Failure) -> None:
+        """End it on the control plane's word, as if the engine had failed it."""
+        if self.open:
+            self.engine.link.cancel(self.id)
+            self._close(failure)
+            self._on_end(self, failure)
+
+    def cancel(self) -> None:
+        """End it because its answer is no longer wanted."""
+        if self.open:
+            self.engine.link.cancel(self.id)
+            self._close(Failure(error.REASON_CANCELLED, "the attempt was cancelled"))
+
+    def _close(self, failure: Failure | None) -> None:
+        plane, engine = self.job.plane, self.engine
+        self.open = False
+        self.on_reserved = self.on_first_token = None
+        del engine.link.attempts[self.id]
+        self.job.past_deltas += self.deltas
+        if failure is None:
+            engine.breaker.succeeded()
+        elif failure.reason in FAULTS:
+            engine.breaker.failed(plane.clock.now(), plane.settings.breaker_failures)
+        for observer in plane.observers:
+            observer.attempt_ended(self, failure)
+        plane.scheduler.release(self.lease, self.ending, failure)
+
+    def _silent(self) -> bool:
+        """Whether the engine says nothing before the whole answer."""
+        return (
+            not self.job.streamed
+            and self.engine.abilities.silent_when_plain
+            and self.lease.role != ROLE_PREFILL
+        )
+
+
+def _is_only_a_role(output: Output) -> bool:
+    """Some engines open a chat stream before they have computed the prompt."""
+    if len(output.choices) != 1:
+        return False
+    choice = output.choices[0]
+    return bool(choice.role) and not (
+        choice.finish_reason
+        or choice.text
+        or choice.token_ids
+        or choice.reasoning_content
+        or choice.tool_calls_json
+    )

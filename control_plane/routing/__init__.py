@@ -1,0 +1,1 @@
+"""Who is eligible, who is preferred, who is picked, and who waits."""

@@ -1,0 +1,61 @@
+"""The control plane's limits. Those of routing and the queue are in routing/settings.py."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+
+class ControlSettings(Struct, frozen=True):
+    """Limits, retries and health."""
+
+    max_concurrency: Annotated[
+        int, Meta(ge=1, description="requests at once, waiting or running; more get 429")
+    ] = 20_000
+    max_choices: Annotated[
+        int, Meta(ge=1, description="the most choices of one request: n times its prompts")
+    ] = 1024
+    max_retries: Annotated[
+        int, Meta(ge=1, description="attempts in all, while none of them gives new output")
+    ] = 3
+    retry_delay: Annotated[
+        float, Meta(ge=0, description="seconds before the first retry; it doubles, with jitter")
+    ] = 0.05
+    resume: Annotated[
+        bool, Meta(description="continue an answer on another engine when its engine dies")
+    ] = True
+    max_resumptions: Annotated[
+        int, Meta(ge=0, description="how many engines may die under one answer that goes on")
+    ] = 5
+    request_timeout_secs: Annotated[
+        float, Meta(gt=0, description="seconds that a whole request may take")
+    ] = 1800.0
+    first_token_timeout: Annotated[
+        float, Meta(gt=0, description="seconds that an engine may take to its first token")
+    ] = 600.0
+    idle_timeout: Annotated[
+        float,
+        Meta(
+            gt=0,
+            description="seconds that an engine may be silent in mid-answer; with tools, "
+            "whose parsers hold text back, it is at least the first-token limit",
+        ),
+    ] = 120.0
+    pause_timeout: Annotated[
+        float, Meta(gt=0, description="seconds that a client may stay behind on its stream")
+    ] = 120.0
+    heartbeat_timeout: Annotated[
+        float, Meta(ge=0.1, description="seconds of silence after which an engine counts as dead")
+    ] = 10.0
+    breaker_failures: Annotated[
+        int, Meta(ge=1, description="faults in a row after which an engine only gets probes")
+    ] = 5
+    splitwise: Annotated[
+        bool, Meta(description="take only prefill and decode engines, and refuse mixed ones")
+    ] = False
+    default_model: Annotated[
+        str, Meta(description="the model for requests that name none, or an unknown one")
+    ] = ""
+    served_model_name: Annotated[
+        tuple[str, ...],
+        Meta(description="a model's public name: PUBLIC=LOCAL, or PUBLIC for the first model"),
+    ] = ()

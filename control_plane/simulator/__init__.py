@@ -1,0 +1,1 @@
+"""The real control plane under a virtual clock."""

@@ -1,0 +1,66 @@
+"""The answer to a plain request, held back until it is whole."""
+
+from data_plane.transport.seam import Sink
+from tokenplane.v1.output_pb2 import Choice, Origin, Output
+from tokenplane.v1.step_pb2 import End
+
+
+class WholeAnswer:
+    """A sink for one attempt. Nothing reaches the client before the end, so a retry is free."""
+
+    __slots__ = ("_origin", "_outputs", "_sink", "_texts", "_token_ids")
+
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self._origin: Origin | None = None
+        self._outputs: list[Output] = []
+        self._texts: list[str] = []
+        self._token_ids: list[int] = []
+
+    def accepted(self, origin: Origin) -> None:
+        self._origin = origin
+
+    def text(self, text: str, token_id: int) -> None:
+        self._texts.append(text)
+        if token_id >= 0:
+            self._token_ids.append(token_id)
+
+    def output(self, output: Output) -> None:
+        self._flush_texts()
+        self._outputs.append(output)
+
+    def end(self, end: End) -> None:
+        if not end.error.code:
+            self._flush_texts()
+            whole = self._outputs[0] if len(self._outputs) == 1 else _join(self._outputs)
+            if not whole.verbatim and end.HasField("usage"):
+                whole.usage.CopyFrom(end.usage)
+            self._sink.accepted(self._origin or Origin())
+            self._sink.output(whole)
+        self._sink.end(end)
+
+    def _flush_texts(self) -> None:
+        if self._texts:
+            choice = Choice(index=0, text="".join(self._texts), token_ids=self._token_ids)
+            self._outputs.append(Output(choices=[choice]))
+            self._texts, self._token_ids = [], []
+
+
+def _join(outputs: list[Output]) -> Output:
+    whole = Output()
+    pieces: dict[int, list[Choice]] = {}
+    for output in outputs:
+        whole.MergeFrom(output)
+        for choice in output.choices:
+            pieces.setdefault(choice.index, []).append(choice)
+    whole.raw = b"".join(output.raw for output in outputs)
+    del whole.choices[:]
+    for index, choices in sorted(pieces.items()):
+        joined = whole.choices.add(index=index)
+        for choice in choices:
+            joined.MergeFrom(choice)
+        if joined.HasField("text"):
+            joined.text = "".join(choice.text for choice in choices)
+        if joined.HasField("reasoning_content"):
+            joined.reasoning_content = "".join(choice.reasoning_content for choice in choices)
+    return whole
