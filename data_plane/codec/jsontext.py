@@ -1,0 +1,74 @@
+"""JSON as text: reading what clients send, within a limit on nesting."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from data_plane.transport.failure import Failure
+
+Object = dict[str, Any]
+
+# Far below the interpreter's recursion limit, so whatever is let in can be written on every hop.
+MAX_NESTING = 200
+_TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep"
+_LONGEST_TO_SEARCH = 1 << 20
+
+dump = msgspec.json.encode
+
+
+def load_object(body: bytes) -> Object:
+    """Parse a request's body. Raises Failure, naming the field where it can."""
+    try:
+        value = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
+    except RecursionError:
+        raise Failure.invalid(f"the body {_TOO_DEEP}") from None
+    except (msgspec.DecodeError, UnicodeError) as problem:
+        raise _name_field(body) or Failure.invalid(f"the body is not JSON: {problem}") from None
+    if type(value) is not dict:
+        raise Failure.invalid("the body must be a JSON object")
+    _check_nesting(value)
+    return value
+
+
+def load_field(text: str, name: str) -> Any:
+    """Parse one of the `_json` fields, in which a gRPC peer can put anything."""
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError) as problem:
+        raise Failure.invalid(f"{name} is not JSON: {problem}", name) from None
+
+
+def _check_nesting(body: Object) -> None:
+    for key, value in body.items():
+        if type(value) is not dict and type(value) is not list:
+            continue
+        level, depth = [value], 2
+        while level and depth <= MAX_NESTING:
+            depth += 1
+            level = [
+                child
+                for parent in level
+                for child in (parent.values() if type(parent) is dict else parent)
+                if type(child) is dict or type(child) is list
+            ]
+        if level:
+            raise Failure.invalid(f"{key} {_TOO_DEEP}", key)
+
+
+def _name_field(body: bytes) -> Failure | None:
+    """Find what Python's lenient parser takes and JSON forbids: NaN, half a surrogate pair."""
+    try:
+        value = json.loads(body) if len(body) <= _LONGEST_TO_SEARCH else None
+    except (ValueError, RecursionError):
+        return None
+    for key, item in value.items() if type(value) is dict else ():
+        try:
+            json.dumps([key, item], allow_nan=False, ensure_ascii=False).encode()
+        except UnicodeError:
+            return Failure.invalid(f"{key} holds half of a UTF-16 surrogate pair", key)
+        except ValueError:
+            return Failure.invalid(f"{key} holds a number that is not finite", key)
+        except RecursionError:
+            return Failure.invalid(f"{key} {_TOO_DEEP}", key)
+    return None

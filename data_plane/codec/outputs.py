@@ -1,0 +1,122 @@
+"""Outputs: from an engine's JSON, and back to the same JSON."""
+
+from typing import Any
+
+from data_plane.codec.forms import STRING, Form, integer, json_text, read_list
+from data_plane.codec.jsontext import Object
+from data_plane.codec.logprobs import CHAT_LOGPROBS, COMPLETION_LOGPROBS
+from data_plane.codec.requests import Kind
+from data_plane.codec.shape import Fields, Key, Shape, fields_of, objects
+from tokenplane.v1.output_pb2 import Choice, Output, Usage
+
+_COUNT = integer(0, (1 << 32) - 1)
+_NUMBERS = list[float]
+_DETAILS = "prompt_tokens_details"
+
+
+def _cached_tokens(details: Any) -> int | None:
+    return _COUNT.read(details.get("cached_tokens")) if type(details) is dict else None
+
+
+def _read_usage(value: Any) -> Fields | None:
+    if type(value) is not dict:
+        return None
+    # Routing reads this count, so it is typed even when the details around it stay JSON.
+    return _USAGE.read(value) | {"cached_tokens": _cached_tokens(value.get(_DETAILS))}
+
+
+_ONLY_CACHED_TOKENS = Form(
+    "an object",
+    lambda details: (
+        _cached_tokens(details) if type(details) is dict and len(details) == 1 else None
+    ),
+    lambda count: {"cached_tokens": count},
+)
+_USAGE = Shape(
+    Key("prompt_tokens", _COUNT),
+    Key("completion_tokens", _COUNT),
+    Key("total_tokens", _COUNT),
+    Key(_DETAILS, _ONLY_CACHED_TOKENS, "cached_tokens"),
+)
+_MESSAGE = Shape(
+    Key("role", STRING),
+    Key("content", STRING, "text"),
+    Key("reasoning_content", STRING),
+    Key("tool_calls", json_text("a list", list), "tool_calls_json"),
+    prefix="message_",
+)
+_COMPLETION_CHOICE = Shape(
+    Key("index", _COUNT),
+    Key("text", STRING),
+    Key("logprobs", COMPLETION_LOGPROBS),
+    Key("finish_reason", STRING),
+)
+_EMBEDDING = Shape(
+    Key("index", _COUNT),
+    Key("embedding", STRING, "base64"),
+    Key("embedding", Form("a list", lambda value: read_list(value, _NUMBERS), list), "values"),
+)
+
+
+def _chat_choices(key: str) -> Form:
+    """Choices whose message or delta, under `key`, has its fields in the Choice itself."""
+    shape = Shape(
+        Key("index", _COUNT),
+        Key(key, Form("an object", _MESSAGE.form().read), "message"),
+        Key("logprobs", CHAT_LOGPROBS),
+        Key("finish_reason", STRING),
+    )
+
+    def read(value: Object) -> Fields:
+        fields = shape.read(value)
+        if (message := fields.pop("message", None)) is not None:
+            fields |= message or {"message_spelling": {}}  # Set, to tell {} from no key.
+        return fields
+
+    def write(choice: Choice) -> Object:
+        fields = fields_of(choice)
+        if (message := _MESSAGE.write(fields)) or "message_spelling" in fields:
+            fields["message"] = message
+        return shape.write(fields)
+
+    return objects("a list", read, write)
+
+
+def _output_shape(content: Key) -> Shape:
+    return Shape(
+        Key("id", STRING),
+        Key("created", integer(-(1 << 63), (1 << 63) - 1)),
+        content,
+        Key("usage", Form("an object", _read_usage, _USAGE.json)),
+    )
+
+
+_COMPLETION = _output_shape(
+    Key("choices", objects("a list", _COMPLETION_CHOICE.read, _COMPLETION_CHOICE.json))
+)
+_EMBEDDINGS = _output_shape(
+    Key("data", objects("a list", _EMBEDDING.read, _EMBEDDING.json), "embeddings")
+)
+# By kind, and by whether the output is a piece of a stream.
+_SHAPES = {
+    ("chat", False): _output_shape(Key("choices", _chat_choices("message"))),
+    ("chat", True): _output_shape(Key("choices", _chat_choices("delta"))),
+    ("completion", False): _COMPLETION,
+    ("completion", True): _COMPLETION,
+    ("embedding", False): _EMBEDDINGS,
+    ("embedding", True): _EMBEDDINGS,
+}
+
+
+def decode_output(kind: Kind, value: Object, streamed: bool) -> Output:
+    """An engine's reply or chunk. Nothing is refused: what fits no field stays JSON."""
+    return Output(verbatim=True, **_SHAPES[kind, streamed].read(value))
+
+
+def output_json(kind: Kind, output: Output, streamed: bool) -> Object:
+    """The reverse of `decode_output`. Raises Failure if a `_json` field is not JSON."""
+    return _SHAPES[kind, streamed].json(output)
+
+
+def usage_json(usage: Usage) -> Object:
+    return _USAGE.json(usage)

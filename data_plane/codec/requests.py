@@ -1,0 +1,232 @@
+"""Requests: from a client's JSON, and back to the JSON that an engine gets.
+
+Only what no engine would accept is refused here. Engines differ on ranges (vLLM takes a temperature
+above 2, llama.cpp a `max_tokens` of -1), so those are theirs to check.
+"""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from data_plane.codec.forms import (
+    BOOLEAN,
+    INT32_MAX,
+    NUMBER,
+    STRING,
+    Form,
+    any_of,
+    integer,
+    is_empty_list,
+    json_text,
+    read_list,
+    read_number,
+)
+from data_plane.codec.jsontext import Object, load_field, load_object
+from data_plane.codec.shape import Fields, Key, Misfit, Shape, fields_of, objects
+from data_plane.transport.failure import Failure
+from tokenplane.v1.request_pb2 import ChatRequest, CompletionRequest, LogitBias, Prompt, Request
+
+Kind = Literal["chat", "completion", "embedding"]
+
+_TOKEN_IDS = list[Annotated[int, Meta(ge=0, le=INT32_MAX)]]
+_STRINGS = list[str]
+
+
+def _is_one_prompt(value: Any) -> bool:
+    return type(value) is str or (type(value) is list and bool(value) and type(value[0]) is int)
+
+
+def _read_prompts(value: Any) -> list[Fields] | None:
+    if read_list(value, _STRINGS):
+        return [{"text": text} for text in value]
+    if type(value) is list and value and all(read_list(ids, _TOKEN_IDS) for ids in value):
+        return [{"token_ids": ids} for ids in value]
+    return None
+
+
+def _write_prompts(prompts: Iterable[Prompt]) -> list[str | list[int]]:
+    return [each.text if each.HasField("text") else each.token_ids[:] for each in prompts]
+
+
+def _is_engines_own_prompt(value: Any) -> bool:
+    """llama.cpp mixes ids with text, and it and SGLang take objects that carry images."""
+    if type(value) is not list:
+        return type(value) is dict
+    kinds = {type(item) for item in value}
+    return kinds <= {str, int, list, dict} and (len(kinds) > 1 or dict in kinds)
+
+
+def _read_biases(value: Any) -> list[Fields] | None:
+    if type(value) is not dict:
+        return None
+    biases = []
+    for token, bias in value.items():
+        is_id = token.isdecimal() and len(token) < 10 and str(int(token)) == token
+        if not is_id or read_number(bias) is None:
+            return None
+        biases.append({"token_id": int(token), "bias": bias})
+    return biases or None
+
+
+def _write_biases(biases: Iterable[LogitBias]) -> Object:
+    return {str(each.token_id): each.bias for each in biases}
+
+
+def _is_engines_own_bias(value: Any) -> bool:
+    """llama.cpp takes pairs in a list, text in place of an id, and false for "never"."""
+    if type(value) is dict:
+        return all(type(bias) in (int, float, bool) for bias in value.values())
+    return type(value) is list and all(type(pair) is list for pair in value)
+
+
+def _read_message(value: Object) -> Fields:
+    if type(value.get("role")) is not str:
+        raise Misfit(".role", "a string")
+    # Most messages are already what the constructor takes, and a conversation has many.
+    if len(value) == 2 and type(value.get("content")) is str and next(iter(value)) == "role":
+        return value
+    return _MESSAGE.read(value)
+
+
+_PART = Shape(Key("type", STRING), Key("text", STRING), strict=True)
+_PARTS = objects(
+    "a string or a list of parts",
+    _PART.read,
+    _PART.json,
+    tolerates=lambda value: type(value) is list and all(map(any_of(str, dict), value)),
+)
+_MESSAGE = Shape(
+    Key("role", STRING),
+    Key("content", STRING),
+    Key("content", _PARTS, "parts"),
+    Key("name", STRING),
+    Key("tool_calls", json_text("a list", list), "tool_calls_json"),
+    Key("tool_call_id", STRING),
+    strict=True,
+)
+_PROMPTS = Form(
+    f"a string, a list of token ids from 0 to {INT32_MAX}, or a list of either",
+    _read_prompts,
+    _write_prompts,
+    _is_engines_own_prompt,
+    _is_one_prompt,
+)
+_STOP = Form(
+    "a string or a list of strings",
+    lambda value: read_list(value, _STRINGS),
+    list,
+    is_empty_list,
+    any_of(str),
+)
+_STOP_IDS = Form(
+    "a list of token ids", lambda value: read_list(value, _TOKEN_IDS), list, is_empty_list
+)
+_BIASES = Form(
+    "an object of token ids and numbers", _read_biases, _write_biases, _is_engines_own_bias
+)
+# llama.cpp and Ollama give -1 and -2 a meaning.
+_MAX_TOKENS = integer(-2)
+_SAMPLING = (
+    Key("max_tokens", _MAX_TOKENS),
+    Key("max_completion_tokens", _MAX_TOKENS),
+    Key("min_tokens", integer(0)),
+    Key("n", integer(1)),
+    Key("temperature", NUMBER),
+    Key("top_p", NUMBER),
+    Key("top_k", integer()),
+    Key("presence_penalty", NUMBER),
+    Key("frequency_penalty", NUMBER),
+    Key("repetition_penalty", NUMBER),
+    Key("seed", integer(-(1 << 63), (1 << 63) - 1, tolerates=any_of(int))),
+    Key("stop", _STOP),
+    Key("stop_token_ids", _STOP_IDS),
+    Key("ignore_eos", BOOLEAN),
+    Key("logit_bias", _BIASES),
+    Key("truncate_prompt_tokens", integer()),
+)
+_SAMPLING_FIELDS = frozenset(key.name for key in _SAMPLING)
+_GENERATION = (
+    *_SAMPLING,
+    Key("stream", BOOLEAN),
+    Key("stream_options", Shape(Key("include_usage", BOOLEAN), strict=True).form()),
+    Key("user", STRING),
+    Key("cache_salt", STRING),
+)
+_SHAPES = {
+    "chat": Shape(
+        Key("model", STRING),
+        Key("messages", objects("a list of objects", _read_message, _MESSAGE.json)),
+        *_GENERATION,
+        Key("logprobs", BOOLEAN),
+        Key("top_logprobs", integer(-1)),
+        Key("tools", json_text("a list", list), "tools_json"),
+        Key("tool_choice", json_text("a string or an object", str, dict), "tool_choice_json"),
+        Key("response_format", json_text("an object", dict), "response_format_json"),
+        strict=True,
+    ),
+    "completion": Shape(
+        Key("model", STRING),
+        Key("prompt", _PROMPTS, "prompts"),
+        *_GENERATION,
+        Key("logprobs", integer(-1, tolerates=any_of(bool))),
+        Key("echo", BOOLEAN),
+        strict=True,
+    ),
+    "embedding": Shape(
+        Key("model", STRING),
+        Key("input", _PROMPTS, "inputs"),
+        Key("encoding_format", STRING),
+        Key("dimensions", integer(0)),
+        Key("truncate_prompt_tokens", integer()),
+        Key("user", STRING),
+        strict=True,
+    ),
+}
+# The key that holds the prompt, then the keys that some engine takes in its place.
+_PROMPT_KEYS = {
+    "chat": ("messages", "prompt_token_ids", "input_ids"),
+    "completion": ("prompt", "prompt_token_ids", "prompt_embeds"),
+    "embedding": ("input", "messages", "content"),
+}
+
+
+def decode_request(kind: Kind, body: bytes) -> Request:
+    """Raises Failure, with the field named, for a body that no engine would accept."""
+    value = load_object(body)
+    keys = _PROMPT_KEYS[kind]
+    if value.get(keys[0]) in (None, []) and not any(value.get(key) for key in keys[1:]):
+        raise Failure.invalid(f"{keys[0]} is required and must not be empty", keys[0])
+    try:
+        fields = _SHAPES[kind].read(value)
+    except Misfit as misfit:
+        raise misfit.failure() from None
+    stream = fields.pop("stream", None)
+    if stream is False:  # Only the key order can tell this from a missing key.
+        fields.setdefault("spelling", {})["key_order"] = list(value)
+    if kind != "embedding" and (names := _SAMPLING_FIELDS.intersection(fields)):
+        fields["sampling"] = {name: fields.pop(name) for name in names}
+    arguments: Fields = {kind: fields, "stream": stream}
+    return Request(**arguments)
+
+
+def request_json(request: Request) -> Object:
+    """What the client sent. Raises Failure if a `_json` field holds something else than JSON."""
+    kind = request.WhichOneof("body")
+    if kind not in _SHAPES:
+        raise Failure.invalid("the request must be a chat, a completion or an embedding")
+    body = getattr(request, kind)
+    fields = fields_of(body)
+    if "sampling" in fields:
+        fields |= fields_of(body.sampling)
+    if request.stream or ("stream" in body.spelling.key_order and not _stream_is_null(body)):
+        fields["stream"] = request.stream
+    value = _SHAPES[kind].write(fields)
+    if kind != "embedding" and value.get("stream"):
+        value["stream"] = request.stream  # A gRPC client may have put it into extra_json.
+    return value
+
+
+def _stream_is_null(body: ChatRequest | CompletionRequest) -> bool:
+    extra = load_field(body.extra_json or "{}", "extra_json")
+    return type(extra) is dict and "stream" in extra

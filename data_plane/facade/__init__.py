@@ -1,0 +1,1 @@
+"""The HTTP facade: OpenAI's API in front of InferenceService."""

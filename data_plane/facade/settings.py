@@ -1,0 +1,35 @@
+"""Settings of the HTTP facade."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+
+class FacadeSettings(Struct, frozen=True):
+    """The HTTP facade."""
+
+    host: Annotated[str, Meta(description="the address to listen on")] = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535, description="the HTTP port")] = 8000
+    metrics_port: Annotated[
+        int,
+        Meta(ge=-1, le=65535, description="a port for /metrics and /config-info; -1 is --port"),
+    ] = -1
+    controller_port: Annotated[
+        int, Meta(ge=-1, le=65535, description="a port for /controller/*; -1 is --port")
+    ] = -1
+    allow_register: Annotated[
+        tuple[str, ...],
+        Meta(description="a network (CIDR) whose engines may POST /register, and be dialled"),
+    ] = ()
+    header_timeout: Annotated[
+        float, Meta(gt=0, description="seconds that a client gets to send its request's headers")
+    ] = 30.0
+    body_timeout: Annotated[
+        float, Meta(gt=0, description="seconds that a client gets to send its request's body")
+    ] = 120.0
+    timeout_keep_alive: Annotated[
+        float, Meta(gt=0, description="seconds that an idle client connection stays open")
+    ] = 620.0
+    sse_comment_interval: Annotated[
+        float, Meta(gt=0, description="the most seconds that a stream is silent before a comment")
+    ] = 15.0
