@@ -1,0 +1,3 @@
+from tokenplane.cli.main import main
+
+main()

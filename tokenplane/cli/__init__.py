@@ -1,0 +1,1 @@
+"""The `tokenplane` command: its settings, its processes and its operating commands."""

@@ -1,0 +1,172 @@
+"""The commands, and the settings that each takes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from control_plane.routing.settings import RoutingSettings
+from control_plane.settings import ControlSettings
+from control_plane.simulator.settings import SimulateSettings
+from control_plane.telemetry.settings import TelemetrySettings
+from data_plane.embedded.settings import EmbeddedSettings
+from data_plane.facade.settings import FacadeSettings
+from data_plane.sdk.settings import LinkSettings
+from data_plane.sidecar.settings import SidecarSettings
+from data_plane.simulated.settings import SimulatedSettings
+from data_plane.transport.settings import AccessSettings, ProcessSettings
+from tokenplane.cli import settings
+from tokenplane.cli.options import Group, Option
+
+
+@dataclass(frozen=True)
+class Command:
+    """`entry` is "module:function", imported only when the command runs.
+
+    Its function takes the Configuration. A service's is async and also takes a Lifetime, and a
+    client's is async and also takes an Admin.
+    """
+
+    name: str
+    summary: str
+    kind: Literal["service", "client", "local"]
+    entry: str
+    groups: tuple[Group, ...]
+
+    @cached_property
+    def options(self) -> dict[str, Option]:
+        """By key. Where two structs have a key, one flag sets both, and the first describes it."""
+        options: dict[str, Option] = {}
+        for group in self.groups:
+            for option in group.options:
+                options.setdefault(option.key, option)
+        return options
+
+    @property
+    def positional(self) -> Option | None:
+        return next((option for option in self.options.values() if option.positional), None)
+
+
+_FILE = Group("config", settings.FileSettings)
+_OUTPUT = Group("output", settings.OutputSettings)
+_REPLICAS = Group("replicas", settings.ReplicaSettings)
+_MODEL = Group("model", settings.ModelSettings)
+_SIDECAR = Group("sidecar", SidecarSettings)
+_LINK = Group("link", LinkSettings)
+_PROCESS = (Group("process", ProcessSettings), Group("log", settings.LogSettings), _FILE)
+_LISTENER = (Group("access", AccessSettings), *_PROCESS)
+_ENGINE = (
+    Group("engine", settings.EngineSettings),
+    Group("embedded", EmbeddedSettings),
+    Group("simulated", SimulatedSettings),
+)
+_SERVE = (
+    Group("http", FacadeSettings),
+    Group("serve", settings.ServeSettings),
+    Group("upstream", settings.UpstreamSettings),
+    Group("control", ControlSettings),
+    Group("routing", RoutingSettings),
+    Group("telemetry", TelemetrySettings),
+    _SIDECAR,
+    Group("link", LinkSettings, without=("control_plane", "name", "role", "served_model_name")),
+    *_LISTENER,
+)
+_CLIENT = (
+    _OUTPUT,
+    _REPLICAS,
+    Group("access", AccessSettings, ("api_key", "engine_secret", "insecure", "tls_client_ca")),
+    _FILE,
+)
+_ALL = (
+    Command(
+        "up",
+        "Run a control plane, a facade and embedded engines, as separate processes.",
+        "service",
+        "up:up",
+        (Group("up", settings.UpSettings), *_ENGINE, *_SERVE),
+    ),
+    Command("serve", "Run a control plane and a facade.", "service", "serve:serve", _SERVE),
+    Command(
+        "facade",
+        "Run a facade alone, before one or more control planes.",
+        "service",
+        "facade:facade",
+        (_REPLICAS, Group("http", FacadeSettings), *_LISTENER),
+    ),
+    Command(
+        "engine",
+        "Run the embedded engine, or a simulated one.",
+        "service",
+        "engine:engine",
+        (*_ENGINE, _LINK, Group("access", AccessSettings, ("api_key", "admin_secret")), *_PROCESS),
+    ),
+    Command(
+        "attach",
+        "Put vLLM, SGLang, FastDeploy, llama.cpp, Ollama or a like server into the fleet.",
+        "service",
+        "engine:attach",
+        (
+            Group("attach", settings.AttachSettings),
+            _LINK,
+            _SIDECAR,
+            Group(
+                "access", AccessSettings, ("api_key", "admin_secret", "insecure", "tls_client_ca")
+            ),
+            *_PROCESS,
+        ),
+    ),
+    Command("status", "List the engines.", "client", "status:status", _CLIENT),
+    Command(
+        "top",
+        "Watch the fleet live.",
+        "client",
+        "top:top",
+        (Group("top", settings.TopSettings), *_CLIENT),
+    ),
+    Command(
+        "drain",
+        "Give an engine no new work.",
+        "client",
+        "steering:drain",
+        (Group("drain", settings.DrainSettings), *_CLIENT),
+    ),
+    Command(
+        "pause",
+        "Let a model's running requests end while new ones wait, so that weights can be pushed.",
+        "client",
+        "steering:pause",
+        (_MODEL, *_CLIENT),
+    ),
+    Command(
+        "resume",
+        "End an engine's drain, or a model's pause.",
+        "client",
+        "steering:resume",
+        (Group("resume", settings.ResumeSettings), _MODEL, *_CLIENT),
+    ),
+    Command(
+        "explain",
+        "Say where a request would go, and why.",
+        "client",
+        "explain:explain",
+        (Group("explain", settings.ExplainSettings), _MODEL, *_CLIENT),
+    ),
+    Command(
+        "rollout",
+        "Load new weights on one engine after another, while the others serve.",
+        "client",
+        "rollout:rollout",
+        (Group("rollout", settings.RolloutSettings), _MODEL, *_CLIENT),
+    ),
+    Command(
+        "simulate",
+        "Replay a trace through the control plane against simulated engines.",
+        "local",
+        "simulate:run",
+        (Group("simulate", SimulateSettings), _OUTPUT, _FILE),
+    ),
+)
+COMMANDS = {command.name: command for command in _ALL}
+
+
+def known_keys() -> set[str]:
+    return {key for command in _ALL for key in command.options}

@@ -1,0 +1,118 @@
+"""Settings from a TOML file.
+
+A key at the top applies to every command that has it. A table named after a command, such as
+[serve], applies to that command alone and wins over the top.
+"""
+
+import codecs
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+
+from tokenplane.cli.commands import COMMANDS, Command, known_keys
+from tokenplane.cli.options import UsageError, suggestion
+
+FORMAT_VERSION = 1
+
+
+def read_config_file(command: Command, path: str) -> dict[str, object]:
+    document = _parse(path)
+    _check_version(document.pop("version", FORMAT_VERSION), path)
+    tables = {name: document.pop(name) for name in COMMANDS if isinstance(document.get(name), dict)}
+    values = _entries(document, known_keys(), path)
+    for name, table in tables.items():
+        assert isinstance(table, dict)
+        entries = _entries(table, set(COMMANDS[name].options), f"{path}, [{name}]")
+        if name == command.name:
+            values |= entries
+    return {
+        key: command.options[key].convert(value, f"{path}: {key}")
+        for key, value in values.items()
+        if key in command.options
+    }
+
+
+def _parse(path: str) -> dict[str, object]:
+    try:
+        text = _decode(Path(path).expanduser().read_bytes())
+    except OSError as problem:
+        raise UsageError(f"cannot read the config file {path}: {problem.strerror}") from None
+    except UnicodeError:
+        raise UsageError(f"{path} is neither UTF-8 nor UTF-16; save it as UTF-8") from None
+    # Joined files carry a byte order mark in the middle.
+    text = re.sub(r"\r\n?", "\n", text.replace("\ufeff", "")).rstrip("\x1a")
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as problem:
+        raise UsageError(f"{path} is not TOML: {problem}{_syntax_hint(text, problem)}") from None
+
+
+def _decode(raw: bytes) -> str:
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16")
+    if b"\0" in raw[:2]:
+        return raw.decode("utf-16-be" if raw[0] == 0 else "utf-16-le")
+    return raw.decode()
+
+
+def _syntax_hint(text: str, problem: tomllib.TOMLDecodeError) -> str:
+    """Advice for the usual slips. The line is never quoted, since it may hold a secret."""
+    at = re.search(r"at line (\d+)", str(problem))
+    line = text.split("\n")[int(at[1]) - 1 if at else -1]
+    if re.search("[\u201c\u201d\u2018\u2019\u00a0]", line):
+        return "; retype the line with straight quotes and plain spaces"
+    if re.match(r"\s*[\w-]+\s*:", line):
+        return "; write key = value"
+    if re.search(r"=\s*(True|False|TRUE|FALSE|yes|no)\s*(#|$)", line):
+        return "; write true or false"
+    if re.search(r"""=\s*[^\s"'\[{]""", line) and "overwrite" not in str(problem):
+        return '; put text in "quotes"'
+    return ""
+
+
+def _check_version(version: object, path: str) -> None:
+    if type(version) is not int or version < 1:
+        raise UsageError(f"{path}: version is the file's format; write version = {FORMAT_VERSION}")
+    if version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format version {version}, and this Tokenplane reads up to "
+            f"{FORMAT_VERSION}; upgrade Tokenplane"
+        )
+
+
+def _entries(table: Mapping[str, object], known: set[str], where: str) -> dict[str, object]:
+    entries: dict[str, object] = {}
+    for written, value in table.items():
+        key = written.replace("-", "_")
+        if key == "config":
+            raise UsageError(f"{where}: one config file cannot name another; remove config")
+        if key not in known:
+            raise UsageError(f"{where}: {_unknown(written, value, known)}")
+        if key in entries:
+            raise UsageError(f"{where}: {key} is set twice; remove one")
+        entries[key] = _key_specs(value, where) if key == "api_key" else value
+    return entries
+
+
+def _unknown(key: str, value: object, known: set[str]) -> str:
+    if key in known_keys() or key == "version":
+        return f"this command has no setting {key}; move it above the first table"
+    if isinstance(value, dict):
+        hint = suggestion(key, COMMANDS) or "; tables are named after commands, such as [serve]"
+        return f"unknown table {key!r}{hint}"
+    return f"unknown setting {key!r}{suggestion(key, {*known, 'version'})}"
+
+
+def _key_specs(value: object, where: str) -> list[object]:
+    """Client keys that are written as tables, in the spelling of --api-key."""
+    specs = []
+    for entry in value if isinstance(value, list) else [value]:
+        if isinstance(entry, dict):
+            if any("," in str(field) for field in entry.values()):
+                raise UsageError(f"{where}: the values of an api_key table cannot hold a comma")
+            if strays := sorted(entry.keys() & known_keys() - {"name", "max_concurrency"}):
+                raise UsageError(f"{where}: {strays[0]} is inside an api_key table; move it above")
+            entry = ",".join(f"{name.replace('-', '_')}={field}" for name, field in entry.items())
+        specs.append(entry)
+    return specs

@@ -1,0 +1,61 @@
+"""The settings of one run of one command."""
+
+from collections.abc import Mapping, Sequence
+from typing import Self, TypeVar
+
+from msgspec import Struct
+
+from tokenplane.cli.commands import Command
+from tokenplane.cli.config_file import read_config_file
+from tokenplane.cli.flags import read_flags
+from tokenplane.cli.options import UsageError
+from tokenplane.cli.variables import read_variables
+
+Settings = TypeVar("Settings", bound=Struct)
+
+
+class Configuration:
+    def __init__(self, command: Command, given: Mapping[str, object]) -> None:
+        """`given` holds the settings that are not left to their defaults, by key."""
+        self.command = command
+        self.given = given
+        for option in command.options.values():
+            if option.required and option.key not in given:
+                name = option.key.upper() if option.positional else option.flag
+                raise UsageError(f"tokenplane {command.name} needs {name}: {option.description}")
+
+    @classmethod
+    def load(
+        cls,
+        command: Command,
+        words: Sequence[str],
+        environment: Mapping[str, str],
+        handed: Mapping[str, object] | None = None,
+    ) -> Self:
+        """A flag wins over a variable, and a variable over the file.
+
+        A child process has neither of the last two: its parent has read them and `handed` them on.
+        """
+        flags = read_flags(command, words)
+        if handed is not None:
+            own = handed.keys() & command.options.keys()
+            return cls(command, {k: command.options[k].convert(handed[k], k) for k in own} | flags)
+        given = read_variables(command, environment) | flags
+        if path := given.get("config"):
+            given = read_config_file(command, str(path)) | given
+        return cls(command, given)
+
+    def get(self, struct: type[Settings]) -> Settings:
+        group = next(group for group in self.command.groups if group.struct is struct)
+        keys = [option.key for option in group.options if option.key in self.given]
+        try:
+            return struct(**{key: self.given[key] for key in keys})
+        except ValueError as problem:
+            raise UsageError(str(problem)) from None
+
+    def shown(self) -> dict[str, object]:
+        """Every setting's value, with secrets hidden."""
+        return {
+            key: option.shown(self.given.get(key, option.default))
+            for key, option in self.command.options.items()
+        }

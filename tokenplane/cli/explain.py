@@ -1,0 +1,76 @@
+"""`tokenplane explain`: where a request would go, with each engine's score or exclusion."""
+
+import json
+import sys
+from pathlib import Path
+
+from rich.text import Text
+
+from data_plane.codec.requests import decode_request
+from tokenplane.cli.admin import Admin, print_json
+from tokenplane.cli.configuration import Configuration
+from tokenplane.cli.options import UsageError
+from tokenplane.cli.settings import ExplainSettings, ModelSettings, OutputSettings
+from tokenplane.cli.tables import cell, counted, new_console, role_name, table
+from tokenplane.v1.admin_pb2 import Candidate, ExplainRouteRequest, ExplainRouteResponse
+from tokenplane.v1.request_pb2 import Request
+
+
+async def explain(config: Configuration, admin: Admin) -> None:
+    request = _request(config.get(ExplainSettings), config.get(ModelSettings).model)
+    route = await admin.call(admin.stub.ExplainRoute, ExplainRouteRequest(request=request))
+    if config.get(OutputSettings).json:
+        print_json(route)
+        return
+    ranked = sorted(route.candidates, key=lambda one: (one.HasField("excluded"), one.score))
+    headings = ("ENGINE", "ROLE", "CACHED", "SCORE", "")
+    rows = [_row(candidate, route) for candidate in ranked]
+    new_console().print(
+        cell(_verdict(route)), "", table(headings, rows, numbers=("CACHED", "SCORE")), sep="\n"
+    )
+
+
+def _request(settings: ExplainSettings, model: str) -> Request:
+    body = _read(settings.body) if settings.body else None
+    if body is None:
+        body = {"messages": [{"role": "user", "content": settings.prompt}]}
+    if model:
+        body["model"] = model
+    raw = json.dumps(body).encode()
+    if "messages" in body:
+        request = decode_request("chat", raw)
+    else:
+        request = decode_request("embedding" if "input" in body else "completion", raw)
+    request.session = settings.session
+    return request
+
+
+def _read(path: str) -> dict[str, object]:
+    try:
+        body = json.loads(sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes())
+    except OSError as problem:
+        raise UsageError(f"cannot read --body {path}: {problem.strerror}") from None
+    except (ValueError, RecursionError) as problem:
+        raise UsageError(f"--body {path} is not JSON: {problem}") from None
+    if not isinstance(body, dict):
+        raise UsageError(f"--body {path} must hold one JSON object")
+    return body
+
+
+def _verdict(route: ExplainRouteResponse) -> str:
+    subject = f"A prompt of about {counted(route.prompt_tokens, 'token')} for {route.model}"
+    if not route.engine:
+        return f"{subject} would wait."
+    first = f"{route.prefill_engine} for prefill, then to " if route.prefill_engine else ""
+    return f"{subject} would go to {first}{route.engine}. Under {route.policy}, a low score wins."
+
+
+def _row(candidate: Candidate, route: ExplainRouteResponse) -> list[Text]:
+    chosen = candidate.engine in (route.engine, route.prefill_engine)
+    return [
+        cell(candidate.engine),
+        cell(role_name(candidate.role)),
+        cell(f"{candidate.cached_tokens:,}"),
+        cell(f"{candidate.score:,.4g}" if candidate.HasField("score") else "-"),
+        cell("chosen", "green") if chosen else cell(candidate.excluded, "yellow"),
+    ]

@@ -1,0 +1,47 @@
+"""`tokenplane facade`: HTTP before control planes elsewhere. Each of `--workers` is one too."""
+
+import socket
+
+from data_plane.facade.server import FacadeServer, bind
+from data_plane.facade.settings import FacadeSettings
+from data_plane.transport.access import Access
+from data_plane.transport.channels import join_address
+from data_plane.transport.remote import RemoteInference
+from data_plane.transport.settings import AccessSettings, ProcessSettings
+from tokenplane.cli.configuration import Configuration
+from tokenplane.cli.lifetime import Lifetime
+from tokenplane.cli.settings import ReplicaSettings
+
+
+async def facade(config: Configuration, lifetime: Lifetime) -> None:
+    access = config.get(AccessSettings)
+    sockets = lifetime.parent.sockets if lifetime.parent else bind_http(config)
+    async with RemoteInference(config.get(ReplicaSettings).control_plane, access) as inference:
+        server = FacadeServer(
+            inference,
+            inference.channel,
+            config.get(FacadeSettings),
+            access,
+            config.get(ProcessSettings),
+            sockets=sockets,
+        )
+        await server.start()
+        lifetime.started()
+        if lifetime.parent:
+            lifetime.parent.tell_ready()
+        else:
+            print(f"Tokenplane is listening on {http_url(config, sockets)}", flush=True)
+        await lifetime.stopping()
+        await server.stop()
+
+
+def bind_http(config: Configuration) -> dict[str, socket.socket]:
+    settings = config.get(FacadeSettings)
+    Access(config.get(AccessSettings)).require(settings.host, "api_key", "admin_secret")
+    return bind(settings)
+
+
+def http_url(config: Configuration, sockets: dict[str, socket.socket]) -> str:
+    scheme = "https" if config.get(AccessSettings).tls_cert else "http"
+    port = sockets["port"].getsockname()[1]
+    return f"{scheme}://{join_address(config.get(FacadeSettings).host, port)}"

@@ -1,0 +1,80 @@
+"""Settings from the command line.
+
+argparse does not fit: its errors quote whatever follows a misspelt flag, which may be a secret, and
+a flag that takes several values would swallow the URL in `attach --control-plane A B URL`.
+"""
+
+from collections.abc import Sequence
+
+from tokenplane.cli.commands import COMMANDS, Command
+from tokenplane.cli.options import Option, UsageError, suggestion
+
+
+def read_flags(command: Command, words: Sequence[str]) -> dict[str, object]:
+    loose, runs = _runs(words)
+    given: dict[str, list[str]] = {}
+    last_list: list[str] = []
+    for flag, values, joined in runs:
+        option, negated = _find(command, flag)
+        if option.switch and not joined:
+            values = ["false" if negated else "true", *values]
+        elif negated:
+            raise UsageError(f"{flag} takes no value")
+        if not values:
+            raise UsageError(f"{flag} needs a value")
+        taken = len(values) if option.repeats and not joined else 1
+        given.setdefault(option.key, []).extend(values[:taken])
+        if taken > 1:
+            last_list = given[option.key]
+        if values[taken:] and not command.positional:
+            raise UsageError(f"{flag} takes {'no value' if option.switch else 'one value'}")
+        loose += values[taken:]
+
+    positional = command.positional
+    if positional and positional.required and not loose and last_list:
+        loose.append(last_list.pop())
+    if loose:
+        if not positional or (len(loose) > 1 and not positional.repeats):
+            raise UsageError(f"too many arguments; see tokenplane {command.name} --help")
+        given[positional.key] = loose
+    return {key: _value(command.options[key], values) for key, values in given.items()}
+
+
+def _runs(words: Sequence[str]) -> tuple[list[str], list[tuple[str, list[str], bool]]]:
+    """The loose words, and each flag with the words after it and whether `=` joined the first."""
+    loose: list[str] = []
+    runs: list[tuple[str, list[str], bool]] = []
+    for at, word in enumerate(words):
+        if word == "--":
+            return [*loose, *words[at + 1 :]], runs
+        if word.startswith("--"):
+            flag, equals, value = word.partition("=")
+            runs.append((flag, [value] if equals else [], bool(equals)))
+        else:
+            (runs[-1][1] if runs else loose).append(word)
+    return loose, runs
+
+
+def _find(command: Command, flag: str) -> tuple[Option, bool]:
+    """The flag's option, and whether it is the --no- form."""
+    key = flag.removeprefix("--").replace("-", "_")
+    if key in command.options:
+        return command.options[key], False
+    option = command.options.get(key.removeprefix("no_"))
+    if option and option.switch:
+        return option, True
+    others = [other.name for other in COMMANDS.values() if key in other.options]
+    hint = f"; it belongs to: {', '.join(others)}" if others else ""
+    hint = hint or suggestion(flag, (option.flag for option in command.options.values()))
+    # A list of arguments may hold "--flag value" as one word.
+    flag = flag.split()[0] + (" ..." if " " in flag else "")
+    hint = hint or f"; see tokenplane {command.name} --help"
+    raise UsageError(f"tokenplane {command.name} has no flag {flag}{hint}")
+
+
+def _value(option: Option, values: list[str]) -> object:
+    if not option.repeats:
+        return option.convert(values[-1], option.flag)
+    if not (option.secret or option.positional):
+        values = [part for value in values for part in value.split(",") if part]
+    return option.convert(values, option.flag)

@@ -1,0 +1,108 @@
+"""The help, and its search: --help=WORD, --help=GROUP and --help=listgroup."""
+
+import shutil
+import textwrap
+
+from tokenplane.cli.commands import COMMANDS, Command
+from tokenplane.cli.options import Group, Option, UsageError, suggestion
+
+_FLAG_COLUMN = 32
+
+
+def overview() -> str:
+    commands = [f"  {command.name:<10}{command.summary}" for command in COMMANDS.values()]
+    return "\n".join(
+        [
+            "usage: tokenplane COMMAND [FLAGS]\n",
+            "A fleet of LLM engines behind one OpenAI-compatible address.\n",
+            *commands,
+            "\ntokenplane COMMAND --help lists a command's flags, and --help=WORD searches them.",
+            "tokenplane --version prints the version.",
+        ]
+    )
+
+
+def command_help(command: Command) -> str:
+    usage = f"usage: tokenplane {command.name}"
+    if command.positional:
+        usage += " " + _synopsis(command.positional)
+    return "\n\n".join(
+        [
+            f"{usage} [FLAGS]",
+            command.summary,
+            *(_section(group, group.options) for group in command.groups),
+            "Each flag is also a variable (--log-level is TOKENPLANE_LOG_LEVEL) and a key of\n"
+            "the --config file (log_level). Search with --help=WORD or --help=GROUP;\n"
+            "--help=listgroup names the groups.",
+        ]
+    )
+
+
+def search(commands: list[Command], query: str) -> str:
+    groups = _merged(commands)
+    word = _plain(query)
+    if word == "listgroup":
+        return "\n".join(f"{group.name:<14}{group.summary}" for group in groups)
+    found = {group: options for group, options in groups.items() if _plain(group.name) == word}
+    found = found or {
+        group: [o for o in options if word in _plain(f"{_synopsis(o)} {o.description}")]
+        for group, options in groups.items()
+    }
+    sections = [_section(group, options) for group, options in found.items() if options]
+    if not sections:
+        flags = [option.flag[2:] for options in groups.values() for option in options]
+        hint = suggestion(word, [*flags, *(group.name for group in groups)])
+        raise UsageError(f"no flag or group matches {query!r}{hint or '; try --help=listgroup'}")
+    return "\n\n".join(sections)
+
+
+def default_text(option: Option) -> str:
+    """The default as it would be typed, or "" where the description has to explain it."""
+    if option.switch:
+        return "on" if option.default else ""
+    if "default:" in option.description or option.default in (None, "", ()):
+        return ""
+    values = option.default if option.repeats else [option.default]
+    return " ".join(
+        str(value).removesuffix(".0") if type(value) is float else str(value) for value in values
+    )
+
+
+def _merged(commands: list[Command]) -> dict[Group, list[Option]]:
+    """Each struct once, with every option that any of the commands takes from it."""
+    first: dict[type, Group] = {}
+    options: dict[Group, dict[str, Option]] = {}
+    for command in commands:
+        for group in command.groups:
+            kept = options.setdefault(first.setdefault(group.struct, group), {})
+            kept.update((option.key, option) for option in group.options)
+    return {group: list(by_key.values()) for group, by_key in options.items()}
+
+
+def _plain(text: str) -> str:
+    return text.lower().replace("_", "-").lstrip("-")
+
+
+def _section(group: Group, options: list[Option]) -> str:
+    return "\n".join([f"{group.name}: {group.summary}", *map(_entry, options)])
+
+
+def _entry(option: Option) -> str:
+    default = default_text(option)
+    lines = textwrap.wrap(
+        option.description + (f" (default: {default})" if default else ""),
+        width=max(40, min(shutil.get_terminal_size().columns, 120) - _FLAG_COLUMN),
+        break_on_hyphens=False,
+    )
+    head, indent = f"  {_synopsis(option)}", "\n" + " " * _FLAG_COLUMN
+    head = head.ljust(_FLAG_COLUMN) if len(head) < _FLAG_COLUMN - 1 else head + indent
+    return head + indent.join(lines)
+
+
+def _synopsis(option: Option) -> str:
+    more = " ..." if option.repeats else ""
+    if option.positional:
+        return option.key.upper() + more if option.required else f"[{option.key.upper()}{more}]"
+    if option.switch:
+        return f"{option.flag}, --no-{option.flag[2:]}" if option.default else option.flag
+    return f"{option.flag} {option.placeholder}{more}"

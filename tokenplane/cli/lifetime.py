@@ -1,0 +1,130 @@
+"""The life of a process that serves: its event loop, its signals and its end."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import os
+import resource
+import signal
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Self
+
+import uvloop
+
+from data_plane.transport.channels import check_tls
+from data_plane.transport.settings import AccessSettings, ProcessSettings
+from tokenplane.cli.configuration import Configuration
+from tokenplane.cli.logs import set_up_logging
+from tokenplane.cli.settings import LogSettings
+from tokenplane.cli.tether import Parent
+
+log = logging.getLogger("tokenplane.process")
+
+# After the graceful time, errors still have to reach the clients and children have to exit.
+_CLOSING_SECONDS = 10.0
+# A thread that downloads or loads a model cannot be cancelled, and Python would wait for it.
+_THREAD_SECONDS = 2.0
+# Open streams hold many young objects and make few cycles, so frequent collections find nothing.
+_GC_THRESHOLD = 50_000
+_MOST_OPEN_FILES = 1 << 20
+
+
+class Lifetime:
+    """`cleanup` runs at every end but kill -9. Its callbacks must be quick."""
+
+    def __init__(self, config: Configuration, parent: Parent | None) -> None:
+        self.parent = parent
+        self.cleanup = contextlib.ExitStack()
+        self._config = config
+        self._grace = config.get(ProcessSettings).timeout_graceful_shutdown
+        self._stopping = asyncio.Event()
+        self._signalled = False
+        self._failure: Exception | None = None
+
+    def run(self, service: Callable[[Configuration, Self], Awaitable[None]]) -> None:
+        set_up_logging(self._config.get(LogSettings), self.parent.child_name if self.parent else "")
+        check_tls(self._config.get(AccessSettings))
+        _raise_open_files_limit()
+        loop = uvloop.new_event_loop()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, self._on_signal, number)
+        # The loop is not closed: that would wait for its threads before an error is reported.
+        try:
+            with self.cleanup:
+                loop.run_until_complete(service(self._config, self))
+            if self._failure:
+                raise self._failure
+        except Exception:
+            self._exit_in(_THREAD_SECONDS, 1)
+            raise
+        self._exit_in(_THREAD_SECONDS, 0)
+
+    def keep(self, work: Coroutine[object, object, None]) -> asyncio.Task[None]:
+        """Run a part of the service. If it fails, the process stops gracefully with that error."""
+
+        async def guarded() -> None:
+            try:
+                await work
+            except Exception as problem:
+                self._failure = self._failure or problem
+                self.stop()
+
+        return asyncio.create_task(guarded())
+
+    def started(self) -> None:
+        """What exists now lives to the end, so the collector need not look at it again."""
+        gc.freeze()
+        gc.set_threshold(_GC_THRESHOLD)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stopping.is_set()
+
+    async def stopping(self) -> None:
+        """Wait until the process is to stop."""
+        await self._stopping.wait()
+
+    async def unless_stopping(self, work: Coroutine[object, object, object]) -> bool:
+        """Wait for a step of the start, and say whether the process is still to go on."""
+        tasks = [asyncio.create_task(work), asyncio.create_task(self._stopping.wait())]
+        done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in pending:
+            task.cancel()
+        for task in done:
+            task.result()
+        return not self.is_stopping
+
+    def _on_signal(self, number: signal.Signals) -> None:
+        # A service manager signals children as well, and their parent then does so again.
+        if self._signalled and not self.parent:
+            self._exit(128 + number)
+        if not self._signalled and not self.parent:
+            log.info("stopping within %g s; a second signal ends at once", self._grace)
+        self._signalled = True
+        self.stop()
+
+    def stop(self) -> None:
+        if not self._stopping.is_set():
+            self._stopping.set()
+            self._exit_in(self._grace + _CLOSING_SECONDS, 1)
+
+    def _exit_in(self, seconds: float, status: int) -> None:
+        timer = threading.Timer(seconds, self._exit, (status,))
+        timer.daemon = True
+        timer.start()
+
+    def _exit(self, status: int) -> None:
+        self.cleanup.close()
+        os._exit(status)
+
+
+def _raise_open_files_limit() -> None:
+    """Each stream is a socket, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    # macOS reports no hard limit, yet refuses more than a limit of its own.
+    for wanted in (_MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else hard, 10_240):
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+            return

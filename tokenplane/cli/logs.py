@@ -1,0 +1,61 @@
+"""The log: one line a record, as text or as JSON."""
+
+import json
+import logging
+import time
+
+from tokenplane.cli.settings import LogSettings
+from tokenplane.cli.terminal import printable
+
+
+def set_up_logging(settings: LogSettings, process_name: str) -> None:
+    """`process_name` tells apart the children that share their parent's standard error."""
+    handler = logging.StreamHandler()
+    handler.setFormatter((_Json if settings.log_format == "json" else _Text)(process_name))
+    level = logging.getLevelNamesMapping()[settings.log_level.upper()]
+    # Libraries' debug lines hold headers and bodies.
+    logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler], force=True)
+    logging.getLogger("tokenplane").setLevel(level)
+    logging.captureWarnings(True)
+    # Each request makes a record, so skip the look-ups that neither format uses.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
+
+
+class _Format(logging.Formatter):
+    def __init__(self, process_name: str) -> None:
+        super().__init__()
+        self._process_name = process_name
+
+    def _time(self, record: logging.LogRecord) -> str:
+        second = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created))
+        return f"{second}.{int(record.msecs):03d}Z"
+
+
+class _Text(_Format):
+    def format(self, record: logging.LogRecord) -> str:
+        words = [self._time(record), record.levelname]
+        if self._process_name:
+            words.append(f"[{self._process_name}]")
+        words.append(record.getMessage())
+        line = printable(" ".join(words))
+        if not record.exc_info:
+            return line
+        return "\n  ".join(
+            [line, *map(printable, self.formatException(record.exc_info).split("\n"))]
+        )
+
+
+class _Json(_Format):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {
+            "time": self._time(record),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if self._process_name:
+            entry["process"] = self._process_name
+        if record.exc_info:
+            entry["exception"] = self.formatException(record.exc_info)
+        return json.dumps(entry)

@@ -1,0 +1,89 @@
+"""The entry point: finds the command, reads its settings and runs it."""
+
+import importlib
+import os
+import signal
+import sys
+
+# gRPC reads these when it is imported. Its own log would bury a one-line error, and children are
+# spawned, never forked.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+from data_plane.transport.failure import StartupError
+from tokenplane.cli import help as help_text
+from tokenplane.cli.commands import COMMANDS, Command
+from tokenplane.cli.configuration import Configuration
+from tokenplane.cli.options import UsageError, suggestion
+from tokenplane.cli.terminal import printable
+from tokenplane.cli.tether import Parent
+
+
+def main() -> None:
+    parent = Parent.inherit()
+    try:
+        _dispatch(sys.argv[1:], parent)
+        sys.stdout.flush()
+    except StartupError as problem:
+        if parent:
+            parent.tell_failure(str(problem))
+        else:
+            print(f"tokenplane: {printable(str(problem))}", file=sys.stderr)
+        sys.exit(2 if isinstance(problem, UsageError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:
+        # As in `tokenplane top --json | head`. Python would fail again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+
+
+def _dispatch(words: list[str], parent: Parent | None) -> None:
+    if words[:1] == ["help"]:
+        words = [*words[1:], "--help"]
+    command = _find(words[0]) if words and not words[0].startswith("-") else None
+    if not _informed(command, words[: words.index("--")] if "--" in words else words):
+        if command is None:
+            raise UsageError("name a command first, as in `tokenplane up`; see tokenplane --help")
+        handed = parent.settings if parent else None
+        _run(Configuration.load(command, words[1:], os.environ, handed), parent)
+
+
+def _find(name: str) -> Command:
+    if name not in COMMANDS:
+        hint = suggestion(name, COMMANDS) or "; see tokenplane --help"
+        raise UsageError(f"there is no command {name!r}{hint}")
+    return COMMANDS[name]
+
+
+def _informed(command: Command | None, words: list[str]) -> bool:
+    """Print the help or the version, if that is what was asked for."""
+    for word in words or ["--help"]:
+        flag, _, query = word.partition("=")
+        if flag == "--version":
+            from importlib.metadata import version
+
+            print(f"tokenplane {version('tokenplane')}")
+        elif flag == "--help" and query:
+            print(help_text.search([command] if command else list(COMMANDS.values()), query))
+        elif flag in ("--help", "-h"):
+            print(help_text.command_help(command) if command else help_text.overview())
+        else:
+            continue
+        return True
+    return False
+
+
+def _run(config: Configuration, parent: Parent | None) -> None:
+    module, _, function = config.command.entry.partition(":")
+    entry = getattr(importlib.import_module(f"tokenplane.cli.{module}"), function)
+    if config.command.kind == "service":
+        from tokenplane.cli.lifetime import Lifetime
+
+        Lifetime(config, parent).run(entry)
+    elif config.command.kind == "client":
+        from tokenplane.cli.admin import run_client
+
+        run_client(config, entry)
+    else:
+        entry(config)

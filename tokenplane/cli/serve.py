@@ -1,0 +1,164 @@
+"""`tokenplane serve`: a control plane, its facade, and the sidecars of `--upstream`."""
+
+import asyncio
+import random
+import signal
+import tempfile
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Self
+
+from control_plane.plane import ControlPlane
+from control_plane.routing.settings import RoutingSettings
+from control_plane.services.server import ControlPlaneServer
+from control_plane.settings import ControlSettings
+from control_plane.telemetry.settings import TelemetrySettings
+from control_plane.telemetry.telemetry import Telemetry
+from data_plane.facade.server import FacadeServer
+from data_plane.facade.settings import FacadeSettings
+from data_plane.transport.access import Access
+from data_plane.transport.channels import join_address, open_channel
+from data_plane.transport.clock import LoopClock
+from data_plane.transport.settings import AccessSettings, ProcessSettings
+from tokenplane.cli.children import Child
+from tokenplane.cli.configuration import Configuration
+from tokenplane.cli.facade import bind_http, http_url
+from tokenplane.cli.lifetime import Lifetime
+from tokenplane.cli.settings import LogSettings, ServeSettings
+from tokenplane.cli.upstreams import Upstreams
+
+# A socket's path holds about 100 bytes, and $TMPDIR may be longer than that.
+_LONGEST_TEMP_DIR = 70
+
+Stop = Callable[[], Awaitable[None]]
+
+
+async def serve(config: Configuration, lifetime: Lifetime) -> None:
+    async with Router(config, lifetime) as router:
+        if await router.open(config.get(ServeSettings).workers):
+            print(f"Tokenplane is listening on {router.url}", flush=True)
+            print(f"Engines attach at {router.grpc_address}", flush=True)
+        await lifetime.stopping()
+
+
+class Router:
+    """Everything that `serve` runs. Making one binds its ports, and leaving it stops its parts."""
+
+    def __init__(self, config: Configuration, lifetime: Lifetime) -> None:
+        self._config = config
+        self._lifetime = lifetime
+        self._access = access = config.get(AccessSettings)
+        self._process = config.get(ProcessSettings)
+        # The parts that take requests stop first, and the engines when nothing needs them.
+        self._front: list[Stop] = []
+        self._engines: list[Stop] = []
+
+        grpc = config.get(ServeSettings)
+        grpc_host = grpc.grpc_host or config.get(FacadeSettings).host
+        Access(access).require(grpc_host, "api_key", "engine_secret", "admin_secret")
+        self._sockets = bind_http(config)
+        self.url = http_url(config, self._sockets)
+        self._upstreams = Upstreams(config, lifetime)
+        self._server = self._control_plane()
+        port = self._server.listen(join_address(grpc_host, grpc.grpc_port), "--grpc-port")
+        self.grpc_address = join_address(grpc_host, port)
+        self.folder = lifetime.cleanup.enter_context(_private_folder())
+        self.private_address = f"unix:{self.folder}/grpc"
+        self._server.listen(self.private_address, "$TMPDIR")
+
+    async def __aenter__(self) -> Self:
+        self.channel = open_channel(self.private_address, self._access)
+        await self._server.start()
+        self._front.append(self._server.stop)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        for parts in (self._front, self._engines):
+            await asyncio.gather(*(stop() for stop in parts))
+        await self.channel.close()
+
+    async def open(self, workers: int) -> bool:
+        """Start taking requests, and say whether that came about before the process was to stop."""
+        self._upstreams.start(self._server.dial)
+        self._engines.append(self._upstreams.stop)
+        if workers:
+            await self._lifetime.unless_stopping(self._start_workers(workers))
+        else:
+            await self._start_facade()
+        self._lifetime.started()
+        return not self._lifetime.is_stopping
+
+    def start_engine(self, name: str, role: str, settings: Mapping[str, object]) -> Child:
+        arguments = ["engine", "--name", name, "--role", role]
+        child = Child(name, arguments, self._handed() | dict(settings))
+        self._engines.append(self._keep(child))
+        return child
+
+    def _control_plane(self) -> ControlPlaneServer:
+        config, clock = self._config, LoopClock()
+        json_log = config.get(LogSettings).log_format == "json"
+        telemetry = Telemetry(config.get(TelemetrySettings), clock, json_log=json_log)
+        self._lifetime.cleanup.callback(telemetry.close)
+        plane = ControlPlane(
+            config.get(ControlSettings),
+            config.get(RoutingSettings),
+            clock,
+            random.Random(),
+            observers=telemetry.observers,
+        )
+        telemetry.watch(plane)
+        return ControlPlaneServer(
+            plane,
+            self._access,
+            self._process,
+            metrics=telemetry.metrics,
+            config=config.shown(),
+            register=self._upstreams.register
+            if config.get(FacadeSettings).allow_register
+            else None,
+        )
+
+    async def _start_facade(self) -> None:
+        facade = FacadeServer(
+            self._server.inference,
+            lambda: self.channel,
+            self._config.get(FacadeSettings),
+            self._access,
+            self._process,
+            sockets=self._sockets,
+        )
+        await facade.start()
+        self._front.append(facade.stop)
+
+    async def _start_workers(self, count: int) -> None:
+        workers = [
+            Child(f"facade-{number}", ["facade"], self._handed(), self._sockets)
+            for number in range(count)
+        ]
+        self._front += [*map(self._keep, workers), self._close_sockets]
+        for worker in workers:
+            await worker.ready.wait()
+
+    async def _close_sockets(self) -> None:
+        """While the parent holds a port, new connections would wait in its backlog for nobody."""
+        for listener in self._sockets.values():
+            listener.close()
+
+    def _handed(self) -> dict[str, object]:
+        # The control plane gives the public names, so engines must keep their own.
+        own = {"control_plane": [self.private_address], "served_model_name": []}
+        return {**self._config.given, **own}
+
+    def _keep(self, child: Child) -> Stop:
+        running = self._lifetime.keep(child.run())
+
+        async def stop() -> None:
+            child.stop()
+            await running
+
+        self._lifetime.cleanup.callback(child.stop, signal.SIGKILL)
+        return stop
+
+
+def _private_folder() -> tempfile.TemporaryDirectory[str]:
+    short_enough = len(tempfile.gettempdir().encode()) <= _LONGEST_TEMP_DIR
+    return tempfile.TemporaryDirectory(prefix="tokenplane-", dir=None if short_enough else "/tmp")

@@ -1,0 +1,184 @@
+"""The settings that belong to the commands themselves."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+POSITIONAL = {"positional": True}
+DEFAULT_CONTROL_PLANE = "127.0.0.1:50051"
+
+_Count = Annotated[int, Meta(ge=0, le=1024)]
+
+
+class FileSettings(Struct, frozen=True):
+    """The config file."""
+
+    config: Annotated[
+        str, Meta(description="a TOML file of settings; flags and variables win over it")
+    ] = ""
+
+
+class LogSettings(Struct, frozen=True):
+    """The log, on standard error."""
+
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"],
+        Meta(description="the least that is logged; info has a line for each request"),
+    ] = "info"
+    log_format: Annotated[
+        Literal["text", "json"],
+        Meta(description="json writes one object a line"),
+    ] = "text"
+
+
+class ServeSettings(Struct, frozen=True):
+    """The gRPC port and the facade processes."""
+
+    grpc_host: Annotated[
+        str, Meta(description="the address for engines and gRPC clients (default: --host)")
+    ] = ""
+    grpc_port: Annotated[
+        int, Meta(ge=0, le=65535, description="the port for engines and gRPC clients")
+    ] = 50051
+    workers: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=256,
+            description="facade processes that share --port "
+            "(default: 1 for up; for serve, a facade inside its own process)",
+        ),
+    ] = 0
+
+
+class UpstreamSettings(Struct, frozen=True):
+    """HTTP engines that get a sidecar inside this process."""
+
+    upstream: Annotated[tuple[str, ...], Meta(description="an engine's URL")] = ()
+    server_hosts: Annotated[
+        tuple[str, ...], Meta(description="engines' hosts, one for each of --server-ports")
+    ] = ()
+    server_ports: Annotated[
+        tuple[Annotated[int, Meta(ge=1, le=65535)], ...],
+        Meta(description="engines' ports, one for each of --server-hosts"),
+    ] = ()
+    prefill_addr: Annotated[
+        tuple[str, ...], Meta(description="a prefill engine's URL or socket path")
+    ] = ()
+    decode_addr: Annotated[
+        tuple[str, ...], Meta(description="a decode engine's URL or socket path")
+    ] = ()
+
+    def __post_init__(self) -> None:
+        hosts, ports = len(self.server_hosts), len(self.server_ports)
+        if hosts != ports:
+            raise ValueError(
+                f"--server-hosts has {hosts} values and --server-ports has {ports}; "
+                "give one port for each host"
+            )
+
+
+class UpSettings(Struct, frozen=True):
+    """How many engines to start."""
+
+    engines: Annotated[
+        _Count | None,
+        Meta(description="mixed engines (default: 1, or 0 beside --prefill and --decode)"),
+    ] = None
+    prefill: Annotated[int, Meta(ge=0, le=1024, description="prefill engines")] = 0
+    decode: Annotated[int, Meta(ge=0, le=1024, description="decode engines")] = 0
+
+
+class EngineSettings(Struct, frozen=True):
+    """Which engine runs."""
+
+    simulated: Annotated[
+        bool, Meta(description="run no model, and make up text at a set speed")
+    ] = False
+
+
+class AttachSettings(Struct, frozen=True):
+    """The engine to attach."""
+
+    url: Annotated[str, Meta(description="the engine's URL or socket path", extra=POSITIONAL)]
+
+
+class ReplicaSettings(Struct, frozen=True):
+    """Where the control plane is."""
+
+    control_plane: Annotated[
+        tuple[str, ...],
+        Meta(description="HOST:PORT or unix:PATH of a replica; one that answers is used"),
+    ] = (DEFAULT_CONTROL_PLANE,)
+
+
+class OutputSettings(Struct, frozen=True):
+    """The form of the result."""
+
+    json: Annotated[bool, Meta(description="print JSON")] = False
+
+
+class TopSettings(Struct, frozen=True):
+    """The live view."""
+
+    interval: Annotated[float, Meta(ge=0.1, le=3600, description="seconds between updates")] = 1.0
+
+
+class DrainSettings(Struct, frozen=True):
+    """What to drain."""
+
+    engine: Annotated[tuple[str, ...], Meta(description="an engine's name", extra=POSITIONAL)]
+    wait: Annotated[bool, Meta(description="return only when its running requests have ended")] = (
+        False
+    )
+
+
+class ModelSettings(Struct, frozen=True):
+    """The model to act on."""
+
+    model: Annotated[str, Meta(description="the model (default: the fleet's only one)")] = ""
+
+
+class ResumeSettings(Struct, frozen=True):
+    """What to resume."""
+
+    engine: Annotated[
+        tuple[str, ...],
+        Meta(description="a drained engine's name; without one, a pause ends", extra=POSITIONAL),
+    ] = ()
+    weights_version: Annotated[
+        str | None, Meta(description="the version of the weights that came during the pause")
+    ] = None
+
+
+class ExplainSettings(Struct, frozen=True):
+    """The request to explain."""
+
+    prompt: Annotated[
+        str, Meta(description="the user's message of a chat request", extra=POSITIONAL)
+    ] = "Hello"
+    body: Annotated[
+        str,
+        Meta(
+            description="a file with the JSON of a chat, completion or embedding request, "
+            "in place of PROMPT; - is standard input"
+        ),
+    ] = ""
+    session: Annotated[str, Meta(description="the request's session key")] = ""
+
+
+class RolloutSettings(Struct, frozen=True):
+    """The new weights."""
+
+    weights_version: Annotated[
+        str,
+        Meta(description="the new version; engines that have it are skipped (default: the time)"),
+    ] = ""
+    source: Annotated[
+        str,
+        Meta(description="a hub name, or a folder on the engines' hosts (default: as before)"),
+    ] = ""
+    step_timeout: Annotated[
+        float,
+        Meta(gt=0, description="seconds that an engine gets to drain, to reload or to answer"),
+    ] = 1800.0

@@ -1,0 +1,42 @@
+"""Tables for the terminal. Every cell is plain text, whatever an engine calls itself."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from tokenplane.cli.terminal import printable
+from tokenplane.v1.profile_pb2 import ROLE_MIXED, Role
+
+# A pipe has no width, and a name that is cut or folded could not be used.
+_PIPE_COLUMNS = 10_000
+
+
+def new_console() -> Console:
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = _PIPE_COLUMNS
+    return console
+
+
+def cell(value: object, style: str = "") -> Text:
+    return Text(printable(str(value)), style)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[Text]], numbers: Sequence[str]) -> Table:
+    """`numbers` names the columns that are aligned to the right."""
+    made = Table(box=None, pad_edge=False, padding=(0, 1))
+    for heading in headings:
+        made.add_column(heading, justify="right" if heading in numbers else "left", overflow="fold")
+    for row in rows:
+        made.add_row(*row)
+    return made
+
+
+def role_name(role: Role.ValueType) -> str:
+    return Role.Name(role or ROLE_MIXED).removeprefix("ROLE_").lower()
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,97 @@
+"""`tokenplane top`: the fleet live, with its rates."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.text import Text
+
+from data_plane.transport.failure import Failure
+from tokenplane.cli.admin import Admin, print_json
+from tokenplane.cli.configuration import Configuration
+from tokenplane.cli.settings import OutputSettings, TopSettings
+from tokenplane.cli.status import engine_table, summary, warnings
+from tokenplane.cli.tables import cell, new_console
+from tokenplane.v1.admin_pb2 import ListEnginesResponse, Totals
+
+_BARS = " ▁▂▃▄▅▆▇█"
+_HISTORY = 200
+_LABEL_COLUMNS = 26
+_MOST_WARNINGS = 3
+_OTHER_LINES = 9
+
+
+async def top(config: Configuration, admin: Admin) -> None:
+    readings = _readings(admin, config.get(TopSettings).interval)
+    if config.get(OutputSettings).json:
+        async for reading in readings:
+            print_json({"error": reading.message} if isinstance(reading, Failure) else reading)
+    console, screen = new_console(), Screen(admin.address)
+    if not console.is_terminal:
+        async for reading in readings:
+            console.print(screen.show(reading, 80, console.height), "")
+    with Live(console=console, screen=True, auto_refresh=False) as live:
+        async for reading in readings:
+            live.update(screen.show(reading, console.width, console.height), refresh=True)
+
+
+async def _readings(admin: Admin, interval: float) -> AsyncIterator[ListEnginesResponse | Failure]:
+    """Endless. It asks anew each time, so the view outlasts a restart of the control plane."""
+    while True:
+        try:
+            yield await admin.engines()
+        except Failure as failure:
+            yield failure
+        await asyncio.sleep(interval)
+
+
+class Screen:
+    def __init__(self, address: str) -> None:
+        self._address = address
+        self._last: Totals | None = None
+        self._series = {
+            label: deque[float](maxlen=_HISTORY)
+            for label in ("tokens/s", "requests/s", "first token, ms")
+        }
+
+    def show(self, fleet: ListEnginesResponse | Failure, width: int, height: int) -> RenderableType:
+        if isinstance(fleet, Failure):
+            self._last = None
+            return cell(f"{self._address} does not answer; trying again. Ctrl-C quits.", "red")
+        self._record(fleet.totals)
+        plots = [_plot(label, list(values), width) for label, values in self._series.items()]
+        parts: list[RenderableType] = [summary(self._address, fleet), "", *plots, ""]
+        # Those in trouble and the busiest come first, if not all fit.
+        room = max(1, height - _OTHER_LINES - _MOST_WARNINGS)
+        ranked = sorted(fleet.engines, key=lambda engine: (engine.state == "ready", -engine.leases))
+        if shown := sorted(ranked[:room], key=lambda engine: engine.profile.name):
+            parts += [engine_table(shown), *list(warnings(ranked))[:_MOST_WARNINGS]]
+        if len(ranked) > room:
+            parts.append(cell(f"and {len(ranked) - room:,} more: tokenplane status", "dim"))
+        return Group(*parts)
+
+    def _record(self, now: Totals) -> None:
+        last, self._last = self._last, now
+        if last is None:
+            return
+        seconds = (now.uptime.ToNanoseconds() - last.uptime.ToNanoseconds()) / 1e9
+        if seconds <= 0:
+            return
+        waited = now.first_token_time.ToNanoseconds() - last.first_token_time.ToNanoseconds()
+        rates = (
+            (now.output_tokens - last.output_tokens) / seconds,
+            (now.requests - last.requests) / seconds,
+            waited / 1e6 / max(1, now.first_tokens - last.first_tokens),
+        )
+        for values, rate in zip(self._series.values(), rates, strict=True):
+            values.append(max(0.0, rate))
+
+
+def _plot(label: str, values: Sequence[float], width: int) -> Text:
+    values = values[-max(1, width - _LABEL_COLUMNS - 2) :]
+    peak = max(values, default=0.0) or 1.0
+    bars = "".join(_BARS[round(value / peak * (len(_BARS) - 1))] for value in values)
+    latest = f"{values[-1]:,.1f}" if values else "-"
+    return Text.assemble(label, latest.rjust(_LABEL_COLUMNS - len(label)), "  ", (bars, "cyan"))

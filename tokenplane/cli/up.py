@@ -1,0 +1,103 @@
+"""`tokenplane up`: what `serve` runs, with the facade and the engines as child processes."""
+
+import json
+import os
+import shlex
+from collections.abc import Mapping
+
+from google.protobuf.duration_pb2 import Duration
+
+from control_plane.settings import ControlSettings
+from data_plane.embedded.settings import EmbeddedSettings
+from data_plane.sdk.settings import LinkSettings
+from data_plane.transport.access import bearer
+from data_plane.transport.settings import AccessSettings
+from tokenplane.cli.children import Child
+from tokenplane.cli.configuration import Configuration
+from tokenplane.cli.lifetime import Lifetime
+from tokenplane.cli.options import UsageError
+from tokenplane.cli.serve import Router
+from tokenplane.cli.settings import EngineSettings, ServeSettings, UpSettings
+from tokenplane.cli.terminal import printable
+from tokenplane.v1.admin_pb2 import WatchEnginesRequest
+from tokenplane.v1.admin_pb2_grpc import AdminServiceStub
+
+
+async def up(config: Configuration, lifetime: Lifetime) -> None:
+    roles = _roles(config)
+    async with Router(config, lifetime) as router:
+        engines = [
+            router.start_engine(name, role, _engine_settings(config, router, role, len(roles)))
+            for name, role in roles.items()
+        ]
+        await router.open(max(1, config.get(ServeSettings).workers))
+        await lifetime.unless_stopping(_announce(config, router, engines))
+        await lifetime.stopping()
+
+
+def _roles(config: Configuration) -> dict[str, str]:
+    """The engines to start, by name."""
+    counts = config.get(UpSettings)
+    mixed = counts.engines
+    if mixed is None:
+        mixed = 0 if counts.prefill or counts.decode else 1
+    if mixed and config.get(ControlSettings).splitwise:
+        raise UsageError("--splitwise takes no mixed engine; use --prefill and --decode alone")
+    kv_address = config.get(EmbeddedSettings).kv_address
+    if counts.prefill > 1 and kv_address and not kv_address.endswith(":0"):
+        raise UsageError("several prefill engines cannot share --kv-address; give it port 0")
+    return {
+        f"{'engine' if role == 'mixed' else role}-{number}": role
+        for role, count in (
+            ("mixed", mixed),
+            ("prefill", counts.prefill),
+            ("decode", counts.decode),
+        )
+        for number in range(count)
+    }
+
+
+def _engine_settings(
+    config: Configuration, router: Router, role: str, engines: int
+) -> Mapping[str, object]:
+    embedded = config.get(EmbeddedSettings)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return {
+        "threads": embedded.threads or max(1, (cores or 1) // engines),
+        "kv_address": embedded.kv_address if role == "prefill" else "",
+        # Each `up` uses the same names, so a drain must not carry over to another one.
+        "state_dir": config.get(LinkSettings).state_dir or router.folder,
+    }
+
+
+async def _announce(config: Configuration, router: Router, engines: list[Child]) -> None:
+    """Wait until every engine has attached, and say how to ask the first question."""
+    access = config.get(AccessSettings)
+    watch = AdminServiceStub(router.channel).WatchEngines(
+        WatchEnginesRequest(interval=Duration(nanos=100_000_000)),
+        metadata=bearer(access.admin_secret),
+    )
+    async for fleet in watch:
+        models = {engine.profile.name: engine.profile.models for engine in fleet.engines}
+        for child in engines:
+            if child.name in models:
+                child.ready.set()
+        if all(child.ready.is_set() for child in engines):
+            break
+    watch.cancel()
+
+    model = next((models[c.name][0].name for c in engines if models.get(c.name)), "default")
+    body = {"model": model, "messages": [{"role": "user", "content": "Hello!"}]}
+    key = ' -H "Authorization: Bearer $API_KEY"' if access.api_key else ""
+    note = (
+        " (simulated engines: the text is made up)" if config.get(EngineSettings).simulated else ""
+    )
+    print(
+        f"Tokenplane is ready at {router.url}{note}",
+        f"  dashboard  {router.url}/dashboard",
+        f"  gRPC       {router.grpc_address}",
+        f"  curl {router.url}/v1/chat/completions -H 'Content-Type: application/json'{key} "
+        f"-d {printable(shlex.quote(json.dumps(body)))}",
+        sep="\n",
+        flush=True,
+    )

@@ -1,0 +1,57 @@
+"""Settings from TOKENPLANE_* variables."""
+
+import json
+import re
+import sys
+from collections.abc import Mapping
+
+from tokenplane.cli.commands import Command, known_keys
+from tokenplane.cli.options import VARIABLE_PREFIX, Option, UsageError, suggestion
+
+# Kubernetes sets these in every pod for each service whose name begins with "tokenplane".
+_SERVICE_NAME = re.compile(r"_SERVICE_(HOST|PORT)(_|$)|_PORT_\d+_(TCP|UDP|SCTP)")
+_SERVICE_VALUE = re.compile(r"(tcp|udp|sctp)://")
+
+
+def read_variables(command: Command, environment: Mapping[str, str]) -> dict[str, object]:
+    values = {}
+    for name, text in environment.items():
+        if not name.upper().startswith(VARIABLE_PREFIX) or _of_kubernetes(name, text):
+            continue
+        option = command.options.get(name.removeprefix(VARIABLE_PREFIX).lower())
+        if option is None or name != option.variable:
+            _check_name(name)
+        # Compose files and shell scripts pass an unset variable on as an empty one.
+        elif text:
+            values[option.key] = option.convert(
+                _items(option, text) if option.repeats else text, name
+            )
+    return values
+
+
+def _of_kubernetes(name: str, text: str) -> bool:
+    return bool(
+        _SERVICE_NAME.search(name) or (name.endswith("_PORT") and _SERVICE_VALUE.match(text))
+    )
+
+
+def _check_name(name: str) -> None:
+    """Refuse a misspelt setting. A name like none of ours may be meant for another program."""
+    known = [key.upper() for key in known_keys()]
+    if name in {VARIABLE_PREFIX + key for key in known}:
+        return
+    if hint := suggestion(name[len(VARIABLE_PREFIX) :], known, cutoff=0.75):
+        raise UsageError(
+            f"{name} is not a setting{hint.replace('mean ', 'mean ' + VARIABLE_PREFIX)}"
+        )
+    print(f"tokenplane: ignoring {name}, which is not a setting", file=sys.stderr)
+
+
+def _items(option: Option, text: str) -> object:
+    if text.lstrip().startswith(('["', "[]", "[ ")) or re.fullmatch(r"\s*\[[\d.,\s]*\]\s*", text):
+        try:
+            return json.loads(text)
+        except ValueError:
+            raise UsageError(f"{option.variable} begins like a JSON array but is not one") from None
+    # Commas belong to the syntax of a client key.
+    return (text if option.secret else text.replace(",", " ")).split()
