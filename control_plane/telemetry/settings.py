@@ -1,6 +1,6 @@
 """Settings of the request log and of traces."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
@@ -8,10 +8,7 @@ from msgspec import Meta, Struct
 class TelemetrySettings(Struct, frozen=True):
     """The request log and traces."""
 
-    request_log: Annotated[
-        Literal["text", "json", "off"],
-        Meta(description="the format of the line that each request leaves on standard output"),
-    ] = "text"
+    request_log: Annotated[bool, Meta(description="log a line for each request")] = True
     otlp_endpoint: Annotated[
         str,
         Meta(

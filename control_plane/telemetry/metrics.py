@@ -1,0 +1,226 @@
+"""Prometheus metrics.
+
+A request only adds to plain numbers. Labels and prometheus-client come in at a scrape, and what
+describes an engine is read from the registry then, so an engine that has left leaves no series.
+"""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from weakref import WeakKeyDictionary
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from control_plane.attempt import Attempt
+from control_plane.engine import Engine
+from control_plane.job import Job
+from control_plane.observer import Observer
+from control_plane.plane import ControlPlane
+from data_plane.transport.failure import Failure
+from data_plane.transport.requests import choice_count
+from tokenplane.v1.error_pb2 import Reason
+from tokenplane.v1.profile_pb2 import Role
+
+# Engines choose the names of models, and adapters can come and go without end.
+MOST_MODELS = 256
+UNKNOWN_MODEL, OTHER_MODELS = "(unknown)", "(other)"
+
+_WAITS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
+_GAPS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5)
+
+# Each key is an attribute of _ModelCounts and the middle of a metric's name.
+_MODEL_COUNTERS = {
+    "prompt_tokens": "Prompt tokens, as engines report them.",
+    "cached_tokens": "Prompt tokens that engines report as cache hits.",
+    "output_tokens": "Tokens generated for requests that have ended.",
+    "retries": "Tries that followed a failed one.",
+    "resumptions": "Answers continued after they were cut off.",
+}
+_MODEL_HISTOGRAMS = {
+    "queue_time": "From arrival until an engine was chosen.",
+    "time_to_first_token": "From arrival until the first token.",
+    "time_between_tokens": "The mean gap between the tokens of each streamed answer.",
+    "request_duration": "From arrival until the end, of requests that succeeded.",
+}
+_ENGINE_GAUGES: dict[str, tuple[str, Callable[[Engine], float | None]]] = {
+    "leases": ("This replica's attempts on the engine.", lambda engine: engine.leases),
+    "active_tokens": ("The weight of those attempts.", lambda engine: engine.active_tokens),
+    "capacity": ("The attempts that it runs at once.", lambda engine: engine.capacity or None),
+    "running": ("Requests that it says it computes.", lambda engine: _load(engine, "running")),
+    "waiting": ("Requests that it says wait in it.", lambda engine: _load(engine, "waiting")),
+    "kv_usage_ratio": ("The share of its KV memory in use.", lambda each: _load(each, "kv_usage")),
+}
+
+
+class _Histogram:
+    __slots__ = ("bounds", "counts", "total")
+
+    def __init__(self, bounds: Sequence[float]) -> None:
+        self.bounds = tuple(map(float, bounds))
+        self.counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect_left(self.bounds, seconds)] += 1
+        self.total += seconds
+
+    def buckets(self) -> list[tuple[str, float]]:
+        return list(zip((*map(str, self.bounds), "+Inf"), accumulate(self.counts), strict=True))
+
+
+class _ModelCounts:
+    def __init__(self) -> None:
+        self.outcomes: defaultdict[str, int] = defaultdict(int, ok=0)
+        self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
+        self.retries = self.resumptions = 0
+        self.queue_time = _Histogram(_WAITS)
+        self.time_to_first_token = _Histogram(_WAITS)
+        self.time_between_tokens = _Histogram(_GAPS)
+        self.request_duration = _Histogram(_WAITS)
+
+
+class Metrics(Observer, Collector):
+    def __init__(self, plane: ControlPlane) -> None:
+        self._plane = plane
+        self._models = {UNKNOWN_MODEL: _ModelCounts()}
+        self._attempts: WeakKeyDictionary[Engine, dict[str, int]] = WeakKeyDictionary()
+        self._kv_bytes = self._kv_failures = 0
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector("tokenplane", registry=self._registry)
+
+    def text(self) -> str:
+        return generate_latest(self._registry).decode()
+
+    # Counting
+
+    def attempt_ended(self, attempt: Attempt, failure: Failure | None) -> None:
+        outcomes = self._attempts.setdefault(attempt.engine, {})
+        outcome = failure.label if failure else "ok"
+        outcomes[outcome] = outcomes.get(outcome, 0) + 1
+        if (ending := attempt.ending) is not None:
+            self._kv_bytes += ending.kv_bytes
+            self._kv_failures += ending.kv_failed
+
+    def ended(self, job: Job, failure: Failure | None) -> None:
+        counts = self._models.get(job.model) or self._counts_of(job.model)
+        counts.outcomes[failure.label if failure else "ok"] += 1
+        counts.retries += job.retries
+        counts.resumptions += job.resumptions
+        tokens = job.past_deltas
+        if (usage := job.usage) is not None:
+            counts.prompt_tokens += usage.prompt_tokens
+            counts.cached_tokens += usage.cached_tokens
+            tokens = usage.completion_tokens
+        counts.output_tokens += tokens
+
+        arrived_at, first_token_at = job.arrived_at, job.first_token_at
+        if job.launched_at is not None:
+            counts.queue_time.add(job.launched_at - arrived_at)
+        if first_token_at is not None:
+            counts.time_to_first_token.add(first_token_at - arrived_at)
+        if failure is None:
+            now = self._plane.clock.now()
+            counts.request_duration.add(now - arrived_at)
+            if job.streamed and first_token_at is not None:
+                gaps = tokens / choice_count(job.request) - 1
+                if gaps > 0:
+                    counts.time_between_tokens.add((now - first_token_at) / gaps)
+
+    def refused(self, reason: Reason.ValueType) -> None:
+        self._models[UNKNOWN_MODEL].outcomes[refusal_label(reason)] += 1
+
+    def _counts_of(self, model: str) -> _ModelCounts:
+        if not model:
+            return self._models[UNKNOWN_MODEL]
+        if model not in self._models and len(self._models) > MOST_MODELS:
+            model = OTHER_MODELS
+        if model not in self._models:
+            self._models[model] = _ModelCounts()
+        return self._models[model]
+
+    # Scraping
+
+    def collect(self) -> Iterator[Metric]:
+        # A series that begins at zero lets `rate` see a model's first requests.
+        for model in self._plane.registry.pools:
+            self._counts_of(model)
+        yield from self._of_models()
+        yield from self._of_replica()
+        yield from self._of_engines()
+
+    def _of_models(self) -> Iterator[Metric]:
+        requests = _counter("requests", "Requests that have ended.", "model", "outcome")
+        for model, counts in self._models.items():
+            for outcome, count in counts.outcomes.items():
+                requests.add_metric((model, outcome), count)
+        yield requests
+        routed = {name: each for name, each in self._models.items() if name != UNKNOWN_MODEL}
+        for name, about in _MODEL_COUNTERS.items():
+            counter = _counter(name, about, "model")
+            for model, counts in routed.items():
+                counter.add_metric((model,), getattr(counts, name))
+            yield counter
+        for name, about in _MODEL_HISTOGRAMS.items():
+            family = HistogramMetricFamily(f"tokenplane_{name}_seconds", about, labels=("model",))
+            for model, counts in routed.items():
+                histogram = getattr(counts, name)
+                family.add_metric((model,), histogram.buckets(), histogram.total)
+            yield family
+
+    def _of_replica(self) -> Iterator[Metric]:
+        plane = self._plane
+        waiting, stranded = len(plane.waiting()), plane.totals.stranded
+        for kind, name, about, value in (
+            (_gauge, "requests_waiting", "Requests that wait for an engine.", waiting),
+            (_gauge, "requests_running", "Requests on engines.", len(plane.jobs) - waiting),
+            (_gauge, "engines", "Attached engines.", len(plane.registry.engines)),
+            (_counter, "kv_transfer_bytes", "KV that decode engines received.", self._kv_bytes),
+            (_counter, "kv_transfer_failures", "Transfers of KV that failed.", self._kv_failures),
+            (_counter, "kv_stranded", "Held KVs that engines could not free.", stranded),
+        ):
+            family = kind(name, about)
+            family.add_metric((), value)
+            yield family
+
+    def _of_engines(self) -> Iterator[Metric]:
+        engines = self._plane.registry.engines.values()
+        states = _gauge("engine_state", "1 for the engine's state.", "engine", "role", "state")
+        attempts = _counter("engine_attempts", "Attempts that have ended.", "engine", "outcome")
+        for engine in engines:
+            role = Role.Name(engine.role).removeprefix("ROLE_").lower()
+            states.add_metric((engine.name, role, engine.state), 1)
+            for outcome, count in ({"ok": 0} | self._attempts.get(engine, {})).items():
+                attempts.add_metric((engine.name, outcome), count)
+        yield from (states, attempts)
+        for name, (about, read) in _ENGINE_GAUGES.items():
+            gauge = _gauge(f"engine_{name}", about, "engine")
+            for engine in engines:
+                if (value := read(engine)) is not None:
+                    gauge.add_metric((engine.name,), value)
+            yield gauge
+
+
+def refusal_label(reason: Reason.ValueType) -> str:
+    """A newer facade may send a reason that this replica does not know."""
+    return Failure(reason, "").label if reason in Reason.values() else "unspecified"
+
+
+def _load(engine: Engine, field: str) -> float | None:
+    return next((value for each, value in engine.load.ListFields() if each.name == field), None)
+
+
+def _counter(name: str, about: str, *labels: str) -> CounterMetricFamily:
+    return CounterMetricFamily(f"tokenplane_{name}", about, labels=labels)
+
+
+def _gauge(name: str, about: str, *labels: str) -> GaugeMetricFamily:
+    return GaugeMetricFamily(f"tokenplane_{name}", about, labels=labels)

@@ -1,0 +1,144 @@
+"""A line for each request, and the running count while there is work.
+
+A `logging` record costs more than routing a request does, so these lines are made from a template
+and written in batches. They have the shape of the process's other lines.
+"""
+
+import contextlib
+import json
+import logging
+import re
+import time
+from typing import TextIO
+
+from control_plane.job import Job
+from control_plane.observer import Observer
+from control_plane.plane import ControlPlane
+from control_plane.telemetry.metrics import refusal_label
+from data_plane.transport.failure import Failure
+from tokenplane.v1 import error_pb2 as error
+from tokenplane.v1.error_pb2 import Reason
+
+log = logging.getLogger("tokenplane.requests")
+
+_BATCH_SECONDS = 0.1
+_REPORT_SECONDS = 10
+_LONGEST_VALUE = 256
+_FIELDS = (
+    "id",
+    "caller",
+    "model",
+    "engine",
+    "outcome",
+    "prompt_tokens",
+    "cached_tokens",
+    "output_tokens",
+    "tries",
+    "queue_ms",
+    "first_token_ms",
+    "total_ms",
+    "error",
+)
+# The router words these errors itself. Any other may quote the prompt.
+_OWN_WORDS = frozenset(
+    (
+        error.REASON_CANCELLED,
+        error.REASON_ENGINE_LOST,
+        error.REASON_OVER_LIMIT,
+        error.REASON_SHUTTING_DOWN,
+        error.REASON_TIMEOUT,
+        error.REASON_UNAVAILABLE,
+        error.REASON_UNKNOWN_MODEL,
+    )
+)
+_is_one_word = re.compile(rf"[A-Za-z0-9_./:@+-]{{1,{_LONGEST_VALUE}}}").fullmatch
+
+
+class RequestLog(Observer):
+    def __init__(self, plane: ControlPlane, stream: TextIO, *, as_json: bool) -> None:
+        self.enabled = log.isEnabledFor(logging.INFO)
+        self._plane = plane
+        self._stream = stream
+        self._template = _json_template() if as_json else _text_template()
+        self._quote = _quoted if as_json else _word
+        self._absent = "null" if as_json else "-"
+        self._lines: list[str] = []
+        self._second, self._second_text = 0, ""
+        self._reported_requests = 0
+        self._report_timer = plane.clock.call_later(_REPORT_SECONDS, self._report)
+
+    def ended(self, job: Job, failure: Failure | None) -> None:
+        quote, absent, usage, arrived_at = self._quote, self._absent, job.usage, job.arrived_at
+        launched_at, first_token_at = job.launched_at, job.first_token_at
+        self._add(
+            quote(job.request.request_id),
+            quote(job.caller.name),
+            quote(job.model) if job.model else absent,
+            quote(job.engine_name) if job.engine_name else absent,
+            failure.label if failure else "ok",
+            absent if usage is None else usage.prompt_tokens,
+            absent if usage is None else usage.cached_tokens,
+            job.past_deltas if usage is None else usage.completion_tokens,
+            job.tries,
+            absent if launched_at is None else round((launched_at - arrived_at) * 1000),
+            absent if first_token_at is None else round((first_token_at - arrived_at) * 1000),
+            round((self._plane.clock.now() - arrived_at) * 1000),
+            quote(failure.message) if failure and _may_be_shown(failure) else absent,
+        )
+
+    def refused(self, reason: Reason.ValueType) -> None:
+        self._add(*(refusal_label(reason) if key == "outcome" else self._absent for key in _FIELDS))
+
+    def close(self) -> None:
+        self._report_timer.cancel()
+        self._write()
+
+    def _add(self, *values: object) -> None:
+        second, millisecond = divmod(time.time_ns() // 1_000_000, 1000)
+        if second != self._second:
+            self._second = second
+            self._second_text = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+        if not self._lines:
+            self._plane.clock.call_later(_BATCH_SECONDS, self._write)
+        self._lines.append(self._template % (self._second_text, millisecond, *values))
+
+    def _write(self) -> None:
+        lines, self._lines = self._lines, []
+        # A full disk or a closed pipe must not stop the requests.
+        with contextlib.suppress(OSError, ValueError):
+            self._stream.write("".join(lines))
+            self._stream.flush()
+
+    def _report(self) -> None:
+        plane = self._plane
+        self._report_timer = plane.clock.call_later(_REPORT_SECONDS, self._report)
+        ended = plane.totals.requests - self._reported_requests
+        self._reported_requests = plane.totals.requests
+        if plane.jobs or ended:
+            waiting = len(plane.waiting())
+            counts = {"running": len(plane.jobs) - waiting, "waiting": waiting, "ended": ended}
+            log.info("load", extra={"fields": counts})
+
+
+def _may_be_shown(failure: Failure) -> bool:
+    own = failure.reason in _OWN_WORDS and failure.http is None
+    return own or log.isEnabledFor(logging.DEBUG)
+
+
+def _quoted(text: str) -> str:
+    """Only ASCII is left, so no value can forge a line or steer a terminal."""
+    return json.encoder.encode_basestring_ascii(text[:_LONGEST_VALUE])
+
+
+def _word(text: str) -> str:
+    return text if _is_one_word(text) else _quoted(text)
+
+
+def _text_template() -> str:
+    return "%s.%03dZ INFO request " + " ".join(f"{key}=%s" for key in _FIELDS) + "\n"
+
+
+def _json_template() -> str:
+    head = f'"time": "%s.%03dZ", "level": "info", "logger": "{log.name}", "message": "request"'
+    fields = (f'"{key}": "%s"' if key == "outcome" else f'"{key}": %s' for key in _FIELDS)
+    return "{" + ", ".join((head, *fields)) + "}\n"

@@ -1,0 +1,57 @@
+"""Joins metrics, the request log and traces to a control plane."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from control_plane.plane import ControlPlane
+from control_plane.telemetry.metrics import Metrics
+from control_plane.telemetry.request_log import RequestLog
+from control_plane.telemetry.settings import TelemetrySettings
+from data_plane.transport.failure import StartupError
+
+if TYPE_CHECKING:
+    from control_plane.telemetry.traces import Traces
+
+log = logging.getLogger("tokenplane.telemetry")
+
+_ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+
+
+class Telemetry:
+    def __init__(self, plane: ControlPlane, settings: TelemetrySettings, *, json_log: bool) -> None:
+        self._traces = _traces(settings)
+        self._metrics = Metrics(plane)
+        self._log = RequestLog(plane, sys.stderr, as_json=json_log)
+        plane.observers.append(self._metrics)
+        if settings.request_log and self._log.enabled:
+            plane.observers.append(self._log)
+        if self._traces:
+            plane.observers.append(self._traces)
+
+    def metrics(self) -> str:
+        return self._metrics.text()
+
+    def close(self) -> None:
+        """Write out the lines and spans that are left. Call it after the plane has closed."""
+        self._log.close()
+        if self._traces:
+            self._traces.close()
+
+
+def _traces(settings: TelemetrySettings) -> Traces | None:
+    if not (settings.otlp_endpoint or any(map(os.environ.get, _ENDPOINT_VARIABLES))):
+        return None
+    try:
+        from control_plane.telemetry.traces import Traces
+    except ImportError:
+        advice = "traces need the extra `tracing`: install tokenplane[tracing]"
+        if settings.otlp_endpoint:
+            raise StartupError(advice) from None
+        # The variables may be set for every program on the host.
+        log.warning(advice)
+        return None
+    return Traces(settings)
