@@ -1,0 +1,1 @@
+"""Benchmarks. They need Linux; docs/performance.md has the method and the figures."""

@@ -1,0 +1,1 @@
+"""One workload a module: `async def run(plan, processes) -> Result`."""
