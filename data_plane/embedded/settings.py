@@ -14,14 +14,14 @@ class EmbeddedSettings(Struct, frozen=True):
         str, Meta(min_length=1, description="a Llama-family model: a hub name or a folder")
     ] = DEFAULT_MODEL
     threads: Annotated[
-        int, Meta(ge=0, le=1024, description="threads that run the model (default: one a core)")
+        int, Meta(ge=0, le=1024, description="threads for the model (default: one a core, up to 8)")
     ] = 0
     max_model_len: Annotated[
         int, Meta(ge=0, description="the context in tokens (default: the model's, if its KV fits)")
     ] = 0
     kv_memory_mb: Annotated[
         int, Meta(ge=1, description="MiB for KV: running requests, held KV and the prefix cache")
-    ] = 2048
+    ] = 1024
     prefill_chunk: Annotated[
         int, Meta(ge=1, description="the most prompt tokens computed between two decode steps")
     ] = 64

@@ -7,6 +7,7 @@ import time
 
 from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.engine import Engine, Report
+from data_plane.sdk.ranges import check_ranges
 from data_plane.simulated.cache import BlockCache
 from data_plane.simulated.job import Job, prompts_of
 from data_plane.simulated.settings import SimulatedSettings
@@ -100,9 +101,8 @@ class SimulatedEngine(Engine):
         await self.clear_cache()
 
     def _check(self, attempt: Attempt) -> None:
+        check_ranges(attempt.sampling)
         length, limit = attempt.max_tokens, self._settings.context_limit
-        if length is not None and length < 1:
-            raise Failure.invalid("max_tokens must be at least 1", "max_tokens")
         if limit and max(tokens for _, tokens in prompts_of(attempt)) + (length or 1) > limit:
             field = "messages" if attempt.request.HasField("chat") else "prompt"
             message = f"{field} and max_tokens together exceed the context of {limit} tokens"

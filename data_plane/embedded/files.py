@@ -1,0 +1,88 @@
+"""Finding a model's files: in a folder, in the hub's cache, or on the hub."""
+
+import contextlib
+import logging
+from pathlib import Path
+
+import msgspec
+from huggingface_hub import errors, hf_hub_download
+
+from data_plane.embedded.config import read_config, read_json
+from data_plane.transport.failure import StartupError
+
+log = logging.getLogger("tokenplane.embedded")
+
+_INDEX = "model.safetensors.index.json"
+_OPTIONAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja", _INDEX)
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+def fetch_model(source: str, refresh: bool = False) -> Path:
+    """The folder of a model that this engine can run. Raises StartupError.
+
+    A hub model that is in the cache needs no network, unless `refresh` asks for its newest files.
+    """
+    folder = Path(source).expanduser()
+    if folder.is_dir():
+        return _checked(folder)
+    if source.startswith(("/", ".", "~")):
+        raise StartupError(f"{source} is not a folder; give a model's folder or its hub name")
+    if not refresh:
+        with contextlib.suppress(OSError, ValueError, StartupError):
+            cached = hf_hub_download(source, "config.json", local_files_only=True)
+            return _checked(Path(cached).parent)
+    try:
+        return _checked(_download(source))
+    except StartupError:
+        raise
+    except Exception as problem:  # The hub's client passes on its HTTP library's errors too.
+        raise StartupError(f"cannot download {source}: {_advice(problem)}") from None
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if not (folder / _INDEX).exists():
+        return [folder / "model.safetensors"]
+    names = set(read_json(folder / _INDEX, _Index).weight_map.values())
+    return [folder / name for name in sorted(names)]
+
+
+def _required(folder: Path) -> list[Path]:
+    return [folder / "tokenizer.json", *weight_files(folder)]
+
+
+def _checked(folder: Path) -> Path:
+    read_config(folder)
+    if missing := [path.name for path in _required(folder) if not path.is_file()]:
+        raise StartupError(f"{folder} has no {missing[0]}; give a complete safetensors model")
+    return folder
+
+
+def _download(name: str) -> Path:
+    """File by file in the calling thread, each with the hub client's progress bar."""
+    folder = Path(hf_hub_download(name, "config.json")).parent
+    read_config(folder)  # Refuse another architecture before its weights are downloaded.
+    log.info("downloading %s", name)
+    # The folder is named after the commit, which keeps all files of one version.
+    for optional in _OPTIONAL:
+        with contextlib.suppress(errors.EntryNotFoundError):
+            hf_hub_download(name, optional, revision=folder.name)
+    for path in _required(folder):
+        hf_hub_download(name, path.relative_to(folder).as_posix(), revision=folder.name)
+    return folder
+
+
+def _advice(problem: Exception) -> str:
+    if isinstance(problem, errors.HFValidationError):
+        return "it is neither a folder nor a hub name; check its spelling"
+    if isinstance(problem, OSError) and problem.strerror:
+        return f"{problem.strerror}; make room in the hub's cache, or move it with HF_HOME"
+    response = getattr(problem, "response", getattr(problem.__cause__, "response", None))
+    if response is not None and response.status_code in (401, 403, 404):
+        return (
+            "the hub has no such model with safetensors and a tokenizer.json, or it is private; "
+            "check the name, or set HF_TOKEN"
+        )
+    return "the hub cannot be reached; check the network and HF_ENDPOINT, or give a model's folder"

@@ -1,0 +1,151 @@
+"""An attempt as the embedded engine works on it: one sequence of tokens for each choice."""
+
+import asyncio
+from typing import NamedTuple
+
+from data_plane.embedded.answer import Answer
+from data_plane.embedded.config import Floats
+from data_plane.embedded.kv import Kv
+from data_plane.embedded.model import Model
+from data_plane.embedded.parameters import read_parameters
+from data_plane.embedded.prompts import read_prompts
+from data_plane.embedded.sampling import log_probabilities, sample
+from data_plane.sdk.attempt import Attempt
+from data_plane.transport.failure import Failure
+from data_plane.transport.requests import generation_of
+from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME
+from tokenplane.v1.output_pb2 import Choice, Logprob, Output
+from tokenplane.v1.profile_pb2 import ROLE_PREFILL
+
+
+class Pick(NamedTuple):
+    """A sampled token. If they were asked for, its log probability and then the alternatives."""
+
+    token: int
+    logprobs: list[tuple[int, float]]
+
+
+class Sequence:
+    """One choice's prompt and answer."""
+
+    def __init__(self, job: "Job", index: int, prompt: list[int], answer: Answer) -> None:
+        self.job = job
+        self.index = index
+        self.prompt = prompt
+        self.answer = answer
+        #: None while it waits for memory.
+        self.kv: Kv | None = None
+        #: How much of the prompt was cached when its turn first came.
+        self.cached: int | None = None
+        #: Whether its prompt has been computed.
+        self.prefilled = False
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.answer.tokens)
+
+    @property
+    def tokens(self) -> list[int]:
+        return self.prompt + self.answer.tokens
+
+
+class Job:
+    """Making one tokenises its prompts, so do that off the event loop. Raises Failure."""
+
+    def __init__(self, attempt: Attempt, model: Model) -> None:
+        request, vocabulary = attempt.request, model.vocabulary
+        self.attempt = attempt
+        self.salt = generation_of(request).cache_salt
+        self.hashes = list(attempt.prefix_hashes)
+        self.only_prefills = attempt.start.leg.role == ROLE_PREFILL
+        #: Set when all of its sequences have ended, or `failure` is set.
+        self.ended = asyncio.Event()
+        self.failure: Failure | None = None
+        self._vocabulary = vocabulary
+        self._parameters = read_parameters(request, vocabulary.size, vocabulary.end_tokens)
+        self.sequences: list[Sequence] = []
+        for prompt in read_prompts(request, self._parameters, model):
+            max_tokens = self._parameters.max_tokens or model.context - len(prompt)
+            for _ in range(self._parameters.n):
+                answer = Answer(self._parameters, vocabulary, max_tokens)
+                self.sequences.append(Sequence(self, len(self.sequences), prompt, answer))
+        self._ending_unsent = self._resume()
+
+    def open_sequences(self) -> list[Sequence]:
+        return [sequence for sequence in self.sequences if not sequence.answer.finish_reason]
+
+    def distinct_sequences(self) -> list[Sequence]:
+        """The open sequences without repeats: those whose KV moves between the legs."""
+        first: dict[tuple[int, ...], Sequence] = {}
+        for sequence in self.open_sequences():
+            first.setdefault(tuple(sequence.tokens), sequence)
+        return list(first.values())
+
+    def send_resumed_endings(self) -> None:
+        """End the choices whose last token reached the client while their ending did not."""
+        for sequence in self._ending_unsent:
+            if text := sequence.answer.take_text():
+                self.attempt.output(Output(choices=[Choice(index=sequence.index, text=text)]))
+            self.attempt.finish(sequence.answer.finish_reason, sequence.index)
+
+    def pick(self, sequence: Sequence, logits: Floats) -> Pick:
+        """Choose a sequence's next token. It changes nothing, and runs in the model's thread."""
+        parameters, position = self._parameters, len(sequence.answer.tokens)
+        seed = self.attempt.seed
+        token = sample(logits, sequence.tokens, position, parameters, seed, sequence.index)
+        if parameters.logprobs is None:
+            return Pick(token, [])
+        return Pick(token, log_probabilities(logits, token, parameters.logprobs))
+
+    def send(self, sequence: Sequence, pick: Pick) -> None:
+        """Add a token to a sequence, and tell the client."""
+        answer, offset = sequence.answer, len(sequence.answer.text)
+        answer.add(pick.token)
+        text = answer.take_text()
+        if sequence.index or pick.logprobs or self._parameters.running_usage:
+            choice = Choice(index=sequence.index, text=text, token_ids=[pick.token])
+            if pick.logprobs:
+                choice.logprobs.append(self._logprob(pick, offset))
+            usage = None
+            if self._parameters.running_usage:
+                self.count_usage()
+                usage = self.attempt.ending.usage
+            self.attempt.output(Output(choices=[choice], usage=usage))
+        else:
+            self.attempt.text(text, pick.token)
+        if answer.finish_reason:
+            self.attempt.finish(answer.finish_reason, sequence.index)
+
+    def count_usage(self) -> None:
+        """Set the attempt's usage. A prompt counts once, however many samples it has."""
+        firsts, leg = self.sequences[:: self._parameters.n], self.attempt.start.leg
+        cached = sum(sequence.cached or 0 for sequence in firsts)
+        self.attempt.usage(
+            sum(len(sequence.prompt) for sequence in firsts),
+            sum(len(sequence.answer.tokens) for sequence in self.sequences),
+            leg.prefill_usage.cached_tokens if leg.HasField("prefill_usage") else cached,
+        )
+
+    def _resume(self) -> list[Sequence]:
+        """Replay what the client has. Gives the sequences that only lack their ending."""
+        unresumed = {sequence.index: sequence for sequence in self.sequences}
+        ending_unsent = []
+        for progress in self.attempt.resume.choices if self.attempt.resume else ():
+            if (sequence := unresumed.pop(progress.index, None)) is None:
+                message = f"choice {progress.index} is not in this request, or is resumed twice"
+                raise Failure(REASON_CANNOT_RESUME, message, "resume")
+            sequence.answer.resume(progress)
+            if sequence.answer.finish_reason and not progress.finish_reason:
+                ending_unsent.append(sequence)
+        return ending_unsent
+
+    def _logprob(self, pick: Pick, offset: int) -> Logprob:
+        entries = []
+        for token, value in pick.logprobs:
+            data = self._vocabulary.bytes_of(token)
+            name = data.decode(errors="replace")
+            entries.append(Logprob(token=name, logprob=value, token_bytes=data))
+        chosen, *alternatives = entries
+        chosen.top.extend(alternatives)
+        if self.attempt.request.HasField("completion"):
+            chosen.text_offset = offset
+        return chosen

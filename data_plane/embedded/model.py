@@ -1,0 +1,43 @@
+"""A loaded model: all that the engine drops when its weights are cleared."""
+
+import os
+from pathlib import Path
+
+from data_plane.embedded.config import read_config
+from data_plane.embedded.kv import BLOCK_TOKENS
+from data_plane.embedded.llama import Llama
+from data_plane.embedded.settings import EmbeddedSettings
+from data_plane.embedded.template import ChatTemplate
+from data_plane.embedded.vocabulary import Vocabulary
+from data_plane.embedded.weights import Weights
+from data_plane.transport.failure import StartupError
+
+_MOST_DEFAULT_THREADS = 8
+
+
+class Model:
+    """Loading takes seconds, so do it off the event loop. Raises StartupError."""
+
+    def __init__(self, folder: Path, settings: EmbeddedSettings) -> None:
+        self.config = config = read_config(folder)
+        blocks = (settings.kv_memory_mb << 20) // (config.kv_bytes_per_token * BLOCK_TOKENS)
+        #: How many tokens of KV the memory holds.
+        self.kv_tokens = blocks * BLOCK_TOKENS
+        #: The most tokens of prompt and answer together.
+        self.context = _context(settings, config.max_position_embeddings, self.kv_tokens)
+        self.vocabulary = Vocabulary(folder, config.vocab_size)
+        self.template = ChatTemplate(folder)
+        threads = settings.threads or min(os.cpu_count() or 1, _MOST_DEFAULT_THREADS)
+        self.llama = Llama(config, Weights(folder), self.context, threads)
+
+
+def _context(settings: EmbeddedSettings, trained: int, kv_tokens: int) -> int:
+    wanted = settings.max_model_len
+    if wanted > trained:
+        raise StartupError(f"the model's context is {trained} tokens; lower --max-model-len")
+    if max(wanted, 1) > kv_tokens:
+        raise StartupError(
+            f"{settings.kv_memory_mb} MiB hold the KV of {kv_tokens} tokens, less than one "
+            "context; raise --kv-memory-mb or lower --max-model-len"
+        )
+    return wanted or min(trained, kv_tokens)

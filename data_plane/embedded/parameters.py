@@ -1,0 +1,165 @@
+"""A request's parameters: checked, with defaults, or refused by name."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+from data_plane.sdk.ranges import check_range, check_ranges
+from data_plane.transport.failure import Failure
+from data_plane.transport.requests import generation_of, max_tokens_of
+from tokenplane.v1.request_pb2 import Request, Sampling
+
+_MOST_LOGPROBS = 20
+_MOST_STOPS = 64
+_LONGEST_STOP = 1024
+_COMPLETION_TOKENS = 16  # OpenAI's default for completions.
+
+# Fields that say nothing about the answer, at any level of a request.
+_HARMLESS = frozenset(
+    {
+        *("cache_control", "include_obfuscation", "metadata", "parallel_tool_calls"),
+        *("prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier"),
+        *("store", "stream", "user"),
+    }
+)
+# Fields that the engine lacks, with the value at which they change nothing.
+_NEUTRAL: Mapping[str, object] = MappingProxyType(
+    {
+        "add_generation_prompt": True,
+        "best_of": 1,
+        "continue_final_message": False,
+        "echo": False,
+        "function_call": "none",
+        "include_stop_str_in_output": False,
+        "length_penalty": 1,
+        "logprobs": False,
+        "min_p": 0,
+        "modalities": ["text"],
+        "return_token_ids": False,
+        "skip_special_tokens": True,
+        "use_beam_search": False,
+    }
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Parameters:
+    #: None leaves the answer the rest of the context.
+    max_tokens: int | None
+    min_tokens: int
+    n: int
+    temperature: float
+    top_p: float
+    #: Below 1 means all.
+    top_k: int
+    presence_penalty: float
+    frequency_penalty: float
+    repetition_penalty: float
+    logit_bias: dict[int, float]
+    stop: tuple[str, ...]
+    end_tokens: frozenset[int]
+    #: How many alternatives go with each token's log probability. None is no logprobs at all.
+    logprobs: int | None
+    #: Whether each delta carries the usage so far.
+    running_usage: bool
+
+
+def read_parameters(request: Request, vocabulary: int, end_tokens: frozenset[int]) -> Parameters:
+    """Raises Failure, naming the first parameter that is out of range or cannot be honoured."""
+    body = generation_of(request)
+    sampling = body.sampling
+    options = _parse(body.stream_options.extra_json, "stream_options") or {}
+    running_usage = isinstance(options, dict) and options.pop("continuous_usage_stats", 0) is True
+    _refuse_fields(options, "stream_options.")
+    _refuse_features(request)
+    check_ranges(sampling)
+    max_tokens = max_tokens_of(request)
+    if max_tokens is None and request.HasField("completion"):
+        max_tokens = max(_COMPLETION_TOKENS, sampling.min_tokens)
+    if max_tokens:
+        check_range("min_tokens", sampling.min_tokens, 0, max_tokens)
+    check_tokens([entry.token_id for entry in sampling.logit_bias], vocabulary, "logit_bias")
+    check_tokens(list(sampling.stop_token_ids), vocabulary, "stop_token_ids")
+    return Parameters(
+        max_tokens=max_tokens,
+        min_tokens=sampling.min_tokens,
+        n=sampling.n or 1,
+        temperature=sampling.temperature if sampling.HasField("temperature") else 1.0,
+        top_p=sampling.top_p if sampling.HasField("top_p") else 1.0,
+        top_k=sampling.top_k,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        repetition_penalty=sampling.repetition_penalty or 1.0,
+        logit_bias={entry.token_id: entry.bias for entry in sampling.logit_bias},
+        stop=_stop(sampling),
+        end_tokens=frozenset(sampling.stop_token_ids).union(
+            () if sampling.ignore_eos else end_tokens
+        ),
+        logprobs=_logprobs(request),
+        running_usage=running_usage and request.stream,
+    )
+
+
+def check_tokens(tokens: list[int], vocabulary: int, name: str) -> None:
+    if tokens and not 0 <= min(tokens) <= max(tokens) < vocabulary:
+        raise Failure.invalid(f"{name} has a token id outside 0 to {vocabulary - 1}", name)
+
+
+def refuse_extras(extra_json: str, where: str = "") -> None:
+    """Refuse the first untyped field that would change the answer. `where` goes before its name."""
+    _refuse_fields(_parse(extra_json, where or "extra_json") or {}, where)
+
+
+def unsupported(name: str) -> Failure:
+    name = name[:200]
+    return Failure.invalid(f"the embedded engine cannot honour {name} as given", name)
+
+
+def _refuse_fields(fields: Any, where: str) -> None:
+    if not isinstance(fields, dict):
+        raise Failure.invalid("extra_json must be a JSON object", f"{where}extra_json")
+    for name, value in fields.items():
+        if name not in _HARMLESS and value not in (None, "", [], {}, _NEUTRAL.get(name)):
+            raise unsupported(where + name)
+
+
+def _refuse_features(request: Request) -> None:
+    refuse_extras(generation_of(request).extra_json)
+    if request.completion.echo:
+        raise unsupported("echo")
+    chat = request.chat
+    tool_choice = _parse(chat.tool_choice_json, "tool_choice")
+    if _parse(chat.tools_json, "tools") and tool_choice != "none":
+        raise unsupported("tools")
+    if tool_choice not in (None, "none", "auto"):
+        raise unsupported("tool_choice")
+    if _parse(chat.response_format_json, "response_format") not in (None, {"type": "text"}):
+        raise unsupported("response_format")
+
+
+def _parse(text: str, name: str) -> Any:
+    try:
+        return json.loads(text) if text else None
+    except (ValueError, RecursionError):
+        raise Failure.invalid(f"{name} is not valid JSON", name) from None
+
+
+def _stop(sampling: Sampling) -> tuple[str, ...]:
+    stops = sampling.stop
+    if len(stops) > _MOST_STOPS or not all(0 < len(stop) <= _LONGEST_STOP for stop in stops):
+        message = f"stop takes up to {_MOST_STOPS} strings of 1 to {_LONGEST_STOP} characters"
+        raise Failure.invalid(message, "stop")
+    return tuple(stops)
+
+
+def _logprobs(request: Request) -> int | None:
+    chat, completion = request.chat, request.completion
+    check_range("logprobs", completion.logprobs, 0, _MOST_LOGPROBS)
+    check_range("top_logprobs", chat.top_logprobs, 0, _MOST_LOGPROBS)
+    if chat.top_logprobs and not chat.logprobs:
+        raise Failure.invalid("top_logprobs needs logprobs to be true", "top_logprobs")
+    if completion.HasField("logprobs"):
+        return completion.logprobs
+    return chat.top_logprobs if chat.logprobs else None

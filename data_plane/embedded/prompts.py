@@ -1,0 +1,87 @@
+"""A request's prompts as tokens that fit the context."""
+
+from data_plane.embedded.model import Model
+from data_plane.embedded.parameters import Parameters, check_tokens, refuse_extras, unsupported
+from data_plane.transport.failure import Failure
+from data_plane.transport.requests import sampling_of
+from tokenplane.v1.error_pb2 import REASON_CONTEXT_EXCEEDED
+from tokenplane.v1.request_pb2 import Message, Request
+
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+def read_prompts(request: Request, parameters: Parameters, model: Model) -> list[list[int]]:
+    """Raises Failure if a prompt is wrong or leaves no room for its answer."""
+    chat = request.HasField("chat")
+    field = "messages" if chat else "prompt"
+    sources: list[str | list[int]] = [
+        prompt.text if prompt.HasField("text") else list(prompt.token_ids)
+        for prompt in request.completion.prompts
+    ]
+    if messages := [_message(*numbered) for numbered in enumerate(request.chat.messages)]:
+        sources = [model.template.render(messages)]
+    answer = parameters.max_tokens or max(parameters.min_tokens, 1)
+    keep = _tokens_to_keep(request, model.context, answer)
+    prompts = [_tokens(source, chat, model)[-keep:] for source in sources]
+    if not prompts or not all(prompts):
+        raise Failure.invalid(f"{field} must not be empty", field)
+    for prompt in prompts:
+        check_tokens(prompt, model.vocabulary.size, field)
+        if len(prompt) >= model.context:
+            message = f"the maximum context length is {model.context} tokens; shorten the {field}"
+            raise Failure(REASON_CONTEXT_EXCEEDED, message, field)
+        if len(prompt) + answer > model.context:
+            raise _no_room(request, len(prompt), answer, model.context)
+    return prompts
+
+
+def _message(number: int, message: Message) -> dict[str, str]:
+    where = f"messages[{number}]."
+    refuse_extras(message.extra_json, where)
+    if message.role not in _ROLES:
+        raise Failure.invalid(f"{where}role must be one of {', '.join(_ROLES)}", f"{where}role")
+    if message.tool_calls_json not in ("", "[]", "null"):
+        raise unsupported(f"{where}tool_calls")
+    for at, part in enumerate(message.parts):
+        if part.type != "text":
+            raise unsupported(f"{where}content[{at}].type")
+        refuse_extras(part.extra_json, f"{where}content[{at}].")
+    turn = {
+        "role": "system" if message.role == "developer" else message.role,
+        "content": message.content + "\n".join(part.text for part in message.parts),
+    }
+    return turn | {"name": message.name} if message.name else turn
+
+
+def _tokens_to_keep(request: Request, context: int, answer: int) -> int:
+    """How many of a prompt's last tokens count. 0 is all."""
+    sampling, name = sampling_of(request), "truncate_prompt_tokens"
+    if not sampling.HasField("truncate_prompt_tokens"):
+        return 0
+    keep = sampling.truncate_prompt_tokens
+    if keep in (-1, context):
+        return max(context - answer, 1)
+    if not 0 < keep < context:
+        raise Failure.invalid(f"{name} must be -1, or from 1 to {context}", name)
+    return keep
+
+
+def _tokens(source: str | list[int], chat: bool, model: Model) -> list[int]:
+    if isinstance(source, list):
+        return source
+    # So much text is two contexts at the least. What stands before it could only be cut off.
+    tail = source[-2 * model.context * model.vocabulary.longest_token :]
+    # A chat template writes the special tokens itself.
+    return model.vocabulary.encode(tail, add_special_tokens=not chat)
+
+
+def _no_room(request: Request, prompt: int, answer: int, context: int) -> Failure:
+    sampling = sampling_of(request)
+    limits = ("max_completion_tokens", "max_tokens", "min_tokens")
+    name = next((name for name in limits if getattr(sampling, name)), "max_tokens")
+    return Failure(
+        REASON_CONTEXT_EXCEEDED,
+        f"the maximum context length is {context} tokens, but the prompt has {prompt} "
+        f"and {name} asks for {answer} more",
+        name,
+    )

@@ -1,0 +1,211 @@
+"""Continuous batching: each step has a token for every running sequence, and one prompt chunk.
+
+Sequences go in order of arrival. When memory runs out the youngest gives its KV up to the cache;
+on its next turn it takes back what is left of it, and computes the rest again.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from data_plane.embedded.config import Floats
+from data_plane.embedded.job import Job, Pick, Sequence
+from data_plane.embedded.kv import Kv, KvPool
+from data_plane.embedded.llama import Llama, Span
+from data_plane.sdk.engine import Report
+from data_plane.transport.failure import Failure
+from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
+from tokenplane.v1.profile_pb2 import Load
+
+log = logging.getLogger("tokenplane.embedded")
+
+_MOST_IN_BATCH = 64
+# How soon sequences that are paused, or wait for held KV to go, are looked at again.
+_RETRY_SECONDS = 0.02
+
+
+class _Work(NamedTuple):
+    sequence: Sequence
+    kv: Kv
+    span: Span
+
+    @property
+    def completes(self) -> bool:
+        """Whether it reaches the sequence's last token."""
+        return self.span.start + len(self.span.tokens) == len(self.sequence)
+
+
+class Scheduler:
+    """It decides on the event loop. The model, sampling and copies of KV run in a thread."""
+
+    def __init__(self, llama: Llama, pool: KvPool, chunk: int, report: Report) -> None:
+        self._llama = llama
+        self._pool = pool
+        self._chunk = chunk
+        self._report = report
+        self._load = Load()
+        self._sequences: dict[Sequence, None] = {}  # An ordered set.
+        self._news = asyncio.Event()
+        self._stopping = False
+        self._task = asyncio.create_task(self._run())
+
+    async def complete(self, job: Job, sequences: list[Sequence]) -> None:
+        """Run sequences of a job to their end. Those of a prefill leg keep their KV."""
+        self._sequences.update(dict.fromkeys(sequences))
+        self._news.set()
+        try:
+            if sequences:
+                await job.ended.wait()
+        finally:
+            for sequence in sequences:
+                self._sequences.pop(sequence, None)
+        if job.failure:
+            raise job.failure
+
+    def free(self, sequences: Iterable[Sequence]) -> None:
+        """Leave their KV to the cache."""
+        for sequence in sequences:
+            if sequence.kv is not None:
+                self._pool.release(sequence.kv)
+                sequence.kv = None
+        self._news.set()
+
+    async def stop(self) -> None:
+        """Return when the model is no longer in use."""
+        self._stopping = True
+        self._news.set()
+        await self._task
+
+    async def _run(self) -> None:
+        while not self._stopping:
+            try:
+                stepped = await self._step()
+            except Exception as problem:
+                log.exception("a step failed")
+                self._fail_all(Failure(REASON_ENGINE_FAILED, f"the model failed: {problem}"))
+                continue
+            if not stepped and not self._stopping:
+                self._news.clear()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_RETRY_SECONDS if self._sequences else None):
+                        await self._news.wait()
+
+    async def _step(self) -> bool:
+        """Run one batch, if there is any work that can run."""
+        batch = await self._plan()
+        self._report_load(len(batch))
+        if not batch:
+            return False
+        picks = await asyncio.to_thread(self._compute, batch)
+        for work in batch:
+            work.kv.extend(work.span.tokens)
+            if work.sequence in self._sequences and work.completes:
+                self._advance(work, picks.get(work.sequence))
+        return True
+
+    async def _plan(self) -> list[_Work]:
+        batch: list[_Work] = []
+        chunk_spent = memory_full = False
+        for sequence in list(self._sequences):
+            if len(batch) == _MOST_IN_BATCH:
+                break
+            if sequence not in self._sequences:
+                continue
+            if sequence.job.attempt.paused:
+                self.free([sequence])
+                continue
+            # Admitted only when its turn has come, it finds all that the others have computed.
+            if sequence.kv is None and (chunk_spent or memory_full):
+                continue
+            if (kv := await self._make_room(sequence)) is None:
+                memory_full = True
+                continue
+            tokens = sequence.tokens[len(kv) : len(kv) + self._chunk]
+            if len(sequence) - len(kv) > 1:
+                if chunk_spent:
+                    continue
+                chunk_spent = True
+            batch.append(_Work(sequence, kv, Span(tokens, len(kv), kv.array)))
+        # Jobs can be cancelled while KV is copied, and their KV can have a new user by now.
+        return [work for work in batch if work.sequence in self._sequences]
+
+    async def _make_room(self, sequence: Sequence) -> Kv | None:
+        """Give a sequence KV with room for all its tokens, or None if there is no memory."""
+        if (kv := sequence.kv) is None:
+            return await self._admit(sequence)
+        while not self._pool.claim(kv, len(sequence)):
+            youngest = next(other for other in reversed(self._sequences) if other.kv is not None)
+            self.free([youngest])
+            if youngest is sequence:
+                return None
+        await self._fill(kv, kv, len(kv))
+        return kv
+
+    async def _admit(self, sequence: Sequence) -> Kv | None:
+        # The last token is always computed, since its logits are needed.
+        source, shared = self._pool.find(sequence.job.salt, sequence.tokens[:-1])
+        if source is not None and shared == len(source) and self._pool.is_idle(source):
+            kv = source
+        else:
+            kv = self._pool.new(sequence.job.salt)
+        if not self._pool.claim(kv, len(sequence)):
+            return None
+        sequence.kv = kv
+        if sequence.cached is None:
+            sequence.cached = min(shared, len(sequence.prompt))
+        await self._fill(kv, kv if source is None else source, shared)
+        return kv
+
+    async def _fill(self, kv: Kv, source: Kv, length: int) -> None:
+        """Give `kv` an array to fit its room, beginning with `length` tokens of `source`."""
+        if kv.array.shape[-2] < kv.room:
+            array, tokens = self._pool.new_array(kv.room), source.tokens[:length]
+            await asyncio.to_thread(
+                np.copyto, array[..., :length, :], source.array[..., :length, :]
+            )
+            kv.array, kv.tokens = array, tokens
+
+    def _compute(self, batch: list[_Work]) -> dict[Sequence, Pick]:
+        hidden = self._llama.forward([work.span for work in batch])
+        due = {
+            row: work.sequence
+            for row, work in enumerate(batch)
+            if work.completes and not work.sequence.job.only_prefills
+        }
+        logits: Iterable[Floats] = self._llama.logits(hidden[list(due)]) if due else ()
+        return {
+            sequence: sequence.job.pick(sequence, scores)
+            for sequence, scores in zip(due.values(), logits, strict=True)
+        }
+
+    def _advance(self, work: _Work, pick: Pick | None) -> None:
+        """Act on a sequence whose tokens are all computed. A prefill leg has no pick."""
+        sequence, job = work.sequence, work.sequence.job
+        if not sequence.prefilled and sequence.prompt is job.sequences[0].prompt:
+            self._pool.publish(work.kv, job.hashes)
+        sequence.prefilled = True
+        if pick is not None:
+            job.send(sequence, pick)
+            if not sequence.answer.finish_reason:
+                return
+            self.free([sequence])
+        del self._sequences[sequence]
+        if not any(sibling in self._sequences for sibling in job.sequences):
+            job.ended.set()
+
+    def _fail_all(self, failure: Failure) -> None:
+        for sequence in self._sequences:
+            sequence.job.failure = failure
+            sequence.job.ended.set()
+        self._sequences.clear()
+
+    def _report_load(self, running: int) -> None:
+        waiting, usage = len(self._sequences) - running, self._pool.used / self._pool.budget
+        load = Load(running=running, waiting=waiting, kv_usage=usage)
+        if load != self._load:
+            self._load = load
+            self._report.load(load)

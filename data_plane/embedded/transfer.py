@@ -1,0 +1,164 @@
+"""Moving KV from a prefill engine straight to a decode engine."""
+
+import asyncio
+import socket
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from typing import NamedTuple
+
+import grpc
+import numpy as np
+
+from data_plane.embedded.config import Config, Floats
+from data_plane.embedded.job import Sequence
+from data_plane.embedded.kv import Kv, KvPool
+from data_plane.transport import channels
+from data_plane.transport.access import Access, bearer, secret_in
+from data_plane.transport.failure import Failure
+from data_plane.transport.settings import AccessSettings
+from tokenplane.v1 import kv_pb2_grpc
+from tokenplane.v1.engine_pb2 import Leg
+from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED, REASON_NOT_FOUND, REASON_TIMEOUT
+from tokenplane.v1.kv_pb2 import FetchRequest, FetchResponse
+from tokenplane.v1.profile_pb2 import Transfer
+
+_METHOD = "embedded"
+_PIECE_BYTES = 1 << 20
+_REQUEST_BYTES = 1 << 16
+_IDLE_SECONDS = 10.0
+
+
+class Held(NamedTuple):
+    """The KV of a prefill leg."""
+
+    layout: str
+    kvs: list[Kv]
+    free: Callable[[], None]
+
+
+def fetching_methods() -> list[Transfer]:
+    """What a decode engine can fetch from: a given address, or a private socket on its host."""
+    return [Transfer(method=_METHOD), Transfer(method=_local_method())]
+
+
+class KvServer(kv_pb2_grpc.KvServiceServicer):
+    """A prefill engine's end."""
+
+    def __init__(self, access: AccessSettings) -> None:
+        #: By ticket.
+        self.held: dict[bytes, Held] = {}
+        self._settings = access
+        self._access = Access(access)
+        self._server = channels.new_server(_REQUEST_BYTES)
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+
+    async def start(self, address: str) -> Transfer:
+        """Listen at `address`, or on a private unix socket. Raises StartupError."""
+        method, host = _METHOD, ""
+        if not address:
+            self._folder = tempfile.TemporaryDirectory(prefix="tokenplane-")
+            method, address = _local_method(), f"unix:{self._folder.name}/kv"
+        elif not address.startswith("unix:"):
+            host, _ = channels.split_address(address)
+            self._access.require(host, "engine_secret")
+        kv_pb2_grpc.add_KvServiceServicer_to_server(self, self._server)
+        port = channels.listen(self._server, address, self._settings, "--kv-address")
+        await self._server.start()
+        if host in ("0.0.0.0", "::"):
+            host = socket.gethostname()
+        contact = channels.join_address(host, port) if host else address
+        return Transfer(method=method, contact=contact)
+
+    async def stop(self) -> None:
+        await self._server.stop(None)
+        if self._folder:
+            self._folder.cleanup()
+
+    def release(self, ticket: bytes) -> None:
+        if held := self.held.pop(ticket, None):
+            held.free()
+
+    async def Fetch(
+        self,
+        request: FetchRequest,
+        context: grpc.aio.ServicerContext[FetchRequest, FetchResponse],
+    ) -> AsyncIterator[FetchResponse]:
+        try:
+            self._access.engine(secret_in(context.invocation_metadata()))
+            parts = self._pick_up(request)
+        except Failure as failure:
+            await failure.abort(context)
+        for number, (tokens, array) in enumerate(parts):
+            step = max(_PIECE_BYTES // array[..., :1, :].nbytes, 1)
+            # The decode engine computes the last token itself, for its logits.
+            length = len(tokens) - 1
+            yield FetchResponse(sequence=number, token_ids=tokens[:length])
+            for start in range(0, length, step):
+                piece = array[..., start : min(start + step, length), :]
+                yield FetchResponse(sequence=number, data=piece.tobytes())
+
+    def _pick_up(self, request: FetchRequest) -> list[tuple[list[int], Floats]]:
+        """Spend the ticket. Its KV joins the cache at once, since it only ever grows at its end."""
+        if (held := self.held.get(request.ticket)) is None:
+            raise Failure(REASON_NOT_FOUND, "the ticket is unknown, used or expired")
+        parts = [(kv.tokens.tolist(), kv.array) for kv in held.kvs]
+        self.release(request.ticket)
+        if request.layout != held.layout:
+            raise Failure.invalid("the two engines differ in their model, weights or KV layout")
+        return parts
+
+
+class KvFetch:
+    """A decode engine's end of one transfer."""
+
+    def __init__(self, sequences: list[Sequence], pool: KvPool, config: Config) -> None:
+        #: The bytes of KV received so far.
+        self.received = 0
+        self._sequences = sequences
+        self._pool = pool
+        self._config = config
+
+    async def run(self, leg: Leg, layout: str, access: AccessSettings) -> None:
+        """Give each sequence its KV. After a Failure, what has arrived is still good."""
+        async with channels.open_channel(leg.partner, access) as channel:
+            call = kv_pb2_grpc.KvServiceStub(channel).Fetch(
+                FetchRequest(ticket=leg.ticket, layout=layout),
+                metadata=bearer(access.engine_secret),
+            )
+            try:
+                while isinstance(
+                    piece := await asyncio.wait_for(call.read(), _IDLE_SECONDS), FetchResponse
+                ):
+                    self._take(piece)
+            except grpc.aio.AioRpcError as failed:
+                raise Failure.from_call(failed) from None
+            except TimeoutError:
+                raise Failure(REASON_TIMEOUT, "the prefill engine fell silent") from None
+        if any(each.kv is None or len(each.kv) < len(each) - 1 for each in self._sequences):
+            raise Failure(REASON_ENGINE_FAILED, "the prefill engine sent only a part")
+
+    def _take(self, piece: FetchResponse) -> None:
+        if piece.sequence >= len(self._sequences):
+            raise Failure(REASON_ENGINE_FAILED, "the prefill engine has other prompts")
+        sequence = self._sequences[piece.sequence]
+        tokens = sequence.tokens[:-1]
+        if (kv := sequence.kv) is None:
+            if list(piece.token_ids) != tokens:
+                raise Failure(REASON_ENGINE_FAILED, "the prefill engine has other prompts")
+            kv = self._pool.new(sequence.job.salt)
+            if not self._pool.claim(kv, len(sequence)):
+                raise Failure(REASON_ENGINE_FAILED, "the KV memory is full")
+            sequence.kv, kv.array = kv, self._pool.new_array(kv.room)
+        data, start = piece.data, len(kv)
+        count, rest = divmod(len(data), self._config.kv_bytes_per_token)
+        if rest or start + count > len(tokens):
+            raise Failure(REASON_ENGINE_FAILED, "the prefill engine sent KV of the wrong size")
+        values = np.frombuffer(data, np.float32).reshape(self._config.kv_shape(count))
+        kv.array[..., start : start + count, :] = values
+        kv.extend(tokens[start : start + count])
+        self.received += len(data)
+
+
+def _local_method() -> str:
+    """Names the host, so that the control plane pairs only engines that share a private socket."""
+    return f"{_METHOD}@{socket.gethostname()}"

@@ -1,0 +1,89 @@
+"""A model's tokens: from text to ids, and from ids to bytes."""
+
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+from tokenizers import Tokenizer
+
+from data_plane.embedded.config import read_json
+from data_plane.transport.failure import StartupError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class _Ends(msgspec.Struct):
+    eos_token_id: int | list[int] | None = None
+
+
+class Vocabulary:
+    def __init__(self, folder: Path, size: int) -> None:
+        path = folder / "tokenizer.json"
+        try:
+            editable = Tokenizer.from_file(path)
+            editable.truncation = editable.padding = None
+            self._tokenizer = editable.compile()
+        except (OSError, ValueError) as problem:
+            raise StartupError(f"cannot read {path}: {problem}; give a complete model") from None
+        #: The model's, which can be larger than the tokenizer's.
+        self.size = size
+        self._bytes = [b""] * size
+        spell = _spelling(json.dumps(json.loads(path.read_bytes()).get("decoder")))
+        added = self._tokenizer.added_tokens
+        for name, token in self._tokenizer.get_vocab().items():
+            if token < size:
+                self._bytes[token] = name.encode() if token in added else spell(name)
+        self._special = {token for token, entry in added.items() if entry.special}
+        #: No token stands for more characters than this.
+        self.longest_token = max(map(len, self._bytes))
+        #: The tokens with which the model ends an answer.
+        self.end_tokens = frozenset(token for token in _end_tokens(folder) if 0 <= token < size)
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+
+    def encode_answer(self, text: str) -> list[int] | None:
+        """Tokens that spell exactly `text`, if the tokenizer finds any."""
+        # SentencePiece models put a space of their own in front.
+        for form in (text, text.removeprefix(" ")):
+            encoding = self._tokenizer.encode(
+                form, add_special_tokens=False, encode_special_tokens=True
+            )
+            known = all(token < self.size for token in encoding.ids)
+            if known and b"".join(map(self.shown, encoding.ids)) == text.encode():
+                return encoding.ids
+        return None
+
+    def bytes_of(self, token: int) -> bytes:
+        """A token's bytes, which can be part of a character."""
+        return self._bytes[token]
+
+    def shown(self, token: int) -> bytes:
+        """What a token adds to an answer."""
+        return b"" if token in self._special else self._bytes[token]
+
+
+def _spelling(decoder: str) -> Callable[[str], bytes]:
+    """How the names of tokens stand for bytes. The library decodes only whole characters."""
+    if "ByteLevel" not in decoder:
+        return _sentencepiece_bytes
+    # Printable bytes stand for themselves, and the others, in order, for U+0100 and up.
+    printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    others = sorted(set(range(0x100)) - printable)
+    table = {0x100 + number: byte for number, byte in enumerate(others)}
+    return lambda name: name.translate(table).encode("latin-1", errors="replace")
+
+
+def _sentencepiece_bytes(name: str) -> bytes:
+    byte = _BYTE_TOKEN.fullmatch(name)
+    return bytes.fromhex(byte[1]) if byte else name.replace("\u2581", " ").encode()
+
+
+def _end_tokens(folder: Path) -> list[int]:
+    tokens: list[int] = []
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        if path.exists() and (ends := read_json(path, _Ends).eos_token_id) is not None:
+            tokens += [ends] if isinstance(ends, int) else ends
+    return tokens

@@ -1,0 +1,76 @@
+"""A loaded model at work: the life of an attempt, whole or as one leg."""
+
+import asyncio
+import functools
+import itertools
+import logging
+import secrets
+
+from data_plane.embedded.job import Job
+from data_plane.embedded.kv import KvPool, room_for
+from data_plane.embedded.model import Model
+from data_plane.embedded.scheduler import Scheduler
+from data_plane.embedded.transfer import Held, KvFetch, KvServer
+from data_plane.sdk.attempt import Attempt
+from data_plane.sdk.engine import Report
+from data_plane.transport.failure import Failure
+from data_plane.transport.settings import AccessSettings
+
+log = logging.getLogger("tokenplane.embedded")
+
+
+class Worker:
+    def __init__(self, model: Model, chunk: int, access: AccessSettings, report: Report) -> None:
+        self.pool = KvPool(model.config, model.kv_tokens, report)
+        self._model = model
+        self._access = access
+        self._scheduler = Scheduler(model.llama, self.pool, chunk, report)
+
+    async def answer(self, attempt: Attempt) -> None:
+        """Serve a whole request, or its decode leg."""
+        job = await self._accept(attempt)
+        try:
+            if attempt.leg:
+                await self._fetch(job)
+            job.send_resumed_endings()
+            await self._scheduler.complete(job, job.open_sequences())
+        finally:
+            self._scheduler.free(job.sequences)
+        job.count_usage()
+
+    async def prefill(self, attempt: Attempt, server: KvServer) -> None:
+        """Serve a prefill leg: compute its KV, and hold it under a ticket."""
+        job = await self._accept(attempt)
+        # Prompts past the memory would wait for the earlier ones forever. Decode computes them.
+        distinct = job.distinct_sequences()
+        totals = itertools.accumulate(room_for(len(sequence)) for sequence in distinct)
+        sequences = distinct[: sum(total <= self.pool.budget for total in totals)]
+        free = functools.partial(self._scheduler.free, sequences)
+        try:
+            await self._scheduler.complete(job, sequences)
+        except BaseException:
+            free()
+            raise
+        ticket = secrets.token_bytes(16)
+        kvs = [sequence.kv for sequence in sequences if sequence.kv is not None]
+        server.held[ticket] = Held(self._model.llama.layout, kvs, free)
+        attempt.hold(ticket)
+        job.count_usage()
+
+    async def stop(self) -> None:
+        await self._scheduler.stop()
+        self.pool.clear()
+
+    async def _accept(self, attempt: Attempt) -> Job:
+        job = await asyncio.to_thread(Job, attempt, self._model)
+        attempt.accept()
+        return job
+
+    async def _fetch(self, job: Job) -> None:
+        fetch = KvFetch(job.distinct_sequences(), self.pool, self._model.config)
+        try:
+            await fetch.run(job.attempt.start.leg, self._model.llama.layout, self._access)
+        except Failure as failure:
+            log.warning("computing a prompt here, as its KV did not arrive: %s", failure.message)
+            job.attempt.ending.kv_failed = True
+        job.attempt.ending.kv_bytes = fetch.received
