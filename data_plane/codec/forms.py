@@ -1,12 +1,12 @@
 """The forms of JSON value that a typed field can hold exactly."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
-from data_plane.codec.jsontext import dump
+from data_plane.codec.jsontext import Object, dump
 
 INT32_MIN, INT32_MAX = -(1 << 31), (1 << 31) - 1
 _EXACT_IN_A_DOUBLE = 1 << 53
@@ -30,6 +30,13 @@ class Form:
     tolerates: Callable[[Any], bool] = _never
     #: Whether a value is one item that stands without a list around it.
     is_bare: Callable[[Any], bool] | None = None
+    #: The JSON Schema of the usual values, for the OpenAPI page.
+    schema: Object = field(default_factory=dict)
+
+
+def schema_of(*kinds: Any) -> Object:
+    schemas = [msgspec.json.schema(kind) for kind in kinds]
+    return {"anyOf": schemas} if len(schemas) > 1 else schemas[0]
 
 
 def exactly(kind: type) -> Callable[[Any], Any]:
@@ -52,7 +59,8 @@ def integer(
             value = int(value)
         return value if type(value) is int and low <= value <= high else None
 
-    return Form(f"a whole number from {low} to {high}", read, tolerates=tolerates)
+    expected = f"a whole number from {low} to {high}"
+    return Form(expected, read, tolerates=tolerates, schema={"type": "integer"})
 
 
 def read_number(value: Any) -> float | None:
@@ -74,9 +82,9 @@ def json_text(expected: str, *kinds: type) -> Form:
     def read(value: Any) -> str | None:
         return dump(value).decode() if value and type(value) in kinds else None
 
-    return Form(expected, read, tolerates=any_of(*kinds))
+    return Form(expected, read, tolerates=any_of(*kinds), schema=schema_of(*kinds))
 
 
-STRING = Form("a string", exactly(str))
-BOOLEAN = Form("true or false", exactly(bool))
-NUMBER = Form("a number", read_number)
+STRING = Form("a string", exactly(str), schema=schema_of(str))
+BOOLEAN = Form("true or false", exactly(bool), schema=schema_of(bool))
+NUMBER = Form("a number", read_number, schema=schema_of(float))

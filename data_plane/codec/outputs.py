@@ -6,7 +6,7 @@ from data_plane.codec.forms import STRING, Form, integer, json_text, read_list
 from data_plane.codec.jsontext import Object
 from data_plane.codec.logprobs import CHAT_LOGPROBS, COMPLETION_LOGPROBS
 from data_plane.codec.requests import Kind
-from data_plane.codec.shape import Fields, Key, Shape, fields_of, objects
+from data_plane.codec.shape import Fields, Key, Shape, fields_of
 from tokenplane.v1.output_pb2 import Choice, Output, Usage
 
 _COUNT = integer(0, (1 << 32) - 1)
@@ -79,7 +79,7 @@ def _chat_choices(key: str) -> Form:
             fields["message"] = message
         return shape.write(fields)
 
-    return objects("a list", read, write)
+    return shape.list_form(read=read, write=write)
 
 
 def _output_shape(content: Key) -> Shape:
@@ -91,12 +91,8 @@ def _output_shape(content: Key) -> Shape:
     )
 
 
-_COMPLETION = _output_shape(
-    Key("choices", objects("a list", _COMPLETION_CHOICE.read, _COMPLETION_CHOICE.json))
-)
-_EMBEDDINGS = _output_shape(
-    Key("data", objects("a list", _EMBEDDING.read, _EMBEDDING.json), "embeddings")
-)
+_COMPLETION = _output_shape(Key("choices", _COMPLETION_CHOICE.list_form()))
+_EMBEDDINGS = _output_shape(Key("data", _EMBEDDING.list_form(), "embeddings"))
 # By kind, and by whether the output is a piece of a stream.
 _SHAPES = {
     ("chat", False): _output_shape(Key("choices", _chat_choices("message"))),

@@ -21,9 +21,10 @@ from data_plane.codec.forms import (
     json_text,
     read_list,
     read_number,
+    schema_of,
 )
 from data_plane.codec.jsontext import Object, load_field, load_object
-from data_plane.codec.shape import Fields, Key, Misfit, Shape, fields_of, objects
+from data_plane.codec.shape import Fields, Key, Misfit, Shape, fields_of
 from data_plane.transport.failure import Failure
 from tokenplane.v1.request_pb2 import ChatRequest, CompletionRequest, LogitBias, Prompt, Request
 
@@ -90,10 +91,8 @@ def _read_message(value: Object) -> Fields:
 
 
 _PART = Shape(Key("type", STRING), Key("text", STRING), strict=True)
-_PARTS = objects(
+_PARTS = _PART.list_form(
     "a string or a list of parts",
-    _PART.read,
-    _PART.json,
     tolerates=lambda value: type(value) is list and all(map(any_of(str, dict), value)),
 )
 _MESSAGE = Shape(
@@ -111,6 +110,7 @@ _PROMPTS = Form(
     _write_prompts,
     _is_engines_own_prompt,
     _is_one_prompt,
+    schema_of(str, _STRINGS, list[int], list[list[int]]),
 )
 _STOP = Form(
     "a string or a list of strings",
@@ -118,12 +118,21 @@ _STOP = Form(
     list,
     is_empty_list,
     any_of(str),
+    schema_of(str, _STRINGS),
 )
 _STOP_IDS = Form(
-    "a list of token ids", lambda value: read_list(value, _TOKEN_IDS), list, is_empty_list
+    "a list of token ids",
+    lambda value: read_list(value, _TOKEN_IDS),
+    list,
+    is_empty_list,
+    schema=schema_of(list[int]),
 )
 _BIASES = Form(
-    "an object of token ids and numbers", _read_biases, _write_biases, _is_engines_own_bias
+    "an object of token ids and numbers",
+    _read_biases,
+    _write_biases,
+    _is_engines_own_bias,
+    schema=schema_of(dict[str, float]),
 )
 # llama.cpp and Ollama give -1 and -2 a meaning.
 _MAX_TOKENS = integer(-2)
@@ -156,7 +165,7 @@ _GENERATION = (
 _SHAPES = {
     "chat": Shape(
         Key("model", STRING),
-        Key("messages", objects("a list of objects", _read_message, _MESSAGE.json)),
+        Key("messages", _MESSAGE.list_form(read=_read_message)),
         *_GENERATION,
         Key("logprobs", BOOLEAN),
         Key("top_logprobs", integer(-1)),
@@ -225,6 +234,10 @@ def request_json(request: Request) -> Object:
     if kind != "embedding" and value.get("stream"):
         value["stream"] = request.stream  # A gRPC client may have put it into extra_json.
     return value
+
+
+def request_schema(kind: Kind) -> Object:
+    return _SHAPES[kind].schema() | {"required": [_PROMPT_KEYS[kind][0]]}
 
 
 def _stream_is_null(body: ChatRequest | CompletionRequest) -> bool:

@@ -1,6 +1,6 @@
 """A JSON object as a message: typed fields where they are exact, `extra_json` for the rest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
@@ -109,34 +109,49 @@ class Shape:
 
     def form(self) -> Form:
         """The form of a field that holds one such object."""
-        return Form(
-            "an object", lambda value: self.read(value) if type(value) is dict else None, self.json
-        )
+
+        def read(value: Any) -> Fields | None:
+            return self.read(value) if type(value) is dict else None
+
+        return Form("an object", read, self.json, schema=self.schema())
+
+    def schema(self) -> Object:
+        properties: Object = {}
+        for name, places in self._places.items():
+            schemas = [form.schema for _, form, _ in places]
+            properties[name] = {"anyOf": schemas} if len(schemas) > 1 else schemas[0]
+        return {"type": "object", "properties": properties, "additionalProperties": True}
+
+    def list_form(
+        self,
+        expected: str = "a list of objects",
+        *,
+        read: Callable[[Object], Fields] | None = None,
+        write: Callable[[Any], Object] | None = None,
+        tolerates: Callable[[Any], bool] = is_empty_list,
+    ) -> Form:
+        """The form of a repeated field. `read` and `write` stand in for the shape's own."""
+        read_one, write_one = read or self.read, write or self.json
+
+        def read_all(value: Any) -> list[Fields] | None:
+            if type(value) is not list:
+                return None
+            done: list[Fields] = []
+            try:
+                for item in value:
+                    if type(item) is not dict:
+                        return None
+                    done.append(read_one(item))
+            except Misfit as misfit:
+                raise Misfit(f"[{len(done)}]{misfit.path}", misfit.expected) from None
+            return done or None
+
+        def write_all(messages: Sequence[Message]) -> list[Object]:
+            return [write_one(message) for message in messages[:]]
+
+        schema = {"type": "array", "items": self.schema()}
+        return Form(expected, read_all, write_all, tolerates, schema=schema)
 
 
 def fields_of(message: Message) -> Fields:
     return {field.name: value for field, value in message.ListFields()}
-
-
-def objects(
-    expected: str,
-    read: Callable[[Object], Fields],
-    write: Callable[[Any], Object],
-    tolerates: Callable[[Any], bool] = is_empty_list,
-) -> Form:
-    """The form of a repeated field that holds a list of objects."""
-
-    def read_all(value: Any) -> list[Fields] | None:
-        if type(value) is not list:
-            return None
-        done: list[Fields] = []
-        try:
-            for item in value:
-                if type(item) is not dict:
-                    return None
-                done.append(read(item))
-        except Misfit as misfit:
-            raise Misfit(f"[{len(done)}]{misfit.path}", misfit.expected) from None
-        return done or None
-
-    return Form(expected, read_all, lambda messages: [write(each) for each in messages], tolerates)

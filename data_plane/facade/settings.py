@@ -4,6 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+_PORTS = ("port", "metrics_port", "controller_port")
+
 
 class FacadeSettings(Struct, frozen=True):
     """The HTTP facade."""
@@ -27,9 +29,23 @@ class FacadeSettings(Struct, frozen=True):
     body_timeout: Annotated[
         float, Meta(gt=0, description="seconds that a client gets to send its request's body")
     ] = 120.0
+    send_timeout: Annotated[
+        float, Meta(gt=0, description="seconds that a client may read nothing of its reply")
+    ] = 600.0
     timeout_keep_alive: Annotated[
         float, Meta(gt=0, description="seconds that an idle client connection stays open")
     ] = 620.0
     sse_comment_interval: Annotated[
         float, Meta(gt=0, description="the most seconds that a stream is silent before a comment")
     ] = 15.0
+
+    def listeners(self) -> dict[str, int]:
+        """The ports to listen on, each once, by the name of its setting."""
+        return {name: getattr(self, name) for name in _PORTS if self.listener_of(name) == name}
+
+    def listener_of(self, name: str) -> str:
+        """The first setting that names the same port. 0 is a new free port each time."""
+        port = getattr(self, name)
+        if port <= 0:
+            return "port" if port else name
+        return next(other for other in _PORTS if getattr(self, other) == port)

@@ -1,0 +1,157 @@
+"""The admin routes of the programs that Tokenplane replaces. Each is a client of AdminService."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import grpc
+import msgspec
+from fastapi import APIRouter, Request
+from fastapi.responses import JSONResponse, PlainTextResponse, Response
+
+from data_plane.codec.errors import status_of
+from data_plane.codec.forms import INT32_MAX
+from data_plane.codec.jsontext import load_object
+from data_plane.facade.guard import Guard
+from data_plane.facade.incoming import read_body, secret_of, unless_disconnected
+from data_plane.facade.openapi import json_body
+from data_plane.transport.access import bearer
+from data_plane.transport.failure import Failure
+from tokenplane.v1 import admin_pb2 as admin
+from tokenplane.v1.admin_pb2_grpc import AdminServiceStub
+from tokenplane.v1.engine_pb2 import Shards
+from tokenplane.v1.error_pb2 import REASON_UNAVAILABLE
+
+MAX_ADMIN_BODY_BYTES = 1 << 20
+_PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class SchedulerChange(msgspec.Struct):
+    reset: bool = False
+    load_shards_num: Annotated[int, msgspec.Meta(ge=1, le=INT32_MAX)] | None = None
+    reallocate_shard: bool = False
+
+
+class AdminRoutes:
+    """Three routers, since two of them may have a port of their own."""
+
+    def __init__(
+        self, channel: Callable[[], grpc.aio.Channel], guard: Guard, admin_secret: str
+    ) -> None:
+        self._channel, self._guard, self._own_secret = channel, guard, admin_secret
+        self.fleet = APIRouter(tags=["Admin"])
+        self.fleet.get("/health_generate", tags=["Probes"])(self.health_generate)
+        self.fleet.get("/update_model_weight")(self.update_model_weight)
+        self.fleet.get("/clear_load_weight")(self.clear_load_weight)
+        registration = {"role": "mixed", "host_ip": "10.0.0.7", "port": 8188}
+        self.fleet.post("/register", openapi_extra=json_body({}, registration))(self.register)
+        self.monitoring = APIRouter(tags=["Admin"])
+        self.monitoring.get("/metrics", response_class=PlainTextResponse)(self.metrics)
+        self.monitoring.get("/config-info")(self.config_info)
+        self.controller = APIRouter(prefix="/controller", tags=["Admin"])
+        self.controller.post("/reset_scheduler")(self.reset_scheduler)
+        change = json_body({}, msgspec.to_builtins(SchedulerChange()))
+        self.controller.post("/scheduler", openapi_extra=change)(self.scheduler)
+
+    async def health_generate(self, request: Request) -> Response:
+        """Have every engine generate a token. 503 if one cannot, or if there is none."""
+        self._guard.client_or_admin(request.scope)
+        secret = self._own_secret or secret_of(request.scope)
+        check = self._call("CheckEngines", admin.CheckEnginesRequest(), secret)
+        reply = await unless_disconnected(request.receive, check)
+        try:
+            return _success(reply.outcomes)
+        except Failure as failure:
+            raise Failure(REASON_UNAVAILABLE, failure.message) from None
+
+    async def update_model_weight(self, request: Request) -> Response:
+        """Load every engine's weights again, and wait for it."""
+        secret = self._guard.admin(request.scope)
+        reply = await self._call("UpdateWeights", admin.UpdateWeightsRequest(), secret)
+        return _success(reply.outcomes)
+
+    async def clear_load_weight(self, request: Request) -> Response:
+        """Unload every engine's weights, and wait for it."""
+        secret = self._guard.admin(request.scope)
+        reply = await self._call("ClearWeights", admin.ClearWeightsRequest(), secret)
+        return _success(reply.outcomes)
+
+    async def register(self, request: Request) -> Response:
+        """Attach a FastDeploy engine. Needs --allow-register."""
+        try:
+            self._guard.registrant(request.scope)
+            body = await _body_of(request)
+            load_object(body)
+            registration = admin.RegisterEngineRequest(registration_json=body.decode("utf-8-sig"))
+            await self._call("RegisterEngine", registration, self._own_secret)
+        except Failure as failure:
+            return JSONResponse({"detail": failure.message}, status_of(failure))
+        return JSONResponse({"status": "success"})
+
+    async def metrics(self, request: Request) -> Response:
+        """Prometheus metrics of the control plane and of all its facades."""
+        secret = self._guard.admin(request.scope)
+        reply = await self._call("GetMetrics", admin.GetMetricsRequest(), secret)
+        return Response(reply.text, media_type=_PROMETHEUS_TEXT)
+
+    async def config_info(self, request: Request) -> Response:
+        """The control plane's settings, with secrets hidden."""
+        secret = self._guard.admin(request.scope)
+        reply = await self._call("GetConfig", admin.GetConfigRequest(), secret)
+        return JSONResponse({key: json.loads(text) for key, text in sorted(reply.settings.items())})
+
+    async def reset_scheduler(self, request: Request) -> Response:
+        """Drop the waiting requests, and empty the prefix index and the engines' caches."""
+        return PlainTextResponse(await self._reset(self._guard.admin(request.scope)))
+
+    async def scheduler(self, request: Request) -> Response:
+        """Reset the scheduler, or pass shard settings on to the FastDeploy engines."""
+        secret = self._guard.admin(request.scope)
+        try:
+            change = msgspec.convert(load_object(await _body_of(request)), SchedulerChange)
+        except msgspec.ValidationError as problem:
+            raise Failure.invalid(str(problem)) from None
+        message = "Scheduler updated."
+        if change.load_shards_num is not None or change.reallocate_shard:
+            shards = Shards(
+                load_shards_num=change.load_shards_num, reallocate_shard=change.reallocate_shard
+            )
+            asked = admin.ConfigureShardsRequest(shards=shards)
+            _success((await self._call("ConfigureShards", asked, secret)).outcomes)
+        if change.reset:
+            message = await self._reset(secret)
+        # FastDeploy wraps this success in an error with code 0, and its clients read it there.
+        return JSONResponse({"error": {"message": message, "code": 0}})
+
+    async def _reset(self, secret: str) -> str:
+        reply = await self._call("ResetScheduler", admin.ResetSchedulerRequest(), secret)
+        message = f"Scheduler reset. Waiting requests dropped: {reply.dropped}."
+        if reply.not_cleared:
+            message += f" Caches not cleared: {_problems(reply.not_cleared)}."
+        return message
+
+    async def _call(self, method: str, request: object, secret: str) -> Any:
+        call = getattr(AdminServiceStub(self._channel()), method)
+        # gRPC refuses other metadata, and no secret is like that.
+        shown = secret if secret.isascii() and secret.isprintable() else ""
+        try:
+            return await call(request, metadata=bearer(shown))
+        except grpc.aio.AioRpcError as failed:
+            raise Failure.from_call(failed) from None
+
+
+async def _body_of(request: Request) -> bytes:
+    return await read_body(request.scope, request.receive, MAX_ADMIN_BODY_BYTES)
+
+
+def _success(outcomes: Sequence[admin.Outcome]) -> Response:
+    """Raises Failure unless there were engines and all of them did it."""
+    if not outcomes:
+        raise Failure(REASON_UNAVAILABLE, "no engine is attached")
+    if failed := [outcome for outcome in outcomes if outcome.error.code]:
+        raise Failure(Failure.from_status(failed[0].error).reason, _problems(failed))
+    return JSONResponse({"status": "ok", "engines": [outcome.engine for outcome in outcomes]})
+
+
+def _problems(outcomes: Sequence[admin.Outcome]) -> str:
+    return "; ".join(f"{outcome.engine}: {outcome.error.message}" for outcome in outcomes)

@@ -1,0 +1,106 @@
+"""The FastAPI apps: which routes there are, and on which port."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import grpc
+from fastapi import FastAPI, Request
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Message, Receive, Scope, Send
+
+from data_plane.codec.errors import refusal
+from data_plane.facade import openapi
+from data_plane.facade.admin import AdminRoutes
+from data_plane.facade.dashboard.routes import router as dashboard_routes
+from data_plane.facade.gateway.routes import include_gateway
+from data_plane.facade.guard import Guard
+from data_plane.facade.headers import request_id_of
+from data_plane.facade.incoming import headers_of
+from data_plane.facade.inference import KINDS, InferenceRoutes
+from data_plane.facade.models import model_routes
+from data_plane.facade.probes import probe_routes
+from data_plane.facade.refusals import error_response
+from data_plane.facade.settings import FacadeSettings
+from data_plane.transport.failure import Failure
+from data_plane.transport.seam import Inference
+from data_plane.transport.settings import AccessSettings, ProcessSettings
+
+
+class App(FastAPI):
+    """An app whose replies carry x-request-id, and whose errors have OpenAI's shape."""
+
+    def __init__(self) -> None:
+        super().__init__(title="Tokenplane", version="v1", redoc_url=None)
+        self.exception_handler(Failure)(_on_failure)
+        self.exception_handler(HTTPException)(_on_http_error)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = list(message.get("headers", ()))
+                if b"x-request-id" not in dict(headers):
+                    headers.append((b"x-request-id", request_id_of(headers_of(scope))))
+                message["headers"] = headers
+            await send(message)
+
+        await super().__call__(scope, receive, send_with_id)
+
+
+class Facade(App):
+    """The app of --port."""
+
+    def __init__(
+        self,
+        inference: Inference,
+        channel: Callable[[], grpc.aio.Channel],
+        settings: FacadeSettings,
+        access: AccessSettings,
+        process: ProcessSettings,
+    ) -> None:
+        super().__init__()
+        #: Set it to end the streams that have no end of their own.
+        self.stopping = asyncio.Event()
+        #: The app of each listener, this one among them.
+        self.apps = {name: self if name == "port" else App() for name in settings.listeners()}
+        guard = Guard(access, settings.allow_register)
+        self.inference = InferenceRoutes(inference, guard, process.max_body_bytes)
+        self.router.routes += [Route(path, self.inference, methods=["POST"]) for path in KINDS]
+        self.include_router(model_routes(inference, guard))
+        self.include_router(probe_routes(inference, guard))
+        admin = AdminRoutes(channel, guard, access.admin_secret)
+        self.include_router(admin.fleet)
+        self.apps[settings.listener_of("metrics_port")].include_router(admin.monitoring)
+        self.apps[settings.listener_of("controller_port")].include_router(admin.controller)
+        self.include_router(dashboard_routes())
+        include_gateway(
+            self,
+            channel,
+            process.max_body_bytes,
+            admit_client=guard.client,
+            admit_admin=guard.admin,
+            stopping=self.stopping,
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        # FastAPI's middleware and router would double the cost of a request.
+        if scope.get("method") == "POST" and scope["path"] in KINDS:
+            await self.inference(scope, receive, send)
+        else:
+            await super().__call__(scope, receive, send)
+
+    def openapi(self) -> dict[str, Any]:
+        return openapi.complete(super().openapi())
+
+
+async def _on_failure(request: Request, failure: Failure) -> Response:
+    return error_response(failure, request.scope)
+
+
+async def _on_http_error(request: Request, problem: HTTPException) -> Response:
+    message = f"{problem.detail}: {request.method} {request.scope['path']}; /docs lists the routes"
+    response = error_response(refusal(problem.status_code, message), request.scope)
+    response.headers.update(problem.headers or {})
+    return response

@@ -1,0 +1,78 @@
+"""uvicorn's HTTP connection, with the limits on size and time that it lacks."""
+
+from http import HTTPStatus
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from data_plane.codec.errors import http_error, refusal
+from data_plane.facade.settings import FacadeSettings
+
+MAX_HEADER_BYTES = 64 << 10
+
+
+class Connection(HttpToolsProtocol):
+    """The time limits are kept by one sweep over all connections, so a request sets no timer."""
+
+    _header_bytes = 0
+    # What the last sweep saw the client owe, and since when.
+    _owed: tuple[str, int] | None = None
+    _owed_since = 0.0
+    _requests = 0
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if not self._awaits_headers():
+            self._header_bytes = 0
+            return
+        # The first read may also hold the end of the request before, so it counts only in part.
+        self._header_bytes += len(data) if self._header_bytes else min(len(data), MAX_HEADER_BYTES)
+        if self._header_bytes > MAX_HEADER_BYTES:
+            self._refuse(431, f"the headers are over the limit of {MAX_HEADER_BYTES} bytes")
+
+    def on_response_complete(self) -> None:
+        self._requests += 1
+        super().on_response_complete()
+
+    def enforce(self, now: float, settings: FacadeSettings) -> None:
+        """End the connection if its client has owed the same thing for too long."""
+        owed = self._what_is_owed()
+        if owed is None or owed != self._owed:
+            self._owed, self._owed_since = owed, now
+            return
+        what = owed[0]
+        limit = getattr(settings, f"{what}_timeout")
+        if now - self._owed_since < limit:
+            return
+        if what == "send":
+            self.transport.abort()
+        elif self.scope is None or (what == "body" and self.cycle.response_started):
+            self.transport.close()
+        else:
+            self._refuse(408, f"the request's {what} took over {limit:g} s to arrive")
+
+    def _awaits_headers(self) -> bool:
+        return self.cycle is None or self.cycle.scope is not self.scope
+
+    def _what_is_owed(self) -> tuple[str, int] | None:
+        """The name of a time limit, and a number that changes when the client makes progress."""
+        if unsent := self.transport.get_write_buffer_size():
+            return "send", unsent
+        cycle = self.cycle
+        if cycle is None or (cycle.response_complete and self._awaits_headers()):
+            return "header", self._requests
+        if cycle.response_complete:
+            # Bytes came after the reply: the rest of a refused body, which is thrown away.
+            return ("body", self._requests) if self.timeout_keep_alive_task is None else None
+        return ("body", self._requests) if cycle.more_body and not self.pipeline else None
+
+    def _refuse(self, status: int, message: str) -> None:
+        if self.transport.is_closing():
+            return
+        if self.cycle is None or self.cycle.response_complete or not self.cycle.response_started:
+            body = http_error(refusal(status, message)).body
+            self.transport.write(
+                b"HTTP/1.1 %d %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n"
+                b"connection: close\r\n\r\n%b"
+                % (status, HTTPStatus(status).phrase.encode(), len(body), body)
+            )
+        self.transport.close()

@@ -1,0 +1,19 @@
+"""A failure as a whole HTTP response."""
+
+from starlette.responses import Response
+from starlette.types import Scope
+
+from data_plane.codec.errors import http_error
+from data_plane.facade.headers import error_headers, header_safe
+from data_plane.facade.incoming import headers_of
+from data_plane.transport.failure import Failure
+
+
+def error_response(failure: Failure, scope: Scope) -> Response:
+    status, body, content_type = http_error(failure, scope["path"])
+    response = Response(body, status, media_type=header_safe(content_type).decode())
+    response.raw_headers += error_headers(status)
+    if b"expect" in headers_of(scope):
+        # The client may not send the body now, and its next request would be taken for it.
+        response.raw_headers.append((b"connection", b"close"))
+    return response

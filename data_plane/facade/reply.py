@@ -1,0 +1,117 @@
+"""An HTTP reply that is written from plain calls, so that a token costs no task switch.
+
+ASGI's `send` is a coroutine, but it only waits when the client is behind. So it is stepped here and
+now, and only a send that does wait gets a task. The call is paused for as long as that task lives.
+"""
+
+import asyncio
+import contextlib
+import types
+from collections import deque
+from collections.abc import Generator
+from typing import Any
+
+from starlette.types import Message, Receive, Send
+
+from data_plane.facade.headers import HeaderList
+from data_plane.facade.incoming import disconnected
+from data_plane.transport.seam import Call
+
+Sending = Generator[Any, None, None]
+
+
+class Reply:
+    """No method waits or raises, but `wait`."""
+
+    __slots__ = ("_backlog", "_call", "_catching_up", "_over", "_send", "_waiter", "unsent")
+
+    def __init__(self, send: Send) -> None:
+        #: The bytes that wait for a client who is behind.
+        self.unsent = 0
+        self._send = send
+        self._call: Call | None = None
+        self._backlog: deque[Message] | None = None
+        self._catching_up: asyncio.Task[None] | None = None
+        self._waiter: asyncio.Task[Any] | None = None
+        self._over = False
+
+    def begin(self, status: int, headers: HeaderList) -> None:
+        self._push({"type": "http.response.start", "status": status, "headers": headers})
+
+    def write(self, body: bytes, more: bool = True) -> None:
+        self._push({"type": "http.response.body", "body": body, "more_body": more})
+
+    def whole(self, status: int, headers: HeaderList, content_type: bytes, body: bytes) -> None:
+        length = b"%d" % len(body)
+        self.begin(status, [*headers, (b"content-type", content_type), (b"content-length", length)])
+        self.write(body, more=False)
+
+    def cancel_call(self) -> None:
+        """Stop the work now: a client who is behind may never let the reply complete."""
+        if self._call is not None:
+            self._call.cancel()
+
+    async def wait(self, receive: Receive, call: Call) -> None:
+        """Wait until the reply is complete or cannot be. However this ends, the call is over."""
+        self._call = call
+        self._waiter = waiter = asyncio.current_task()
+        try:
+            if self._backlog is not None:
+                call.pause()
+            if not self._over:
+                await disconnected(receive)
+        except asyncio.CancelledError:
+            if not (self._over and waiter is not None and waiter.uncancel() == 0):
+                raise
+        finally:
+            self._over, self._call, self._waiter = True, None, None
+            call.cancel()
+            if self._catching_up is not None:
+                self._catching_up.cancel()
+
+    def _push(self, message: Message) -> None:
+        if self._backlog is not None:
+            self._backlog.append(message)
+            self.unsent += len(message.get("body", b""))
+        elif not self._over:
+            try:
+                sending = self._send(message).__await__()
+                for awaited in sending:
+                    self._fall_behind(sending, awaited)
+                    break
+            except (Exception, asyncio.CancelledError):
+                self._give_up()
+
+    def _fall_behind(self, sending: Sending, awaited: Any) -> None:
+        self._backlog = deque()
+        self._catching_up = asyncio.create_task(self._catch_up(sending, awaited, self._backlog))
+        if self._call is not None:
+            self._call.pause()
+
+    async def _catch_up(self, sending: Sending, awaited: Any, backlog: deque[Message]) -> None:
+        try:
+            await _resume(sending, awaited)
+            while backlog:
+                message = backlog.popleft()
+                self.unsent -= len(message.get("body", b""))
+                await self._send(message)
+        except (Exception, asyncio.CancelledError):
+            self._give_up()
+        self._backlog = self._catching_up = None
+        if self._call is not None and not self._over:
+            self._call.unpause()
+
+    def _give_up(self) -> None:
+        """A send failed: the connection is gone, whether or not `receive` will ever say so."""
+        if not self._over:
+            self._over = True
+            if self._waiter is not None:
+                self._waiter.cancel()
+
+
+@types.coroutine
+def _resume(sending: Sending, awaited: Any) -> Sending:
+    """Go on with a coroutine that was stepped by hand as far as its first wait."""
+    with contextlib.closing(sending):
+        yield awaited
+        yield from sending

@@ -1,0 +1,162 @@
+"""The facade as a server: its sockets, its sweep, and its graceful stop."""
+
+import asyncio
+import errno
+import functools
+import itertools
+import math
+import socket
+import ssl
+import time
+from collections.abc import Callable
+from email.utils import formatdate
+
+import grpc
+import uvicorn
+from uvicorn.server import ServerState
+
+from data_plane.facade.app import App, Facade
+from data_plane.facade.connection import Connection
+from data_plane.facade.settings import FacadeSettings
+from data_plane.transport.access import Access
+from data_plane.transport.channels import check_tls, join_address
+from data_plane.transport.failure import Failure, StartupError
+from data_plane.transport.seam import Inference
+from data_plane.transport.settings import AccessSettings, ProcessSettings
+from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN
+
+_BACKLOG = 16384  # The kernel lowers it to net.core.somaxconn.
+_SECONDS_FOR_LAST_WORDS = 1.0
+_LONGEST_SWEEP = 2.5
+
+
+def bind(settings: FacadeSettings) -> dict[str, socket.socket]:
+    """Listening sockets by the name of their setting. Several processes can serve the same ones."""
+    host = settings.host.strip("[]")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    sockets: dict[str, socket.socket] = {}
+    for name, port in settings.listeners().items():
+        try:
+            sockets[name] = listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind((host, port))
+            listener.listen(_BACKLOG)
+        except OSError as problem:
+            for opened in sockets.values():
+                opened.close()
+            address = join_address(host, port)
+            is_port = problem.errno in (errno.EADDRINUSE, errno.EACCES)
+            flag = "--" + (name.replace("_", "-") if is_port else "host")
+            raise StartupError(
+                f"cannot listen on {address}: {problem.strerror}; choose another {flag}"
+            ) from None
+    return sockets
+
+
+class FacadeServer:
+    """Serves HTTP on the running event loop. It installs no signal handlers."""
+
+    def __init__(
+        self,
+        inference: Inference,
+        channel: Callable[[], grpc.aio.Channel],
+        settings: FacadeSettings,
+        access: AccessSettings,
+        process: ProcessSettings,
+        *,
+        sockets: dict[str, socket.socket] | None = None,
+    ) -> None:
+        self.app = Facade(inference, channel, settings, access, process)
+        #: The ports that are served, by the name of their setting. Filled by `start`.
+        self.ports: dict[str, int] = {}
+        self._settings, self._access, self._process = settings, access, process
+        self._sockets = sockets
+        self._state = ServerState()
+        self._listeners: list[asyncio.Server] = []
+        self._sweeper: asyncio.Task[None] | None = None
+
+    async def start(self) -> None:
+        """Raises StartupError."""
+        Access(self._access).require(self._settings.host, "api_key", "admin_secret")
+        tls = _tls_context(self._access)
+        sockets = self._sockets or bind(self._settings)
+        self._sweeper = asyncio.create_task(self._sweep())
+        for name, listener in sockets.items():
+            self.ports[name] = listener.getsockname()[1]
+            serving = await asyncio.get_running_loop().create_server(
+                functools.partial(Connection, self._config(self.app.apps[name]), self._state, {}),
+                sock=listener,
+                backlog=_BACKLOG,
+                ssl=tls,
+                ssl_handshake_timeout=self._settings.header_timeout if tls else None,
+            )
+            self._listeners.append(serving)
+
+    async def stop(self) -> None:
+        """Take no new request. Those that run get the grace time, and then an error."""
+        self.app.stopping.set()
+        for listener in self._listeners:
+            listener.close()
+        await self._close_connections(self._process.timeout_graceful_shutdown)
+        self.app.inference.fail_all(Failure(REASON_SHUTTING_DOWN, "the router is shutting down"))
+        await self._close_connections(_SECONDS_FOR_LAST_WORDS)
+        for connection in self._connections():
+            connection.transport.abort()
+        tasks = [*self._state.tasks, *filter(None, [self._sweeper])]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _config(self, app: App) -> uvicorn.Config:
+        config = uvicorn.Config(
+            app,
+            http=Connection,
+            ws="none",
+            interface="asgi3",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,  # They would also let a caller of /register name its own address.
+            timeout_keep_alive=math.ceil(self._settings.timeout_keep_alive),
+        )
+        config.load()
+        return config
+
+    def _connections(self) -> list[Connection]:
+        return [each for each in self._state.connections if isinstance(each, Connection)]
+
+    async def _close_connections(self, patience: float) -> None:
+        """Close each connection once its reply is out."""
+        deadline = time.monotonic() + patience
+        while self._state.connections and time.monotonic() < deadline:
+            for connection in self._connections():
+                connection.shutdown()
+            await asyncio.sleep(0.05)
+
+    async def _sweep(self) -> None:
+        """The one timer for all connections and streams."""
+        settings = self._settings
+        limits = (settings.header_timeout, settings.body_timeout, settings.send_timeout)
+        # A comment goes out at the second look that finds a stream quiet.
+        pause = min(_LONGEST_SWEEP, settings.sse_comment_interval / 2, min(limits) / 4)
+        sweeps_per_look = int(settings.sse_comment_interval / 2 / pause)
+        for sweep in itertools.count():
+            self._state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
+            now = time.monotonic()
+            for connection in self._connections():
+                connection.enforce(now, settings)
+            if sweep % sweeps_per_look == 0:
+                self.app.inference.keep_alive()
+            await asyncio.sleep(pause)
+
+
+def _tls_context(access: AccessSettings) -> ssl.SSLContext | None:
+    check_tls(access)
+    if not access.tls_cert:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(access.tls_cert, access.tls_key)
+    if access.tls_client_ca:
+        context.load_verify_locations(access.tls_client_ca)
+        context.verify_mode = ssl.CERT_REQUIRED
+    return context
