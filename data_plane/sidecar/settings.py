@@ -55,6 +55,12 @@ class SidecarSettings(Struct, frozen=True):
     upstream_tls_key: Annotated[str, Meta(description="PEM private key of --upstream-tls-cert")] = (
         ""
     )
+    upstream_metrics_port: Annotated[
+        int, Meta(ge=0, le=65535, description="the engine's metrics port, if it has its own")
+    ] = 0
+    upstream_controller_port: Annotated[
+        int, Meta(ge=0, le=65535, description="a FastDeploy engine's --controller-port")
+    ] = 0
     connect_timeout: Annotated[
         float, Meta(gt=0, description="seconds to open a connection to the engine")
     ] = 10.0

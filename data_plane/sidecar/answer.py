@@ -1,0 +1,83 @@
+"""The answer that the client gets, out of the replies to one or more calls."""
+
+from collections.abc import Sequence
+
+from data_plane.codec.jsontext import Object
+from data_plane.codec.outputs import decode_output
+from data_plane.codec.requests import Kind
+from data_plane.sdk.attempt import Attempt
+from data_plane.sidecar import usage
+from data_plane.sidecar.call import Call
+from data_plane.transport.requests import generation_of
+
+_HEAD_KEYS = ("id", "object", "created", "model", "system_fingerprint")
+
+
+class Answer:
+    def __init__(self, attempt: Attempt, kind: Kind, joined: bool, own_ids: bool) -> None:
+        self.attempt = attempt
+        self.kind = kind
+        #: Whether the answer is pieced together. If not, it is one reply as the engine gave it.
+        self.joined = joined
+        #: Whether it was the sidecar that asked for token ids, which the client must then not see.
+        self.own_ids = own_ids
+        self.wants_usage = generation_of(attempt.request).stream_options.include_usage
+        #: For a decode leg, the prefill engine's cache hits. Decode counts the moved KV as its own.
+        self.cached_tokens: int | None = None
+        self._head: Object = {}
+        self._usage: Object = {}
+        self._plain: dict[int, Object] = {}
+
+    def chunk(self, chunk: Object, ids: Sequence[list[int]] = (), template: bool = False) -> None:
+        """Send a piece of a stream. `ids` has the token ids of each of its choices."""
+        if self.joined:
+            self._head = self._head or {key: chunk[key] for key in _HEAD_KEYS if key in chunk}
+            chunk |= {key: self._head[key] for key in ("id", "created") if key in self._head}
+        output = decode_output(self.kind, chunk, streamed=True)
+        for choice, token_ids in zip(output.choices, ids, strict=False):
+            choice.token_ids.extend(token_ids)
+        if template:
+            output.template = True
+        self.attempt.output(output)
+
+    def plain(self, call: Call, reply: Object) -> None:
+        """Take the reply to a plain call."""
+        self._plain[call.index] = reply
+
+    def count(self, call: Call, counts: Object) -> None:
+        """Take a call's final usage."""
+        usage.add(self._usage, usage.share_of(call, counts) if self.joined else counts)
+
+    def finish(self, call: Call, text: str, reason: str) -> None:
+        """End a choice for which no engine is called."""
+        news: Object = {"delta": {"content": text}} if self.kind == "chat" else {"text": text}
+        choice = {"index": call.index} | news | {"finish_reason": reason}
+        self.chunk(self._new_chunk() | {"choices": [choice]})
+
+    def correct(self, counts: Object) -> None:
+        if self.cached_tokens is not None:
+            usage.set_cached_tokens(counts, self.cached_tokens)
+
+    def end(self) -> None:
+        """Send what had to wait for all calls."""
+        if self._usage:
+            self.correct(self._usage)
+            counted = decode_output(self.kind, {"usage": self._usage}, streamed=False)
+            self.attempt.ending.usage.CopyFrom(counted.usage)
+        if self._plain:
+            self.attempt.output(decode_output(self.kind, self._whole_reply(), streamed=False))
+        elif self.joined and self.wants_usage and self._usage:
+            self.chunk(self._new_chunk() | {"choices": [], "usage": self._usage})
+
+    def _whole_reply(self) -> Object:
+        first, *others = (self._plain[index] for index in sorted(self._plain))
+        for reply in others:
+            first["choices"] += reply["choices"]
+        return first | {"usage": self._usage} if self._usage else first
+
+    def _new_chunk(self) -> Object:
+        if self._head:
+            return dict(self._head)
+        # Only a resumed answer has had no chunk, and it gets its first id and time back on the way.
+        kind = "chat.completion.chunk" if self.kind == "chat" else "text_completion"
+        return {"id": "", "object": kind, "created": 0, "model": self.attempt.model}

@@ -1,0 +1,55 @@
+"""Ollama."""
+
+from data_plane.codec.jsontext import Object
+from data_plane.sidecar.call import Call, prompts_of
+from data_plane.sidecar.dialects.openai import Dialect, entries_of
+from data_plane.sidecar.usage import count
+from tokenplane.v1.profile_pb2 import Model
+
+
+class Ollama(Dialect):
+    name = "ollama"
+    hand_offs = ()
+    always_finishes = True
+    _unloaded: tuple[str, ...] = ()
+
+    async def check_health(self) -> None:
+        await self.upstream.get("/api/version")
+
+    def model_of(self, entry: Object) -> Model:
+        model = super().model_of(entry)
+        if model.name.endswith(":latest"):
+            model.hidden_aliases.append(model.name.removesuffix(":latest"))
+        return model
+
+    async def complete(self, models: list[Model]) -> None:
+        loaded = await self._loaded()
+        for model in models:
+            model.cold = model.name not in loaded
+            # The limit shows only while the model is loaded.
+            model.context_limit = loaded.get(model.name) or self.context_limit(model.name)
+
+    async def adapt(self, call: Call, model: str) -> None:
+        await super().adapt(call, model)
+        if call.kind == "completion" and len(prompts := prompts_of(call.body)) == 1:
+            call.body["prompt"] = prompts[0]  # A gRPC client's prompt is always in a list.
+        if (limit := call.body.get("max_completion_tokens")) is not None:
+            call.body["max_tokens"] = limit
+
+    async def clear_weights(self) -> None:
+        loaded = tuple(await self._loaded())
+        for model in loaded:
+            await self.command("/api/generate", {"model": model, "keep_alive": 0})
+        self._unloaded = loaded or self._unloaded
+
+    async def update_weights(self, source: str) -> None:
+        if source:
+            raise self.cannot("load weights from a given place: use `ollama create`")
+        await self.clear_weights()
+        for model in self._unloaded:
+            await self.command("/api/generate", {"model": model})  # With no prompt, it only loads.
+        self._unloaded = ()
+
+    async def _loaded(self) -> dict[str, int]:
+        running = entries_of(await self.upstream.find("/api/ps"), "models")
+        return {str(each.get("name")): count(each.get("context_length")) for each in running}

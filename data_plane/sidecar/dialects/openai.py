@@ -1,0 +1,212 @@
+"""Any server with OpenAI's API. The other dialects say where their engines differ from it."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from yarl import URL
+
+from data_plane.codec.jsontext import Object
+from data_plane.sidecar.call import Call, prompts_of
+from data_plane.sidecar.replies import parse
+from data_plane.sidecar.upstream import Upstream
+from data_plane.sidecar.usage import count
+from data_plane.transport.failure import Failure
+from tokenplane.v1.engine_pb2 import Shards
+from tokenplane.v1.error_pb2 import (
+    REASON_ENGINE_FAILED,
+    REASON_INVALID_REQUEST,
+    REASON_UNSUPPORTED,
+)
+from tokenplane.v1.profile_pb2 import Load, Model
+
+#: The model of an engine that has no model list. Requests reach it with the client's own name.
+UNNAMED_MODEL = "default"
+_CONTEXT_KEYS = ("max_model_len", "context_length", "max_context_length", "context_window")
+
+
+class Dialect:
+    name: ClassVar[str] = "openai"
+    #: `owned_by` in the engine's model list, in lower case.
+    owner: ClassVar[str] = ""
+    #: The values of --kv-transfer that the engine takes, its default first.
+    hand_offs: ClassVar[tuple[str, ...]] = ("shared", "nixl", "bootstrap")
+    #: For each field of Load, a pattern of the name of its Prometheus gauge.
+    gauges: ClassVar[Mapping[str, str]] = {}
+    #: The kinds of request whose streams can carry token ids.
+    gives_token_ids: ClassVar[tuple[str, ...]] = ()
+    resumes: ClassVar[bool] = False
+    #: Whether a choice that ends without a finish reason was cut short.
+    always_finishes: ClassVar[bool] = False
+    #: Finish reasons that mean that the engine failed.
+    failed_finishes: ClassVar[tuple[str, ...]] = ()
+    default_completion_tokens: ClassVar[int | None] = 16
+    #: Whether the sidecar must apply truncate_prompt_tokens, which the engine would ignore.
+    needs_truncation: ClassVar[bool] = False
+
+    def __init__(self, upstream: Upstream) -> None:
+        self.upstream = upstream
+        self.models: list[Model] = []
+        #: Requests at once. 0 if the engine does not say.
+        self.capacity = 0
+        #: Where a prefill engine meets its partners. 0 if the engine does not say.
+        self.bootstrap_port = 0
+        #: Fields that the sidecar adds for its own use, and that this engine has refused.
+        self.refused_fields: set[str] = set()
+
+    # What the engine is, and how it is doing.
+
+    async def check_health(self) -> None:
+        """Raise Failure unless the engine can work."""
+        try:
+            await self.upstream.get("/health")
+        except Failure as failure:
+            if failure.reason != REASON_UNSUPPORTED or self.owner:
+                raise
+            await self.upstream.get("/v1/models")
+
+    async def refresh(self) -> None:
+        """Read the models and limits."""
+        listed = await self.upstream.find("/v1/models")
+        entries = entries_of(listed, "data") if listed else [{"id": UNNAMED_MODEL}]
+        models = {model.name: model for model in map(self.model_of, entries) if model.name}
+        await self.complete(list(models.values()))
+        for model in models.values():
+            if parent := models.get(model.parent):  # A LoRA adapter has its parent's limit.
+                model.context_limit = parent.context_limit or model.context_limit
+            model.context_limit = self.upstream.settings.context_limit or model.context_limit
+        self.models = list(models.values())
+
+    def model_of(self, entry: Object) -> Model:
+        limit = next(filter(None, (count(entry.get(key)) for key in _CONTEXT_KEYS)), 0)
+        name, parent = str(entry.get("id") or ""), str(entry.get("parent") or "")
+        return Model(name=name, context_limit=limit, parent=parent)
+
+    async def complete(self, models: list[Model]) -> None:
+        """Fill in what the model list does not say, and the capacity."""
+
+    def context_limit(self, model: str) -> int:
+        return next((each.context_limit for each in self.models if each.name == model), 0)
+
+    async def load(self) -> Load | None:
+        """The engine's own measure of its work. Raises Failure if its metrics are off."""
+        if not self.gauges:
+            return None
+        route = self.upstream.on_port(self.upstream.settings.upstream_metrics_port, "/metrics")
+        text = (await self.upstream.get(route)).decode(errors="replace")
+        samples = defaultdict(list)
+        for field, name in self.gauges.items():
+            for value in re.findall(rf"\n(?:{name})(?:\{{.*\}})? +(\d[\d.eE+-]*)", f"\n{text}"):
+                if math.isfinite(number := float(value)):
+                    samples[field].append(number)
+        # Each data-parallel rank has a sample of its own.
+        used = samples.pop("kv_usage", None)
+        counts = {field: count(round(sum(values))) for field, values in samples.items()}
+        return Load(kv_usage=min(max(used), 1.0) if used else None, **counts)
+
+    # Requests and replies.
+
+    async def adapt(self, call: Call, model: str) -> None:
+        """Write the client's body in the engine's terms."""
+        if model != UNNAMED_MODEL:
+            call.body["model"] = model
+        kept = call.body.get("truncate_prompt_tokens")
+        if type(kept) is int and kept < 0:
+            call.body["truncate_prompt_tokens"] = -1
+            kept = self.context_limit(model)
+        if self.needs_truncation and call.kind == "completion" and count(kept):
+            prompts = prompts_of(call.body)
+            ids = [await self.ids_of(model, prompt) for prompt in prompts]
+            if all(ids) and max(map(len, ids)) > count(kept):
+                cut = [each[-count(kept) :] for each in ids]
+                call.body["prompt"] = cut if len(cut) > 1 else cut[0]
+
+    def ask_for_counts(self, call: Call) -> list[str]:
+        """Ask a stream for usage and token ids. Returns the fields that this added or changed."""
+        body, fields = call.body, dict[str, Any]()
+        options = body.get("stream_options") or {}
+        if not (options.get("include_usage") or options.get("continuous_usage_stats")):
+            fields["stream_options"] = options | {"include_usage": True}
+        if call.kind in self.gives_token_ids and not body.get("return_token_ids"):
+            fields["return_token_ids"] = True
+        added = [key for key in fields if key not in self.refused_fields]
+        body |= {key: fields[key] for key in added}
+        return added
+
+    def usage_of(self, reply: Object) -> Object | None:
+        """The usage in a reply or chunk. Ollama's zeros are none."""
+        usage = reply.get("usage")
+        return usage if type(usage) is dict and any(usage.values()) else None
+
+    # Resumption.
+
+    async def tokenize(self, model: str, text: str, special: bool = False) -> list[int]:
+        """Empty if the engine cannot. `special` adds the tokens that begin a prompt."""
+        return []
+
+    async def detokenize(self, model: str, ids: list[int]) -> str | None:
+        return None
+
+    async def chat_ids(self, body: Object) -> list[int]:
+        """The ids of a chat's prompt. Empty if the engine cannot say."""
+        return []
+
+    async def ids_of(self, model: str, prompt: Any, special: bool = True) -> list[int]:
+        if type(prompt) is str:
+            return await self.tokenize(model, prompt, special)
+        return prompt if type(prompt) is list else []
+
+    def continues_last_message(self, body: Object) -> bool:
+        """Whether the client's own trailing assistant message is being continued."""
+        return bool(body.get("continue_final_message"))
+
+    async def leave_last_message_open(self, body: Object, text: str) -> bool:
+        """Make the engine continue the last message, which ends with `text`, if it can."""
+        return False
+
+    async def ask(self, path: str, body: Object) -> Object:
+        """The reply of a route that the engine may lack, or know in another form. Else empty."""
+        try:
+            return parse(await self.upstream.post(path, body))
+        except Failure as failure:
+            if failure.reason not in (REASON_UNSUPPORTED, REASON_INVALID_REQUEST):
+                raise
+            return {}
+
+    # An operator's commands.
+
+    async def check_split(self) -> None:
+        """The best check of an engine that cannot generate without a partner."""
+        await self.check_health()
+
+    async def clear_cache(self) -> None:
+        raise self.cannot("clear its cache")
+
+    async def clear_weights(self) -> None:
+        raise self.cannot("unload its weights")
+
+    async def update_weights(self, source: str) -> None:
+        raise self.cannot("reload its weights")
+
+    async def configure_shards(self, shards: Shards) -> None:
+        raise self.cannot("shard its scheduler, as FastDeploy does")
+
+    def cannot(self, what: str) -> Failure:
+        return Failure(REASON_UNSUPPORTED, f"this engine ({self.name}) cannot {what}")
+
+    async def command(self, path: str | URL, body: Object | None = None, needs: str = "") -> bytes:
+        """POST to an admin route. `needs` is what turns the route on, if it can be off."""
+        try:
+            return await self.upstream.post(path, body)
+        except Failure as failure:
+            if needs and failure.reason == REASON_UNSUPPORTED:
+                raise self.cannot(f"serve {path} without {needs}") from None
+            # Even a 4xx may come after the weights were touched.
+            raise Failure(REASON_ENGINE_FAILED, f"{path} failed: {failure.message}") from None
+
+
+def entries_of(reply: Object, key: str) -> list[Object]:
+    entries = reply.get(key)
+    return [entry for entry in entries if type(entry) is dict] if type(entries) is list else []

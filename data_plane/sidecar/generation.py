@@ -1,0 +1,148 @@
+"""An attempt at a chat, a completion or embeddings, from the client's body to the answer's end."""
+
+import asyncio
+from collections.abc import Coroutine, Iterable
+from contextlib import AsyncExitStack
+from typing import Any
+
+import msgspec
+
+from data_plane.codec.jsontext import Object, dump
+from data_plane.codec.requests import request_json
+from data_plane.sdk.attempt import Attempt
+from data_plane.sidecar import usage
+from data_plane.sidecar.answer import Answer
+from data_plane.sidecar.call import Call, fan_out, whole_call
+from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.handoffs.fields import drop_hand_off_fields
+from data_plane.sidecar.handoffs.shared import HandOff
+from data_plane.sidecar.reader import Reader
+from data_plane.sidecar.resumption import cannot_resume, resume
+from data_plane.transport.failure import Failure
+from tokenplane.v1.engine_pb2 import Leg
+from tokenplane.v1.error_pb2 import REASON_CONTEXT_EXCEEDED, REASON_INVALID_REQUEST
+from tokenplane.v1.profile_pb2 import ROLE_PREFILL
+
+_REFUSALS = (REASON_INVALID_REQUEST, REASON_CONTEXT_EXCEEDED)
+
+
+class Generation:
+    def __init__(self, dialect: Dialect, hand_off: HandOff, attempt: Attempt) -> None:
+        self._dialect = dialect
+        self._hand_off = hand_off
+        self._attempt = attempt
+        self._leg = attempt.leg
+        self._resume = attempt.resume
+        #: The fields that the sidecar added to learn the usage and the token ids.
+        self._added: list[str] = []
+
+    async def run(self) -> None:
+        try:
+            await self._run()
+        except Failure as failure:
+            if failure.reason not in _REFUSALS:
+                raise
+            if (
+                self._resume
+            ):  # The client's request was accepted once, so the rewriting is at fault.
+                raise cannot_resume(failure.message) from None
+            refused = [key for key in self._added if key in failure.message]
+            if not refused or self._leg or self._attempt.answered:
+                raise
+            # An engine that does not know one of those fields is asked again without it.
+            self._dialect.refused_fields.update(refused)
+            await self.run()
+
+    async def _run(self) -> None:
+        attempt, leg = self._attempt, self._leg
+        body = request_json(attempt.request)
+        drop_hand_off_fields(body)
+        whole = whole_call(attempt, body)
+        await self._dialect.adapt(whole, attempt.model)
+        self._added = self._dialect.ask_for_counts(whole) if attempt.request.stream else []
+
+        # A hand-off has one consumer, and each resumed choice has a prompt of its own.
+        split = leg is not None or self._resume is not None
+        calls = list(fan_out(whole, max(attempt.sampling.n, 1))) if split else [whole]
+        joined = len(calls) > 1 or self._resume is not None
+        answer = Answer(attempt, whole.kind, joined, "return_token_ids" in self._added)
+        if self._resume:
+            begun = {progress.index: progress for progress in self._resume.choices}
+            await _together(
+                resume(self._dialect, attempt, call, begun[call.index])
+                for call in calls
+                if call.index in begun
+            )
+        if leg is not None and leg.role == ROLE_PREFILL:
+            await self._prefill(leg, [call for call in calls if not _is_over(call)])
+            return
+        if leg is not None and not self._hand_off.together:
+            answer.cached_tokens = leg.prefill_usage.cached_tokens
+        await _together(self._generate(answer, call) for call in calls)
+        answer.end()
+
+    async def _generate(self, answer: Answer, call: Call) -> None:
+        attempt, leg = self._attempt, self._leg
+        if _is_over(call):
+            self._close(answer, call)
+            return
+        async with AsyncExitStack() as stack:
+            if leg is not None:
+                ticket = tickets_of(leg.ticket).get(call.index)
+                await stack.enter_async_context(self._hand_off.decode(attempt, call, leg, ticket))
+            reply = await stack.enter_async_context(
+                self._dialect.upstream.request("POST", call.path, dump(call.body), call.headers)
+            )
+            reader = Reader(self._dialect, answer, call)
+            if not attempt.request.stream:
+                await reader.read_plain(reply)
+                return
+            if leg is None and not answer.joined:  # Otherwise another call may yet be refused.
+                attempt.accept()
+            await reader.read_stream(reply)
+
+    def _close(self, answer: Answer, call: Call) -> None:
+        """Count a resumed choice that has no token left, and end it if the first engine did not."""
+        assert call.seam and self._resume
+        seam = call.seam
+        answer.count(call, usage.counts(seam.prompt_tokens + seam.tokens, 0))
+        if not any(each.finish_reason for each in self._resume.choices if each.index == call.index):
+            answer.finish(call, seam.pass_on("", last=True), seam.finish)
+
+    async def _prefill(self, leg: Leg, calls: list[Call]) -> None:
+        tickets: dict[int, Object] = {}
+        total: Object = {}
+
+        async def prefill(call: Call) -> None:
+            ticket, counts = await self._hand_off.prefill(call, leg)
+            self._dialect.upstream.heard = True
+            usage.add(total, usage.share_of(call, counts))
+            if ticket is not None:  # Held at once, so that it is released if another call fails.
+                tickets[call.index] = ticket
+                self._attempt.hold(dump(tickets), self._hand_off.expiry)
+
+        await _together(map(prefill, calls))
+        self._attempt.usage(total.get("prompt_tokens", 0), 0, usage.cached_tokens(total))
+
+
+def tickets_of(ticket: bytes) -> dict[int, Object]:
+    """A leg's ticket holds one for each choice."""
+    return msgspec.json.decode(ticket or b"{}", type=dict[int, Object])
+
+
+def _is_over(call: Call) -> bool:
+    return call.seam is not None and bool(call.seam.finish)
+
+
+async def _together(work: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """The first to fail cancels the others."""
+    coroutines = list(work)
+    if len(coroutines) == 1:
+        await coroutines[0]
+        return
+    try:
+        async with asyncio.TaskGroup() as group:
+            for coroutine in coroutines:
+                group.create_task(coroutine)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None

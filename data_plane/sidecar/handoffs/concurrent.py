@@ -1,0 +1,52 @@
+"""Hand-offs in which both engines get the same body at once, and meet by themselves."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from data_plane.codec.jsontext import Object, dump
+from data_plane.sdk.attempt import Attempt
+from data_plane.sidecar.call import Call
+from data_plane.sidecar.events import DONE, EventSplitter, data_of
+from data_plane.sidecar.handoffs.shared import HandOff, Prefilled
+from data_plane.sidecar.replies import parse, raise_if_error
+from tokenplane.v1.engine_pb2 import Leg
+
+
+class Concurrent(HandOff, ABC):
+    together = True
+    works_alone = False
+
+    @abstractmethod
+    def contact(self) -> Object:
+        """What a partner must know of this engine."""
+
+    @abstractmethod
+    def meeting(self, call: Call, leg: Leg, prefill: Object, decode: Object) -> Object:
+        """The fields that both legs add to the body, from the two engines' contacts."""
+
+    async def prefill(self, call: Call, leg: Leg) -> Prefilled:
+        """The reply is read to its end, since a hang-up would abort the transfer."""
+        body = call.body | self.meeting(call, leg, self.contact(), parse(leg.partner.encode()))
+        async with self.upstream.request("POST", call.path, dump(body), call.headers) as reply:
+            splitter = EventSplitter(self.upstream.settings.max_reply_bytes)
+            counts: Object = {}
+            # An error is raised as it comes, so that the decode leg does not wait for the end.
+            while data := await reply.content.readany():
+                for event in splitter.feed(data):
+                    counts = self._usage_in(event) or counts
+            return Prefilled(None, self._usage_in(bytes(splitter.rest)) or counts)
+
+    def _usage_in(self, event: bytes) -> Object:
+        if not (data := data_of(event)) or data == DONE:
+            return {}
+        value = parse(data)
+        raise_if_error(value, data)
+        return self.usage_of(value)
+
+    @asynccontextmanager
+    async def decode(
+        self, attempt: Attempt, call: Call, leg: Leg, ticket: Object | None
+    ) -> AsyncIterator[None]:
+        call.body |= self.meeting(call, leg, parse(leg.partner.encode()), self.contact())
+        yield

@@ -1,0 +1,86 @@
+"""Keeping track of an engine's health. A busy engine with slow probes is not a dead one."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+
+from data_plane.sidecar.upstream import Unreachable, Upstream
+from data_plane.transport.failure import Failure
+from tokenplane.v1.error_pb2 import REASON_ENGINE_LOST, REASON_TIMEOUT
+
+log = logging.getLogger("tokenplane.sidecar")
+
+# An engine that is out is probed at least this often, so that it is soon back.
+_RECOVERY_SECONDS = 0.5
+
+
+class Monitor:
+    """`probe` raises Failure unless the engine can work. `changed` is told why, or None."""
+
+    def __init__(
+        self,
+        upstream: Upstream,
+        probe: Callable[[], Awaitable[None]],
+        changed: Callable[[Failure | None], None],
+    ) -> None:
+        self.trouble: Failure | None = None
+        self._upstream = upstream
+        self._probe = probe
+        self._changed = changed
+        self._misses = 0
+        self._due = asyncio.Event()
+        self._probing = asyncio.Lock()
+
+    async def run(self) -> None:
+        self._upstream.on_lost = self._lost
+        interval = self._upstream.settings.probe_interval
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(
+                    min(interval, _RECOVERY_SECONDS) if self.trouble else interval
+                ):
+                    await self._due.wait()
+            await self.look()
+            self._due.clear()
+
+    async def look(self) -> None:
+        async with self._probing:
+            try:
+                await self._probe()
+            except Failure as failure:
+                self._judge(failure)
+            else:
+                self._misses = 0
+                self._set(None)
+            self._upstream.heard = False
+
+    def _judge(self, failure: Failure) -> None:
+        overloaded = failure.http is not None and failure.http.status == 429
+        if isinstance(failure, Unreachable):
+            self._set(failure)
+        elif self._upstream.heard or overloaded:
+            self._misses = 0
+        elif failure.reason in (REASON_TIMEOUT, REASON_ENGINE_LOST):
+            self._misses += 1
+            if self._misses >= self._upstream.settings.probe_failures:
+                self._set(failure)
+        else:
+            self._set(failure)
+
+    def _lost(self, failure: Failure) -> None:
+        """A refused connection needs no probe. A broken one is worth a look at once."""
+        if isinstance(failure, Unreachable):
+            self._set(failure)
+        else:
+            self._due.set()
+
+    def _set(self, trouble: Failure | None) -> None:
+        before, self.trouble = self.trouble, trouble
+        if (before and before.message) == (trouble and trouble.message):
+            return
+        if trouble:
+            log.warning("%s is out: %r", self._upstream.address, trouble.message)
+        else:
+            log.info("%s is back", self._upstream.address)
+        self._changed(trouble)

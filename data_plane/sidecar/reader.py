@@ -1,0 +1,190 @@
+"""Reading the engine's reply to one call into the answer."""
+
+from aiohttp import ClientError, ClientResponse
+
+from data_plane.codec.jsontext import Object, dump
+from data_plane.sidecar import usage
+from data_plane.sidecar.answer import Answer
+from data_plane.sidecar.call import Call
+from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.events import DONE, EventSplitter, data_of
+from data_plane.sidecar.replies import garbage, parse, raise_if_error
+from data_plane.sidecar.seam import Seam
+from data_plane.sidecar.template import Template, is_plain_delta
+from data_plane.transport.failure import Failure
+from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED, REASON_ENGINE_LOST
+
+# An engine that stamps each chunk with the time fits no template, so the search for one stops.
+_UNUSED_TEMPLATES = 4
+
+
+def cut_short() -> Failure:
+    return Failure(REASON_ENGINE_LOST, "the engine's stream ended before its answer did")
+
+
+class Reader:
+    def __init__(self, dialect: Dialect, answer: Answer, call: Call) -> None:
+        self._dialect = dialect
+        self._answer = answer
+        self._call = call
+        self._template: Template | None = None
+        self._unused_templates = 0
+        #: For each choice that has begun, whether it has ended.
+        self._ended: dict[int, bool] = {}
+        self._usage: Object | None = None
+        self._tokens_at_seam = 0
+
+    async def read_plain(self, reply: ClientResponse) -> None:
+        data = await self._dialect.upstream.read(reply)
+        self._dialect.upstream.heard = True
+        value = parse(data)
+        raise_if_error(value, data)
+        if type(value.get("data" if self._call.kind == "embedding" else "choices")) is not list:
+            raise garbage(data)
+        self._choices(value)
+        if counts := self._dialect.usage_of(value):
+            self._answer.count(self._call, counts)
+        self._answer.plain(self._call, value)
+
+    async def read_stream(self, reply: ClientResponse) -> None:
+        try:
+            done = await self._read_events(reply)
+        except ClientError:
+            if not self._complete():
+                raise
+            done = False
+        if not (done or self._complete()):
+            raise cut_short()
+        if self._dialect.always_finishes and not (self._ended and all(self._ended.values())):
+            raise cut_short()
+        if self._usage:
+            self._answer.count(self._call, self._usage)
+
+    async def _read_events(self, reply: ClientResponse) -> bool:
+        """Say whether the stream was brought to its end, and did not just stop."""
+        attempt, upstream = self._answer.attempt, self._dialect.upstream
+        splitter = EventSplitter(upstream.settings.max_reply_bytes)
+        read, feed = reply.content.readany, splitter.feed
+        while data := await read():
+            upstream.heard = True
+            for event in feed(data):
+                if self._template is not None and self._template.send(event, attempt):
+                    continue
+                if self._take(event):
+                    return True
+            if attempt.paused:
+                await attempt.unpaused()
+        rest = bytes(splitter.rest).strip()
+        if rest.startswith(b"data:") and not rest.endswith((DONE, b"}")):
+            return False
+        # An engine that knows no stream_options closes its stream without the usage.
+        return self._take(rest) or self._finished()
+
+    def _finished(self) -> bool:
+        return sum(self._ended.values()) >= self._call.choices
+
+    def _complete(self) -> bool:
+        return self._finished() and (self._usage is not None or not self._answer.wants_usage)
+
+    def _take(self, event: bytes) -> bool:
+        """Pass on an event that fits no template. Say whether it is the last."""
+        if not (data := data_of(event)) or data == DONE:
+            return bool(data)
+        answer, seam = self._answer, self._call.seam
+        chunk = parse(data)
+        raise_if_error(chunk, data)
+        choices = self._choices(chunk)
+        if not self._keep_for_usage(chunk):
+            return False
+        ids = [_token_ids(choice) for choice in choices]
+        if answer.own_ids:
+            _drop_token_ids(chunk, choices)
+        template = self._template_of(event, choices, ids)
+        if seam is not None and choices:
+            self._cross(seam, choices[0], len(ids[0]))
+            if self._call.kind != answer.kind:
+                _rewrite_as_chat(chunk)
+        answer.chunk(chunk, ids if seam is None or seam.exact else (), template is not None)
+        self._template = template or self._template
+        return seam is not None and bool(seam.finish)
+
+    def _choices(self, value: Object) -> list[Object]:
+        """Check the choices, number them as the client does, and note which have ended."""
+        choices: list[Object] = value.get("choices") or []
+        if type(choices) is not list or any(type(choice) is not dict for choice in choices):
+            raise garbage(dump(value))
+        for choice in choices:
+            index, reason = usage.count(choice.get("index")), choice.get("finish_reason")
+            if reason in self._dialect.failed_finishes:
+                raise Failure(REASON_ENGINE_FAILED, f"the engine gave up on the answer: {reason}")
+            self._ended[index] = bool(reason) or self._ended.get(index, False)
+            if self._call.index:
+                choice["index"] = self._call.index + index
+        return choices
+
+    def _keep_for_usage(self, chunk: Object) -> bool:
+        """Note a chunk's usage. Say whether the chunk still goes to the client."""
+        answer = self._answer
+        if counts := self._dialect.usage_of(chunk):
+            self._usage = counts
+            answer.correct(counts)
+        if answer.wants_usage and not answer.joined:
+            return True
+        if chunk.get("usage") and not chunk.get("choices"):
+            return False
+        if answer.joined or not chunk.get("usage"):
+            chunk.pop("usage", None)
+        return True
+
+    def _template_of(
+        self, event: bytes, choices: list[Object], ids: list[list[int]]
+    ) -> Template | None:
+        seam = self._call.seam
+        if len(choices) != 1 or len(ids[0]) > 1 or not is_plain_delta(choices[0]):
+            return None
+        if seam is not None and (seam.open or (ids[0] and not seam.exact)):
+            return None
+        if ids[0] and not self._answer.own_ids:
+            return None
+        if self._template is not None and self._template.used:
+            self._unused_templates = 0
+        if self._unused_templates == _UNUSED_TEMPLATES:
+            return None
+        self._unused_templates += 1
+        return Template.of(event, self._call.kind == "chat", with_id=bool(ids[0]))
+
+    def _cross(self, seam: Seam, choice: Object, tokens: int) -> None:
+        """Make a choice of a resumed call follow on from what the client has."""
+        logprobs = choice.get("logprobs")
+        if type(logprobs) is dict and (offsets := logprobs.get("text_offset")):
+            logprobs["text_offset"] = [at + seam.delivered_chars for at in offsets]
+        if not seam.open:
+            return
+        holder, key = (choice["delta"], "content") if "delta" in choice else (choice, "text")
+        text = holder.get(key) or ""
+        self._tokens_at_seam += tokens or bool(text)
+        if (ready := seam.pass_on(text, last=bool(choice.get("finish_reason")))) or text:
+            holder[key] = ready
+        if seam.finish:
+            choice["finish_reason"] = seam.finish
+            self._ended[0] = True
+            self._usage = usage.counts(seam.prompt_tokens + seam.tokens, self._tokens_at_seam)
+
+
+def _token_ids(choice: Object) -> list[int]:
+    ids = choice.get("token_ids")
+    if type(ids) is list and all(type(each) is int and 0 <= each < 1 << 31 for each in ids):
+        return ids
+    return []
+
+
+def _drop_token_ids(chunk: Object, choices: list[Object]) -> None:
+    for holder in (chunk, *choices):
+        holder.pop("token_ids", None)
+        holder.pop("prompt_token_ids", None)
+
+
+def _rewrite_as_chat(chunk: Object) -> None:
+    chunk["object"] = "chat.completion.chunk"
+    for choice in chunk["choices"]:
+        choice["delta"] = {"content": choice.pop("text", "")}

@@ -1,0 +1,123 @@
+"""Requests that go to the engine, and replies that come back, as they are."""
+
+import re
+from collections.abc import Callable
+
+import msgspec
+from aiohttp import ClientResponse
+
+from data_plane.codec.errors import JSON
+from data_plane.codec.jsontext import dump
+from data_plane.codec.relay import RELAY_PATHS
+from data_plane.sdk.attempt import Attempt
+from data_plane.sidecar.call import header_value, headers_of
+from data_plane.sidecar.dialects.openai import UNNAMED_MODEL
+from data_plane.sidecar.events import EventSplitter, data_of
+from data_plane.sidecar.handoffs.fields import drop_hand_off_fields
+from data_plane.sidecar.reader import cut_short
+from data_plane.sidecar.replies import garbage
+from data_plane.sidecar.upstream import Upstream
+from data_plane.transport.failure import Failure
+from tokenplane.v1.error_pb2 import REASON_UNSUPPORTED
+from tokenplane.v1.output_pb2 import Output
+
+_EVENT_STREAM = "text/event-stream"
+API_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
+_RESPONSES = "/v1/responses"
+# The last event of a whole stream, in each of the relayed APIs.
+_LAST_EVENT = re.compile(
+    rb'(event: ?|"type": ?")(response\.(completed|incomplete|failed)|message_stop|error)\b'
+    rb'|data: ?(\[DONE\]|\{"error")'
+)
+
+
+class _Identified(msgspec.Struct):
+    id: str = ""
+
+
+class _ResponseReply(_Identified):
+    """A plain reply has the id itself, and an event has it in its response."""
+
+    response: _Identified | None = None
+
+
+async def relay(upstream: Upstream, attempt: Attempt, holds: Callable[[str], None]) -> None:
+    """`holds` is told the id of each response that the engine may have stored."""
+    asked = attempt.request.relay
+    if asked.path not in RELAY_PATHS:
+        raise Failure(REASON_UNSUPPORTED, f"the sidecar does not relay {asked.path[:100]!r}")
+    headers = headers_of(attempt.request) | {
+        name: header_value(value) for name, value in asked.headers.items() if name in API_HEADERS
+    }
+
+    def note_response(data: bytes) -> bool:
+        if asked.path != _RESPONSES:
+            return True
+        if response_id := _response_id(data):
+            holds(response_id)
+        return bool(response_id)
+
+    async with upstream.request("POST", asked.path, _body_of(attempt), headers) as reply:
+        if reply.content_type == _EVENT_STREAM:
+            attempt.accept(reply.status, _EVENT_STREAM)
+            await _relay_events(upstream, attempt, reply, note_response)
+            return
+        data = await upstream.read(reply)
+        upstream.heard = True
+        try:
+            msgspec.json.decode(data, type=msgspec.Raw)
+        except (msgspec.DecodeError, RecursionError):
+            raise garbage(data) from None
+        note_response(data)
+        attempt.accept(reply.status, JSON)
+        attempt.output(Output(raw=data))
+
+
+async def _relay_events(
+    upstream: Upstream, attempt: Attempt, reply: ClientResponse, note: Callable[[bytes], bool]
+) -> None:
+    splitter = EventSplitter(upstream.settings.max_reply_bytes)
+    noted, last = False, b""
+
+    def send(events: list[bytes]) -> None:
+        nonlocal noted, last
+        for event in events:
+            if data := data_of(event):
+                noted, last = noted or note(data), event
+        attempt.output(Output(raw=b"\n\n".join([*events, b""])))
+
+    while data := await reply.content.readany():
+        upstream.heard = True
+        if events := splitter.feed(data):
+            send(events)
+            await attempt.unpaused()
+    if (rest := bytes(splitter.rest).strip()).endswith((b"}", b"]")):
+        send([rest])
+    if not _LAST_EVENT.search(last):
+        raise cut_short()
+
+
+def _body_of(attempt: Attempt) -> bytes:
+    """The client's bytes, unless they hold hand-off fields or another name for the model."""
+    asked = attempt.request.relay
+    try:
+        fields = msgspec.json.decode(
+            asked.body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, msgspec.Raw]
+        )
+        changed = drop_hand_off_fields(fields)
+        model = msgspec.json.decode(fields.get("model", b"null"))
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as problem:
+        raise Failure.invalid(f"the body is not a JSON object: {problem}") from None
+    # The engines' native routes need no model.
+    named = model is not None or asked.path.startswith("/v1/")
+    if named and attempt.model not in (model, UNNAMED_MODEL):
+        fields["model"], changed = msgspec.Raw(dump(attempt.model)), True
+    return dump(fields) if changed else asked.body
+
+
+def _response_id(data: bytes) -> str:
+    try:
+        reply = msgspec.json.decode(data, type=_ResponseReply)
+    except (msgspec.DecodeError, RecursionError):
+        return ""
+    return (reply.response or reply).id

@@ -1,0 +1,108 @@
+"""Reading an engine's JSON, and telling whose fault its errors are."""
+
+import json
+import re
+from typing import Any
+
+import msgspec
+
+from data_plane.codec.errors import JSON
+from data_plane.codec.jsontext import Object
+from data_plane.transport.failure import Failure
+from tokenplane.v1 import error_pb2 as error
+from tokenplane.v1.error_pb2 import HttpReply, Reason
+
+_REASON_OF = {
+    304: error.REASON_BUSY,  # FastDeploy, while its weights are out.
+    401: error.REASON_ENGINE_FAILED,  # The key is the sidecar's, so another engine may do better.
+    404: error.REASON_UNSUPPORTED,
+    405: error.REASON_UNSUPPORTED,
+    408: error.REASON_ENGINE_FAILED,
+    429: error.REASON_BUSY,
+    501: error.REASON_UNSUPPORTED,
+    503: error.REASON_BUSY,
+}
+# FastDeploy and old llama.cpp builds answer 500 whatever went wrong. The error's type says more.
+_STATUS_OF_TYPE = {
+    "invalid_request_error": 400,
+    "exceed_context_size_error": 400,
+    "BadRequestError": 400,
+    "timeout_error": 503,
+}
+_CONTEXT_EXCEEDED = re.compile(
+    r"context[ _](length|size|window)|max(imum)?[ _]model[ _]len|input.{0,40} too long", re.I
+)
+_QUOTED_BYTES = 200
+_MESSAGE_CHARS = 2000
+
+
+def parse(data: bytes) -> Object:
+    """A reply or an event, which must be a JSON object."""
+    try:
+        value = msgspec.json.decode(data)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        value = _parse_leniently(data)
+    if type(value) is not dict:
+        raise garbage(data)
+    return value
+
+
+def _parse_leniently(data: bytes) -> Any:
+    """Engines let -Infinity and broken characters out. They become null and a mark."""
+    try:
+        value = json.loads(data.decode(errors="replace"), parse_constant=lambda _: None)
+        return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+    except (ValueError, RecursionError):
+        return None
+
+
+def garbage(data: bytes) -> Failure:
+    message = f"the engine sent something that is not its API's JSON: {_quote(data)}"
+    return Failure(error.REASON_ENGINE_FAILED, message)
+
+
+def raise_if_error(value: Object, data: bytes) -> None:
+    """Raise an error that came under status 200, as it does inside a stream."""
+    if value.get("error") or value.get("object") == "error":
+        code = _details(value).get("code")
+        raise refusal(code if type(code) is int and 400 <= code <= 599 else 500, data)
+
+
+def refusal(status: int, body: bytes) -> Failure:
+    """The failure that a reply with an error status stands for."""
+    try:
+        details = _details(parse(body))
+    except Failure:
+        # A page from a proxy or a crashed server is not served to clients from our origin.
+        details, message = {}, f"the engine answered {status}: {_quote(body)}"
+        body = b""
+    else:
+        message = str(details.get("message") or f"the engine answered {status}: {_quote(body)}")
+    if status == 500:
+        status = _STATUS_OF_TYPE.get(str(details.get("type")), status)
+    http = HttpReply(status=status, body=body, content_type=JSON) if status >= 400 else None
+    param = str(details.get("param") or "")[:_QUOTED_BYTES]
+    message = message[:_MESSAGE_CHARS]
+    return Failure(_reason(status, message), message, param, http)
+
+
+def _reason(status: int, message: str) -> Reason.ValueType:
+    if status in _REASON_OF:
+        return _REASON_OF[status]
+    if not 400 <= status < 500:
+        return error.REASON_ENGINE_FAILED
+    if _CONTEXT_EXCEEDED.search(message):
+        return error.REASON_CONTEXT_EXCEEDED
+    return error.REASON_INVALID_REQUEST
+
+
+def _details(value: Object) -> Object:
+    """An error's fields, from OpenAI's shape, SGLang's flat one, Ollama's or FastAPI's."""
+    inner = value.get("error") or value.get("detail")
+    if type(inner) is dict:
+        return inner
+    return {"message": inner} if inner else value
+
+
+def _quote(data: bytes) -> str:
+    return repr(data[:_QUOTED_BYTES].decode(errors="replace"))

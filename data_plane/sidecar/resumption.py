@@ -1,0 +1,144 @@
+"""Turning a call into one that continues a choice which another engine began."""
+
+from data_plane.codec.jsontext import Object
+from data_plane.sdk.attempt import Attempt
+from data_plane.sidecar.call import LIMIT_KEYS, Call, prompts_of
+from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.seam import Seam
+from data_plane.transport.failure import Failure
+from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME
+from tokenplane.v1.request_pb2 import Progress
+
+# With any of these, the engine has state that a longer prompt does not bring back.
+_STATEFUL_KEYS = (
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"),
+    *("structural_tag", "regex", "ebnf", "grammar", "json_schema"),
+    *("use_beam_search", "echo", "suffix", "prompt_embeds"),
+)
+# Only the chat route understands these, so they keep a chat from going on as a completion.
+_NEEDS_CHAT_KEYS = ("tools", "functions", "logprobs", "documents", "reasoning_effort")
+_TEMPLATE_KEYS = (
+    *("messages", "chat_template", "chat_template_kwargs", "add_generation_prompt"),
+    *("continue_final_message", "logprobs", "top_logprobs", "tools", "tool_choice"),
+    *("parallel_tool_calls", "max_completion_tokens", "truncate_prompt_tokens"),
+)
+
+
+def cannot_resume(why: str) -> Failure:
+    return Failure(REASON_CANNOT_RESUME, f"the answer was cut off and cannot be continued: {why}")
+
+
+async def resume(dialect: Dialect, attempt: Attempt, call: Call, progress: Progress) -> None:
+    """Rewrite `call`. If nothing is left to generate, its seam has the finish reason."""
+    body, stops = call.body, attempt.sampling.stop
+    if not progress.finish_reason and (key := _stateful_key(body)):
+        raise cannot_resume(f"the engine's state for {key} is lost")
+    if call.kind == "chat":
+        prompt = await dialect.chat_ids(body)
+    else:
+        special = body.get("add_special_tokens") is not False
+        prompt = await dialect.ids_of(attempt.model, prompts_of(body)[0], special)
+    if prompt and (kept := attempt.sampling.truncate_prompt_tokens):
+        prompt = prompt[-(kept if kept > 0 else dialect.context_limit(attempt.model)) :]
+    held = None
+    if prompt and progress.token_ids and _runs_as_completion(call):
+        held = await _held_text(dialect, attempt, progress)
+    keep_stop = bool(body.get("include_stop_str_in_output") or body.get("no_stop_trim"))
+    seam = Seam(progress.text, held or "", stops, keep_stop)
+    seam.prompt_tokens, seam.exact = len(prompt), held is not None
+    text_ids = [] if seam.exact else await dialect.tokenize(attempt.model, progress.text)
+    if seam.exact or (progress.finish_reason and progress.token_ids):
+        seam.tokens = len(progress.token_ids)
+    else:
+        seam.tokens = len(text_ids) or (progress.deltas if progress.text else 0)
+    call.seam = seam
+
+    limit = attempt.max_tokens
+    if limit is None and call.kind == "completion" and "max_tokens" not in body:
+        limit = dialect.default_completion_tokens
+    if limit is not None and limit < 0:  # llama.cpp's way to say that there is none.
+        limit = None
+    context = dialect.context_limit(attempt.model)
+    room = context - len(prompt) - seam.tokens if context and prompt else None
+    left = room if limit is None else limit - seam.tokens
+    if progress.finish_reason or (left is not None and left <= 0):
+        seam.finish = progress.finish_reason or "length"
+        return
+
+    if seam.exact:
+        _prompt_with_ids(call, [*prompt, *progress.token_ids])
+    elif progress.text:
+        await _prompt_with_text(dialect, call, progress.text, text_ids)
+    if limit is not None or seam.exact:
+        keys = [key for key in LIMIT_KEYS if body.get(key) is not None]
+        body |= dict.fromkeys(keys or ["max_tokens"], left)
+    if attempt.sampling.min_tokens:
+        body["min_tokens"] = max(attempt.sampling.min_tokens - seam.tokens, 0)
+    if not seam.exact and attempt.sampling.truncate_prompt_tokens > 0:
+        kept = attempt.sampling.truncate_prompt_tokens + seam.tokens
+        body["truncate_prompt_tokens"] = min(kept, context or kept)
+
+
+def _stateful_key(body: Object) -> str:
+    answer_format = body.get("response_format") or {}
+    if type(answer_format) is not dict or answer_format.get("type", "text") != "text":
+        return "response_format"
+    for key in ("tool_choice", "function_call"):
+        if body.get(key) not in (None, "auto", "none"):
+            return key
+    return next((key for key in _STATEFUL_KEYS if body.get(key)), "")
+
+
+def _runs_as_completion(call: Call) -> bool:
+    """Whether the prompt's ids say all that the engine needs. Those of an image do not."""
+    if call.kind != "chat":
+        return True
+    contents = [message.get("content") for message in call.body["messages"]]
+    parts = [part for content in contents if type(content) is list for part in content]
+    if any(type(part) is not dict or part.get("type") != "text" for part in parts):
+        return False
+    return not any(call.body.get(key) for key in _NEEDS_CHAT_KEYS)
+
+
+async def _held_text(dialect: Dialect, attempt: Attempt, progress: Progress) -> str | None:
+    """The text of the ids that the client lacks, since it might have begun a stop string.
+
+    None if the ids do not spell the client's text, or end inside a character.
+    """
+    text = await dialect.detokenize(attempt.model, list(progress.token_ids))
+    if text is None or text.endswith("\ufffd"):
+        return None
+    longest_stop = max(map(len, attempt.sampling.stop), default=0)
+    # Some tokenizers drop the first token's space when it has nothing before it.
+    for spelled in (text, f" {text}"):
+        if spelled.startswith(progress.text) and len(spelled) - len(progress.text) <= longest_stop:
+            return spelled[len(progress.text) :]
+    return None
+
+
+def _prompt_with_ids(call: Call, ids: list[int]) -> None:
+    for key in _TEMPLATE_KEYS if call.kind == "chat" else ["truncate_prompt_tokens"]:
+        call.body.pop(key, None)
+    call.kind = "completion"
+    call.body["prompt"] = ids
+
+
+async def _prompt_with_text(dialect: Dialect, call: Call, text: str, ids: list[int]) -> None:
+    body = call.body
+    if call.kind == "chat":
+        *earlier, last = body["messages"]
+        if last.get("role") == "assistant" and dialect.continues_last_message(body):
+            content = last.get("content") or ""
+            part = {"type": "text", "text": text}
+            longer = [*content, part] if type(content) is list else f"{content}{text}"
+            body["messages"] = [*earlier, last | {"content": longer}]
+        else:
+            body["messages"] = [*earlier, last, {"role": "assistant", "content": text}]
+        if not await dialect.leave_last_message_open(body, text):
+            raise cannot_resume("the engine does not continue an assistant's message")
+    elif type(prompt := prompts_of(body)[0]) is str:
+        body["prompt"] = prompt + text
+    elif ids and type(prompt) is list:
+        body["prompt"] = prompt + ids
+    else:
+        raise cannot_resume("the prompt is token ids, and the engine has no tokenise route")

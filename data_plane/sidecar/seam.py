@@ -1,0 +1,42 @@
+"""Where the text that a client has meets the text of the engine that continues it."""
+
+from collections.abc import Sequence
+
+
+class Seam:
+    """The continuing engine sees only its own text, so a stop string across the seam is ours."""
+
+    def __init__(self, delivered: str, held: str, stops: Sequence[str], keep_stop: bool) -> None:
+        #: Tokens generated before the break.
+        self.tokens = 0
+        #: Whether the new token ids follow on from those that the client has.
+        self.exact = False
+        #: The size of the client's prompt, for an answer that ends without the engine's usage.
+        self.prompt_tokens = 0
+        #: The finish reason, if the choice has ended without the engine saying so.
+        self.finish = ""
+        self.delivered_chars = len(delivered)
+        self._stops = [stop for stop in stops if stop]
+        self._keep_stop = keep_stop
+        reach = max(map(len, self._stops), default=0)
+        tail = delivered[-reach:] if reach else ""
+        self._text = tail + held
+        self._sent = len(tail)
+        self._break = len(self._text)
+        #: Whether text must still go through `pass_on`.
+        self.open = bool(self._text)
+
+    def pass_on(self, text: str, last: bool) -> str:
+        """The text that may go to the client now. Sets `finish` if a stop string is complete."""
+        self._text = whole = self._text + text
+        end = len(whole)
+        self.open = False
+        for start in range(self._break):
+            for stop in self._stops:
+                if start + len(stop) > self._break and whole.startswith(stop, start):
+                    self.finish, self.open = "stop", False
+                    return whole[self._sent : start + len(stop) if self._keep_stop else start]
+                if not (last or self.open) and stop.startswith(whole[start:]):
+                    self.open, end = True, start
+        ready, self._sent = whole[self._sent : end], max(end, self._sent)
+        return ready

@@ -1,0 +1,51 @@
+"""Usage as one undisturbed engine would have reported it."""
+
+from data_plane.codec.jsontext import Object
+from data_plane.sidecar.call import Call
+
+_DETAILS = "prompt_tokens_details"
+
+
+def count(value: object) -> int:
+    """A count from an engine's JSON, or 0 if it is anything else."""
+    return value if type(value) is int and 0 <= value < 1 << 32 else 0
+
+
+def share_of(call: Call, usage: Object) -> Object:
+    """What a call adds to the usage of its attempt."""
+    prompt, completion = count(usage.get("prompt_tokens")), count(usage.get("completion_tokens"))
+    if call.seam:  # The engine took the earlier tokens for part of the prompt.
+        prompt, completion = max(prompt - call.seam.tokens, 0), completion + call.seam.tokens
+    share = usage | counts(prompt if call.counts_prompt else 0, completion)
+    if not call.counts_prompt:
+        share.pop(_DETAILS, None)
+    elif cached_tokens(share) > prompt:
+        set_cached_tokens(share, prompt)
+    return share
+
+
+def counts(prompt: int, completion: int) -> Object:
+    total = prompt + completion
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total}
+
+
+def add(total: Object, share: Object) -> None:
+    """Add the counts of `share` to `total`, at any depth."""
+    for key, value in share.items():
+        if type(value) is int and type(total.get(key)) is int:
+            total[key] += value
+        elif type(value) is dict and type(total.get(key)) is dict:
+            add(total[key], value)
+        elif total.get(key) is None:
+            total[key] = value
+
+
+def cached_tokens(usage: Object) -> int:
+    details = usage.get(_DETAILS)
+    return count(details.get("cached_tokens")) if type(details) is dict else 0
+
+
+def set_cached_tokens(usage: Object, tokens: int) -> None:
+    """An engine that reports no details is given none that say nothing."""
+    if tokens or usage.get(_DETAILS):
+        usage[_DETAILS] = (usage.get(_DETAILS) or {}) | {"cached_tokens": tokens}
