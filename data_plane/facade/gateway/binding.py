@@ -53,7 +53,7 @@ class Binding:
 
     def message(self, path: Mapping[str, str], query: QueryParams, body: bytes) -> Message:
         """Raises Failure if the request does not fit the RPC's type."""
-        fields = _json_object(body) if body.strip() else {}
+        fields = _json_object(body) if self.has_body and body.strip() else {}
         for field in self.query_fields:
             for name in query.keys() & {field.name, field.json_name}:
                 fields[field.name] = _query_value(field, query[name])

@@ -1,8 +1,7 @@
 """One HTTP request, carried out as one gRPC call."""
 
 import asyncio
-import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,17 +9,21 @@ import grpc
 import msgspec
 from google.protobuf import message_factory
 from google.protobuf.message import Message
-from starlette.requests import ClientDisconnect, Request
+from starlette.datastructures import Headers
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from data_plane.facade.gateway.binding import Binding, metadata_of, timeout_of
-from data_plane.facade.gateway.replies import ERROR_HEADERS, error_of, headers_of, json_of
+from data_plane.facade.gateway.replies import error_of, headers_of, json_of
+from data_plane.facade.headers import HeaderList, error_headers
+from data_plane.facade.incoming import read_body, unless_disconnected
 from data_plane.transport.failure import Failure
-from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN, REASON_TOO_LARGE
+from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN, Reason
 
 # Proto3 JSON is converted in Python. Above this size that would hold up running streams.
 _INLINE_BYTES = 64 << 10
+_UNBUFFERED = (b"x-accel-buffering", b"no")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +33,8 @@ class Backend:
     channel: Callable[[], grpc.aio.Channel]
     max_body_bytes: int
     admit: Callable[[Scope], object]
+    # For a service whose calls are requests: counts those that never reach it.
+    refused: Callable[[Reason.ValueType], None] | None = None
     # For a service whose streams never end by themselves: ends them.
     stopping: asyncio.Event | None = None
 
@@ -45,58 +50,44 @@ class Exchange(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            self._backend.admit(scope)
-            call = await self._start(Request(scope, receive))
-            relay = self._stream if self._binding.method.server_streaming else self._unary
-            try:
-                await self._unless_interrupted(relay(call, send), receive)
-            finally:
-                call.cancel()
-        except ClientDisconnect:
+            call = await self._start(scope, receive)
+        except Failure as refusal:
+            if self._backend.refused and self._binding.has_body:
+                self._backend.refused(refusal.reason)
+            status, body = error_of(refusal)
+            # A client that waits for "100 Continue" will not send the body that it announced.
+            closing = [(b"connection", b"close")] if "expect" in Headers(scope=scope) else []
+            await self._write(send, body, status, error_headers(status) + closing)
             return
+        streams = self._binding.method.server_streaming
+        relay = self._stream(call, send) if streams else self._unary(call, send)
+        if streams and self._backend.stopping:
+            relay = _unless_stopping(self._backend.stopping, relay)
+        try:
+            await unless_disconnected(receive, relay)
         except (Failure, grpc.aio.AioRpcError) as error:
-            await self._fail(error, send)
+            status, body = error_of(error)
+            await self._write(
+                send, {"error": body} if streams else body, status, error_headers(status)
+            )
+        finally:
+            call.cancel()
 
-    async def _start(self, request: Request) -> Any:
+    async def _start(self, scope: Scope, receive: Receive) -> Any:
+        binding, backend, request = self._binding, self._backend, Request(scope)
+        backend.admit(scope)
         metadata, timeout = metadata_of(request.headers), timeout_of(request.headers)
-        body = await self._read(request)
-        body = body if self._binding.has_body else b""
-        bind = functools.partial(
-            self._binding.message, request.path_params, request.query_params, body
+        body = await read_body(scope, receive, backend.max_body_bytes)
+        message = await _off_loop_if_large(
+            len(body), lambda: binding.message(request.path_params, request.query_params, body)
         )
-        message = await _off_loop_if_large(len(body), bind)
-        method, channel = self._binding.method, self._backend.channel()
+        method, channel = binding.method, backend.channel()
         rpc: Any = (channel.unary_stream if method.server_streaming else channel.unary_unary)(
             f"/{method.containing_service.full_name}/{method.name}",
             type(message).SerializeToString,
             message_factory.GetMessageClass(method.output_type).FromString,
         )
         return rpc(message, metadata=metadata, timeout=timeout)
-
-    async def _read(self, request: Request) -> bytes:
-        body = bytearray()
-        async for piece in request.stream():
-            body += piece
-            if len(body) > self._backend.max_body_bytes:
-                limit = self._backend.max_body_bytes
-                raise Failure(REASON_TOO_LARGE, f"the body is over {limit} bytes")
-        return bytes(body)
-
-    async def _unless_interrupted(self, relay: Awaitable[None], receive: Receive) -> None:
-        """Relay until the call ends, the client leaves, or an endless stream must stop."""
-        relaying, leaving = asyncio.ensure_future(relay), asyncio.ensure_future(receive())
-        tasks: list[asyncio.Future[Any]] = [relaying, leaving]
-        if self._backend.stopping and self._binding.method.server_streaming:
-            tasks.append(asyncio.ensure_future(self._backend.stopping.wait()))
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
-        if relaying.done():
-            relaying.result()
-        elif not leaving.done():
-            raise Failure(REASON_SHUTTING_DOWN, "the facade is stopping; call again")
 
     async def _unary(self, call: grpc.aio.UnaryUnaryCall[Message, Message], send: Send) -> None:
         reply = await call
@@ -110,25 +101,29 @@ class Exchange(Response):
             await self._write(send, {"result": json_of(reply)}, 200, headers, more=True)
         await self._write(send, None, 200, headers)
 
-    async def _fail(self, error: Failure | grpc.aio.AioRpcError, send: Send) -> None:
-        status, body = error_of(error)
-        # grpc-gateway wraps the errors that come out of a stream, but not its own refusals.
-        streamed = self._binding.method.server_streaming and not isinstance(error, Failure)
-        body = {"error": body} if streamed or self._began else body
-        await self._write(send, body, status, ERROR_HEADERS.get(status, {}))
-
     async def _write(
-        self, send: Send, value: object, status: int, headers: dict[str, str], more: bool = False
+        self, send: Send, value: object, status: int, headers: HeaderList, more: bool = False
     ) -> None:
         """Send a line of JSON. The status and headers count only the first time."""
         line = b"" if value is None else msgspec.json.encode(value) + b"\n"
         if not self._began:
             self._began = True
-            framing = {"x-accel-buffering": "no"} if more else {"content-length": str(len(line))}
-            headers = headers | framing | {"content-type": "application/json"}
-            raw = [(name.encode(), text.encode()) for name, text in headers.items()]
-            await send({"type": "http.response.start", "status": status, "headers": raw})
+            framing = _UNBUFFERED if more else (b"content-length", b"%d" % len(line))
+            headers = [*headers, framing, (b"content-type", b"application/json")]
+            await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": line, "more_body": more})
+
+
+async def _unless_stopping(stopping: asyncio.Event, relay: Coroutine[Any, Any, None]) -> None:
+    relaying, waiting = asyncio.create_task(relay), asyncio.create_task(stopping.wait())
+    try:
+        await asyncio.wait((relaying, waiting), return_when=asyncio.FIRST_COMPLETED)
+        if not relaying.done():
+            raise Failure(REASON_SHUTTING_DOWN, "the facade is stopping")
+        relaying.result()
+    finally:
+        relaying.cancel()
+        waiting.cancel()
 
 
 async def _off_loop_if_large(size: int, convert: Callable[[], Any]) -> Any:

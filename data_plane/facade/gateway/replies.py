@@ -10,9 +10,10 @@ from google.rpc import code_pb2 as code
 from google.rpc.status_pb2 import Status
 from grpc_status import rpc_status
 
+from data_plane.codec.errors import status_of
 from data_plane.facade.gateway.binding import METADATA_PREFIX
+from data_plane.facade.headers import HeaderList
 from data_plane.transport.failure import Failure
-from tokenplane.v1.error_pb2 import REASON_TOO_LARGE
 
 _HTTP_STATUS = {
     code.CANCELLED: 499,
@@ -29,7 +30,6 @@ _HTTP_STATUS = {
     code.UNAVAILABLE: 503,
     code.UNAUTHENTICATED: 401,
 }
-ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}}
 
 
 def json_of(message: Message) -> dict[str, Any]:
@@ -43,9 +43,9 @@ def error_of(error: Failure | grpc.aio.AioRpcError) -> tuple[int, dict[str, Any]
     """The HTTP status and the `google.rpc.Status` body of a refusal or a failed call."""
     if isinstance(error, Failure):
         status = error.status()
-        if error.http is not None:
-            return error.http.status, json_of(status)
-        if error.reason == REASON_TOO_LARGE:
+        if status_of(error) == 403:
+            status.code = code.PERMISSION_DENIED
+        elif status_of(error) == 413:
             return 413, json_of(status)
     else:
         plain = Status(code=error.code().value[0], message=error.details() or "")
@@ -53,11 +53,12 @@ def error_of(error: Failure | grpc.aio.AioRpcError) -> tuple[int, dict[str, Any]
     return _HTTP_STATUS.get(status.code, 500), json_of(status)
 
 
-def headers_of(metadata: grpc.aio.Metadata | None) -> dict[str, str]:
+def headers_of(metadata: grpc.aio.Metadata | None) -> HeaderList:
     """Our own `x-` keys also keep their plain names, as on the OpenAI routes."""
     text = {key: value for key, value in metadata or () if isinstance(value, str)}
     own = {key: value for key, value in text.items() if key.startswith("x-")}
-    return {METADATA_PREFIX + key: value for key, value in text.items()} | own
+    headers = {METADATA_PREFIX + key: value for key, value in text.items()} | own
+    return [(name.encode(), value.encode()) for name, value in headers.items()]
 
 
 def _add_nulls(value: dict[str, Any], fields: Iterable[Any]) -> None:

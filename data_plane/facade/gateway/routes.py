@@ -17,7 +17,7 @@ from data_plane.facade.gateway.openapi import Schemas
 from data_plane.facade.gateway.replies import error_of
 from data_plane.transport.failure import Failure
 from tokenplane.v1 import admin_pb2, inference_pb2
-from tokenplane.v1.error_pb2 import REASON_NOT_FOUND, REASON_UNSUPPORTED
+from tokenplane.v1.error_pb2 import REASON_NOT_FOUND, REASON_UNSUPPORTED, Reason
 
 
 def include_gateway(
@@ -27,6 +27,7 @@ def include_gateway(
     *,
     admit_client: Callable[[Scope], object],
     admit_admin: Callable[[Scope], object],
+    refused: Callable[[Reason.ValueType], None] | None = None,
     stopping: asyncio.Event,
 ) -> None:
     """Serve /api/v1 on `app`. The two `admit` functions refuse a caller by raising Failure.
@@ -38,8 +39,8 @@ def include_gateway(
     schemas = Schemas()
     served: list[Binding] = []
     for service, backend in (
-        (inference, Backend(channel, max_body_bytes, admit_client)),
-        (admin, Backend(channel, max_body_bytes, admit_admin, stopping)),
+        (inference, Backend(channel, max_body_bytes, admit_client, refused=refused)),
+        (admin, Backend(channel, max_body_bytes, admit_admin, stopping=stopping)),
     ):
         for binding in bindings(service):
             _add_route(app, binding, backend, schemas)
