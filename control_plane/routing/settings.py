@@ -1,14 +1,18 @@
 """Settings of routing and the queue."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
+
+PolicyName = Literal[
+    "cache_aware", "least_tokens", "power_of_two", "round_robin", "random", "session", "bucket"
+]
 
 
 class RoutingSettings(Struct, frozen=True):
     """Routing and the queue."""
 
-    policy: Annotated[str, Meta(description="how an engine is chosen")] = "least_tokens"
+    policy: Annotated[PolicyName, Meta(description="how an engine is chosen")] = "cache_aware"
     max_waiting_time: Annotated[
         float,
         Meta(ge=-1, description="seconds that a request may wait for an engine; -1: no limit"),
@@ -16,7 +20,31 @@ class RoutingSettings(Struct, frozen=True):
     max_queue: Annotated[int, Meta(ge=0, description="requests that may wait; more get 429")] = (
         10_000
     )
+    max_index_blocks: Annotated[
+        int,
+        Meta(ge=0, description="the most prefix blocks, of 512 bytes, to remember of all engines"),
+    ] = 1_000_000
     local_prefill_tokens: Annotated[
         int,
         Meta(ge=0, description="below this many uncached tokens a decode engine needs no prefill"),
     ] = 0
+    mixed_prefill_tokens: Annotated[
+        int,
+        Meta(ge=0, description="below this many uncached tokens a mixed engine comes before a pair"),
+    ] = 256
+    enable_dynamic_bucket: Annotated[bool, Meta(description="the same as --policy bucket")] = False
+    server_group_threshold: Annotated[
+        int, Meta(ge=1, description="bucket: prompts of this many tokens or more are long")
+    ] = 32_768
+    max_request_tokens: Annotated[
+        int, Meta(ge=2, description="bucket: where the long range ends; longer prompts still run")
+    ] = 131_072
+
+    def __post_init__(self) -> None:
+        if self.server_group_threshold >= self.max_request_tokens:
+            raise ValueError("--server-group-threshold must be below --max-request-tokens")
+
+    @property
+    def policy_in_force(self) -> PolicyName:
+        """A policy other than the default wins over --enable-dynamic-bucket."""
+        return "bucket" if self.enable_dynamic_bucket and self.policy == "cache_aware" else self.policy
