@@ -94,9 +94,9 @@ class Shape:
             if type(extra) is not dict:
                 raise Failure.invalid(f"{self._extra} must be a JSON object", self._extra)
             for name, item in extra.items():
-                typed = value.setdefault(name, item)
-                if typed is not item and type(typed) is dict and type(item) is dict:
-                    value[name] = item | typed
+                typed = value.pop(name, item)
+                both = typed is not item and type(typed) is dict and type(item) is dict
+                value[name] = item | typed if both else typed
         if (spelling := fields.get(self._spelling)) is None:
             return value
         for name in spelling.bare_keys[:]:

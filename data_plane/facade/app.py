@@ -82,6 +82,7 @@ class Facade(App):
             admit_client=guard.client,
             admit_admin=guard.admin,
             stopping=self.stopping,
+            refused=inference.refused,
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
