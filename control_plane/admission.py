@@ -7,7 +7,7 @@ from control_plane.settings import ControlSettings
 from data_plane.transport.access import Caller
 from data_plane.transport.failure import Failure
 from data_plane.transport.requests import choice_count, generation_of, sampling_of
-from tokenplane.v1.error_pb2 import REASON_OVER_LIMIT
+from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME, REASON_OVER_LIMIT
 from tokenplane.v1.request_pb2 import Request
 
 
@@ -70,6 +70,14 @@ def check_truncation(request: Request, pool: Pool) -> None:
                 "-1 means that limit",
                 "truncate_prompt_tokens",
             )
+
+
+def check_resumption(pool: Pool, settings: ControlSettings) -> None:
+    """For an answer that a facade or a gRPC client brings from another replica."""
+    if not settings.resume:
+        raise Failure(REASON_CANNOT_RESUME, "the answer was cut off, and resumption is off")
+    if pool.engines and not any(engine.abilities.resumes for engine in pool.engines):
+        raise Failure(REASON_CANNOT_RESUME, "the answer was cut off, and no engine can resume it")
 
 
 def _over(why: str) -> Failure:

@@ -5,19 +5,19 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from control_plane import recovery
-from control_plane.admission import check_form, check_truncation
+from control_plane.admission import check_form, check_resumption, check_truncation
 from control_plane.attempt import Attempt
 from control_plane.handoff import Handoff
 from control_plane.registry import Pool
 from control_plane.routing.demand import Demand
 from control_plane.routing.ledger import Route
-from control_plane.whole import WholeAnswer
 from data_plane.transport.access import Caller
 from data_plane.transport.clock import Timer
 from data_plane.transport.failure import Failure
 from data_plane.transport.requests import generation_of, sampling_of
 from data_plane.transport.seam import Sink
 from data_plane.transport.transcript import Transcript
+from data_plane.transport.whole import WholeAnswer
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.output_pb2 import Usage
 from tokenplane.v1.request_pb2 import Request
@@ -101,6 +101,8 @@ class Job:
             self.seed = transcript.seed
         try:
             check_truncation(request, pool)
+            if transcript and transcript.weights_version is not None and transcript.begun:
+                check_resumption(pool, plane.settings)
         except Failure as failure:
             self.fail(failure)
             return

@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING
 from google.protobuf.message import DecodeError
 
 from control_plane.engine import Engine
-from data_plane.transport.channels import MAX_MESSAGE_BYTES
 from data_plane.transport.failure import Failure
 from data_plane.transport.names import rename_models
 from data_plane.transport.orders import OrderOutbox
 from data_plane.transport.outbox import Assembler
-from data_plane.transport.steps import deliver
+from data_plane.transport.steps import PROTOCOL_VERSION, deliver
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import (
     AttachRequest,
@@ -32,7 +31,6 @@ if TYPE_CHECKING:
     from control_plane.attempt import Attempt
     from control_plane.plane import ControlPlane
 
-PROTOCOL_VERSION = 1
 _BEATS_PER_TIMEOUT = 4
 _LONGEST_NAME = 256
 
@@ -62,7 +60,7 @@ class Link:
         self.replaced = False
         self._ids = itertools.count(1)
         self._commands: dict[int, Callable[[Failure | None], object]] = {}
-        self._fragments = Assembler(MAX_MESSAGE_BYTES)
+        self._fragments = Assembler()
         self._silence = 0.0
         self._timeout = plane.settings.heartbeat_timeout
         welcome = Welcome()

@@ -84,10 +84,7 @@ def _prepare_resumption(job: Job, attempt: Attempt, failure: Failure) -> None:
         return Failure(failure.reason, f"{failure.message}; {why}")
 
     if not settings.resume:
-        # The client's own resumption may still be retried, as long as it has had nothing new.
-        if job.past_deltas:
-            raise give_up("resumption is off")
-        return
+        raise give_up("resumption is off")
     if attempt.deltas:
         if failure.reason in FAULTS and len(demand.barred) > settings.max_resumptions:
             raise give_up(f"the request is given up after {len(demand.barred)} engines")

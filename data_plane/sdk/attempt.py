@@ -30,6 +30,7 @@ class Attempt:
         #: Whether any output has been sent.
         self.answered = False
         self._id = start.id
+        self._only_text = True
         self._outbox = outbox
         self._unpaused: asyncio.Event | None = None
         self._hold: tuple[bytes, float] | None = None
@@ -96,11 +97,11 @@ class Attempt:
 
     def output(self, output: Output) -> None:
         """Send anything else without waiting: other choices, logprobs, tool calls, vectors."""
-        self.answered = True
+        self.answered, self._only_text = True, False
         self._outbox.output(self._id, output)
 
     def finish(self, reason: str = "stop", choice: int = 0) -> None:
-        """End a choice."""
+        """End a choice. An engine that sent nothing but text may leave "stop" unsaid."""
         self.output(Output(choices=[Choice(index=choice, finish_reason=reason)]))
 
     def usage(

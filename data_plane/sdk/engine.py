@@ -36,6 +36,10 @@ class Report(Protocol):
 class Engine(ABC):
     """An engine. Only `describe` and `generate` are required."""
 
+    #: Whether the weights live in another process, as they do behind a sidecar. Their version and
+    #: a pause then outlast a restart of this one, as a drain always does.
+    external_weights = False
+
     @abstractmethod
     async def describe(self) -> Profile:
         """Say what this engine is, once it is able to work. Called once, before it attaches.

@@ -4,13 +4,19 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import islice
 
+import grpc
 from google.protobuf.message import DecodeError
 
-from data_plane.transport.stream import Stream
+from data_plane.transport.channels import MAX_MESSAGE_BYTES
+from data_plane.transport.stream import Stream, first_to_end
 from tokenplane.v1.step_pb2 import Fragment
 
 FRAME_BYTES = 256 << 10
+# So many large frames take turns. The others wait, which bounds what the peer holds in pieces.
+_OPEN_LANES = 4
+_FLUSH_SECONDS = 2.0
 
 
 class Outbox(ABC):
@@ -23,7 +29,8 @@ class Outbox(ABC):
     def __init__(self) -> None:
         self._lanes: dict[int, deque[Iterator[bytes]]] = {}
         self._on_ready: Callable[[], object] | None = None
-        self._closed = False
+        self._closed = asyncio.Event()
+        self._turn = 0
 
     @abstractmethod
     def _take(self) -> bytes | None:
@@ -45,22 +52,49 @@ class Outbox(ABC):
         """Call back once, when something is next put in. The callback must not take frames."""
         self._on_ready = callback
 
-    async def pump(self, stream: Stream) -> None:
-        """Write until `close`. Only this task writes: gRPC allows one write at a time."""
+    async def exchange(self, stream: Stream, receive: Callable[[bytes], object]) -> None:
+        """Read and write the stream until the peer ends it, or until `close`.
+
+        Only these tasks touch the stream: gRPC allows one write at a time, and cancelling a read
+        or a write cancels the whole call.
+        """
+
+        async def read() -> None:
+            while isinstance(frame := await stream.read(), bytes):
+                receive(frame)
+
+        async def write() -> None:
+            try:
+                await self._pump(stream)
+                if not isinstance(stream, grpc.aio.StreamStreamCall):
+                    return
+                await stream.done_writing()
+            except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
+                pass
+            # The read side gets the peer's last word: its reason, or that all has arrived.
+            await asyncio.sleep(_FLUSH_SECONDS)
+
+        async def give_up() -> None:
+            await self._closed.wait()
+            await asyncio.sleep(_FLUSH_SECONDS)
+
+        await first_to_end(read(), write(), give_up())
+
+    def close(self) -> None:
+        """End the exchange once all is written, or soon if the peer does not read."""
+        self._closed.set()
+        self._wake()
+
+    async def _pump(self, stream: Stream) -> None:
         ready = asyncio.Event()
         while True:
             for frame in self.frames():
                 await stream.write(frame)
-            if self._closed:
+            if self._closed.is_set():
                 return
             ready.clear()
             self.when_ready(ready.set)
             await ready.wait()
-
-    def close(self) -> None:
-        """Let `pump` return once all is written."""
-        self._closed = True
-        self._wake()
 
     def _wake(self) -> None:
         if (callback := self._on_ready) is not None:
@@ -77,29 +111,31 @@ class Outbox(ABC):
             yield self._wrap(Fragment(id=id, data=frame[at:end], last=end >= len(frame)))
 
     def _take_from_lane(self) -> bytes | None:
-        id = next(iter(self._lanes))
-        lane = self._lanes.pop(id)
-        while lane:
-            if (frame := next(lane[0], None)) is not None:
-                self._lanes[id] = lane  # At the back: large frames take turns too.
-                return frame
-            lane.popleft()
+        while self._lanes:
+            self._turn += 1
+            open_lanes = list(islice(self._lanes, _OPEN_LANES))
+            id = open_lanes[self._turn % len(open_lanes)]
+            lane = self._lanes[id]
+            while lane:
+                if (frame := next(lane[0], None)) is not None:
+                    return frame
+                lane.popleft()
+            del self._lanes[id]
         return None
 
 
 class Assembler:
-    """Joins fragments. A peer that sends more than `limit` bytes for one frame is malformed."""
+    """Joins fragments."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self) -> None:
         self._pieces: dict[int, bytearray] = {}
 
     def add(self, fragment: Fragment) -> bytes | None:
         """The whole frame, if this was its last piece."""
         pieces = self._pieces.setdefault(fragment.id, bytearray())
         pieces += fragment.data
-        if len(pieces) > self._limit:
-            raise DecodeError(f"a frame is over {self._limit} bytes")
+        if len(pieces) > MAX_MESSAGE_BYTES or len(self._pieces) > _OPEN_LANES:
+            raise DecodeError(f"over {_OPEN_LANES} frames in pieces, or one of over 1 GiB")
         return bytes(self._pieces.pop(fragment.id)) if fragment.last else None
 
     def discard(self, id: int) -> None:

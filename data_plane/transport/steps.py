@@ -12,6 +12,7 @@ from tokenplane.v1.inference_pb2 import MultiplexResponse
 from tokenplane.v1.output_pb2 import Origin, Output
 from tokenplane.v1.step_pb2 import End, Event, Fragment, Reserved, Step
 
+PROTOCOL_VERSION = 1
 _DELTA_BYTES = 12  # What an id, a token id and the tags add to a text.
 _LONG_TEXT = FRAME_BYTES // 4  # Characters that may be over FRAME_BYTES as UTF-8.
 

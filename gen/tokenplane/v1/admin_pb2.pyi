@@ -306,17 +306,21 @@ class DrainEngineRequest(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     WAIT_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The engine."""
     wait: builtins.bool
     """Reply only when its running requests have ended."""
+    reason: builtins.str
+    """Why, for other operators. It comes back as `Condition.drain_reason`."""
     def __init__(
         self,
         *,
         name: builtins.str = ...,
         wait: builtins.bool = ...,
+        reason: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "wait", b"wait"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "reason", b"reason", "wait", b"wait"]) -> None: ...
 
 global___DrainEngineRequest = DrainEngineRequest
 

@@ -65,7 +65,9 @@ global___AttachRequest = AttachRequest
 
 @typing.final
 class AttachResponse(google.protobuf.message.Message):
-    """A frame from a control plane. Its fields are read in the order of their numbers."""
+    """A frame from a control plane. Read its cancels first: they free slots for the starts beside
+    them, and void a reserve of the same id. Read the rest in the order of the fields.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -92,7 +94,7 @@ class AttachResponse(google.protobuf.message.Message):
 
     @property
     def cancels(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """Attempts and reservations to drop. No `End` is expected for them."""
+        """Attempts and reservations to drop, with any KV that they hold. No `End` is expected."""
 
     @property
     def pauses(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -519,14 +521,18 @@ class Halt(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WAIT_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
     wait: builtins.bool
     """Answer only when the attempts of all replicas have ended."""
+    reason: builtins.str
+    """For a drain: its `Condition.drain_reason`."""
     def __init__(
         self,
         *,
         wait: builtins.bool = ...,
+        reason: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["wait", b"wait"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["reason", b"reason", "wait", b"wait"]) -> None: ...
 
 global___Halt = Halt
 

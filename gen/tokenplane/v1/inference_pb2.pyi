@@ -96,7 +96,7 @@ global___GetStatusResponse = GetStatusResponse
 
 @typing.final
 class MultiplexRequest(google.protobuf.message.Message):
-    """A frame from a facade. Its fields are read in the order of their numbers."""
+    """A frame from a facade. Its cancels are read first, then the rest in the order of the fields."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -227,6 +227,7 @@ class Condition(google.protobuf.message.Message):
     WEIGHTS_OUT_FIELD_NUMBER: builtins.int
     STOPPING_FIELD_NUMBER: builtins.int
     TROUBLE_FIELD_NUMBER: builtins.int
+    DRAIN_REASON_FIELD_NUMBER: builtins.int
     drained: builtins.bool
     """An operator drained it."""
     paused: builtins.bool
@@ -237,6 +238,8 @@ class Condition(google.protobuf.message.Message):
     """It is shutting down."""
     trouble: builtins.str
     """Why it cannot work. Empty while it is healthy."""
+    drain_reason: builtins.str
+    """What the operator gave as the reason for the drain."""
     def __init__(
         self,
         *,
@@ -245,8 +248,9 @@ class Condition(google.protobuf.message.Message):
         weights_out: builtins.bool = ...,
         stopping: builtins.bool = ...,
         trouble: builtins.str = ...,
+        drain_reason: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["drained", b"drained", "paused", b"paused", "stopping", b"stopping", "trouble", b"trouble", "weights_out", b"weights_out"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drain_reason", b"drain_reason", "drained", b"drained", "paused", b"paused", "stopping", b"stopping", "trouble", b"trouble", "weights_out", b"weights_out"]) -> None: ...
 
 global___Condition = Condition
 

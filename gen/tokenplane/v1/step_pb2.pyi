@@ -161,6 +161,7 @@ global___End = End
 class Fragment(google.protobuf.message.Message):
     """A piece of a frame of over 256 KiB. Joined, the pieces of one id are a serialized frame of the
     type that carries them. Other frames pass between the pieces; a cancel of the id discards them.
+    At most four frames may be in pieces at once.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor

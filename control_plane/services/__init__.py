@@ -1,0 +1,1 @@
+"""The gRPC services: all the I/O of the control plane."""

@@ -1,0 +1,246 @@
+"""AdminService. What must hold on every replica is told to the engines, which tell the replicas."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+
+from control_plane.admission import check_form
+from control_plane.engine import Engine
+from control_plane.plane import ControlPlane
+from control_plane.services import live_settings, views
+from control_plane.services.handlers import Context
+from data_plane.transport.access import ANONYMOUS
+from data_plane.transport.failure import Failure
+from tokenplane.v1 import admin_pb2 as pb
+from tokenplane.v1 import error_pb2 as error
+from tokenplane.v1.admin_pb2 import SCOPE_FLEET, SCOPE_REPLICA, Outcome
+from tokenplane.v1.engine_pb2 import Check, ClearCache, ClearWeights, Command, Halt, Proceed
+
+Register = Callable[[str], Awaitable[None]]
+
+# A reset succeeds even if an engine never answers.
+_CLEAR_CACHE_SECONDS = 30.0
+
+
+class AdminService:
+    def __init__(
+        self,
+        plane: ControlPlane,
+        metrics: Callable[[], str],
+        config: Mapping[str, object],
+        register: Register | None,
+    ) -> None:
+        self._plane = plane
+        self._metrics = metrics
+        self._config = config
+        self._register = register
+
+    # Engines
+
+    async def list_engines(self, ask: pb.ListEnginesRequest, _: Context) -> pb.ListEnginesResponse:
+        engines = self._statuses(ask.model)
+        return pb.ListEnginesResponse(
+            scope=SCOPE_FLEET, engines=engines, totals=views.totals(self._plane)
+        )
+
+    async def watch_engines(self, ask: pb.WatchEnginesRequest, context: Context) -> None:
+        interval = max(ask.interval.ToMilliseconds() / 1000 or 1.0, 0.1)
+        while not self._plane.stopping:
+            engines, totals = self._statuses(ask.model), views.totals(self._plane)
+            await context.write(
+                pb.WatchEnginesResponse(scope=SCOPE_FLEET, engines=engines, totals=totals)
+            )
+            await asyncio.sleep(interval)
+        raise Failure(error.REASON_SHUTTING_DOWN, "the control plane is shutting down")
+
+    async def drain_engine(self, ask: pb.DrainEngineRequest, _: Context) -> pb.DrainEngineResponse:
+        halt = Halt(wait=ask.wait, reason=ask.reason[:200])
+        status = await self._tell_one(ask.name, Command(drain=halt))
+        return pb.DrainEngineResponse(scope=SCOPE_FLEET, engine=status)
+
+    async def resume_engine(
+        self, ask: pb.ResumeEngineRequest, _: Context
+    ) -> pb.ResumeEngineResponse:
+        status = await self._tell_one(ask.name, Command(resume=Proceed()))
+        return pb.ResumeEngineResponse(scope=SCOPE_FLEET, engine=status)
+
+    async def check_engines(
+        self, ask: pb.CheckEnginesRequest, _: Context
+    ) -> pb.CheckEnginesResponse:
+        limit = self._plane.settings.first_token_timeout
+        outcomes = await _tell(self._chosen(ask.name, ask.model), Command(check=Check()), limit)
+        return pb.CheckEnginesResponse(scope=SCOPE_FLEET, outcomes=outcomes)
+
+    async def register_engine(
+        self, ask: pb.RegisterEngineRequest, _: Context
+    ) -> pb.RegisterEngineResponse:
+        if self._register is None:
+            raise Failure(error.REASON_UNSUPPORTED, "registration is off; see --allow-register")
+        await self._register(ask.registration_json)
+        return pb.RegisterEngineResponse(scope=SCOPE_REPLICA)
+
+    # Requests
+
+    async def list_requests(
+        self, ask: pb.ListRequestsRequest, _: Context
+    ) -> pb.ListRequestsResponse:
+        jobs = self._plane.jobs
+        oldest = map(views.request_status, itertools.islice(jobs, ask.limit or 1000))
+        return pb.ListRequestsResponse(scope=SCOPE_REPLICA, requests=oldest, total=len(jobs))
+
+    async def cancel_request(
+        self, ask: pb.CancelRequestRequest, _: Context
+    ) -> pb.CancelRequestResponse:
+        jobs = [job for job in self._plane.jobs if job.request.request_id == ask.request_id]
+        if not jobs:
+            raise Failure(error.REASON_NOT_FOUND, f"this replica has no request {ask.request_id!r}")
+        for job in jobs:
+            job.fail(Failure(error.REASON_CANCELLED, "an operator cancelled the request"))
+        return pb.CancelRequestResponse(scope=SCOPE_REPLICA, cancelled=len(jobs))
+
+    # Weights
+
+    async def pause_model(self, ask: pb.PauseModelRequest, _: Context) -> pb.PauseModelResponse:
+        outcomes = await _tell(self._serving(ask.model), Command(pause=Halt(wait=True)))
+        return pb.PauseModelResponse(scope=SCOPE_FLEET, outcomes=outcomes)
+
+    async def resume_model(self, ask: pb.ResumeModelRequest, _: Context) -> pb.ResumeModelResponse:
+        command = Command(unpause=Proceed())
+        if ask.HasField("weights_version"):
+            command.unpause.weights_version = ask.weights_version
+        outcomes = await _tell(self._serving(ask.model), command)
+        return pb.ResumeModelResponse(scope=SCOPE_FLEET, outcomes=outcomes)
+
+    async def clear_weights(
+        self, ask: pb.ClearWeightsRequest, _: Context
+    ) -> pb.ClearWeightsResponse:
+        command = Command(clear_weights=ClearWeights())
+        outcomes = await _tell(self._chosen(ask.name, ask.model), command)
+        return pb.ClearWeightsResponse(scope=SCOPE_FLEET, outcomes=outcomes)
+
+    async def update_weights(
+        self, ask: pb.UpdateWeightsRequest, _: Context
+    ) -> pb.UpdateWeightsResponse:
+        command = Command()
+        command.update_weights.source = ask.source
+        if ask.HasField("weights_version"):
+            command.update_weights.weights_version = ask.weights_version
+        outcomes = await _tell(self._chosen(ask.name, ask.model), command)
+        return pb.UpdateWeightsResponse(scope=SCOPE_FLEET, outcomes=outcomes)
+
+    # The scheduler
+
+    async def reset_scheduler(
+        self, ask: pb.ResetSchedulerRequest, _: Context
+    ) -> pb.ResetSchedulerResponse:
+        waiting = self._plane.waiting()
+        for job in waiting:
+            why = "an operator reset the scheduler, which dropped this waiting request"
+            job.fail(Failure(error.REASON_UNAVAILABLE, why))
+        self._plane.scheduler.forget_caches()
+        engines = list(self._plane.registry.engines.values())
+        outcomes = await _tell(engines, Command(clear_cache=ClearCache()), _CLEAR_CACHE_SECONDS)
+        return pb.ResetSchedulerResponse(
+            scope=SCOPE_REPLICA,
+            dropped=len(waiting),
+            not_cleared=[outcome for outcome in outcomes if outcome.HasField("error")],
+        )
+
+    async def configure_shards(
+        self, ask: pb.ConfigureShardsRequest, _: Context
+    ) -> pb.ConfigureShardsResponse:
+        engines = list(self._plane.registry.engines.values())
+        outcomes = [
+            outcome
+            for outcome in await _tell(engines, Command(shards=ask.shards))
+            if Failure.from_status(outcome.error).reason != error.REASON_UNSUPPORTED
+        ]
+        if not outcomes:
+            raise Failure.invalid("shards belong to FastDeploy engines, and none is attached")
+        return pb.ConfigureShardsResponse(scope=SCOPE_FLEET, outcomes=outcomes)
+
+    async def explain_route(
+        self, ask: pb.ExplainRouteRequest, _: Context
+    ) -> pb.ExplainRouteResponse:
+        plane = self._plane
+        model = check_form(ask.request, plane.settings)
+        if (pool := plane.lobby.find(model)) is None:
+            raise Failure(error.REASON_UNAVAILABLE, f"no engine serves the model {model!r} yet")
+        reply = plane.scheduler.explain(
+            plane.demand_of(ask.request, pool, ANONYMOUS, plane.clock.now())
+        )
+        reply.scope = SCOPE_REPLICA
+        return reply
+
+    # The replica
+
+    async def get_config(self, ask: pb.GetConfigRequest, _: Context) -> pb.GetConfigResponse:
+        return pb.GetConfigResponse(
+            scope=SCOPE_REPLICA,
+            settings=live_settings.shown(self._plane, self._config),
+            changeable=live_settings.changeable(self._plane),
+        )
+
+    async def update_config(
+        self, ask: pb.UpdateConfigRequest, _: Context
+    ) -> pb.UpdateConfigResponse:
+        live_settings.change(self._plane, ask.settings)
+        settings = live_settings.shown(self._plane, self._config)
+        return pb.UpdateConfigResponse(scope=SCOPE_REPLICA, settings=settings)
+
+    async def get_metrics(self, ask: pb.GetMetricsRequest, _: Context) -> pb.GetMetricsResponse:
+        return pb.GetMetricsResponse(scope=SCOPE_REPLICA, text=self._metrics())
+
+    # Choosing engines
+
+    def _statuses(self, model: str) -> list[pb.EngineStatus]:
+        registry = self._plane.registry
+        engines = list(registry.engines.values())
+        if model:
+            engines = pool.engines if (pool := registry.find(model)) else []
+        ordered = sorted(engines, key=lambda engine: engine.name)
+        return [views.engine_status(self._plane, engine) for engine in ordered]
+
+    def _named(self, name: str) -> Engine:
+        engines = self._plane.registry.engines
+        if name not in engines:
+            known = ", ".join(sorted(engines)[:20]) or "none"
+            raise Failure(error.REASON_NOT_FOUND, f"no engine is named {name!r}; attached: {known}")
+        return engines[name]
+
+    def _serving(self, model: str) -> list[Engine]:
+        pool = self._plane.registry.find(model)
+        if pool is None or not pool.engines:
+            why = f"no engine serves {model!r}" if model else "name one of the fleet's models"
+            raise Failure(error.REASON_UNKNOWN_MODEL, why, "model")
+        return list(pool.engines)
+
+    def _chosen(self, name: str, model: str) -> list[Engine]:
+        if name:
+            return [self._named(name)]
+        if model:
+            return self._serving(model)
+        if not self._plane.registry.engines:
+            raise Failure(error.REASON_UNAVAILABLE, "no engine is attached")
+        return list(self._plane.registry.engines.values())
+
+    async def _tell_one(self, name: str, command: Command) -> pb.EngineStatus:
+        (outcome,) = await _tell([self._named(name)], command)
+        if outcome.HasField("error"):
+            raise Failure.from_status(outcome.error)
+        return views.engine_status(self._plane, self._named(name))
+
+
+async def _tell(
+    engines: Sequence[Engine], command: Command, seconds: float | None = None
+) -> list[Outcome]:
+    async def tell(engine: Engine) -> Outcome:
+        answer: asyncio.Queue[Failure | None] = asyncio.Queue()
+        engine.link.command(command, answer.put_nowait)
+        try:
+            failure = await asyncio.wait_for(answer.get(), seconds)
+        except TimeoutError:
+            failure = Failure(error.REASON_TIMEOUT, f"no answer within {seconds} s")
+        return Outcome(engine=engine.name, error=failure.status() if failure else None)
+
+    return await asyncio.gather(*map(tell, sorted(engines, key=lambda engine: engine.name)))

@@ -1,0 +1,45 @@
+"""InferenceService as plain calls: the seam that the gRPC methods and a facade in `serve` use."""
+
+from control_plane.plane import ControlPlane
+from data_plane.transport.access import Access
+from data_plane.transport.failure import Failure
+from data_plane.transport.seam import Call, Sink
+from tokenplane.v1.error_pb2 import Reason
+from tokenplane.v1.inference_pb2 import GetStatusResponse
+from tokenplane.v1.profile_pb2 import Model
+from tokenplane.v1.request_pb2 import Request
+
+
+class DirectInference:
+    def __init__(self, plane: ControlPlane, access: Access) -> None:
+        self._plane = plane
+        self._access = access
+
+    def start(self, request: Request, api_key: str, sink: Sink) -> Call:
+        try:
+            caller = self._access.client(api_key)
+        except Failure as failure:
+            return self.refuse(failure, sink)
+        return self._plane.start(request, sink, caller)
+
+    def refuse(self, failure: Failure, sink: Sink) -> Call:
+        self.refused(failure.reason)
+        sink.end(failure.end())
+        return _Ended()
+
+    def refused(self, reason: Reason.ValueType) -> None:
+        self._plane.refused(reason)
+
+    async def models(self) -> list[Model]:
+        return self._plane.registry.models()
+
+    async def status(self) -> GetStatusResponse:
+        return self._plane.status()
+
+
+class _Ended:
+    def cancel(self) -> None: ...
+
+    def pause(self) -> None: ...
+
+    def unpause(self) -> None: ...

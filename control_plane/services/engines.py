@@ -1,0 +1,66 @@
+"""EngineService: a link over a gRPC stream, or over a pipe within this process."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import grpc
+
+from control_plane.link import Link
+from control_plane.plane import ControlPlane
+from control_plane.services.handlers import Context
+from data_plane.transport.failure import Failure
+from data_plane.transport.stream import Pipe, Stream
+from tokenplane.v1 import error_pb2 as error
+from tokenplane.v1.engine_pb2 import AttachRequest
+
+
+class EngineService:
+    def __init__(self, plane: ControlPlane) -> None:
+        self._plane = plane
+
+    async def attach(self, context: Context) -> None:
+        link = await self._open(context)
+        if why := await self._serve(link, context):
+            if link.replaced:
+                await context.abort(grpc.StatusCode.ALREADY_EXISTS, why.message)
+            raise why
+
+    @asynccontextmanager
+    async def dial(self) -> AsyncIterator[Stream]:
+        """The Dialer for engines in this process. Raises Failure if the engine must not return."""
+        ours, theirs = Pipe.pair()
+
+        async def serve() -> None:
+            try:
+                link = await self._open(ours)
+                why = await self._serve(link, ours)
+                if why and (link.replaced or why.reason == error.REASON_INVALID_REQUEST):
+                    raise why
+            finally:
+                ours.close()
+
+        task = asyncio.create_task(serve())
+        try:
+            yield theirs
+        finally:
+            theirs.close()
+            await task
+
+    async def _open(self, stream: Stream) -> Link:
+        try:
+            async with asyncio.timeout(max(self._plane.settings.heartbeat_timeout, 10)):
+                first = await stream.read()
+        except TimeoutError:
+            raise Failure(error.REASON_TIMEOUT, "no hello came") from None
+        return self._plane.attach(
+            AttachRequest.FromString(first if isinstance(first, bytes) else b"")
+        )
+
+    async def _serve(self, link: Link, stream: Stream) -> Failure | None:
+        """Gives the reason if it was the control plane that ended the link."""
+        try:
+            await link.outbox.exchange(stream, link.receive)
+            return link.ending
+        finally:
+            link.close(Failure(error.REASON_ENGINE_LOST, "its link ended"))

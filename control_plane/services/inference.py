@@ -1,0 +1,186 @@
+"""InferenceService over gRPC."""
+
+import asyncio
+import uuid
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+from typing import cast
+from urllib.parse import quote
+
+from control_plane.services.direct import DirectInference
+from control_plane.services.handlers import Context
+from control_plane.services.multiplex import Multiplex
+from data_plane.transport.access import PRIORITIES, secret_in
+from data_plane.transport.failure import Failure, failure_of
+from data_plane.transport.requests import generation_of
+from data_plane.transport.seam import NO_TOKEN, Call
+from tokenplane.v1.error_pb2 import REASON_CANCELLED
+from tokenplane.v1.inference_pb2 import (
+    GetStatusRequest,
+    GetStatusResponse,
+    ListModelsRequest,
+    ListModelsResponse,
+)
+from tokenplane.v1.output_pb2 import Choice, Origin, Output
+from tokenplane.v1.request_pb2 import ChatRequest, CompletionRequest, EmbeddingRequest, Request
+from tokenplane.v1.step_pb2 import End
+
+# A reader this far behind pauses its request, and one this far behind in spite of that loses it.
+_PAUSE_BYTES = 64 << 10
+_CANCEL_BYTES = 64 << 20
+_OUTPUT_OVERHEAD_BYTES = 200
+
+
+class InferenceService:
+    def __init__(self, inference: DirectInference, max_body_bytes: int) -> None:
+        self._inference = inference
+        self._max_body_bytes = max_body_bytes
+        self.multiplexes: set[Multiplex] = set()
+        self._stopping = False
+
+    async def chat(self, body: ChatRequest, context: Context) -> Output:
+        return await self._whole(Request(chat=body), context)
+
+    async def stream_chat(self, body: ChatRequest, context: Context) -> None:
+        await self._stream(Request(chat=body, stream=True), context)
+
+    async def complete(self, body: CompletionRequest, context: Context) -> Output:
+        return await self._whole(Request(completion=body), context)
+
+    async def stream_complete(self, body: CompletionRequest, context: Context) -> None:
+        await self._stream(Request(completion=body, stream=True), context)
+
+    async def embed(self, body: EmbeddingRequest, context: Context) -> Output:
+        return await self._whole(Request(embedding=body), context)
+
+    async def list_models(self, _: ListModelsRequest, context: Context) -> ListModelsResponse:
+        return ListModelsResponse(models=await self._inference.models())
+
+    async def get_status(self, _: GetStatusRequest, context: Context) -> GetStatusResponse:
+        return await self._inference.status()
+
+    async def multiplex(self, context: Context) -> None:
+        api_key = secret_in(context.invocation_metadata())
+        multiplex = Multiplex(self._inference, api_key, self._max_body_bytes)
+        self.multiplexes.add(multiplex)
+        if self._stopping:
+            multiplex.announce_stop()
+        try:
+            await multiplex.run(context)
+        finally:
+            self.multiplexes.remove(multiplex)
+
+    def announce_stop(self) -> None:
+        self._stopping = True
+        for multiplex in self.multiplexes:
+            multiplex.announce_stop()
+
+    async def _whole(self, request: Request, context: Context) -> Output:
+        whole, *usage = [output async for output in self._outputs(request, context)]
+        for output in usage:
+            whole.MergeFrom(output)
+        return whole
+
+    async def _stream(self, request: Request, context: Context) -> None:
+        generation_of(request).stream_options.include_usage = True
+        async with aclosing(self._outputs(request, context)) as outputs:
+            async for output in outputs:
+                await context.write(output)
+
+    async def _outputs(self, request: Request, context: Context) -> AsyncGenerator[Output, None]:
+        _read_metadata(request, context)
+        inbox = _Inbox()
+        call = inbox.call = self._inference.start(
+            request, secret_in(context.invocation_metadata()), inbox
+        )
+        try:
+            if origin := await inbox.origin():
+                await context.send_initial_metadata(_reply_metadata(request, origin))
+            async for output in inbox:
+                if origin:
+                    output.origin.CopyFrom(origin)
+                    origin = None
+                yield output
+        finally:
+            call.cancel()
+
+
+class _Inbox:
+    """A sink that a gRPC handler reads at its client's pace."""
+
+    def __init__(self) -> None:
+        self.call: Call | None = None
+        self._origin: Origin | None = None
+        self._outputs: deque[Output] = deque()
+        self._end: End | None = None
+        self._bytes = 0
+        self._has_usage = False
+        self._news = asyncio.Event()
+
+    def accepted(self, origin: Origin) -> None:
+        self._origin = origin
+        self._news.set()
+
+    def text(self, text: str, token_id: int) -> None:
+        token_ids = [] if token_id == NO_TOKEN else [token_id]
+        self.output(Output(choices=[Choice(index=0, text=text, token_ids=token_ids)]))
+
+    def output(self, output: Output) -> None:
+        output.template = False
+        self._has_usage |= bool(output.usage.total_tokens)
+        behind = self._bytes
+        self._outputs.append(output)
+        self._bytes += output.ByteSize() + _OUTPUT_OVERHEAD_BYTES
+        self._news.set()
+        if self.call and behind > _CANCEL_BYTES:
+            self.call.cancel()
+            self._end = Failure(REASON_CANCELLED, "the client fell too far behind").end()
+        elif self.call and behind > _PAUSE_BYTES:
+            self.call.pause()
+
+    def end(self, end: End) -> None:
+        if end.HasField("usage") and not self._has_usage:
+            self._outputs.append(Output(usage=end.usage))
+        self._end = end
+        self._news.set()
+
+    async def origin(self) -> Origin | None:
+        await self._news.wait()
+        return self._origin
+
+    async def __aiter__(self) -> AsyncIterator[Output]:
+        while True:
+            while self._outputs:
+                yield self._outputs.popleft()
+            if self._end is not None:
+                if failure := failure_of(self._end):
+                    raise failure
+                return
+            self._bytes = 0
+            cast(Call, self.call).unpause()
+            self._news.clear()
+            await self._news.wait()
+
+
+def _read_metadata(request: Request, context: Context) -> None:
+    values = {key: str(value) for key, value in context.invocation_metadata() or ()}
+    request.request_id = values.get("x-request-id", "")[:256] or uuid.uuid4().hex
+    request.session = values.get("x-session-id", "")
+    request.traceparent = values.get("traceparent", "")
+    request.tracestate = values.get("tracestate", "")
+    if priority := values.get("x-priority", "").lower():
+        if priority not in PRIORITIES:
+            raise Failure.invalid("x-priority must be low, normal or high", "x-priority")
+        request.priority = PRIORITIES[priority]
+    if (seconds := context.time_remaining()) is not None:
+        request.timeout.FromMilliseconds(int(min(seconds, 1e9) * 1000))
+
+
+def _reply_metadata(request: Request, origin: Origin) -> tuple[tuple[str, str], ...]:
+    values = {
+        "x-request-id": request.request_id,
+        "x-tokenplane-engine": origin.engine,
+        "x-tokenplane-weights-version": origin.weights_version,
+    }
+    return tuple((key, quote(value, safe=":/@=+,")) for key, value in values.items() if value)

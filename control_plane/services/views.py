@@ -1,0 +1,61 @@
+"""The control plane's state as admin messages."""
+
+from datetime import timedelta
+
+from control_plane.engine import Engine
+from control_plane.handoff import Handoff
+from control_plane.job import Job
+from control_plane.plane import ControlPlane
+from tokenplane.v1.admin_pb2 import EngineStatus, RequestStatus, Totals
+
+
+def engine_status(plane: ControlPlane, engine: Engine) -> EngineStatus:
+    status = EngineStatus(
+        profile=engine.profile,
+        condition=engine.condition,
+        state=engine.state,
+        leases=engine.leases,
+        active_tokens=engine.active_tokens,
+        elsewhere=engine.elsewhere,
+        load=engine.load,
+        cached_blocks=plane.scheduler.cached_blocks(engine),
+        prefill_speed=plane.scheduler.prefill_speed(engine),
+        without_partner=plane.scheduler.without_partner(engine),
+    )
+    status.age.FromTimedelta(_since(plane, engine.attached_at))
+    return status
+
+
+def request_status(job: Job) -> RequestStatus:
+    running = job.running
+    attempts = [running.prefill, running.decode] if isinstance(running, Handoff) else [running]
+    status = RequestStatus(
+        request_id=job.request.request_id,
+        model=job.model or job.asked_model[:200],
+        caller=job.caller.name,
+        engines=[attempt.engine.name for attempt in attempts if attempt and attempt.open],
+        tries=job.tries,
+        deltas=job.deltas,
+        priority=job.demand.priority if job.model else job.request.priority,
+    )
+    status.age.FromTimedelta(_since(job.plane, job.arrived_at))
+    return status
+
+
+def totals(plane: ControlPlane) -> Totals:
+    counts, waiting = plane.totals, len(plane.waiting())
+    message = Totals(
+        waiting=waiting,
+        running=len(plane.jobs) - waiting,
+        requests=counts.requests,
+        failures=counts.failures,
+        output_tokens=counts.output_tokens,
+        first_tokens=counts.first_tokens,
+    )
+    message.first_token_time.FromTimedelta(timedelta(seconds=counts.first_token_seconds))
+    message.uptime.FromTimedelta(_since(plane, plane.started_at))
+    return message
+
+
+def _since(plane: ControlPlane, moment: float) -> timedelta:
+    return timedelta(seconds=plane.clock.now() - moment)

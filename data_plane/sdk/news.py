@@ -1,0 +1,176 @@
+"""What an engine has to tell the replicas, and the heartbeats that tell it to one of them."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+from itertools import islice
+
+from data_plane.sdk.settings import LinkSettings
+from data_plane.transport.names import rename_models
+from data_plane.transport.steps import StepOutbox
+from tokenplane.v1.engine_pb2 import AttachRequest, Elsewhere, Heartbeat
+from tokenplane.v1.profile_pb2 import Condition, Load, Profile, Role
+
+# Cache changes and load are gathered for this long. Steps never wait for them.
+_GATHER_SECONDS = 0.05
+_HASHES_PER_FRAME = 16_384
+_MOST_SEEN_HASHES = 131_072
+_MOST_STATE_KEYS = 4096
+
+
+class Heart:
+    """Sends one link's heartbeats: soon when there is news, and at the interval in any case."""
+
+    def __init__(self, outbox: StepOutbox, elsewhere: Callable[[], Elsewhere]) -> None:
+        self.pending = Heartbeat()
+        #: For each hash that changed, whether it is now stored.
+        self.cache: dict[int, bool] = {}
+        self.interval = 1.0
+        self._outbox = outbox
+        self._elsewhere = elsewhere
+        self._told_elsewhere = Elsewhere()
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._hurried = False
+
+    def beat(self, frame: AttachRequest | None = None) -> None:
+        frame = frame or AttachRequest()
+        beat = frame.heartbeat
+        beat.SetInParent()
+        beat.MergeFrom(self.pending)
+        self.pending = Heartbeat()
+        if (elsewhere := self._elsewhere()) != self._told_elsewhere:
+            beat.elsewhere.CopyFrom(elsewhere)
+            beat.elsewhere.SetInParent()
+            self._told_elsewhere = elsewhere
+        changes, self.cache = iter(self.cache.items()), {}
+        while True:
+            if some := list(islice(changes, _HASHES_PER_FRAME)):
+                frame.heartbeat.cache.stored.extend([each for each, kept in some if kept])
+                frame.heartbeat.cache.evicted.extend([each for each, kept in some if not kept])
+            self._outbox.control(frame)
+            if len(some) < _HASHES_PER_FRAME:
+                break
+            frame = AttachRequest()
+        self._plan(self.interval)
+        self._hurried = False
+
+    def beat_soon(self) -> None:
+        if not self._hurried:
+            self._hurried = True
+            self._plan(_GATHER_SECONDS)
+
+    def stop(self) -> None:
+        self._hurried = True
+        if self._timer:
+            self._timer.cancel()
+
+    def _plan(self, delay: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(delay, self.beat)
+
+
+class News:
+    """The engine's truth. It is the `Report` that an engine is given."""
+
+    def __init__(self, settings: LinkSettings, name: str, profile: Profile) -> None:
+        self.hearts: list[Heart] = []
+        self.condition = Condition()
+        #: The version that a command set, which wins over the setting and the engine's own.
+        self.commanded_version: str | None = None
+        self._settings = settings
+        self._name = name
+        self._load = Load()
+        self._cache: dict[int, None] = {}
+        self._state_keys: dict[str, None] = {}
+        self.profile(profile)
+
+    def introduce(self, heart: Heart, hello: AttachRequest) -> None:
+        """Tell a new link all that the others know."""
+        hello.hello.profile.CopyFrom(self.current)
+        heart.pending = Heartbeat(
+            condition=self.condition, load=self._load, state_keys=self._state_keys
+        )
+        heart.cache = dict.fromkeys(self._cache, True)
+        heart.beat(hello)
+        self.hearts.append(heart)
+
+    # Report
+
+    def profile(self, profile: Profile) -> None:
+        settings, current = self._settings, Profile()
+        current.CopyFrom(profile)
+        current.name = self._name
+        current.capacity = settings.capacity or profile.capacity
+        current.kv_group = settings.kv_group or profile.kv_group
+        if settings.role:
+            current.role = Role.Value(f"ROLE_{settings.role.upper()}")
+        self.started_with = settings.weights_version or profile.weights_version
+        commanded = self.commanded_version
+        current.weights_version = self.started_with if commanded is None else commanded
+        rename_models(current, settings.served_model_name)
+        self._own_profile = profile
+        #: The profile as the fleet sees it.
+        self.current = current
+        self._tell_now(Heartbeat(profile=current))
+
+    def health(self, trouble: str) -> None:
+        self.set_condition(trouble=trouble[:1000].encode(errors="replace").decode())
+
+    def load(self, load: Load) -> None:
+        self._load = load
+        for heart in self.hearts:
+            heart.pending.load.CopyFrom(load)
+
+    def stored(self, hashes: Iterable[int], known_to: Heart | None = None) -> None:
+        """`known_to` is the link that sent the prompt, if this is only an estimate."""
+        fresh = dict.fromkeys(hashes, True)
+        cache = self._cache
+        for each in fresh:
+            cache.pop(each, None)
+            cache[each] = None
+        if known_to is not None and len(cache) > _MOST_SEEN_HASHES:
+            self._cache = dict.fromkeys(islice(cache, len(cache) // 8, None))
+        self._tell_cache(fresh, known_to)
+
+    def evicted(self, hashes: Iterable[int]) -> None:
+        gone = dict.fromkeys(hashes, False)
+        for each in gone:
+            self._cache.pop(each, None)
+        self._tell_cache(gone, None)
+
+    def holds(self, state_key: str) -> None:
+        self._state_keys[state_key] = None
+        if len(self._state_keys) > _MOST_STATE_KEYS:
+            del self._state_keys[next(iter(self._state_keys))]
+        self._tell_now(Heartbeat(state_keys=[state_key]))
+
+    # The host's own news
+
+    def set_condition(self, **fields: bool | str) -> None:
+        if any(getattr(self.condition, name) != value for name, value in fields.items()):
+            for name, value in fields.items():
+                setattr(self.condition, name, value)
+            self._tell_now(Heartbeat(condition=self.condition))
+
+    def set_version(self, version: str | None) -> None:
+        self.commanded_version = version
+        self.profile(self._own_profile)
+
+    def cache_cleared(self) -> None:
+        self._cache.clear()
+        for heart in self.hearts:
+            heart.cache.clear()
+            heart.pending.cache.cleared = True
+            heart.beat()
+
+    def _tell_cache(self, changes: dict[int, bool], but: Heart | None) -> None:
+        for heart in self.hearts:
+            if heart is not but and changes:
+                heart.cache.update(changes)
+                heart.beat_soon()
+
+    def _tell_now(self, news: Heartbeat) -> None:
+        for heart in self.hearts:
+            heart.pending.MergeFrom(news)
+            heart.beat()

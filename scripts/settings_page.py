@@ -1,0 +1,48 @@
+"""Write the tables of docs/configuration.md from the settings structs."""
+
+from pathlib import Path
+
+from tokenplane.cli.commands import COMMANDS
+from tokenplane.cli.help import default_text, merged_groups, synopsis
+from tokenplane.cli.options import Group, Option
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "configuration.md"
+MARK = "<!-- scripts/settings_page.py writes the rest of this page. -->\n"
+
+
+def rewritten(page: str) -> str:
+    groups = merged_groups(list(COMMANDS.values()))
+    return page.partition(MARK)[0] + MARK + "".join(map(_section, groups, groups.values()))
+
+
+def _section(group: Group, options: list[Option]) -> str:
+    commands = _takers(group, "")
+    rows = "".join(_row(group, option, commands) for option in options)
+    return (
+        f"\n### {group.name}\n\n{group.summary} For {_listed(commands)}.\n\n"
+        f"| Flag | Default | Meaning |\n|---|---|---|\n{rows}"
+    )
+
+
+def _row(group: Group, option: Option, commands: list[str]) -> str:
+    takers, default = _takers(group, option.key), default_text(option)
+    only = f" (only {_listed(takers)})" if takers != commands else ""
+    cells = (f"`{synopsis(option)}`", default and f"`{default}`", option.description + only)
+    return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |\n"
+
+
+def _takers(group: Group, key: str) -> list[str]:
+    """The commands that take `key` from the group's struct."""
+    return [
+        command.name
+        for command in COMMANDS.values()
+        if any(own.struct is group.struct and key not in own.without for own in command.groups)
+    ]
+
+
+def _listed(commands: list[str]) -> str:
+    return ", ".join(f"`{name}`" for name in commands)
+
+
+if __name__ == "__main__":
+    PAGE.write_text(rewritten(PAGE.read_text()))
