@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Iterable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import grpc
 from google.protobuf.json_format import MessageToDict
@@ -20,6 +20,9 @@ from tokenplane.v1.admin_pb2 import ListEnginesRequest, ListEnginesResponse, Out
 from tokenplane.v1.admin_pb2_grpc import AdminServiceStub
 from tokenplane.v1.error_pb2 import REASON_UNAUTHENTICATED
 
+if TYPE_CHECKING:
+    from tokenplane.v1.admin_pb2_grpc import AdminServiceAsyncStub
+
 Asked = TypeVar("Asked")
 Reply = TypeVar("Reply")
 
@@ -32,7 +35,7 @@ class Admin:
 
     def __init__(self, address: str, channel: grpc.aio.Channel, secret: str) -> None:
         self.address = address
-        self.stub = AdminServiceStub(channel)
+        self.stub = cast("AdminServiceAsyncStub", AdminServiceStub(channel))
         self._metadata = bearer(secret)
 
     async def call(

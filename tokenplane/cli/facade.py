@@ -1,16 +1,22 @@
 """`tokenplane facade`: HTTP before control planes elsewhere. Each of `--workers` is one too."""
 
+import asyncio
+import contextlib
 import socket
 
 from data_plane.facade.server import FacadeServer, bind
 from data_plane.facade.settings import FacadeSettings
 from data_plane.transport.access import Access
 from data_plane.transport.channels import join_address
+from data_plane.transport.failure import Failure
 from data_plane.transport.remote import RemoteInference
 from data_plane.transport.settings import AccessSettings, ProcessSettings
 from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.lifetime import Lifetime
 from tokenplane.cli.settings import ReplicaSettings
+
+# A facade alone also starts without a control plane, and answers 503 until one comes.
+_FIRST_CONTACT_SECONDS = 1.0
 
 
 async def facade(config: Configuration, lifetime: Lifetime) -> None:
@@ -25,6 +31,10 @@ async def facade(config: Configuration, lifetime: Lifetime) -> None:
             config.get(ProcessSettings),
             sockets=sockets,
         )
+        # While a new worker waits, the others take the connections.
+        patience = None if lifetime.parent else _FIRST_CONTACT_SECONDS
+        if not await lifetime.unless_stopping(_contact(inference, patience)):
+            return
         await server.start()
         lifetime.started()
         if lifetime.parent:
@@ -33,6 +43,17 @@ async def facade(config: Configuration, lifetime: Lifetime) -> None:
             print(f"Tokenplane is listening on {http_url(config, sockets)}", flush=True)
         await lifetime.stopping()
         await server.stop()
+
+
+async def _contact(inference: RemoteInference, patience: float | None) -> None:
+    """Wait for a replica, so that the first callers are not turned away."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(patience):
+            while True:
+                with contextlib.suppress(Failure):
+                    inference.channel()
+                    return
+                await asyncio.sleep(0.01)
 
 
 def bind_http(config: Configuration) -> dict[str, socket.socket]:

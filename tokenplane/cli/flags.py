@@ -4,6 +4,7 @@ argparse does not fit: its errors quote whatever follows a misspelt flag, which 
 a flag that takes several values would swallow the URL in `attach --control-plane A B URL`.
 """
 
+import re
 from collections.abc import Sequence
 
 from tokenplane.cli.commands import COMMANDS, Command
@@ -13,25 +14,28 @@ from tokenplane.cli.options import Option, UsageError, suggestion
 def read_flags(command: Command, words: Sequence[str]) -> dict[str, object]:
     loose, runs = _runs(words)
     given: dict[str, list[str]] = {}
+    positional = command.positional
+    # In `drain --control-plane A B C`, nothing would tell where the engines' names begin.
+    lists_run_on = not (positional and positional.repeats)
     last_list: list[str] = []
     for flag, values, joined in runs:
         option, negated = _find(command, flag)
-        if option.switch and not joined:
+        spelt_out = joined or (values and values[0].lower() in ("true", "false"))
+        if option.switch and not spelt_out:
             values = ["false" if negated else "true", *values]
         elif negated:
             raise UsageError(f"{flag} takes no value")
         if not values:
             raise UsageError(f"{flag} needs a value")
-        taken = len(values) if option.repeats and not joined else 1
+        taken = len(values) if option.repeats and lists_run_on and not joined else 1
         given.setdefault(option.key, []).extend(values[:taken])
         if taken > 1:
             last_list = given[option.key]
-        if values[taken:] and not command.positional:
+        if values[taken:] and not positional:
             raise UsageError(f"{flag} takes {'no value' if option.switch else 'one value'}")
         loose += values[taken:]
 
-    positional = command.positional
-    if positional and positional.required and not loose and last_list:
+    if positional and not loose and last_list:
         loose.append(last_list.pop())
     if loose:
         if not positional or (len(loose) > 1 and not positional.repeats):
@@ -47,7 +51,8 @@ def _runs(words: Sequence[str]) -> tuple[list[str], list[tuple[str, list[str], b
     for at, word in enumerate(words):
         if word == "--":
             return [*loose, *words[at + 1 :]], runs
-        if word.startswith("--"):
+        # Other words with one dash are values: a negative number, or a generated secret.
+        if re.match(r"--|-[A-Za-z]$", word):
             flag, equals, value = word.partition("=")
             runs.append((flag, [value] if equals else [], bool(equals)))
         else:

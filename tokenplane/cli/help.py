@@ -25,7 +25,7 @@ def overview() -> str:
 def command_help(command: Command) -> str:
     usage = f"usage: tokenplane {command.name}"
     if command.positional:
-        usage += " " + _synopsis(command.positional)
+        usage += " " + synopsis(command.positional)
     return "\n\n".join(
         [
             f"{usage} [FLAGS]",
@@ -39,13 +39,13 @@ def command_help(command: Command) -> str:
 
 
 def search(commands: list[Command], query: str) -> str:
-    groups = _merged(commands)
+    groups = merged_groups(commands)
     word = _plain(query)
     if word == "listgroup":
         return "\n".join(f"{group.name:<14}{group.summary}" for group in groups)
     found = {group: options for group, options in groups.items() if _plain(group.name) == word}
     found = found or {
-        group: [o for o in options if word in _plain(f"{_synopsis(o)} {o.description}")]
+        group: [o for o in options if word in _plain(f"{synopsis(o)} {o.description}")]
         for group, options in groups.items()
     }
     sections = [_section(group, options) for group, options in found.items() if options]
@@ -68,7 +68,7 @@ def default_text(option: Option) -> str:
     )
 
 
-def _merged(commands: list[Command]) -> dict[Group, list[Option]]:
+def merged_groups(commands: list[Command]) -> dict[Group, list[Option]]:
     """Each struct once, with every option that any of the commands takes from it."""
     first: dict[type, Group] = {}
     options: dict[Group, dict[str, Option]] = {}
@@ -94,12 +94,12 @@ def _entry(option: Option) -> str:
         width=max(40, min(shutil.get_terminal_size().columns, 120) - _FLAG_COLUMN),
         break_on_hyphens=False,
     )
-    head, indent = f"  {_synopsis(option)}", "\n" + " " * _FLAG_COLUMN
+    head, indent = f"  {synopsis(option)}", "\n" + " " * _FLAG_COLUMN
     head = head.ljust(_FLAG_COLUMN) if len(head) < _FLAG_COLUMN - 1 else head + indent
     return head + indent.join(lines)
 
 
-def _synopsis(option: Option) -> str:
+def synopsis(option: Option) -> str:
     more = " ..." if option.repeats else ""
     if option.positional:
         return option.key.upper() + more if option.required else f"[{option.key.upper()}{more}]"

@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 import threading
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Self
 
@@ -28,6 +29,8 @@ _CLOSING_SECONDS = 10.0
 _THREAD_SECONDS = 2.0
 # Open streams hold many young objects and make few cycles, so frequent collections find nothing.
 _GC_THRESHOLD = 50_000
+# Wrappers such as `timeout` deliver one signal twice: to the process, and to its group.
+_ECHO_SECONDS = 0.2
 _MOST_OPEN_FILES = 1 << 20
 
 
@@ -40,7 +43,7 @@ class Lifetime:
         self._config = config
         self._grace = config.get(ProcessSettings).timeout_graceful_shutdown
         self._stopping = asyncio.Event()
-        self._signalled = False
+        self._signalled_at: float | None = None
         self._failure: Exception | None = None
 
     def run(self, service: Callable[[Configuration, Self], Awaitable[None]]) -> None:
@@ -97,13 +100,15 @@ class Lifetime:
         return not self.is_stopping
 
     def _on_signal(self, number: signal.Signals) -> None:
-        # A service manager signals children as well, and their parent then does so again.
-        if self._signalled and not self.parent:
-            self._exit(128 + number)
-        if not self._signalled and not self.parent:
-            log.info("stopping within %g s; a second signal ends at once", self._grace)
-        self._signalled = True
         self.stop()
+        # A service manager signals children as well, and their parent then does so again.
+        if self.parent:
+            return
+        if self._signalled_at is None:
+            self._signalled_at = time.monotonic()
+            log.info("stopping within %g s; a second signal ends at once", self._grace)
+        elif time.monotonic() - self._signalled_at > _ECHO_SECONDS:
+            self._exit(128 + number)
 
     def stop(self) -> None:
         if not self._stopping.is_set():

@@ -1,5 +1,6 @@
 """One field of a settings struct, seen as a flag, a variable and a key of the config file."""
 
+import contextlib
 import difflib
 import math
 import re
@@ -93,11 +94,11 @@ class Option:
 
     def _checked(self, value: object, given: object, where: str) -> object:
         items = value if isinstance(value, list) else [value]
-        try:
+        # Bytes that are not UTF-8 arrive as surrogates, which no message or header can carry.
+        with contextlib.suppress(msgspec.ValidationError, UnicodeError):
+            "".join(item for item in items if isinstance(item, str)).encode()
             if all(math.isfinite(item) for item in items if isinstance(item, float)):
                 return msgspec.convert(value, self._annotation)
-        except (msgspec.ValidationError, UnicodeError):
-            pass
         if self.secret:
             raise UsageError(f"{where} must be {self._expected()}")
         hint = suggestion(given, self.choices) if isinstance(given, str) else ""

@@ -15,7 +15,6 @@ from control_plane.telemetry.settings import TelemetrySettings
 from control_plane.telemetry.telemetry import Telemetry
 from data_plane.facade.server import FacadeServer
 from data_plane.facade.settings import FacadeSettings
-from data_plane.transport.access import Access
 from data_plane.transport.channels import join_address, open_channel
 from data_plane.transport.clock import LoopClock
 from data_plane.transport.settings import AccessSettings, ProcessSettings
@@ -54,7 +53,6 @@ class Router:
 
         grpc = config.get(ServeSettings)
         grpc_host = grpc.grpc_host or config.get(FacadeSettings).host
-        Access(access).require(grpc_host, "api_key", "engine_secret", "admin_secret")
         self._sockets = bind_http(config)
         self.url = http_url(config, self._sockets)
         self._upstreams = Upstreams(config, lifetime)
@@ -94,18 +92,13 @@ class Router:
         return child
 
     def _control_plane(self) -> ControlPlaneServer:
-        config, clock = self._config, LoopClock()
-        json_log = config.get(LogSettings).log_format == "json"
-        telemetry = Telemetry(config.get(TelemetrySettings), clock, json_log=json_log)
-        self._lifetime.cleanup.callback(telemetry.close)
+        config = self._config
         plane = ControlPlane(
-            config.get(ControlSettings),
-            config.get(RoutingSettings),
-            clock,
-            random.Random(),
-            observers=telemetry.observers,
+            config.get(ControlSettings), config.get(RoutingSettings), LoopClock(), random.Random()
         )
-        telemetry.watch(plane)
+        json_log = config.get(LogSettings).log_format == "json"
+        telemetry = Telemetry(plane, config.get(TelemetrySettings), json_log=json_log)
+        self._lifetime.cleanup.callback(telemetry.close)
         return ControlPlaneServer(
             plane,
             self._access,

@@ -1,17 +1,16 @@
 """`tokenplane up`: what `serve` runs, with the facade and the engines as child processes."""
 
+import asyncio
 import json
 import os
 import shlex
 from collections.abc import Mapping
 
-from google.protobuf.duration_pb2 import Duration
-
 from control_plane.settings import ControlSettings
 from data_plane.embedded.settings import EmbeddedSettings
 from data_plane.sdk.settings import LinkSettings
-from data_plane.transport.access import bearer
 from data_plane.transport.settings import AccessSettings
+from tokenplane.cli.admin import Admin
 from tokenplane.cli.children import Child
 from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.lifetime import Lifetime
@@ -19,8 +18,6 @@ from tokenplane.cli.options import UsageError
 from tokenplane.cli.serve import Router
 from tokenplane.cli.settings import EngineSettings, ServeSettings, UpSettings
 from tokenplane.cli.terminal import printable
-from tokenplane.v1.admin_pb2 import WatchEnginesRequest
-from tokenplane.v1.admin_pb2_grpc import AdminServiceStub
 
 
 async def up(config: Configuration, lifetime: Lifetime) -> None:
@@ -73,18 +70,15 @@ def _engine_settings(
 async def _announce(config: Configuration, router: Router, engines: list[Child]) -> None:
     """Wait until every engine has attached, and say how to ask the first question."""
     access = config.get(AccessSettings)
-    watch = AdminServiceStub(router.channel).WatchEngines(
-        WatchEnginesRequest(interval=Duration(nanos=100_000_000)),
-        metadata=bearer(access.admin_secret),
-    )
-    async for fleet in watch:
-        models = {engine.profile.name: engine.profile.models for engine in fleet.engines}
+    admin = Admin(router.private_address, router.channel, access.admin_secret)
+    while True:
+        models = {e.profile.name: e.profile.models for e in (await admin.engines()).engines}
         for child in engines:
             if child.name in models:
                 child.ready.set()
         if all(child.ready.is_set() for child in engines):
             break
-    watch.cancel()
+        await asyncio.sleep(0.05)
 
     model = next((models[c.name][0].name for c in engines if models.get(c.name)), "default")
     body = {"model": model, "messages": [{"role": "user", "content": "Hello!"}]}

@@ -6,13 +6,14 @@ from msgspec.structs import replace
 
 from control_plane.settings import ControlSettings
 from data_plane.facade.settings import FacadeSettings
-from data_plane.sdk.host import Dialer, EngineHost
+from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.engine import Sidecar
 from data_plane.sidecar.registrar import Registrar
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.transport.channels import join_address
 from data_plane.transport.settings import ProcessSettings
+from data_plane.transport.stream import Dialer
 from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.lifetime import Lifetime
 from tokenplane.cli.options import UsageError, without_credentials
