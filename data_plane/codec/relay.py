@@ -21,7 +21,7 @@ _PROMPT_KEYS = {
     "/generate": ("text", "input_ids"),
 }
 RELAY_PATHS = tuple(_PROMPT_KEYS)
-_API_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
+API_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
 # Clients move cache marks from turn to turn, and wrap a text in a typed part to carry one.
 _NOT_IN_THE_PROMPT = frozenset(("cache_control", "type"))
 _MEDIA_KEYS = frozenset(("data", "file_data", "image_url", "url"))
@@ -40,7 +40,7 @@ def decode_relay(path: str, body: bytes, headers: Mapping[str, str]) -> Request:
         model=_read(value, "model", STRING),
         path=path,
         body=body,
-        headers={name: headers[name] for name in _API_HEADERS if name in headers},
+        headers={name: headers[name] for name in API_HEADERS if name in headers},
         prompt=bytes(prompt[:MAX_PROMPT_BYTES]),
         max_tokens=_max_tokens(value),
         state_key=_read(value, "previous_response_id", STRING),

@@ -2,12 +2,13 @@
 
 from http import HTTPStatus
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from data_plane.codec.errors import http_error, refusal
 from data_plane.facade.settings import FacadeSettings
 
 MAX_HEADER_BYTES = 64 << 10
+_PIECE = MAX_HEADER_BYTES // 2
 
 
 class Connection(HttpToolsProtocol):
@@ -18,19 +19,31 @@ class Connection(HttpToolsProtocol):
     _owed: tuple[str, int] | None = None
     _owed_since = 0.0
     _requests = 0
+    # The running request, if others are pipelined behind it. uvicorn tells only the last of them
+    # that the client has left.
+    _overtaken: RequestResponseCycle | None = None
 
     def data_received(self, data: bytes) -> None:
-        super().data_received(data)
-        if not self._awaits_headers():
-            self._header_bytes = 0
-            return
-        # The first read may also hold the end of the request before, so it counts only in part.
-        self._header_bytes += len(data) if self._header_bytes else min(len(data), MAX_HEADER_BYTES)
-        if self._header_bytes > MAX_HEADER_BYTES:
-            self._refuse(431, f"the headers are over the limit of {MAX_HEADER_BYTES} bytes")
+        # The parser has no limit of its own, so it gets the start of a request piece by piece.
+        while len(data) > _PIECE and (self.cycle is None or self.cycle.response_complete):
+            self._parse(data[:_PIECE])
+            data = data[_PIECE:]
+        self._parse(data)
+
+    def on_message_begin(self) -> None:
+        if self._overtaken is None and self.cycle is not None and not self.cycle.response_complete:
+            self._overtaken = self.cycle
+        super().on_message_begin()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if self._overtaken is not None:
+            self._overtaken.disconnected = True
+            self._overtaken.message_event.set()
+        super().connection_lost(exc)
 
     def on_response_complete(self) -> None:
         self._requests += 1
+        self._overtaken = self.pipeline[-1][0] if self.pipeline else None
         super().on_response_complete()
 
     def enforce(self, now: float, settings: FacadeSettings) -> None:
@@ -49,6 +62,17 @@ class Connection(HttpToolsProtocol):
             self.transport.close()
         else:
             self._refuse(408, f"the request's {what} took over {limit:g} s to arrive")
+
+    def _parse(self, data: bytes) -> None:
+        if self.transport.is_closing():
+            return
+        super().data_received(data)
+        if not self._awaits_headers():
+            self._header_bytes = 0
+            return
+        self._header_bytes += min(len(data), _PIECE)  # More would be the body of a request before.
+        if self._header_bytes >= MAX_HEADER_BYTES:
+            self._refuse(431, f"the headers are over the limit of {MAX_HEADER_BYTES} bytes")
 
     def _awaits_headers(self) -> bool:
         return self.cycle is None or self.cycle.scope is not self.scope
