@@ -53,7 +53,7 @@ class EmbeddedEngine(Engine):
         if self._link.role == "prefill":
             self.kv_server = KvServer(self._access)
             self._profile.transfers.append(await self.kv_server.start(self._settings.kv_address))
-        else:
+        elif self._link.role == "decode":
             self._profile.transfers.extend(fetching_methods())
         await self._load(await _fetch(self._source, refresh=False))
         return self._profile

@@ -5,13 +5,14 @@ import logging
 from pathlib import Path
 
 import msgspec
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
 from data_plane.embedded.config import read_config, read_json
 from data_plane.transport.failure import StartupError
 
 log = logging.getLogger("tokenplane.embedded")
 
+_ANSWER_SECONDS = 60
 _INDEX = "model.safetensors.index.json"
 _OPTIONAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja", _INDEX)
 
@@ -62,6 +63,8 @@ def _checked(folder: Path) -> Path:
 
 def _download(name: str) -> Path:
     """File by file in the calling thread, each with the hub client's progress bar."""
+    # This fails at once. A download would retry for half a minute, or fall back on old files.
+    get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=_ANSWER_SECONDS)
     folder = Path(hf_hub_download(name, "config.json")).parent
     read_config(folder)  # Refuse another architecture before its weights are downloaded.
     log.info("downloading %s", name)
@@ -79,10 +82,14 @@ def _advice(problem: Exception) -> str:
         return "it is neither a folder nor a hub name; check its spelling"
     if isinstance(problem, OSError) and problem.strerror:
         return f"{problem.strerror}; make room in the hub's cache, or move it with HF_HOME"
-    response = getattr(problem, "response", getattr(problem.__cause__, "response", None))
-    if response is not None and response.status_code in (401, 403, 404):
+    if isinstance(problem, errors.HfHubHTTPError) and problem.response.status_code in (
+        401,
+        403,
+        404,
+    ):
         return (
             "the hub has no such model with safetensors and a tokenizer.json, or it is private; "
             "check the name, or set HF_TOKEN"
         )
-    return "the hub cannot be reached; check the network and HF_ENDPOINT, or give a model's folder"
+    cause = str(problem).partition("\n")[0] or type(problem).__name__
+    return f"the hub cannot be reached ({cause}); check the network, or give a model's folder"

@@ -34,7 +34,7 @@ class ChatTemplate:
             return self._template.render(
                 messages=messages, tools=None, add_generation_prompt=True, **self._special_tokens
             )
-        except TemplateError as problem:
+        except (TemplateError, TypeError, ValueError) as problem:
             message = f"the model's chat template refuses these messages: {problem}"
             raise Failure.invalid(message, "messages") from None
 

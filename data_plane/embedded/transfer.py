@@ -126,10 +126,10 @@ class KvFetch:
                 metadata=bearer(access.engine_secret),
             )
             try:
-                while isinstance(
-                    piece := await asyncio.wait_for(call.read(), _IDLE_SECONDS), FetchResponse
-                ):
-                    self._take(piece)
+                async with asyncio.timeout(_IDLE_SECONDS) as idle:
+                    async for piece in call:
+                        self._take(piece)
+                        idle.reschedule(asyncio.get_running_loop().time() + _IDLE_SECONDS)
             except grpc.aio.AioRpcError as failed:
                 raise Failure.from_call(failed) from None
             except TimeoutError:
