@@ -64,8 +64,12 @@ class Child:
     async def _run_once(self) -> str:
         """Run one process to its end, and say why it ended."""
         ours, theirs = socket.socketpair()
-        with theirs:
-            self._process = process = self._spawn(theirs.fileno())
+        try:
+            with theirs:
+                self._process = process = self._spawn(theirs.fileno())
+        except OSError as problem:
+            ours.close()
+            return f"{self.name} cannot be started: {problem.strerror}"
         reader, writer = await asyncio.open_connection(sock=ours)
         failure = ""
         with contextlib.closing(writer), contextlib.suppress(ConnectionError):

@@ -72,11 +72,12 @@ def _syntax_hint(text: str, problem: tomllib.TOMLDecodeError) -> str:
 
 
 def _check_version(version: object, path: str) -> None:
-    if type(version) is not int or version < 1:
+    number = int(str(version)) if str(version).isdecimal() else 0
+    if number < 1:
         raise UsageError(f"{path}: version is the file's format; write version = {FORMAT_VERSION}")
-    if version > FORMAT_VERSION:
+    if number > FORMAT_VERSION:
         raise UsageError(
-            f"{path} has format version {version}, and this Tokenplane reads up to "
+            f"{path} has format version {number}, and this Tokenplane reads up to "
             f"{FORMAT_VERSION}; upgrade Tokenplane"
         )
 

@@ -23,11 +23,10 @@ async def explain(config: Configuration, admin: Admin) -> None:
         print_json(route)
         return
     ranked = sorted(route.candidates, key=lambda one: (one.HasField("excluded"), one.score))
-    headings = ("ENGINE", "ROLE", "CACHED", "SCORE", "")
+    headings = ("ENGINE", "ROLE", "CACHED", "SCORE", "NOTE")
     rows = [_row(candidate, route) for candidate in ranked]
-    new_console().print(
-        cell(_verdict(route)), "", table(headings, rows, numbers=("CACHED", "SCORE")), sep="\n"
-    )
+    candidates = table(headings, rows, numbers=("CACHED", "SCORE"), yielding="NOTE")
+    new_console().print(cell(_verdict(route)), "", candidates, sep="\n")
 
 
 def _request(settings: ExplainSettings, model: str) -> Request:

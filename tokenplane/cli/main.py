@@ -1,6 +1,7 @@
 """The entry point: finds the command, reads its settings and runs it."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -20,6 +21,8 @@ from tokenplane.cli.tether import Parent
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For names outside the locale.
     parent = Parent.inherit()
     try:
         _dispatch(sys.argv[1:], parent)

@@ -82,10 +82,10 @@ class Option:
             return str(given) if type(given) is int else given
         if not isinstance(given, str):
             return given
-        text = given.strip()
+        text = given.strip().lower()
         try:
             if self.switch:
-                return _BOOLEANS[text.lower()]
+                return _BOOLEANS[text]
             if isinstance(self._item, inspect.IntType):
                 return int(text)
             return float(text) if isinstance(self._item, inspect.FloatType) else text

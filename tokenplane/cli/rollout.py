@@ -22,6 +22,7 @@ from tokenplane.cli.terminal import printable
 from tokenplane.v1 import admin_pb2
 from tokenplane.v1.admin_pb2 import EngineStatus, Outcome
 from tokenplane.v1.error_pb2 import REASON_ENGINE_LOST
+from tokenplane.v1.profile_pb2 import ROLE_MIXED
 
 DRAIN_REASON = "rollout"
 
@@ -55,6 +56,7 @@ class Rollout:
         self.version = settings.weights_version or time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         # By engine: "updated", "updated, left drained", "skipped", "failed" or "not reached".
         self.results: dict[str, str] = {}
+        self._again = f"To go on, run the rollout again with --weights-version {self.version}"
         self._admin = admin
         self._model = model
         self._settings = settings
@@ -76,6 +78,12 @@ class Rollout:
             raise UsageError(
                 f"no engine serves {self._model!r}; tokenplane status lists the models"
             )
+        for engine in await self._fleet():
+            if engine.profile.weights_version != self.version:
+                self.results[engine.profile.name] = "failed"
+                raise StartupError(
+                    f"{engine.profile.name} has restarted with other weights. {self._again}"
+                )
 
     async def _update(self, name: str) -> str:
         before = await self._engine(name)
@@ -86,7 +94,7 @@ class Rollout:
         step = "drain"
         try:
             if not operators:
-                await self._drain(name)
+                await self._drain(before)
             step = "reload"
             await self._reload(name)
             step = "check"
@@ -98,21 +106,20 @@ class Rollout:
             await self._resume(name)
         except Failure as failure:
             left = await self._settle(before)
-            raise StartupError(
-                f"{name} failed to {step}: {failure.message.rstrip('.')}. It is {left}. "
-                f"To go on, run the rollout again with --weights-version {self.version}"
-            ) from None
+            cause = f"{name} failed to {step}: {failure.message.rstrip('.')}"
+            raise StartupError(f"{cause}. It is {left}. {self._again}") from None
         except asyncio.CancelledError:
-            self._say(
-                f"Interrupted, with {name} drained. "
-                f"To go on, run the rollout again with --weights-version {self.version}"
-            )
+            self._say(f"Interrupted, with {name} drained. {self._again}")
             raise
         return "updated"
 
-    async def _drain(self, name: str) -> None:
-        if not any(e.state == "ready" and e.profile.name != name for e in await self._fleet()):
-            self._say(f"{name} is the only engine in service, so requests wait while it reloads")
+    async def _drain(self, engine: EngineStatus) -> None:
+        name, roles = engine.profile.name, (engine.profile.role, ROLE_MIXED)
+        if not any(
+            other.state == "ready" and other.profile.role in roles and other.profile.name != name
+            for other in await self._fleet()
+        ):
+            self._say(f"No engine can stand in for {name}, so requests wait while it reloads.")
         self._begin(name, "draining")
         request = admin_pb2.DrainEngineRequest(name=name, wait=True, reason=DRAIN_REASON)
         await self._admin.call(self._admin.stub.DrainEngine, request, self._settings.step_timeout)
@@ -151,7 +158,8 @@ class Rollout:
         return (await self._admin.engines(self._model)).engines
 
     async def _engine(self, name: str) -> EngineStatus:
-        for engine in await self._fleet():
+        # Among all models' engines, since new weights may bring a new model name.
+        for engine in (await self._admin.engines()).engines:
             if engine.profile.name == name:
                 return engine
         raise Failure(REASON_ENGINE_LOST, f"{name} has left the fleet")

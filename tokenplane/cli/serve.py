@@ -45,7 +45,7 @@ class Router:
     def __init__(self, config: Configuration, lifetime: Lifetime) -> None:
         self._config = config
         self._lifetime = lifetime
-        self._access = access = config.get(AccessSettings)
+        self._access = config.get(AccessSettings)
         self._process = config.get(ProcessSettings)
         # The parts that take requests stop first, and the engines when nothing needs them.
         self._front: list[Stop] = []
@@ -66,13 +66,14 @@ class Router:
     async def __aenter__(self) -> Self:
         self.channel = open_channel(self.private_address, self._access)
         await self._server.start()
-        self._front.append(self._server.stop)
+        self._front.append(self._server.finish)
         return self
 
     async def __aexit__(self, *_: object) -> None:
         for parts in (self._front, self._engines):
             await asyncio.gather(*(stop() for stop in parts))
         await self.channel.close()
+        await self._server.stop()
 
     async def open(self, workers: int) -> bool:
         """Start taking requests, and say whether that came about before the process was to stop."""
@@ -93,6 +94,7 @@ class Router:
 
     def _control_plane(self) -> ControlPlaneServer:
         config = self._config
+        may_register = config.get(FacadeSettings).allow_register
         plane = ControlPlane(
             config.get(ControlSettings), config.get(RoutingSettings), LoopClock(), random.Random()
         )
@@ -105,9 +107,7 @@ class Router:
             self._process,
             metrics=telemetry.metrics,
             config=config.shown(),
-            register=self._upstreams.register
-            if config.get(FacadeSettings).allow_register
-            else None,
+            register=self._upstreams.register if may_register else None,
         )
 
     async def _start_facade(self) -> None:

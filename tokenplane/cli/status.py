@@ -30,9 +30,9 @@ def summary(address: str, fleet: ListEnginesResponse) -> Text:
     ready = sum(engine.state == "ready" for engine in fleet.engines)
     totals = fleet.totals
     return cell(
-        f"{counted(len(fleet.engines), 'engine')}, {ready:,} ready. At {address}: "
+        f"{counted(len(fleet.engines), 'engine')}, {ready:,} ready; "
         f"{totals.running:,} running, {totals.waiting:,} waiting, "
-        f"{totals.requests:,} ended, {totals.failures:,} failed."
+        f"{totals.requests:,} ended, {totals.failures:,} failed at {address}"
     )
 
 
@@ -41,7 +41,7 @@ def engine_table(engines: Sequence[EngineStatus]) -> Table:
     rows = [_row(engine) for engine in engines]
     headings = [heading for heading in rows[0] if any(row[heading].plain for row in rows)]
     cells = ([row[heading] for heading in headings] for row in rows)
-    return table(headings, cells, numbers=("RUNNING", "TOKENS", "KV"))
+    return table(headings, cells, numbers=("RUNNING", "TOKENS", "KV"), yielding="MODEL")
 
 
 def warnings(engines: Sequence[EngineStatus]) -> Iterator[Text]:
@@ -61,7 +61,7 @@ def warnings(engines: Sequence[EngineStatus]) -> Iterator[Text]:
 def _row(engine: EngineStatus) -> dict[str, Text]:
     profile = engine.profile
     models = [model.name for model in profile.models]
-    more = f" +{len(models) - 1}" if len(models) > 1 else ""
+    more = f",+{len(models) - 1}" if len(models) > 1 else ""
     running = engine.leases + engine.elsewhere.attempts
     colour = {"ready": "green", "unhealthy": "red", "tripped": "red"}.get(engine.state, "yellow")
     return {

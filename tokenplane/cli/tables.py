@@ -24,11 +24,15 @@ def cell(value: object, style: str = "") -> Text:
     return Text(printable(str(value)), style)
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[Text]], numbers: Sequence[str]) -> Table:
-    """`numbers` names the columns that are aligned to the right."""
+def table(
+    headings: Sequence[str], rows: Iterable[Sequence[Text]], numbers: Sequence[str], yielding: str
+) -> Table:
+    """The columns in `numbers` align to the right, and `yielding` gives way in a narrow terminal."""
     made = Table(box=None, pad_edge=False, padding=(0, 1))
     for heading in headings:
-        made.add_column(heading, justify="right" if heading in numbers else "left", overflow="fold")
+        made.add_column(
+            heading, justify="right" if heading in numbers else "left", no_wrap=heading != yielding
+        )
     for row in rows:
         made.add_row(*row)
     return made

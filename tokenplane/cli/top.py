@@ -18,6 +18,8 @@ from tokenplane.v1.admin_pb2 import ListEnginesResponse, Totals
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _HISTORY = 200
+# The counts advance in jumps, so a rate is taken over several readings.
+_SMOOTHING = 5
 _LABEL_COLUMNS = 26
 _MOST_WARNINGS = 3
 _OTHER_LINES = 9
@@ -50,7 +52,7 @@ async def _readings(admin: Admin, interval: float) -> AsyncIterator[ListEnginesR
 class Screen:
     def __init__(self, address: str) -> None:
         self._address = address
-        self._last: Totals | None = None
+        self._recent = deque[Totals](maxlen=_SMOOTHING + 1)
         self._series = {
             label: deque[float](maxlen=_HISTORY)
             for label in ("tokens/s", "requests/s", "first token, ms")
@@ -58,7 +60,7 @@ class Screen:
 
     def show(self, fleet: ListEnginesResponse | Failure, width: int, height: int) -> RenderableType:
         if isinstance(fleet, Failure):
-            self._last = None
+            self._recent.clear()
             return cell(f"{self._address} does not answer; trying again. Ctrl-C quits.", "red")
         self._record(fleet.totals)
         plots = [_plot(label, list(values), width) for label, values in self._series.items()]
@@ -73,9 +75,8 @@ class Screen:
         return Group(*parts)
 
     def _record(self, now: Totals) -> None:
-        last, self._last = self._last, now
-        if last is None:
-            return
+        self._recent.append(now)
+        last = self._recent[0]
         seconds = (now.uptime.ToNanoseconds() - last.uptime.ToNanoseconds()) / 1e9
         if seconds <= 0:
             return
