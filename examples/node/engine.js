@@ -1,0 +1,146 @@
+// An engine that answers with the words of the prompt in reverse order, a word each step.
+
+import os from "node:os";
+import { setTimeout as sleep } from "node:timers/promises";
+import { parseArgs } from "node:util";
+import grpc from "@grpc/grpc-js";
+import { bearer, dial, EngineService } from "./protos.js";
+
+const STEP_MS = 10;
+const REDIAL_MS = 500;
+const NO_TOKEN = -1;
+
+const { values: options } = parseArgs({
+  options: {
+    "control-plane": { type: "string", default: "127.0.0.1:50051" },
+    name: { type: "string", default: `node-${os.hostname()}-${process.pid}` },
+  },
+});
+
+// The engine holds the truth about itself, and tells it again on each new link.
+const condition = { drained: false, paused: false };
+const profile = {
+  name: options.name,
+  kind: "node",
+  models: [{ name: "reverser" }],
+  abilities: { resumes: true },
+  weightsVersion: "",
+};
+
+class Link {
+  attempts = new Map();
+  fragments = new Map();
+  // Commands that are answered once no attempt runs.
+  waitingForIdle = [];
+
+  constructor(stream) {
+    this.stream = stream;
+  }
+
+  // Returns when the stream ends, and the attempts end with it.
+  async run() {
+    const timers = [setInterval(() => this.step(), STEP_MS)];
+    try {
+      this.stream.write({ hello: { protocolVersion: 1, profile }, heartbeat: { condition } });
+      for await (const frame of this.stream) {
+        if (frame.welcome) {
+          const { seconds = 0, nanos = 0 } = frame.welcome.heartbeatInterval;
+          const beat = () => this.stream.write({ heartbeat: {} });
+          timers.push(setInterval(beat, seconds * 1e3 + nanos / 1e6));
+          console.log(`${profile.name} is attached`);
+        }
+        this.read(frame);
+      }
+    } finally {
+      timers.forEach(clearInterval);
+    }
+  }
+
+  read(frame) {
+    for (const start of frame.starts) this.start(start);
+    for (const id of frame.cancels) {
+      this.attempts.delete(id);
+      this.fragments.delete(id);
+    }
+    for (const id of frame.pauses) Object.assign(this.attempts.get(id) ?? {}, { paused: true });
+    for (const id of frame.unpauses) Object.assign(this.attempts.get(id) ?? {}, { paused: false });
+    for (const command of frame.commands) this.obey(command);
+    if (frame.fragment) this.join(frame.fragment);
+  }
+
+  join({ id, data = Buffer.alloc(0), last }) {
+    const pieces = [...(this.fragments.get(id) ?? []), data];
+    if (!last) return void this.fragments.set(id, pieces);
+    this.fragments.delete(id);
+    this.read(EngineService.service.Attach.responseDeserialize(Buffer.concat(pieces)));
+  }
+
+  start({ id, request: { chat, completion } }) {
+    const refuse = (code, message) =>
+      this.stream.write({ step: { events: [{ id, end: { error: { code, message } } }] } });
+    const { sampling = {}, resume, prompts = [] } = chat ?? completion;
+    if (condition.drained || condition.paused) {
+      return refuse(grpc.status.RESOURCE_EXHAUSTED, "the engine takes no new work");
+    }
+    const prompt = chat ? chat.messages.at(-1)?.content : prompts[0]?.text;
+    if (prompt === undefined || prompts.length > 1 || sampling.n > 1) {
+      return refuse(grpc.status.INVALID_ARGUMENT, "this engine takes one text and gives one choice");
+    }
+    const words = (prompt.match(/\S{1,100}/gu) ?? []).reverse();
+    const limit = sampling.maxCompletionTokens ?? sampling.maxTokens ?? Infinity;
+    const { text = "", finishReason } = resume?.choices[0] ?? {};
+    const said = text.match(/\S+/g)?.length ?? 0;
+    this.attempts.set(id, { words, limit, said, finished: Boolean(finishReason) });
+  }
+
+  // One frame holds the news of all attempts.
+  step() {
+    const step = { ids: [], texts: [], tokenIds: [], events: [] };
+    for (const [id, attempt] of this.attempts) {
+      const { words, limit, said, paused, finished } = attempt;
+      if (paused) continue;
+      if (said < Math.min(words.length, limit)) {
+        step.ids.push(id);
+        step.texts.push((said ? " " : "") + words[attempt.said++]);
+        step.tokenIds.push(NO_TOKEN);
+        continue;
+      }
+      const position = step.ids.length;
+      const choices = [{ index: 0, finishReason: said < words.length ? "length" : "stop" }];
+      const promptTokens = words.length;
+      const usage = { promptTokens, completionTokens: said, totalTokens: promptTokens + said };
+      if (!finished) step.events.push({ id, position, output: { choices } });
+      step.events.push({ id, position, end: { usage } });
+      this.attempts.delete(id);
+    }
+    const results = this.attempts.size ? [] : this.waitingForIdle.splice(0);
+    if (step.ids.length || step.events.length) this.stream.write({ step });
+    if (results.length) this.stream.write({ results });
+  }
+
+  obey(command) {
+    const { id, action } = command;
+    const results = [{ id }];
+    if (action === "drain" || action === "resume") condition.drained = action === "drain";
+    else if (action === "pause" || action === "unpause") condition.paused = action === "pause";
+    else if (action !== "clearCache" && action !== "check") {
+      results[0].error = { code: grpc.status.UNIMPLEMENTED, message: `this engine has no ${action}` };
+    }
+    if (!results[0].error) profile.weightsVersion = command[action].weightsVersion ?? profile.weightsVersion;
+    if (command[action]?.wait) this.waitingForIdle.push(results.pop());
+    this.stream.write({ heartbeat: { profile, condition }, results });
+  }
+}
+
+const FINAL = [grpc.status.ALREADY_EXISTS, grpc.status.UNAUTHENTICATED];
+while (!process.exitCode) {
+  const client = dial(EngineService, options["control-plane"]);
+  try {
+    await new Link(client.attach(bearer(process.env.TOKENPLANE_ENGINE_SECRET))).run();
+  } catch (error) {
+    console.error(error.message);
+    if (FINAL.includes(error.code)) process.exitCode = 1;
+  }
+  client.close();
+  await sleep(REDIAL_MS);
+}
