@@ -1,0 +1,121 @@
+"""The files in deploy/, held against the schemas and against the real product."""
+
+import json
+import re
+
+import kubernetes_validate
+import pytest
+import yaml
+from kubernetes_validate.utils import latest_version
+
+from tests.harness.processes import ROOT
+from tests.ops.served import CLIENT_KEY, Served, chat, samples
+from tokenplane.cli.commands import COMMANDS
+from tokenplane.cli.configuration import Configuration
+
+DEPLOY = ROOT / "deploy"
+FILES = yaml.safe_load((DEPLOY / "kubernetes" / "kustomization.yaml").read_text())["resources"]
+RESOURCES = [
+    resource
+    for name in FILES
+    for resource in yaml.safe_load_all((DEPLOY / "kubernetes" / name).read_text())
+]
+PODS = [each["spec"]["template"] for each in RESOURCES if "template" in each["spec"]]
+SERVICES = {
+    each["metadata"]["name"]: each["spec"] for each in RESOURCES if each["kind"] == "Service"
+}
+NEEDED_SECRETS = {
+    "serve": {"api_key", "engine_secret", "admin_secret"},
+    "facade": {"api_key", "admin_secret"},
+    "attach": {"engine_secret"},
+}
+
+
+def configuration(words, environment):
+    config = Configuration.load(COMMANDS[words[0]], words[1:], environment)
+    for group in config.command.groups:
+        config.get(group.struct)
+    return config
+
+
+def container_of(pod):
+    (container,) = pod["spec"]["containers"]
+    environment = {variable["name"]: "some-value" for variable in container["env"]}
+    config = configuration(container["args"], environment)
+    assert {name.removeprefix("TOKENPLANE_").lower() for name in environment} <= set(config.given)
+    return container, config
+
+
+@pytest.mark.parametrize("version", ["1.29", latest_version()])
+def test_the_manifests_fit_the_schema(version):
+    assert {path.name for path in (DEPLOY / "kubernetes").iterdir()} == {
+        *FILES,
+        "kustomization.yaml",
+    }
+    for resource in RESOURCES:
+        kubernetes_validate.validate(resource, version, strict=True)
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(RESOURCES[0] | {"spek": {}}, version, strict=True)
+
+
+@pytest.mark.parametrize("pod", PODS, ids=lambda pod: pod["metadata"]["labels"]["app"])
+def test_each_pod_runs_a_real_command_line(pod):
+    container, config = container_of(pod)
+    settings = config.shown()
+    assert NEEDED_SECRETS[config.command.name] <= config.given.keys()
+    assert pod["spec"]["enableServiceLinks"] is False
+    assert pod["spec"]["terminationGracePeriodSeconds"] > settings["timeout_graceful_shutdown"]
+    for port in container.get("ports", ()):
+        assert (
+            port["containerPort"] == settings[{"http": "port", "grpc": "grpc_port"}[port["name"]]]
+        )
+    for address in settings.get("control_plane", ()):
+        host, port = address.split(":")
+        assert (SERVICES[host]["clusterIP"], SERVICES[host]["publishNotReadyAddresses"]) == (
+            "None",
+            True,
+        )
+        assert {"name": "grpc", "port": int(port), "targetPort": "grpc"} in SERVICES[host]["ports"]
+    docs = (ROOT / "docs" / "deployment.md").read_text()
+    for secret in re.findall(r"'secretKeyRef': {'name': 'tokenplane', 'key': '(.*?)'", str(pod)):
+        assert f"--from-literal={secret}=" in docs
+
+
+def test_each_service_selects_a_pod():
+    for service in SERVICES.values():
+        assert service["selector"] in [pod["metadata"]["labels"] for pod in PODS]
+
+
+def test_the_dockerfile_copies_what_exists_and_runs_a_real_command_line():
+    text = (DEPLOY / "Dockerfile").read_text()
+    copied = {path for line in re.findall(r"(?m)^COPY (?!--)(.*) ", text) for path in line.split()}
+    assert copied == set(re.findall(r"(?m)^!(.*)", (ROOT / ".dockerignore").read_text()))
+    assert all((ROOT / path).exists() for path in copied)
+    settings = configuration(json.loads(re.search(r"(?m)^CMD (.*)", text)[1]), {}).shown()
+    assert f"EXPOSE {settings['port']} {settings['grpc_port']}" in text
+
+
+async def test_probes_grafana_and_the_docs_name_what_the_product_serves(processes):
+    served = Served(processes)
+    served.simulated("one")
+    await served.has("one")
+    for path in re.findall(r"'httpGet': {'path': '(.*?)'", str(PODS)):
+        await served.text(path, secret="")
+
+    await served.rest("chat", chat(sampling={"maxTokens": 1}), secret=CLIENT_KEY)
+    scrape = await served.text("/metrics")
+    labels = {each.name: {"job", "instance", *each.labels} for each in samples(scrape)}
+    # The simulated engine does not report every figure, but each has its TYPE line.
+    names = set(re.findall(r"(?m)^# TYPE (\w+)", scrape))
+    labels |= dict.fromkeys(names - labels.keys(), labels["tokenplane_engine_leases"])
+    panels = json.loads((DEPLOY / "grafana.json").read_text())["panels"]
+    for target in (target for panel in panels for target in panel["targets"]):
+        query = target["expr"]
+        used = re.findall(r'(\w+)[=!]~?"', query) + re.findall(r"{{(\w+)}}", target["legendFormat"])
+        used += [name for by in re.findall(r"by \((.*?)\)", query) for name in by.split(", ")]
+        metrics = re.findall(r"(\w+){", query)
+        assert metrics and all(set(used) <= labels[name] for name in metrics), query
+
+    table = (ROOT / "docs" / "monitoring.md").read_text().split("## Metrics")[1].split("\n## ")[0]
+    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"(?m)^\|(.*?)\|", table)))
+    assert {f"tokenplane_{name}" for name in listed} == {n for n in names if "_process_" not in n}
