@@ -170,8 +170,8 @@ async def test_bad_input_is_named_and_reaches_no_server(rest):
         (b'{"messages": 5}', "messages"),
         (b'{"messages": [5]}', "messages"),
         (b'{"sampling": "hot"}', "sampling"),
-        (b'{"sampling": {"n": 1e99}}', "sampling.n"),
-        (b'{"sampling": {"temperature": 1' + b"0" * 400 + b"}}", ""),
+        (b'{"sampling": {"n": 1e99}}', "n field"),
+        (b'{"sampling": {"temperature": 1' + b"0" * 400 + b"}}", "large"),
         (b'{"topLogprobs": "' + b"x" * 100_000 + b'"}', "topLogprobs"),
     ):
         reply = await rest.http.post("/api/v1/chat", data=body)

@@ -27,12 +27,13 @@ def include_gateway(
     *,
     admit_client: Callable[[Scope], object],
     admit_admin: Callable[[Scope], object],
-    refused: Callable[[Reason.ValueType], None] | None = None,
+    refused: Callable[[Reason.ValueType], None],
     stopping: asyncio.Event,
 ) -> None:
     """Serve /api/v1 on `app`. The two `admit` functions refuse a caller by raising Failure.
 
-    Setting `stopping` ends the watches, which would otherwise hold up a graceful shutdown.
+    `refused` counts the requests that get no further than here. Setting `stopping` ends the
+    watches, which would otherwise hold up a graceful shutdown.
     """
     inference = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"]
     admin = admin_pb2.DESCRIPTOR.services_by_name["AdminService"]
