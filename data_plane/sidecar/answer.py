@@ -80,4 +80,4 @@ class Answer:
             return dict(self._head)
         # Only a resumed answer has had no chunk, and it gets its first id and time back on the way.
         kind = "chat.completion.chunk" if self.kind == "chat" else "text_completion"
-        return {"id": "", "object": kind, "created": 0, "model": self.attempt.model}
+        return {"id": "resumed", "object": kind, "created": 0, "model": self.attempt.model}

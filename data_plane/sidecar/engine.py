@@ -36,6 +36,8 @@ _WAIT_SECONDS = 0.25
 
 
 class Sidecar(Engine):
+    external_weights = True
+
     def __init__(
         self,
         url: str,

@@ -67,7 +67,11 @@ class Generation:
         joined = len(calls) > 1 or self._resume is not None
         answer = Answer(attempt, whole.kind, joined, "return_token_ids" in self._added)
         if self._resume:
-            begun = {progress.index: progress for progress in self._resume.choices}
+            begun = {
+                progress.index: progress
+                for progress in self._resume.choices
+                if progress.text or progress.token_ids or progress.finish_reason
+            }
             await _together(
                 resume(self._dialect, attempt, call, begun[call.index])
                 for call in calls
@@ -91,7 +95,7 @@ class Generation:
                 ticket = tickets_of(leg.ticket).get(call.index)
                 await stack.enter_async_context(self._hand_off.decode(attempt, call, leg, ticket))
             reply = await stack.enter_async_context(
-                self._dialect.upstream.request("POST", call.path, dump(call.body), call.headers)
+                self._dialect.upstream.call(call, call.body, leg=leg is not None)
             )
             reader = Reader(self._dialect, answer, call)
             if not attempt.request.stream:
@@ -100,12 +104,16 @@ class Generation:
             if leg is None and not answer.joined:  # Otherwise another call may yet be refused.
                 attempt.accept()
             await reader.read_stream(reply)
+        if (seam := call.seam) and seam.finish:
+            # The engine knew of no stop, and ran on. Only the text up to it counts.
+            tokens = len(await self._dialect.tokenize(attempt.model, seam.written))
+            answer.count(call, usage.counts(seam.context_tokens, max(tokens - seam.tokens, 1)))
 
     def _close(self, answer: Answer, call: Call) -> None:
         """Count a resumed choice that has no token left, and end it if the first engine did not."""
         assert call.seam and self._resume
         seam = call.seam
-        answer.count(call, usage.counts(seam.prompt_tokens + seam.tokens, 0))
+        answer.count(call, usage.counts(seam.context_tokens, 0))
         if not any(each.finish_reason for each in self._resume.choices if each.index == call.index):
             answer.finish(call, seam.pass_on("", last=True), seam.finish)
 

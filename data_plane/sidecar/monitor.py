@@ -69,11 +69,10 @@ class Monitor:
             self._set(failure)
 
     def _lost(self, failure: Failure) -> None:
-        """A refused connection needs no probe. A broken one is worth a look at once."""
+        """A refused connection needs no probe to count. A broken one gets a look at once."""
         if isinstance(failure, Unreachable):
             self._set(failure)
-        else:
-            self._due.set()
+        self._due.set()
 
     def _set(self, trouble: Failure | None) -> None:
         before, self.trouble = self.trouble, trouble

@@ -32,7 +32,6 @@ class Reader:
         #: For each choice that has begun, whether it has ended.
         self._ended: dict[int, bool] = {}
         self._usage: Object | None = None
-        self._tokens_at_seam = 0
 
     async def read_plain(self, reply: ClientResponse) -> None:
         data = await self._dialect.upstream.read(reply)
@@ -101,7 +100,7 @@ class Reader:
             _drop_token_ids(chunk, choices)
         template = self._template_of(event, choices, ids)
         if seam is not None and choices:
-            self._cross(seam, choices[0], len(ids[0]))
+            self._cross(seam, choices[0])
             if self._call.kind != answer.kind:
                 _rewrite_as_chat(chunk)
         answer.chunk(chunk, ids if seam is None or seam.exact else (), template is not None)
@@ -153,22 +152,21 @@ class Reader:
         self._unused_templates += 1
         return Template.of(event, self._call.kind == "chat", with_id=bool(ids[0]))
 
-    def _cross(self, seam: Seam, choice: Object, tokens: int) -> None:
+    def _cross(self, seam: Seam, choice: Object) -> None:
         """Make a choice of a resumed call follow on from what the client has."""
         logprobs = choice.get("logprobs")
         if type(logprobs) is dict and (offsets := logprobs.get("text_offset")):
-            logprobs["text_offset"] = [at + seam.delivered_chars for at in offsets]
+            logprobs["text_offset"] = [at + len(seam.delivered) for at in offsets]
         if not seam.open:
             return
         holder, key = (choice["delta"], "content") if "delta" in choice else (choice, "text")
         text = holder.get(key) or ""
-        self._tokens_at_seam += tokens or bool(text)
         if (ready := seam.pass_on(text, last=bool(choice.get("finish_reason")))) or text:
             holder[key] = ready
         if seam.finish:
             choice["finish_reason"] = seam.finish
             self._ended[0] = True
-            self._usage = usage.counts(seam.prompt_tokens + seam.tokens, self._tokens_at_seam)
+            self._usage = None
 
 
 def _token_ids(choice: Object) -> list[int]:

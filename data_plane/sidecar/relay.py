@@ -8,7 +8,7 @@ from aiohttp import ClientResponse
 
 from data_plane.codec.errors import JSON
 from data_plane.codec.jsontext import dump
-from data_plane.codec.relay import RELAY_PATHS
+from data_plane.codec.relay import API_HEADERS, RELAY_PATHS
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar.call import header_value, headers_of
 from data_plane.sidecar.dialects.openai import UNNAMED_MODEL
@@ -22,7 +22,6 @@ from tokenplane.v1.error_pb2 import REASON_UNSUPPORTED
 from tokenplane.v1.output_pb2 import Output
 
 _EVENT_STREAM = "text/event-stream"
-API_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
 _RESPONSES = "/v1/responses"
 # The last event of a whole stream, in each of the relayed APIs.
 _LAST_EVENT = re.compile(

@@ -45,12 +45,13 @@ async def resume(dialect: Dialect, attempt: Attempt, call: Call, progress: Progr
         held = await _held_text(dialect, attempt, progress)
     keep_stop = bool(body.get("include_stop_str_in_output") or body.get("no_stop_trim"))
     seam = Seam(progress.text, held or "", stops, keep_stop)
-    seam.prompt_tokens, seam.exact = len(prompt), held is not None
+    seam.exact = held is not None
     text_ids = [] if seam.exact else await dialect.tokenize(attempt.model, progress.text)
     if seam.exact or (progress.finish_reason and progress.token_ids):
         seam.tokens = len(progress.token_ids)
     else:
         seam.tokens = len(text_ids) or (progress.deltas if progress.text else 0)
+    seam.context_tokens = len(prompt) + seam.tokens
     call.seam = seam
 
     limit = attempt.max_tokens
@@ -59,7 +60,7 @@ async def resume(dialect: Dialect, attempt: Attempt, call: Call, progress: Progr
     if limit is not None and limit < 0:  # llama.cpp's way to say that there is none.
         limit = None
     context = dialect.context_limit(attempt.model)
-    room = context - len(prompt) - seam.tokens if context and prompt else None
+    room = context - seam.context_tokens if context and prompt else None
     left = room if limit is None else limit - seam.tokens
     if progress.finish_reason or (left is not None and left <= 0):
         seam.finish = progress.finish_reason or "length"

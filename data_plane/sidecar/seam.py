@@ -11,17 +11,19 @@ class Seam:
         self.tokens = 0
         #: Whether the new token ids follow on from those that the client has.
         self.exact = False
-        #: The size of the client's prompt, for an answer that ends without the engine's usage.
-        self.prompt_tokens = 0
+        #: Those and the prompt's tokens, for an answer that ends without the engine's usage.
+        self.context_tokens = 0
         #: The finish reason, if the choice has ended without the engine saying so.
         self.finish = ""
-        self.delivered_chars = len(delivered)
+        self.delivered = delivered
+        #: Once a stop string is complete: all of the choice's text, with that string.
+        self.written = ""
         self._stops = [stop for stop in stops if stop]
         self._keep_stop = keep_stop
         reach = max(map(len, self._stops), default=0)
         tail = delivered[-reach:] if reach else ""
         self._text = tail + held
-        self._sent = len(tail)
+        self._sent = self._tail = len(tail)
         self._break = len(self._text)
         #: Whether text must still go through `pass_on`.
         self.open = bool(self._text)
@@ -35,6 +37,7 @@ class Seam:
             for stop in self._stops:
                 if start + len(stop) > self._break and whole.startswith(stop, start):
                     self.finish, self.open = "stop", False
+                    self.written = self.delivered + whole[self._tail : start + len(stop)]
                     return whole[self._sent : start + len(stop) if self._keep_stop else start]
                 if not (last or self.open) and stop.startswith(whole[start:]):
                     self.open, end = True, start

@@ -5,7 +5,7 @@ import os
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from types import SimpleNamespace
 
 import aiohttp
@@ -16,6 +16,7 @@ from yarl import URL
 from data_plane.codec.errors import JSON
 from data_plane.codec.jsontext import Object, dump
 from data_plane.sidecar.address import Address
+from data_plane.sidecar.call import Call
 from data_plane.sidecar.events import too_large
 from data_plane.sidecar.replies import parse, refusal
 from data_plane.sidecar.settings import SidecarSettings
@@ -60,10 +61,14 @@ class Upstream:
         path: str | URL,
         body: bytes | None = None,
         headers: Mapping[str, str] | None = None,
+        pooled: bool = True,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """A reply with a good status. Leaving early hangs up, which aborts the work."""
+        """A reply with a good status. Leaving early hangs up, which aborts the work.
+
+        A request on a pooled connection may be sent twice, which a one-use handle must not be.
+        """
         try:
-            async with await self._send(method, self._url(path), body, headers) as reply:
+            async with await self._send(method, self._url(path), body, headers, pooled) as reply:
                 if not 200 <= reply.status < 300:
                     raise refusal(reply.status, await self.read(reply, _ERROR_BYTES))
                 yield reply
@@ -75,6 +80,12 @@ class Upstream:
             if isinstance(path, str):  # Another port's silence says nothing of the engine.
                 self.on_lost(failure)
             raise failure from None
+
+    def call(
+        self, call: Call, body: Object, leg: bool
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        """Send `body` as a call, which may be a leg of a hand-off."""
+        return self.request("POST", call.path, dump(body), call.headers, pooled=not leg)
 
     async def read(self, reply: aiohttp.ClientResponse, limit: int = 0) -> bytes:
         limit = limit or self.settings.max_reply_bytes
@@ -125,10 +136,15 @@ class Upstream:
         return self._urls[path]
 
     async def _send(
-        self, method: str, url: URL, body: bytes | None, headers: Mapping[str, str] | None
+        self,
+        method: str,
+        url: URL,
+        body: bytes | None,
+        headers: Mapping[str, str] | None,
+        pooled: bool,
     ) -> aiohttp.ClientResponse:
         """The engine may close a pooled connection just as it is taken. Then a new one is tried."""
-        pooled, began = True, time.monotonic()
+        began = time.monotonic()
         while True:
             reused: list[bool] = []
             try:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from data_plane.codec.jsontext import Object, dump
+from data_plane.codec.jsontext import Object
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar.call import Call
 from data_plane.sidecar.events import DONE, EventSplitter, data_of
@@ -28,7 +28,7 @@ class Concurrent(HandOff, ABC):
     async def prefill(self, call: Call, leg: Leg) -> Prefilled:
         """The reply is read to its end, since a hang-up would abort the transfer."""
         body = call.body | self.meeting(call, leg, self.contact(), parse(leg.partner.encode()))
-        async with self.upstream.request("POST", call.path, dump(body), call.headers) as reply:
+        async with self.upstream.call(call, body, leg=True) as reply:
             splitter = EventSplitter(self.upstream.settings.max_reply_bytes)
             counts: Object = {}
             # An error is raised as it comes, so that the decode leg does not wait for the end.

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import ClassVar, NamedTuple
 
-from data_plane.codec.jsontext import Object, dump
+from data_plane.codec.jsontext import Object
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar.call import Call
 from data_plane.sidecar.dialects.openai import Dialect
@@ -63,7 +63,7 @@ class HandOff:
         for key in ("max_completion_tokens", "min_tokens"):
             if body.get(key):
                 body[key] = 1
-        async with self.upstream.request("POST", call.path, dump(body), call.headers) as reply:
+        async with self.upstream.call(call, body, leg=True) as reply:
             data = await self.upstream.read(reply)
         value = parse(data)
         raise_if_error(value, data)

@@ -1,0 +1,179 @@
+"""FastDeploy's POST /register."""
+
+import asyncio
+
+import pytest
+from aiohttp import web
+
+from data_plane.sdk.settings import LinkSettings
+from data_plane.sidecar.registrar import Registrar
+from data_plane.sidecar.settings import SidecarSettings
+from data_plane.transport.failure import Failure
+from data_plane.transport.settings import ProcessSettings
+from tests.harness.waiting import until
+from tests.sidecar.mocks.fastdeploy import FastDeployMock
+from tests.sidecar.mocks.rooms import Rooms
+from tests.sidecar.rig import WITH_USAGE
+
+
+@pytest.fixture
+async def registrar(rig):
+    """Makes a registrar for the rig's control plane."""
+    made = []
+
+    def make(network="127.0.0.1/32", splitwise=False):
+        settings = SidecarSettings(probe_interval=0.02), LinkSettings()
+        process = ProcessSettings(timeout_graceful_shutdown=0)
+        made.append(Registrar([network], splitwise, rig.fleet.server.dial, *settings, process))
+        return made[-1]
+
+    yield make
+    for each in made:
+        await each.close()
+
+
+def attached(rig):
+    return list(rig.fleet.plane.registry.engines.values())
+
+
+async def split_pair(rig, registrar, generation, **decode_changes):
+    register, rooms = registrar(splitwise=True).register, Rooms()
+    prefill = await rig.serve(FastDeployMock("prefill", rooms, generation))
+    decode = await rig.serve(FastDeployMock("decode", rooms, generation))
+    await register(prefill.registration())
+    await register(decode.registration(**decode_changes))
+    await until(lambda: len(attached(rig)) == 2)
+    return prefill, decode
+
+
+@pytest.mark.parametrize("generation", "ABC")
+async def test_an_engine_joins_once_however_often_it_beats(rig, registrar, generation):
+    engine, register = await rig.serve(FastDeployMock(generation=generation)), registrar().register
+    await asyncio.gather(*(register(engine.registration()) for _ in range(3)))
+    [first] = await until(lambda: attached(rig))
+    await register(engine.registration())
+    assert (await rig.ask()).status == 200
+    assert attached(rig) == [first]
+
+
+async def test_an_engine_that_goes_away_is_dropped_until_it_beats_again(rig, registrar):
+    engine, register = await rig.serve(FastDeployMock()), registrar().register
+    await register(engine.registration())
+    await until(lambda: attached(rig))
+    await engine.stop()
+    await until(lambda: not attached(rig))
+    with pytest.raises(Failure, match="not healthy"):
+        await register(engine.registration())
+    await engine.start()
+    await register(engine.registration(role="MIXED", port=str(engine.port)))
+    assert (await rig.ask()).status == 200
+
+
+async def test_an_engine_whose_weights_are_out_stays(rig, registrar):
+    engine = await rig.serve(FastDeployMock())
+    await registrar().register(engine.registration())
+    [seen] = await until(lambda: attached(rig))
+    engine.weights_out = True
+    await until(lambda: seen.condition.trouble)
+    engine.weights_out = False
+    assert (await rig.ask()).status == 200
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "http://127.0.0.1", "localhost", "127.1"])
+async def test_a_target_outside_the_networks_is_never_dialled(rig, registrar, host):
+    engine = await rig.serve(FastDeployMock())
+    with pytest.raises(Failure, match="--allow-register"):
+        await registrar("127.0.0.2/32").register(engine.registration(host_ip=host))
+    assert not engine.paths
+
+
+async def test_a_name_is_dialled_at_its_allowed_address(rig, registrar):
+    engine = await rig.serve(FastDeployMock())
+    await registrar().register(engine.registration(host_ip="localhost"))
+    assert (await rig.ask()).status == 200
+
+
+async def test_the_health_check_follows_no_redirect(rig, registrar):
+    engine, elsewhere = await rig.serve(FastDeployMock()), await rig.serve(FastDeployMock())
+    moved = web.Response(status=302, headers={"location": f"{elsewhere.url}/health"})
+    engine.routes["/health"] = lambda request: asyncio.sleep(0, moved)
+    with pytest.raises(Failure, match="not healthy"):
+        await registrar().register(engine.registration())
+    assert not elsewhere.paths
+
+
+@pytest.mark.parametrize(
+    ("splitwise", "changes", "says"),
+    [
+        (True, {}, "--splitwise"),
+        (False, {"role": "prefill"}, "--splitwise"),
+        (False, {"role": 0}, "role"),
+        (False, {"role": "router"}, "role"),
+        (False, {"port": "80/admin"}, "port"),
+        (False, {"port": 70000}, "port"),
+        (False, {"host_ip": "127.0.0.1/admin?"}, "host_ip"),
+        (False, {"host_ip": "unix:///engine"}, "host_ip"),
+        (False, {"transfer_protocol": ["tcp"]}, "transfer_protocol"),
+    ],
+)
+async def test_a_bad_registration_is_refused_with_its_cause(
+    rig, registrar, splitwise, changes, says
+):
+    engine = await rig.serve(FastDeployMock())
+    with pytest.raises(Failure, match=says):
+        await registrar(splitwise=splitwise).register(engine.registration(**changes))
+    assert not engine.paths
+
+
+@pytest.mark.parametrize("generation", "AB")
+async def test_a_registered_pair_answers_like_one_engine(rig, registrar, generation):
+    prefill, decode = await split_pair(rig, registrar, generation)
+    alone = await rig.serve(FastDeployMock())
+    for body in [{}, WITH_USAGE | {"n": 2, "seed": 3}, *[{"request_id": "mine"}] * 2]:
+        split, whole = await rig.ask(**body), await rig.ask(engine=alone, **body)
+        assert (split.choices, split.counts) == (whole.choices, whole.counts)
+    assert len(prefill.rooms.met) == len(decode.generations) == 5
+
+
+@pytest.mark.parametrize(
+    ("changes", "cache"),
+    [
+        ({}, {"ipc": {"ip": "127.0.0.1", "port": "202", "device_ids": ["0"]}}),
+        (
+            {"host_ip": "localhost"},
+            {"rdma": {"ip": "localhost", "port": "201", "rdma_port": ["203"]}},
+        ),
+    ],
+)
+async def test_the_nested_shape_uses_ipc_only_on_one_host(rig, registrar, changes, cache):
+    prefill, _ = await split_pair(rig, registrar, "A", **changes)
+    await rig.ask()
+    info = prefill.seen[-1].body["disaggregate_info"]
+    assert (info["cache_info"], info["role"], [info["transfer_protocol"]]) == (
+        cache,
+        "decode",
+        [*cache],
+    )
+    assert (info["prefill"]["role"], info["prefill"]["connector_port"]) == ("PREFILL", "101")
+    assert len(info["decode"]) == 8
+
+
+async def test_the_flat_shape_falls_back_to_rdma(rig, registrar):
+    prefill, _ = await split_pair(rig, registrar, "C", transfer_protocol=["rdma"])
+    await rig.ask()
+    assert prefill.seen[-1].body["disaggregate_info"] == {
+        "prefill_ip": "127.0.0.1",
+        "decode_ip": "127.0.0.1",
+        "prefill_connector_port": "101",
+        "decode_connector_port": "201",
+        "decode_device_ids": ["0"],
+        "decode_rdma_ports": ["203"],
+        "transfer_protocol": "rdma",
+        "decode_tp_size": 1,
+    }
+
+
+async def test_engines_whose_parallelism_does_not_fit_have_no_method_in_common(rig, registrar):
+    await split_pair(rig, registrar, "B", tp_size=2)
+    first, second = ({each.method for each in seen.profile.transfers} for seen in attached(rig))
+    assert not first & second

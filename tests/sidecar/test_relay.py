@@ -1,0 +1,97 @@
+"""The routes that are relayed as they are."""
+
+from types import SimpleNamespace
+
+import pytest
+from aiohttp import web
+
+from data_plane.codec.relay import RELAY_PATHS
+from data_plane.transport.failure import Failure
+from tests.harness.waiting import until
+from tests.sidecar.mocks.openai import MODEL, OpenAiMock, forever, open_stream
+from tokenplane.v1.request_pb2 import RelayRequest, Request
+
+EVENTS = b'event: message_start\ndata: {"type": "message_start"}\n\n: ping\n\n'
+LAST_EVENT = b'event: message_stop\ndata: {"type": "message_stop"}\n\n'
+
+
+def streams(data):
+    async def handler(request):
+        stream = await open_stream(request)
+        for at in range(0, len(data), 7):
+            await stream.write(data[at : at + 7])
+        return stream
+
+    return handler
+
+
+async def test_bodies_pass_byte_for_byte_in_both_directions(rig):
+    engine = await rig.attach(OpenAiMock())
+    sent, answered = b'{ "z": 1.0, "model" : "toy", "a": "\\u00e9" }', b'{ "z": 1e0,  "a": 2 }'
+
+    async def handler(request):
+        return web.Response(body=answered, content_type="application/json")
+
+    for path in RELAY_PATHS:
+        engine.routes[path] = handler
+        headers = {"content-type": "application/json", "anthropic-version": "1", "cookie": "c"}
+        async with rig.http.post(rig.url + path, data=sent, headers=headers) as reply:
+            assert await reply.read() == answered
+        seen = engine.seen[-1]
+        assert (seen.path, seen.raw, seen.headers["anthropic-version"]) == (path, sent, "1")
+        assert "cookie" not in seen.headers
+
+
+async def test_an_alias_is_rewritten_and_a_refusal_kept(rig):
+    engine = await rig.attach(OpenAiMock(), served_model_name=(f"public={MODEL}",))
+    reply = await rig.ask("/v1/rerank", model="public", query="q")
+    assert engine.seen[-1].body == {"model": MODEL, "query": "q"}
+    assert (reply.status, reply.json) == (404, {"detail": "Not Found"})
+
+
+@pytest.mark.parametrize("whole", [True, False])
+async def test_a_stream_passes_as_it_is_and_a_cut_one_ends_with_an_error(rig, whole):
+    engine = await rig.attach(OpenAiMock())
+    engine.routes["/v1/messages"] = streams(EVENTS + (LAST_EVENT if whole else LAST_EVENT[:30]))
+    reply = await rig.ask("/v1/messages", stream=True)
+    assert (
+        reply.raw == EVENTS + LAST_EVENT
+        if whole
+        else reply.raw.startswith(EVENTS + b"event: error")
+    )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_previous_response_id_goes_to_the_engine_that_holds_it(rig, stream):
+    engines = [await rig.attach(OpenAiMock()) for _ in range(3)]
+    for engine in engines:
+
+        async def respond(request, name=f"resp_{engine.port}"):
+            if not stream:
+                return web.json_response({"id": name})
+            data = b'data: {"type":"response.completed","response":{"id":"%b"}}\n\n' % name.encode()
+            return await streams(data)(request)
+
+        engine.routes["/v1/responses"] = respond
+    await rig.ask("/v1/responses", input="first", stream=stream)
+    [holder] = [engine for engine in engines if engine.seen]
+    for turn in range(5):
+        body = {"input": str(turn), "previous_response_id": f"resp_{holder.port}"}
+        assert (await rig.ask("/v1/responses", stream=stream, **body)).status == 200
+    assert len(holder.seen) == 6
+
+
+async def test_a_client_that_leaves_aborts_a_relayed_request(rig):
+    engine = await rig.attach(OpenAiMock())
+    engine.routes["/generate"] = lambda request: forever()
+    async with rig.asking("/generate", text="Hi"):
+        await until(lambda: engine.running)
+    await until(lambda: engine.aborted)
+
+
+async def test_the_sidecar_calls_only_its_list_of_paths(rig):
+    engine = await rig.attach(OpenAiMock())
+    request = Request(relay=RelayRequest(path="/sleep", body=b"{}"))
+    with pytest.raises(Failure, match="does not relay"):
+        await engine.host.engine.generate(SimpleNamespace(request=request))
+    assert not engine.seen

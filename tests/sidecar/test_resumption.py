@@ -1,0 +1,156 @@
+"""An answer goes on when its engine dies, or fails visibly where it could not be right."""
+
+import functools
+
+import pytest
+
+from tests.sidecar.mocks.fastdeploy import FastDeployMock
+from tests.sidecar.mocks.openai import Refusal
+from tests.sidecar.mocks.sglang import SglangMock
+from tests.sidecar.mocks.vllm import VllmMock
+from tests.sidecar.rig import CHAT, COMPLETIONS, MESSAGES, WITH_USAGE
+
+OldVllmMock = functools.partial(VllmMock, knows_ids=False)
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
+IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+PREFILLED = {"continue_final_message": True, "add_generation_prompt": False}
+
+
+@pytest.fixture
+async def rig(start_rig):
+    return await start_rig(breaker_failures=1000)
+
+
+class Mortals:
+    """Engines whose streams break off, in turn, after the given numbers of tokens."""
+
+    def __init__(self, rig, engines):
+        self.rig, self.engines, self.breaks, self.calls = rig, engines, [], []
+        for engine in engines:
+            engine.on_generate(functools.partial(self._generate, engine))
+
+    @classmethod
+    async def attach(cls, rig, *kinds):
+        return cls(rig, [await rig.attach(kind()) for kind in kinds])
+
+    async def _generate(self, engine, request):
+        engine.dies_after = self.breaks.pop(0) if self.breaks else None
+        self.calls.append(await request.json())
+        return await engine.generate(request)
+
+    async def ask(self, *breaks, **body):
+        self.breaks, self.calls = list(breaks), []
+        return await self.rig.ask(**WITH_USAGE | body)
+
+    async def check(self, *breaks, **body):
+        undisturbed, resumed = await self.ask(**body), await self.ask(*breaks, **body)
+        assert resumed.error is None
+        assert (resumed.choices, resumed.counts) == (undisturbed.choices, undisturbed.counts)
+        assert len({(chunk["id"], chunk["object"]) for chunk in resumed.chunks}) == 1
+        assert resumed.raw.count(b'"role"') == undisturbed.raw.count(b'"role"')
+        assert b"token_ids" not in resumed.raw
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+@pytest.mark.parametrize("kind", [VllmMock, OldVllmMock, SglangMock])
+async def test_a_break_at_any_token_leaves_text_limit_and_usage_as_they_were(rig, kind, path):
+    """That includes breaks inside a character, and between the last token and the usage."""
+    mortals = await Mortals.attach(rig, kind, kind)
+    for after in range(23):
+        await mortals.check(after, path=path, max_tokens=22)
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+@pytest.mark.parametrize("kind", [VllmMock, OldVllmMock])
+async def test_a_stop_string_across_the_break_ends_the_answer(rig, kind, path):
+    mortals = await Mortals.attach(rig, kind, kind)
+    for after in range(20, 30):
+        await mortals.check(after, path=path, stop=["one, tx", "two, "], max_tokens=60)
+
+
+async def test_a_stop_string_whose_start_was_already_delivered_ends_the_answer(rig):
+    mortals = await Mortals.attach(rig, SglangMock, SglangMock)
+    whole, resumed = await mortals.ask(stop="two, "), await mortals.ask(27, stop="two, ")
+    assert resumed.choices[0][1] == "stop"
+    assert resumed.counts == whole.counts
+    assert resumed.text.endswith("one, tw")
+
+
+async def test_vllm_goes_on_from_token_ids_also_a_second_time(rig):
+    mortals = await Mortals.attach(rig, VllmMock, VllmMock, VllmMock)
+    await mortals.check(3, 4, max_completion_tokens=30, min_tokens=5)
+    _, second, third = mortals.calls
+    assert len(third["prompt"]) == len(second["prompt"]) + 4
+    assert (second["max_tokens"], second["min_tokens"]) == (27, 2)
+    assert (third["max_tokens"], third["min_tokens"]) == (23, 0)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {},
+        {"path": COMPLETIONS},
+        {"path": COMPLETIONS, "prompt": [65, 63]},
+        {"n": 3, "seed": 7},
+        {"path": COMPLETIONS, "prompt": ["One?", "Two?"], "n": 2, "seed": 7},
+        {"tools": TOOLS},
+        {"messages": IMAGE},
+        {"messages": [*MESSAGES, {"role": "assistant", "content": ""}]} | PREFILLED,
+    ],
+)
+@pytest.mark.parametrize("kinds", [(VllmMock, VllmMock), (VllmMock, SglangMock)])
+async def test_every_shape_of_request_is_resumed(rig, kinds, body):
+    mortals = await Mortals.attach(rig, *kinds)
+    await mortals.check(7, **body)
+    if "tools" in body or ("messages" in body and body["messages"] == IMAGE):
+        assert "messages" in mortals.calls[-1]  # Only the chat route knows tools and images.
+
+
+async def test_a_truncated_prompt_stays_the_same_prompt(rig):
+    mortals = await Mortals.attach(rig, VllmMock, VllmMock)
+    await mortals.check(7, truncate_prompt_tokens=20)
+    await mortals.check(7, truncate_prompt_tokens=20, tools=TOOLS)
+
+
+async def test_with_neither_ids_nor_a_tokenise_route_deltas_count_as_tokens(rig):
+    mortals = await Mortals.attach(rig, SglangMock, SglangMock)
+    for engine in mortals.engines:
+        del engine.routes["/tokenize"]
+    await mortals.check(7, max_tokens=20)
+    assert mortals.calls[-1]["max_tokens"] == 13
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"response_format": {"type": "json_object"}},
+        {"guided_regex": "[a-z]+"},
+        {"structured_outputs": {"choice": ["a"]}},
+        {"tools": TOOLS, "tool_choice": "required"},
+        {"path": COMPLETIONS, "echo": True},
+    ],
+)
+async def test_constrained_output_is_never_spliced(rig, body):
+    mortals = await Mortals.attach(rig, VllmMock, VllmMock)
+    reply = await mortals.ask(5, **body)
+    assert "cannot be continued" in reply.error["message"]
+    assert [len(each) for each in reply.choices[0]] == [5]
+    assert len(mortals.calls) == 1
+
+
+async def test_a_dialect_that_cannot_continue_fails_visibly(rig):
+    mortals = await Mortals.attach(rig, FastDeployMock, FastDeployMock)
+    assert (await mortals.ask(5)).error
+    assert len(mortals.calls) == 1
+
+
+async def test_an_engine_that_refuses_the_continuation_does_not_blame_the_client(rig):
+    mortals = await Mortals.attach(rig, SglangMock, SglangMock)
+
+    def leaves_open(body):
+        if body.get("continue_final_message"):
+            raise Refusal(400, "the template cannot continue")
+
+    for engine in mortals.engines:
+        engine.leaves_open = leaves_open
+    assert (await mortals.ask(5)).error["code"] == "cannot_resume"
