@@ -46,7 +46,7 @@ class Link {
         if (frame.welcome) {
           const { seconds = 0, nanos = 0 } = frame.welcome.heartbeatInterval;
           const beat = () => this.stream.write({ heartbeat: {} });
-          timers.push(setInterval(beat, seconds * 1e3 + nanos / 1e6));
+          timers.push(setInterval(beat, (seconds * 1e3 + nanos / 1e6) / 2));
           console.log(`${profile.name} is attached`);
         }
         this.read(frame);
@@ -84,7 +84,7 @@ class Link {
     }
     const prompt = chat ? chat.messages.at(-1)?.content : prompts[0]?.text;
     if (prompt === undefined || prompts.length > 1 || sampling.n > 1) {
-      return refuse(grpc.status.INVALID_ARGUMENT, "this engine takes one text and gives one choice");
+      return refuse(grpc.status.INVALID_ARGUMENT, "this engine needs one text and n = 1");
     }
     const words = (prompt.match(/\S{1,100}/gu) ?? []).reverse();
     const limit = sampling.maxCompletionTokens ?? sampling.maxTokens ?? Infinity;
@@ -120,15 +120,16 @@ class Link {
 
   obey(command) {
     const { id, action } = command;
-    const results = [{ id }];
     if (action === "drain" || action === "resume") condition.drained = action === "drain";
     else if (action === "pause" || action === "unpause") condition.paused = action === "pause";
     else if (action !== "clearCache" && action !== "check") {
-      results[0].error = { code: grpc.status.UNIMPLEMENTED, message: `this engine has no ${action}` };
+      const error = { code: grpc.status.UNIMPLEMENTED, message: `this engine has no ${action}` };
+      return this.stream.write({ results: [{ id, error }] });
     }
-    if (!results[0].error) profile.weightsVersion = command[action].weightsVersion ?? profile.weightsVersion;
-    if (command[action]?.wait) this.waitingForIdle.push(results.pop());
-    this.stream.write({ heartbeat: { profile, condition }, results });
+    const { wait, weightsVersion = profile.weightsVersion } = command[action];
+    profile.weightsVersion = weightsVersion;
+    if (wait) this.waitingForIdle.push({ id });
+    this.stream.write({ heartbeat: { profile, condition }, results: wait ? [] : [{ id }] });
   }
 }
 

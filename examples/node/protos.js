@@ -18,7 +18,8 @@ const definition = protoLoader.loadSync(
   },
 );
 
-export const { EngineService, InferenceService } = grpc.loadPackageDefinition(definition).tokenplane.v1;
+export const { EngineService, InferenceService } =
+  grpc.loadPackageDefinition(definition).tokenplane.v1;
 
 export function dial(Service, address) {
   return new Service(address, grpc.credentials.createInsecure(), { "grpc.enable_http_proxy": 0 });

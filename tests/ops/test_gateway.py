@@ -14,6 +14,9 @@ import uvicorn
 from fastapi import FastAPI
 from google.api.annotations_pb2 import http
 from google.protobuf import json_format
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from starlette.datastructures import QueryParams
 
 from data_plane.facade.gateway.binding import bindings
 from data_plane.facade.gateway.routes import include_gateway
@@ -183,6 +186,41 @@ async def test_bad_input_is_named_and_reaches_no_server(rest):
     for header in ({"x-request-id": "é"}, {"grpc-timeout": "5"}, {"grpc-metadata-a-bin": "x"}):
         assert (await rest.http.post("/api/v1/chat", headers=header)).status == 400
     assert not rest.servicer.calls
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner),
+    max_leaves=3,
+)
+
+
+def wrong_values(message):
+    """Objects with one of the message's own keys, so that the parser gets as far as the value."""
+
+    def value(field):
+        inner = field.message_type
+        if inner is None or not inner.fields or inner.full_name.startswith("google."):
+            return JSON | st.sampled_from(["1e400s", "NaNs", "1.2.3s", "s", "=", 10**400])
+        return JSON | wrong_values(inner) | wrong_values(inner).map(lambda one: [one])
+
+    return st.sampled_from(list(message.fields)).flatmap(
+        lambda field: st.fixed_dictionaries({field.json_name: value(field)})
+    )
+
+
+@settings(max_examples=150)
+@given(st.data())
+def test_any_json_gives_a_message_or_a_400(data):
+    with_fields = [each for each in BINDINGS if each.has_body and each.method.input_type.fields]
+    binding = data.draw(st.sampled_from(with_fields))
+    body = json.dumps(data.draw(wrong_values(binding.method.input_type))).encode()
+    try:
+        message = binding.message({}, QueryParams(), body)
+    except Failure as refusal:
+        assert refusal.code == grpc.StatusCode.INVALID_ARGUMENT
+    else:
+        assert message.DESCRIPTOR == binding.method.input_type
 
 
 async def test_a_body_over_the_limit_gets_413_with_or_without_a_length(rest):
