@@ -73,7 +73,7 @@ class ControlPlane:
     def enter(self, job: Job) -> None:
         """Count a job in, or raise Failure."""
         if self.stopping:
-            raise Failure(error.REASON_SHUTTING_DOWN, "the control plane is shutting down")
+            raise _shut_down()
         self._admission.enter(job.caller, self.settings, job.arrived_at)
         self.jobs[job] = None
         self.retry_budget.deposit()
@@ -149,15 +149,18 @@ class ControlPlane:
 
     # Time
 
+    def end_requests(self) -> None:
+        self.stopping = True
+        # The waiting ones go first, or they would be started on the room that the others leave.
+        for job in self.waiting() + list(self.jobs):
+            job.fail(_shut_down())
+
     def close(self) -> None:
         """End every request and link."""
-        self.stopping = True
+        self.end_requests()
         self._sweep_timer.cancel()
-        why = Failure(error.REASON_SHUTTING_DOWN, "the control plane shut down")
-        for job in self.waiting() + list(self.jobs):
-            job.fail(why)
         for engine in list(self.registry.engines.values()):
-            engine.link.close(why)
+            engine.link.close(_shut_down())
 
     def _plan_sweep(self) -> None:
         settings = self.settings
@@ -179,3 +182,7 @@ class ControlPlane:
         for job in list(self.jobs):
             if not job.done:
                 job.check(now)
+
+
+def _shut_down() -> Failure:
+    return Failure(error.REASON_SHUTTING_DOWN, "the control plane is shutting down")

@@ -5,7 +5,7 @@
 | the client's error   | the client gets it              | the client gets it                  |
 | context exceeded     | an engine with a larger context | the same                            |
 | busy, shutting down  | elsewhere, or wait; not counted | the same, resumed                   |
-| cannot resume        |                                 | another engine, if there is one     |
+| a missing feature    | another engine, if there is one | the same                            |
 | the engine's fault   | retry, on another if possible   | resume, never on the same engine    |
 """
 
@@ -42,8 +42,10 @@ def prepare(job: Job, attempt: Attempt, failure: Failure) -> float:
         demand.least_context = (model.context_limit if model else 0) + 1
         if demand.least_context == 1 or not plane.scheduler.can_serve(demand):
             raise failure
-    elif failure.reason == error.REASON_CANNOT_RESUME and mid_answer:
+    elif failure.reason in (error.REASON_CANNOT_RESUME, error.REASON_UNSUPPORTED):
         demand.barred.add(engine)
+        if not plane.scheduler.can_serve(demand):
+            raise failure
     elif failure.reason not in (error.REASON_BUSY, error.REASON_SHUTTING_DOWN):
         raise failure
     elif failure.http is not None and engine in demand.avoided:
@@ -53,7 +55,10 @@ def prepare(job: Job, attempt: Attempt, failure: Failure) -> float:
 
     if mid_answer:
         _prepare_resumption(job, attempt, failure)
-    elif delay or failure.reason in FAULTS:
+        return delay
+    if job.transcript:
+        job.transcript.write_resume()
+    if delay or failure.reason in FAULTS:
         job.retries += 1
     return delay
 
@@ -79,7 +84,7 @@ def _prepare_resumption(job: Job, attempt: Attempt, failure: Failure) -> None:
     settings, demand, engine = job.plane.settings, job.demand, attempt.engine
 
     def give_up(why: str) -> Failure:
-        if failure.http is not None or failure.reason == error.REASON_CANNOT_RESUME:
+        if failure.http is not None:
             return failure
         return Failure(failure.reason, f"{failure.message}; {why}")
 

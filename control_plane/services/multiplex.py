@@ -11,7 +11,7 @@ from data_plane.transport.stream import Stream, first_to_end
 from tokenplane.v1.error_pb2 import REASON_TOO_LARGE, Reason
 from tokenplane.v1.inference_pb2 import MultiplexRequest, MultiplexResponse
 from tokenplane.v1.output_pb2 import Origin, Output
-from tokenplane.v1.step_pb2 import End
+from tokenplane.v1.step_pb2 import End, Step
 
 
 class Multiplex:
@@ -38,7 +38,7 @@ class Multiplex:
 
     async def _show_life(self) -> None:
         while True:
-            self.outbox.control(MultiplexResponse())
+            self.outbox.control(MultiplexResponse(step=Step()))
             await asyncio.sleep(1)
 
     def _receive(self, data: bytes) -> None:

@@ -74,7 +74,7 @@ class ControlPlaneServer:
             await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
 
-    async def stop(self) -> None:
+    async def finish(self) -> None:
         """Refuse new requests, and let the others end. Facades move those that take too long."""
         self._plane.stopping = True
         self._calls.announce_stop()
@@ -83,6 +83,11 @@ class ControlPlaneServer:
             async with asyncio.timeout(self._process.timeout_graceful_shutdown):
                 while self._plane.jobs:
                     await asyncio.sleep(0.05)
+        self._plane.end_requests()
+
+    async def stop(self) -> None:
+        """`finish`, and then end every stream."""
+        await self.finish()
         self._plane.close()
         for multiplex in self._calls.multiplexes:
             multiplex.outbox.close()

@@ -6,8 +6,8 @@ from itertools import islice
 
 from data_plane.sdk.settings import LinkSettings
 from data_plane.transport.names import rename_models
-from data_plane.transport.steps import StepOutbox
-from tokenplane.v1.engine_pb2 import AttachRequest, Elsewhere, Heartbeat
+from data_plane.transport.steps import PROTOCOL_VERSION, StepOutbox
+from tokenplane.v1.engine_pb2 import AttachRequest, Elsewhere, Heartbeat, Hello
 from tokenplane.v1.profile_pb2 import Condition, Load, Profile, Role
 
 # Cache changes and load are gathered for this long. Steps never wait for them.
@@ -24,7 +24,7 @@ class Heart:
         self.pending = Heartbeat()
         #: For each hash that changed, whether it is now stored.
         self.cache: dict[int, bool] = {}
-        self.interval = 1.0
+        self._interval = 0.0
         self._outbox = outbox
         self._elsewhere = elsewhere
         self._told_elsewhere = Elsewhere()
@@ -32,8 +32,15 @@ class Heart:
         self._timer: asyncio.TimerHandle | None = None
         self._hurried = False
 
-    def beat(self, frame: AttachRequest | None = None) -> None:
-        frame = frame or AttachRequest()
+    def start(self, interval: float) -> None:
+        """Beat from the welcome on. A write that raced a refusal would hide its reason."""
+        self._interval = max(interval, _GATHER_SECONDS / 5)
+        self.beat()
+
+    def beat(self) -> None:
+        if not self._interval:
+            return
+        frame = AttachRequest()
         beat = frame.heartbeat
         beat.SetInParent()
         beat.MergeFrom(self.pending)
@@ -51,16 +58,16 @@ class Heart:
             if len(some) < _HASHES_PER_FRAME:
                 break
             frame = AttachRequest()
-        self._plan(self.interval)
+        self._plan(self._interval)
         self._hurried = False
 
     def beat_soon(self) -> None:
-        if not self._hurried:
+        if self._interval and not self._hurried:
             self._hurried = True
             self._plan(_GATHER_SECONDS)
 
     def stop(self) -> None:
-        self._hurried = True
+        self._interval = 0.0
         if self._timer:
             self._timer.cancel()
 
@@ -85,15 +92,15 @@ class News:
         self._state_keys: dict[str, None] = {}
         self.profile(profile)
 
-    def introduce(self, heart: Heart, hello: AttachRequest) -> None:
-        """Tell a new link all that the others know."""
-        hello.hello.profile.CopyFrom(self.current)
-        heart.pending = Heartbeat(
-            condition=self.condition, load=self._load, state_keys=self._state_keys
-        )
+    def introduce(self, heart: Heart) -> AttachRequest:
+        """A new link's first frame. Its first heartbeat tells the rest of what the others know."""
+        heart.pending = Heartbeat(load=self._load, state_keys=self._state_keys)
         heart.cache = dict.fromkeys(self._cache, True)
-        heart.beat(hello)
         self.hearts.append(heart)
+        return AttachRequest(
+            hello=Hello(protocol_version=PROTOCOL_VERSION, profile=self.current),
+            heartbeat=Heartbeat(condition=self.condition),
+        )
 
     # Report
 
@@ -172,5 +179,8 @@ class News:
 
     def _tell_now(self, news: Heartbeat) -> None:
         for heart in self.hearts:
+            for field, _ in news.ListFields():
+                if field.message_type:  # A newer profile or condition replaces the older.
+                    heart.pending.ClearField(field.name)  # type: ignore[arg-type]
             heart.pending.MergeFrom(news)
             heart.beat()

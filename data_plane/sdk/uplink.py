@@ -10,7 +10,7 @@ from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.news import Heart
 from data_plane.transport.failure import Failure
 from data_plane.transport.outbox import Assembler
-from data_plane.transport.steps import PROTOCOL_VERSION, StepOutbox
+from data_plane.transport.steps import StepOutbox
 from data_plane.transport.stream import Stream
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import (
@@ -19,7 +19,6 @@ from tokenplane.v1.engine_pb2 import (
     Command,
     CommandResult,
     Elsewhere,
-    Hello,
     Reserve,
     Start,
 )
@@ -50,8 +49,7 @@ class Uplink:
     async def run(self, stream: Stream) -> None:
         host = self._host
         host.links.append(self)
-        hello = AttachRequest(hello=Hello(protocol_version=PROTOCOL_VERSION))
-        host.news.introduce(self.heart, hello)
+        self.outbox.control(host.news.introduce(self.heart))
         try:
             await self.outbox.exchange(stream, self._receive)
         finally:
@@ -72,8 +70,7 @@ class Uplink:
         frame = AttachResponse.FromString(data)
         if frame.HasField("welcome"):
             self.welcomed = self._host.has_attached = True
-            self.heart.interval = frame.welcome.heartbeat_interval.ToNanoseconds() / 1e9
-            self.heart.beat()
+            self.heart.start(frame.welcome.heartbeat_interval.ToNanoseconds() / 1e9)
             log.info("%r attached to %s", self._host.news.current.name, self._address)
         # Cancels go first, since the starts beside them may count on the slots that they free.
         cancelled = set(frame.cancels)

@@ -49,7 +49,7 @@ class OrderOutbox(Outbox):
         self._paused[id] = paused
         self._wake()
 
-    def _take(self) -> bytes | None:
+    def _take_small(self) -> bytes | None:
         parts = list(self._control)
         self._control.clear()
         size = 0
@@ -64,10 +64,6 @@ class OrderOutbox(Outbox):
                     (frame.pauses if self._paused.pop(id) else frame.unpauses).append(id)
             parts.append(frame.SerializeToString())
         return b"".join(parts) or None
-
-    def _take_from_lane(self) -> bytes | None:
-        # When a lane has closed, a pause that waited for it is due.
-        return super()._take_from_lane() or self._take()
 
     def _wrap(self, fragment: Fragment) -> bytes:
         return self._frame_type(fragment=fragment).SerializeToString()

@@ -31,22 +31,29 @@ class Outbox(ABC):
         self._on_ready: Callable[[], object] | None = None
         self._closed = asyncio.Event()
         self._turn = 0
+        self._lanes_turn = False
 
     @abstractmethod
-    def _take(self) -> bytes | None:
+    def _take_small(self) -> bytes | None:
         """The next frame of small things, if any."""
 
     @abstractmethod
     def _wrap(self, fragment: Fragment) -> bytes:
         """A frame that holds one fragment."""
 
+    def take(self) -> bytes | None:
+        """The next frame to write, if one is ready."""
+        if not self._lanes:
+            return self._take_small()
+        self._lanes_turn = not self._lanes_turn
+        if self._lanes_turn:
+            return self._take_from_lane() or self._take_small()
+        # When a lane has closed, small things that waited for it are due.
+        return self._take_small() or self._take_from_lane() or self._take_small()
+
     def frames(self) -> Iterator[bytes]:
         """The frames to write, until none is ready."""
-        while (frame := self._take()) is not None or self._lanes:
-            if frame is not None:
-                yield frame
-            if self._lanes and (frame := self._take_from_lane()) is not None:
-                yield frame
+        return iter(self.take, None)
 
     def when_ready(self, callback: Callable[[], object]) -> None:
         """Call back once, when something is next put in. The callback must not take frames."""

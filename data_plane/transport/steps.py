@@ -103,7 +103,7 @@ class StepOutbox(Outbox):
         self._begin()
         return frame.SerializeToString()
 
-    def _take(self) -> bytes | None:
+    def _take_small(self) -> bytes | None:
         if self._control:
             return self._control.popleft()
         if self._full:

@@ -40,6 +40,7 @@ class Transcript:
         "_choices",
         "_first",
         "_head",
+        "_interrupted",
         "_obstacle",
         "_request",
         "_sink",
@@ -55,7 +56,7 @@ class Transcript:
         self._choices: dict[int, _Written] = {}
         self._head: tuple[str, int] | None = None
         self._obstacle = ""
-        self._usage_sent = False
+        self._usage_sent = self._interrupted = False
         self.announced = False
         #: The weights that the answer is bound to, once the client has been told of them.
         self.weights_version: str | None = None
@@ -114,6 +115,7 @@ class Transcript:
 
     def write_resume(self) -> None:
         """Put into the request what its next attempt must not send again, or raise Failure."""
+        self._interrupted = True
         if self._obstacle:
             raise Failure(REASON_CANNOT_RESUME, f"{self._obstacle} cannot be resumed")
         if self.weights_version is None or self._request.HasField("relay"):
@@ -138,7 +140,7 @@ class Transcript:
         if written is None:
             written = self._choices[choice.index] = _Written()
         if choice.role:
-            if written.has_role and self._request.chat.HasField("resume"):
+            if written.has_role and self._interrupted:
                 choice.ClearField("role")
             written.has_role = True
         if choice.text or choice.token_ids:

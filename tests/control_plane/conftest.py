@@ -1,0 +1,30 @@
+import contextlib
+
+import pytest
+
+from tests.harness.fleet import Fleet
+
+
+@pytest.fixture
+async def start():
+    """Starts control planes with the given settings. After the test, every count must be zero."""
+    fleets = []
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def start(**settings):
+            fleets.append(await stack.enter_async_context(Fleet(**settings)))
+            return fleets[-1]
+
+        yield start
+        for fleet in fleets:
+            await fleet.idle()
+
+
+@pytest.fixture(params=["direct", "grpc"])
+def seam(request):
+    """Gives a fleet's Inference seam, over each transport in turn."""
+
+    async def seam(fleet):
+        return fleet.server.inference if request.param == "direct" else await fleet.remote()
+
+    return seam

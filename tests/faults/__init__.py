@@ -1,0 +1,1 @@
+"""A seeded fault simulation of the real control plane under the virtual clock."""

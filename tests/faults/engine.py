@@ -1,0 +1,177 @@
+"""An engine that speaks the link's frames over a wire with delays, and can be made to fail."""
+
+from collections import deque
+
+from data_plane.transport.failure import Failure
+from tokenplane.v1 import error_pb2 as error
+from tokenplane.v1.engine_pb2 import AttachRequest, AttachResponse, Hello
+from tokenplane.v1.output_pb2 import Choice, Output
+from tokenplane.v1.profile_pb2 import ROLE_PREFILL, Abilities, Model, Profile, Transfer
+from tokenplane.v1.step_pb2 import End, Event, Reserved, Step
+
+STEP = 0.05
+
+
+def token(request_id, version, choice, position):
+    """Each token says where it belongs, so that any loss, repeat or mix-up shows."""
+    return f"<{request_id} {version} {choice} {position}>"
+
+
+class Wire:
+    """One direction of a link: frames keep their order, and take a random time."""
+
+    def __init__(self, world, receive):
+        self.world, self.receive = world, receive
+        self.frames = deque()
+        self.cut = False
+
+    def send(self, frame):
+        self.frames.append(frame)
+        slow = self.world.stormy and self.world.rng.random() < 0.03
+        self.world.clock.call_later(self.world.rng.uniform(0, 0.4 if slow else 0.01), self.arrive)
+
+    def arrive(self):
+        frame = self.frames.popleft()
+        if not self.cut:
+            self.receive(frame)
+
+
+class Work:
+    def __init__(self, start):
+        self.start = start
+        self.paused = self.stalled = False
+        self.prefill_steps = 2
+        body = start.request.chat
+        self.positions = dict.fromkeys(range(body.sampling.n or 1), 0)
+        for progress in body.resume.choices:
+            self.positions[progress.index] = len(progress.token_ids)
+            if progress.finish_reason:
+                del self.positions[progress.index]
+
+
+class FaultyEngine:
+    """One life of an engine: from attaching to its death. Held KV here never expires by itself."""
+
+    def __init__(self, world, name, role, version, together):
+        self.world, self.name, self.version = world, name, version
+        self.capacity = world.rng.choice((0, 2, 5))
+        self.running, self.reserved, self.held = {}, set(), set()
+        self.ended = []
+        self.alive = True
+        self.frozen = self.drained = False
+        self.last_frame = world.clock.now()
+        profile = Profile(
+            name=name,
+            role=role,
+            models=[Model(name="m")],
+            capacity=self.capacity,
+            weights_version=version,
+            abilities=Abilities(resumes=True, works_alone=not together),
+            transfers=[Transfer(method="kv", together=together, contact=name)],
+        )
+        self.link = world.plane.attach(
+            AttachRequest(hello=Hello(protocol_version=1, profile=profile))
+        )
+        self.up, self.down = Wire(world, self.link.receive), Wire(world, self.receive)
+        self.flush()
+        world.clock.call_later(world.rng.uniform(0, STEP), self.step)
+
+    def flush(self):
+        for frame in self.link.outbox.frames():
+            self.down.send(frame)
+        if self.link.ending:
+            self.world.clock.call_later(0.2, self.die)
+        else:
+            self.link.outbox.when_ready(lambda: self.world.clock.call_later(0, self.flush))
+
+    def die(self):
+        """What it has already written still arrives, as late frames."""
+        self.alive = False
+        self.down.cut = True
+
+    def send(self, **fields):
+        self.last_frame = self.world.clock.now()
+        self.up.send(AttachRequest(**fields).SerializeToString())
+
+    def end(self, id, end):
+        self.running.pop(id, None)
+        self.ended.append(id)
+        self.send(step=Step(events=[Event(id=id, end=end)]))
+
+    def receive(self, data):
+        if self.frozen:
+            return
+        frame = AttachResponse.FromString(data)
+        for id in frame.cancels:
+            self.running.pop(id, None)
+            self.reserved.discard(id)
+            self.held.discard(id)
+            self.ended.append(id)
+        for reserve in frame.reserves:
+            if reserve.id not in frame.cancels and self.admits(reserve.id):
+                self.reserved.add(reserve.id)
+                self.send(step=Step(events=[Event(id=reserve.id, reserved=Reserved())]))
+        for start in frame.starts:
+            if start.id in self.reserved or self.admits(start.id):
+                self.reserved.discard(start.id)
+                self.running[start.id] = Work(start)
+                self.world.saw_start(start)
+                if self.world.rng.random() < 0.5:
+                    self.send(step=Step(events=[Event(id=start.id, accepted={})]))
+        for id in {*frame.pauses, *frame.unpauses} & self.running.keys():
+            self.running[id].paused = id in frame.pauses
+        for release in frame.releases:
+            self.held.discard(release.id)
+        for command in frame.commands:
+            self.drained = command.HasField("drain")
+            beat = {"condition": {"drained": self.drained}}
+            self.send(heartbeat=beat, results=[{"id": command.id}])
+
+    def admits(self, id):
+        full = 0 < self.capacity <= len(self.running) + len(self.reserved)
+        if full or self.drained or (self.world.stormy and self.world.rng.random() < 0.05):
+            self.end(id, Failure(error.REASON_BUSY, "busy").end())
+            return False
+        return True
+
+    def step(self):
+        if not self.alive or self.frozen:
+            return
+        self.world.clock.call_later(STEP, self.step)
+        step = Step()
+        for id, work in list(self.running.items()):
+            if work.stalled or work.paused:
+                continue
+            if work.prefill_steps:
+                work.prefill_steps -= 1
+            elif work.start.leg.role == ROLE_PREFILL:
+                self.held.add(id)
+                self.end(id, End(ticket=b"ticket"))
+            else:
+                self.decode(id, work, step)
+        if step.ByteSize():
+            self.send(step=step)
+        elif self.world.clock.now() - self.last_frame > 0.4:
+            self.send(heartbeat={})
+
+    def decode(self, id, work, step):
+        request = work.start.request
+        if not work.positions:
+            del self.running[id]
+            self.ended.append(id)
+            step.events.add(id=id, position=len(step.ids), end=End(usage={"total_tokens": 1}))
+        for index, position in list(work.positions.items()):
+            choice = Choice(index=index)
+            if position == request.chat.sampling.max_tokens:
+                choice.finish_reason = "length"
+                del work.positions[index]
+            else:
+                choice.text = token(request.request_id, self.version, index, position)
+                choice.token_ids.append(position)
+                work.positions[index] += 1
+            if index or choice.finish_reason:
+                step.events.add(id=id, position=len(step.ids), output=Output(choices=[choice]))
+            else:
+                step.ids.append(id)
+                step.texts.append(choice.text)
+                step.token_ids.append(position)

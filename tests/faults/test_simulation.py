@@ -1,0 +1,74 @@
+import pytest
+
+from control_plane import engine
+from control_plane.attempt import Attempt
+from control_plane.handoff import Handoff
+from control_plane.job import Job
+from control_plane.link import Link
+from control_plane.routing.scheduler import Scheduler
+from data_plane.transport.transcript import Transcript
+from tests.faults.world import World
+
+
+@pytest.mark.parametrize("first", range(0, 200, 50))
+def test_the_guarantees_hold_under_faults(first):
+    resumed = handed_off = 0
+    for seed in range(first, first + 50):
+        try:
+            world = World(seed).run()
+        except Exception as problem:
+            problem.add_note(f"replay: python -m tests.faults --first {seed} --seeds 1")
+            raise
+        resumed += world.resumed
+        handed_off += world.handed_off
+    assert resumed > 50
+    assert handed_off > 50
+
+
+def test_a_seed_replays():
+    assert World(7).run().history == World(7).run().history != World(8).run().history
+
+
+def forget_a_token(write_resume):
+    def planted(self):
+        write_resume(self)
+        for progress in self._request.chat.resume.choices:
+            del progress.token_ids[-1:]
+
+    return planted
+
+
+def keep_failed_leases(release):
+    return lambda self, lease, ending, failure: failure or release(self, lease, ending, failure)
+
+
+def end_twice(fail):
+    def planted(self, failure):
+        fail(self, failure)
+        self.answer.end(failure.end())
+
+    return planted
+
+
+def do_nothing(_):
+    return lambda *_, **__: ""
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "plant", "broken"),
+    [
+        (Transcript, "write_resume", forget_a_token, "tokens"),
+        (Job, "fail", end_twice, "one ending"),
+        (Scheduler, "release", keep_failed_leases, "leases|progress"),
+        (Handoff, "_release", do_nothing, "held KV"),
+        (Link, "cancel", do_nothing, "leases|held KV|progress"),
+        (engine, "_halt_of", do_nothing, "drain"),
+        (Link, "check", do_nothing, "progress"),
+        (Attempt, "check", do_nothing, "progress"),
+    ],
+)
+def test_a_planted_fault_is_caught(monkeypatch, owner, name, plant, broken):
+    monkeypatch.setattr(owner, name, plant(getattr(owner, name)))
+    with pytest.raises(AssertionError, match=f"^({broken}):"):
+        for seed in range(50):
+            World(seed).run()

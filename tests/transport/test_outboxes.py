@@ -1,0 +1,91 @@
+from types import SimpleNamespace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from data_plane.transport.orders import OrderOutbox
+from data_plane.transport.outbox import FRAME_BYTES, Assembler
+from data_plane.transport.steps import StepOutbox, deliver
+from tests.harness.scripted import chat
+from tokenplane.v1.engine_pb2 import AttachRequest, AttachResponse, Start
+from tokenplane.v1.output_pb2 import Output
+
+SIZES = st.sampled_from([0, 3, 3, 60_000, 300_000, 700_000])
+NEWS = st.lists(st.tuples(st.integers(1, 6), st.booleans(), SIZES, st.integers(0, 3)), max_size=25)
+
+
+@given(NEWS)
+def test_each_requests_news_arrives_whole_and_in_order(news):
+    outbox, assembler = StepOutbox(AttachRequest), Assembler()
+    sent, got = {id: [] for id in range(1, 7)}, {id: [] for id in range(1, 7)}
+    sinks = {
+        id: SimpleNamespace(
+            text=lambda text, number, id=id: got[id].append((number, len(text))),
+            output=lambda output, id=id: got[id].append((output.created, len(output.raw))),
+        )
+        for id in got
+    }
+
+    def write(count):
+        for _ in range(count):
+            if (data := outbox.take()) is None:
+                return
+            assert len(data) < 2 * FRAME_BYTES
+            frame = AttachRequest.FromString(data)
+            if frame.HasField("fragment"):
+                frame = AttachRequest.FromString(assembler.add(frame.fragment) or b"")
+            deliver(frame.step, sinks)
+
+    for number, (id, plain, size, writes) in enumerate(news):
+        sent[id].append((number, size))
+        if plain:
+            outbox.text(id, "x" * size, number)
+        else:
+            outbox.output(id, Output(created=number, raw=bytes(size)))
+        write(writes)
+    write(1000)
+    assert got == sent
+
+
+def test_all_that_is_ready_travels_in_one_frame():
+    outbox = StepOutbox(AttachRequest)
+    for id in range(512):
+        outbox.text(id, "token", id)
+    (frame,) = map(AttachRequest.FromString, outbox.frames())
+    assert frame.step.ids == frame.step.token_ids == list(range(512))
+
+
+def test_a_lone_surrogate_harms_no_other_request():
+    outbox = StepOutbox(AttachRequest)
+    outbox.text(1, "a\ud83d", 0)
+    outbox.text(2, "é", 0)
+    assert AttachRequest.FromString(outbox.take()).step.texts == ["a?", "é"]
+
+
+def started(*sizes):
+    outbox = OrderOutbox(AttachResponse)
+    for id, size in enumerate(sizes):
+        outbox.start(id, AttachResponse(starts=[Start(id=id, request=chat("x" * size))]))
+    return outbox
+
+
+def test_a_cancel_overtakes_a_large_start():
+    outbox = started(30 << 20)
+    outbox.take()
+    outbox.cancel(99)
+    assert AttachResponse.FromString(outbox.take()).cancels == [99]
+
+
+def test_a_cancelled_start_is_never_sent():
+    outbox = started(5, 5, 1 << 20)
+    outbox.cancel(0)
+    outbox.cancel(2)
+    (frame,) = map(AttachResponse.FromString, outbox.frames())
+    assert [start.id for start in frame.starts] == [1]
+
+
+def test_a_pause_never_overtakes_its_own_start():
+    outbox = started(1 << 20)
+    outbox.pause(0, True)
+    *pieces, last = map(AttachResponse.FromString, outbox.frames())
+    assert (pieces[-1].fragment.last, last.pauses) == (True, [0])
