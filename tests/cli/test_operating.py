@@ -5,7 +5,10 @@ import json
 import os
 import re
 import signal
+import ssl
 
+import aiohttp
+import trustme
 from rich.console import Console
 
 from tests.cli.rig import SteeredEngine
@@ -132,3 +135,24 @@ async def test_a_command_finds_a_live_replica_and_says_what_it_lacks(router):
     assert "TOKENPLANE_ADMIN_SECRET" in refused.stderr
     assert (nobody.returncode, refused.returncode, found.returncode) == (1, 2, 0)
     assert found.stdout.startswith("0 engines")
+
+
+async def test_an_engine_a_worker_and_a_command_work_under_mutual_tls(router, tmp_path):
+    authority, ca, both = trustme.CA(), tmp_path / "ca.pem", tmp_path / "both.pem"
+    authority.cert_pem.write_to_path(ca)
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(both)
+    tls = ("--tls-cert", both, "--tls-key", both, "--tls-ca", ca)
+    router.processes.tokenplane("engine", "--simulated", "--control-plane", router.address, *tls)
+    await router.start("serve", "--workers", 1, "--tls-client-ca", ca, *tls)
+    assert f"https://127.0.0.1:{router.port}" in router.process.output
+
+    context = ssl.create_default_context(cafile=ca)
+    context.load_cert_chain(both)
+    async with aiohttp.ClientSession() as client:
+        url, body = f"https://127.0.0.1:{router.port}/v1/completions", {"prompt": "Hello"}
+        assert (await client.post(url, json=body, ssl=context)).status == 200
+    known, stranger = await asyncio.gather(
+        router.cli("status", *tls), router.cli("status", "--tls-ca", ca)
+    )
+    assert known.stdout.startswith("1 engine, 1 ready")
+    assert "no control plane answers" in stranger.stderr

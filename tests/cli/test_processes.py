@@ -210,4 +210,4 @@ async def test_up_fails_with_one_line_when_the_hub_is_unreachable(processes, tmp
     hub = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "NO_PROXY": "127.0.0.1"}
     hub |= {"HF_HOME": tmp_path, "HF_HUB_CACHE": tmp_path}
     line = await one_line(processes.tokenplane("up", "--port", 0, "--grpc-port", 0, env=hub))
-    assert "--model" in line
+    assert "the hub cannot be reached" in line

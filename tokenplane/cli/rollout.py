@@ -29,12 +29,14 @@ DRAIN_REASON = "rollout"
 
 async def rollout(config: Configuration, admin: Admin) -> None:
     model = config.get(ModelSettings).model or _only_model((await admin.engines()).engines)
+    console = Console(stderr=True, soft_wrap=True)
     progress = Progress(
         BarColumn(20),
         MofNCompleteColumn(),
         TimeElapsedColumn(),
         TextColumn("{task.description}", markup=False),
-        console=Console(stderr=True, soft_wrap=True),
+        console=console,
+        disable=not console.is_terminal,
         transient=True,
     )
     run = Rollout(admin, model, config.get(RolloutSettings), progress)
@@ -166,7 +168,7 @@ class Rollout:
 
     def _begin(self, name: str, step: str) -> None:
         self._progress.update(self._task, description=printable(f"{name}: {step}"))
-        if not self._progress.console.is_terminal:
+        if self._progress.disable:
             self._say(f"{name}: {step}")
 
     def _say(self, line: str) -> None:

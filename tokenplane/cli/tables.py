@@ -27,7 +27,7 @@ def cell(value: object, style: str = "") -> Text:
 def table(
     headings: Sequence[str], rows: Iterable[Sequence[Text]], numbers: Sequence[str], yielding: str
 ) -> Table:
-    """The columns in `numbers` align to the right, and `yielding` gives way in a narrow terminal."""
+    """The columns in `numbers` align right, and `yielding` gives way in a narrow terminal."""
     made = Table(box=None, pad_edge=False, padding=(0, 1))
     for heading in headings:
         made.add_column(
