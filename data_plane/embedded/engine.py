@@ -63,12 +63,13 @@ class EmbeddedEngine(Engine):
         self._start_worker()
 
     async def generate(self, attempt: Attempt) -> None:
-        if self.worker is None:
-            raise Failure(REASON_BUSY, "the engine's weights are out")
         if self.kv_server and attempt.start.leg.role == ROLE_PREFILL:
-            await self.worker.prefill(attempt, self.kv_server)
+            await self._working().prefill(attempt, self.kv_server)
         else:
-            await self.worker.answer(attempt)
+            await self._working().answer(attempt)
+
+    async def check(self) -> None:
+        await self._working().check()
 
     async def release(self, ticket: bytes, picked_up: bool) -> bool:
         if self.kv_server:
@@ -102,6 +103,11 @@ class EmbeddedEngine(Engine):
         await self._unload()
         if self.kv_server:
             await self.kv_server.stop()
+
+    def _working(self) -> Worker:
+        if self.worker is None:
+            raise Failure(REASON_BUSY, "the engine's weights are out")
+        return self.worker
 
     async def _load(self, folder: Path) -> None:
         self._model = await asyncio.to_thread(Model, folder, self._settings)

@@ -39,7 +39,7 @@ class Llama:
     def forward(self, spans: Sequence[Span]) -> Floats:
         """Write the KV of all spans, and give the hidden state of each one's last token."""
         ends = np.cumsum([len(span.tokens) for span in spans])
-        hidden: Floats = self._embeddings[[token for span in spans for token in span.tokens]]
+        hidden = self._embeddings[[token for span in spans for token in span.tokens]]
         width = self._config.num_attention_heads * self._config.head_size
         attended = np.empty((len(hidden), width), np.float32)
         (qkv,) = self._stages[0].run(None, {"hidden": hidden})
@@ -49,7 +49,8 @@ class Llama:
                 self._attend(qkv[rows], span.kv[layer], span.start, attended[rows])
             hidden, *rest = stage.run(None, {"hidden": hidden, "attended": attended})
             qkv = rest[0] if rest else None
-        return hidden[ends - 1]
+        last: Floats = hidden[ends - 1]
+        return last
 
     def logits(self, hidden: Floats) -> Floats:
         logits: Floats = self._head.run(None, {"hidden": hidden})[0]

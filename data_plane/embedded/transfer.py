@@ -4,7 +4,7 @@ import asyncio
 import socket
 import tempfile
 from collections.abc import AsyncIterator, Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import grpc
 import numpy as np
@@ -121,7 +121,8 @@ class KvFetch:
     async def run(self, leg: Leg, layout: str, access: AccessSettings) -> None:
         """Give each sequence its KV. After a Failure, what has arrived is still good."""
         async with channels.open_channel(leg.partner, access) as channel:
-            call = kv_pb2_grpc.KvServiceStub(channel).Fetch(
+            stub = cast("kv_pb2_grpc.KvServiceAsyncStub", kv_pb2_grpc.KvServiceStub(channel))
+            call = stub.Fetch(
                 FetchRequest(ticket=leg.ticket, layout=layout),
                 metadata=bearer(access.engine_secret),
             )

@@ -6,8 +6,11 @@ import itertools
 import logging
 import secrets
 
+import numpy as np
+
 from data_plane.embedded.job import Job
 from data_plane.embedded.kv import KvPool, room_for
+from data_plane.embedded.llama import Span
 from data_plane.embedded.model import Model
 from data_plane.embedded.scheduler import Scheduler
 from data_plane.embedded.transfer import Held, KvFetch, KvServer
@@ -15,6 +18,7 @@ from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.engine import Report
 from data_plane.transport.failure import Failure
 from data_plane.transport.settings import AccessSettings
+from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
 
 log = logging.getLogger("tokenplane.embedded")
 
@@ -56,6 +60,13 @@ class Worker:
         server.held[ticket] = Held(self._model.llama.layout, kvs, free)
         attempt.hold(ticket)
         job.count_usage()
+
+    async def check(self) -> None:
+        """Compute one token's logits. It needs no chat template, and finds weights gone to NaN."""
+        llama, span = self._model.llama, Span([0], 0, self.pool.new_array(1))
+        logits = await asyncio.to_thread(lambda: llama.logits(llama.forward([span])))
+        if not np.isfinite(logits).all():
+            raise Failure(REASON_ENGINE_FAILED, "the model's logits are not finite numbers")
 
     async def stop(self) -> None:
         await self._scheduler.stop()

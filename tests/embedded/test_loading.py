@@ -103,6 +103,21 @@ async def test_a_failed_update_says_whether_the_old_weights_remain(tiny, tmp_pat
     assert (await tiny.ask("hello")).deltas == before.deltas
 
 
+async def test_the_check_needs_no_chat_template_and_finds_broken_weights(tiny, tmp_path):
+    folder = tiny_model(tmp_path / "base")
+    (folder / "tokenizer_config.json").unlink()
+    await tiny.engine.update_weights(str(folder))
+    await tiny.engine.check()
+    with pytest.raises(Failure, match="no chat template"):
+        await tiny.ask(messages=[{"role": "user", "content": "hi"}])
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.norm.weight"] = tensors["model.norm.weight"] * float("nan")
+    save_file(tensors, folder / "model.safetensors")
+    await tiny.engine.update_weights("")
+    with pytest.raises(Failure, match="not finite"):
+        await tiny.engine.check()
+
+
 @pytest.fixture
 def hub(tmp_path):
     """A hub on loopback with the one model `test/tiny`."""
