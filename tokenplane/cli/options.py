@@ -56,7 +56,7 @@ class Option:
             return "|".join(self.choices)
         if isinstance(self._item, inspect.IntType | inspect.FloatType):
             return "N"
-        return self.key.rpartition("_")[2].upper()
+        return "ADDRESS" if "HOST:PORT" in self.description else self.key.split("_")[-1].upper()
 
     def convert(self, given: object, where: str) -> object:
         """Check a value from any source and give it the field's type. `where` names the source."""

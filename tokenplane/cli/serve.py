@@ -77,8 +77,9 @@ class Router:
 
     async def open(self, workers: int) -> bool:
         """Start taking requests, and say whether that came about before the process was to stop."""
-        self._upstreams.start(self._server.dial)
-        self._engines.append(self._upstreams.stop)
+        if self._upstreams.wanted:
+            self._upstreams.start(self._server.dial)
+            self._engines.append(self._upstreams.stop)
         if workers:
             await self._lifetime.unless_stopping(self._start_workers(workers))
         else:

@@ -8,8 +8,6 @@ from control_plane.settings import ControlSettings
 from data_plane.facade.settings import FacadeSettings
 from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
-from data_plane.sidecar.engine import Sidecar
-from data_plane.sidecar.registrar import Registrar
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.transport.channels import join_address
 from data_plane.transport.settings import ProcessSettings
@@ -25,9 +23,14 @@ class Upstreams:
         self._config = config
         self._lifetime = lifetime
         self._links = _links(config)
+        self.wanted = bool(self._links or config.get(FacadeSettings).allow_register)
         self._hosts: dict[EngineHost, asyncio.Task[None]] = {}
 
     def start(self, dialer: Dialer) -> None:
+        # Imported here, so that a router without sidecars does not load their HTTP client.
+        from data_plane.sidecar.engine import Sidecar
+        from data_plane.sidecar.registrar import Registrar
+
         config = self._config
         settings, process = config.get(SidecarSettings), config.get(ProcessSettings)
         self._registrar = Registrar(
