@@ -2,10 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 STUBS := .build/stubs-venv/bin/python
+RELEASED := proto/released.binpb
 # Outside programs that .ci/run installs are found before the system's.
 export PATH := $(CURDIR)/.build/tools/bin:$(PATH)
 
-.PHONY: run test lint stubs protos bench pins
+.PHONY: run test lint baseline stubs protos bench pins
 
 ## Start a control plane, a facade and an embedded engine. ARGS="--engines 2" adds flags.
 run: .venv/.run
@@ -14,8 +15,7 @@ run: .venv/.run
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
-## Needs buf. BASE is the revision that the protos must stay compatible with.
-BASE ?= HEAD
+## Needs buf.
 lint: .venv/.dev .build/stubs-venv/.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -24,9 +24,11 @@ lint: .venv/.dev .build/stubs-venv/.done
 	rm -rf .build/gen && $(STUBS) scripts/stubs.py .build/gen
 	diff -r -x __pycache__ gen .build/gen || { echo "gen/ is stale: run 'make stubs'"; exit 1; }
 	buf lint
-	rm -rf .build/base && mkdir -p .build/base/.build && cp -r .build/imports .build/base/.build
-	git archive $(BASE) buf.yaml proto | tar -x -C .build/base
-	buf breaking --against .build/base
+	buf breaking proto --against $(RELEASED) --exclude-imports
+
+## At a release: record the protos that every later change must stay compatible with.
+baseline: lint
+	buf build --exclude-source-info --path proto/tokenplane -o $(RELEASED)
 
 ## Generate gen/ anew from proto/.
 stubs: .build/stubs-venv/.done

@@ -34,8 +34,8 @@ class Attempt:
 
     __slots__ = (
         "_checked_deltas",
+        "_http_head",
         "_on_end",
-        "_origin",
         "_quiet_since",
         "deltas",
         "ending",
@@ -72,7 +72,7 @@ class Attempt:
         self.traceparent = ""
         self.started_at = self._quiet_since = job.plane.clock.now()
         self._on_end = on_end
-        self._origin: Origin | None = None
+        self._http_head = (0, "")
         self._checked_deltas = 0
         engine.breaker.tried(self.started_at)
         for observer in job.plane.observers:
@@ -121,7 +121,8 @@ class Attempt:
             callback()
 
     def accepted(self, origin: Origin) -> None:
-        self._origin = origin
+        # Keeping the message would keep its whole frame in memory for as long as the stream runs.
+        self._http_head = (origin.http_status, origin.content_type)
         if not self.hushed:
             self.announce()
 
@@ -151,12 +152,15 @@ class Attempt:
 
     def announce(self) -> bool:
         """Tell the client who answers. False if the client left on hearing it."""
-        job, origin = self.job, Origin()
-        if self._origin is not None:
-            origin.http_status = self._origin.http_status
-            origin.content_type = self._origin.content_type
-        origin.engine, origin.model = self.engine.name, job.model
-        origin.weights_version, origin.seed = self.weights_version, job.seed
+        job = self.job
+        origin = Origin(
+            engine=self.engine.name,
+            model=job.model,
+            weights_version=self.weights_version,
+            seed=job.seed,
+        )
+        if self._http_head[0]:
+            origin.http_status, origin.content_type = self._http_head
         job.answer.accepted(origin)
         return not job.done
 

@@ -61,7 +61,12 @@ class ControlPlane:
         job = Job(self, request, caller, sink)
         for observer in self.observers:
             observer.admitted(job)
-        job.admit()
+        try:
+            job.admit()
+        except Exception:
+            # The caller may be a stream that many requests share.
+            log.exception("cannot route request %r", request.request_id)
+            job.fail(Failure(error.REASON_INTERNAL, "the router failed; its log has the cause"))
         return job
 
     def refused(self, reason: Reason.ValueType) -> None:
