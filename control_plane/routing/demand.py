@@ -1,14 +1,13 @@
 """What routing needs to know of a request."""
 
-import xxhash
-
 from control_plane.engine import Engine
 from control_plane.registry import Pool
+from control_plane.routing.prompt import BLOCK_TOKENS, BYTES_PER_TOKEN, digest_of
 from data_plane.transport.access import Caller
-from data_plane.transport.requests import max_tokens_of, sampling_of
-from tokenplane.v1.request_pb2 import Request
+from data_plane.transport.requests import generation_of, max_tokens_of, sampling_of
+from tokenplane.v1.request_pb2 import PRIORITY_NORMAL, Request
 
-_BLOCK_BYTES = 512
+_DEFAULT_MAX_TOKENS = 16
 
 
 class Demand:
@@ -16,30 +15,30 @@ class Demand:
         self.request = request
         self.pool = pool
         self.caller = caller
-        prompt = (
-            request.relay.prompt
-            or "".join(
-                [each.content for each in request.chat.messages]
-                + [each.text for each in request.completion.prompts]
-            ).encode()
-        )
-        self.prompt_tokens = len(prompt) // 4
-        limit = max(max_tokens_of(request) or 16, 0)
-        self.output_tokens = limit if sampling_of(request).ignore_eos else limit // 2
-        self.prefix_hashes: list[int] = []
-        chained = xxhash.xxh3_64_intdigest(pool.name.encode())
-        for at in range(0, min(len(prompt), 1 << 20), _BLOCK_BYTES):
-            chained = xxhash.xxh3_64_intdigest(prompt[at : at + _BLOCK_BYTES], chained)
-            self.prefix_hashes.append(chained)
+        #: "" for chat and completions, "embedding", or the path of a relayed request.
+        self.route = _route_of(request)
+        self.prompt_tokens, self._longest, self.prefix_hashes = digest_of(request, pool.name)
+        sampling = sampling_of(request)
+        self._keep = sampling.truncate_prompt_tokens or request.embedding.truncate_prompt_tokens
+        if 0 < self._keep < self._longest:
+            # The engine drops the beginning, which is what the hashes stand for.
+            self.prompt_tokens = self.prompt_tokens * self._keep // self._longest
+            self.prefix_hashes = []
+        self._max_tokens = limit = max(max_tokens_of(request) or _DEFAULT_MAX_TOKENS, 0)
+        self.output_tokens = (limit if sampling.ignore_eos else limit // 2) * max(sampling.n, 1)
+        #: The tokens of an answer that is being resumed. They are computed like a prompt.
+        self.resumed_tokens = 0
         # A request can lower the class of its key. Without keys it may choose any.
-        classes = [each for each in (request.priority, caller.priority) if each]
-        self.priority = min(classes, default=2)
+        asked, allowed = request.priority, caller.priority
+        self.priority: int = min(asked or allowed, allowed or asked) or PRIORITY_NORMAL
 
         # The job narrows the choice as its attempts fail.
         #: --max-waiting-time counts from here.
         self.waiting_since = now
         #: Engines to use only if no other could ever take it.
         self.avoided: set[Engine] = set()
+        #: Those among them that were merely full, and are as good as any once they have room.
+        self.found_full: set[Engine] = set()
         #: Engines never to use.
         self.barred: set[Engine] = set()
         #: Only the engine of this name will do, if set.
@@ -50,3 +49,32 @@ class Demand:
         self.resumes = False
         #: Only engines with a context limit of at least this will do.
         self.least_context = 0
+
+    @property
+    def context_tokens(self) -> int:
+        """A context that surely holds it: dense text has as few as three bytes to a token."""
+        prompt = self._longest * 4 // 3
+        if self._keep:
+            prompt = min(prompt, max(self._keep, 0))
+        return prompt + self._max_tokens
+
+    @property
+    def session(self) -> str:
+        request = self.request
+        return request.session or generation_of(request).user or request.embedding.user
+
+    def uncached_tokens(self, cached_blocks: int) -> int:
+        """What an engine with that much of the prompt computes before the first token."""
+        return max(self.prompt_tokens - cached_blocks * BLOCK_TOKENS, 1) + self.resumed_tokens
+
+    def count_resumed_tokens(self) -> None:
+        self.resumed_tokens = sum(
+            len(choice.token_ids) or len(choice.text) // BYTES_PER_TOKEN
+            for choice in generation_of(self.request).resume.choices
+        )
+
+
+def _route_of(request: Request) -> str:
+    if request.HasField("relay"):
+        return request.relay.path or "/"
+    return "embedding" if request.HasField("embedding") else ""

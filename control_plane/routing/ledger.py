@@ -1,28 +1,132 @@
-"""Leases: the load that this replica has put on each engine."""
+"""The ledger: an account for each engine, and a lease for each attempt on it."""
 
 from typing import NamedTuple
 
 from control_plane.engine import Engine
+from control_plane.routing.backlog import Backlog
 from control_plane.routing.demand import Demand
+from control_plane.routing.index import Cache, PrefixIndex
+from control_plane.routing.prompt import BLOCK_TOKENS
+from tokenplane.v1.output_pb2 import Usage
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_PREFILL, Role
+
+# A first token's time shows a hit or a miss only if this many tokens are at stake.
+_LEAST_TIMED_TOKENS = 2048
+
+
+class Account:
+    """All that routing knows of one engine. Its loads include the work for other replicas."""
+
+    def __init__(self, engine: Engine, number: int, index: PrefixIndex) -> None:
+        self.engine = engine
+        self.number = number
+        self.bit = 1 << number
+        self.cache = Cache(index, self.bit)
+        self.backlog = Backlog()
+        self.prompt_tokens = 0
+        self.prefill_tokens_elsewhere = 0
+        self.gives_cached_tokens = False
+        self.attached = True
+        self.cache.exact = engine.abilities.reports_cache
+        self._profile, self._halted = engine.profile, engine.halted
+
+    def catch_up(self) -> bool:
+        """Take in the engine's news, and say whether it bears on who is eligible."""
+        engine, before = self.engine, self._profile
+        self.prefill_tokens_elsewhere = engine.elsewhere.prefill_tokens
+        if engine.profile is before and engine.halted == self._halted:
+            return False
+        self._profile, self._halted = engine.profile, engine.halted
+        self.cache.exact = engine.abilities.reports_cache
+        if engine.weights_version != before.weights_version and not self.cache.exact:
+            self.cache.clear()
+        return True
+
+    def running(self) -> int:
+        return self.engine.leases + self.engine.attempts_elsewhere
+
+    def active_tokens(self) -> int:
+        return self.engine.active_tokens + self.engine.tokens_elsewhere
+
+    def uncached_tokens(self, demand: Demand) -> int:
+        return demand.uncached_tokens(self.cache.match(demand.prefix_hashes))
 
 
 class Lease:
     """Counts from the moment of the choice. `role` is the leg: mixed if it is the whole request."""
 
-    def __init__(self, engine: Engine, demand: Demand, role: Role.ValueType) -> None:
-        self.engine = engine
+    __slots__ = (
+        "_claim",
+        "_computed",
+        "_matched",
+        "account",
+        "active_tokens",
+        "demand",
+        "engine",
+        "prefill_tokens",
+        "role",
+    )
+
+    def __init__(self, account: Account, demand: Demand, role: Role.ValueType, now: float) -> None:
+        self.account = account
+        self.engine = engine = account.engine
         self.demand = demand
         self.role = role
+        self._computed = False
+        self._matched, self._claim = 0, None
+        if hashes := demand.prefix_hashes:
+            self._matched = account.cache.match(hashes)
+            self._claim = account.cache.expect(hashes, self._matched)
+        self.prefill_tokens = 0
+        if role == ROLE_DECODE:
+            self._claim = None  # Its cached tokens are the prefill engine's.
+        else:
+            self.prefill_tokens = demand.uncached_tokens(self._matched)
+            account.backlog.add(self, self.prefill_tokens, now)
         output = 0 if role == ROLE_PREFILL else demand.output_tokens
         self.active_tokens = demand.prompt_tokens + output
-        self.prefill_tokens = 0 if role == ROLE_DECODE else demand.prompt_tokens
         engine.leases += 1
         engine.active_tokens += self.active_tokens
+        account.prompt_tokens += demand.prompt_tokens
 
-    def end(self) -> None:
+    def prefilled(self, now: float) -> None:
+        """The prompt is computed. If the engine gives no cached_tokens, its time tells of them."""
+        self._computed = True
+        account, backlog, claim = self.account, self.account.backlog, self._claim
+        speed, measured = backlog.speed, backlog.measured
+        seconds = backlog.finish(self, now)
+        if claim is None or seconds is None or not measured or account.gives_cached_tokens:
+            return
+        on_hit = self.demand.uncached_tokens(claim.end)
+        on_miss = self.demand.uncached_tokens(claim.begin)
+        if on_miss - on_hit >= max(_LEAST_TIMED_TOKENS, on_hit):
+            excess = seconds * speed - (on_hit + on_miss) / 2
+            # The prompts behind it may have shared its last step, and so made it look slow.
+            if not 0 <= excess <= backlog.tokens:
+                account.cache.learn(claim, hit=excess < 0)
+
+    def end(self, usage: Usage | None, now: float) -> None:
+        """`usage` is None if the attempt failed."""
+        account, demand = self.account, self.demand
         self.engine.leases -= 1
         self.engine.active_tokens -= self.active_tokens
+        account.prompt_tokens -= demand.prompt_tokens
+        if not self._computed:
+            account.backlog.drop(self, now)
+        if demand.prefix_hashes:
+            computed = self._computed or usage is not None
+            account.cache.settle(demand.prefix_hashes[self._matched :], computed, now)
+            if usage is not None and self.role != ROLE_DECODE:
+                self._learn_from(usage)
+
+    def _learn_from(self, usage: Usage) -> None:
+        account, claim = self.account, self._claim
+        # Some engines leave the field out on a miss, and some always say 0.
+        account.gives_cached_tokens |= usage.cached_tokens > 0
+        if claim and account.gives_cached_tokens and usage.prompt_tokens:
+            share = usage.cached_tokens / usage.prompt_tokens
+            blocks = share * self.demand.prompt_tokens / BLOCK_TOKENS
+            account.cache.learn(claim, hit=blocks > (claim.begin + claim.end) / 2)
 
 
 class Route(NamedTuple):

@@ -1,22 +1,36 @@
-"""Places each request on an engine or a pair, or holds it until one has room."""
+"""Places each request on an engine or a pair, or holds it until one is ready for it."""
 
+import copy
+import math
+from collections.abc import Hashable, Sequence
 from random import Random
 from typing import Protocol
 
 from control_plane.engine import Engine
 from control_plane.registry import Pool, Registry
 from control_plane.routing.demand import Demand
-from control_plane.routing.ledger import Lease, Route
+from control_plane.routing.eligibility import Need, Plans, need_of, objection, serves_route
+from control_plane.routing.explain import explain
+from control_plane.routing.fleet import Fleet
+from control_plane.routing.ledger import Account, Lease, Route
+from control_plane.routing.placement import Decision, Turns
+from control_plane.routing.policies.catalog import policy_for
+from control_plane.routing.queue import Lane, Queue
 from control_plane.routing.settings import RoutingSettings
 from data_plane.transport.clock import Clock, Timer
 from data_plane.transport.failure import Failure
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.admin_pb2 import ExplainRouteResponse
 from tokenplane.v1.engine_pb2 import CacheChanges
-from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL
+from tokenplane.v1.output_pb2 import Usage
+from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL, Role
+from tokenplane.v1.request_pb2 import PRIORITY_HIGH, PRIORITY_LOW
 from tokenplane.v1.step_pb2 import End
 
 _BUSY_SECONDS = 0.05
+_LONGEST_PATIENCE = 10.0
+# A request lets shorter ones pass for this many times its own prefill.
+_HANDICAP = 3.0
 
 
 class Waiter(Protocol):
@@ -34,154 +48,234 @@ class Scheduler:
         self, settings: RoutingSettings, registry: Registry, clock: Clock, rng: Random
     ) -> None:
         self.settings = settings
+        self.policy = policy_for(settings)
         self._registry = registry
         self._clock = clock
         self._rng = rng
-        self._queue: dict[Waiter, Timer] = {}
+        self._fleet = Fleet()
+        self._plans = Plans(self._fleet)
+        self._turns: Turns = {}
+        self._queue: Queue[Waiter] = Queue()
+        self._expiries: dict[Waiter, Timer] = {}
+        self._alarm: Timer | None = None
+        self._alarm_at = math.inf
+
+    # Requests
 
     def submit(self, waiter: Waiter) -> None:
         demand = waiter.demand
-        if route := self._route(demand):
-            waiter.launch(route)
-        elif demand.pool.engines and not any(_able(each, demand) for each in demand.pool.engines):
+        if demand.resumes:
+            demand.count_resumed_tokens()
+        self._serve_if_due()
+        if self._place(waiter):
+            return
+        engines = demand.pool.engines
+        if engines and not any(serves_route(each, demand.route) for each in engines):
             why = f"no engine of the model {demand.pool.name!r} serves this route"
             waiter.fail(Failure(error.REASON_UNSUPPORTED, why))
-        elif len(self._queue) >= self.settings.max_queue and not demand.resumes:
+        elif len(self._queue) < self.settings.max_queue or demand.resumes:
+            self._enqueue(waiter)
+        elif not self._place(waiter, may_hold=False):
             waiter.fail(Failure(error.REASON_OVER_LIMIT, "the queue is full (--max-queue)"))
-        else:
-            left = demand.waiting_since + self.settings.max_waiting_time - self._clock.now()
-            self._queue[waiter] = self._clock.call_later(max(left, 0), lambda: self._expire(waiter))
 
     def withdraw(self, waiter: Waiter) -> None:
         """Safe to call for a request that is not waiting."""
-        if timer := self._queue.pop(waiter, None):
+        if timer := self._expiries.pop(waiter, None):
             timer.cancel()
+            self._queue.remove(waiter)
 
     def prefilled(self, lease: Lease) -> None:
         """The attempt's first token has come. Never called for a silent or a prefill attempt."""
+        now = self._clock.now()
+        lease.prefilled(now)
+        self._changed(lease.account, now)
 
     def release(self, lease: Lease, ending: End | None, failure: Failure | None) -> None:
         """End a lease. Called exactly once for each."""
-        lease.end()
-        if failure is not None and failure.reason == error.REASON_BUSY:
-            lease.engine.busy_until = self._clock.now() + _BUSY_SECONDS
-            self._clock.call_later(_BUSY_SECONDS * 1.1, self._wake)
-        self._wake()
+        now, usage = self._clock.now(), None
+        if failure is None:
+            usage = ending.usage if ending else Usage()
+            if lease.role == ROLE_PREFILL:
+                lease.prefilled(now)
+        elif failure.reason == error.REASON_BUSY:
+            lease.engine.busy_until = now + _BUSY_SECONDS
+            if failure.http is None:
+                lease.demand.found_full.add(lease.engine)
+        else:
+            lease.demand.found_full.discard(lease.engine)
+        lease.end(usage, now)
+        self._changed(lease.account, now)
+
+    # Questions
 
     def can_serve(self, demand: Demand) -> bool:
         """Whether some attached engine could take it, now or after waiting."""
-        return any(_fits(engine, demand) for engine in demand.pool.engines)
+        need = need_of(demand)
+        return any(e not in demand.barred and not objection(e, need) for e in demand.pool.engines)
 
     def ready(self, pool: Pool) -> bool:
         """Whether some engine or pair of the model takes new work."""
-        live = [engine for engine in pool.engines if not engine.halted]
-        return any(
-            each.role == ROLE_MIXED
-            or each.abilities.works_alone
-            or any(_method(each, other) for other in live)
-            for each in live
-        )
+        return bool(self._plans[Need(pool)])
 
     def without_partner(self, engine: Engine) -> bool:
-        others = [o for name in engine.models for o in self._registry.pools[name].engines]
+        bit, pools = self._fleet.accounts[engine].bit, self._registry.pools
         return engine.role != ROLE_MIXED and not any(
-            _method(engine, other) or _method(other, engine) for other in others
+            self._plans.partnered(pools[name]) & bit for name in engine.models
         )
 
     def cached_blocks(self, engine: Engine) -> int:
-        return 0
+        return len(self._fleet.accounts[engine].cache)
 
     def prefill_speed(self, engine: Engine) -> float:
-        return 0.0
+        """Tokens a second, or 0 if that is not known yet."""
+        backlog = self._fleet.accounts[engine].backlog
+        return backlog.speed if backlog.measured else 0.0
 
     def explain(self, demand: Demand) -> ExplainRouteResponse:
         """Where the request would go, without any side effect."""
-        return ExplainRouteResponse(model=demand.pool.name, policy=self.settings.policy)
+        decision = self._decision(demand, self._clock.now(), copy.copy(self._rng), binding=False)
+        return explain(decision, self.settings)
+
+    # Operators
 
     def configure(self, settings: RoutingSettings) -> None:
-        """Change settings while running. Raises Failure, and changes nothing, if they are wrong."""
-        self.settings = settings
+        """Change settings while running."""
+        self.settings, self.policy = settings, policy_for(settings)
+        self._fleet.share_index(settings.max_index_blocks)
+        self._serve()
+
+    def list_engines(self, names: Sequence[str]) -> None:
+        """The order in which the operator named engines, by which the bucket policy groups them."""
+        self._fleet.listed_names = {name: place for place, name in enumerate(names)}
+        self.policy.fleet_changed()
 
     def forget_caches(self) -> None:
         """Empty the prefix index."""
+        for account in self._fleet.accounts.values():
+            account.cache.clear()
+
+    # Engines
 
     def engine_joined(self, engine: Engine) -> None:
         """It is in the registry. Its first cache report and `engine_changed` follow."""
+        self._fleet.refresh(self._fleet.add(engine), self._clock.now())
+        self._replan(engine)
 
     def engine_changed(self, engine: Engine) -> None:
         """Its profile, its condition or its work elsewhere has changed."""
-        self._wake()
+        if account := self._fleet.accounts.get(engine):
+            if account.catch_up():
+                self._replan(engine)
+            self._changed(account, self._clock.now())
 
     def engine_left(self, engine: Engine) -> None:
         """It is out of the registry. Its leases are released after this."""
-        self._wake()
+        self._fleet.remove(engine)
+        self._replan(engine)
+        self._serve()
 
     def cache_changed(self, engine: Engine, changes: CacheChanges) -> None:
         """Exact if `engine.abilities.reports_cache`; else prompts that other replicas sent it."""
+        self._fleet.accounts[engine].cache.apply(changes)
 
-    def _wake(self) -> None:
-        for waiter in list(self._queue):
-            if waiter in self._queue and (route := self._route(waiter.demand)):
-                self.withdraw(waiter)
-                waiter.launch(route)
+    def _replan(self, engine: Engine) -> None:
+        self._plans.forget()
+        self.policy.fleet_changed()
+        self._fleet.share_index(self.settings.max_index_blocks)
+        pools = self._registry.pools
+        self._turns = {key: last for key, last in self._turns.items() if key[0] in pools}
+        if any(len(pools[name].context_limits) > 1 for name in engine.models if name in pools):
+            self._queue.refit(_fit_of)
+
+    def _changed(self, account: Account, now: float) -> None:
+        self._fleet.refresh(account, now)
+        if self._expiries:
+            self._serve()
+
+    # Placing
+
+    def _decision(self, demand: Demand, now: float, rng: Random, binding: bool) -> Decision:
+        self._fleet.advance(now)
+        plan = self._plans[need_of(demand)]
+        return Decision(self._fleet, self.policy, self._turns, rng, demand, plan, now, binding)
+
+    def _place(self, waiter: Waiter, may_hold: bool = True) -> bool:
+        """Choose, and count the load, in one step."""
+        demand, now = waiter.demand, self._clock.now()
+        decision = self._decision(demand, now, self._rng, True)
+        pick = decision.pick(self.settings, may_hold and not demand.resumes)
+        if pick is None:
+            return False
+        if pick.prefill is None:
+            route = Route(self._lease(pick.account, demand, ROLE_MIXED, now))
+        else:
+            decode = self._lease(pick.account, demand, ROLE_DECODE, now)
+            route = Route(decode, self._lease(pick.prefill, demand, ROLE_PREFILL, now), pick.method)
+        self.withdraw(waiter)
+        waiter.launch(route)
+        return True
+
+    def _lease(self, account: Account, demand: Demand, role: Role.ValueType, now: float) -> Lease:
+        lease = Lease(account, demand, role, now)
+        self._turns[demand.pool.name, role] = account.number
+        self._fleet.refresh(account, now)
+        return lease
+
+    # Waiting
+
+    def _enqueue(self, waiter: Waiter) -> None:
+        demand, now = waiter.demand, self._clock.now()
+        decision = self._decision(demand, now, self._rng, True)
+        tokens, seconds = decision.least_prefill()
+        priority = min(max(demand.priority, PRIORITY_LOW), PRIORITY_HIGH) + 3 * demand.resumes
+        lane = Lane(priority, demand.caller.name, _fit_of(waiter))
+        handicap = min(_HANDICAP * seconds, 2 * self._patience())
+        self._queue.add(waiter, lane, demand.waiting_since, handicap, tokens + demand.output_tokens)
+        longest = self.settings.max_waiting_time
+        left = demand.waiting_since + longest - now if longest >= 0 else _LONGEST_PATIENCE
+        self._expiries[waiter] = self._clock.call_later(max(left, 0), lambda: self._expire(waiter))
+        self._set_alarm()
+
+    def _patience(self) -> float:
+        longest = self.settings.max_waiting_time
+        return _LONGEST_PATIENCE if longest < 0 else min(longest / 3, _LONGEST_PATIENCE)
 
     def _expire(self, waiter: Waiter) -> None:
-        pool = waiter.demand.pool
-        if self.settings.max_waiting_time < 0 or any(e.condition.paused for e in pool.engines):
-            self._queue[waiter] = self._clock.call_later(1, lambda: self._expire(waiter))
+        """A hold for a backlog never fails a request: it waits on inside an engine."""
+        longest, pool = self.settings.max_waiting_time, waiter.demand.pool
+        if longest >= 0 and self._place(waiter, may_hold=False):
             return
-        del self._queue[waiter]
-        why = f"no engine of {pool.name!r} was free within {self.settings.max_waiting_time:g} s"
+        if longest < 0 or any(engine.condition.paused for engine in pool.engines):
+            self._expiries[waiter] = self._clock.call_later(1, lambda: self._expire(waiter))
+            return
+        self.withdraw(waiter)
+        why = f"no engine of {pool.name!r} was free within {longest:g} s"
         waiter.fail(Failure(error.REASON_UNAVAILABLE, why))
 
-    def _route(self, demand: Demand) -> Route | None:
+    def _serve(self) -> None:
+        self._queue.serve(self._clock.now(), self._patience(), self._place)
+        self._set_alarm()
+
+    def _serve_if_due(self) -> None:
+        """A late timer must not let a newcomer take the place of those who wait."""
+        if self._alarm is not None and self._alarm_at <= self._clock.now():
+            self._ring()
+
+    def _set_alarm(self) -> None:
         now = self._clock.now()
-        fitting = [each for each in demand.pool.engines if _fits(each, demand) and not each.halted]
+        if self._expiries and (at := self._fleet.next_change(now)) < self._alarm_at:
+            if self._alarm is not None:
+                self._alarm.cancel()
+            # Timers are good to a millisecond, and one that rings early would only ring again.
+            self._alarm_at, self._alarm = at, self._clock.call_later(at - now + 0.001, self._ring)
 
-        def best(engines: list[Engine]) -> Engine | None:
-            engines = [each for each in engines if each.breaker.admits(now)] or engines
-            engines = [each for each in engines if each not in demand.avoided] or engines
-            free = [each for each in engines if not each.full and each.busy_until <= now]
-            self._rng.shuffle(free)
-            return min(free, key=lambda e: e.active_tokens + e.tokens_elsewhere, default=None)
-
-        prefills = [each for each in fitting if any(_method(each, other) for other in fitting)]
-        if prefills and not demand.request.HasField("embedding"):
-            prefill = best(prefills)
-            decode = prefill and best([each for each in fitting if _method(prefill, each)])
-            if not prefill or not decode:
-                return None
-            leases = Lease(decode, demand, ROLE_DECODE), Lease(prefill, demand, ROLE_PREFILL)
-            return Route(*leases, _method(prefill, decode))
-        mixed = [each for each in fitting if each.role == ROLE_MIXED]
-        engine = best(mixed or [each for each in fitting if each.abilities.works_alone])
-        return Route(Lease(engine, demand, ROLE_MIXED)) if engine else None
+    def _ring(self) -> None:
+        if self._alarm is not None:
+            self._alarm.cancel()
+        self._alarm_at, self._alarm = math.inf, None
+        self._serve()
 
 
-def _able(engine: Engine, demand: Demand) -> bool:
-    request = demand.request
-    if request.HasField("relay"):
-        return request.relay.path in engine.abilities.relay_paths
-    return engine.abilities.embeds or not request.HasField("embedding")
-
-
-def _fits(engine: Engine, demand: Demand) -> bool:
-    return (
-        _able(engine, demand)
-        and engine not in demand.barred
-        and demand.engine_name in ("", engine.name)
-        and demand.weights_version in (None, engine.weights_version)
-        and (engine.abilities.resumes or not demand.resumes)
-        and engine.models[demand.pool.name].context_limit >= demand.least_context
-    )
-
-
-def _method(prefill: Engine, decode: Engine) -> str:
-    if (prefill.role, decode.role) != (ROLE_PREFILL, ROLE_DECODE):
-        return ""
-    if prefill.weights_version != decode.weights_version:
-        return ""
-    if prefill.profile.kv_group != decode.profile.kv_group:
-        return ""
-    theirs = {each.method for each in decode.profile.transfers}
-    return next((each.method for each in prefill.profile.transfers if each.method in theirs), "")
+def _fit_of(waiter: Waiter) -> Hashable:
+    demand = waiter.demand
+    return need_of(demand), frozenset(demand.barred), frozenset(demand.avoided - demand.found_full)

@@ -30,7 +30,9 @@ class RoutingSettings(Struct, frozen=True):
     ] = 0
     mixed_prefill_tokens: Annotated[
         int,
-        Meta(ge=0, description="below this many uncached tokens a mixed engine comes before a pair"),
+        Meta(
+            ge=0, description="below this many uncached tokens a mixed engine comes before a pair"
+        ),
     ] = 256
     enable_dynamic_bucket: Annotated[bool, Meta(description="the same as --policy bucket")] = False
     server_group_threshold: Annotated[
@@ -47,4 +49,6 @@ class RoutingSettings(Struct, frozen=True):
     @property
     def policy_in_force(self) -> PolicyName:
         """A policy other than the default wins over --enable-dynamic-bucket."""
-        return "bucket" if self.enable_dynamic_bucket and self.policy == "cache_aware" else self.policy
+        return (
+            "bucket" if self.enable_dynamic_bucket and self.policy == "cache_aware" else self.policy
+        )

@@ -1,0 +1,1 @@
+"""Routing against the published rules: under the virtual clock, and live."""

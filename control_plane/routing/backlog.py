@@ -1,0 +1,87 @@
+"""The prompts that an engine has yet to compute, and its speed as learned from first tokens."""
+
+import math
+from collections.abc import Hashable
+
+#: Tokens a second, until an engine has been measured.
+DEFAULT_SPEED = 10_000.0
+# The time of a shorter prompt is mostly the network and the wait for a step.
+_LEAST_SAMPLE_TOKENS = 128
+_LEAST_SAMPLES = 3
+_MEMORY_SECONDS = 60.0
+# The next prompt is sent this early, so that the engine never runs dry.
+_LEAD_TOKENS = 1024
+_LEAD_SECONDS = 0.005
+
+
+class Backlog:
+    """Takes an engine to compute prompts in order of arrival.
+
+    The speed is throughput: tokens over the time in which any prompt was outstanding. So it comes
+    out right for engines that compute several prompts at once.
+    """
+
+    def __init__(self) -> None:
+        self.tokens = 0
+        self.speed = DEFAULT_SPEED
+        #: Until then `speed` counts as known. An engine that was slow once thus gets a new chance.
+        self.known_until = -math.inf
+        #: When all should be computed. The backlog runs down with the clock, without any news.
+        self.clear_at = 0.0
+        self._prompts: dict[Hashable, int] = {}
+        self._first_began_at = 0.0
+        self._samples = 0
+        self._sampled_tokens = self._sampled_seconds = 0.0
+
+    @property
+    def measured(self) -> bool:
+        return self._samples >= _LEAST_SAMPLES
+
+    @property
+    def opens_at(self) -> float:
+        """When the engine needs its next prompt."""
+        return self.clear_at - _LEAD_TOKENS / self.speed - _LEAD_SECONDS
+
+    def add(self, key: Hashable, tokens: int, now: float) -> None:
+        if not self._prompts:
+            self._first_began_at = now
+        self._prompts[key] = tokens
+        self.tokens += tokens
+        self.clear_at = max(self.clear_at, now) + tokens / self.speed
+
+    def finish(self, key: Hashable, now: float) -> float | None:
+        """A prompt is computed. Gives the seconds that it took, if that can be told."""
+        if key not in self._prompts:
+            return None
+        seconds = None
+        if next(iter(self._prompts)) is key:
+            seconds = now - self._first_began_at
+            self._learn(self._prompts[key], seconds, now)
+        else:
+            # Those before it give no first token (plain requests), or were computed beside it.
+            for earlier in list(self._prompts):
+                if earlier is key:
+                    break
+                self.tokens -= self._prompts.pop(earlier)
+        self.tokens -= self._prompts.pop(key)
+        self._first_began_at = now
+        self.clear_at = now + self.tokens / self.speed
+        return seconds
+
+    def drop(self, key: Hashable, now: float) -> None:
+        """An attempt has ended without a first token, which teaches nothing."""
+        if key in self._prompts:
+            if next(iter(self._prompts)) is key:
+                self._first_began_at = now
+            self.tokens -= self._prompts.pop(key)
+            self.clear_at = min(self.clear_at, now + self.tokens / self.speed)
+
+    def _learn(self, tokens: int, seconds: float, now: float) -> None:
+        if tokens < _LEAST_SAMPLE_TOKENS:
+            return
+        kept = math.exp((self.known_until - now) / _MEMORY_SECONDS - 1)
+        self._sampled_tokens = self._sampled_tokens * kept + tokens
+        self._sampled_seconds = self._sampled_seconds * kept + seconds
+        self._samples += 1
+        self.speed = self._sampled_tokens / max(self._sampled_seconds, 1e-6)
+        self.known_until = now + _MEMORY_SECONDS

@@ -1,0 +1,160 @@
+"""Who is eligible: the engines and pairs that could serve a kind of request."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from control_plane.engine import Engine
+from control_plane.registry import Pool
+from control_plane.routing.demand import Demand
+from control_plane.routing.fleet import Fleet
+from control_plane.routing.members import Members
+from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL
+
+# Chat and completions, and SGLang's native route.
+_SPLIT_ROUTES = ("", "/generate")
+_MOST_PLANS = 1024
+
+
+class Need(NamedTuple):
+    """What requests must have in common to share a plan. The fields are those of `Demand`."""
+
+    pool: Pool
+    route: str = ""
+    weights_version: str | None = None
+    resumes: bool = False
+    engine_name: str = ""
+    least_context: int = 0
+    #: The smallest of the pool's context limits that surely holds the request.
+    wanted_context: float = 0
+
+
+class Pair(NamedTuple):
+    """Any of these prefill engines can work with any of these decode engines."""
+
+    prefill: Members
+    decode: Members
+    method: str
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    mixed: Members
+    pairs: tuple[Pair, ...]
+    #: Prefill and decode engines that can serve the whole request, if they have to.
+    alone: Members
+    #: Engines that would have to load the model first.
+    cold: Members
+
+    def __bool__(self) -> bool:
+        return bool(self.mixed or self.pairs or self.alone)
+
+
+def need_of(demand: Demand) -> Need:
+    wanted: float = 0
+    if len(limits := demand.pool.context_limits) > 1:
+        tokens = demand.context_tokens
+        wanted = min((limit for limit in limits if limit >= tokens), default=math.inf)
+    return Need(
+        demand.pool,
+        demand.route,
+        demand.weights_version,
+        demand.resumes,
+        demand.engine_name,
+        demand.least_context,
+        wanted,
+    )
+
+
+def serves_route(engine: Engine, route: str) -> bool:
+    if route == "embedding":
+        return engine.abilities.embeds
+    return not route or route in engine.abilities.relay_paths
+
+
+def objection(engine: Engine, need: Need) -> str:
+    """Why an engine could never take such a request, or ""."""
+    if need.pool.name not in engine.models:
+        return "serves other models"
+    if not serves_route(engine, need.route):
+        return "does not serve this route"
+    if need.engine_name not in ("", engine.name):
+        return "another engine holds the request's state"
+    if need.weights_version not in (None, engine.weights_version):
+        return "has other weights than the answer so far"
+    if need.resumes and not engine.abilities.resumes:
+        return "cannot resume an answer"
+    if context_limit(engine, need.pool) < need.least_context:
+        return "its context is too small"
+    return ""
+
+
+def context_limit(engine: Engine, pool: Pool) -> float:
+    return engine.models[pool.name].context_limit or math.inf
+
+
+class Plans:
+    """A plan costs a scan of its pool, and lasts until an engine comes, goes, changes or halts."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._plans: dict[Need, Plan] = {}
+        self._partnered: dict[Pool, Members] = {}
+
+    def __getitem__(self, need: Need) -> Plan:
+        if (plan := self._plans.get(need)) is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[need] = self._plan(need)
+        return plan
+
+    def forget(self) -> None:
+        self._plans.clear()
+        self._partnered.clear()
+
+    def partnered(self, pool: Pool) -> Members:
+        """The prefill and decode engines that have a partner, halted or not."""
+        if pool not in self._partnered:
+            self._partnered[pool] = 0
+            for pair in self._pairs(pool.engines):
+                self._partnered[pool] |= pair.prefill | pair.decode
+        return self._partnered[pool]
+
+    def _plan(self, need: Need) -> Plan:
+        """Lengths are estimates, so a request that seems to fit nowhere goes to the largest."""
+        pool = need.pool
+        able = [each for each in pool.engines if not each.halted and not objection(each, need)]
+        limits = {min(context_limit(each, pool), need.wanted_context) for each in able}
+        for least in sorted(limits, reverse=True):
+            if plan := self._plan_of([e for e in able if context_limit(e, pool) >= least], need):
+                return plan
+        return self._plan_of([], need)
+
+    def _plan_of(self, engines: list[Engine], need: Need) -> Plan:
+        members, splits = self._fleet.members, need.route in _SPLIT_ROUTES
+        mixed = members(each for each in engines if each.role == ROLE_MIXED)
+        alone = members(each for each in engines if each.abilities.works_alone)
+        if not splits:
+            alone = alone or members(engines)
+        cold = members(each for each in engines if each.models[need.pool.name].cold)
+        return Plan(mixed, tuple(self._pairs(engines) if splits else ()), alone & ~mixed, cold)
+
+    def _pairs(self, engines: Iterable[Engine]) -> Iterator[Pair]:
+        """Each kind of prefill engine lists its methods in its own order of preference."""
+        prefills: dict[tuple[str, str, tuple[str, ...]], Members] = defaultdict(int)
+        decodes: dict[tuple[str, str, str], Members] = defaultdict(int)
+        for engine in engines:
+            if engine.role == ROLE_MIXED:
+                continue
+            bit, group = self._fleet.accounts[engine].bit, engine.profile.kv_group
+            methods = tuple(transfer.method for transfer in engine.profile.transfers)
+            if engine.role == ROLE_PREFILL:
+                prefills[engine.weights_version, group, methods] |= bit
+            for method in methods if engine.role == ROLE_DECODE else ():
+                decodes[engine.weights_version, group, method] |= bit
+        for (weights, group, methods), prefill in prefills.items():
+            for method in methods:
+                if decode := decodes[weights, group, method]:
+                    yield Pair(prefill, decode, method)

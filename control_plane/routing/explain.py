@@ -1,0 +1,68 @@
+"""A routing decision, spelt out for an operator."""
+
+from control_plane.routing.eligibility import context_limit, need_of, objection
+from control_plane.routing.ledger import Account
+from control_plane.routing.members import Members
+from control_plane.routing.placement import Decision
+from control_plane.routing.policies.least_tokens import LeastTokens
+from control_plane.routing.prompt import BLOCK_TOKENS
+from control_plane.routing.settings import RoutingSettings
+from tokenplane.v1.admin_pb2 import ExplainRouteResponse
+from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL
+
+
+def explain(decision: Decision, settings: RoutingSettings) -> ExplainRouteResponse:
+    demand = decision.demand
+    reply = ExplainRouteResponse(
+        model=demand.pool.name, policy=settings.policy_in_force, prompt_tokens=demand.prompt_tokens
+    )
+    if pick := decision.pick(settings, may_hold=True):
+        reply.engine = pick.account.engine.name
+        reply.prefill_engine = pick.prefill.engine.name if pick.prefill else ""
+    scores = _scores(decision)
+    for account in sorted(decision.fleet.accounts.values(), key=lambda each: each.engine.name):
+        cached = account.cache.match(demand.prefix_hashes) * BLOCK_TOKENS
+        candidate = reply.candidates.add(
+            engine=account.engine.name,
+            role=account.engine.role,
+            cached_tokens=min(cached, demand.prompt_tokens),
+        )
+        if account in scores:
+            candidate.score = scores[account]
+        else:
+            candidate.excluded = _reason(account, decision)
+    return reply
+
+
+def _scores(decision: Decision) -> dict[Account, float]:
+    """Decode engines are always chosen by their active tokens."""
+    whole, pairs = decision.ways()
+    prefills: Members = 0
+    decodes: Members = 0
+    for pair in pairs:
+        prefills, decodes = prefills | pair.prefill, decodes | pair.decode
+    scores: dict[Account, float] = {}
+    for role, eligible in (ROLE_MIXED, whole), (ROLE_PREFILL, prefills), (ROLE_DECODE, decodes):
+        if free := decision.free(eligible):
+            policy = LeastTokens() if role == ROLE_DECODE else decision.policy
+            accounts, offer = decision.fleet.listed(free), decision.offer(eligible, free, role)
+            scores.update(zip(accounts, policy.scores(offer, accounts), strict=True))
+    return scores
+
+
+def _reason(account: Account, decision: Decision) -> str:
+    engine, fleet, demand = account.engine, decision.fleet, decision.demand
+    need = need_of(demand)
+    if reason := objection(engine, need) or engine.halted:
+        return reason
+    for members, reason in (
+        (fleet.full, "at its capacity"),
+        (fleet.busy, "answered busy a moment ago"),
+        (fleet.resting, "its breaker has tripped"),
+        (decision.plan.cold, "would have to load the model"),
+    ):
+        if members & account.bit:
+            return reason
+    if context_limit(engine, demand.pool) < need.wanted_context:
+        return "its context may be too small"
+    return "has no partner for this request"

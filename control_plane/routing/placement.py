@@ -1,0 +1,143 @@
+"""Who is preferred: one engine or a pair, and among which engines the policy picks."""
+
+from dataclasses import dataclass
+from random import Random
+from typing import NamedTuple
+
+from control_plane.routing.backlog import DEFAULT_SPEED
+from control_plane.routing.demand import Demand
+from control_plane.routing.eligibility import Pair, Plan
+from control_plane.routing.fleet import Fleet
+from control_plane.routing.ledger import Account
+from control_plane.routing.members import Members
+from control_plane.routing.policies.policy import Offer, Policy
+from control_plane.routing.settings import RoutingSettings
+from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL, Role
+
+#: For each model and leg, the number of the engine that was picked last.
+Turns = dict[tuple[str, Role.ValueType], int]
+
+# Standings, best first. A request waits for a way of the best standing that it has.
+_SOUND, _AVOIDED, _RESTING, _NONE = 0, 2, 6, 99
+# An engine works outside its role only when the pairs are broken, not after a single fault.
+_OUT_OF_ROLE = 3
+
+
+class Pick(NamedTuple):
+    #: The engine that answers.
+    account: Account
+    prefill: Account | None = None
+    method: str = ""
+
+
+@dataclass(slots=True)
+class Decision:
+    """One request at one moment. It changes nothing but a policy's memory, and that if `binding`."""
+
+    fleet: Fleet
+    policy: Policy
+    turns: Turns
+    rng: Random
+    demand: Demand
+    plan: Plan
+    now: float
+    binding: bool
+
+    def pick(self, settings: RoutingSettings, may_hold: bool) -> Pick | None:
+        """None if the request has to wait. With `may_hold`, also for a prefill backlog."""
+        plan, fleet = self.plan, self.fleet
+        held = fleet.behind & fleet.measured if may_hold and self.policy.holds else 0
+        whole, pairs = self.ways() if plan.pairs or plan.alone else (plan.mixed, ())
+        free = self.free(whole)
+        if not free & ~held:
+            free = 0
+        if pairs and not (free and self._uncached(free) < settings.mixed_prefill_tokens):
+            pick = self._pick_pair(pairs, held, settings.local_prefill_tokens)
+            if pick:
+                return pick
+        return Pick(self._choose(self.offer(whole, free, ROLE_MIXED))) if free else None
+
+    def ways(self) -> tuple[Members, tuple[Pair, ...]]:
+        """The engines for the whole request and the pairs, as far as they have the best standing."""
+        plan, standing = self.plan, self._standing
+        mixed, alone = standing(plan.mixed), standing(plan.alone) + _OUT_OF_ROLE
+        pairs = {pair: max(standing(pair.prefill), standing(pair.decode)) for pair in plan.pairs}
+        best = min(mixed, alone, *pairs.values())
+        whole = plan.mixed if mixed == best else plan.alone if alone == best else 0
+        return whole, tuple(pair for pair in pairs if pairs[pair] == best)
+
+    def free(self, members: Members) -> Members:
+        """Those that have room, among those with the best standing."""
+        members = self._best(members)[1] & ~(self.fleet.full | self.fleet.busy)
+        return members & ~self.plan.cold or members
+
+    def least_prefill(self) -> tuple[int, float]:
+        """The tokens to compute on the engine with the best cache, and about how long they take."""
+        plan = self.plan
+        members = plan.mixed | plan.alone
+        for pair in plan.pairs:
+            members |= pair.prefill
+        tokens = self._uncached(members)
+        if not members:
+            return tokens, tokens / DEFAULT_SPEED
+        return tokens, tokens / self.offer(members, members, ROLE_MIXED).next_of(
+            members
+        ).backlog.speed
+
+    def offer(self, eligible: Members, free: Members, role: Role.ValueType) -> Offer:
+        last = self.turns.get((self.demand.pool.name, role), -1)
+        return Offer(
+            self.fleet, self.demand, eligible, free, last, self.now, self.rng, self.binding
+        )
+
+    def _choose(self, offer: Offer) -> Account:
+        if offer.free & offer.free - 1:
+            return self.policy.choose(offer)
+        return offer.next_of(offer.free)
+
+    def _pick_pair(self, pairs: tuple[Pair, ...], held: Members, local_tokens: int) -> Pick | None:
+        prefills = decodes = eligible = 0
+        for pair in pairs:
+            eligible |= pair.prefill
+            if free := self.free(pair.decode):
+                decodes |= free
+                prefills |= self.free(pair.prefill)
+        if local_tokens and (alone := decodes & self.plan.alone):
+            decode = self.offer(alone, alone, ROLE_DECODE).least_tokens(alone)
+            if decode.uncached_tokens(self.demand) < local_tokens:
+                return Pick(decode)
+        if not prefills & ~held:
+            return None
+        prefill = self._choose(self.offer(eligible, prefills, ROLE_PREFILL))
+        pairs = tuple(pair for pair in pairs if pair.prefill & prefill.bit)
+        partners = 0
+        for pair in pairs:
+            partners |= pair.decode & decodes
+        decode = self.offer(partners, partners, ROLE_DECODE).least_tokens(partners)
+        return Pick(decode, prefill, next(p.method for p in pairs if p.decode & decode.bit))
+
+    def _uncached(self, members: Members) -> int:
+        _, holders = self.fleet.index.longest(self.demand.prefix_hashes, members)
+        if not holders:
+            return self.demand.uncached_tokens(0)
+        return self.fleet.by_number[holders.bit_length() - 1].uncached_tokens(self.demand)
+
+    def _standing(self, members: Members) -> int:
+        return self._best(members)[0]
+
+    def _best(self, members: Members) -> tuple[int, Members]:
+        """The best standing among these engines, and those that have it."""
+        demand, fleet, standing = self.demand, self.fleet, _SOUND
+        if demand.barred:
+            members &= ~fleet.members(demand.barred)
+        if not members:
+            return _NONE, 0
+        if members & ~fleet.resting:
+            members &= ~fleet.resting
+        else:
+            standing = _RESTING
+        if demand.avoided:
+            if not (others := members & ~fleet.members(demand.avoided - demand.found_full)):
+                return standing + _AVOIDED, members
+            members = others
+        return standing, members

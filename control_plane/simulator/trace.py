@@ -1,0 +1,96 @@
+"""Traces in Mooncake's format: a JSON object on each line, for each request."""
+
+import codecs
+import gzip
+import itertools
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+MAX_TOKENS = 10_000_000
+_CHARACTERS_PER_TOKEN = 4
+
+
+class TraceError(Exception):
+    """A trace cannot be read. The message names the file, the line and the cause."""
+
+
+@dataclass(frozen=True, slots=True)
+class TracedRequest:
+    #: Seconds since the trace's first request.
+    arrival: float
+    prompt_tokens: int
+    output_tokens: int
+    #: A number for each block of the prompt. Equal numbers mean an equal prefix.
+    blocks: tuple[int, ...]
+
+    def prompt(self, block_tokens: int) -> str:
+        """Text of four characters a token, equal to other prompts where the blocks are."""
+        size = block_tokens * _CHARACTERS_PER_TOKEN
+        text = "".join((f"{block:015x} "[::-1] * (size // 16 + 1))[:size] for block in self.blocks)
+        return text[: self.prompt_tokens * _CHARACTERS_PER_TOKEN]
+
+
+class _Line(msgspec.Struct):
+    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e15)]
+    input_length: Annotated[int, msgspec.Meta(ge=1, le=MAX_TOKENS)]
+    output_length: Annotated[int, msgspec.Meta(ge=0, le=MAX_TOKENS)]
+    hash_ids: list[int | str]
+
+
+def read_trace(path: Path, block_tokens: int = 512) -> list[TracedRequest]:
+    """The requests of a file, which may be gzipped, in order of arrival."""
+    decoder = msgspec.json.Decoder(_Line, strict=False)
+    lines = []
+    for number, text in enumerate(_text_of(path).split("\n"), 1):
+        if not text.strip():
+            continue
+        try:
+            line = decoder.decode(text.strip())
+        except msgspec.ValidationError as error:
+            raise TraceError(f"{path}, line {number}: {error}") from None
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise TraceError(f"{path}, line {number}: not one JSON object ({error})") from None
+        if len(line.hash_ids) > -(-line.input_length // block_tokens):
+            raise TraceError(
+                f"{path}, line {number}: {len(line.hash_ids)} hash_ids are too many for "
+                f"{line.input_length} tokens in blocks of {block_tokens}; set --block-tokens"
+            )
+        lines.append(line)
+    if not lines:
+        raise TraceError(f"{path} holds no requests")
+    lines.sort(key=lambda line: line.timestamp)
+    return _requests_of(lines, block_tokens)
+
+
+def _text_of(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        if data.startswith(b"\x1f\x8b"):
+            data = gzip.decompress(data)
+    except (OSError, EOFError, zlib.error) as error:
+        raise TraceError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # A byte that is no UTF-8 does harm only where JSON allows none, and that line is then named.
+    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _requests_of(lines: list[_Line], block_tokens: int) -> list[TracedRequest]:
+    """An id counts only after the same ids, and a block without an id is shared with no one."""
+    fresh = itertools.count()
+    numbers: dict[tuple[int, str], int] = {}
+    requests = []
+    for line in lines:
+        blocks, parent = [], -1
+        for id in line.hash_ids:
+            parent = numbers.setdefault((parent, str(id)), next(fresh))
+            blocks.append(parent)
+        blocks += itertools.islice(fresh, -(-line.input_length // block_tokens) - len(blocks))
+        arrival = (line.timestamp - lines[0].timestamp) / 1000
+        output_tokens = max(line.output_length, 1)
+        requests.append(TracedRequest(arrival, line.input_length, output_tokens, tuple(blocks)))
+    return requests

@@ -1,0 +1,122 @@
+"""`tokenplane simulate`: replay a trace through the control plane, and report the latencies."""
+
+import functools
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+from control_plane.routing.settings import PolicyName, RoutingSettings
+from control_plane.simulator import planning
+from control_plane.simulator.replay import Replay
+from control_plane.simulator.report import Fleet, Result
+from control_plane.simulator.settings import SimulateSettings
+from control_plane.simulator.trace import TracedRequest, TraceError, read_trace
+from data_plane.transport.failure import StartupError
+from tokenplane.cli.configuration import Configuration
+from tokenplane.cli.options import UsageError
+from tokenplane.cli.settings import OutputSettings
+from tokenplane.cli.terminal import printable
+
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def run(config: Configuration) -> None:
+    settings = config.get(SimulateSettings)
+    if not settings.trace:
+        raise UsageError("tokenplane simulate needs TRACE: a trace in Mooncake's format")
+    if settings.plot:
+        _check_plot(Path(settings.plot))
+    try:
+        trace = read_trace(Path(settings.trace), settings.block_tokens)
+    except TraceError as error:
+        raise StartupError(printable(str(error))) from None
+    results, answers = simulate(trace, settings)
+    if config.get(OutputSettings).json:
+        report = {"runs": [result.summary for result in results], "answers": answers}
+        print(msgspec.json.format(msgspec.json.encode(report)).decode())
+    else:
+        _print(results, answers, settings)
+    if settings.plot:
+        _plot(results, Path(settings.plot))
+
+
+def simulate(
+    trace: Sequence[TracedRequest], settings: SimulateSettings
+) -> tuple[list[Result], dict[PolicyName, Fleet | None]]:
+    """Every replay, and for each policy the fleet that the goals or --best-split ask for."""
+    results: list[Result] = []
+    answers: dict[PolicyName, Fleet | None] = {}
+    console = Console(stderr=True)
+
+    def replay(policy: PolicyName, fleet: Fleet) -> Result:
+        label = f"{policy} on {fleet}"
+        if not console.is_terminal:
+            console.print(f"simulating {label}", highlight=False)
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+            task = progress.add_task(label, total=len(trace))
+            player = Replay(trace, settings, fleet, RoutingSettings(policy))
+            results.append(player.run(lambda ended: progress.update(task, completed=ended)))
+        return results[-1]
+
+    for policy in dict.fromkeys(settings.policy):
+        on_fleet = functools.partial(replay, policy)
+        if settings.best_split:
+            answers[policy] = planning.best_split(on_fleet, settings)
+        elif settings.goal_first_token or settings.goal_per_token:
+            answers[policy] = planning.fewest_engines(on_fleet, settings)
+        else:
+            on_fleet(planning.fleet_of(settings))
+    return results, answers
+
+
+def _print(
+    results: list[Result], answers: dict[PolicyName, Fleet | None], settings: SimulateSettings
+) -> None:
+    table = Table("policy", "engines", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in "hit rate", "first token (s)\nmean, p50, p99", "per token (ms)\nmean, p50, p99":
+        table.add_column(heading, justify="right")
+    for summary in (result.summary for result in results):
+        first, later = summary.first_token, summary.per_token
+        table.add_row(
+            summary.policy,
+            str(summary.fleet),
+            f"{summary.hit_rate:.3f}",
+            f"{first.mean:6.2f} {first.p50:6.2f} {first.p99:6.2f}",
+            f"{1000 * later.mean:5.0f} {1000 * later.p50:5.0f} {1000 * later.p99:5.0f}",
+        )
+    console = Console()
+    console.width = max(console.width, 120)
+    console.print(table)
+    for policy, fleet in answers.items():
+        if fleet is None:
+            print(f"{policy}: no number of these engines meets the goal")
+        elif settings.best_split:
+            print(f"{policy}: {fleet} serves this trace best")
+        else:
+            print(f"{policy}: the goal needs {fleet.size} engines ({fleet})")
+
+
+def _check_plot(path: Path) -> None:
+    """Before the replays, which take a while."""
+    if path.suffix.lower() not in _PLOT_SUFFIXES:
+        raise UsageError(f"--plot must end in one of {', '.join(_PLOT_SUFFIXES)}")
+    if not path.parent.is_dir():
+        raise UsageError(f"--plot: there is no folder {str(path.parent)!r}")
+    if importlib.util.find_spec("matplotlib") is None:
+        raise StartupError("--plot needs matplotlib: install Tokenplane with its extra `plot`")
+
+
+def _plot(results: list[Result], path: Path) -> None:
+    from control_plane.simulator.plot import write_plot
+
+    curves = {f"{each.summary.policy}, {each.summary.fleet}": each.samples for each in results}
+    try:
+        write_plot(curves, path)
+    except OSError as error:
+        raise StartupError(f"cannot write {str(path)!r}: {error.strerror}") from None
