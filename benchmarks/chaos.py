@@ -19,7 +19,7 @@ from benchmarks.rounds import Plan, record
 from benchmarks.shapes import attached, simulated
 
 STREAMS = 10_000
-ENGINES = 12
+ENGINES = 24
 STEP = 1.0
 TOKENS = (20, 40)
 RAMP = 15.0
@@ -59,7 +59,10 @@ class Cluster:
 
     def _control_plane(self, replica: int) -> Process:
         port, grpc_port = self._ports[replica]
-        return self._processes.tokenplane("serve", "--port", port, "--grpc-port", grpc_port)
+        # By default a request that sees a few engines die is taken for the cause, and given up.
+        patience = ("--max-resumptions", max(TOKENS))
+        ports = ("--port", port, "--grpc-port", grpc_port)
+        return self._processes.tokenplane("serve", *ports, *patience)
 
     def _engine(self) -> Process:
         return self._processes.tokenplane("engine", *simulated(STEP), *self._flags)

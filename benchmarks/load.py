@@ -34,24 +34,33 @@ async def crowd(
 
 
 class Streams:
-    """Streams of one length that run side by side, from the moment this is made."""
+    """Streams that run side by side, from the moment this is made.
 
-    def __init__(self, port: int, count: int, tokens: int, ramp: float) -> None:
+    Given their `step`, those that begin early in the ramp are longer, so that all end together.
+    """
+
+    def __init__(self, port: int, count: int, tokens: int, ramp: float, step: float = 0) -> None:
         self.progress = Progress()
-        self._total = count * tokens
-        self.replies = asyncio.create_task(
-            crowd(
-                port,
-                count,
-                lambda client: client.ask(Question.distinct(tokens, stream=True)),
-                ramp,
-                self.progress,
-            )
-        )
+        self._count = count
+        ramp_end = time.monotonic() + ramp
 
-    async def reach(self, share: float) -> None:
-        """Wait until this share of all their tokens has arrived, or no more will."""
-        while self.progress.tokens < share * self._total and not self.replies.done():
+        def ask(client: Client) -> Awaitable[Reply]:
+            lead = max(int((ramp_end - time.monotonic()) / step), 0) if step else 0
+            return client.ask(Question.distinct(tokens + lead, stream=True))
+
+        self.replies = asyncio.create_task(crowd(port, count, ask, ramp, self.progress))
+
+    async def advance(self, tokens_each: int) -> None:
+        """Wait for so many more tokens, on average."""
+        goal = self.progress.tokens + tokens_each * self._count
+        await self._until(lambda: self.progress.tokens >= goal)
+
+    async def all_flowing(self) -> None:
+        await self._until(lambda: self.progress.flowing == self._count)
+
+    async def _until(self, reached: Callable[[], bool]) -> None:
+        """Gives up when all streams have ended."""
+        while not (reached() or self.replies.done()):
             await asyncio.sleep(0.01)
 
 

@@ -18,7 +18,7 @@ ROUTERS = (*OURS, *RUST_ROUTERS, "direct")
 async def measure(shape: Shape, tokens: int = 75) -> Sample:
     question = Question.distinct(1, stream=False, size=MEGABYTES * 10**6)
     streams = Streams(shape.port, STREAMS, tokens, ramp=0)
-    await streams.reach(10 / tokens)
+    await streams.advance(10)
     [large] = await crowd(shape.port, 1, lambda client: client.ask(question))
     took, outlasted = time.perf_counter() - large.sent, streams.progress.flowing == STREAMS
     replies = await streams.replies

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from benchmarks.load import Streams
+from benchmarks.load import Faults, Streams
 from benchmarks.processes import BenchmarkError, Processes, raise_open_files_limit
 from benchmarks.results import FAULTS, Result, Sample
 from benchmarks.rounds import Plan, record
@@ -11,23 +11,35 @@ from benchmarks.workloads.streams import per_token
 
 FEW, MANY = 1_000, 10_000
 SLOW_STEP = 1.0
-TOKENS = 15
-ARRIVALS_PER_SECOND = 2_500
+ARRIVALS_PER_SECOND = 700
+#: Of the tokens that each stream gets after the ramp, the last are spare: starts may lag behind it.
+TOKENS, MEASURED_TOKENS = 10, 4
 
 
-async def measure(shape: Shape, count: int) -> Sample:
-    await Streams(shape.port, 64, 1, ramp=0).replies
+async def measure(shape: Shape, count: int, tokens: int) -> Sample:
+    """Empty if the first streams ended too soon after the last began."""
     at_rest = {name: process.rss() for name, process in shape.parts.items()}
-    peak = dict(at_rest)
-    streams = Streams(shape.port, count, TOKENS, count / ARRIVALS_PER_SECOND)
-    sample = asyncio.create_task(per_token(shape, streams))
-    open_at_once = 0
-    while not sample.done():
-        await asyncio.sleep(SLOW_STEP / 2)
-        open_at_once = max(open_at_once, streams.progress.flowing)
-        peak = {name: max(peak[name], process.rss()) for name, process in shape.parts.items()}
-    each = {f"{name} KB": (peak[name] - at_rest[name]) / count / 1000 for name in peak}
-    return sample.result() | each | {"open at once": open_at_once}
+    streams = Streams(shape.port, count, tokens, count / ARRIVALS_PER_SECOND, SLOW_STEP)
+    await streams.all_flowing()
+    await asyncio.sleep(SLOW_STEP / 2)  # Steps come in bursts: begin between two.
+    sample = await per_token(shape, streams, MEASURED_TOKENS)
+    for name, process in shape.parts.items():
+        sample[f"{name} KB"] = (process.rss() - at_rest[name]) / count / 1000
+    all_open = streams.progress.flowing == count
+    if faults := Faults(await streams.replies).total:
+        return {FAULTS: faults}
+    return sample | {FAULTS: 0} if all_open else {}
+
+
+async def measure_anew(plan: Plan, processes: Processes, name: str, count: int) -> Sample:
+    """In new processes, since memory that earlier streams freed would hide the cost."""
+    for tokens in (TOKENS, 6 * TOKENS):
+        with processes:
+            shape = await Stage(processes, plan.cores, SLOW_STEP).start(name)
+            await Streams(shape.port, 64, 1, ramp=0).replies
+            if sample := await measure(shape, count, tokens):
+                return sample
+    raise BenchmarkError(f"{name} is too slow to have {count:,} streams open at once")
 
 
 async def run(plan: Plan, processes: Processes) -> Result:
@@ -37,10 +49,8 @@ async def run(plan: Plan, processes: Processes) -> Result:
     for _ in range(plan.rounds):
         for name in plan.routers or ("attach",):
             for count in (FEW, MANY):
-                # New processes each time: memory that an earlier round freed would hide the cost.
-                with processes:
-                    shape = await Stage(processes, plan.cores, SLOW_STEP).start(name)
-                    record(result, f"{name}, {count:,}", await measure(shape, count))
+                sample = await measure_anew(plan, processes, name, count)
+                record(result, f"{name}, {count:,}", sample)
     few, many = f"attach, {FEW:,}", f"attach, {MANY:,}"
     result.target(f"{MANY:,} streams: failed", result.figure(many, FAULTS), limit=0)
     result.target(f"{MANY:,} streams: KB each", result.figure(many, "router KB"), limit=40)

@@ -11,16 +11,22 @@ from benchmarks.shapes import OURS, Shape
 
 STREAMS = 512
 TOKENS = 200
-RAMP = 0.3
+RAMP = 0.5
 
 
-async def per_token(shape: Shape, streams: Streams) -> Sample:
-    """Measure while the middle three fifths of the tokens arrive, clear of starts and endings."""
-    await streams.reach(0.2)
+async def per_token(shape: Shape, streams: Streams, tokens_each: int) -> Sample:
+    """Measure from now until the streams have advanced by `tokens_each`."""
     began, earlier, cpu = time.perf_counter(), streams.progress.tokens, shape.cpu()
-    await streams.reach(0.8)
+    await streams.advance(tokens_each)
     arrived = streams.progress.tokens - earlier
-    sample = shape.cost(cpu, arrived) | {"tokens/s": arrived / (time.perf_counter() - began)}
+    return shape.cost(cpu, arrived) | {"tokens/s": arrived / (time.perf_counter() - began)}
+
+
+async def measure(shape: Shape) -> Sample:
+    """The window is the middle three fifths of the tokens, clear of starts and endings."""
+    streams = Streams(shape.port, STREAMS, TOKENS, RAMP)
+    await streams.advance(TOKENS // 5)
+    sample = await per_token(shape, streams, TOKENS * 3 // 5)
     return sample | {FAULTS: Faults(await streams.replies).total}
 
 
@@ -33,7 +39,7 @@ async def run(plan: Plan, processes: Processes) -> Result:
         routers=plan.routers or (*OURS, *PEERS),
         step=STEP,
         warm_up=lambda shape: Streams(shape.port, STREAMS, 10, RAMP).replies,
-        measure=lambda shape: per_token(shape, Streams(shape.port, STREAMS, TOKENS, RAMP)),
+        measure=measure,
     )
     result.target(
         "CPU per token: router / the better Rust router",

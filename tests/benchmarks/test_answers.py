@@ -85,7 +85,7 @@ async def test_every_token_is_counted_over_sockets(engine):
 async def test_streams_of_a_killed_server_are_failures(engine):
     process, port = engine
     streams = Streams(port, count=4, tokens=50_000, ramp=0)
-    await streams.reach(0.0001)
+    await streams.all_flowing()
     process.kill()
     faults = Faults(await streams.replies)
     assert (faults.total, faults.corrupted) == (4, 0)
