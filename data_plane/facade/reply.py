@@ -5,7 +5,6 @@ now, and only a send that does wait gets a task. The call is paused for as long 
 """
 
 import asyncio
-import contextlib
 import types
 from collections import deque
 from collections.abc import Generator
@@ -112,6 +111,5 @@ class Reply:
 @types.coroutine
 def _resume(sending: Sending, awaited: Any) -> Sending:
     """Go on with a coroutine that was stepped by hand as far as its first wait."""
-    with contextlib.closing(sending):
-        yield awaited
-        yield from sending
+    yield awaited
+    yield from sending

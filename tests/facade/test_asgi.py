@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 
@@ -65,3 +66,27 @@ async def test_a_cancelled_handler_releases_the_request(site):
     with pytest.raises(asyncio.CancelledError):
         await server.task
     await until(lambda: not engine.running)
+
+
+async def test_sends_that_always_wait_keep_their_order(site):
+    class OneTurn:
+        """An awaitable that is no coroutine, as servers written in other languages return."""
+
+        def __await__(self):
+            return iter([None])
+
+    class Waiting(Server):
+        def send(self, message):
+            self.sent.append(message.get("body", b""))
+            return OneTurn()
+
+    await site.add(Scripted())
+    server = Waiting(site.server.app)
+    await until(lambda: b"[DONE]" in b"".join(server.sent))
+    assert re.findall('"content":"(.*?)"', b"".join(server.sent).decode()) == [
+        "Hel",
+        "lo",
+        " wörld",
+    ]
+    server.incoming.put_nowait({"type": "http.disconnect"})
+    await server.task
