@@ -199,6 +199,7 @@ class HttpEngine:
         self.flowing.set()
         app = web.Application()
         app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/health", self._models)
         app.router.add_post(CHAT, self._chat)
         self.runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.1)
 

@@ -70,14 +70,17 @@ async def test_metrics_port_and_controller_port(router):
     assert (await router.http("/controller/reset_scheduler", {})).status == 404
 
 
-async def test_enable_dynamic_bucket_with_its_two_lengths(router):
+async def test_enable_dynamic_bucket_groups_the_engines_as_listed(router, http_engine):
+    # By name, the order would be the other way round.
+    long, short = sorted([await http_engine(), await http_engine()], key=lambda each: each.port)
     flags = ("--server-group-threshold", 100, "--max-request-tokens", 1000)
-    await router.start("serve", "--enable-dynamic-bucket", *flags)
-    for name in ("first", "second"):
-        await router.add(name)
-    prompts = ["short", "short", "long " * 200, "long " * 200]
-    served = [(await router.chat(prompt)).engine for prompt in prompts]
-    assert served == ["first", "first", "second", "second"]
+    await router.start(
+        "serve", "--enable-dynamic-bucket", *flags, "--upstream", short.url, long.url
+    )
+    await router.has_ready(2)
+    for prompt in ["short", "short", "long " * 200, "long " * 200, "long " * 200]:
+        await router.chat(prompt)
+    assert (len(short.requests), len(long.requests)) == (2, 3)
     shown = (await router.http("/api/v1/config")).json["settings"]
     assert shown["max_request_tokens"] == "1000"
 

@@ -192,6 +192,7 @@ async def test_a_port_in_use_gets_one_line(processes, flag):
         ("serve --port 0 --grpc-host 0.0.0.0", "--api-key, --engine-secret, --admin-secret"),
         ("facade --host 0.0.0.0 --api-key k", "set --admin-secret, or give --insecure"),
         ("engine --simulated --tls-ca /no/such/file", "--tls-ca"),
+        ("serve --port 0 --upstream 127.0.0.1:1 http://127.0.0.1:1/v1", "named twice"),
         ("attach ftp://127.0.0.1", "ftp://127.0.0.1"),
     ],
 )

@@ -1,4 +1,4 @@
-"""The log: one line a record, as text or as JSON."""
+"""The log: one line a record, as text or as JSON. `extra={"fields": {...}}` adds counts."""
 
 import json
 import logging
@@ -11,7 +11,9 @@ from tokenplane.cli.terminal import printable
 def set_up_logging(settings: LogSettings, process_name: str) -> None:
     """`process_name` tells apart the children that share their parent's standard error."""
     handler = logging.StreamHandler()
-    handler.setFormatter((_Json if settings.log_format == "json" else _Text)(process_name))
+    handler.setFormatter(
+        (JsonFormat if settings.log_format == "json" else TextFormat)(process_name)
+    )
     level = logging.getLevelNamesMapping()[settings.log_level.upper()]
     # Libraries' debug lines hold headers and bodies.
     logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler], force=True)
@@ -32,12 +34,13 @@ class _Format(logging.Formatter):
         return f"{second}.{int(record.msecs):03d}Z"
 
 
-class _Text(_Format):
+class TextFormat(_Format):
     def format(self, record: logging.LogRecord) -> str:
         words = [self._time(record), record.levelname]
         if self._process_name:
             words.append(f"[{self._process_name}]")
         words.append(record.getMessage())
+        words += [f"{key}={value}" for key, value in getattr(record, "fields", {}).items()]
         line = printable(" ".join(words))
         if not record.exc_info:
             return line
@@ -46,13 +49,14 @@ class _Text(_Format):
         )
 
 
-class _Json(_Format):
+class JsonFormat(_Format):
     def format(self, record: logging.LogRecord) -> str:
         entry = {
             "time": self._time(record),
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": record.getMessage(),
+            **getattr(record, "fields", {}),
         }
         if self._process_name:
             entry["process"] = self._process_name

@@ -73,7 +73,7 @@ class Option:
             return [self.shown(item) for item in value]
         if self.secret:
             return HIDDEN if value else value
-        return without_credentials(value) if isinstance(value, str) else value
+        return _URL_CREDENTIALS.sub(f"{HIDDEN}@", value) if isinstance(value, str) else value
 
     def _read(self, given: object) -> object:
         """What text stands for. Whatever makes no sense is left for `_checked` to refuse."""
@@ -145,10 +145,6 @@ def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
     by_lower = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
     return f"; did you mean {by_lower[close[0]]}?" if close else ""
-
-
-def without_credentials(text: str) -> str:
-    return _URL_CREDENTIALS.sub(f"{HIDDEN}@", text)
 
 
 def _bare(kind: inspect.Type) -> inspect.Type:

@@ -99,6 +99,7 @@ class Router:
         plane = ControlPlane(
             config.get(ControlSettings), config.get(RoutingSettings), LoopClock(), random.Random()
         )
+        plane.scheduler.list_engines(list(self._upstreams.listed))
         json_log = config.get(LogSettings).log_format == "json"
         telemetry = Telemetry(plane, config.get(TelemetrySettings), json_log=json_log)
         self._lifetime.cleanup.callback(telemetry.close)

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import shlex
 from collections.abc import Mapping
 
@@ -58,9 +57,8 @@ def _engine_settings(
     config: Configuration, router: Router, role: str, engines: int
 ) -> Mapping[str, object]:
     embedded = config.get(EmbeddedSettings)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
-        "threads": embedded.threads or max(1, (cores or 1) // engines),
+        "threads": embedded.thread_count(engines),
         "kv_address": embedded.kv_address if role == "prefill" else "",
         # Each `up` uses the same names, so a drain must not carry over to another one.
         "state_dir": config.get(LinkSettings).state_dir or router.folder,

@@ -8,13 +8,14 @@ from control_plane.settings import ControlSettings
 from data_plane.facade.settings import FacadeSettings
 from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
+from data_plane.sidecar.address import Address
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.transport.channels import join_address
 from data_plane.transport.settings import ProcessSettings
 from data_plane.transport.stream import Dialer
 from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.lifetime import Lifetime
-from tokenplane.cli.options import UsageError, without_credentials
+from tokenplane.cli.options import UsageError
 from tokenplane.cli.settings import UpstreamSettings
 
 
@@ -22,8 +23,8 @@ class Upstreams:
     def __init__(self, config: Configuration, lifetime: Lifetime) -> None:
         self._config = config
         self._lifetime = lifetime
-        self._links = _links(config)
-        self.wanted = bool(self._links or config.get(FacadeSettings).allow_register)
+        self.listed = _listed(config)
+        self.wanted = bool(self.listed or config.get(FacadeSettings).allow_register)
         self._hosts: dict[EngineHost, asyncio.Task[None]] = {}
 
     def start(self, dialer: Dialer) -> None:
@@ -43,7 +44,7 @@ class Upstreams:
         )
         hosts = [
             EngineHost(Sidecar(url, settings, link), link, process=process, dialer=dialer)
-            for url, link in self._links.items()
+            for url, link in self.listed.values()
         ]
         self._hosts = {host: self._lifetime.keep(host.run()) for host in hosts}
 
@@ -56,17 +57,18 @@ class Upstreams:
         await asyncio.gather(self._registrar.close(), *self._hosts.values())
 
 
-def _links(config: Configuration) -> dict[str, LinkSettings]:
-    """By the upstream's address."""
+def _listed(config: Configuration) -> dict[str, tuple[str, LinkSettings]]:
+    """Each upstream's URL and settings by its engine's name, in the order of the flags."""
     named, link = config.get(UpstreamSettings), config.get(LinkSettings)
     mixed = [*named.upstream, *map(join_address, named.server_hosts, named.server_ports)]
     if mixed and config.get(ControlSettings).splitwise:
         raise UsageError("--splitwise takes no mixed engine; use --prefill-addr and --decode-addr")
-    links: dict[str, LinkSettings] = {}
+    listed: dict[str, tuple[str, LinkSettings]] = {}
     for role, urls in (("", mixed), ("prefill", named.prefill_addr), ("decode", named.decode_addr)):
         for url in urls:
-            # Two sidecars of one engine would have one name, and replace each other for ever.
-            if url in links:
-                raise UsageError(f"the engine {without_credentials(url)} is named twice")
-            links[url] = replace(link, role=role)
-    return links
+            name = Address.parse(url).engine_name
+            # The second sidecar of one engine would push the first out of the fleet.
+            if name in listed:
+                raise UsageError(f"the engine {url} is named twice; remove one")
+            listed[name] = url, replace(link, role=role)
+    return listed
