@@ -1,6 +1,5 @@
 """A loaded model: all that the engine drops when its weights are cleared."""
 
-import os
 from pathlib import Path
 
 from data_plane.embedded.config import read_config
@@ -11,8 +10,6 @@ from data_plane.embedded.template import ChatTemplate
 from data_plane.embedded.vocabulary import Vocabulary
 from data_plane.embedded.weights import Weights
 from data_plane.transport.failure import StartupError
-
-_MOST_DEFAULT_THREADS = 8
 
 
 class Model:
@@ -27,8 +24,7 @@ class Model:
         self.context = _context(settings, config.max_position_embeddings, self.kv_tokens)
         self.vocabulary = Vocabulary(folder, config.vocab_size)
         self.template = ChatTemplate(folder)
-        threads = settings.threads or min(os.cpu_count() or 1, _MOST_DEFAULT_THREADS)
-        self.llama = Llama(config, Weights(folder), self.context, threads)
+        self.llama = Llama(config, Weights(folder), self.context, settings.thread_count())
 
 
 def _context(settings: EmbeddedSettings, trained: int, kv_tokens: int) -> int:

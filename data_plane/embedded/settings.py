@@ -1,10 +1,12 @@
 """Settings of the embedded engine."""
 
+import os
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_MOST_DEFAULT_THREADS = 8
 
 
 class EmbeddedSettings(Struct, frozen=True):
@@ -32,3 +34,8 @@ class EmbeddedSettings(Struct, frozen=True):
             "(default: a private unix socket)"
         ),
     ] = ""
+
+    def thread_count(self, engines: int = 1) -> int:
+        """The threads of each of so many engines that share this host's cores."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return self.threads or max(1, min((cores or 1) // engines, _MOST_DEFAULT_THREADS))

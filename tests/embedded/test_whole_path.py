@@ -26,10 +26,11 @@ class Router:
         self.process = processes.tokenplane(
             command, "--port", port, "--grpc-port", grpc_port, *flags
         )
+        self._sign = "is ready at" if command == "up" else "is listening on"
         self.client = openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     async def __aenter__(self):
-        await self.process.says(self.url, timeout=180)
+        await self.process.says(f"{self._sign} {self.url}", timeout=180)
         return self
 
     async def __aexit__(self, *_):
@@ -120,6 +121,17 @@ async def test_a_failed_transfer_is_counted_and_costs_no_answer(processes, tmp_p
         await until(paired)
         assert (await router.chat(**CAPITAL)).usage.completion_tokens
         assert await router.metric("tokenplane_kv_transfer_failures_total") == 1
+
+
+async def test_a_rollout_gives_every_engine_the_new_weights(processes, embedded, tmp_path):
+    old, new = tiny_model(tmp_path / "old"), tiny_model(tmp_path / "new", seed=1)
+    expected = await (await embedded(model=str(new))).ask(**CAPITAL, seed=1)
+    async with Router(processes, "up", "--engines", 2, "--model", old) as router:
+        assert texts(await router.chat(**CAPITAL, seed=1)) != [expected.text()]
+        flags = ("--control-plane", router.address, "--source", new, "--weights-version", "2")
+        assert await processes.tokenplane("rollout", *flags).exited() == 0
+        for _ in range(4):
+            assert texts(await router.chat(**CAPITAL, seed=1)) == [expected.text()]
 
 
 async def start_engines(processes, router):
