@@ -8,6 +8,7 @@ import pytest
 from scripts.settings_page import PAGE, rewritten
 from tests.harness.processes import ROOT
 from tokenplane.cli.commands import COMMANDS, known_keys
+from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.main import main
 from tokenplane.cli.options import flag_of
 
@@ -61,6 +62,13 @@ def test_version(run):
 def test_the_configuration_page_lists_every_setting():
     page = PAGE.read_text()
     assert page == rewritten(page), "run: python scripts/settings_page.py"
+
+
+def test_the_sample_file_of_the_configuration_page_is_read(tmp_path):
+    path = tmp_path / "sample.toml"
+    path.write_text(re.search(r"```toml\n(.*?)```", PAGE.read_text(), re.DOTALL)[1])
+    config = Configuration.load(COMMANDS["serve"], ["--config", str(path)], {})
+    assert config.given["max_waiting_time"] == 10
 
 
 def test_the_migration_page_maps_to_flags_that_exist():
