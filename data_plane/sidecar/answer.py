@@ -62,10 +62,12 @@ class Answer:
         """Send what had to wait for all calls."""
         if self._usage:
             self.correct(self._usage)
-            counted = decode_output(self.kind, {"usage": self._usage}, streamed=False)
-            self.attempt.ending.usage.CopyFrom(counted.usage)
+        reply = self._whole_reply() if self._plain else {"usage": self._usage or None}
+        output = decode_output(self.kind, reply, streamed=False)
+        if output.HasField("usage"):
+            self.attempt.ending.usage.CopyFrom(output.usage)
         if self._plain:
-            self.attempt.output(decode_output(self.kind, self._whole_reply(), streamed=False))
+            self.attempt.output(output)
         elif self.joined and self.wants_usage and self._usage:
             self.chunk(self._new_chunk() | {"choices": [], "usage": self._usage})
 

@@ -17,7 +17,6 @@ PATH_OF = {
     "completion": "/v1/completions",
     "embedding": "/v1/embeddings",
 }
-LIMIT_KEYS = ("max_tokens", "max_completion_tokens")
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 
 

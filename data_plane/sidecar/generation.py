@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Coroutine, Iterable
-from contextlib import AsyncExitStack
+from contextlib import nullcontext
 from typing import Any
 
 import msgspec
@@ -90,13 +90,15 @@ class Generation:
         if _is_over(call):
             self._close(answer, call)
             return
-        async with AsyncExitStack() as stack:
-            if leg is not None:
-                ticket = tickets_of(leg.ticket).get(call.index)
-                await stack.enter_async_context(self._hand_off.decode(attempt, call, leg, ticket))
-            reply = await stack.enter_async_context(
-                self._dialect.upstream.call(call, call.body, leg=leg is not None)
-            )
+        handed_over = (
+            nullcontext()
+            if leg is None
+            else self._hand_off.decode(attempt, call, leg, tickets_of(leg.ticket).get(call.index))
+        )
+        async with (
+            handed_over,
+            self._dialect.upstream.call(call, call.body, leg is not None) as reply,
+        ):
             reader = Reader(self._dialect, answer, call)
             if not attempt.request.stream:
                 await reader.read_plain(reply)

@@ -76,8 +76,8 @@ class Reader:
         rest = bytes(splitter.rest).strip()
         if rest.startswith(b"data:") and not rest.endswith((DONE, b"}")):
             return False
-        # An engine that knows no stream_options closes its stream without the usage.
-        return self._take(rest) or self._finished()
+        # An unknown engine may just close its stream, with neither the usage nor [DONE].
+        return self._take(rest) or (self._finished() and not self._dialect.always_finishes)
 
     def _finished(self) -> bool:
         return sum(self._ended.values()) >= self._call.choices

@@ -11,7 +11,7 @@ from aiohttp import ThreadedResolver
 from aiohttp.abc import AbstractResolver, ResolveResult
 from msgspec.structs import replace
 
-from data_plane.sdk.host import Dialer, EngineHost
+from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.address import Address
 from data_plane.sidecar.engine import Sidecar
@@ -19,6 +19,7 @@ from data_plane.sidecar.registration import Registration, port_of
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.transport.failure import Failure, StartupError
 from data_plane.transport.settings import ProcessSettings
+from data_plane.transport.stream import Dialer
 from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_OVER_LIMIT, REASON_SHUTTING_DOWN
 
 log = logging.getLogger("tokenplane.sidecar")

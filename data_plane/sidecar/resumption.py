@@ -2,7 +2,7 @@
 
 from data_plane.codec.jsontext import Object
 from data_plane.sdk.attempt import Attempt
-from data_plane.sidecar.call import LIMIT_KEYS, Call, prompts_of
+from data_plane.sidecar.call import Call, prompts_of
 from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.seam import Seam
 from data_plane.transport.failure import Failure
@@ -30,36 +30,13 @@ def cannot_resume(why: str) -> Failure:
 
 async def resume(dialect: Dialect, attempt: Attempt, call: Call, progress: Progress) -> None:
     """Rewrite `call`. If nothing is left to generate, its seam has the finish reason."""
-    body, stops = call.body, attempt.sampling.stop
+    body, sampling = call.body, attempt.sampling
     if not progress.finish_reason and (key := _stateful_key(body)):
         raise cannot_resume(f"the engine's state for {key} is lost")
-    if call.kind == "chat":
-        prompt = await dialect.chat_ids(body)
-    else:
-        special = body.get("add_special_tokens") is not False
-        prompt = await dialect.ids_of(attempt.model, prompts_of(body)[0], special)
-    if prompt and (kept := attempt.sampling.truncate_prompt_tokens):
-        prompt = prompt[-(kept if kept > 0 else dialect.context_limit(attempt.model)) :]
-    held = None
-    if prompt and progress.token_ids and _runs_as_completion(call):
-        held = await _held_text(dialect, attempt, progress)
-    keep_stop = bool(body.get("include_stop_str_in_output") or body.get("no_stop_trim"))
-    seam = Seam(progress.text, held or "", stops, keep_stop)
-    seam.exact = held is not None
-    text_ids = [] if seam.exact else await dialect.tokenize(attempt.model, progress.text)
-    if seam.exact or (progress.finish_reason and progress.token_ids):
-        seam.tokens = len(progress.token_ids)
-    else:
-        seam.tokens = len(text_ids) or (progress.deltas if progress.text else 0)
-    seam.context_tokens = len(prompt) + seam.tokens
-    call.seam = seam
+    prompt = await _prompt_ids(dialect, attempt, call)
+    seam = call.seam = await _seam_of(dialect, attempt, call, progress, prompt)
 
-    limit = attempt.max_tokens
-    if limit is None and call.kind == "completion" and "max_tokens" not in body:
-        limit = dialect.default_completion_tokens
-    if limit is not None and limit < 0:  # llama.cpp's way to say that there is none.
-        limit = None
-    context = dialect.context_limit(attempt.model)
+    context, limit = dialect.context_limit(attempt.model), _limit_of(dialect, call)
     room = context - seam.context_tokens if context and prompt else None
     left = room if limit is None else limit - seam.tokens
     if progress.finish_reason or (left is not None and left <= 0):
@@ -69,15 +46,52 @@ async def resume(dialect: Dialect, attempt: Attempt, call: Call, progress: Progr
     if seam.exact:
         _prompt_with_ids(call, [*prompt, *progress.token_ids])
     elif progress.text:
-        await _prompt_with_text(dialect, call, progress.text, text_ids)
+        await _prompt_with_text(dialect, attempt, call, progress.text)
     if limit is not None or seam.exact:
-        keys = [key for key in LIMIT_KEYS if body.get(key) is not None]
+        keys = [key for key in dialect.limit_keys if body.get(key) is not None]
         body |= dict.fromkeys(keys or ["max_tokens"], left)
-    if attempt.sampling.min_tokens:
-        body["min_tokens"] = max(attempt.sampling.min_tokens - seam.tokens, 0)
-    if not seam.exact and attempt.sampling.truncate_prompt_tokens > 0:
-        kept = attempt.sampling.truncate_prompt_tokens + seam.tokens
+    if sampling.min_tokens:
+        body["min_tokens"] = max(sampling.min_tokens - seam.tokens, 0)
+    if not seam.exact and sampling.truncate_prompt_tokens > 0:
+        kept = sampling.truncate_prompt_tokens + seam.tokens
         body["truncate_prompt_tokens"] = min(kept, context or kept)
+
+
+async def _prompt_ids(dialect: Dialect, attempt: Attempt, call: Call) -> list[int]:
+    """The prompt as the first engine saw it. Empty if this engine cannot say."""
+    if call.kind == "chat":
+        ids = await dialect.chat_ids(call.body)
+    else:
+        special = call.body.get("add_special_tokens") is not False
+        ids = await dialect.ids_of(attempt.model, prompts_of(call.body)[0], special)
+    kept = attempt.sampling.truncate_prompt_tokens
+    return ids[-(kept if kept >= 0 else dialect.context_limit(attempt.model)) :]
+
+
+async def _seam_of(
+    dialect: Dialect, attempt: Attempt, call: Call, progress: Progress, prompt: list[int]
+) -> Seam:
+    held = None
+    # Ids without any text may be a parser's markup, such as the start of reasoning.
+    if prompt and progress.text and progress.token_ids and _runs_as_completion(call):
+        held = await _held_text(dialect, attempt, progress)
+    keep_stop = bool(call.body.get("include_stop_str_in_output") or call.body.get("no_stop_trim"))
+    seam = Seam(progress.text, held or "", attempt.sampling.stop, keep_stop)
+    seam.exact = held is not None
+    if seam.exact or (progress.finish_reason and progress.token_ids):
+        seam.tokens = len(progress.token_ids)
+    elif progress.text:
+        seam.tokens = len(await dialect.tokenize(attempt.model, progress.text)) or progress.deltas
+    seam.context_tokens = len(prompt) + seam.tokens
+    return seam
+
+
+def _limit_of(dialect: Dialect, call: Call) -> int | None:
+    for key in dialect.limit_keys:
+        if type(limit := call.body.get(key)) is int:
+            return limit if limit >= 0 else None  # -1 is llama.cpp's way to say that there is none.
+    by_default = call.kind == "completion" and "max_tokens" not in call.body
+    return dialect.default_completion_tokens if by_default else None
 
 
 def _stateful_key(body: Object) -> str:
@@ -124,7 +138,7 @@ def _prompt_with_ids(call: Call, ids: list[int]) -> None:
     call.body["prompt"] = ids
 
 
-async def _prompt_with_text(dialect: Dialect, call: Call, text: str, ids: list[int]) -> None:
+async def _prompt_with_text(dialect: Dialect, attempt: Attempt, call: Call, text: str) -> None:
     body = call.body
     if call.kind == "chat":
         *earlier, last = body["messages"]
@@ -139,7 +153,7 @@ async def _prompt_with_text(dialect: Dialect, call: Call, text: str, ids: list[i
             raise cannot_resume("the engine does not continue an assistant's message")
     elif type(prompt := prompts_of(body)[0]) is str:
         body["prompt"] = prompt + text
-    elif ids and type(prompt) is list:
+    elif type(prompt) is list and (ids := await dialect.tokenize(attempt.model, text)):
         body["prompt"] = prompt + ids
     else:
         raise cannot_resume("the prompt is token ids, and the engine has no tokenise route")

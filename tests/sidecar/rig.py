@@ -74,7 +74,7 @@ class Rig:
     def __init__(self, stack, fleet, url, http):
         self._stack, self.fleet, self.url, self.http = stack, fleet, url, http
         self.endings = Endings()
-        fleet.plane.observers = (self.endings,)
+        fleet.plane.observers.append(self.endings)
 
     @classmethod
     async def start(cls, stack, facade=None, **settings):

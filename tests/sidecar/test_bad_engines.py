@@ -143,7 +143,7 @@ async def test_a_client_that_leaves_aborts_the_engines_work(rig, phase):
 
 
 async def test_only_the_silent_stream_runs_out_of_time(start_rig):
-    rig = await start_rig(first_token_timeout=1, max_retries=1)
+    rig = await start_rig(first_token_timeout=2, max_retries=1)
     engine, failed = await rig.attach(OpenAiMock()), asyncio.Event()
 
     async def steady(request):

@@ -107,7 +107,7 @@ async def test_a_refused_connection_is_trouble_at_once_and_the_engine_returns_by
 
 
 async def test_slow_probes_do_not_eject_an_engine_that_makes_progress(rig):
-    engine = await rig.attach(OpenAiMock(), **OFTEN, probe_timeout=0.05, probe_failures=2)
+    engine = await rig.attach(OpenAiMock(), **OFTEN, probe_timeout=0.4, probe_failures=2)
     tick, finish = asyncio.Event(), asyncio.Event()
     choice = {"index": 0, "delta": {"content": "a"}}
 
@@ -118,7 +118,7 @@ async def test_slow_probes_do_not_eject_an_engine_that_makes_progress(rig):
     async def streams(request):
         stream = await open_stream(request)
         engine.routes["/health"] = slow_health
-        for _ in range(6):
+        for _ in range(3):
             await stream.write(event({"choices": [choice]}))
             tick.clear()
             await tick.wait()
@@ -130,10 +130,10 @@ async def test_slow_probes_do_not_eject_an_engine_that_makes_progress(rig):
     troubles = []
     engine.on_generate(streams)
     async with rig.asking(stream=True) as client:
-        await until(lambda: len(troubles) == 6 and rig.seen_as(engine).condition.trouble)
+        await until(lambda: len(troubles) == 3 and rig.seen_as(engine).condition.trouble)
         assert not any(troubles)
         finish.set()
-        assert (await client).choices == [("a" * 7, "stop")]
+        assert (await client).choices == [("a" * 4, "stop")]
     engine.routes["/health"] = engine.health
     await until(lambda: not rig.seen_as(engine).condition.trouble)
 

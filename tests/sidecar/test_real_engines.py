@@ -11,6 +11,9 @@ from tests.harness.real_engines import CONTEXT, MODEL, llama_server, ollama
 from tests.harness.waiting import until
 from tests.sidecar.rig import WITH_USAGE
 
+# The SDK marks the completions route as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 MESSAGES = [{"role": "user", "content": "Count from one to ten."}]
 CHAT = {"messages": MESSAGES, "max_tokens": 8}
 COMPLETION = {"prompt": "The capital of France is", "max_tokens": 8}

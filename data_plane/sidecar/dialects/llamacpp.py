@@ -19,6 +19,7 @@ class LlamaCpp(Dialect):
         "kv_usage": "llamacpp:kv_cache_usage_ratio",
     }
     resumes = always_finishes = needs_truncation = True
+    limit_keys = ("n_predict", *Dialect.limit_keys)
     default_completion_tokens = None
     _sleeping = False
 

@@ -24,6 +24,7 @@ from tokenplane.v1.profile_pb2 import Load, Model
 
 #: The model of an engine that has no model list. Requests reach it with the client's own name.
 UNNAMED_MODEL = "default"
+_NUMBER = r"\d+(?:\.\d*)?(?:[eE][+-]?\d+)?"
 _CONTEXT_KEYS = ("max_model_len", "context_length", "max_context_length", "context_window")
 
 
@@ -42,6 +43,8 @@ class Dialect:
     always_finishes: ClassVar[bool] = False
     #: Finish reasons that mean that the engine failed.
     failed_finishes: ClassVar[tuple[str, ...]] = ()
+    #: The fields that limit the answer's length, the strongest first.
+    limit_keys: ClassVar[tuple[str, ...]] = ("max_completion_tokens", "max_tokens")
     default_completion_tokens: ClassVar[int | None] = 16
     #: Whether the sidecar must apply truncate_prompt_tokens, which the engine would ignore.
     needs_truncation: ClassVar[bool] = False
@@ -71,8 +74,12 @@ class Dialect:
         """Read the models and limits."""
         listed = await self.upstream.find("/v1/models")
         entries = entries_of(listed, "data") if listed else [{"id": UNNAMED_MODEL}]
-        models = {model.name: model for model in map(self.model_of, entries) if model.name}
-        await self.complete(list(models.values()))
+        try:
+            models = {model.name: model for model in map(self.model_of, entries) if model.name}
+            await self.complete(list(models.values()))
+        except (AttributeError, TypeError) as problem:
+            message = f"the engine does not describe itself as {self.name} does: {problem}"
+            raise Failure(REASON_ENGINE_FAILED, message) from None
         for model in models.values():
             if parent := models.get(model.parent):  # A LoRA adapter has its parent's limit.
                 model.context_limit = parent.context_limit or model.context_limit
@@ -98,7 +105,7 @@ class Dialect:
         text = (await self.upstream.get(route)).decode(errors="replace")
         samples = defaultdict(list)
         for field, name in self.gauges.items():
-            for value in re.findall(rf"\n(?:{name})(?:\{{.*\}})? +(\d[\d.eE+-]*)", f"\n{text}"):
+            for value in re.findall(rf"\n(?:{name})(?:\{{.*\}})? +({_NUMBER})", f"\n{text}"):
                 if math.isfinite(number := float(value)):
                     samples[field].append(number)
         # Each data-parallel rank has a sample of its own.

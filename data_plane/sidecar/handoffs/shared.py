@@ -58,9 +58,9 @@ class HandOff:
     async def one_token(self, call: Call, fields: Object | None = None) -> Object:
         """Compute the prompt. Some connectors hand KV on only if the answer ends on length."""
         body = call.body | {"stream": False, "max_tokens": 1} | (fields or {})
-        for key in ("stream_options", "stop", "stop_token_ids", "return_token_ids", "n_predict"):
+        for key in ("stream_options", "stop", "stop_token_ids", "return_token_ids"):
             body.pop(key, None)
-        for key in ("max_completion_tokens", "min_tokens"):
+        for key in (*self.dialect.limit_keys, "min_tokens"):
             if body.get(key):
                 body[key] = 1
         async with self.upstream.call(call, body, leg=True) as reply:

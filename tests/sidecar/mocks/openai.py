@@ -154,7 +154,7 @@ class OpenAiMock:
         return False
 
     async def hand_off(self, request, body, prompts):
-        """Do this engine's part of a hand-off. Returns the cached tokens, and fields to reply with."""
+        """This engine's part of a hand-off. Returns the cached tokens, and fields to reply with."""
         return 0, {}
 
     def prompts(self, body):
