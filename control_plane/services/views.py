@@ -7,6 +7,7 @@ from control_plane.handoff import Handoff
 from control_plane.job import Job
 from control_plane.plane import ControlPlane
 from tokenplane.v1.admin_pb2 import EngineStatus, RequestStatus, Totals
+from tokenplane.v1.request_pb2 import Priority
 
 
 def engine_status(plane: ControlPlane, engine: Engine) -> EngineStatus:
@@ -36,7 +37,7 @@ def request_status(job: Job) -> RequestStatus:
         engines=[attempt.engine.name for attempt in attempts if attempt and attempt.open],
         tries=job.tries,
         deltas=job.deltas,
-        priority=job.demand.priority if job.model else job.request.priority,
+        priority=Priority.ValueType(job.demand.priority) if job.model else job.request.priority,
     )
     status.age.FromTimedelta(_since(job.plane, job.arrived_at))
     return status

@@ -40,6 +40,7 @@ class World(Observer):
         self.engines = {}
         #: The links whose drain the control plane has heard confirmed.
         self.draining = set()
+        self.sent_to_draining = []
         self.commanded, self.handles = set(), set()
         self.resumed = self.handed_off = 0
         for name in self.roles:
@@ -149,8 +150,8 @@ class World(Observer):
     # Checks
 
     def attempt_started(self, attempt):
-        link = attempt.engine.link
-        assert link not in self.draining, f"drain: new work went to {attempt.engine.name}"
+        if attempt.engine.link in self.draining:
+            self.sent_to_draining.append(attempt.engine.name)
 
     def saw_start(self, start):
         self.resumed += start.request.chat.HasField("resume")
@@ -160,7 +161,9 @@ class World(Observer):
             self.handles.add(start.leg.handle)
 
     def check(self):
+        assert not self.sent_to_draining, f"drain: new work went to {self.sent_to_draining}"
         for client in self.clients:
+            assert client.outcome != "internal", f"progress: the router failed {client.name}"
             assert client.outcome == "ok" or not client.calm, f"progress: {client.outcome} in calm"
         assert not self.plane.jobs, "leases: requests remain"
         for life in self.lives:
