@@ -9,7 +9,7 @@ from control_plane.routing.policies.policy import Offer, Policy
 
 
 class Smg(Policy):
-    """The least busy engine if loads are far apart or no prefix matches well, else the best match."""
+    """The best prefix match, unless it is poor or loads are far apart: then the least busy."""
 
     def choose(self, offer: Offer) -> Account:
         accounts, demand = _all(offer), offer.demand

@@ -69,7 +69,7 @@ def _chat(system: str, question: str, user: str = "") -> Request:
 
 
 def decision_cost(engines: int, policy: PolicyName = "cache_aware") -> float:
-    """With a warm index. Each prompt has a hot 1 KB, one of 500 conversations' 2 KB, and a new KB."""
+    """With a warm index. A prompt has a hot KB, 2 KB of one of 500 topics, and a new KB."""
     rng, router = Random(0), _Router(engines, policy)
     topics = [rng.randbytes(1024).hex() for _ in range(500)]
     requests = [

@@ -33,7 +33,7 @@ def sharing_only(trace: Sequence[TracedRequest], prefix_blocks: int) -> list[Tra
 
 @dataclass(frozen=True)
 class Shape:
-    """Poisson arrivals. A request continues a recent one, or opens with a prefix (by Zipf's law)."""
+    """Poisson arrivals. A request continues a recent one, or opens with a prefix (Zipf)."""
 
     requests_per_second: float
     prefixes: int

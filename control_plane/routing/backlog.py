@@ -9,9 +9,12 @@ DEFAULT_SPEED = 10_000.0
 _LEAST_SAMPLE_TOKENS = 128
 _LEAST_SAMPLES = 3
 _MEMORY_SECONDS = 60.0
-# The next prompt is sent this early, so that the engine never runs dry.
+# The next prompt is sent this early, or a round trip if that is longer, so that the engine never
+# runs dry.
 _LEAD_TOKENS = 1024
 _LEAD_SECONDS = 0.005
+# The quickest first token is forgotten at this rate, in case round trips have become longer.
+_ROUND_TRIP_GROWTH = 1.02
 
 
 class Backlog:
@@ -28,7 +31,9 @@ class Backlog:
         self.known_until = -math.inf
         #: When all should be computed. The backlog runs down with the clock, without any news.
         self.clear_at = 0.0
-        self._prompts: dict[Hashable, int] = {}
+        #: The tokens of each, and when it was sent.
+        self._prompts: dict[Hashable, tuple[int, float]] = {}
+        self._round_trip = math.inf
         self._first_began_at = 0.0
         self._samples = 0
         self._sampled_tokens = self._sampled_seconds = 0.0
@@ -40,12 +45,13 @@ class Backlog:
     @property
     def opens_at(self) -> float:
         """When the engine needs its next prompt."""
-        return self.clear_at - _LEAD_TOKENS / self.speed - _LEAD_SECONDS
+        round_trip = self._round_trip if self._samples else 0
+        return self.clear_at - max(_LEAD_TOKENS / self.speed, round_trip) - _LEAD_SECONDS
 
     def add(self, key: Hashable, tokens: int, now: float) -> None:
         if not self._prompts:
             self._first_began_at = now
-        self._prompts[key] = tokens
+        self._prompts[key] = tokens, now
         self.tokens += tokens
         self.clear_at = max(self.clear_at, now) + tokens / self.speed
 
@@ -53,17 +59,18 @@ class Backlog:
         """A prompt is computed. Gives the seconds that it took, if that can be told."""
         if key not in self._prompts:
             return None
-        seconds = None
+        (tokens, sent_at), seconds = self._prompts[key], None
+        self._round_trip = min(self._round_trip * _ROUND_TRIP_GROWTH, max(now - sent_at, 0.001))
         if next(iter(self._prompts)) is key:
             seconds = now - self._first_began_at
-            self._learn(self._prompts[key], seconds, now)
+            self._learn(tokens, seconds, now)
         else:
             # Those before it give no first token (plain requests), or were computed beside it.
             for earlier in list(self._prompts):
                 if earlier is key:
                     break
-                self.tokens -= self._prompts.pop(earlier)
-        self.tokens -= self._prompts.pop(key)
+                self.tokens -= self._prompts.pop(earlier)[0]
+        self.tokens -= self._prompts.pop(key)[0]
         self._first_began_at = now
         self.clear_at = now + self.tokens / self.speed
         return seconds
@@ -73,7 +80,7 @@ class Backlog:
         if key in self._prompts:
             if next(iter(self._prompts)) is key:
                 self._first_began_at = now
-            self.tokens -= self._prompts.pop(key)
+            self.tokens -= self._prompts.pop(key)[0]
             self.clear_at = min(self.clear_at, now + self.tokens / self.speed)
 
     def _learn(self, tokens: int, seconds: float, now: float) -> None:

@@ -67,7 +67,7 @@ class Fleet:
         engine, backlog, bit = account.engine, account.backlog, account.bit
         if engine.full != bool(self.full & bit):
             self.full ^= bit
-        if backlog.measured != bool(self.measured & bit):
+        if (backlog.measured and backlog.known_until > now) != bool(self.measured & bit):
             self.measured ^= bit
         if backlog.tokens and (opens_at := backlog.opens_at) > now:
             self.behind |= bit

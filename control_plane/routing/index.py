@@ -122,7 +122,7 @@ class Cache:
         if self.exact:
             self._store(stored, 0)
             return
-        # Prompts that other replicas sent, or after a restart all of them: their order is their age.
+        # Prompts that other replicas sent, or after a restart all. Their order is their age.
         for at in range(0, len(stored), _REPORT_BATCH):
             batch, oldest = stored[at : at + _REPORT_BATCH], self._written - self.horizon
             self._written += sum(self._entries.get(hash, -math.inf) <= oldest for hash in batch)

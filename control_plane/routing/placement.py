@@ -32,7 +32,7 @@ class Pick(NamedTuple):
 
 @dataclass(slots=True)
 class Decision:
-    """One request at one moment. It changes nothing but a policy's memory, and that if `binding`."""
+    """One request at one moment. It changes only a policy's memory, and that if `binding`."""
 
     fleet: Fleet
     policy: Policy
@@ -58,7 +58,7 @@ class Decision:
         return Pick(self._choose(self.offer(whole, free, ROLE_MIXED))) if free else None
 
     def ways(self) -> tuple[Members, tuple[Pair, ...]]:
-        """The engines for the whole request and the pairs, as far as they have the best standing."""
+        """Engines for the whole request, and pairs, as far as they have the best standing."""
         plan, standing = self.plan, self._standing
         mixed, alone = standing(plan.mixed), standing(plan.alone) + _OUT_OF_ROLE
         pairs = {pair: max(standing(pair.prefill), standing(pair.decode)) for pair in plan.pairs}

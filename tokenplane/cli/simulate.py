@@ -99,7 +99,7 @@ def _print(
         elif settings.best_split:
             print(f"{policy}: {fleet} serves this trace best")
         else:
-            print(f"{policy}: the goal needs {fleet.size} engines ({fleet})")
+            print(f"{policy}: the goal needs {fleet}")
 
 
 def _check_plot(path: Path) -> None:

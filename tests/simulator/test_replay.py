@@ -1,0 +1,81 @@
+import pytest
+
+from benchmarks.routing.scenarios import OURS, Scenario
+from benchmarks.routing.workloads import Shape
+from control_plane.routing.settings import RoutingSettings
+from control_plane.simulator import planning
+from control_plane.simulator.replay import Replay
+from control_plane.simulator.report import Fleet
+from control_plane.simulator.settings import SimulateSettings
+from control_plane.simulator.trace import TracedRequest
+
+SPEEDS = {"prefill_rate": (1024,), "step_time": 0.1, "step_time_per_request": 0.01}
+
+
+def replay(trace, fleet, policy="cache_aware", **settings):
+    player = Replay(trace, SimulateSettings(**settings), fleet, RoutingSettings(policy))
+    result = player.run()
+    assert (result.summary.requests, result.summary.failed) == (len(trace), 0)
+    assert not any(engine.leases for engine in player.plane.registry.engines.values())
+    return result
+
+
+def test_chunked_prefill_and_a_cache_hit_take_the_times_worked_out_by_hand():
+    trace = [TracedRequest(0, 2048, 3, (0, 1, 2, 3)), TracedRequest(20, 2048, 3, (0, 1, 2, 4))]
+    result = replay(trace, Fleet(1), chunk_tokens=1024, **SPEEDS)
+    assert result.samples.first_token == pytest.approx([2.2, 0.6])
+    assert result.samples.per_token == pytest.approx([0.11, 0.11])
+    assert result.summary.hit_rate == 3 / 8
+
+
+def test_a_batch_slows_decoding_and_capacity_makes_requests_wait():
+    trace = [TracedRequest(0, 1, 11, (n,)) for n in range(10)]
+    assert replay(trace, Fleet(1), **SPEEDS).summary.per_token.mean == pytest.approx(0.2)
+    alone = replay(trace, Fleet(1), capacity=1, **SPEEDS).summary
+    assert alone.per_token.mean == pytest.approx(0.11) and alone.first_token.p99 > 10
+
+
+@pytest.mark.parametrize(("blocks", "hit_rate"), [(3, 0.5), (2, 0)])
+def test_the_cache_drops_what_was_used_least_recently(blocks, hit_rate):
+    trace = [TracedRequest(n, 512, 1, (n % 3,)) for n in range(6)]
+    assert replay(trace, Fleet(1), cache_tokens=512 * blocks).summary.hit_rate == hit_rate
+
+
+def test_a_split_request_pays_for_prefill_transfer_and_a_step():
+    result = replay(
+        [TracedRequest(0, 1024, 2, (0, 1))], Fleet(0, 1, 1), transfer_rate=512, **SPEEDS
+    )
+    assert result.samples.first_token == pytest.approx([1.1 + 2 + 0.1])
+
+
+def test_a_prompt_that_travels_in_fragments_arrives():
+    assert replay([TracedRequest(0, 102_400, 2, tuple(range(200)))], Fleet(1)).samples.whole
+
+
+def test_overload_fails_no_request_and_a_seed_repeats_a_run():
+    trace = Shape(20, 2, 2, 4, 0.5, 20).trace(100)
+    first, again = (replay(trace, Fleet(2), "random", capacity=1, **SPEEDS) for _ in range(2))
+    assert first == again and first.summary.first_token.p99 > 60
+
+
+@pytest.mark.parametrize("cache_reports", ["exact", "none"])
+def test_cache_aware_beats_the_published_rules_on_a_busy_fleet(cache_reports):
+    settings = SimulateSettings(cache_reports=cache_reports, cache_tokens=300_000)
+    results = Scenario(settings, engines=4).run(Shape(11, 3, 2, 10, 0.5, 100).trace(600))
+    means = {name: result.summary.first_token.mean for name, result in results.items()}
+    assert means.pop(OURS) < 0.9 * min(means.values())
+
+
+BURST = [TracedRequest(0, 1024, 50, (2 * n, 2 * n + 1)) for n in range(11)]
+
+
+@pytest.mark.parametrize(("goal", "fleet"), [(1.2, Fleet(11)), (2.2, Fleet(6)), (0.5, None)])
+def test_the_fewest_engines_for_a_goal(goal, fleet):
+    settings = SimulateSettings(goal_first_token=goal)
+    assert planning.fewest_engines(lambda f: replay(BURST, f, **SPEEDS), settings) == fleet
+
+
+def test_a_goal_for_later_tokens_makes_a_split_best():
+    trace = [TracedRequest(n, 1024, 50, (2 * n, 2 * n + 1)) for n in range(30)]
+    settings = SimulateSettings(engines=3, goal_first_token=2, goal_per_token=0.18)
+    assert planning.best_split(lambda f: replay(trace, f, **SPEEDS), settings) == Fleet(0, 2, 1)
