@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from control_plane.routing.ledger import Lease
 from data_plane.transport.failure import Failure, failure_of
 from tokenplane.v1 import error_pb2 as error
-from tokenplane.v1.engine_pb2 import AttachResponse, Leg
+from tokenplane.v1.engine_pb2 import AttachResponse, Leg, Start
 from tokenplane.v1.output_pb2 import Origin, Output
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL
 from tokenplane.v1.step_pb2 import End
@@ -89,10 +89,8 @@ class Attempt:
         job, lease = self.job, self.lease
         # A decode engine may have dropped the model while prefill ran. It then refuses by itself.
         model = self.engine.models.get(job.model)
-        frame = AttachResponse()
-        start = frame.starts.add(
+        start = Start(
             id=self.id,
-            request=job.request,
             model=(model and model.local_name) or job.model,
             prefix_hashes=lease.demand.prefix_hashes,
             seed=job.seed,
@@ -102,8 +100,8 @@ class Attempt:
             weights_version=self.weights_version,
         )
         if self.traceparent:
-            start.request.traceparent = self.traceparent
-        self.engine.link.outbox.start(self.id, frame)
+            job.request.traceparent = self.traceparent
+        self.engine.link.outbox.start(start, job.request)
         if leg is not None:
             self._quiet_since = job.plane.clock.now()
         if job.paused_at is not None and lease.role != ROLE_PREFILL:

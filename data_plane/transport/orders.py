@@ -3,11 +3,15 @@
 from collections import deque
 
 from data_plane.transport.outbox import FRAME_BYTES, Outbox
-from tokenplane.v1.engine_pb2 import AttachResponse
-from tokenplane.v1.inference_pb2 import MultiplexRequest
+from tokenplane.v1.engine_pb2 import AttachResponse, Start
+from tokenplane.v1.inference_pb2 import Call, MultiplexRequest
+from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.step_pb2 import Fragment
 
 Frame = AttachResponse | MultiplexRequest
+
+# The wire's tags for field 3, `starts` of both frames, and field 2, `request` of Start and Call.
+_STARTS_TAG, _REQUEST_TAG = b"\x1a", b"\x12"
 
 
 class OrderOutbox(Outbox):
@@ -24,13 +28,15 @@ class OrderOutbox(Outbox):
         self._cancels: list[int] = []
         self._paused: dict[int, bool] = {}
 
-    def start(self, id: int, frame: Frame) -> None:
-        """Send a frame that holds the one start with this id."""
-        data = frame.SerializeToString()
-        if len(data) > FRAME_BYTES:
-            self._queue_in_lane(id, data)
+    def start(self, start: Start | Call, request: Request) -> None:
+        """Send a start. Its request is put in as bytes, which spares a copy of the prompt."""
+        body = request.SerializeToString()
+        head = start.SerializeToString() + _REQUEST_TAG + _varint(len(body))
+        head = _STARTS_TAG + _varint(len(head) + len(body)) + head
+        if len(body) > FRAME_BYTES:
+            self._queue_in_lane(start.id, head, body)
         else:
-            self._starts[id] = data
+            self._starts[start.id] = head + body
         self._wake()
 
     def control(self, frame: Frame) -> None:
@@ -67,3 +73,11 @@ class OrderOutbox(Outbox):
 
     def _wrap(self, fragment: Fragment) -> bytes:
         return self._frame_type(fragment=fragment).SerializeToString()
+
+
+def _varint(number: int) -> bytes:
+    digits = []
+    while number > 0x7F:
+        digits.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes((*digits, number))

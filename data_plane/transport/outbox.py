@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
+from io import BytesIO
 from itertools import islice
 
 import grpc
@@ -108,14 +109,18 @@ class Outbox(ABC):
             self._on_ready = None
             callback()
 
-    def _queue_in_lane(self, id: int, frame: bytes) -> None:
-        pieces = self._cut(id, frame) if len(frame) > FRAME_BYTES else iter((frame,))
-        self._lanes.setdefault(id, deque()).append(pieces)
+    def _queue_in_lane(self, id: int, *parts: bytes) -> None:
+        """Queue the frame that these parts make up."""
+        small = len(parts) == 1 and len(parts[0]) <= FRAME_BYTES
+        self._lanes.setdefault(id, deque()).append(iter(parts) if small else self._cut(id, parts))
 
-    def _cut(self, id: int, frame: bytes) -> Iterator[bytes]:
-        for at in range(0, len(frame), FRAME_BYTES):
-            end = at + FRAME_BYTES
-            yield self._wrap(Fragment(id=id, data=frame[at:end], last=end >= len(frame)))
+    def _cut(self, id: int, parts: tuple[bytes, ...]) -> Iterator[bytes]:
+        left = sum(map(len, parts))
+        for part in parts:
+            for at in range(0, len(part), FRAME_BYTES):
+                data = part[at : at + FRAME_BYTES]
+                left -= len(data)
+                yield self._wrap(Fragment(id=id, data=data, last=not left))
 
     def _take_from_lane(self) -> bytes | None:
         while self._lanes:
@@ -135,15 +140,16 @@ class Assembler:
     """Joins fragments."""
 
     def __init__(self) -> None:
-        self._pieces: dict[int, bytearray] = {}
+        self._pieces: dict[int, BytesIO] = {}
 
     def add(self, fragment: Fragment) -> bytes | None:
         """The whole frame, if this was its last piece."""
-        pieces = self._pieces.setdefault(fragment.id, bytearray())
-        pieces += fragment.data
-        if len(pieces) > MAX_MESSAGE_BYTES or len(self._pieces) > _OPEN_LANES:
+        pieces = self._pieces.setdefault(fragment.id, BytesIO())
+        pieces.write(fragment.data)
+        if pieces.tell() > MAX_MESSAGE_BYTES or len(self._pieces) > _OPEN_LANES:
             raise DecodeError(f"over {_OPEN_LANES} frames in pieces, or one of over 1 GiB")
-        return bytes(self._pieces.pop(fragment.id)) if fragment.last else None
+        # `getvalue` hands the buffer over without a copy.
+        return self._pieces.pop(fragment.id).getvalue() if fragment.last else None
 
     def discard(self, id: int) -> None:
         self._pieces.pop(id, None)

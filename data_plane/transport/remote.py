@@ -23,6 +23,7 @@ from data_plane.transport.transcript import Transcript
 from data_plane.transport.whole import WholeAnswer
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.inference_pb2 import (
+    Call,
     GetStatusRequest,
     GetStatusResponse,
     ListModelsRequest,
@@ -211,9 +212,7 @@ class _RemoteCall:
         self._answer = self._transcript or WholeAnswer(self._sink)
         if self._deadline is not None:
             self._request.timeout.FromNanoseconds(max(self._deadline - time.monotonic_ns(), 0))
-        frame = MultiplexRequest()
-        frame.starts.add(id=self._id, request=self._request, api_key=self._api_key)
-        trunk.outbox.start(self._id, frame)
+        trunk.outbox.start(Call(id=self._id, api_key=self._api_key), self._request)
         if self._paused:
             trunk.outbox.pause(self._id, True)
 

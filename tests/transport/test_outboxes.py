@@ -65,8 +65,14 @@ def test_a_lone_surrogate_harms_no_other_request():
 def started(*sizes):
     outbox = OrderOutbox(AttachResponse)
     for id, size in enumerate(sizes):
-        outbox.start(id, AttachResponse(starts=[Start(id=id, request=chat("x" * size))]))
+        outbox.start(Start(id=id), chat("x" * size))
     return outbox
+
+
+@given(st.integers(0, 40_000))
+def test_a_start_is_framed_as_protobuf_would(size):
+    frame = AttachResponse.FromString(started(size).take())
+    assert frame == AttachResponse(starts=[Start(id=0, request=chat("x" * size))])
 
 
 def test_a_cancel_overtakes_a_large_start():
