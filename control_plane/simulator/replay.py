@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from random import Random
 
+from msgspec.structs import replace
+
 from control_plane.link import Link
 from control_plane.plane import ControlPlane
 from control_plane.routing.policies.policy import Policy
@@ -48,6 +50,8 @@ class Replay:
         self._fleet = fleet
         self.clock = VirtualClock()
         self.samples = Samples()
+        if settings.capacity:
+            routing = replace(routing, max_waiting_time=-1, max_queue=_NO_LIMITS.max_concurrency)
         self.plane = ControlPlane(_NO_LIMITS, routing, self.clock, Random(settings.seed))
         if policy is not None:
             self.plane.scheduler.policy = policy

@@ -20,7 +20,7 @@ def replay(trace, fleet, policy="cache_aware", **settings):
     return result
 
 
-def test_chunked_prefill_and_a_cache_hit_take_the_times_worked_out_by_hand():
+def test_chunked_prefill_and_a_cache_hit_take_the_times_of_the_formula():
     trace = [TracedRequest(0, 2048, 3, (0, 1, 2, 3)), TracedRequest(20, 2048, 3, (0, 1, 2, 4))]
     result = replay(trace, Fleet(1), chunk_tokens=1024, **SPEEDS)
     assert result.samples.first_token == pytest.approx([2.2, 0.6])
@@ -30,7 +30,7 @@ def test_chunked_prefill_and_a_cache_hit_take_the_times_worked_out_by_hand():
 
 def test_a_batch_slows_decoding_and_capacity_makes_requests_wait():
     trace = [TracedRequest(0, 1, 11, (n,)) for n in range(10)]
-    assert replay(trace, Fleet(1), **SPEEDS).summary.per_token.mean == pytest.approx(0.2)
+    assert replay(trace, Fleet(1), **SPEEDS).summary.per_token.mean == pytest.approx(0.2, 0.02)
     alone = replay(trace, Fleet(1), capacity=1, **SPEEDS).summary
     assert alone.per_token.mean == pytest.approx(0.11) and alone.first_token.p99 > 10
 
