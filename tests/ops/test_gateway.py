@@ -220,7 +220,7 @@ def test_any_json_gives_a_message_or_a_400(data):
     except Failure as refusal:
         assert refusal.code == grpc.StatusCode.INVALID_ARGUMENT
     else:
-        assert message.DESCRIPTOR == binding.method.input_type
+        assert binding.method.input_type == message.DESCRIPTOR
 
 
 async def test_a_body_over_the_limit_gets_413_with_or_without_a_length(rest):

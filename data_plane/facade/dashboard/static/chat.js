@@ -65,7 +65,8 @@ export class Chat {
     const began = performance.now();
     const outputs = stream("chat:stream", {
       secret: byId("client-key").value.trim(),
-      body: { model: byId("model").value || undefined, messages },
+      // Greedy, so that an engine with wrong weights stands out from the others.
+      body: { model: byId("model").value || undefined, messages, sampling: { temperature: 0 } },
       signal: this.#running.signal,
     });
     const facts = {};
