@@ -5,7 +5,8 @@ and is dressed here in the fields that OpenAI's API has.
 """
 
 import base64
-import os
+import random
+import secrets
 import struct
 import time
 
@@ -128,7 +129,7 @@ class Chunks:
 
     def _prepare(self, chunk: Object) -> None:
         """Take the prefix and the suffix from a chunk, which is spoilt by it."""
-        mark = os.urandom(16).hex()
+        mark = secrets.token_hex()
         choice = chunk["choices"][0]
         if self._kind == "chat":
             choice["delta"] = (choice.get("delta") or {}) | {"content": mark}
@@ -148,7 +149,7 @@ def _renamed(value: Object, model: str) -> Object:
 
 
 def _heading(kind: Kind, objects: dict[str, str], model: str) -> Object:
-    id = _ID_PREFIX[kind] + os.urandom(16).hex()
+    id = f"{_ID_PREFIX[kind]}{random.getrandbits(128):032x}"
     return {"id": id, "object": objects[kind], "created": int(time.time()), "model": model}
 
 

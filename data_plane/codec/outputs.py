@@ -6,8 +6,8 @@ from data_plane.codec.forms import STRING, Form, integer, json_text, read_list
 from data_plane.codec.jsontext import Object
 from data_plane.codec.logprobs import CHAT_LOGPROBS, COMPLETION_LOGPROBS
 from data_plane.codec.requests import Kind
-from data_plane.codec.shape import Fields, Key, Shape, fields_of
-from tokenplane.v1.output_pb2 import Choice, Output, Usage
+from data_plane.codec.shape import Fields, Key, Present, Shape
+from tokenplane.v1.output_pb2 import Choice, Embedding, Output, Usage
 
 _COUNT = integer(0, (1 << 32) - 1)
 _NUMBERS = list[float]
@@ -37,12 +37,14 @@ _USAGE = Shape(
     Key("completion_tokens", _COUNT),
     Key("total_tokens", _COUNT),
     Key(_DETAILS, _ONLY_CACHED_TOKENS, "cached_tokens"),
+    of=[Usage],
 )
 _MESSAGE = Shape(
     Key("role", STRING),
     Key("content", STRING, "text"),
     Key("reasoning_content", STRING),
     Key("tool_calls", json_text("a list", list), "tool_calls_json"),
+    of=[Choice],
     prefix="message_",
 )
 _COMPLETION_CHOICE = Shape(
@@ -50,11 +52,13 @@ _COMPLETION_CHOICE = Shape(
     Key("text", STRING),
     Key("logprobs", COMPLETION_LOGPROBS),
     Key("finish_reason", STRING),
+    of=[Choice],
 )
 _EMBEDDING = Shape(
     Key("index", _COUNT),
     Key("embedding", STRING, "base64"),
     Key("embedding", Form("a list", lambda value: read_list(value, _NUMBERS), list), "values"),
+    of=[Embedding],
 )
 
 
@@ -65,6 +69,7 @@ def _chat_choices(key: str) -> Form:
         Key(key, Form("an object", _MESSAGE.form().read), "message"),
         Key("logprobs", CHAT_LOGPROBS),
         Key("finish_reason", STRING),
+        of=[Choice],
     )
 
     def read(value: Object) -> Fields:
@@ -74,10 +79,10 @@ def _chat_choices(key: str) -> Form:
         return fields
 
     def write(choice: Choice) -> Object:
-        fields = fields_of(choice)
-        if (message := _MESSAGE.write(fields)) or "message_spelling" in fields:
-            fields["message"] = message
-        return shape.write(fields)
+        present: Present = dict(choice.ListFields())
+        if (message := _MESSAGE.write(present)) or choice.HasField("message_spelling"):
+            present["message"] = message
+        return shape.write(present)
 
     return shape.list_form(read=read, write=write)
 
@@ -88,6 +93,7 @@ def _output_shape(content: Key) -> Shape:
         Key("created", integer(-(1 << 63), (1 << 63) - 1)),
         content,
         Key("usage", Form("an object", _read_usage, _USAGE.json)),
+        of=[Output],
     )
 
 

@@ -24,9 +24,20 @@ from data_plane.codec.forms import (
     schema_of,
 )
 from data_plane.codec.jsontext import Object, load_field, load_object
-from data_plane.codec.shape import Fields, Key, Misfit, Shape, fields_of
+from data_plane.codec.shape import Fields, Key, Misfit, Shape
 from data_plane.transport.failure import Failure
-from tokenplane.v1.request_pb2 import ChatRequest, CompletionRequest, LogitBias, Prompt, Request
+from tokenplane.v1.request_pb2 import (
+    ChatRequest,
+    CompletionRequest,
+    ContentPart,
+    EmbeddingRequest,
+    LogitBias,
+    Message,
+    Prompt,
+    Request,
+    Sampling,
+    StreamOptions,
+)
 
 Kind = Literal["chat", "completion", "embedding"]
 
@@ -90,7 +101,7 @@ def _read_message(value: Object) -> Fields:
     return _MESSAGE.read(value)
 
 
-_PART = Shape(Key("type", STRING), Key("text", STRING), strict=True)
+_PART = Shape(Key("type", STRING), Key("text", STRING), of=[ContentPart], strict=True)
 _PARTS = _PART.list_form(
     "a string or a list of parts",
     tolerates=lambda value: type(value) is list and all(map(any_of(str, dict), value)),
@@ -102,6 +113,7 @@ _MESSAGE = Shape(
     Key("name", STRING),
     Key("tool_calls", json_text("a list", list), "tool_calls_json"),
     Key("tool_call_id", STRING),
+    of=[Message],
     strict=True,
 )
 _PROMPTS = Form(
@@ -158,7 +170,10 @@ _SAMPLING_FIELDS = frozenset(key.name for key in _SAMPLING)
 _GENERATION = (
     *_SAMPLING,
     Key("stream", BOOLEAN),
-    Key("stream_options", Shape(Key("include_usage", BOOLEAN), strict=True).form()),
+    Key(
+        "stream_options",
+        Shape(Key("include_usage", BOOLEAN), of=[StreamOptions], strict=True).form(),
+    ),
     Key("user", STRING),
     Key("cache_salt", STRING),
 )
@@ -172,6 +187,7 @@ _SHAPES = {
         Key("tools", json_text("a list", list), "tools_json"),
         Key("tool_choice", json_text("a string or an object", str, dict), "tool_choice_json"),
         Key("response_format", json_text("an object", dict), "response_format_json"),
+        of=[ChatRequest, Sampling],
         strict=True,
     ),
     "completion": Shape(
@@ -180,6 +196,7 @@ _SHAPES = {
         *_GENERATION,
         Key("logprobs", integer(-1, tolerates=any_of(bool))),
         Key("echo", BOOLEAN),
+        of=[CompletionRequest, Sampling],
         strict=True,
     ),
     "embedding": Shape(
@@ -189,6 +206,7 @@ _SHAPES = {
         Key("dimensions", integer(0)),
         Key("truncate_prompt_tokens", integer()),
         Key("user", STRING),
+        of=[EmbeddingRequest],
         strict=True,
     ),
 }
@@ -225,12 +243,12 @@ def request_json(request: Request) -> Object:
     if kind not in _SHAPES:
         raise Failure.invalid("the request must be a chat, a completion or an embedding")
     body = getattr(request, kind)
-    fields = fields_of(body)
-    if "sampling" in fields:
-        fields |= fields_of(body.sampling)
+    present = dict(body.ListFields())
+    if kind != "embedding":
+        present.update(body.sampling.ListFields())
     if request.stream or ("stream" in body.spelling.key_order and not _stream_is_null(body)):
-        fields["stream"] = request.stream
-    value = _SHAPES[kind].write(fields)
+        present["stream"] = request.stream
+    value = _SHAPES[kind].write(present)
     if kind != "embedding" and value.get("stream"):
         value["stream"] = request.stream  # A gRPC client may have put it into extra_json.
     return value
@@ -241,5 +259,5 @@ def request_schema(kind: Kind) -> Object:
 
 
 def _stream_is_null(body: ChatRequest | CompletionRequest) -> bool:
-    extra = load_field(body.extra_json or "{}", "extra_json")
+    extra = body.extra_json and load_field(body.extra_json, "extra_json")
     return type(extra) is dict and "stream" in extra

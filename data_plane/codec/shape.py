@@ -1,6 +1,7 @@
 """A JSON object as a message: typed fields where they are exact, `extra_json` for the rest."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
@@ -11,6 +12,8 @@ from data_plane.transport.failure import Failure
 
 # The fields that are set in a message, by name: what its constructor takes.
 Fields = dict[str, Any]
+# The same by descriptor, as `ListFields` gives them. What has no field of its own goes by name.
+Present = dict[object, Any]
 
 
 class Key(NamedTuple):
@@ -35,18 +38,26 @@ class Misfit(Exception):
 class Shape:
     """The keys of one kind of object, in their usual order. A key may be listed with two forms.
 
-    A strict shape raises Misfit for a value that fits no form; another keeps it as JSON. `prefix`
-    is for an object whose fields lie in the message of the object around it.
+    `of` names the messages that hold the fields. A strict shape raises Misfit for a value that fits
+    no form; another keeps it as JSON. `prefix` is for an object whose fields lie in the message of
+    the object around it.
     """
 
-    def __init__(self, *keys: Key, strict: bool = False, prefix: str = "") -> None:
+    def __init__(
+        self, *keys: Key, of: Sequence[type[Message]], strict: bool = False, prefix: str = ""
+    ) -> None:
         self._strict = strict
         self._extra, self._spelling = f"{prefix}extra_json", f"{prefix}spelling"
-        self._keys = [Key(name, form, field or name) for name, form, field in keys]
+        known = {field.name: field for message in of for field in message.DESCRIPTOR.fields}
+        self._extra_field, self._spelling_field = known[self._extra], known[self._spelling]
+        self._has_bare_keys = any(key.form.is_bare for key in keys)
         self._places: dict[str, list[tuple[int, Form, str]]] = {}
-        for place, (name, form, field) in enumerate(self._keys):
+        self._writers: list[tuple[object, str, Callable[[Any], Any] | None]] = []
+        for place, (name, form, field) in enumerate(keys):
+            field = field or name
             self._places.setdefault(name, []).append((place, form, field))
-        self._place_of_field = {key.field: place for place, key in enumerate(self._keys)}
+            write = partial(load_field, name=field) if field.endswith("_json") else form.write
+            self._writers.append((known.get(field, field), name, write))
 
     def read(self, value: Object) -> Fields:
         fields: Fields = {}
@@ -68,7 +79,7 @@ class Shape:
                     if places and self._strict and not (form := places[-1][1]).tolerates(item):
                         raise Misfit("", form.expected)
                     extra[name] = item
-                    last = len(self._keys)
+                    last = len(self._writers)
         except Misfit as misfit:
             raise Misfit(f".{name}{misfit.path}", misfit.expected) from None
         if extra:
@@ -77,35 +88,30 @@ class Shape:
             fields[self._spelling] = {"key_order": () if usual else list(value), "bare_keys": bare}
         return fields
 
-    def write(self, fields: Fields) -> Object:
+    def write(self, present: Present) -> Object:
         """The object again. A typed field that was set since wins over a key in `extra_json`."""
         value: Object = {}
-        place_of = self._place_of_field
-        for place in sorted([place_of[field] for field in fields if field in place_of]):
-            name, form, field = self._keys[place]
-            item = fields[field]
-            if form.write is not None:
-                item = form.write(item)
-            elif field.endswith("_json"):
-                item = load_field(item, field)
-            value[name] = item
-        if text := fields.get(self._extra):
-            extra = load_field(text, self._extra)
+        for field, name, write in self._writers:
+            if field in present:
+                value[name] = present[field] if write is None else write(present[field])
+        if self._extra_field in present:
+            extra = load_field(present[self._extra_field], self._extra)
             if type(extra) is not dict:
                 raise Failure.invalid(f"{self._extra} must be a JSON object", self._extra)
-            for name, item in extra.items():
-                typed = value.pop(name, item)
-                both = typed is not item and type(typed) is dict and type(item) is dict
-                value[name] = item | typed if both else typed
-        if (spelling := fields.get(self._spelling)) is None:
+            for name in value.keys() & extra.keys():
+                typed, item = value.pop(name), extra[name]
+                extra[name] = item | typed if type(typed) is type(item) is dict else typed
+            value.update(extra)
+        if (spelling := present.get(self._spelling_field)) is None:
             return value
-        for name in spelling.bare_keys[:]:
+        for name in spelling.bare_keys[:] if self._has_bare_keys else ():
             if type(item := value.get(name)) is list and len(item) == 1:
                 value[name] = item[0]
-        return {name: value[name] for name in spelling.key_order[:] if name in value} | value
+        ordered = {name: value[name] for name in spelling.key_order[:] if name in value}
+        return ordered if len(ordered) == len(value) else ordered | value
 
     def json(self, message: Message) -> Object:
-        return self.write(fields_of(message))
+        return self.write(dict(message.ListFields()))
 
     def form(self) -> Form:
         """The form of a field that holds one such object."""
@@ -147,11 +153,7 @@ class Shape:
             return done or None
 
         def write_all(messages: Sequence[Message]) -> list[Object]:
-            return [write_one(message) for message in messages[:]]
+            return list(map(write_one, messages[:]))
 
         schema = {"type": "array", "items": self.schema()}
         return Form(expected, read_all, write_all, tolerates, schema=schema)
-
-
-def fields_of(message: Message) -> Fields:
-    return {field.name: value for field, value in message.ListFields()}

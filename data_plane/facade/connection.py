@@ -1,10 +1,15 @@
 """uvicorn's HTTP connection, with the limits on size and time that it lacks."""
 
+import asyncio
 from http import HTTPStatus
+from typing import cast
 
+from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.server import ServerState
 
 from data_plane.codec.errors import http_error, refusal
+from data_plane.facade.cork import Corked, Corks
 from data_plane.facade.settings import FacadeSettings
 
 MAX_HEADER_BYTES = 64 << 10
@@ -22,6 +27,14 @@ class Connection(HttpToolsProtocol):
     # The running request, if others are pipelined behind it. uvicorn tells only the last of them
     # that the client has left.
     _overtaken: RequestResponseCycle | None = None
+
+    def __init__(self, config: Config, state: ServerState, corks: Corks) -> None:
+        super().__init__(config, state, {})
+        self._corks = corks
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.transport = cast(asyncio.Transport, Corked(transport, self._corks))
 
     def data_received(self, data: bytes) -> None:
         # The parser has no limit of its own, so it gets the start of a request piece by piece.

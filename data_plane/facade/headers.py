@@ -1,6 +1,6 @@
 """The headers that steer a request, and those that a reply carries."""
 
-import os
+import random
 from urllib.parse import quote
 
 from data_plane.facade.incoming import Headers, header
@@ -26,7 +26,7 @@ def header_safe(text: str) -> bytes:
 def request_id_of(headers: Headers) -> bytes:
     if b"x-request-id" in headers and (given := header_safe(header(headers, b"x-request-id"))):
         return given
-    return os.urandom(16).hex().encode()
+    return b"%032x" % random.getrandbits(128)
 
 
 def steer(request: Request, headers: Headers) -> None:

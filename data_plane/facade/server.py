@@ -1,7 +1,6 @@
-"""The facade as a server: its sockets, its sweep, and its graceful stop."""
+"""The facade as a server: its listeners, its sweep, and its graceful stop."""
 
 import asyncio
-import errno
 import functools
 import itertools
 import math
@@ -17,40 +16,18 @@ from uvicorn.server import ServerState
 
 from data_plane.facade.app import App, Facade
 from data_plane.facade.connection import Connection
+from data_plane.facade.cork import Corks
 from data_plane.facade.settings import FacadeSettings
+from data_plane.facade.sockets import BACKLOG, bind
 from data_plane.transport.access import Access
-from data_plane.transport.channels import check_tls, join_address
-from data_plane.transport.failure import Failure, StartupError
+from data_plane.transport.channels import check_tls
+from data_plane.transport.failure import Failure
 from data_plane.transport.seam import Inference
 from data_plane.transport.settings import AccessSettings, ProcessSettings
 from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN
 
-_BACKLOG = 16384  # The kernel lowers it to net.core.somaxconn.
 _SECONDS_FOR_LAST_WORDS = 1.0
 _LONGEST_SWEEP = 2.5
-
-
-def bind(settings: FacadeSettings) -> dict[str, socket.socket]:
-    """Listening sockets by the name of their setting. Several processes can serve the same ones."""
-    host = settings.host.strip("[]")
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    sockets: dict[str, socket.socket] = {}
-    for name, port in settings.listeners().items():
-        try:
-            sockets[name] = listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.bind((host, port))
-            listener.listen(_BACKLOG)
-        except OSError as problem:
-            for opened in sockets.values():
-                opened.close()
-            address = join_address(host, port)
-            is_port = problem.errno in (errno.EADDRINUSE, errno.EACCES)
-            flag = "--" + (name.replace("_", "-") if is_port else "host")
-            raise StartupError(
-                f"cannot listen on {address}: {problem.strerror}; choose another {flag}"
-            ) from None
-    return sockets
 
 
 class FacadeServer:
@@ -80,13 +57,16 @@ class FacadeServer:
         Access(self._access).require(self._settings.host, "api_key", "admin_secret")
         tls = _tls_context(self._access)
         sockets = self._sockets or bind(self._settings)
+        corks = Corks()
         self._sweeper = asyncio.create_task(self._sweep())
         for name, listener in sockets.items():
             self.ports[name] = listener.getsockname()[1]
             serving = await asyncio.get_running_loop().create_server(
-                functools.partial(Connection, self._config(self.app.apps[name]), self._state, {}),
+                functools.partial(
+                    Connection, self._config(self.app.apps[name]), self._state, corks
+                ),
                 sock=listener,
-                backlog=_BACKLOG,
+                backlog=BACKLOG,
                 ssl=tls,
                 ssl_handshake_timeout=self._settings.header_timeout if tls else None,
             )
@@ -110,7 +90,7 @@ class FacadeServer:
     def _config(self, app: App) -> uvicorn.Config:
         config = uvicorn.Config(
             app,
-            http=Connection,
+            http="httptools",
             ws="none",
             interface="asgi3",
             lifespan="off",

@@ -10,8 +10,8 @@ import socket
 import pytest
 
 from data_plane.facade import sink
-from data_plane.facade.server import bind
 from data_plane.facade.settings import FacadeSettings
+from data_plane.facade.sockets import bind
 from data_plane.transport.failure import StartupError
 from tests.facade.engines import Scripted, accept_and_stay_silent, greet, stay_silent
 from tests.facade.wire import ASK, ASK_STREAM, CHAT, post

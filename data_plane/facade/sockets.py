@@ -1,0 +1,33 @@
+"""The facade's listening sockets. A parent of workers binds them, and imports no HTTP server."""
+
+import errno
+import socket
+
+from data_plane.facade.settings import FacadeSettings
+from data_plane.transport.channels import join_address
+from data_plane.transport.failure import StartupError
+
+BACKLOG = 16384  # The kernel lowers it to net.core.somaxconn.
+
+
+def bind(settings: FacadeSettings) -> dict[str, socket.socket]:
+    """Listening sockets by the name of their setting. Several processes can serve the same ones."""
+    host = settings.host.strip("[]")
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    sockets: dict[str, socket.socket] = {}
+    for name, port in settings.listeners().items():
+        try:
+            sockets[name] = listener = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind((host, port))
+            listener.listen(BACKLOG)
+        except OSError as problem:
+            for opened in sockets.values():
+                opened.close()
+            address = join_address(host, port)
+            is_port = problem.errno in (errno.EADDRINUSE, errno.EACCES)
+            flag = "--" + (name.replace("_", "-") if is_port else "host")
+            raise StartupError(
+                f"cannot listen on {address}: {problem.strerror}; choose another {flag}"
+            ) from None
+    return sockets
