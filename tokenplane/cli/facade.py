@@ -2,16 +2,14 @@
 
 import asyncio
 import contextlib
-import socket
 
-from data_plane.facade.server import FacadeServer, bind
+from data_plane.facade.server import FacadeServer
 from data_plane.facade.settings import FacadeSettings
-from data_plane.transport.access import Access
-from data_plane.transport.channels import join_address
 from data_plane.transport.failure import Failure
 from data_plane.transport.remote import RemoteInference
 from data_plane.transport.settings import AccessSettings, ProcessSettings
 from tokenplane.cli.configuration import Configuration
+from tokenplane.cli.http_ports import bind_http, http_url
 from tokenplane.cli.lifetime import Lifetime
 from tokenplane.cli.settings import ReplicaSettings
 
@@ -54,15 +52,3 @@ async def _contact(inference: RemoteInference, patience: float | None) -> None:
                     inference.channel()
                     return
                 await asyncio.sleep(0.01)
-
-
-def bind_http(config: Configuration) -> dict[str, socket.socket]:
-    settings = config.get(FacadeSettings)
-    Access(config.get(AccessSettings)).require(settings.host, "api_key", "admin_secret")
-    return bind(settings)
-
-
-def http_url(config: Configuration, sockets: dict[str, socket.socket]) -> str:
-    scheme = "https" if config.get(AccessSettings).tls_cert else "http"
-    port = sockets["port"].getsockname()[1]
-    return f"{scheme}://{join_address(config.get(FacadeSettings).host, port)}"

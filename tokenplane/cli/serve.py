@@ -13,14 +13,13 @@ from control_plane.services.server import ControlPlaneServer
 from control_plane.settings import ControlSettings
 from control_plane.telemetry.settings import TelemetrySettings
 from control_plane.telemetry.telemetry import Telemetry
-from data_plane.facade.server import FacadeServer
 from data_plane.facade.settings import FacadeSettings
 from data_plane.transport.channels import join_address, open_channel
 from data_plane.transport.clock import LoopClock
 from data_plane.transport.settings import AccessSettings, ProcessSettings
 from tokenplane.cli.children import Child
 from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.facade import bind_http, http_url
+from tokenplane.cli.http_ports import bind_http, http_url
 from tokenplane.cli.lifetime import Lifetime
 from tokenplane.cli.settings import LogSettings, ServeSettings
 from tokenplane.cli.upstreams import Upstreams
@@ -113,6 +112,9 @@ class Router:
         )
 
     async def _start_facade(self) -> None:
+        # Imported here, so that a parent of workers does not load the HTTP stack.
+        from data_plane.facade.server import FacadeServer
+
         facade = FacadeServer(
             self._server.inference,
             lambda: self.channel,

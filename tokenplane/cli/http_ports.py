@@ -1,0 +1,22 @@
+"""The ports on which a process, or its workers, take HTTP requests."""
+
+import socket
+
+from data_plane.facade.settings import FacadeSettings
+from data_plane.facade.sockets import bind
+from data_plane.transport.access import Access
+from data_plane.transport.channels import join_address
+from data_plane.transport.settings import AccessSettings
+from tokenplane.cli.configuration import Configuration
+
+
+def bind_http(config: Configuration) -> dict[str, socket.socket]:
+    settings = config.get(FacadeSettings)
+    Access(config.get(AccessSettings)).require(settings.host, "api_key", "admin_secret")
+    return bind(settings)
+
+
+def http_url(config: Configuration, sockets: dict[str, socket.socket]) -> str:
+    scheme = "https" if config.get(AccessSettings).tls_cert else "http"
+    port = sockets["port"].getsockname()[1]
+    return f"{scheme}://{join_address(config.get(FacadeSettings).host, port)}"
