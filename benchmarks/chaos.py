@@ -23,6 +23,7 @@ ENGINES = 24
 STEP = 1.0
 TOKENS = (20, 40)
 RAMP = 15.0
+SECONDS_BETWEEN_KILLS = 1.0
 #: One control plane is restarted in each period, and memory is read at its end.
 PERIODS, PERIOD = 6, 15
 
@@ -46,16 +47,18 @@ class Cluster:
         await attached(self.facade, self.port, ENGINES)
 
     async def kill_engines(self) -> None:
-        """Each second, kill the oldest engine and start a new one."""
-        for due in itertools.count(time.monotonic()):
+        """Kill the oldest engine and start a new one, again and again."""
+        for due in itertools.count(time.monotonic(), SECONDS_BETWEEN_KILLS):
             await asyncio.sleep(due - time.monotonic())
             self._engines.popleft().kill()
             self._engines.append(self._engine())
             self.kills += 1
 
-    def restart(self, replica: int) -> None:
+    async def restart(self, replica: int) -> None:
+        """Returns when it is back, so that the two are never down together."""
         self.control_planes[replica].kill()
         self.control_planes[replica] = self._control_plane(replica)
+        await attached(self.control_planes[replica], self._ports[replica][0], ENGINES // 2)
 
     def _control_plane(self, replica: int) -> Process:
         port, grpc_port = self._ports[replica]
@@ -95,10 +98,10 @@ async def run(plan: Plan, processes: Processes) -> Result:
     await asyncio.sleep(RAMP)
 
     killer = asyncio.create_task(cluster.kill_engines())
-    rows = [str(PERIOD * (period + 1)) for period in range(PERIODS)]
-    for period, row in enumerate(rows):
-        cluster.restart(period % 2)
-        await asyncio.sleep(PERIOD)
+    began, rows = time.monotonic(), []
+    for period in range(PERIODS):
+        await asyncio.gather(cluster.restart(period % 2), asyncio.sleep(PERIOD))
+        rows.append(f"{time.monotonic() - began:.0f}")
         sample = {
             "flowing": progress.flowing,
             "ended": audience.faults.checked,
@@ -106,7 +109,7 @@ async def run(plan: Plan, processes: Processes) -> Result:
             "facade MB": cluster.facade.rss() / 1e6,
             "control planes MB": sum(each.rss() for each in cluster.control_planes) / 1e6,
         }
-        record(result, row, sample | {FAULTS: audience.faults.total - result.faults})
+        record(result, rows[-1], sample | {FAULTS: audience.faults.total - result.faults})
     killer.cancel()
     audience.staying = False
     await clients

@@ -118,6 +118,8 @@ class Processes:
     def __init__(self, name: str) -> None:
         self.folder = BUILD / "bench" / name
         self.folder.mkdir(parents=True, exist_ok=True)
+        for stale in self.folder.glob("*.log"):
+            stale.unlink(missing_ok=True)
         self._started: list[Process] = []
 
     def start(self, name: str, *command: object, core: int | None = None) -> Process:

@@ -19,7 +19,7 @@ SECONDS_PER_REQUEST = 0.32
 PROMPT_SIZES = (200, 1_000, 10_000, 50_000)
 READINGS = 10
 #: Caches and indexes fill during the first readings.
-WARM_UP_READINGS = 3
+WARM_UP_READINGS = 2
 
 
 class Traffic:
@@ -64,13 +64,17 @@ async def run(plan: Plan, processes: Processes) -> Result:
         counts = {"answers": traffic.faults.checked, "cancels": traffic.cancels}
         record(result, row, sample | counts | {FAULTS: traffic.faults.total - result.faults})
 
-    warm = rows[WARM_UP_READINGS - 1]
+    # Memory rises and falls with garbage collection. A leak lifts its floor.
+    def floor(name: str, readings: list[str]) -> float:
+        return min(value for row in readings for value in result.values(row, f"{name} MB"))
+
+    early, late = rows[WARM_UP_READINGS:][:3], rows[-3:]
     for name in parts:
         result.target(
-            f"Soak: {name} memory at the end / at minute {warm}",
-            result.figure(rows[-1], f"{name} MB"),
+            f"Soak: least {name} memory in minutes {late[0]}-{late[-1]} / {early[0]}-{early[-1]}",
+            floor(name, late),
             limit=1.05,
-            of=result.figure(warm, f"{name} MB"),
+            of=floor(name, early),
         )
     await asyncio.sleep(1)  # The last cancels are still on their way.
     async with aiohttp.request("GET", f"http://{HOST}:{served.port}/load") as reply:
