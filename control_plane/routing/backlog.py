@@ -14,7 +14,9 @@ _MEMORY_SECONDS = 60.0
 _LEAD_TOKENS = 1024
 _LEAD_SECONDS = 0.005
 # The quickest first token is forgotten at this rate, in case round trips have become longer.
-_ROUND_TRIP_GROWTH = 1.02
+_ROUND_TRIP_GROWTH = 1.005
+# So few tokens share one step, and holding more back would only cost round trips.
+_LEAST_HELD_TOKENS = 2048
 
 
 class Backlog:
@@ -45,6 +47,8 @@ class Backlog:
     @property
     def opens_at(self) -> float:
         """When the engine needs its next prompt."""
+        if self.tokens < _LEAST_HELD_TOKENS:
+            return -math.inf
         round_trip = self._round_trip if self._samples else 0
         return self.clear_at - max(_LEAD_TOKENS / self.speed, round_trip) - _LEAD_SECONDS
 

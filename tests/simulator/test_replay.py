@@ -69,7 +69,7 @@ def test_cache_aware_beats_the_published_rules_on_a_busy_fleet(cache_reports):
 BURST = [TracedRequest(0, 1024, 50, (2 * n, 2 * n + 1)) for n in range(11)]
 
 
-@pytest.mark.parametrize(("goal", "fleet"), [(1.2, Fleet(11)), (2.2, Fleet(6)), (0.5, None)])
+@pytest.mark.parametrize(("goal", "fleet"), [(1.2, Fleet(11)), (2.3, Fleet(6)), (0.5, None)])
 def test_the_fewest_engines_for_a_goal(goal, fleet):
     settings = SimulateSettings(goal_first_token=goal)
     assert planning.fewest_engines(lambda f: replay(BURST, f, **SPEEDS), settings) == fleet
