@@ -19,7 +19,9 @@ class Demand:
         self.route = _route_of(request)
         self.prompt_tokens, self._longest, self.prefix_hashes = digest_of(request, pool.name)
         sampling = sampling_of(request)
-        self._keep = sampling.truncate_prompt_tokens or request.embedding.truncate_prompt_tokens
+        self._keep = (
+            request.embedding if self.route == "embedding" else sampling
+        ).truncate_prompt_tokens
         if 0 < self._keep < self._longest:
             # The engine drops the beginning, which is what the hashes stand for.
             self.prompt_tokens = self.prompt_tokens * self._keep // self._longest

@@ -4,14 +4,14 @@ Four bytes count as a token. The work is bounded: a prompt is read only as far a
 """
 
 from array import array
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import msgspec
 from xxhash import xxh3_64_intdigest, xxh3_128_hexdigest
 
-from tokenplane.v1.request_pb2 import ChatRequest, Prompt, Request
+from tokenplane.v1.request_pb2 import ChatRequest, ContentPart, Prompt, Request
 
 BYTES_PER_TOKEN = 4
 BLOCK_TOKENS = 128
@@ -47,18 +47,18 @@ def digest_of(request: Request, model: str) -> Digest:
     hashes = []
     # A shorter prompt costs too little to be worth following. Embeddings reuse no KV.
     if len(text) >= _BLOCK_BYTES and kind != "embedding":
-        chain = xxh3_64_intdigest(f"{model}\0{salt}".encode())
+        last = xxh3_64_intdigest(f"{model}\0{salt}".encode())
         hashes = [
-            chain := xxh3_64_intdigest(text[at : at + _BLOCK_BYTES], chain)
+            last := xxh3_64_intdigest(text[at : at + _BLOCK_BYTES], last)
             for at in range(0, min(len(text), _MOST_BYTES), _BLOCK_BYTES)
         ]
     return Digest(size // BYTES_PER_TOKEN or 1, longest // BYTES_PER_TOKEN, hashes)
 
 
-def _prompts_bytes(prompts: Iterable[Prompt]) -> tuple[bytes, int, int]:
+def _prompts_bytes(prompts: Sequence[Prompt]) -> tuple[bytes, int, int]:
     """The beginning of all prompts in a row, the size of all, and that of the longest."""
     pieces, size, longest = [], 0, 0
-    for prompt in islice(prompts, _MOST_PIECES):
+    for prompt in prompts[:_MOST_PIECES]:
         if text := prompt.text:
             piece = text[:_MOST_BYTES].encode()
             length = max(len(piece), len(text))
@@ -74,33 +74,32 @@ def _prompts_bytes(prompts: Iterable[Prompt]) -> tuple[bytes, int, int]:
 
 
 def _chat_bytes(chat: ChatRequest) -> tuple[bytes, int]:
-    pieces, characters = [], 0
-    for piece in islice(_chat_pieces(chat), _MOST_PIECES):
-        pieces.append(piece[: _MOST_BYTES - characters])
-        characters += len(piece)
-        if characters >= _MOST_BYTES:
-            break
-    text = "".join(pieces).encode()
-    return text, max(len(text), characters)
-
-
-def _chat_pieces(chat: ChatRequest) -> Iterator[str]:
     """What a chat template reads, in its order. A string and a text part are the same to it."""
+    pieces, characters = [], 0
     if tools := chat.tools_json:
-        yield _without_cache_control(tools)
-    for message in chat.messages:
-        yield f"\0{message.role}\0{message.name}\0{message.tool_call_id}\0"
-        if content := message.content:
-            yield content
-        else:
-            for part in message.parts:
-                yield part.text if part.HasField("text") else _media(part.extra_json)
+        pieces.append(_without_cache_control(tools)[:_MOST_BYTES])
+    # A slice copies a repeated field in one call, which is much cheaper than iterating over it.
+    for message in chat.messages[:_MOST_PIECES]:
+        pieces.append(f"\0{message.role}\0{message.name}\0")
+        content = message.content
+        texts: Iterable[str] = (
+            [content] if content else map(_part_text, message.parts[:_MOST_PIECES])
+        )
         if calls := message.tool_calls_json:
-            yield _without_cache_control(calls)
+            texts = chain(texts, [_without_cache_control(calls)])
+        for text in texts:
+            pieces.append(text[: _MOST_BYTES - characters])
+            characters += len(text)
+            if characters >= _MOST_BYTES or len(pieces) >= _MOST_PIECES:
+                return "".join(pieces).encode(), characters
+    whole = "".join(pieces).encode()
+    return whole, len(whole)
 
 
-def _media(fields_json: str) -> str:
-    digest = xxh3_128_hexdigest(_without_cache_control(fields_json)[:_MOST_BYTES].encode())
+def _part_text(part: ContentPart) -> str:
+    if part.HasField("text"):
+        return part.text
+    digest = xxh3_128_hexdigest(_without_cache_control(part.extra_json)[:_MOST_BYTES].encode())
     return digest * (_MEDIA_TOKENS * BYTES_PER_TOKEN // _DIGEST_CHARACTERS)
 
 
