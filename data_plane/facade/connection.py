@@ -14,6 +14,9 @@ from data_plane.facade.settings import FacadeSettings
 
 MAX_HEADER_BYTES = 64 << 10
 _PIECE = MAX_HEADER_BYTES // 2
+# Java's HttpClient sends this by default, and the parser would drop the body that follows it.
+_OFFER_OF_HTTP2 = b"\r\nUpgrade: h2c\r\n"
+_USUAL_HEAD = 2048
 
 
 class Connection(HttpToolsProtocol):
@@ -37,14 +40,16 @@ class Connection(HttpToolsProtocol):
         self.transport = cast(asyncio.Transport, Corked(transport, self._corks))
 
     def data_received(self, data: bytes) -> None:
+        if self._is_between_requests() and data.find(_OFFER_OF_HTTP2, 0, _USUAL_HEAD) >= 0:
+            data = data.replace(_OFFER_OF_HTTP2, b"\r\n", 1)
         # The parser has no limit of its own, so it gets the start of a request piece by piece.
-        while len(data) > _PIECE and (self.cycle is None or self.cycle.response_complete):
+        while len(data) > _PIECE and self._is_between_requests():
             self._parse(data[:_PIECE])
             data = data[_PIECE:]
         self._parse(data)
 
     def on_message_begin(self) -> None:
-        if self._overtaken is None and self.cycle is not None and not self.cycle.response_complete:
+        if self._overtaken is None and not self._is_between_requests():
             self._overtaken = self.cycle
         super().on_message_begin()
 
@@ -87,6 +92,9 @@ class Connection(HttpToolsProtocol):
         if self._header_bytes >= MAX_HEADER_BYTES:
             self._refuse(431, f"the headers are over the limit of {MAX_HEADER_BYTES} bytes")
 
+    def _is_between_requests(self) -> bool:
+        return self.cycle is None or self.cycle.response_complete
+
     def _awaits_headers(self) -> bool:
         return self.cycle is None or self.cycle.scope is not self.scope
 
@@ -105,7 +113,7 @@ class Connection(HttpToolsProtocol):
     def _refuse(self, status: int, message: str) -> None:
         if self.transport.is_closing():
             return
-        if self.cycle is None or self.cycle.response_complete or not self.cycle.response_started:
+        if self._is_between_requests() or not self.cycle.response_started:
             body = http_error(refusal(status, message)).body
             self.transport.write(
                 b"HTTP/1.1 %d %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n"

@@ -31,9 +31,9 @@ class Guard:
     def client_or_admin(self, scope: Scope) -> None:
         if self._admin_secret:
             with contextlib.suppress(Failure):
-                return self._access.admin(secret_of(scope))
+                self._access.admin(secret_of(scope))
+                return
         self.client(scope)
-        return None
 
     def admin(self, scope: Scope) -> str:
         """The caller's secret, to be passed on to AdminService."""

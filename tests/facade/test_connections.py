@@ -120,6 +120,13 @@ async def test_a_request_that_never_completes_gets_408(start_site, cut, part):
     assert part in reply
 
 
+async def test_an_offer_to_upgrade_to_http2_is_ignored(site):
+    await site.add(Scripted())
+    offer = ("Connection: Upgrade, HTTP2-Settings", "HTTP2-Settings: AAEAAEAA", "Upgrade: h2c")
+    client = await site.connect(post(ASK, CHAT, *offer))
+    assert b"Hello" in await client.read_until(b"}")
+
+
 @pytest.mark.parametrize("ending", [b"", b"\r\n\r\n"])
 async def test_headers_over_the_limit_get_431(site, ending):
     client = await site.connect(b"GET /health HTTP/1.1\r\nx: " + b"a" * 100_000 + ending)
