@@ -57,6 +57,9 @@ class Connection(HttpToolsProtocol):
         if self._overtaken is not None:
             self._overtaken.disconnected = True
             self._overtaken.message_event.set()
+        # After a reset uvicorn leaves this timer running, which keeps the connection in memory.
+        if self.timeout_keep_alive_task is not None:
+            self.timeout_keep_alive_task.cancel()
         super().connection_lost(exc)
 
     def on_response_complete(self) -> None:

@@ -6,6 +6,8 @@ import itertools
 import json
 import re
 import socket
+import struct
+import weakref
 
 import pytest
 
@@ -110,6 +112,20 @@ async def test_an_idle_connection_is_held_to_the_keep_alive_time_alone(start_sit
         assert await (await site.connect(b"")).read_to_end() == b""
     await kept.send(post(ASK_STREAM))
     await kept.read_until(b"[DONE]")
+
+
+async def test_a_connection_that_is_reset_while_idle_is_freed(site):
+    client = await site.connect(b"GET /health HTTP/1.1\r\n\r\n")
+    await client.read_until(b"}")
+    [connection] = map(weakref.ref, site.server._connections())
+    client.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    client.close()
+
+    def freed():
+        gc.collect()
+        return connection() is None
+
+    await until(freed)
 
 
 @pytest.mark.parametrize(("cut", "part"), [(20, b"header"), (-5, b"body")])
