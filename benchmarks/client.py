@@ -1,7 +1,6 @@
 """An HTTP client that costs little more than its system calls: it parses answers afterwards."""
 
 import asyncio
-import contextlib
 import time
 from dataclasses import dataclass, field
 from typing import cast
@@ -43,52 +42,57 @@ class Progress:
     flowing: int = 0
 
 
-class Client(asyncio.Protocol):
+class Client:
     """Asks one question at a time, over a connection that it keeps while it can."""
-
-    _reply: Reply
-    _ended: asyncio.Future[None]
 
     def __init__(self, port: int, progress: Progress | None = None) -> None:
         self._port = port
         self._progress = progress or Progress()
-        self._transport: asyncio.Transport | None = None
+        self._connection: _Connection | None = None
 
     async def ask(self, question: Question, patience: float = PATIENCE) -> Reply:
         """The reply, whole or not. The client hangs up after `patience` seconds."""
-        loop = asyncio.get_running_loop()
-        reply = self._reply = Reply(question)
-        body = question.body
-        with contextlib.suppress(OSError):  # TimeoutError is one.
+        reply = Reply(question)
+        head = _HEAD % (HOST.encode(), self._port, len(question.body))
+        try:
             async with asyncio.timeout(patience):
-                if self._transport is None:
-                    await loop.create_connection(lambda: self, HOST, self._port)
-                self._ended = loop.create_future()
-                assert self._transport is not None
-                reply.sent = time.perf_counter()
-                self._transport.writelines((_HEAD % (HOST.encode(), self._port, len(body)), body))
-                await self._ended
-            return self._end(reply)
-        await self.close()
-        return self._end(reply)
-
-    async def close(self) -> None:
-        if self._transport is not None:
-            self._ended = asyncio.get_running_loop().create_future()
-            self._transport.abort()
-            await self._ended
-
-    def _end(self, reply: Reply) -> Reply:
+                if self._connection is None or self._connection.transport.is_closing():
+                    _, self._connection = await asyncio.get_running_loop().create_connection(
+                        lambda: _Connection(self._progress), HOST, self._port
+                    )
+                await self._connection.exchange(head, reply)
+        except OSError:  # TimeoutError is one.
+            self.close()
         self._progress.flowing -= bool(reply.first_token)
         return reply
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.transport.abort()
+            self._connection = None
+
+
+class _Connection(asyncio.Protocol):
+    transport: asyncio.Transport
+    _reply: Reply
+
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
         self._parser = httptools.HttpResponseParser(self)
+        self._ended = asyncio.Event()
+
+    async def exchange(self, head: bytes, reply: Reply) -> None:
+        if not self.transport.is_closing():
+            self._reply, reply.sent = reply, time.perf_counter()
+            self._ended.clear()
+            self.transport.writelines((head, reply.question.body))
+            await self._ended.wait()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._transport = None
-        self._wake()
+        self._ended.set()
 
     def data_received(self, data: bytes) -> None:
         self._parser.feed_data(data)
@@ -110,11 +114,6 @@ class Client(asyncio.Protocol):
             reply.last_token = now
 
     def on_message_complete(self) -> None:
-        if self._parser.should_keep_alive():
-            self._wake()
-        elif self._transport is not None:
-            self._transport.close()
-
-    def _wake(self) -> None:
-        if not self._ended.done():
-            self._ended.set_result(None)
+        if not self._parser.should_keep_alive():
+            self.transport.close()
+        self._ended.set()

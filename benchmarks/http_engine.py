@@ -2,7 +2,8 @@
 
 python -m benchmarks.http_engine PORT STEP_SECONDS
 
-A plain request is answered at once. Streams get a token each per step, in a write of its own.
+A prompt takes no time: a plain answer, or a stream's first token, goes out at once. Streams then
+get a token each per step, in a write of its own.
 """
 
 import asyncio
@@ -163,8 +164,8 @@ class Connection(asyncio.Protocol):
         if not chat.stream:
             self._reply(completion(chat))
         elif self._paced:
-            self._transport.write(STREAM_HEAD)
-            self._streams[self._transport] = writes(chat)
+            self._streams[self._transport] = rest = writes(chat)
+            self._transport.write(STREAM_HEAD + next(rest))
         else:
             self._transport.write(STREAM_HEAD + b"".join(writes(chat)))
 

@@ -28,7 +28,7 @@ async def crowd(
         try:
             return await act(client)
         finally:
-            await client.close()
+            client.close()
 
     return await asyncio.gather(*(visit(ramp * at / clients) for at in range(clients)))
 
