@@ -8,6 +8,7 @@ from data_plane.codec.requests import Kind
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar import usage
 from data_plane.sidecar.call import Call
+from data_plane.sidecar.large import off_loop_if_large
 from data_plane.transport.requests import generation_of
 
 _HEAD_KEYS = ("id", "object", "created", "model", "system_fingerprint")
@@ -27,6 +28,7 @@ class Answer:
         self._head: Object = {}
         self._usage: Object = {}
         self._plain: dict[int, Object] = {}
+        self._plain_bytes = 0
 
     def chunk(self, chunk: Object, ids: Sequence[list[int]] = (), template: bool = False) -> None:
         """Send a piece of a stream. `ids` has the token ids of each of its choices."""
@@ -40,9 +42,10 @@ class Answer:
             output.template = True
         self.attempt.output(output)
 
-    def plain(self, call: Call, reply: Object) -> None:
+    def plain(self, call: Call, reply: Object, size: int) -> None:
         """Take the reply to a plain call."""
         self._plain[call.index] = reply
+        self._plain_bytes += size
 
     def count(self, call: Call, counts: Object) -> None:
         """Take a call's final usage."""
@@ -58,12 +61,12 @@ class Answer:
         if self.cached_tokens is not None:
             usage.set_cached_tokens(counts, self.cached_tokens)
 
-    def end(self) -> None:
+    async def end(self) -> None:
         """Send what had to wait for all calls."""
         if self._usage:
             self.correct(self._usage)
         reply = self._whole_reply() if self._plain else {"usage": self._usage or None}
-        output = decode_output(self.kind, reply, streamed=False)
+        output = await off_loop_if_large(self._plain_bytes, decode_output, self.kind, reply, False)
         if output.HasField("usage"):
             self.attempt.ending.usage.CopyFrom(output.usage)
         if self._plain:

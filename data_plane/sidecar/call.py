@@ -26,6 +26,8 @@ class Call:
     kind: Kind
     body: Object
     headers: dict[str, str]
+    #: About how many bytes the body is.
+    size: int
     #: Which of the attempt's choices the engine's choice 0 is.
     index: int = 0
     #: How many choices the engine is asked for.
@@ -40,10 +42,10 @@ class Call:
         return PATH_OF[self.kind]
 
 
-def whole_call(attempt: Attempt, body: Object) -> Call:
+def whole_call(attempt: Attempt, body: Object, size: int) -> Call:
     request = attempt.request
     kind = cast(Kind, request.WhichOneof("body"))
-    return Call(kind, body, headers_of(request), choices=choice_count(request))
+    return Call(kind, body, headers_of(request), size, choices=choice_count(request))
 
 
 def headers_of(request: Request) -> dict[str, str]:
@@ -79,7 +81,7 @@ def fan_out(call: Call, samples: int) -> Iterator[Call]:
         for key in ("request_id", "rid"):
             if type(body.get(key)) is str:
                 body[key] += f"-{index}"
-        yield Call(call.kind, body, headers, index, counts_prompt=sample == 0)
+        yield Call(call.kind, body, headers, call.size, index, counts_prompt=sample == 0)
 
 
 def prompts_of(body: Object) -> list[Any]:

@@ -173,6 +173,7 @@ class Sidecar(Engine):
     def _current_profile(self) -> Profile:
         dialect, hand_off = self._dialect, self._hand_off
         split = self._role in ("prefill", "decode")
+        can_tokenize = hand_off.works_alone or not dialect.tokenizes_by_generating
         return Profile(
             name=self._upstream.address.engine_name,
             kind=dialect.name,
@@ -180,7 +181,7 @@ class Sidecar(Engine):
             capacity=dialect.capacity,
             transfers=hand_off.transfers(self._role == "prefill") if split else (),
             abilities=Abilities(
-                resumes=dialect.resumes,
+                resumes=dialect.resumes and can_tokenize,
                 embeds=True,
                 relay_paths=RELAY_PATHS,
                 silent_when_plain=True,

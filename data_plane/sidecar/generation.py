@@ -16,6 +16,7 @@ from data_plane.sidecar.call import Call, fan_out, whole_call
 from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.handoffs.fields import drop_hand_off_fields
 from data_plane.sidecar.handoffs.shared import HandOff
+from data_plane.sidecar.large import off_loop_if_large
 from data_plane.sidecar.reader import Reader
 from data_plane.sidecar.resumption import cannot_resume, resume
 from data_plane.transport.failure import Failure
@@ -42,9 +43,7 @@ class Generation:
         except Failure as failure:
             if failure.reason not in _REFUSALS:
                 raise
-            if (
-                self._resume
-            ):  # The client's request was accepted once, so the rewriting is at fault.
+            if self._resume:  # The request was accepted once, so the rewriting is at fault.
                 raise cannot_resume(failure.message) from None
             refused = [key for key in self._added if key in failure.message]
             if not refused or self._leg or self._attempt.answered:
@@ -55,9 +54,10 @@ class Generation:
 
     async def _run(self) -> None:
         attempt, leg = self._attempt, self._leg
-        body = request_json(attempt.request)
+        size = attempt.request.ByteSize()
+        body = await off_loop_if_large(size, request_json, attempt.request)
         drop_hand_off_fields(body)
-        whole = whole_call(attempt, body)
+        whole = whole_call(attempt, body, size)
         await self._dialect.adapt(whole, attempt.model)
         self._added = self._dialect.ask_for_counts(whole) if attempt.request.stream else []
 
@@ -83,7 +83,7 @@ class Generation:
         if leg is not None and not self._hand_off.together:
             answer.cached_tokens = leg.prefill_usage.cached_tokens
         await _together(self._generate(answer, call) for call in calls)
-        answer.end()
+        await answer.end()
 
     async def _generate(self, answer: Answer, call: Call) -> None:
         attempt, leg = self._attempt, self._leg
@@ -97,7 +97,7 @@ class Generation:
         )
         async with (
             handed_over,
-            self._dialect.upstream.call(call, call.body, leg is not None) as reply,
+            await self._dialect.upstream.call(call, call.body, leg is not None) as reply,
         ):
             reader = Reader(self._dialect, answer, call)
             if not attempt.request.stream:

@@ -8,7 +8,8 @@ from data_plane.sidecar.answer import Answer
 from data_plane.sidecar.call import Call
 from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.events import DONE, EventSplitter, data_of
-from data_plane.sidecar.replies import garbage, parse, raise_if_error
+from data_plane.sidecar.replies import garbage, parse, parse_any_size, raise_if_error
+from data_plane.sidecar.resumption import respell, text_place
 from data_plane.sidecar.seam import Seam
 from data_plane.sidecar.template import Template, is_plain_delta
 from data_plane.transport.failure import Failure
@@ -36,14 +37,14 @@ class Reader:
     async def read_plain(self, reply: ClientResponse) -> None:
         data = await self._dialect.upstream.read(reply)
         self._dialect.upstream.heard = True
-        value = parse(data)
+        value = await parse_any_size(data)
         raise_if_error(value, data)
         if type(value.get("data" if self._call.kind == "embedding" else "choices")) is not list:
             raise garbage(data)
         self._choices(value)
         if counts := self._dialect.usage_of(value):
             self._answer.count(self._call, counts)
-        self._answer.plain(self._call, value)
+        self._answer.plain(self._call, value, len(data))
 
     async def read_stream(self, reply: ClientResponse) -> None:
         try:
@@ -69,7 +70,7 @@ class Reader:
             for event in feed(data):
                 if self._template is not None and self._template.send(event, attempt):
                     continue
-                if self._take(event):
+                if await self._take(event):
                     return True
             if attempt.paused:
                 await attempt.unpaused()
@@ -77,7 +78,7 @@ class Reader:
         if rest.startswith(b"data:") and not rest.endswith((DONE, b"}")):
             return False
         # An unknown engine may just close its stream, with neither the usage nor [DONE].
-        return self._take(rest) or (self._finished() and not self._dialect.always_finishes)
+        return await self._take(rest) or (self._finished() and not self._dialect.always_finishes)
 
     def _finished(self) -> bool:
         return sum(self._ended.values()) >= self._call.choices
@@ -85,7 +86,7 @@ class Reader:
     def _complete(self) -> bool:
         return self._finished() and (self._usage is not None or not self._answer.wants_usage)
 
-    def _take(self, event: bytes) -> bool:
+    async def _take(self, event: bytes) -> bool:
         """Pass on an event that fits no template. Say whether it is the last."""
         if not (data := data_of(event)) or data == DONE:
             return bool(data)
@@ -95,9 +96,13 @@ class Reader:
         choices = self._choices(chunk)
         if not self._keep_for_usage(chunk):
             return False
-        ids = [_token_ids(choice) for choice in choices]
+        ids = [_token_ids(self._dialect, choice) for choice in choices]
         if answer.own_ids:
-            _drop_token_ids(chunk, choices)
+            self._drop(self._dialect.answer_id_fields, chunk, choices)
+        if answer.own_ids or seam is not None:  # A resumed call's prompt is not the client's.
+            self._drop(self._dialect.prompt_id_fields, chunk, choices)
+        if seam is not None and seam.unchecked is not None and choices:
+            await respell(self._dialect, answer.attempt.model, seam, choices[0], ids[0])
         template = self._template_of(event, choices, ids)
         if seam is not None and choices:
             self._cross(seam, choices[0])
@@ -120,6 +125,12 @@ class Reader:
             if self._call.index:
                 choice["index"] = self._call.index + index
         return choices
+
+    def _drop(self, keys: tuple[str, ...], chunk: Object, choices: list[Object]) -> None:
+        holders = [each for choice in choices for each in self._dialect.id_holders(choice)]
+        for holder in (chunk, *holders):
+            for key in keys:
+                holder.pop(key, None)
 
     def _keep_for_usage(self, chunk: Object) -> bool:
         """Note a chunk's usage. Say whether the chunk still goes to the client."""
@@ -159,7 +170,7 @@ class Reader:
             logprobs["text_offset"] = [at + len(seam.delivered) for at in offsets]
         if not seam.open:
             return
-        holder, key = (choice["delta"], "content") if "delta" in choice else (choice, "text")
+        holder, key = text_place(choice)
         text = holder.get(key) or ""
         if (ready := seam.pass_on(text, last=bool(choice.get("finish_reason")))) or text:
             holder[key] = ready
@@ -169,17 +180,11 @@ class Reader:
             self._usage = None
 
 
-def _token_ids(choice: Object) -> list[int]:
-    ids = choice.get("token_ids")
+def _token_ids(dialect: Dialect, choice: Object) -> list[int]:
+    ids = dialect.id_holders(choice)[0].get(dialect.answer_id_fields[0])
     if type(ids) is list and all(type(each) is int and 0 <= each < 1 << 31 for each in ids):
         return ids
     return []
-
-
-def _drop_token_ids(chunk: Object, choices: list[Object]) -> None:
-    for holder in (chunk, *choices):
-        holder.pop("token_ids", None)
-        holder.pop("prompt_token_ids", None)
 
 
 def _rewrite_as_chat(chunk: Object) -> None:

@@ -14,6 +14,7 @@ from data_plane.sidecar.call import header_value, headers_of
 from data_plane.sidecar.dialects.openai import UNNAMED_MODEL
 from data_plane.sidecar.events import EventSplitter, data_of
 from data_plane.sidecar.handoffs.fields import drop_hand_off_fields
+from data_plane.sidecar.large import off_loop_if_large
 from data_plane.sidecar.reader import cut_short
 from data_plane.sidecar.replies import garbage
 from data_plane.sidecar.upstream import Upstream
@@ -56,17 +57,16 @@ async def relay(upstream: Upstream, attempt: Attempt, holds: Callable[[str], Non
             holds(response_id)
         return bool(response_id)
 
-    async with upstream.request("POST", asked.path, _body_of(attempt), headers) as reply:
+    body = asked.body  # Each read of the field is a copy.
+    body = await off_loop_if_large(len(body), _rewritten, body, asked.path, attempt.model)
+    async with upstream.request("POST", asked.path, body, headers) as reply:
         if reply.content_type == _EVENT_STREAM:
             attempt.accept(reply.status, _EVENT_STREAM)
             await _relay_events(upstream, attempt, reply, note_response)
             return
         data = await upstream.read(reply)
         upstream.heard = True
-        try:
-            msgspec.json.decode(data, type=msgspec.Raw)
-        except (msgspec.DecodeError, RecursionError):
-            raise garbage(data) from None
+        await off_loop_if_large(len(data), _require_json, data)
         note_response(data)
         attempt.accept(reply.status, JSON)
         attempt.output(Output(raw=data))
@@ -96,22 +96,28 @@ async def _relay_events(
         raise cut_short()
 
 
-def _body_of(attempt: Attempt) -> bytes:
+def _require_json(data: bytes) -> None:
+    try:
+        msgspec.json.decode(data, type=msgspec.Raw)
+    except (msgspec.DecodeError, RecursionError):
+        raise garbage(data) from None
+
+
+def _rewritten(body: bytes, path: str, own_model: str) -> bytes:
     """The client's bytes, unless they hold hand-off fields or another name for the model."""
-    asked = attempt.request.relay
     try:
         fields = msgspec.json.decode(
-            asked.body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, msgspec.Raw]
+            body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, msgspec.Raw]
         )
         changed = drop_hand_off_fields(fields)
         model = msgspec.json.decode(fields.get("model", b"null"))
     except (msgspec.DecodeError, RecursionError, UnicodeError) as problem:
         raise Failure.invalid(f"the body is not a JSON object: {problem}") from None
     # The engines' native routes need no model.
-    named = model is not None or asked.path.startswith("/v1/")
-    if named and attempt.model not in (model, UNNAMED_MODEL):
-        fields["model"], changed = msgspec.Raw(dump(attempt.model)), True
-    return dump(fields) if changed else asked.body
+    named = model is not None or path.startswith("/v1/")
+    if named and own_model not in (model, UNNAMED_MODEL):
+        fields["model"], changed = msgspec.Raw(dump(own_model)), True
+    return dump(fields) if changed else body
 
 
 def _response_id(data: bytes) -> str:

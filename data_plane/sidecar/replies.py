@@ -1,5 +1,6 @@
 """Reading an engine's JSON, and telling whose fault its errors are."""
 
+import asyncio
 import json
 import re
 from typing import Any
@@ -8,6 +9,7 @@ import msgspec
 
 from data_plane.codec.errors import JSON
 from data_plane.codec.jsontext import Object
+from data_plane.sidecar.large import LARGE_BYTES
 from data_plane.transport.failure import Failure
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.error_pb2 import HttpReply, Reason
@@ -45,6 +47,26 @@ def parse(data: bytes) -> Object:
     if type(value) is not dict:
         raise garbage(data)
     return value
+
+
+async def parse_any_size(data: bytes) -> Object:
+    if len(data) > LARGE_BYTES:
+        return await asyncio.to_thread(_parse_in_pieces, data)
+    return parse(data)
+
+
+def _parse_in_pieces(data: bytes) -> Object:
+    """One vector or choice at a time, since no other thread runs during a call of the parser."""
+    decode = msgspec.json.decode
+    try:
+        return {
+            key: [decode(item) for item in decode(raw, type=list[msgspec.Raw])]
+            if key in ("data", "choices")
+            else decode(raw)
+            for key, raw in decode(data, type=dict[str, msgspec.Raw]).items()
+        }
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return parse(data)
 
 
 def _parse_leniently(data: bytes) -> Any:

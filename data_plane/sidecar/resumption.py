@@ -17,11 +17,6 @@ _STATEFUL_KEYS = (
 )
 # Only the chat route understands these, so they keep a chat from going on as a completion.
 _NEEDS_CHAT_KEYS = ("tools", "functions", "logprobs", "documents", "reasoning_effort")
-_TEMPLATE_KEYS = (
-    *("messages", "chat_template", "chat_template_kwargs", "add_generation_prompt"),
-    *("continue_final_message", "logprobs", "top_logprobs", "tools", "tool_choice"),
-    *("parallel_tool_calls", "max_completion_tokens", "truncate_prompt_tokens"),
-)
 
 
 def cannot_resume(why: str) -> Failure:
@@ -31,10 +26,15 @@ def cannot_resume(why: str) -> Failure:
 async def resume(dialect: Dialect, attempt: Attempt, call: Call, progress: Progress) -> None:
     """Rewrite `call`. If nothing is left to generate, its seam has the finish reason."""
     body, sampling = call.body, attempt.sampling
-    if not progress.finish_reason and (key := _stateful_key(body)):
+    if not progress.finish_reason and (key := _stateful_key(dialect, body)):
         raise cannot_resume(f"the engine's state for {key} is lost")
+    needs_ids = dialect.spells_afresh and progress.text and not progress.finish_reason
+    if needs_ids and not (progress.token_ids and _runs_as_completion(call)):
+        raise cannot_resume("the engine goes on only from token ids, without tools or images")
     prompt = await _prompt_ids(dialect, attempt, call)
     seam = call.seam = await _seam_of(dialect, attempt, call, progress, prompt)
+    if needs_ids and not seam.exact:
+        raise cannot_resume("the token ids cannot be shown to end where the text does")
 
     context, limit = dialect.context_limit(attempt.model), _limit_of(dialect, call)
     room = context - seam.context_tokens if context and prompt else None
@@ -44,7 +44,7 @@ async def resume(dialect: Dialect, attempt: Attempt, call: Call, progress: Progr
         return
 
     if seam.exact:
-        _prompt_with_ids(call, [*prompt, *progress.token_ids])
+        dialect.prompt_with_ids(call, [*prompt, *progress.token_ids])
     elif progress.text:
         await _prompt_with_text(dialect, attempt, call, progress.text)
     if limit is not None or seam.exact:
@@ -55,6 +55,28 @@ async def resume(dialect: Dialect, attempt: Attempt, call: Call, progress: Progr
     if not seam.exact and sampling.truncate_prompt_tokens > 0:
         kept = sampling.truncate_prompt_tokens + seam.tokens
         body["truncate_prompt_tokens"] = min(kept, context or kept)
+
+
+async def respell(dialect: Dialect, model: str, seam: Seam, choice: Object, ids: list[int]) -> None:
+    """Check the first text of an engine that spells afresh against all of the answer's ids."""
+    assert seam.unchecked is not None
+    holder, key = text_place(choice)
+    if holder.get("reasoning_content") or holder.get("tool_calls"):
+        raise cannot_resume("the engine's parser does not take the rest for the answer's text")
+    seam.unchecked += ids
+    if not (text := holder.get(key)):
+        return
+    rest = await _spelled_after(dialect, model, seam.unchecked, seam.delivered + seam.held) or ""
+    seam.unchecked = None
+    if rest.startswith(f" {text}"):
+        holder[key] = f" {text}"
+    elif not rest.startswith(text):
+        raise cannot_resume("the engine's text does not follow on from the client's")
+
+
+def text_place(choice: Object) -> tuple[Object, str]:
+    """The object and key under which a chunk's choice has its text."""
+    return (choice["delta"], "content") if "delta" in choice else (choice, "text")
 
 
 async def _prompt_ids(dialect: Dialect, attempt: Attempt, call: Call) -> list[int]:
@@ -78,6 +100,8 @@ async def _seam_of(
     keep_stop = bool(call.body.get("include_stop_str_in_output") or call.body.get("no_stop_trim"))
     seam = Seam(progress.text, held or "", attempt.sampling.stop, keep_stop)
     seam.exact = held is not None
+    if seam.exact and dialect.spells_afresh:
+        seam.unchecked = list(progress.token_ids)
     if seam.exact or (progress.finish_reason and progress.token_ids):
         seam.tokens = len(progress.token_ids)
     elif progress.text:
@@ -94,21 +118,21 @@ def _limit_of(dialect: Dialect, call: Call) -> int | None:
     return dialect.default_completion_tokens if by_default else None
 
 
-def _stateful_key(body: Object) -> str:
+def _stateful_key(dialect: Dialect, body: Object) -> str:
     answer_format = body.get("response_format") or {}
     if type(answer_format) is not dict or answer_format.get("type", "text") != "text":
         return "response_format"
     for key in ("tool_choice", "function_call"):
         if body.get(key) not in (None, "auto", "none"):
             return key
-    return next((key for key in _STATEFUL_KEYS if body.get(key)), "")
+    return next((key for key in (*_STATEFUL_KEYS, *dialect.stateful_keys) if body.get(key)), "")
 
 
 def _runs_as_completion(call: Call) -> bool:
     """Whether the prompt's ids say all that the engine needs. Those of an image do not."""
     if call.kind != "chat":
         return True
-    contents = [message.get("content") for message in call.body["messages"]]
+    contents = [message.get("content") for message in call.body.get("messages") or ()]
     parts = [part for content in contents if type(content) is list for part in content]
     if any(type(part) is not dict or part.get("type") != "text" for part in parts):
         return False
@@ -120,22 +144,19 @@ async def _held_text(dialect: Dialect, attempt: Attempt, progress: Progress) -> 
 
     None if the ids do not spell the client's text, or end inside a character.
     """
-    text = await dialect.detokenize(attempt.model, list(progress.token_ids))
+    held = await _spelled_after(dialect, attempt.model, list(progress.token_ids), progress.text)
+    longest_stop = max(map(len, attempt.sampling.stop), default=0)
+    return held if held is not None and len(held) <= longest_stop else None
+
+
+async def _spelled_after(dialect: Dialect, model: str, ids: list[int], start: str) -> str | None:
+    """What `ids` spell after `start`, if they begin with it and end with a whole character."""
+    text = await dialect.detokenize(model, ids)
     if text is None or text.endswith("\ufffd"):
         return None
-    longest_stop = max(map(len, attempt.sampling.stop), default=0)
     # Some tokenizers drop the first token's space when it has nothing before it.
-    for spelled in (text, f" {text}"):
-        if spelled.startswith(progress.text) and len(spelled) - len(progress.text) <= longest_stop:
-            return spelled[len(progress.text) :]
-    return None
-
-
-def _prompt_with_ids(call: Call, ids: list[int]) -> None:
-    for key in _TEMPLATE_KEYS if call.kind == "chat" else ["truncate_prompt_tokens"]:
-        call.body.pop(key, None)
-    call.kind = "completion"
-    call.body["prompt"] = ids
+    spellings = (each for each in (text, f" {text}") if each.startswith(start))
+    return next((each[len(start) :] for each in spellings), None)
 
 
 async def _prompt_with_text(dialect: Dialect, attempt: Attempt, call: Call, text: str) -> None:

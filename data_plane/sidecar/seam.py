@@ -15,7 +15,9 @@ class Seam:
         self.context_tokens = 0
         #: The finish reason, if the choice has ended without the engine saying so.
         self.finish = ""
-        self.delivered = delivered
+        self.delivered, self.held = delivered, held
+        #: All of the choice's ids, while the new engine's first text is still to be checked.
+        self.unchecked: list[int] | None = None
         #: Once a stop string is complete: all of the choice's text, with that string.
         self.written = ""
         self._stops = [stop for stop in stops if stop]

@@ -18,6 +18,7 @@ from data_plane.codec.jsontext import Object, dump
 from data_plane.sidecar.address import Address
 from data_plane.sidecar.call import Call
 from data_plane.sidecar.events import too_large
+from data_plane.sidecar.large import LARGE_BYTES, off_loop_if_large, slices_of
 from data_plane.sidecar.replies import parse, refusal
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.transport.failure import Failure, StartupError
@@ -81,11 +82,12 @@ class Upstream:
                 self.on_lost(failure)
             raise failure from None
 
-    def call(
+    async def call(
         self, call: Call, body: Object, leg: bool
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         """Send `body` as a call, which may be a leg of a hand-off."""
-        return self.request("POST", call.path, dump(body), call.headers, pooled=not leg)
+        data = await off_loop_if_large(call.size, dump, body)
+        return self.request("POST", call.path, data, call.headers, pooled=not leg)
 
     async def read(self, reply: aiohttp.ClientResponse, limit: int = 0) -> bytes:
         limit = limit or self.settings.max_reply_bytes
@@ -145,13 +147,16 @@ class Upstream:
     ) -> aiohttp.ClientResponse:
         """The engine may close a pooled connection just as it is taken. Then a new one is tried."""
         began = time.monotonic()
+        large = body if body and len(body) > LARGE_BYTES else None
+        if large:
+            headers = {**(headers or {}), "Content-Length": str(len(large))}
         while True:
             reused: list[bool] = []
             try:
                 return await self._session(pooled).request(
                     method,
                     url,
-                    data=body,
+                    data=slices_of(large) if large else body,
                     headers=headers,
                     allow_redirects=False,
                     trace_request_ctx={"reused": reused},

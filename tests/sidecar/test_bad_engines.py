@@ -158,3 +158,20 @@ async def test_only_the_silent_stream_runs_out_of_time(start_rig):
         assert (await rig.ask(COMPLETIONS, stream=True)).status == 504
         failed.set()
         assert (await healthy).error is None
+
+
+@pytest.mark.parametrize("status", [404, 501])
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/v1/rerank"])
+async def test_a_route_that_is_off_is_tried_elsewhere_or_its_refusal_kept(rig, path, status):
+    refusal = b'{"error": {"message": "start it with --embeddings", "type": "not_supported"}}'
+    without = [await rig.attach(OpenAiMock()) for _ in range(2)]
+    for engine in without:
+        engine.routes[path] = sends(refusal, status, "application/json")
+    reply = await rig.ask(path, input="a")
+    assert (reply.status, reply.raw) == (status, refusal)
+    assert [len(engine.seen) for engine in without] == [1, 1]
+
+    able = await rig.attach(OpenAiMock())
+    able.routes[path] = able.embed
+    assert [(await rig.ask(path, input="a")).status for _ in range(12)] == [200] * 12
+    assert sum(len(engine.seen) for engine in without) > 2

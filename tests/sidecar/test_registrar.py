@@ -177,3 +177,12 @@ async def test_engines_whose_parallelism_does_not_fit_have_no_method_in_common(r
     await split_pair(rig, registrar, "B", tp_size=2)
     first, second = ({each.method for each in seen.profile.transfers} for seen in attached(rig))
     assert not first & second
+
+
+async def test_a_pair_is_sent_no_lone_request_to_resume_an_answer(rig, registrar):
+    prefill, decode = await split_pair(rig, registrar, "B")
+    assert not any(engine.abilities.resumes for engine in attached(rig))
+    decode.dies_after = 5
+    reply = await rig.ask(stream=True)
+    assert (len(reply.text), bool(reply.error)) == (5, True)
+    assert len(prefill.generations) == len(decode.generations) == 1

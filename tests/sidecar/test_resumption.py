@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from tests.sidecar.mocks.fastdeploy import FastDeployMock
-from tests.sidecar.mocks.openai import Refusal
+from tests.sidecar.mocks.openai import OpenAiMock, Refusal
 from tests.sidecar.mocks.sglang import SglangMock
 from tests.sidecar.mocks.vllm import VllmMock
 from tests.sidecar.rig import CHAT, COMPLETIONS, MESSAGES, WITH_USAGE
@@ -13,6 +13,8 @@ from tests.sidecar.rig import CHAT, COMPLETIONS, MESSAGES, WITH_USAGE
 OldVllmMock = functools.partial(VllmMock, knows_ids=False)
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
+# The toy model's tokens are bytes, and its answer has an "é" and an emoji.
+INSIDE_A_CHARACTER = (13, 16, 17, 18)
 PREFILLED = {"continue_final_message": True, "add_generation_prompt": False}
 
 
@@ -34,8 +36,10 @@ class Mortals:
         return cls(rig, [await rig.attach(kind()) for kind in kinds])
 
     async def _generate(self, engine, request):
+        if not (body := await request.json()).get("stream"):  # In place of a tokenise route.
+            return await engine.generate(request)
         engine.dies_after = self.breaks.pop(0) if self.breaks else None
-        self.calls.append(await request.json())
+        self.calls.append(body)
         return await engine.generate(request)
 
     async def ask(self, *breaks, **body):
@@ -49,6 +53,13 @@ class Mortals:
         assert len({(chunk["id"], chunk["object"]) for chunk in resumed.chunks}) == 1
         assert resumed.raw.count(b'"role"') == undisturbed.raw.count(b'"role"')
         assert b"token_ids" not in resumed.raw
+
+    async def check_refusal(self, after, **body):
+        """The client has a start of the answer, and then an error."""
+        undisturbed, broken = await self.ask(**body), await self.ask(after, **body)
+        assert broken.error["code"] == "cannot_resume"
+        assert broken.text
+        assert undisturbed.text.startswith(broken.text)
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
@@ -68,8 +79,9 @@ async def test_a_stop_string_across_the_break_ends_the_answer(rig, kind, path):
         await mortals.check(after, path=path, stop=["one, tx", "two, "], max_tokens=60)
 
 
-async def test_a_stop_string_whose_start_was_already_delivered_ends_the_answer(rig):
-    mortals = await Mortals.attach(rig, SglangMock, SglangMock)
+@pytest.mark.parametrize("kind", [SglangMock, FastDeployMock])
+async def test_a_stop_string_whose_start_was_already_delivered_ends_the_answer(rig, kind):
+    mortals = await Mortals.attach(rig, kind, kind)
     whole, resumed = await mortals.ask(stop="two, "), await mortals.ask(27, stop="two, ")
     assert resumed.choices[0][1] == "stop"
     assert resumed.counts == whole.counts
@@ -139,7 +151,7 @@ async def test_constrained_output_is_never_spliced(rig, body):
 
 
 async def test_a_dialect_that_cannot_continue_fails_visibly(rig):
-    mortals = await Mortals.attach(rig, FastDeployMock, FastDeployMock)
+    mortals = await Mortals.attach(rig, OpenAiMock, OpenAiMock)
     assert (await mortals.ask(5)).error
     assert len(mortals.calls) == 1
 
@@ -154,3 +166,80 @@ async def test_an_engine_that_refuses_the_continuation_does_not_blame_the_client
     for engine in mortals.engines:
         engine.leaves_open = leaves_open
     assert (await mortals.ask(5)).error["code"] == "cannot_resume"
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+async def test_fastdeploy_goes_on_from_any_token_that_ends_a_character(rig, path):
+    """That includes the breaks before a space, which the next engine leaves out."""
+    mortals = await Mortals.attach(rig, FastDeployMock, FastDeployMock)
+    for after in range(23):
+        check = mortals.check_refusal if after in INSIDE_A_CHARACTER else mortals.check
+        await check(after, path=path, max_tokens=22)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"path": COMPLETIONS},
+        {"path": COMPLETIONS, "prompt": [65, 63]},
+        {"n": 3, "seed": 7},
+        {"path": COMPLETIONS, "prompt": ["One?", "Two?"], "n": 2, "seed": 7},
+    ],
+)
+async def test_fastdeploy_resumes_other_shapes_of_request(rig, body):
+    await (await Mortals.attach(rig, FastDeployMock, FastDeployMock)).check(7, **body)
+
+
+async def test_fastdeploy_gets_a_chat_as_ids_also_a_second_time(rig):
+    mortals = await Mortals.attach(rig, *[FastDeployMock] * 3)
+    await mortals.check(8, 2, max_completion_tokens=30, min_tokens=9)
+    _, second, third = mortals.calls
+    assert (second["messages"], second["disable_chat_template"]) == ([], True)
+    assert third["prompt_token_ids"] == second["prompt_token_ids"] + list(b" c")
+    assert (second["max_completion_tokens"], second["min_tokens"]) == (22, 1)
+    assert (third["max_completion_tokens"], third["min_tokens"]) == (20, 0)
+
+
+async def test_fastdeploy_sends_the_text_that_another_engine_held_back(start_rig):
+    rig = await start_rig(breaker_failures=1000, policy="round_robin")
+    mortals = await Mortals.attach(rig, VllmMock, FastDeployMock)
+    body = {"stop": ["one, tx", "never"], "max_tokens": 40}
+    whole, resumed_by_fastdeploy = await mortals.ask(**body), 0
+    for after in range(20, 30):
+        for _ in mortals.engines:
+            resumed = await mortals.ask(after, **body)
+            assert (resumed.choices, resumed.counts) == (whole.choices, whole.counts)
+            resumed_by_fastdeploy += "prompt_token_ids" in mortals.calls[-1]
+            await mortals.ask(max_tokens=1)  # So that the other engine is the first next time.
+    assert resumed_by_fastdeploy
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"tools": TOOLS},
+        {"messages": IMAGE},
+        {"logprobs": True},
+        {"reasoning_max_tokens": 5},
+        {"truncate_prompt_tokens": 20},
+    ],
+)
+async def test_fastdeploy_is_not_asked_for_what_ids_cannot_restore(rig, body):
+    mortals = await Mortals.attach(rig, FastDeployMock, FastDeployMock)
+    await mortals.check_refusal(5, **body)
+    assert sum(len(engine.generations) for engine in mortals.engines) == 2
+
+
+@pytest.mark.parametrize("trait", [{"echoes_text": False}, {"thinks_again": True}])
+async def test_a_fastdeploy_whose_join_cannot_be_shown_right_is_not_spliced(rig, trait):
+    mortals = await Mortals.attach(rig, FastDeployMock, FastDeployMock)
+    for engine in mortals.engines:
+        vars(engine).update(trait)
+    await mortals.check_refusal(5)
+
+
+async def test_a_client_that_asked_for_ids_is_not_shown_the_longer_prompt(rig):
+    mortals = await Mortals.attach(rig, VllmMock, VllmMock)
+    reply = await mortals.ask(5, return_token_ids=True, tools=TOOLS)
+    assert reply.error is None
+    assert reply.raw.count(b"prompt_token_ids") == 1

@@ -6,12 +6,18 @@ from typing import ClassVar
 from yarl import URL
 
 from data_plane.codec.jsontext import Object
-from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.call import Call
+from data_plane.sidecar.dialects.openai import Dialect, entries_of
 from data_plane.transport.failure import Failure
 from tokenplane.v1.engine_pb2 import Shards
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED, REASON_UNSUPPORTED
 
 _CONTROLLER = "--controller-port on the engine and --upstream-controller-port here"
+# What shapes a chat's prompt. Older engines read the template's arguments from `metadata`.
+_PROMPT_KEYS = (
+    *("model", "messages", "tools", "chat_template", "chat_template_kwargs"),
+    *("disable_chat_template", "metadata"),
+)
 
 
 class FastDeploy(Dialect):
@@ -22,8 +28,47 @@ class FastDeploy(Dialect):
         "waiting": "fastdeploy:num_requests_waiting",
         "kv_usage": "fastdeploy:gpu_cache_usage_perc",
     }
-    always_finishes = True
+    gives_token_ids = ("chat", "completion")
+    # The ids, then their text under its present name and its older one.
+    prompt_id_fields = ("prompt_token_ids", "prompt_tokens", "text_after_process")
+    answer_id_fields = ("completion_token_ids", "completion_tokens", "raw_prediction")
+    resumes = always_finishes = spells_afresh = tokenizes_by_generating = True
+    stateful_keys = (
+        *("reasoning_max_tokens", "response_max_tokens", "logits_processors_args"),
+        *("prompt_token_ids", "completion_token_ids"),
+        "truncate_prompt_tokens",  # It is ignored here, but the first engine may have obeyed it.
+    )
     failed_finishes = ("pd_reschedule",)
+    default_completion_tokens = None
+
+    def id_holders(self, choice: Object) -> list[Object]:
+        delta = choice.get("delta")
+        return (
+            [delta, *entries_of(delta, "multimodal_content")] if type(delta) is dict else [choice]
+        )
+
+    async def tokenize(self, model: str, text: str, special: bool = False) -> list[int]:
+        choice = await self._one_token("/v1/completions", {"model": model, "prompt": text})
+        return list(choice.get("prompt_token_ids") or ())
+
+    async def detokenize(self, model: str, ids: list[int]) -> str | None:
+        """A prompt of ids is echoed as text, with the one new token after it."""
+        body = {"model": model, "prompt": ids, "echo": True}
+        choice = await self._one_token("/v1/completions", body)
+        text, new = choice.get("text"), choice.get("completion_tokens")
+        return text.removesuffix(new) if type(text) is str and type(new) is str else None
+
+    async def chat_ids(self, body: Object) -> list[int]:
+        asked = {key: body[key] for key in _PROMPT_KEYS if key in body}
+        choice = await self._one_token("/v1/chat/completions", asked)
+        return list((choice.get("message") or {}).get("prompt_token_ids") or ())
+
+    def prompt_with_ids(self, call: Call, ids: list[int]) -> None:
+        """Not as `completion_token_ids`, which older engines ignore, and so would start again."""
+        if call.kind == "chat":
+            call.body |= {"messages": [], "prompt_token_ids": ids, "disable_chat_template": True}
+        else:
+            super().prompt_with_ids(call, ids)
 
     async def clear_cache(self) -> None:
         await self.command(self._controller("/controller/reset_scheduler"), needs=_CONTROLLER)
@@ -46,6 +91,11 @@ class FastDeploy(Dialect):
             body["load_shards_num"] = shards.load_shards_num
         # Success comes as a 200 in the shape of an error, so only the status counts.
         await self.command(self._controller("/controller/scheduler"), body, needs=_CONTROLLER)
+
+    async def _one_token(self, path: str, body: Object) -> Object:
+        """The choice of the shortest answer, which stands in for routes that the engine lacks."""
+        reply = await self.ask(path, body | {"max_tokens": 1, "return_token_ids": True})
+        return next(iter(entries_of(reply, "choices")), {})
 
     async def _move_weights(self, path: str) -> None:
         try:

@@ -26,6 +26,11 @@ from tokenplane.v1.profile_pb2 import Load, Model
 UNNAMED_MODEL = "default"
 _NUMBER = r"\d+(?:\.\d*)?(?:[eE][+-]?\d+)?"
 _CONTEXT_KEYS = ("max_model_len", "context_length", "max_context_length", "context_window")
+_TEMPLATE_KEYS = (
+    *("messages", "chat_template", "chat_template_kwargs", "add_generation_prompt"),
+    *("continue_final_message", "logprobs", "top_logprobs", "tools", "tool_choice"),
+    *("parallel_tool_calls", "max_completion_tokens", "truncate_prompt_tokens"),
+)
 
 
 class Dialect:
@@ -38,7 +43,17 @@ class Dialect:
     gauges: ClassVar[Mapping[str, str]] = {}
     #: The kinds of request whose streams can carry token ids.
     gives_token_ids: ClassVar[tuple[str, ...]] = ()
+    #: What asking for them adds to a chunk, about the prompt and about the answer. Ids come first.
+    prompt_id_fields: ClassVar[tuple[str, ...]] = ("prompt_token_ids",)
+    answer_id_fields: ClassVar[tuple[str, ...]] = ("token_ids",)
     resumes: ClassVar[bool] = False
+    #: Request fields with which this engine cannot continue an answer, though others can.
+    stateful_keys: ClassVar[tuple[str, ...]] = ()
+    #: Whether the engine turns its tokens into text without regard to the prompt's. Then the
+    #: first of them may lose its space, and only their ids can show how the texts join.
+    spells_afresh: ClassVar[bool] = False
+    #: Whether tokenising takes a generation, which half of a pair cannot run.
+    tokenizes_by_generating: ClassVar[bool] = False
     #: Whether a choice that ends without a finish reason was cut short.
     always_finishes: ClassVar[bool] = False
     #: Finish reasons that mean that the engine failed.
@@ -142,6 +157,10 @@ class Dialect:
         body |= {key: fields[key] for key in added}
         return added
 
+    def id_holders(self, choice: Object) -> list[Object]:
+        """The objects in a chunk's choice that may have token ids."""
+        return [choice]
+
     def usage_of(self, reply: Object) -> Object | None:
         """The usage in a reply or chunk. Ollama's zeros are none."""
         usage = reply.get("usage")
@@ -164,6 +183,13 @@ class Dialect:
         if type(prompt) is str:
             return await self.tokenize(model, prompt, special)
         return prompt if type(prompt) is list else []
+
+    def prompt_with_ids(self, call: Call, ids: list[int]) -> None:
+        """Make `ids` the whole prompt of a call."""
+        for key in _TEMPLATE_KEYS if call.kind == "chat" else ["truncate_prompt_tokens"]:
+            call.body.pop(key, None)
+        call.kind = "completion"
+        call.body["prompt"] = ids
 
     def continues_last_message(self, body: Object) -> bool:
         """Whether the client's own trailing assistant message is being continued."""

@@ -4,11 +4,18 @@ import json
 
 from aiohttp import web
 
-from tests.sidecar.mocks.openai import OpenAiMock, Refusal
+from tests.sidecar.mocks import model
+from tests.sidecar.mocks.openai import OpenAiMock, Refusal, event
 
 
 class FastDeployMock(OpenAiMock):
     owner = "FastDeploy"
+    holds_back = False
+    completion_tokens = None
+    #: Older engines echo a prompt of ids as Python prints a list.
+    echoes_text = True
+    #: Whether a reasoning parser takes what follows a prompt of ids for reasoning.
+    thinks_again = False
 
     def __init__(self, role="mixed", rooms=None, generation="B", dynamic_weights=True, **options):
         super().__init__(**options)
@@ -56,6 +63,44 @@ class FastDeployMock(OpenAiMock):
 
     async def scheduler(self, request):
         return web.json_response({"error": {"message": "Scheduler updated", "code": 0}})
+
+    def gives_ids(self, body):
+        return bool(body.get("return_token_ids"))
+
+    def prompts(self, body):
+        if body.get("prompt_token_ids"):
+            return [body["prompt_token_ids"]]
+        if body.get("messages") == []:
+            raise Refusal(400, "there are neither messages nor prompt_token_ids")
+        return super().prompts(body)
+
+    def deltas(self, tokens, limit, stops):
+        """The prompt plays no part in the text, so the first token loses its space."""
+        (text, *first), *others = super().deltas(tokens, limit, stops)
+        return [(text.removeprefix(" "), *first), *others]
+
+    def dress(self, body, choice):
+        holder, prompt = choice.get("message", choice), self.prompts(body)[0]
+        if self.gives_ids(body):
+            holder["prompt_token_ids"] = prompt
+            holder["completion_tokens"] = holder.get("content", choice.get("text"))
+        if body.get("echo"):
+            echoed = model.decode(prompt) if self.echoes_text else str(prompt)
+            choice["text"] = echoed + choice["text"]
+
+    def event(self, body, chunk):
+        [choice] = chunk["choices"]
+        holder = choice.get("delta", choice)
+        text = holder.get("content", choice.get("text"))
+        if prompt := chunk.pop("prompt_token_ids", None):
+            holder |= {"prompt_token_ids": prompt, "prompt_tokens": model.decode(prompt)}
+        if ids := choice.pop("token_ids", None):
+            holder |= {"completion_token_ids": ids, "completion_tokens": text}
+        if text:
+            choice["arrival_time"] = ord(text[0]) / 1000
+        if self.thinks_again and body.get("prompt_token_ids"):
+            holder |= {"content": "", "reasoning_content": text}
+        return event(chunk)
 
     async def hand_off(self, request, body, prompts):
         if self.role == "mixed":

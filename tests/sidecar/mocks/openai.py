@@ -51,6 +51,7 @@ def hang_up(request):
 class OpenAiMock:
     owner = "someone"
     holds_back = True
+    completion_tokens = 16
 
     def __init__(self, models=(MODEL,), context=CONTEXT, key=""):
         self.models = [{"id": name, "max_model_len": context} for name in models]
@@ -167,13 +168,14 @@ class OpenAiMock:
     async def generate(self, request):
         body = await request.json()
         chat, prompts = "messages" in body, self.prompts(body)
-        limit = body.get("max_completion_tokens") or body.get("max_tokens", None if chat else 16)
+        default = None if chat else self.completion_tokens
+        limit = body.get("max_completion_tokens") or body.get("max_tokens", default)
         self.validate(body, prompts, limit)
         cached, fields = await self.hand_off(request, body, prompts)
         stops = [stop] if isinstance(stop := body.get("stop") or [], str) else stop
         seed = body.get("seed")
         choices = [
-            list(model.deltas(tokens, limit, stops, self.holds_back))
+            self.deltas(tokens, limit, stops)
             for prompt in prompts
             for sample in range(body.get("n", 1))
             for tokens in [model.continuation(prompt, seed and seed + sample)]
@@ -190,7 +192,17 @@ class OpenAiMock:
             text = "".join(text for text, _, _ in deltas)
             news = {"message": {"role": "assistant", "content": text}} if chat else {"text": text}
             whole.append({"index": index} | news | {"finish_reason": deltas[-1][2]})
+            self.dress(body, whole[-1])
         return web.json_response(head | {"choices": whole, "usage": usage} | fields)
+
+    def deltas(self, tokens, limit, stops):
+        return list(model.deltas(tokens, limit, stops, self.holds_back))
+
+    def dress(self, body, choice):
+        """Add the engine's own fields to a choice of a plain answer."""
+
+    def event(self, body, chunk):
+        return event(chunk)
 
     def validate(self, body, prompts, limit):
         if body.get("model") not in [entry["id"] for entry in self.models]:
@@ -209,7 +221,8 @@ class OpenAiMock:
         for index in range(len(choices) if chat else 0):
             role = {"index": index, "delta": {"role": "assistant", "content": ""}}
             extra = {"prompt_token_ids": self.prompts(body)[0]} if ids else {}
-            await stream.write(event(head | {"choices": [role | {"finish_reason": None}]} | extra))
+            chunk = head | {"choices": [role | {"finish_reason": None}]} | extra
+            await stream.write(self.event(body, chunk))
         steps = itertools.zip_longest(*choices)
         tokens = [(index, delta) for step in steps for index, delta in enumerate(step) if delta]
         for sent, (index, (text, token, finish)) in enumerate(tokens):
@@ -220,7 +233,7 @@ class OpenAiMock:
                     {"delta": {"content": text}} if chat else {"text": text}
                 )
                 choice |= {"finish_reason": finish} | ({"token_ids": [token]} if ids else {})
-                await stream.write(event(head | {"choices": [choice]}))
+                await stream.write(self.event(body, head | {"choices": [choice]}))
         if self.dies_after == len(tokens):
             return hang_up(request)
         if (body.get("stream_options") or {}).get("include_usage"):
