@@ -9,14 +9,20 @@ DEFAULT_SPEED = 10_000.0
 _LEAST_SAMPLE_TOKENS = 128
 _LEAST_SAMPLES = 3
 _MEMORY_SECONDS = 60.0
-# The next prompt is sent this early, or a round trip if that is longer, so that the engine never
-# runs dry.
+# The next prompt is sent this early, or over a round trip if that is longer, so that the engine
+# never runs dry.
+_LEAD_ROUND_TRIPS = 1.25
 _LEAD_TOKENS = 1024
 _LEAD_SECONDS = 0.005
 # The quickest first token is forgotten at this rate, in case round trips have become longer.
 _ROUND_TRIP_GROWTH = 1.005
-# So few tokens share one step, and holding more back would only cost round trips.
-_LEAST_HELD_TOKENS = 2048
+# Nothing is held while fewer tokens than a window are outstanding. First tokens that come in a
+# burst show how much the engine takes in one step, and the window then covers three such steps.
+# Otherwise an engine that is given too little would look slow, and so be given too little.
+_LEAST_WINDOW = 2048
+_WINDOW_BURSTS = 3
+_WINDOW_DECAY = 0.7
+_BURST_SPEEDUP = 4
 
 
 class Backlog:
@@ -36,6 +42,8 @@ class Backlog:
         #: The tokens of each, and when it was sent.
         self._prompts: dict[Hashable, tuple[int, float]] = {}
         self._round_trip = math.inf
+        self._window: float = _LEAST_WINDOW
+        self._burst_tokens = 0
         self._first_began_at = 0.0
         self._samples = 0
         self._sampled_tokens = self._sampled_seconds = 0.0
@@ -47,9 +55,9 @@ class Backlog:
     @property
     def opens_at(self) -> float:
         """When the engine needs its next prompt."""
-        if self.tokens < _LEAST_HELD_TOKENS:
+        if self.tokens < self._window:
             return -math.inf
-        round_trip = self._round_trip if self._samples else 0
+        round_trip = _LEAD_ROUND_TRIPS * self._round_trip if self._samples else 0
         return self.clear_at - max(_LEAD_TOKENS / self.speed, round_trip) - _LEAD_SECONDS
 
     def add(self, key: Hashable, tokens: int, now: float) -> None:
@@ -65,6 +73,7 @@ class Backlog:
             return None
         (tokens, sent_at), seconds = self._prompts[key], None
         self._round_trip = min(self._round_trip * _ROUND_TRIP_GROWTH, max(now - sent_at, 0.001))
+        self._fit_window(tokens, now - self._first_began_at)
         if next(iter(self._prompts)) is key:
             seconds = now - self._first_began_at
             self._learn(tokens, seconds, now)
@@ -86,6 +95,14 @@ class Backlog:
                 self._first_began_at = now
             self.tokens -= self._prompts.pop(key)[0]
             self.clear_at = min(self.clear_at, now + self.tokens / self.speed)
+
+    def _fit_window(self, tokens: int, seconds: float) -> None:
+        if seconds * self.speed * _BURST_SPEEDUP < tokens:
+            self._burst_tokens += tokens
+            self._window = max(self._window, _WINDOW_BURSTS * self._burst_tokens)
+        else:
+            self._burst_tokens = 0
+            self._window = max(self._window * _WINDOW_DECAY, _LEAST_WINDOW)
 
     def _learn(self, tokens: int, seconds: float, now: float) -> None:
         if tokens < _LEAST_SAMPLE_TOKENS:

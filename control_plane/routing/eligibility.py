@@ -128,11 +128,11 @@ class Plans:
         able = [each for each in pool.engines if not each.halted and not objection(each, need)]
         limits = {min(context_limit(each, pool), need.wanted_context) for each in able}
         for least in sorted(limits, reverse=True):
-            if plan := self._plan_of([e for e in able if context_limit(e, pool) >= least], need):
+            if plan := self.among([e for e in able if context_limit(e, pool) >= least], need):
                 return plan
-        return self._plan_of([], need)
+        return self.among([], need)
 
-    def _plan_of(self, engines: list[Engine], need: Need) -> Plan:
+    def among(self, engines: list[Engine], need: Need) -> Plan:
         members, splits = self._fleet.members, need.route in _SPLIT_ROUTES
         mixed = members(each for each in engines if each.role == ROLE_MIXED)
         alone = members(each for each in engines if each.abilities.works_alone)

@@ -108,10 +108,15 @@ class Scheduler:
 
     # Questions
 
-    def can_serve(self, demand: Demand) -> bool:
-        """Whether some attached engine could take it, now or after waiting."""
+    def can_serve(self, demand: Demand, even_halted: bool) -> bool:
+        """Whether some attached engine or pair could take it, now or when it has room."""
         need = need_of(demand)
-        return any(e not in demand.barred and not objection(e, need) for e in demand.pool.engines)
+        engines = [
+            each
+            for each in demand.pool.engines
+            if each not in demand.barred and (even_halted or not each.halted)
+        ]
+        return bool(self._plans.among([e for e in engines if not objection(e, need)], need))
 
     def ready(self, pool: Pool) -> bool:
         """Whether some engine or pair of the model takes new work."""

@@ -52,6 +52,19 @@ def test_a_prompt_that_travels_in_fragments_arrives():
     assert replay([TracedRequest(0, 102_400, 2, tuple(range(200)))], Fleet(1)).samples.whole
 
 
+@pytest.mark.parametrize(("tokens", "per_second"), [(250, 100), (8000, 10)])
+def test_holding_does_not_throttle_an_engine_with_slow_steps_and_a_fast_prefill(tokens, per_second):
+    """It is measured while it has little to do, and so looks slow when the load comes."""
+    arrivals = [2 * n for n in range(10)] + [20 + n / per_second for n in range(20 * per_second)]
+    size = -(-tokens // 512)
+    trace = [
+        TracedRequest(at, tokens, 2, tuple(range(n * size, (n + 1) * size)))
+        for n, at in enumerate(arrivals)
+    ]
+    result = replay(trace, Fleet(1), prefill_rate=(1e9,), step_time=1, chunk_tokens=10**8)
+    assert max(result.samples.first_token[-per_second:]) < 2.1
+
+
 def test_overload_fails_no_request_and_a_seed_repeats_a_run():
     trace = Shape(20, 2, 2, 4, 0.5, 20).trace(100)
     first, again = (replay(trace, Fleet(2), "random", capacity=1, **SPEEDS) for _ in range(2))
