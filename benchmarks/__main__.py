@@ -106,6 +106,8 @@ def main() -> int:
             print(results[-1].markdown(), flush=True)
         except BenchmarkError as error:
             print(f"{name} was not measured: {error}", file=sys.stderr)
+        except KeyboardInterrupt:
+            break
     print(targets_markdown(results))
     return int(len(results) < len(names) or any(result.faults for result in results))
 

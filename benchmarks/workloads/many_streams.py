@@ -23,6 +23,7 @@ async def measure(shape: Shape, count: int, tokens: int) -> Sample:
     await streams.all_flowing()
     await asyncio.sleep(SLOW_STEP / 2)  # Steps come in bursts: begin between two.
     sample = await per_token(shape, streams, MEASURED_TOKENS)
+    del sample["tokens/s"]  # Four bursts give no rate.
     for name, process in shape.parts.items():
         sample[f"{name} KB"] = (process.rss() - at_rest[name]) / count / 1000
     all_open = streams.progress.flowing == count
