@@ -36,6 +36,7 @@ class Attempt:
         "_checked_deltas",
         "_http_head",
         "_on_end",
+        "_openings",
         "_quiet_since",
         "deltas",
         "ending",
@@ -65,7 +66,7 @@ class Attempt:
         self.deltas = 0
         #: The engine's last word, if it gave one.
         self.ending: End | None = None
-        #: While set, the engine's acceptance alone does not reach the client.
+        #: While set, the engine's acceptance and its role chunks alone do not reach the client.
         self.hushed = False
         self.on_reserved: Callable[[], None] | None = None
         self.on_first_token: Callable[[], None] | None = None
@@ -73,6 +74,7 @@ class Attempt:
         self.started_at = self._quiet_since = job.plane.clock.now()
         self._on_end = on_end
         self._http_head = (0, "")
+        self._openings: tuple[Output, ...] = ()
         self._checked_deltas = 0
         engine.breaker.tried(self.started_at)
         for observer in job.plane.observers:
@@ -134,7 +136,9 @@ class Attempt:
         if self.deltas:
             self.deltas += 1
         elif _is_only_a_role(output):
-            if self.lease.role == ROLE_PREFILL or not self.announce():
+            if self.hushed:
+                self._openings += (output,)
+            if self.hushed or not self.announce():
                 return
         elif self._first_token():
             self.deltas = 1
@@ -160,6 +164,9 @@ class Attempt:
         if self._http_head[0]:
             origin.http_status, origin.content_type = self._http_head
         job.answer.accepted(origin)
+        openings, self._openings = self._openings, ()
+        for opening in openings:
+            job.answer.output(opening)
         return not job.done
 
     def _first_token(self) -> bool:

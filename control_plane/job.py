@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import logging
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVarTuple
 
 from control_plane import recovery
 from control_plane.admission import check_form, check_resumption, check_truncation
@@ -14,7 +16,7 @@ from control_plane.routing.ledger import Route
 from data_plane.transport.access import Caller
 from data_plane.transport.clock import Timer
 from data_plane.transport.failure import Failure
-from data_plane.transport.requests import generation_of, sampling_of
+from data_plane.transport.requests import generation_of, resume_of, sampling_of
 from data_plane.transport.seam import Sink
 from data_plane.transport.transcript import Transcript
 from data_plane.transport.whole import WholeAnswer
@@ -25,6 +27,10 @@ from tokenplane.v1.step_pb2 import End
 
 if TYPE_CHECKING:
     from control_plane.plane import ControlPlane
+
+Arguments = TypeVarTuple("Arguments")
+
+log = logging.getLogger("tokenplane.control")
 
 
 class Job:
@@ -56,7 +62,7 @@ class Job:
         self.paused_at: float | None = None
         #: How often it was sent to an engine or a pair, and how often after a failure.
         self.tries = self.retries = self.resumptions = 0
-        self.failures_in_a_row = 0
+        self.failures_in_a_row = self.breaks = 0
         self.past_deltas = self._counted_tokens = 0
 
         self._sink = sink
@@ -67,6 +73,14 @@ class Job:
     def deltas(self) -> int:
         running = self.running
         return self.past_deltas + (running.deltas if running and running.open else 0)
+
+    def guard(self, step: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
+        """Run a step of this job for a caller that has other jobs to see to."""
+        try:
+            step(*arguments)
+        except Exception:
+            log.exception("the router failed request %r", self.request.request_id)
+            self.fail(Failure(error.REASON_INTERNAL, "the router failed; its log has the cause"))
 
     # Admit
 
@@ -113,7 +127,7 @@ class Job:
         if (transcript := self.transcript) and transcript.weights_version is not None:
             self.demand.weights_version = transcript.weights_version
             self.demand.resumes = transcript.begun
-            if not transcript.begun:
+            if not transcript.begun and resume_of(self.request) is not None:
                 generation_of(self.request).ClearField("resume")
         self.plane.scheduler.submit(self)
 
@@ -177,7 +191,7 @@ class Job:
         except Failure as final:
             self.fail(final)
             return
-        self._backoff = self.plane.clock.call_later(delay, self._submit)
+        self._backoff = self.plane.clock.call_later(delay, lambda: self.guard(self._submit))
 
     # End
 

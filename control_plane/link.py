@@ -181,7 +181,7 @@ class Link:
             error.REASON_ENGINE_LOST, f"engine {self.engine.name!r} was lost: {why.message}"
         )
         for attempt in list(self.attempts.values()):
-            attempt.fail(lost)
+            attempt.job.guard(attempt.fail, lost)
         commands, self._commands = self._commands, {}
         for done in commands.values():
             done(lost)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from control_plane.registry import Pool
 from data_plane.transport.clock import Timer
 from data_plane.transport.failure import Failure
+from data_plane.transport.requests import resume_of
 from tokenplane.v1.error_pb2 import REASON_UNAVAILABLE, REASON_UNKNOWN_MODEL
 
 if TYPE_CHECKING:
@@ -49,7 +50,9 @@ class Lobby:
     def enter(self, job: Job) -> None:
         """Call `job.route` now or when its model has come, or else `job.fail`."""
         try:
-            pool = self.find(job.asked_model)
+            # A moved answer waits for its own model, whose engines may still be on their way here.
+            moved = resume_of(job.request) is not None
+            pool = (self._plane.registry.find if moved else self.find)(job.asked_model)
         except Failure as failure:
             job.fail(failure)
             return
@@ -72,7 +75,7 @@ class Lobby:
     def look_again(self) -> None:
         for job in list(self.waiting):
             if job in self.waiting:
-                self.enter(job)
+                job.guard(self.enter, job)
 
     def _settle(self) -> None:
         self._settled = True

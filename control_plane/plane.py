@@ -61,12 +61,7 @@ class ControlPlane:
         job = Job(self, request, caller, sink)
         for observer in self.observers:
             observer.admitted(job)
-        try:
-            job.admit()
-        except Exception:
-            # The caller may be a stream that many requests share.
-            log.exception("cannot route request %r", request.request_id)
-            job.fail(Failure(error.REASON_INTERNAL, "the router failed; its log has the cause"))
+        job.guard(job.admit)
         return job
 
     def refused(self, reason: Reason.ValueType) -> None:
@@ -186,7 +181,7 @@ class ControlPlane:
             engine.link.check(period)
         for job in list(self.jobs):
             if not job.done:
-                job.check(now)
+                job.guard(job.check, now)
 
 
 def _shut_down() -> Failure:

@@ -40,17 +40,24 @@ def prepare(job: Job, attempt: Attempt, failure: Failure) -> float:
     elif failure.reason == error.REASON_CONTEXT_EXCEEDED:
         model = engine.models.get(job.model)
         demand.least_context = (model.context_limit if model else 0) + 1
-        if demand.least_context == 1 or not plane.scheduler.can_serve(demand):
+        if demand.least_context == 1 or not plane.scheduler.can_serve(demand, even_halted=False):
             raise failure
     elif failure.reason in (error.REASON_CANNOT_RESUME, error.REASON_UNSUPPORTED):
         demand.barred.add(engine)
-        if not plane.scheduler.can_serve(demand):
+        if not plane.scheduler.can_serve(demand, even_halted=False):
             raise failure
-    elif failure.reason not in (error.REASON_BUSY, error.REASON_SHUTTING_DOWN):
+    elif failure.reason == error.REASON_SHUTTING_DOWN:
+        demand.barred.add(engine)
+        demand.waiting_since = plane.clock.now()
+    elif failure.reason != error.REASON_BUSY:
         raise failure
-    elif failure.http is not None and engine in demand.avoided:
+    elif engine in demand.avoided and failure.http is not None:
         # An HTTP engine's own refusal, once again and with nowhere else to go: it gets through.
         delay = _count_failure(job, attempt, failure, mid_answer)
+    elif engine in demand.avoided and not engine.halted:
+        longest = plane.scheduler.settings.max_waiting_time
+        if 0 <= longest < plane.clock.now() - demand.waiting_since:
+            raise Failure(error.REASON_UNAVAILABLE, f"the engines were busy for {longest:g} s")
     demand.avoided.add(engine)
 
     if mid_answer:
@@ -91,8 +98,9 @@ def _prepare_resumption(job: Job, attempt: Attempt, failure: Failure) -> None:
     if not settings.resume:
         raise give_up("resumption is off")
     if attempt.deltas:
-        if failure.reason in FAULTS and len(demand.barred) > settings.max_resumptions:
-            raise give_up(f"the request is given up after {len(demand.barred)} engines")
+        job.breaks += failure.reason in FAULTS
+        if job.breaks > settings.max_resumptions:
+            raise give_up(f"the request is given up after {job.breaks} engines")
         job.resumptions += 1
     try:
         job.transcript.write_resume()
@@ -100,5 +108,5 @@ def _prepare_resumption(job: Job, attempt: Attempt, failure: Failure) -> None:
         raise Failure(obstacle.reason, f"{failure.message}; {obstacle.message}") from None
     demand.resumes, demand.weights_version = True, job.transcript.weights_version
     may_come_back = engine.abilities.resumes and (engine.link.ending or engine.condition.stopping)
-    if not may_come_back and not job.plane.scheduler.can_serve(demand):
+    if not may_come_back and not job.plane.scheduler.can_serve(demand, even_halted=True):
         raise give_up("no other engine can continue the answer")

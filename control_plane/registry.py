@@ -1,6 +1,7 @@
 """Which engines are attached, by name, model and role."""
 
 from collections import OrderedDict
+from weakref import WeakValueDictionary
 
 from control_plane.engine import Engine
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL, Model, Role
@@ -59,12 +60,14 @@ class Registry:
         self.pools: dict[str, Pool] = {}
         self._aliases: dict[str, Pool] = {}
         self._away: dict[str, Pool] = {}
+        #: Also the pools that are gone, for as long as a request waits in one.
+        self._in_use: WeakValueDictionary[str, Pool] = WeakValueDictionary()
         self._holders: OrderedDict[str, str] = OrderedDict()
 
     def add(self, engine: Engine) -> None:
         self.engines[engine.name] = engine
         for name, model in engine.models.items():
-            pool = self.pools.get(name) or self.pools.setdefault(name, Pool(name))
+            pool = self.pools[name] = self._in_use.setdefault(name, Pool(name))
             pool.add(engine)
             self._away.pop(name, None)
             self._aliases.update(dict.fromkeys((*model.aliases, *model.hidden_aliases), pool))

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Sequence
+from operator import index
 
 from data_plane.transport.requests import max_tokens_of, resume_of, sampling_of
 from data_plane.transport.seam import NO_TOKEN
 from data_plane.transport.steps import StepOutbox
 from tokenplane.v1.engine_pb2 import Leg, Start
 from tokenplane.v1.output_pb2 import Choice, Origin, Output
+from tokenplane.v1.profile_pb2 import ROLE_PREFILL
 from tokenplane.v1.request_pb2 import Resume, Sampling
 from tokenplane.v1.step_pb2 import End
 
@@ -92,6 +94,9 @@ class Attempt:
 
     def text(self, text: str, token_id: int = NO_TOKEN) -> None:
         """Send a delta of choice 0 without waiting. The caller must heed `paused`."""
+        # The frame is built later, where an error would be every attempt's.
+        if not isinstance(text, str) or not NO_TOKEN <= index(token_id) < 2**31:
+            raise ValueError(f"not a text and a token id: {type(text).__name__}, {token_id}")
         self.answered = True
         self._outbox.text(self._id, text, token_id)
 
@@ -127,6 +132,13 @@ class Attempt:
         while self.paused:
             self._unpaused = self._unpaused or asyncio.Event()
             await self._unpaused.wait()
+
+    def _left_open(self) -> bool:
+        """Whether the client has had plain deltas, from here or before, and nothing to end them."""
+        if not self._only_text or self.start.leg.role == ROLE_PREFILL:
+            return False
+        earlier = self.resume.choices if self.resume else ()
+        return self.answered or any(not each.index and not each.finish_reason for each in earlier)
 
     def _set_paused(self, paused: bool) -> None:
         self.paused = paused

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 # After these, the engine has not touched its weights.
 _UNTOUCHED = (error.REASON_UNSUPPORTED, error.REASON_INVALID_REQUEST)
+_CHECK_SECONDS = 600
 
 
 class Commands:
@@ -27,6 +29,7 @@ class Commands:
         self._news = news = host.news
         self._memory = memory
         self._weights = asyncio.Lock()
+        self._checks: set[asyncio.Timeout] = set()
         state = memory.read()
         news.set_condition(
             drained=state.drained, drain_reason=state.drain_reason, paused=state.paused
@@ -94,6 +97,9 @@ class Commands:
     async def _with_weights_out(self, change: Callable[[], Awaitable[None]]) -> None:
         were_out = self._news.condition.weights_out
         self._news.set_condition(weights_out=True)
+        for limit in self._checks:  # New weights may be the cure for a check that hangs.
+            if not limit.expired():
+                limit.reschedule(0)
         await self._host.idle()
         try:
             await change()
@@ -104,15 +110,21 @@ class Commands:
         self._news.cache_cleared()
 
     async def _check(self) -> None:
-        async with self._weights:
-            if self._news.condition.weights_out:
-                raise Failure(error.REASON_UNAVAILABLE, "the engine's weights are out")
-            try:
-                await self._engine.check()
-            except NotImplementedError:
-                await self._generate_a_token()
+        if self._news.condition.weights_out:
+            raise Failure(error.REASON_UNAVAILABLE, "the engine's weights are out")
+        try:
+            async with asyncio.timeout(_CHECK_SECONDS) as limit:
+                self._checks.add(limit)
+                await self._host.spawn(self._generate_a_token())
+        except TimeoutError:
+            raise Failure(error.REASON_TIMEOUT, "the check was given up") from None
+        finally:
+            self._checks.discard(limit)
 
     async def _generate_a_token(self) -> None:
+        with contextlib.suppress(NotImplementedError):
+            await self._engine.check()
+            return
         if not (models := self._news.current.models):
             raise Failure(error.REASON_UNAVAILABLE, "the engine has no model")
         start = Start(model=models[0].local_name or models[0].name)

@@ -53,7 +53,9 @@ class EngineHost:
         self._grace = (process or ProcessSettings()).timeout_graceful_shutdown
         self._dialer = dialer
         self._replicas = Replicas(self._settings.control_plane, self._access, self._session)
-        self._tasks: set[asyncio.Task[None]] = set()
+        #: The tasks that use the engine's weights or KV, and those that obey commands.
+        self._work: set[asyncio.Task[None]] = set()
+        self._orders: set[asyncio.Task[None]] = set()
         self._stop = asyncio.Event()
         self._changed = asyncio.Event()
         self._closing = False
@@ -65,9 +67,9 @@ class EngineHost:
             if not self._stop.is_set():
                 await first_to_end(self._watch(), self._dial(), self._wind_down())
         finally:
-            if self._tasks:
-                await asyncio.wait(self._tasks, timeout=_CLEAN_UP_SECONDS)
-            for task in self._tasks:
+            if self._work:
+                await asyncio.wait(self._work, timeout=_CLEAN_UP_SECONDS)
+            for task in self._work | self._orders:
                 task.cancel()
             await self.engine.close()
 
@@ -87,10 +89,17 @@ class EngineHost:
         return ""
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """The engine is not idle until this task is done, even if it was cancelled."""
         task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._task_done)
+        self._work.add(task)
+        task.add_done_callback(self._work_done)
         return task
+
+    def spawn_order(self, order: Coroutine[Any, Any, None]) -> None:
+        """A command outlives its link: weights must not be left half loaded."""
+        task = asyncio.create_task(order)
+        self._orders.add(task)
+        task.add_done_callback(self._orders.discard)
 
     def work_changed(self, source: Uplink | None = None) -> None:
         self._changed.set()
@@ -100,14 +109,14 @@ class EngineHost:
 
     async def idle(self, unless: Callable[[], bool] = bool) -> None:
         """Wait until no replica has an attempt, a reservation or held KV here."""
-        while not unless() and any(
-            link.running or link.reservations or link.holds for link in self.links
+        while not unless() and (
+            self._work or any(link.reservations or link.holds for link in self.links)
         ):
             self._changed.clear()
             await self._changed.wait()
 
-    def _task_done(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
+    def _work_done(self, task: asyncio.Task[None]) -> None:
+        self._work.discard(task)
         self._changed.set()
 
     # Life
@@ -147,6 +156,8 @@ class EngineHost:
                     await Uplink(self, "this process").run(stream)
             except Failure as failure:
                 raise StartupError(f"the engine was refused: {failure.message}") from None
+            except DecodeError as problem:
+                log.warning("lost the control plane: malformed frame: %s", problem)
             self.work_changed()
             await asyncio.sleep(1)
 

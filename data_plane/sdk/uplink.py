@@ -91,7 +91,7 @@ class Uplink:
         for release in frame.releases:
             self._release(release.id, release.picked_up)
         for command in frame.commands:
-            self._host.spawn(self._obey(command))
+            self._host.spawn_order(self._obey(command))
         if frame.HasField("fragment") and (whole := self._fragments.add(frame.fragment)):
             self._receive(whole)
 
@@ -134,7 +134,7 @@ class Uplink:
         id, ending = attempt.start.id, attempt.ending
         try:
             await self._host.engine.generate(attempt)
-            if attempt.answered and attempt._only_text:
+            if attempt._left_open():
                 attempt.finish()
         except Failure as failure:
             ending = failure.end()

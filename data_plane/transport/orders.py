@@ -71,6 +71,10 @@ class OrderOutbox(Outbox):
             parts.append(frame.SerializeToString())
         return b"".join(parts) or None
 
+    def _take_from_lane(self) -> bytes | None:
+        # The peer must discard a cancelled frame's pieces before another frame takes its place.
+        return None if self._cancels else super()._take_from_lane()
+
     def _wrap(self, fragment: Fragment) -> bytes:
         return self._frame_type(fragment=fragment).SerializeToString()
 

@@ -40,6 +40,8 @@ from tokenplane.v1.step_pb2 import End
 _PATIENCE_SECONDS = 10
 # A request that brings replicas down is not carried to all of them.
 _MOST_MOVES = 5
+# How often a moved call asks again at a replica that is at its limit.
+_ROOM_SECONDS = 0.25
 
 log = logging.getLogger("tokenplane.link")
 
@@ -103,6 +105,13 @@ class RemoteInference:
         else:
             loop = asyncio.get_running_loop()
             self._stranded[call] = loop.call_later(_PATIENCE_SECONDS, self._give_up, call)
+
+    def place_soon(self, call: "_RemoteCall") -> None:
+        def place() -> None:
+            self.forget(call)
+            self.place(call)
+
+        self._stranded[call] = asyncio.get_running_loop().call_later(_ROOM_SECONDS, place)
 
     def forget(self, call: "_RemoteCall") -> None:
         if timer := self._stranded.pop(call, None):
@@ -183,6 +192,7 @@ class _RemoteCall:
         "_api_key",
         "_deadline",
         "_id",
+        "_moved_at",
         "_moves",
         "_owner",
         "_paused",
@@ -201,6 +211,7 @@ class _RemoteCall:
         self._answer: Sink = self._transcript or sink
         self._trunk: _Trunk | None = None
         self._id = self._moves = 0
+        self._moved_at = 0.0
         self._paused = False
         self._deadline: int | None = None
         if request.HasField("timeout"):
@@ -220,6 +231,7 @@ class _RemoteCall:
         """Go on with another replica, from where the client stands."""
         self._leave()
         self._moves += 1
+        self._moved_at = time.monotonic()
         try:
             if self._transcript and self._transcript.complete:
                 self.finish(End())
@@ -266,8 +278,15 @@ class _RemoteCall:
         failure = failure_of(end)
         if failure and failure.reason == error.REASON_SHUTTING_DOWN:
             self.move(failure)
+        elif failure and failure.reason == error.REASON_OVER_LIMIT and self._may_wait():
+            self._leave()
+            self._owner.place_soon(self)
         else:
             self.finish(end)
+
+    def _may_wait(self) -> bool:
+        """A request that was let in once is not turned away just because it had to move."""
+        return bool(self._moves) and time.monotonic() - self._moved_at < _PATIENCE_SECONDS
 
     def _set_paused(self, paused: bool) -> None:
         if self._trunk and paused != self._paused:

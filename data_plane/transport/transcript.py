@@ -41,6 +41,7 @@ class Transcript:
         "_first",
         "_head",
         "_interrupted",
+        "_model",
         "_obstacle",
         "_request",
         "_sink",
@@ -55,7 +56,7 @@ class Transcript:
         self._sink = sink
         self._choices: dict[int, _Written] = {}
         self._head: tuple[str, int] | None = None
-        self._obstacle = ""
+        self._obstacle = self._model = ""
         self._usage_sent = self._interrupted = False
         self.announced = False
         #: The weights that the answer is bound to, once the client has been told of them.
@@ -68,7 +69,7 @@ class Transcript:
 
     def accepted(self, origin: Origin) -> None:
         if not self.announced:
-            self.announced = True
+            self.announced, self._model = True, origin.model
             self.weights_version, self.seed = origin.weights_version, origin.seed
             self._sink.accepted(origin)
 
@@ -118,6 +119,8 @@ class Transcript:
         self._interrupted = True
         if self._obstacle:
             raise Failure(REASON_CANNOT_RESUME, f"{self._obstacle} cannot be resumed")
+        if self._model:  # On another replica, "default" or an alias may mean another model.
+            getattr(self._request, self._request.WhichOneof("body") or "").model = self._model
         if self.weights_version is None or self._request.HasField("relay"):
             return
         resume = Resume(weights_version=self.weights_version, seed=self.seed)
@@ -126,7 +129,7 @@ class Transcript:
                 index=index,
                 text=written.text.decode(),
                 token_ids=written.token_ids if written.has_all_ids else (),
-                deltas=written.deltas,
+                deltas=min(written.deltas, 2**32 - 1),
                 finish_reason=written.finish_reason,
             )
         generation_of(self._request).resume.CopyFrom(resume)
@@ -140,7 +143,7 @@ class Transcript:
         if written is None:
             written = self._choices[choice.index] = _Written()
         if choice.role:
-            if written.has_role and self._interrupted:
+            if self._interrupted and (written.has_role or written.deltas):
                 choice.ClearField("role")
             written.has_role = True
         if choice.text or choice.token_ids:

@@ -123,3 +123,21 @@ async def test_settings_change_together_or_not_at_all(start):
         "8000",
     ]
     assert fleet.plane.settings.max_concurrency == 1
+
+
+async def test_new_weights_end_a_stuck_check_and_wait_for_its_clean_up(start):
+    async def stuck(attempt):
+        try:
+            await hang(attempt)
+        finally:
+            await asyncio.sleep(0.05)
+
+    fleet, engine = await start(), Reloading(stuck)
+    await fleet.add(engine)
+    check = asyncio.ensure_future(fleet.admin.CheckEngines(pb.CheckEnginesRequest()))
+    await until(lambda: engine.running)
+    await fleet.admin.UpdateWeights(pb.UpdateWeightsRequest(source="second"))
+    assert (engine.weights, (await check).outcomes[0].error.message) == (
+        "second",
+        "the check was given up",
+    )

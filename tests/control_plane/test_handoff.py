@@ -6,7 +6,8 @@ from data_plane.transport.failure import Failure
 from tests.harness.scripted import Asked, Scripted, greet, hang, raising
 from tests.harness.waiting import until
 from tokenplane.v1.admin_pb2 import ListEnginesRequest
-from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
+from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED, REASON_UNSUPPORTED
+from tokenplane.v1.output_pb2 import Choice, Output
 from tokenplane.v1.profile_pb2 import Abilities, Transfer
 
 BROKEN = Failure(REASON_ENGINE_FAILED, "broken")
@@ -56,6 +57,7 @@ async def test_decode_is_reserved_first_and_gets_the_ticket(start):
 async def test_a_prefill_refusal_is_final_and_keeps_its_status(start, together):
     async def accepting(attempt):
         attempt.accept()
+        attempt.output(Output(choices=[Choice(role="assistant")]))
         await hang(attempt)
 
     async def refusing(attempt):
@@ -138,3 +140,9 @@ async def test_with_no_prefill_engine_left_decode_works_alone(start):
     assert ((await asked).said, decode.attempts[0].leg) == ("hello", None)
     (status,) = (await fleet.admin.ListEngines(ListEnginesRequest())).engines
     assert status.without_partner
+
+
+async def test_a_prefill_engines_missing_feature_is_told_at_once(start):
+    fleet = await start()
+    await pair(fleet, raising(Failure(REASON_UNSUPPORTED, "no such route")))
+    assert (await Asked(fleet.server.inference)).failure.message == "no such route"

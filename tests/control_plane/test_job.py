@@ -236,3 +236,15 @@ async def test_a_model_that_is_away_waits_and_one_that_is_gone_does_not(start):
     await until(lambda: [model.name for model in fleet.plane.registry.models()] == ["new"])
     outcomes = [Asked(fleet.server.inference, chat(model=name)) for name in ("away", "old")]
     assert [(await each).outcome for each in outcomes] == ["unavailable", "unknown_model"]
+
+
+async def test_a_waiting_request_outlasts_a_moment_without_its_model(start):
+    fleet, engine = await start(), Scripted()
+    await fleet.add(engine, name="e")
+    engine.report.health("restarting")
+    await until(lambda: fleet.plane.registry.engines["e"].halted)
+    asked = Asked(fleet.server.inference)
+    engine.report.profile(Profile())
+    engine.report.profile(engine.profile)
+    engine.report.health("")
+    assert (await asked).said == "hello"

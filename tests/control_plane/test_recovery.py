@@ -11,10 +11,11 @@ from data_plane.transport.failure import Failure
 from tests.harness.scripted import Asked, Scripted, chat, counted, counting, greet, hang, raising
 from tests.harness.waiting import until
 from tokenplane.v1 import error_pb2 as error
+from tokenplane.v1.admin_pb2 import DrainEngineRequest
 from tokenplane.v1.error_pb2 import HttpReply
 from tokenplane.v1.output_pb2 import Choice, Output
 from tokenplane.v1.profile_pb2 import Abilities
-from tokenplane.v1.request_pb2 import Progress, Resume
+from tokenplane.v1.request_pb2 import Progress, Request, Resume
 
 BROKEN = Failure(error.REASON_ENGINE_FAILED, "out of memory")
 
@@ -236,3 +237,59 @@ async def test_a_grpc_client_resumes_by_itself(start):
     outputs = [output async for output in fleet.inference.StreamChat(body)]
     assert "".join(choice.text for each in outputs for choice in each.choices) == "7 8 9 "
     assert (outputs[0].origin.seed, outputs[-1].usage.completion_tokens) == (5, 10)
+
+
+async def test_a_relayed_stream_is_retried_as_it_was(start):
+    async def accepting(attempt):
+        attempt.accept(200, "text/event-stream")
+        raise BROKEN
+
+    fleet, relays = await start(), {"abilities": Abilities(relay_paths=["/generate"])}
+    request = Request(stream=True, relay={"path": "/generate", "body": b"{}"})
+    second = Scripted(**relays)
+    asked, _ = await begun_on(
+        fleet, fleet.server.inference, Scripted(accepting, **relays), second, request=request
+    )
+    assert ((await asked).outcome, second.attempts[0].request.relay.body) == ("ok", b"{}")
+
+
+async def test_a_refusal_does_not_wait_for_a_larger_engine_that_is_drained(start):
+    fleet = await start()
+    await fleet.add(Scripted(context_limit=1000), name="large")
+    await fleet.admin.DrainEngine(DrainEngineRequest(name="large"))
+    too_long = Failure(error.REASON_CONTEXT_EXCEEDED, "long")
+    await fleet.add(Scripted(raising(too_long), context_limit=100))
+    assert (await Asked(fleet.server.inference)).outcome == "context_exceeded"
+
+
+async def test_time_on_an_engine_that_shuts_down_is_no_waiting_time(start):
+    fleet = await start(max_waiting_time=100)
+    asked, host = await begun_on(fleet, fleet.server.inference, Scripted(hang))
+    asked.call.demand.waiting_since -= 100
+    host.stop()
+    await host.task
+    await fleet.add(Scripted())
+    assert (await asked).said == "hello"
+
+
+async def test_engines_that_are_slow_to_say_busy_do_not_pass_a_request_on_forever(start):
+    async def slowly_busy(attempt):
+        await asyncio.sleep(0.1)
+        raise Failure(error.REASON_BUSY, "full")
+
+    fleet = await start(max_waiting_time=0.3)
+    for _ in range(2):
+        await fleet.add(Scripted(slowly_busy))
+    assert (await Asked(fleet.server.inference)).outcome == "unavailable"
+
+
+async def test_an_answer_cut_after_its_last_token_still_finishes(start):
+    async def all_but_the_end(attempt):
+        await counting()(attempt)
+        raise BROKEN
+
+    fleet = await start()
+    asked, _ = await begun_on(
+        fleet, fleet.server.inference, Scripted(all_but_the_end), Scripted(counting())
+    )
+    assert [each.choices[0].finish_reason for each in (await asked).outputs] == ["stop"]

@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+from contextlib import asynccontextmanager
 
 import pytest
 
@@ -143,3 +144,34 @@ async def test_with_no_replica_a_request_fails_with_the_cause(monkeypatch):
     monkeypatch.setattr(remote, "_PATIENCE_SECONDS", 0.2)
     async with RemoteInference([f"127.0.0.1:{free_port()}"], AccessSettings()) as inference:
         assert "no control plane is reachable" in (await Asked(inference)).failure.message
+
+
+@asynccontextmanager
+async def moving_between(start, **settings):
+    """A stream of the model "m" that is five tokens in, and the replica that it must move to."""
+    old, port = await start(), free_port()
+    await old.add(Scripted(counting(stop_at=5)))
+    async with RemoteInference([old.address, f"127.0.0.1:{port}"], AccessSettings()) as inference:
+        asked = Asked(inference)
+        await asked.says(counted(5))
+        yield asked, old, await start(port=port, **settings)
+
+
+async def test_a_moved_answer_waits_for_its_own_model(start):
+    async with moving_between(start, default_model="other") as (asked, old, new):
+        other = Scripted(model="other")
+        await new.add(other)
+        await old.server.stop()
+        await until(lambda: new.plane.lobby.waiting)
+        await new.add(Scripted(counting()))
+        assert ((await asked).said, other.attempts) == (counted(), [])
+
+
+async def test_a_moved_answer_waits_for_room_under_the_limit(start):
+    async with moving_between(start, max_concurrency=1) as (asked, old, new):
+        await new.add(Scripted(counting(stop_at=0)))
+        filling = Asked(new.server.inference)
+        await old.server.stop()
+        await until(lambda: new.plane.totals.failures)
+        filling.call.cancel()
+        assert (await asked).said == counted()

@@ -110,3 +110,12 @@ async def test_an_engine_in_the_same_process_needs_no_socket(fleet):
     host.stop()
     await hosting
     assert not fleet.plane.registry.engines
+
+
+@pytest.mark.parametrize("delta", [("x", None), ("x", 2**31), ("x", 1.5), (b"x", 1)])
+async def test_a_bad_delta_fails_only_its_attempt(fleet, delta):
+    engine = Scripted(lambda attempt: attempt.send(*delta))
+    await fleet.add(engine)
+    assert (await Asked(fleet.server.inference)).outcome == "engine_failed"
+    engine.script = counting()
+    assert (await Asked(fleet.server.inference)).said == counted()

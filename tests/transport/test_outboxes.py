@@ -1,5 +1,6 @@
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -95,3 +96,16 @@ def test_a_pause_never_overtakes_its_own_start():
     outbox.pause(0, True)
     *pieces, last = map(AttachResponse.FromString, outbox.frames())
     assert (pieces[-1].fragment.last, last.pauses) == (True, [0])
+
+
+@pytest.mark.parametrize("frames_before", range(4, 12))
+def test_a_cancel_among_many_large_starts_keeps_within_the_peers_limit(frames_before):
+    outbox, assembler, whole = started(*[1 << 20] * 6), Assembler(), []
+    for number, frame in enumerate(map(AttachResponse.FromString, outbox.frames())):
+        for id in frame.cancels:
+            assembler.discard(id)
+        if frame.HasField("fragment") and assembler.add(frame.fragment):
+            whole.append(frame.fragment.id)
+        if number == frames_before:
+            outbox.cancel(1)
+    assert sorted(whole) == [0, 2, 3, 4, 5]
