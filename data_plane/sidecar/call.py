@@ -26,7 +26,7 @@ class Call:
     kind: Kind
     body: Object
     headers: dict[str, str]
-    #: About how many bytes the body is.
+    #: About how many bytes the prompt is.
     size: int
     #: Which of the attempt's choices the engine's choice 0 is.
     index: int = 0

@@ -16,7 +16,7 @@ from data_plane.sidecar.call import Call, fan_out, whole_call
 from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.handoffs.fields import drop_hand_off_fields
 from data_plane.sidecar.handoffs.shared import HandOff
-from data_plane.sidecar.large import off_loop_if_large
+from data_plane.sidecar.large import media_bytes, off_loop_if_large, prompt_bytes
 from data_plane.sidecar.reader import Reader
 from data_plane.sidecar.resumption import cannot_resume, resume
 from data_plane.transport.failure import Failure
@@ -54,10 +54,10 @@ class Generation:
 
     async def _run(self) -> None:
         attempt, leg = self._attempt, self._leg
-        size = attempt.request.ByteSize()
+        size = prompt_bytes(attempt)
         body = await off_loop_if_large(size, request_json, attempt.request)
         drop_hand_off_fields(body)
-        whole = whole_call(attempt, body, size)
+        whole = whole_call(attempt, body, size + media_bytes(body))
         await self._dialect.adapt(whole, attempt.model)
         self._added = self._dialect.ask_for_counts(whole) if attempt.request.stream else []
 

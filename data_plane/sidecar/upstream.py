@@ -18,7 +18,7 @@ from data_plane.codec.jsontext import Object, dump
 from data_plane.sidecar.address import Address
 from data_plane.sidecar.call import Call
 from data_plane.sidecar.events import too_large
-from data_plane.sidecar.large import LARGE_BYTES, off_loop_if_large, slices_of
+from data_plane.sidecar.large import LARGE_BYTES, dump_any_size, slices_of
 from data_plane.sidecar.replies import parse, refusal
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.transport.failure import Failure, StartupError
@@ -86,7 +86,7 @@ class Upstream:
         self, call: Call, body: Object, leg: bool
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         """Send `body` as a call, which may be a leg of a hand-off."""
-        data = await off_loop_if_large(call.size, dump, body)
+        data = await dump_any_size(body, call.size)
         return self.request("POST", call.path, data, call.headers, pooled=not leg)
 
     async def read(self, reply: aiohttp.ClientResponse, limit: int = 0) -> bytes:

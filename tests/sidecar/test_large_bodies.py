@@ -6,12 +6,13 @@ import threading
 import pytest
 from aiohttp import web
 
-from data_plane.sidecar import answer, generation, relay, upstream
+from data_plane.codec.jsontext import dump
+from data_plane.sidecar import answer, generation, large, relay
 from data_plane.sidecar.large import LARGE_BYTES
 from tests.sidecar.mocks.openai import MODEL, OpenAiMock
 from tests.sidecar.rig import CHAT
 
-PADDING = "é" * LARGE_BYTES
+PADDING = "é" * 2 * LARGE_BYTES
 
 
 def watch(monkeypatch, module, name):
@@ -28,18 +29,34 @@ def watch(monkeypatch, module, name):
 
 @pytest.mark.parametrize(
     ("path", "module", "name"),
-    [(CHAT, generation, "request_json"), (CHAT, upstream, "dump"), ("/v1/rerank", relay, "dump")],
+    [(CHAT, generation, "request_json"), (CHAT, large, "dump"), ("/v1/rerank", relay, "dump")],
 )
 async def test_only_a_large_request_is_written_in_a_thread(rig, monkeypatch, path, module, name):
-    engine = await rig.attach(OpenAiMock(), served_model_name=(f"public={MODEL}",))
+    engine = await rig.attach(OpenAiMock(context=1 << 20), served_model_name=(f"public={MODEL}",))
     on_loop = watch(monkeypatch, module, name)
     for padding in ("", PADDING):
         on_loop.clear()
-        await rig.ask(path, model="public", padding=padding)
+        messages = [{"role": "user", "content": padding}]
+        await rig.ask(path, model="public", messages=messages)
         seen = engine.seen[-1]
-        assert (seen.body["model"], seen.body["padding"]) == (MODEL, padding)
+        assert (seen.body["model"], seen.body["messages"]) == (MODEL, messages)
         assert seen.headers["content-length"] == str(len(seen.raw))
         assert set(on_loop) == {not padding}
+
+
+async def test_a_large_image_is_written_in_a_thread(rig, monkeypatch):
+    engine = await rig.attach(OpenAiMock(context=1 << 20))
+    on_loop = watch(monkeypatch, large, "dump")
+    image = {"type": "image_url", "image_url": {"url": f"data:,{PADDING}"}}
+    messages = [{"role": "user", "content": [image]}]
+    assert (await rig.ask(messages=messages)).status == 200
+    assert engine.seen[-1].body["messages"] == messages
+    assert set(on_loop) == {False}
+
+
+async def test_json_in_pieces_is_the_same_json():
+    body = {"z": [{}, [], [1, 2], ['"\\\n😀x' * LARGE_BYTES, None]], 'a"': [[[[[[[0.1]]]]]]]}
+    assert await large.dump_any_size(body, LARGE_BYTES + 1) == dump(body)
 
 
 async def test_only_a_large_reply_is_read_in_a_thread(rig, monkeypatch):
