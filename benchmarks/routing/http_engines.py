@@ -46,6 +46,7 @@ class HttpEngine:
         self._block_tokens = settings.block_tokens
         self._clock = clock
         self._requests: list[TracedRequest] = []
+        self._repeats: set[int] = set()
         self._news: dict[int, asyncio.Queue[str | Usage]] = {}
         rate = settings.prefill_rate[0]
         self._engine = VirtualEngine(settings, rate, self._requests, clock.virtual)
@@ -68,13 +69,18 @@ class HttpEngine:
         return web.json_response({"object": "list", "data": [{"id": MODEL, "object": "model"}]})
 
     async def _blocks(self, _: web.Request) -> web.Response:
-        asked = sum(len(request.blocks) for request in self._requests)
-        return web.json_response({"found": self._engine.blocks_found, "asked": asked})
+        """A request that was sent again may find its own first try, so it does not count."""
+        counted = self._engine.blocks_found.keys() - self._repeats
+        found = sum(self._engine.blocks_found[id] for id in counted)
+        asked = sum(len(self._requests[id].blocks) for id in counted)
+        return web.json_response({"found": found, "asked": asked})
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         body = msgspec.json.decode(await request.read())
         id = len(self._requests)
         self._requests.append(self._read(body["prompt"], body["max_tokens"]))
+        if body.get("user") == "again":
+            self._repeats.add(id)
         news = self._news[id] = asyncio.Queue()
         frame = AttachResponse()
         frame.starts.add(id=id).request.request_id = str(id)

@@ -102,17 +102,16 @@ class Player:
         return (time.monotonic() - self._began) * self._compression
 
     async def _ask(self, session: aiohttp.ClientSession, request: TracedRequest, turn: int) -> None:
-        body = msgspec.json.encode(
-            {
-                "model": MODEL,
-                "prompt": request.prompt(SimulateSettings().block_tokens),
-                "max_tokens": request.output_tokens,
-                "stream": True,
-            }
-        )
+        fields = {
+            "model": MODEL,
+            "prompt": request.prompt(SimulateSettings().block_tokens),
+            "max_tokens": request.output_tokens,
+            "stream": True,
+        }
         self.lateness.append(max(self._now() - request.arrival, 0))
         for tried in range(_TRIES):
             port = self._ports[(turn + tried) % len(self._ports)]
+            body = msgspec.json.encode(fields | {"user": "again"} if tried else fields)
             try:
                 first_token = await self._stream(session, port, body)
             except aiohttp.ClientError:

@@ -13,7 +13,7 @@ from control_plane.routing.policies.cache_aware import CacheAware
 from control_plane.routing.policies.policy import Policy
 from control_plane.routing.settings import RoutingSettings
 from control_plane.simulator.replay import Replay
-from control_plane.simulator.report import Fleet, Result
+from control_plane.simulator.report import FleetSize, Result
 from control_plane.simulator.settings import SimulateSettings
 from control_plane.simulator.trace import TracedRequest, read_trace
 
@@ -38,7 +38,7 @@ class Scenario:
     engines: int = ENGINES
 
     def run(self, trace: Trace) -> dict[str, Result]:
-        derived, fleet, routing = self.derive(trace), Fleet(self.engines), RoutingSettings()
+        derived, fleet, routing = self.derive(trace), FleetSize(self.engines), RoutingSettings()
         return {
             name: Replay(derived, self.settings, fleet, routing, rule()).run()
             for name, rule in RULES.items()

@@ -59,7 +59,8 @@ class VirtualEngine:
         self._stepping = False
         self._frame: AttachRequest | None = None
         self._fragments = Assembler()
-        self.blocks_found = 0
+        #: How many blocks were cached, by the request's place in the trace.
+        self.blocks_found: dict[int, int] = {}
 
     def hello(self, name: str, role: Role.ValueType) -> Hello:
         profile = Profile(name=name, role=role, kind="virtual", capacity=self._settings.capacity)
@@ -138,7 +139,7 @@ class VirtualEngine:
         blocks, tokens = job.request.blocks, job.request.prompt_tokens
         missing = (at for at, block in enumerate(blocks) if block not in self._cache)
         found = next(missing, len(blocks))
-        self.blocks_found += found
+        self.blocks_found[int(job.start.request.request_id)] = found
         job.cached_tokens = min(found * self._settings.block_tokens, tokens - 1)
         return tokens - job.cached_tokens
 

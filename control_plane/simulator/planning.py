@@ -2,20 +2,20 @@
 
 from collections.abc import Callable
 
-from control_plane.simulator.report import Fleet, Result, Summary
+from control_plane.simulator.report import FleetSize, Result, Summary
 from control_plane.simulator.settings import MAX_ENGINES, SimulateSettings
 
-Run = Callable[[Fleet], Result]
+Run = Callable[[FleetSize], Result]
 
 # Once twice the engines gain less than this, the prompts' own length is what is left.
 _LEAST_GAIN = 0.02
 
 
-def fleet_of(settings: SimulateSettings) -> Fleet:
+def fleet_of(settings: SimulateSettings) -> FleetSize:
     mixed = settings.engines
     if mixed is None:
         mixed = 0 if settings.prefill else 8
-    return Fleet(mixed, settings.prefill, settings.decode)
+    return FleetSize(mixed, settings.prefill, settings.decode)
 
 
 def shortfall(summary: Summary, settings: SimulateSettings) -> float:
@@ -28,21 +28,21 @@ def shortfall(summary: Summary, settings: SimulateSettings) -> float:
     return float(max(ratios, default=0))
 
 
-def fewest_engines(run: Run, settings: SimulateSettings) -> Fleet | None:
+def fewest_engines(run: Run, settings: SimulateSettings) -> FleetSize | None:
     """The smallest fleet with the given mix of roles that meets the goals, if any does.
 
     It doubles and then bisects, which takes more engines to be no worse.
     """
     mix = fleet_of(settings)
 
-    def scaled(size: int) -> Fleet:
-        prefill, decode = (-(-size * count // mix.size) for count in (mix.prefill, mix.decode))
+    def scaled(size: int) -> FleetSize:
+        prefill, decode = (-(-size * count // mix.engines) for count in (mix.prefill, mix.decode))
         if mix.mixed:
-            return Fleet(max(size - prefill - decode, 1), prefill, decode)
+            return FleetSize(max(size - prefill - decode, 1), prefill, decode)
         prefill = min(prefill, size - 1)
-        return Fleet(0, prefill, size - prefill)
+        return FleetSize(0, prefill, size - prefill)
 
-    too_few, enough, before = (0 if mix.mixed else 1), mix.size, float("inf")
+    too_few, enough, before = (0 if mix.mixed else 1), mix.engines, float("inf")
     while (missed := shortfall(run(scaled(enough)).summary, settings)) > 1:
         # A saturated fleet can be as bad at twice the size, so only a large one has levelled off.
         if enough >= MAX_ENGINES or (enough >= 64 and missed > before * (1 - _LEAST_GAIN)):
@@ -57,9 +57,12 @@ def fewest_engines(run: Run, settings: SimulateSettings) -> Fleet | None:
     return scaled(enough)
 
 
-def best_split(run: Run, settings: SimulateSettings) -> Fleet:
+def best_split(run: Run, settings: SimulateSettings) -> FleetSize:
     """Of all mixed and each split: the one nearest to the goals, then the quickest to finish."""
-    size = fleet_of(settings).size
-    fleets = [Fleet(size), *(Fleet(0, prefill, size - prefill) for prefill in range(1, size))]
+    size = fleet_of(settings).engines
+    fleets = [
+        FleetSize(size),
+        *(FleetSize(0, prefill, size - prefill) for prefill in range(1, size)),
+    ]
     summaries = [run(fleet).summary for fleet in fleets]
     return min(summaries, key=lambda s: (max(shortfall(s, settings), 1), s.whole.mean)).fleet

@@ -13,7 +13,7 @@ from control_plane.routing.settings import RoutingSettings
 from control_plane.settings import ControlSettings
 from control_plane.simulator.clock import VirtualClock
 from control_plane.simulator.engine import MODEL, VirtualEngine
-from control_plane.simulator.report import Fleet, Latency, Result, Samples, Summary
+from control_plane.simulator.report import FleetSize, Latency, Result, Samples, Summary
 from control_plane.simulator.settings import SimulateSettings
 from control_plane.simulator.trace import TracedRequest
 from tokenplane.v1.engine_pb2 import AttachRequest, AttachResponse
@@ -41,7 +41,7 @@ class Replay:
         self,
         trace: Sequence[TracedRequest],
         settings: SimulateSettings,
-        fleet: Fleet,
+        fleet: FleetSize,
         routing: RoutingSettings,
         policy: Policy | None = None,
     ) -> None:
@@ -74,7 +74,7 @@ class Replay:
         while self.plane.jobs:
             clock.advance(_PROGRESS_SECONDS)
             progress(totals.requests)
-        found = sum(engine.blocks_found for engine in self._engines)
+        found = sum(sum(engine.blocks_found.values()) for engine in self._engines)
         summary = Summary(
             policy=self.plane.scheduler.settings.policy,
             fleet=self._fleet,

@@ -38,7 +38,7 @@ class Samples:
             self.per_token.append((end - first_token) / (output_tokens - 1))
 
 
-class Fleet(Struct, frozen=True):
+class FleetSize(Struct, frozen=True):
     """How many engines have each role."""
 
     mixed: int = 0
@@ -46,7 +46,7 @@ class Fleet(Struct, frozen=True):
     decode: int = 0
 
     @property
-    def size(self) -> int:
+    def engines(self) -> int:
         return self.mixed + self.prefill + self.decode
 
     def __str__(self) -> str:
@@ -58,7 +58,7 @@ class Summary(Struct, frozen=True):
     """One policy on one fleet."""
 
     policy: str
-    fleet: Fleet
+    fleet: FleetSize
     requests: int
     failed: int
     #: The share of prompt blocks that engines found in their caches.

@@ -5,7 +5,7 @@ from benchmarks.routing.workloads import Shape
 from control_plane.routing.settings import RoutingSettings
 from control_plane.simulator import planning
 from control_plane.simulator.replay import Replay
-from control_plane.simulator.report import Fleet
+from control_plane.simulator.report import FleetSize
 from control_plane.simulator.settings import SimulateSettings
 from control_plane.simulator.trace import TracedRequest
 
@@ -22,7 +22,7 @@ def replay(trace, fleet, policy="cache_aware", **settings):
 
 def test_chunked_prefill_and_a_cache_hit_take_the_times_of_the_formula():
     trace = [TracedRequest(0, 2048, 3, (0, 1, 2, 3)), TracedRequest(20, 2048, 3, (0, 1, 2, 4))]
-    result = replay(trace, Fleet(1), chunk_tokens=1024, **SPEEDS)
+    result = replay(trace, FleetSize(1), chunk_tokens=1024, **SPEEDS)
     assert result.samples.first_token == pytest.approx([2.2, 0.6])
     assert result.samples.per_token == pytest.approx([0.11, 0.11])
     assert result.summary.hit_rate == 3 / 8
@@ -30,26 +30,26 @@ def test_chunked_prefill_and_a_cache_hit_take_the_times_of_the_formula():
 
 def test_a_batch_slows_decoding_and_capacity_makes_requests_wait():
     trace = [TracedRequest(0, 1, 11, (n,)) for n in range(10)]
-    assert replay(trace, Fleet(1), **SPEEDS).summary.per_token.mean == pytest.approx(0.2, 0.02)
-    alone = replay(trace, Fleet(1), capacity=1, **SPEEDS).summary
+    assert replay(trace, FleetSize(1), **SPEEDS).summary.per_token.mean == pytest.approx(0.2, 0.02)
+    alone = replay(trace, FleetSize(1), capacity=1, **SPEEDS).summary
     assert alone.per_token.mean == pytest.approx(0.11) and alone.first_token.p99 > 10
 
 
 @pytest.mark.parametrize(("blocks", "hit_rate"), [(3, 0.5), (2, 0)])
 def test_the_cache_drops_what_was_used_least_recently(blocks, hit_rate):
     trace = [TracedRequest(n, 512, 1, (n % 3,)) for n in range(6)]
-    assert replay(trace, Fleet(1), cache_tokens=512 * blocks).summary.hit_rate == hit_rate
+    assert replay(trace, FleetSize(1), cache_tokens=512 * blocks).summary.hit_rate == hit_rate
 
 
 def test_a_split_request_pays_for_prefill_transfer_and_a_step():
     result = replay(
-        [TracedRequest(0, 1024, 2, (0, 1))], Fleet(0, 1, 1), transfer_rate=512, **SPEEDS
+        [TracedRequest(0, 1024, 2, (0, 1))], FleetSize(0, 1, 1), transfer_rate=512, **SPEEDS
     )
     assert result.samples.first_token == pytest.approx([1.1 + 2 + 0.1])
 
 
 def test_a_prompt_that_travels_in_fragments_arrives():
-    assert replay([TracedRequest(0, 102_400, 2, tuple(range(200)))], Fleet(1)).samples.whole
+    assert replay([TracedRequest(0, 102_400, 2, tuple(range(200)))], FleetSize(1)).samples.whole
 
 
 @pytest.mark.parametrize(("tokens", "per_second"), [(250, 100), (8000, 10)])
@@ -61,13 +61,13 @@ def test_holding_does_not_throttle_an_engine_with_slow_steps_and_a_fast_prefill(
         TracedRequest(at, tokens, 2, tuple(range(n * size, (n + 1) * size)))
         for n, at in enumerate(arrivals)
     ]
-    result = replay(trace, Fleet(1), prefill_rate=(1e9,), step_time=1, chunk_tokens=10**8)
+    result = replay(trace, FleetSize(1), prefill_rate=(1e9,), step_time=1, chunk_tokens=10**8)
     assert max(result.samples.first_token[-per_second:]) < 2.1
 
 
 def test_overload_fails_no_request_and_a_seed_repeats_a_run():
     trace = Shape(20, 2, 2, 4, 0.5, 20).trace(100)
-    first, again = (replay(trace, Fleet(2), "random", capacity=1, **SPEEDS) for _ in range(2))
+    first, again = (replay(trace, FleetSize(2), "random", capacity=1, **SPEEDS) for _ in range(2))
     assert first == again and first.summary.first_token.p99 > 60
 
 
@@ -82,7 +82,9 @@ def test_cache_aware_beats_the_published_rules_on_a_busy_fleet(cache_reports):
 BURST = [TracedRequest(0, 1024, 50, (2 * n, 2 * n + 1)) for n in range(11)]
 
 
-@pytest.mark.parametrize(("goal", "fleet"), [(1.2, Fleet(11)), (2.3, Fleet(6)), (0.5, None)])
+@pytest.mark.parametrize(
+    ("goal", "fleet"), [(1.2, FleetSize(11)), (2.3, FleetSize(6)), (0.5, None)]
+)
 def test_the_fewest_engines_for_a_goal(goal, fleet):
     settings = SimulateSettings(goal_first_token=goal)
     assert planning.fewest_engines(lambda f: replay(BURST, f, **SPEEDS), settings) == fleet
@@ -91,4 +93,4 @@ def test_the_fewest_engines_for_a_goal(goal, fleet):
 def test_a_goal_for_later_tokens_makes_a_split_best():
     trace = [TracedRequest(n, 1024, 50, (2 * n, 2 * n + 1)) for n in range(30)]
     settings = SimulateSettings(engines=3, goal_first_token=2, goal_per_token=0.18)
-    assert planning.best_split(lambda f: replay(trace, f, **SPEEDS), settings) == Fleet(0, 2, 1)
+    assert planning.best_split(lambda f: replay(trace, f, **SPEEDS), settings) == FleetSize(0, 2, 1)

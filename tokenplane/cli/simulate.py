@@ -14,7 +14,7 @@ from rich.table import Table
 from control_plane.routing.settings import PolicyName, RoutingSettings
 from control_plane.simulator import planning
 from control_plane.simulator.replay import Replay
-from control_plane.simulator.report import Fleet, Result
+from control_plane.simulator.report import FleetSize, Result
 from control_plane.simulator.settings import SimulateSettings
 from control_plane.simulator.trace import TracedRequest, TraceError, read_trace
 from data_plane.transport.failure import StartupError
@@ -48,13 +48,13 @@ def run(config: Configuration) -> None:
 
 def simulate(
     trace: Sequence[TracedRequest], settings: SimulateSettings
-) -> tuple[list[Result], dict[PolicyName, Fleet | None]]:
+) -> tuple[list[Result], dict[PolicyName, FleetSize | None]]:
     """Every replay, and for each policy the fleet that the goals or --best-split ask for."""
     results: list[Result] = []
-    answers: dict[PolicyName, Fleet | None] = {}
+    answers: dict[PolicyName, FleetSize | None] = {}
     console = Console(stderr=True)
 
-    def replay(policy: PolicyName, fleet: Fleet) -> Result:
+    def replay(policy: PolicyName, fleet: FleetSize) -> Result:
         label = f"{policy} on {fleet}"
         if not console.is_terminal:
             console.print(f"simulating {label}", highlight=False)
@@ -76,7 +76,7 @@ def simulate(
 
 
 def _print(
-    results: list[Result], answers: dict[PolicyName, Fleet | None], settings: SimulateSettings
+    results: list[Result], answers: dict[PolicyName, FleetSize | None], settings: SimulateSettings
 ) -> None:
     table = Table("policy", "engines", box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in "hit rate", "first token (s)\nmean, p50, p99", "per token (ms)\nmean, p50, p99":
