@@ -8,7 +8,7 @@ import pytest
 
 from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
-from data_plane.transport import remote, replicas
+from data_plane.transport import remote, replicas, trunk
 from data_plane.transport.remote import RemoteInference
 from data_plane.transport.settings import AccessSettings
 from tests.harness.processes import free_port
@@ -113,7 +113,7 @@ async def test_a_stopping_replica_lets_running_requests_end(start):
 async def test_a_stream_survives_the_death_of_its_control_plane(
     processes, monkeypatch, blow, flags, said
 ):
-    monkeypatch.setattr(remote, "_PATIENCE_SECONDS", 4)
+    monkeypatch.setattr(trunk, "PATIENCE_SECONDS", 4)
     ports = [free_port(), free_port()]
     addresses = tuple(f"127.0.0.1:{port}" for port in ports)
     planes = [
@@ -141,7 +141,7 @@ async def test_a_stream_survives_the_death_of_its_control_plane(
 
 
 async def test_with_no_replica_a_request_fails_with_the_cause(monkeypatch):
-    monkeypatch.setattr(remote, "_PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(remote, "PATIENCE_SECONDS", 0.2)
     async with RemoteInference([f"127.0.0.1:{free_port()}"], AccessSettings()) as inference:
         assert "no control plane is reachable" in (await Asked(inference)).failure.message
 
