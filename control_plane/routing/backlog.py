@@ -22,7 +22,8 @@ _ROUND_TRIP_GROWTH = 1.005
 _LEAST_WINDOW = 2048
 _WINDOW_BURSTS = 3
 _WINDOW_DECAY = 0.7
-_BURST_SPEEDUP = 4
+# A first token belongs to a burst if it follows the last this soon, or this much too quickly.
+_BURST_GAP, _BURST_SPEEDUP = 0.005, 4
 
 
 class Backlog:
@@ -97,7 +98,7 @@ class Backlog:
             self.clear_at = min(self.clear_at, now + self.tokens / self.speed)
 
     def _fit_window(self, tokens: int, seconds: float) -> None:
-        if seconds * self.speed * _BURST_SPEEDUP < tokens:
+        if seconds < _BURST_GAP or seconds * self.speed * _BURST_SPEEDUP < tokens:
             self._burst_tokens += tokens
             self._window = max(self._window, _WINDOW_BURSTS * self._burst_tokens)
         else:

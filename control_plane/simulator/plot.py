@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import LogLocator, PercentFormatter
 
 from control_plane.simulator.report import Samples
 
@@ -20,7 +20,9 @@ def write_plot(curves: Mapping[str, Samples], path: Path) -> None:
         later.plot(*_distribution([1000 * gap for gap in samples.per_token]))
     for axes, name in (first, "time to first token (s)"), (later, "time per later token (ms)"):
         axes.set(xscale="log", xlabel=name, ylim=(0, 1.01))
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.xaxis.set_major_formatter("{x:g}")
+        axes.xaxis.set_minor_formatter("")
         axes.grid(alpha=0.3, which="both")
     first.set_ylabel("requests at or below")
     first.yaxis.set_major_formatter(PercentFormatter(1))
