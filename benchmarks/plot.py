@@ -46,7 +46,7 @@ def main(results: Path, picture: Path) -> None:
         draw(axes, msgspec.json.decode(path.read_bytes(), type=Result))
         axes.set_xlabel(f"µs of CPU {title}")
     panels[0].invert_yaxis()
-    panels[0].legend(loc="upper right", frameon=False)
+    panels[0].legend(loc="center right", frameon=False)
     picture.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(picture, dpi=110)
 
