@@ -1,6 +1,7 @@
 """Measure Tokenplane beside other routers. Tables go to stdout as Markdown, progress to stderr."""
 
 import argparse
+import asyncio
 import contextlib
 import os
 import signal
@@ -81,13 +82,20 @@ def pinned(core: int | None) -> Iterator[None]:
         os.sched_setaffinity(0, allowed)
 
 
+async def unless_terminated(workload: Coroutine[Any, Any, Result]) -> Result:
+    """SIGTERM cancels it, so that its processes are ended too."""
+    task = asyncio.create_task(workload)
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    return await task
+
+
 def measure(name: str, arguments: argparse.Namespace) -> Result:
     cores = Cores.pick() if name in TIMED else Cores()
     plan = Plan(cores, arguments.rounds, arguments.routers, arguments.soak_minutes)
     began = time.monotonic()
     print(name, file=sys.stderr)
     with pinned(cores.load), Processes(name) as processes:
-        result = uvloop.run(WORKLOADS[name](plan, processes))
+        result = uvloop.run(unless_terminated(WORKLOADS[name](plan, processes)))
     print(f"  took {time.monotonic() - began:.0f} s", file=sys.stderr)
     arguments.results.mkdir(parents=True, exist_ok=True)
     (arguments.results / f"{name}.json").write_bytes(msgspec.json.encode(result))
@@ -97,7 +105,6 @@ def measure(name: str, arguments: argparse.Namespace) -> Result:
 def main() -> int:
     """Fails if a workload could not be measured or an answer was not whole, not for a miss."""
     arguments = parse_arguments()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the children end too.
     raise_open_files_limit()
     names, results = arguments.workloads or list(TIMED), []
     for name in names:
@@ -106,7 +113,7 @@ def main() -> int:
             print(results[-1].markdown(), flush=True)
         except BenchmarkError as error:
             print(f"{name} was not measured: {error}", file=sys.stderr)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, asyncio.CancelledError):
             break
     print(targets_markdown(results))
     return int(len(results) < len(names) or any(result.faults for result in results))

@@ -19,7 +19,7 @@ _SECONDS_BETWEEN_STARTS = 0.007
 
 
 async def run(control_plane: str, count: int, step: float) -> None:
-    settings = SimulatedSettings(step_time=step, prefill_rate=0)
+    settings = SimulatedSettings(step_time=step, prefill_rate=0, chunk_tokens=10**8)
     async with asyncio.TaskGroup() as hosts:
         for number in range(count):
             link = LinkSettings(control_plane=(control_plane,), name=f"engine-{number}")
