@@ -6,7 +6,7 @@ from control_plane.registry import Pool
 from control_plane.settings import ControlSettings
 from data_plane.transport.access import Caller
 from data_plane.transport.failure import Failure
-from data_plane.transport.requests import choice_count, generation_of, sampling_of
+from data_plane.transport.requests import choice_count, sampling_of
 from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME, REASON_OVER_LIMIT
 from tokenplane.v1.request_pb2 import Request
 
@@ -45,18 +45,19 @@ def check_form(request: Request, settings: ControlSettings) -> str:
         raise Failure.invalid("the request has no body")
     if not (request.request_id + request.traceparent + request.tracestate).isprintable():
         raise Failure.invalid("the request id or trace context has a control character")
+    body = getattr(request, kind)
     if kind in ("chat", "completion"):
         choices = choice_count(request)
         if choices > settings.max_choices:
             raise Failure.invalid(
                 f"the request asks for {choices} choices; the limit is {settings.max_choices}", "n"
             )
-        body = generation_of(request)
-        if body.HasField("resume") and any(each.index >= choices for each in body.resume.choices):
-            raise Failure.invalid("resume names a choice that the request does not have", "resume")
-        if body.HasField("resume") and not request.stream:
-            raise Failure.invalid("only a streamed call can be resumed", "resume")
-    model: str = getattr(request, kind).model
+        if body.HasField("resume"):
+            if any(each.index >= choices for each in body.resume.choices):
+                raise Failure.invalid("resume names a choice that the request lacks", "resume")
+            if not request.stream:
+                raise Failure.invalid("only a streamed call can be resumed", "resume")
+    model: str = body.model
     return model
 
 

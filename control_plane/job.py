@@ -199,7 +199,8 @@ class Job:
         self._end(failure.end(), failure)
 
     def cancel(self) -> None:
-        self._end(None, Failure(error.REASON_CANCELLED, "the client left"))
+        if not self.done:
+            self._end(None, Failure(error.REASON_CANCELLED, "the client left"))
 
     def _end(self, ending: End | None, failure: Failure | None) -> None:
         if self.done:

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from control_plane.registry import Pool
 from data_plane.transport.clock import Timer
 from data_plane.transport.failure import Failure
-from data_plane.transport.requests import resume_of
 from tokenplane.v1.error_pb2 import REASON_UNAVAILABLE, REASON_UNKNOWN_MODEL
 
 if TYPE_CHECKING:
@@ -51,7 +50,7 @@ class Lobby:
         """Call `job.route` now or when its model has come, or else `job.fail`."""
         try:
             # A moved answer waits for its own model, whose engines may still be on their way here.
-            moved = resume_of(job.request) is not None
+            moved = job.transcript is not None and job.transcript.weights_version is not None
             pool = (self._plane.registry.find if moved else self.find)(job.asked_model)
         except Failure as failure:
             job.fail(failure)

@@ -70,9 +70,11 @@ class Chunks:
             return b""
         if self._prefix:
             return b"".join((self._prefix, dump(text), self._suffix))
-        first = self._chunk([self._dress_delta(self._delta_of(text))])
-        self._prepare(self._chunk([self._dress_delta(self._delta_of(text))]))
-        return _event(first)
+        has_begun = bool(self._heading)
+        event = _event(self._chunk([self._dress_delta(self._delta_of(text))]))
+        if has_begun:  # The first token does not wait for this.
+            self._prepare(self._chunk([self._dress_delta(self._delta_of(text))]))
+        return event
 
     def output(self, output: Output) -> bytes:
         """The event of any other output, or nothing. Raises Failure if its JSON is broken."""

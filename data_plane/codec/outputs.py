@@ -120,5 +120,9 @@ def output_json(kind: Kind, output: Output, streamed: bool) -> Object:
     return _SHAPES[kind, streamed].json(output)
 
 
+def decode_usage(value: Object) -> Usage:
+    return Usage(**_read_usage(value) or {})
+
+
 def usage_json(usage: Usage) -> Object:
     return _USAGE.json(usage)

@@ -51,7 +51,7 @@ class InferenceRoutes:
             response.raw_headers.append(id_header)
             await response(scope, receive, send)
             return
-        request.request_id = request_id.decode()
+        request.request_id, request.wants_json = request_id.decode(), True
         reply = Reply(send)
         sink = HttpSink(path, KINDS[path], request, reply, [id_header])
         call = self._inference.start(request, key, sink)

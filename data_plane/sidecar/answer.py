@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 
-from data_plane.codec.jsontext import Object
-from data_plane.codec.outputs import decode_output
+from data_plane.codec.jsontext import Object, dump
+from data_plane.codec.outputs import decode_output, decode_usage
 from data_plane.codec.requests import Kind
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar import usage
 from data_plane.sidecar.call import Call
 from data_plane.sidecar.large import off_loop_if_large
 from data_plane.transport.requests import generation_of
+from tokenplane.v1.output_pb2 import Output
 
 _HEAD_KEYS = ("id", "object", "created", "model", "system_fingerprint")
 
@@ -65,14 +66,17 @@ class Answer:
         """Send what had to wait for all calls."""
         if self._usage:
             self.correct(self._usage)
-        reply = self._whole_reply() if self._plain else {"usage": self._usage or None}
-        output = await off_loop_if_large(self._plain_bytes, decode_output, self.kind, reply, False)
-        if output.HasField("usage"):
-            self.attempt.ending.usage.CopyFrom(output.usage)
+            self.attempt.ending.usage.CopyFrom(decode_usage(self._usage))
         if self._plain:
-            self.attempt.output(output)
+            reply = self._whole_reply()
+            self.attempt.output(await off_loop_if_large(self._plain_bytes, self._output_of, reply))
         elif self.joined and self.wants_usage and self._usage:
             self.chunk(self._new_chunk() | {"choices": [], "usage": self._usage})
+
+    def _output_of(self, reply: Object) -> Output:
+        if self.attempt.request.wants_json:
+            return Output(verbatim=True, extra_json=dump(reply).decode())
+        return decode_output(self.kind, reply, streamed=False)
 
     def _whole_reply(self) -> Object:
         first, *others = (self._plain[index] for index in sorted(self._plain))

@@ -63,7 +63,8 @@ class SimulatedEngine(Engine):
             self._decoding[job] = None
         else:
             self._prefilling[job] = None
-        attempt.accept()
+        if self._settings.step_time or self._settings.prefill_rate:
+            attempt.accept()  # Otherwise the first token follows at once, and says so too.
         self._work.set()
         try:
             await job.done

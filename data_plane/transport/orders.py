@@ -56,6 +56,8 @@ class OrderOutbox(Outbox):
         self._wake()
 
     def _take_small(self) -> bytes | None:
+        if not (self._starts or self._control or self._cancels or self._paused):
+            return None
         parts = list(self._control)
         self._control.clear()
         size = 0

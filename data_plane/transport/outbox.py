@@ -4,6 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator
+from functools import partial
 from io import BytesIO
 from itertools import islice
 
@@ -94,15 +95,15 @@ class Outbox(ABC):
         self._wake()
 
     async def _pump(self, stream: Stream) -> None:
-        ready = asyncio.Event()
+        loop = asyncio.get_running_loop()
         while True:
             for frame in self.frames():
                 await stream.write(frame)
             if self._closed.is_set():
                 return
-            ready.clear()
-            self.when_ready(ready.set)
-            await ready.wait()
+            ready: asyncio.Future[None] = loop.create_future()
+            self.when_ready(partial(_resolve, ready))
+            await ready
 
     def _wake(self) -> None:
         if (callback := self._on_ready) is not None:
@@ -134,6 +135,11 @@ class Outbox(ABC):
                 lane.popleft()
             del self._lanes[id]
         return None
+
+
+def _resolve(future: asyncio.Future[None]) -> None:
+    if not future.done():
+        future.set_result(None)
 
 
 class Assembler:

@@ -27,4 +27,6 @@ def max_tokens_of(request: Request) -> int | None:
 
 
 def choice_count(request: Request) -> int:
-    return max(sampling_of(request).n, 1) * max(len(request.completion.prompts), 1)
+    if request.HasField("chat"):
+        return max(request.chat.sampling.n, 1)
+    return max(request.completion.sampling.n, 1) * max(len(request.completion.prompts), 1)

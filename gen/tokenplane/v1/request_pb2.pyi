@@ -70,6 +70,7 @@ class Request(google.protobuf.message.Message):
     SESSION_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
     TIMEOUT_FIELD_NUMBER: builtins.int
+    WANTS_JSON_FIELD_NUMBER: builtins.int
     stream: builtins.bool
     """Whether the client takes the answer piece by piece. If not, the request is "plain"."""
     request_id: builtins.str
@@ -82,6 +83,10 @@ class Request(google.protobuf.message.Message):
     """Requests with one key stay on one engine under the session policy."""
     priority: global___Priority.ValueType
     """The class in the queue. It can lower the class of the client's key, never raise it."""
+    wants_json: builtins.bool
+    """The caller only turns the answer into JSON. An engine that has a plain answer as JSON may then
+    put all of it into `Output.extra_json`, which spares both a conversion.
+    """
     @property
     def chat(self) -> global___ChatRequest:
         """The next turn of a conversation."""
@@ -116,9 +121,10 @@ class Request(google.protobuf.message.Message):
         session: builtins.str = ...,
         priority: global___Priority.ValueType = ...,
         timeout: google.protobuf.duration_pb2.Duration | None = ...,
+        wants_json: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["body", b"body", "chat", b"chat", "completion", b"completion", "embedding", b"embedding", "relay", b"relay", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "chat", b"chat", "completion", b"completion", "embedding", b"embedding", "priority", b"priority", "relay", b"relay", "request_id", b"request_id", "session", b"session", "stream", b"stream", "timeout", b"timeout", "traceparent", b"traceparent", "tracestate", b"tracestate"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["body", b"body", "chat", b"chat", "completion", b"completion", "embedding", b"embedding", "priority", b"priority", "relay", b"relay", "request_id", b"request_id", "session", b"session", "stream", b"stream", "timeout", b"timeout", "traceparent", b"traceparent", "tracestate", b"tracestate", "wants_json", b"wants_json"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["chat", "completion", "embedding", "relay"] | None: ...
 
 global___Request = Request
