@@ -4,12 +4,13 @@ import asyncio
 from http import HTTPStatus
 from typing import cast
 
+from starlette.types import Scope
 from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
 from data_plane.codec.errors import http_error, refusal
-from data_plane.facade.cork import Corked, Corks
+from data_plane.facade.cork import FLUSH, Corked, Corks
 from data_plane.facade.settings import FacadeSettings
 
 MAX_HEADER_BYTES = 64 << 10
@@ -52,6 +53,7 @@ class Connection(HttpToolsProtocol):
         if self._overtaken is None and not self._is_between_requests():
             self._overtaken = self.cycle
         super().on_message_begin()
+        cast(Scope, self.scope)[FLUSH] = cast(Corked, self.transport).flush
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._overtaken is not None:

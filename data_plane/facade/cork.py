@@ -7,6 +7,9 @@ two of them, and the end of a stream three.
 import asyncio
 from typing import Any
 
+#: The key in an ASGI scope of the function that writes at once what the connection holds back.
+FLUSH = "tokenplane.flush"
+
 
 class Corks:
     """Flushes the corked transports of one server, with one callback for all."""

@@ -8,6 +8,7 @@ from starlette.types import Receive, Scope, Send
 
 from data_plane.codec.relay import RELAY_PATHS, decode_relay
 from data_plane.codec.requests import Kind, decode_request
+from data_plane.facade.cork import FLUSH
 from data_plane.facade.guard import Guard
 from data_plane.facade.headers import request_id_of, steer
 from data_plane.facade.incoming import Headers, headers_of, read_body
@@ -53,7 +54,7 @@ class InferenceRoutes:
             return
         request.request_id, request.wants_json = request_id.decode(), True
         reply = Reply(send)
-        sink = HttpSink(path, KINDS[path], request, reply, [id_header])
+        sink = HttpSink(path, KINDS[path], request, reply, [id_header], scope.get(FLUSH))
         call = self._inference.start(request, key, sink)
         del request  # It may be large, and the answer long.
         self._open.add(sink)

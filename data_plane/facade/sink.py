@@ -1,6 +1,7 @@
 """The sink that turns an answer into an HTTP reply."""
 
 import logging
+from collections.abc import Callable
 
 from data_plane.codec.answers import Chunks, plain_answer
 from data_plane.codec.errors import error_event, http_error
@@ -37,6 +38,7 @@ class HttpSink:
         "_as_base64",
         "_chunks",
         "_ended",
+        "_flush",
         "_headers",
         "_include_usage",
         "_kind",
@@ -50,9 +52,16 @@ class HttpSink:
     )
 
     def __init__(
-        self, path: str, kind: Kind | None, request: Request, reply: Reply, headers: HeaderList
+        self,
+        path: str,
+        kind: Kind | None,
+        request: Request,
+        reply: Reply,
+        headers: HeaderList,
+        flush: Callable[[], None] | None = None,
     ) -> None:
         self._path, self._kind, self._reply, self._headers = path, kind, reply, headers
+        self._flush = flush
         self._wants_stream = request.stream
         self._include_usage = request.stream and generation_of(request).stream_options.include_usage
         self._as_base64 = kind == "embedding" and request.embedding.encoding_format == "base64"
@@ -128,6 +137,9 @@ class HttpSink:
         elif events:
             self._quiet = False
             self._reply.write(events)
+            if self._flush is not None:  # The first token does not wait for the rest of its step.
+                self._flush()
+                self._flush = None
 
     def _send_plain(self, end: End) -> None:
         origin, outputs = self._origin or Origin(), self._outputs

@@ -61,7 +61,7 @@ async def test_json_in_pieces_is_the_same_json():
 
 async def test_only_a_large_reply_is_read_in_a_thread(rig, monkeypatch):
     engine = await rig.attach(OpenAiMock())
-    on_loop = watch(monkeypatch, answer, "decode_output")
+    on_loop = watch(monkeypatch, answer, "dump")
     for inputs in (1, LARGE_BYTES // 50):
         body = {"path": "/v1/embeddings", "input": ["a"] * inputs}
         assert (await rig.ask(**body)).json == (await rig.ask(engine=engine, **body)).json
