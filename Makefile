@@ -37,7 +37,7 @@ stubs: .build/stubs-venv/.done
 ## Export the protos with their imports to dist/proto, for other languages.
 protos: .build/stubs-venv/.done
 	$(STUBS) scripts/stubs.py .build/gen
-	rm -rf dist/proto && mkdir -p dist/proto && cp -r proto/. .build/imports/. dist/proto
+	rm -rf dist/proto && mkdir -p dist/proto && cp -r proto/tokenplane .build/imports/google dist/proto
 
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -62,7 +62,8 @@ class Job:
         self.paused_at: float | None = None
         #: How often it was sent to an engine or a pair, and how often after a failure.
         self.tries = self.retries = self.resumptions = 0
-        self.failures_in_a_row = self.breaks = 0
+        #: The attempts that failed without output, and the faults in mid-answer.
+        self.failures = self.breaks = 0
         self.past_deltas = self._counted_tokens = 0
 
         self._sink = sink

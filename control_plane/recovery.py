@@ -29,7 +29,6 @@ def prepare(job: Job, attempt: Attempt, failure: Failure) -> float:
     plane, demand, engine = job.plane, job.demand, attempt.engine
     mid_answer = job.transcript is not None and job.transcript.begun
     if mid_answer and attempt.deltas:
-        job.failures_in_a_row = 0
         demand.waiting_since = plane.clock.now()
 
     delay = 0.0
@@ -71,19 +70,21 @@ def prepare(job: Job, attempt: Attempt, failure: Failure) -> float:
 
 
 def _count_failure(job: Job, attempt: Attempt, failure: Failure, mid_answer: bool) -> float:
+    """--max-retries bounds the failures before any output, and --max-resumptions those after."""
     plane, now = job.plane, job.plane.clock.now()
     job.demand.waiting_since = now
-    job.failures_in_a_row += 1
-    if mid_answer and attempt.deltas:
-        return 0.0  # The client is watching this pause, and the first resumption is no storm.
+    if mid_answer:
+        job.breaks += 1
+        if attempt.deltas:
+            return 0.0  # The client is watching this pause, and a first resumption is no storm.
+    job.failures += 1
+    if not mid_answer and job.failures >= plane.settings.max_retries:
+        raise failure
     # A lost engine's requests are bounded in number, and all of them must find a new one at once.
-    budgeted = failure.reason != error.REASON_ENGINE_LOST
-    if job.failures_in_a_row >= plane.settings.max_retries or (
-        budgeted and not plane.retry_budget.withdraw(now)
-    ):
+    if failure.reason != error.REASON_ENGINE_LOST and not plane.retry_budget.withdraw(now):
         raise failure
     backoff = JitteredBackoff(plane.settings.retry_delay, _LONGEST_BACKOFF, plane.rng)
-    return backoff.after(job.failures_in_a_row)
+    return backoff.after(job.failures)
 
 
 def _prepare_resumption(job: Job, attempt: Attempt, failure: Failure) -> None:
@@ -97,10 +98,9 @@ def _prepare_resumption(job: Job, attempt: Attempt, failure: Failure) -> None:
 
     if not settings.resume:
         raise give_up("resumption is off")
+    if job.breaks > settings.max_resumptions:
+        raise give_up(f"the request is given up after {job.breaks} engines")
     if attempt.deltas:
-        job.breaks += failure.reason in FAULTS
-        if job.breaks > settings.max_resumptions:
-            raise give_up(f"the request is given up after {job.breaks} engines")
         job.resumptions += 1
     try:
         job.transcript.write_resume()

@@ -15,7 +15,7 @@ class ControlSettings(Struct, frozen=True):
         int, Meta(ge=1, description="the most choices of one request: n times its prompts")
     ] = 1024
     max_retries: Annotated[
-        int, Meta(ge=1, description="attempts in all, while none of them gives new output")
+        int, Meta(ge=1, description="attempts in all, until output has reached the client")
     ] = 3
     retry_delay: Annotated[
         float, Meta(ge=0, description="seconds before the first retry; it doubles, with jitter")
@@ -24,7 +24,7 @@ class ControlSettings(Struct, frozen=True):
         bool, Meta(description="continue an answer on another engine when its engine dies")
     ] = True
     max_resumptions: Annotated[
-        int, Meta(ge=0, description="how many engines may die under one answer that goes on")
+        int, Meta(ge=0, description="how many engines may fail an answer that has begun")
     ] = 5
     request_timeout_secs: Annotated[
         float, Meta(gt=0, description="seconds that a whole request may take")

@@ -109,6 +109,10 @@ class Transcript:
         )
 
     @property
+    def deltas(self) -> int:
+        return sum(written.deltas for written in self._choices.values())
+
+    @property
     def complete(self) -> bool:
         """Whether the client has all that it asked for, so that a lost ending does not matter."""
         wants_usage = generation_of(self._request).stream_options.include_usage

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 # How long a replica may be silent, and how long a call waits while there is none.
 PATIENCE_SECONDS = 10
-# A request that brings replicas down is not carried to all of them.
+# A request that brings replicas down is not carried to all of them. New output resets the count.
 _MOST_MOVES = 5
 
 
@@ -69,6 +69,7 @@ class RemoteCall:
         "_answer",
         "_api_key",
         "_deadline",
+        "_deltas_at_move",
         "_id",
         "_moved_at",
         "_moves",
@@ -88,7 +89,7 @@ class RemoteCall:
         self._transcript = Transcript(request, sink) if request.stream else None
         self._answer: Sink = self._transcript or sink
         self._trunk: Trunk | None = None
-        self._id = self._moves = 0
+        self._id = self._moves = self._deltas_at_move = 0
         self._moved_at = 0.0
         self._paused = False
         self._deadline: int | None = None
@@ -108,7 +109,9 @@ class RemoteCall:
     def move(self, why: Failure) -> None:
         """Go on with another replica, from where the client stands."""
         self._leave()
-        self._moves += 1
+        deltas = self._transcript.deltas if self._transcript else 0
+        self._moves = 1 if deltas > self._deltas_at_move else self._moves + 1
+        self._deltas_at_move = deltas
         self._moved_at = time.monotonic()
         try:
             if self._transcript and self._transcript.complete:

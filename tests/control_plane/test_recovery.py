@@ -293,3 +293,12 @@ async def test_an_answer_cut_after_its_last_token_still_finishes(start):
         fleet, fleet.server.inference, Scripted(all_but_the_end), Scripted(counting())
     )
     assert [each.choices[0].finish_reason for each in (await asked).outputs] == ["stop"]
+
+
+async def test_engines_that_die_before_they_resume_use_up_no_retries(start):
+    lost = raising(Failure(error.REASON_ENGINE_LOST, "crashed"))
+    scripts = [counting(stop_at=5, then=lost), lost, lost, lost, counting()]
+    fleet = await start(max_retries=1, retry_delay=0)
+    for _ in range(5):
+        await fleet.add(Scripted(lambda attempt: scripts.pop(0)(attempt)))
+    assert ((await Asked(fleet.server.inference)).said, scripts) == (counted(), [])

@@ -175,3 +175,19 @@ async def test_a_moved_answer_waits_for_room_under_the_limit(start):
         await until(lambda: new.plane.totals.failures)
         filling.call.cancel()
         assert (await asked).said == counted()
+
+
+async def test_an_answer_that_makes_progress_may_move_any_number_of_times(start, monkeypatch):
+    async def one_more(attempt):
+        said = len(attempt.resume.choices[0].token_ids) if attempt.resume else 0
+        await counting(total=4, stop_at=said + 1)(attempt)
+
+    monkeypatch.setattr(trunk, "_MOST_MOVES", 1)
+    fleet = await start()
+    await fleet.add(Scripted(one_more))
+    asked = Asked(await fleet.remote())
+    for said in (1, 2, 3):
+        await asked.says(counted(said))
+        await fleet.server.stop()
+        fleet = await start(port=fleet.port)
+    assert ((await asked).outcome, asked.said) == ("ok", counted(4))
