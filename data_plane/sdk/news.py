@@ -1,8 +1,10 @@
 """What an engine has to tell the replicas, and the heartbeats that tell it to one of them."""
 
 import asyncio
+from array import array
+from collections import deque
 from collections.abc import Callable, Iterable
-from itertools import islice
+from itertools import chain, islice
 
 from data_plane.sdk.settings import LinkSettings
 from data_plane.transport.names import rename_models
@@ -13,7 +15,8 @@ from tokenplane.v1.profile_pb2 import Condition, Load, Profile, Role
 # Cache changes and load are gathered for this long. Steps never wait for them.
 _GATHER_SECONDS = 0.05
 _HASHES_PER_FRAME = 16_384
-_MOST_SEEN_HASHES = 131_072
+# Two megabytes of the latest prompts, in which each prompt counts as some hashes more.
+_MOST_SENT_HASHES, _PROMPT_OVERHEAD = 262_144, 12
 _MOST_STATE_KEYS = 4096
 
 
@@ -89,13 +92,16 @@ class News:
         self._name = name
         self._load = Load()
         self._cache: dict[int, None] = {}
+        self._prompts: deque[array[int]] = deque()
+        self._prompts_size = 0
         self._state_keys: dict[str, None] = {}
         self.profile(profile)
 
     def introduce(self, heart: Heart) -> AttachRequest:
         """A new link's first frame. Its first heartbeat tells the rest of what the others know."""
         heart.pending = Heartbeat(load=self._load, state_keys=self._state_keys)
-        heart.cache = dict.fromkeys(self._cache, True)
+        latest_first = dict.fromkeys(reversed([*self._cache, *chain(*self._prompts)]))
+        heart.cache = dict.fromkeys(reversed(latest_first), True)
         self.hearts.append(heart)
         return AttachRequest(
             hello=Hello(protocol_version=PROTOCOL_VERSION, profile=self.current),
@@ -129,22 +135,18 @@ class News:
         for heart in self.hearts:
             heart.pending.load.CopyFrom(load)
 
-    def stored(self, hashes: Iterable[int], known_to: Heart | None = None) -> None:
-        """`known_to` is the link that sent the prompt, if this is only an estimate."""
+    def stored(self, hashes: Iterable[int]) -> None:
         fresh = dict.fromkeys(hashes, True)
-        cache = self._cache
         for each in fresh:
-            cache.pop(each, None)
-            cache[each] = None
-        if known_to is not None and len(cache) > _MOST_SEEN_HASHES:
-            self._cache = dict.fromkeys(islice(cache, len(cache) // 8, None))
-        self._tell_cache(fresh, known_to)
+            self._cache.pop(each, None)
+            self._cache[each] = None
+        self._tell_cache(fresh)
 
     def evicted(self, hashes: Iterable[int]) -> None:
         gone = dict.fromkeys(hashes, False)
         for each in gone:
             self._cache.pop(each, None)
-        self._tell_cache(gone, None)
+        self._tell_cache(gone)
 
     def holds(self, state_key: str) -> None:
         self._state_keys[state_key] = None
@@ -160,18 +162,29 @@ class News:
                 setattr(self.condition, name, value)
             self._tell_now(Heartbeat(condition=self.condition))
 
+    def sent(self, hashes: list[int], known_to: Heart) -> None:
+        """A replica has sent this prompt to an engine that does not report its cache."""
+        self._prompts.append(array("Q", hashes))
+        self._prompts_size += len(hashes) + _PROMPT_OVERHEAD
+        while self._prompts_size > _MOST_SENT_HASHES:
+            self._prompts_size -= len(self._prompts.popleft()) + _PROMPT_OVERHEAD
+        if len(self.hearts) > 1:
+            self._tell_cache(dict.fromkeys(hashes, True), but=known_to)
+
     def set_version(self, version: str | None) -> None:
         self.commanded_version = version
         self.profile(self._own_profile)
 
     def cache_cleared(self) -> None:
         self._cache.clear()
+        self._prompts.clear()
+        self._prompts_size = 0
         for heart in self.hearts:
             heart.cache.clear()
             heart.pending.cache.cleared = True
             heart.beat()
 
-    def _tell_cache(self, changes: dict[int, bool], but: Heart | None) -> None:
+    def _tell_cache(self, changes: dict[int, bool], but: Heart | None = None) -> None:
         for heart in self.hearts:
             if heart is not but and changes:
                 heart.cache.update(changes)

@@ -120,8 +120,8 @@ class Uplink:
         self.running[id] = (attempt, host.spawn(self._generate(attempt)))
         self._fresh[id] = attempt
         self.active_tokens += start.active_tokens
-        if not host.news.current.abilities.reports_cache:
-            host.news.stored(start.prefix_hashes[:], known_to=self.heart)
+        if not host.news.current.abilities.reports_cache and (hashes := start.prefix_hashes[:]):
+            host.news.sent(hashes, known_to=self.heart)
         host.work_changed(self)
 
     def _refuse(self, id: int, why: str) -> None:
