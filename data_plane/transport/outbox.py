@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from io import BytesIO
 from itertools import islice
+from time import perf_counter
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -19,6 +20,7 @@ FRAME_BYTES = 256 << 10
 # So many large frames take turns. The others wait, which bounds what the peer holds in pieces.
 _OPEN_LANES = 4
 _FLUSH_SECONDS = 2.0
+_MOST_TURNS, _MOST_TURN_SECONDS, _EMPTY_TURN_SECONDS = 8, 0.005, 25e-6
 
 
 class Outbox(ABC):
@@ -97,13 +99,16 @@ class Outbox(ABC):
     async def _pump(self, stream: Stream) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            for frame in self.frames():
+            if (frame := self.take()) is not None:
                 await stream.write(frame)
-            if self._closed.is_set():
+            elif self._closed.is_set():
                 return
-            ready: asyncio.Future[None] = loop.create_future()
-            self.when_ready(partial(_resolve, ready))
-            await ready
+            else:
+                ready: asyncio.Future[None] = loop.create_future()
+                self.when_ready(partial(_resolve, ready))
+                await ready
+            if not self._lanes:
+                await _let_ready_work_run()
 
     def _wake(self) -> None:
         if (callback := self._on_ready) is not None:
@@ -135,6 +140,20 @@ class Outbox(ABC):
                 lane.popleft()
             del self._lanes[id]
         return None
+
+
+async def _let_ready_work_run() -> None:
+    """Give a busy event loop a few turns, so that what they produce shares the next frame.
+
+    A write costs both ends more than a request does. An idle loop costs one empty turn, no wait.
+    """
+    began = last = perf_counter()
+    for _ in range(_MOST_TURNS):
+        await asyncio.sleep(0)
+        now = perf_counter()
+        if now - last < _EMPTY_TURN_SECONDS or now - began > _MOST_TURN_SECONDS:
+            return
+        last = now
 
 
 def _resolve(future: asyncio.Future[None]) -> None:
