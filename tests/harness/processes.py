@@ -1,6 +1,7 @@
 """Real processes on loopback, ended by their ids when the test is over."""
 
 import contextlib
+import itertools
 import os
 import random
 import shutil
@@ -18,13 +19,25 @@ ROOT = Path(__file__).resolve().parents[2]
 TOOLS = ROOT / ".build" / "tools" / "bin"
 
 
+def _own_ports():
+    """Each xdist worker has ports of its own, and goes through them from a random place."""
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    ports = range(10_000 + worker, 32_000, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))
+    return itertools.islice(
+        itertools.cycle(ports), random.SystemRandom().randrange(len(ports)), None
+    )
+
+
+_PORTS = _own_ports()
+
+
 def free_port():
-    """A port below the ephemeral range, so that no outgoing connection takes it meanwhile."""
-    while True:
-        port = random.SystemRandom().randrange(10_000, 32_000)
+    """A port that neither another test nor an outgoing connection takes before it is bound."""
+    for port in _PORTS:
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind(("127.0.0.1", port))
             return port
+    raise AssertionError("the ports go round without end")
 
 
 def program(name):
