@@ -65,6 +65,7 @@ class EngineStatus(google.protobuf.message.Message):
     PREFILL_SPEED_FIELD_NUMBER: builtins.int
     WITHOUT_PARTNER_FIELD_NUMBER: builtins.int
     AGE_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
     state: builtins.str
     """In a word: "ready", "drained", "paused", "weights out", "stopping", "unhealthy" or "tripped"."""
     leases: builtins.int
@@ -97,6 +98,10 @@ class EngineStatus(google.protobuf.message.Message):
     def age(self) -> google.protobuf.duration_pb2.Duration:
         """How long its link has been open."""
 
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankStatus]:
+        """Its data-parallel ranks in order, if it has several."""
+
     def __init__(
         self,
         *,
@@ -111,11 +116,38 @@ class EngineStatus(google.protobuf.message.Message):
         prefill_speed: builtins.float = ...,
         without_partner: builtins.bool = ...,
         age: google.protobuf.duration_pb2.Duration | None = ...,
+        ranks: collections.abc.Iterable[global___RankStatus] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["age", b"age", "condition", b"condition", "elsewhere", b"elsewhere", "load", b"load", "profile", b"profile"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["active_tokens", b"active_tokens", "age", b"age", "cached_blocks", b"cached_blocks", "condition", b"condition", "elsewhere", b"elsewhere", "leases", b"leases", "load", b"load", "prefill_speed", b"prefill_speed", "profile", b"profile", "state", b"state", "without_partner", b"without_partner"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_tokens", b"active_tokens", "age", b"age", "cached_blocks", b"cached_blocks", "condition", b"condition", "elsewhere", b"elsewhere", "leases", b"leases", "load", b"load", "prefill_speed", b"prefill_speed", "profile", b"profile", "ranks", b"ranks", "state", b"state", "without_partner", b"without_partner"]) -> None: ...
 
 global___EngineStatus = EngineStatus
+
+@typing.final
+class RankStatus(google.protobuf.message.Message):
+    """One data-parallel rank of an engine."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LEASES_FIELD_NUMBER: builtins.int
+    ACTIVE_TOKENS_FIELD_NUMBER: builtins.int
+    CACHED_BLOCKS_FIELD_NUMBER: builtins.int
+    leases: builtins.int
+    """This replica's leases on it."""
+    active_tokens: builtins.int
+    """The weight of those leases."""
+    cached_blocks: builtins.int
+    """How many prefix blocks this replica takes it to hold."""
+    def __init__(
+        self,
+        *,
+        leases: builtins.int = ...,
+        active_tokens: builtins.int = ...,
+        cached_blocks: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_tokens", b"active_tokens", "cached_blocks", b"cached_blocks", "leases", b"leases"]) -> None: ...
+
+global___RankStatus = RankStatus
 
 @typing.final
 class Totals(google.protobuf.message.Message):
@@ -804,6 +836,114 @@ class UpdateWeightsResponse(google.protobuf.message.Message):
 global___UpdateWeightsResponse = UpdateWeightsResponse
 
 @typing.final
+class LoadAdapterRequest(google.protobuf.message.Message):
+    """Asks to load an adapter."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    ENGINES_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The model name under which clients will ask for it."""
+    source: builtins.str
+    """A hub name, or a folder on the engines' hosts."""
+    model: builtins.str
+    """The model that it adapts. Empty means the fleet's only one."""
+    @property
+    def engines(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Only these engines, if any are named. Otherwise all the engines of the model."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        source: builtins.str = ...,
+        model: builtins.str = ...,
+        engines: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engines", b"engines", "model", b"model", "name", b"name", "source", b"source"]) -> None: ...
+
+global___LoadAdapterRequest = LoadAdapterRequest
+
+@typing.final
+class LoadAdapterResponse(google.protobuf.message.Message):
+    """The results of loading an adapter."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SCOPE_FIELD_NUMBER: builtins.int
+    OUTCOMES_FIELD_NUMBER: builtins.int
+    scope: global___Scope.ValueType
+    """The fleet."""
+    @property
+    def outcomes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Outcome]:
+        """One for each engine."""
+
+    def __init__(
+        self,
+        *,
+        scope: global___Scope.ValueType = ...,
+        outcomes: collections.abc.Iterable[global___Outcome] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["outcomes", b"outcomes", "scope", b"scope"]) -> None: ...
+
+global___LoadAdapterResponse = LoadAdapterResponse
+
+@typing.final
+class UnloadAdapterRequest(google.protobuf.message.Message):
+    """Asks to unload an adapter."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    ENGINES_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The adapter."""
+    model: builtins.str
+    """Only engines with this model, if set."""
+    @property
+    def engines(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Only these engines, if any are named. Otherwise all that have the adapter."""
+
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        model: builtins.str = ...,
+        engines: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engines", b"engines", "model", b"model", "name", b"name"]) -> None: ...
+
+global___UnloadAdapterRequest = UnloadAdapterRequest
+
+@typing.final
+class UnloadAdapterResponse(google.protobuf.message.Message):
+    """The results of unloading an adapter."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SCOPE_FIELD_NUMBER: builtins.int
+    OUTCOMES_FIELD_NUMBER: builtins.int
+    scope: global___Scope.ValueType
+    """The fleet."""
+    @property
+    def outcomes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Outcome]:
+        """One for each engine."""
+
+    def __init__(
+        self,
+        *,
+        scope: global___Scope.ValueType = ...,
+        outcomes: collections.abc.Iterable[global___Outcome] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["outcomes", b"outcomes", "scope", b"scope"]) -> None: ...
+
+global___UnloadAdapterResponse = UnloadAdapterResponse
+
+@typing.final
 class ResetSchedulerRequest(google.protobuf.message.Message):
     """Asks for a reset."""
 
@@ -922,6 +1062,8 @@ class ExplainRouteResponse(google.protobuf.message.Message):
     ENGINE_FIELD_NUMBER: builtins.int
     PREFILL_ENGINE_FIELD_NUMBER: builtins.int
     CANDIDATES_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
+    PREFILL_RANK_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
     """This replica."""
     model: builtins.str
@@ -934,9 +1076,13 @@ class ExplainRouteResponse(google.protobuf.message.Message):
     """The engine that would answer. Empty if the request would wait."""
     prefill_engine: builtins.str
     """The engine that would compute the prompt, if the request would be split."""
+    rank: builtins.int
+    """The rank of `engine` that would answer, if it has several."""
+    prefill_rank: builtins.int
+    """The rank of `prefill_engine`, if it has several."""
     @property
     def candidates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Candidate]:
-        """Every attached engine, by name."""
+        """Every attached engine by name, once for each of its data-parallel ranks."""
 
     def __init__(
         self,
@@ -948,8 +1094,15 @@ class ExplainRouteResponse(google.protobuf.message.Message):
         engine: builtins.str = ...,
         prefill_engine: builtins.str = ...,
         candidates: collections.abc.Iterable[global___Candidate] | None = ...,
+        rank: builtins.int | None = ...,
+        prefill_rank: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "engine", b"engine", "model", b"model", "policy", b"policy", "prefill_engine", b"prefill_engine", "prompt_tokens", b"prompt_tokens", "scope", b"scope"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_prefill_rank", b"_prefill_rank", "_rank", b"_rank", "prefill_rank", b"prefill_rank", "rank", b"rank"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_prefill_rank", b"_prefill_rank", "_rank", b"_rank", "candidates", b"candidates", "engine", b"engine", "model", b"model", "policy", b"policy", "prefill_engine", b"prefill_engine", "prefill_rank", b"prefill_rank", "prompt_tokens", b"prompt_tokens", "rank", b"rank", "scope", b"scope"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_prefill_rank", b"_prefill_rank"]) -> typing.Literal["prefill_rank"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 global___ExplainRouteResponse = ExplainRouteResponse
 
@@ -964,6 +1117,7 @@ class Candidate(google.protobuf.message.Message):
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     SCORE_FIELD_NUMBER: builtins.int
     EXCLUDED_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
     engine: builtins.str
     """The engine's name."""
     role: tokenplane.v1.profile_pb2.Role.ValueType
@@ -974,6 +1128,8 @@ class Candidate(google.protobuf.message.Message):
     """The policy's score. Lower is better."""
     excluded: builtins.str
     """Why it cannot have the request."""
+    rank: builtins.int
+    """Which of the engine's ranks this is, if it has several."""
     def __init__(
         self,
         *,
@@ -982,9 +1138,13 @@ class Candidate(google.protobuf.message.Message):
         cached_tokens: builtins.int = ...,
         score: builtins.float = ...,
         excluded: builtins.str = ...,
+        rank: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["excluded", b"excluded", "score", b"score", "verdict", b"verdict"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "engine", b"engine", "excluded", b"excluded", "role", b"role", "score", b"score", "verdict", b"verdict"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_rank", b"_rank", "excluded", b"excluded", "rank", b"rank", "score", b"score", "verdict", b"verdict"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "cached_tokens", b"cached_tokens", "engine", b"engine", "excluded", b"excluded", "rank", b"rank", "role", b"role", "score", b"score", "verdict", b"verdict"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["verdict", b"verdict"]) -> typing.Literal["score", "excluded"] | None: ...
 
 global___Candidate = Candidate

@@ -96,6 +96,16 @@ class AdminServiceStub(object):
                 request_serializer=tokenplane_dot_v1_dot_admin__pb2.UpdateWeightsRequest.SerializeToString,
                 response_deserializer=tokenplane_dot_v1_dot_admin__pb2.UpdateWeightsResponse.FromString,
                 _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/tokenplane.v1.AdminService/LoadAdapter',
+                request_serializer=tokenplane_dot_v1_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=tokenplane_dot_v1_dot_admin__pb2.LoadAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/tokenplane.v1.AdminService/UnloadAdapter',
+                request_serializer=tokenplane_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=tokenplane_dot_v1_dot_admin__pb2.UnloadAdapterResponse.FromString,
+                _registered_method=True)
         self.ResetScheduler = channel.unary_unary(
                 '/tokenplane.v1.AdminService/ResetScheduler',
                 request_serializer=tokenplane_dot_v1_dot_admin__pb2.ResetSchedulerRequest.SerializeToString,
@@ -217,6 +227,20 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadAdapter(self, request, context):
+        """Loads a LoRA adapter, which clients can then ask for as a model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Unloads a LoRA adapter.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ResetScheduler(self, request, context):
         """Drops the waiting requests, and empties the prefix index and the engines' caches.
         """
@@ -321,6 +345,16 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.UpdateWeights,
                     request_deserializer=tokenplane_dot_v1_dot_admin__pb2.UpdateWeightsRequest.FromString,
                     response_serializer=tokenplane_dot_v1_dot_admin__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=tokenplane_dot_v1_dot_admin__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=tokenplane_dot_v1_dot_admin__pb2.LoadAdapterResponse.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=tokenplane_dot_v1_dot_admin__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=tokenplane_dot_v1_dot_admin__pb2.UnloadAdapterResponse.SerializeToString,
             ),
             'ResetScheduler': grpc.unary_unary_rpc_method_handler(
                     servicer.ResetScheduler,
@@ -679,6 +713,60 @@ class AdminService(object):
             '/tokenplane.v1.AdminService/UpdateWeights',
             tokenplane_dot_v1_dot_admin__pb2.UpdateWeightsRequest.SerializeToString,
             tokenplane_dot_v1_dot_admin__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenplane.v1.AdminService/LoadAdapter',
+            tokenplane_dot_v1_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
+            tokenplane_dot_v1_dot_admin__pb2.LoadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenplane.v1.AdminService/UnloadAdapter',
+            tokenplane_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
+            tokenplane_dot_v1_dot_admin__pb2.UnloadAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

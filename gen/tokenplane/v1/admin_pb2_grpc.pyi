@@ -95,6 +95,18 @@ class AdminServiceStub:
     ]
     """Loads weights, after the running requests have ended."""
 
+    LoadAdapter: grpc.UnaryUnaryMultiCallable[
+        tokenplane.v1.admin_pb2.LoadAdapterRequest,
+        tokenplane.v1.admin_pb2.LoadAdapterResponse,
+    ]
+    """Loads a LoRA adapter, which clients can then ask for as a model."""
+
+    UnloadAdapter: grpc.UnaryUnaryMultiCallable[
+        tokenplane.v1.admin_pb2.UnloadAdapterRequest,
+        tokenplane.v1.admin_pb2.UnloadAdapterResponse,
+    ]
+    """Unloads a LoRA adapter."""
+
     ResetScheduler: grpc.UnaryUnaryMultiCallable[
         tokenplane.v1.admin_pb2.ResetSchedulerRequest,
         tokenplane.v1.admin_pb2.ResetSchedulerResponse,
@@ -207,6 +219,18 @@ class AdminServiceAsyncStub:
         tokenplane.v1.admin_pb2.UpdateWeightsResponse,
     ]
     """Loads weights, after the running requests have ended."""
+
+    LoadAdapter: grpc.aio.UnaryUnaryMultiCallable[
+        tokenplane.v1.admin_pb2.LoadAdapterRequest,
+        tokenplane.v1.admin_pb2.LoadAdapterResponse,
+    ]
+    """Loads a LoRA adapter, which clients can then ask for as a model."""
+
+    UnloadAdapter: grpc.aio.UnaryUnaryMultiCallable[
+        tokenplane.v1.admin_pb2.UnloadAdapterRequest,
+        tokenplane.v1.admin_pb2.UnloadAdapterResponse,
+    ]
+    """Unloads a LoRA adapter."""
 
     ResetScheduler: grpc.aio.UnaryUnaryMultiCallable[
         tokenplane.v1.admin_pb2.ResetSchedulerRequest,
@@ -344,6 +368,22 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tokenplane.v1.admin_pb2.UpdateWeightsResponse, collections.abc.Awaitable[tokenplane.v1.admin_pb2.UpdateWeightsResponse]]:
         """Loads weights, after the running requests have ended."""
+
+    @abc.abstractmethod
+    def LoadAdapter(
+        self,
+        request: tokenplane.v1.admin_pb2.LoadAdapterRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenplane.v1.admin_pb2.LoadAdapterResponse, collections.abc.Awaitable[tokenplane.v1.admin_pb2.LoadAdapterResponse]]:
+        """Loads a LoRA adapter, which clients can then ask for as a model."""
+
+    @abc.abstractmethod
+    def UnloadAdapter(
+        self,
+        request: tokenplane.v1.admin_pb2.UnloadAdapterRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenplane.v1.admin_pb2.UnloadAdapterResponse, collections.abc.Awaitable[tokenplane.v1.admin_pb2.UnloadAdapterResponse]]:
+        """Unloads a LoRA adapter."""
 
     @abc.abstractmethod
     def ResetScheduler(

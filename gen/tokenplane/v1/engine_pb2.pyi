@@ -80,6 +80,7 @@ class AttachResponse(google.protobuf.message.Message):
     RELEASES_FIELD_NUMBER: builtins.int
     COMMANDS_FIELD_NUMBER: builtins.int
     FRAGMENT_FIELD_NUMBER: builtins.int
+    TICKETS_FIELD_NUMBER: builtins.int
     @property
     def welcome(self) -> global___Welcome:
         """Set in the first frame, and only there."""
@@ -116,6 +117,10 @@ class AttachResponse(google.protobuf.message.Message):
     def fragment(self) -> tokenplane.v1.step_pb2.Fragment:
         """A piece of a large frame."""
 
+    @property
+    def tickets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Ticket]:
+        """What prefill legs have left for the decode legs that run beside them."""
+
     def __init__(
         self,
         *,
@@ -128,9 +133,10 @@ class AttachResponse(google.protobuf.message.Message):
         releases: collections.abc.Iterable[global___Release] | None = ...,
         commands: collections.abc.Iterable[global___Command] | None = ...,
         fragment: tokenplane.v1.step_pb2.Fragment | None = ...,
+        tickets: collections.abc.Iterable[global___Ticket] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fragment", b"fragment", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancels", b"cancels", "commands", b"commands", "fragment", b"fragment", "pauses", b"pauses", "releases", b"releases", "reserves", b"reserves", "starts", b"starts", "unpauses", b"unpauses", "welcome", b"welcome"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancels", b"cancels", "commands", b"commands", "fragment", b"fragment", "pauses", b"pauses", "releases", b"releases", "reserves", b"reserves", "starts", b"starts", "tickets", b"tickets", "unpauses", b"unpauses", "welcome", b"welcome"]) -> None: ...
 
 global___AttachResponse = AttachResponse
 
@@ -244,20 +250,26 @@ class Elsewhere(google.protobuf.message.Message):
     ATTEMPTS_FIELD_NUMBER: builtins.int
     ACTIVE_TOKENS_FIELD_NUMBER: builtins.int
     PREFILL_TOKENS_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
     attempts: builtins.int
     """Attempts and reservations."""
     active_tokens: builtins.int
     """The sum of their `Start.active_tokens`."""
     prefill_tokens: builtins.int
     """The sum of `Start.prefill_tokens` over those that have no output yet."""
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Elsewhere]:
+        """The same for each data-parallel rank, if there are several."""
+
     def __init__(
         self,
         *,
         attempts: builtins.int = ...,
         active_tokens: builtins.int = ...,
         prefill_tokens: builtins.int = ...,
+        ranks: collections.abc.Iterable[global___Elsewhere] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["active_tokens", b"active_tokens", "attempts", b"attempts", "prefill_tokens", b"prefill_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["active_tokens", b"active_tokens", "attempts", b"attempts", "prefill_tokens", b"prefill_tokens", "ranks", b"ranks"]) -> None: ...
 
 global___Elsewhere = Elsewhere
 
@@ -270,8 +282,11 @@ class CacheChanges(google.protobuf.message.Message):
     CLEARED_FIELD_NUMBER: builtins.int
     EVICTED_FIELD_NUMBER: builtins.int
     STORED_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
     cleared: builtins.bool
-    """The cache was emptied."""
+    """The cache was emptied, on every rank."""
+    rank: builtins.int
+    """The data-parallel rank that dropped and holds them."""
     @property
     def evicted(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Prefixes that it dropped."""
@@ -286,8 +301,9 @@ class CacheChanges(google.protobuf.message.Message):
         cleared: builtins.bool = ...,
         evicted: collections.abc.Iterable[builtins.int] | None = ...,
         stored: collections.abc.Iterable[builtins.int] | None = ...,
+        rank: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cleared", b"cleared", "evicted", b"evicted", "stored", b"stored"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cleared", b"cleared", "evicted", b"evicted", "rank", b"rank", "stored", b"stored"]) -> None: ...
 
 global___CacheChanges = CacheChanges
 
@@ -308,6 +324,7 @@ class Start(google.protobuf.message.Message):
     ACTIVE_TOKENS_FIELD_NUMBER: builtins.int
     PREFILL_TOKENS_FIELD_NUMBER: builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Names the attempt on this link."""
     model: builtins.str
@@ -320,6 +337,8 @@ class Start(google.protobuf.message.Message):
     """The router's estimate of the prompt tokens to compute, likewise."""
     weights_version: builtins.str
     """The weights that the router chose. An engine that has changed them since answers busy."""
+    rank: builtins.int
+    """The data-parallel rank that the router chose, if the engine has several."""
     @property
     def request(self) -> tokenplane.v1.request_pb2.Request:
         """What the client sent."""
@@ -346,9 +365,11 @@ class Start(google.protobuf.message.Message):
         active_tokens: builtins.int = ...,
         prefill_tokens: builtins.int = ...,
         weights_version: builtins.str = ...,
+        rank: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["leg", b"leg", "request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["active_tokens", b"active_tokens", "id", b"id", "leg", b"leg", "model", b"model", "prefill_tokens", b"prefill_tokens", "prefix_hashes", b"prefix_hashes", "request", b"request", "seed", b"seed", "weights_version", b"weights_version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_rank", b"_rank", "leg", b"leg", "rank", b"rank", "request", b"request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "active_tokens", b"active_tokens", "id", b"id", "leg", b"leg", "model", b"model", "prefill_tokens", b"prefill_tokens", "prefix_hashes", b"prefix_hashes", "rank", b"rank", "request", b"request", "seed", b"seed", "weights_version", b"weights_version"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 global___Start = Start
 
@@ -364,6 +385,8 @@ class Leg(google.protobuf.message.Message):
     PARTNER_FIELD_NUMBER: builtins.int
     TICKET_FIELD_NUMBER: builtins.int
     PREFILL_USAGE_FIELD_NUMBER: builtins.int
+    PARTNER_RANK_FIELD_NUMBER: builtins.int
+    TICKET_FOLLOWS_FIELD_NUMBER: builtins.int
     role: tokenplane.v1.profile_pb2.Role.ValueType
     """Prefill or decode."""
     method: builtins.str
@@ -374,6 +397,10 @@ class Leg(google.protobuf.message.Message):
     """The other engine's `Transfer.contact`."""
     ticket: builtins.bytes
     """For a decode leg that runs in turn: the prefill leg's `End.ticket`."""
+    partner_rank: builtins.int
+    """The other leg's `Start.rank`."""
+    ticket_follows: builtins.bool
+    """For a decode leg that runs beside prefill: a `Ticket` will come when prefill has ended."""
     @property
     def prefill_usage(self) -> tokenplane.v1.output_pb2.Usage:
         """For a decode leg that runs in turn: the prefill leg's usage, for its cached tokens."""
@@ -387,11 +414,36 @@ class Leg(google.protobuf.message.Message):
         partner: builtins.str = ...,
         ticket: builtins.bytes = ...,
         prefill_usage: tokenplane.v1.output_pb2.Usage | None = ...,
+        partner_rank: builtins.int | None = ...,
+        ticket_follows: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["prefill_usage", b"prefill_usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["handle", b"handle", "method", b"method", "partner", b"partner", "prefill_usage", b"prefill_usage", "role", b"role", "ticket", b"ticket"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_partner_rank", b"_partner_rank", "partner_rank", b"partner_rank", "prefill_usage", b"prefill_usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_partner_rank", b"_partner_rank", "handle", b"handle", "method", b"method", "partner", b"partner", "partner_rank", b"partner_rank", "prefill_usage", b"prefill_usage", "role", b"role", "ticket", b"ticket", "ticket_follows", b"ticket_follows"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_partner_rank", b"_partner_rank"]) -> typing.Literal["partner_rank"] | None: ...
 
 global___Leg = Leg
+
+@typing.final
+class Ticket(google.protobuf.message.Message):
+    """Brings a prefill leg's `End.ticket` to a decode leg that is already running."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    TICKET_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """The decode leg's attempt."""
+    ticket: builtins.bytes
+    """The ticket, which may be empty."""
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        ticket: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "ticket", b"ticket"]) -> None: ...
+
+global___Ticket = Ticket
 
 @typing.final
 class Reserve(google.protobuf.message.Message):
@@ -456,6 +508,8 @@ class Command(google.protobuf.message.Message):
     UPDATE_WEIGHTS_FIELD_NUMBER: builtins.int
     CHECK_FIELD_NUMBER: builtins.int
     SHARDS_FIELD_NUMBER: builtins.int
+    LOAD_ADAPTER_FIELD_NUMBER: builtins.int
+    UNLOAD_ADAPTER_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Names the command on this link."""
     @property
@@ -494,6 +548,14 @@ class Command(google.protobuf.message.Message):
     def shards(self) -> global___Shards:
         """Change FastDeploy's scheduler shards."""
 
+    @property
+    def load_adapter(self) -> global___Adapter:
+        """Load a LoRA adapter, and list it as a model."""
+
+    @property
+    def unload_adapter(self) -> global___Adapter:
+        """Unload a LoRA adapter."""
+
     def __init__(
         self,
         *,
@@ -507,10 +569,12 @@ class Command(google.protobuf.message.Message):
         update_weights: global___UpdateWeights | None = ...,
         check: global___Check | None = ...,
         shards: global___Shards | None = ...,
+        load_adapter: global___Adapter | None = ...,
+        unload_adapter: global___Adapter | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["action", b"action", "check", b"check", "clear_cache", b"clear_cache", "clear_weights", b"clear_weights", "drain", b"drain", "pause", b"pause", "resume", b"resume", "shards", b"shards", "unpause", b"unpause", "update_weights", b"update_weights"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["action", b"action", "check", b"check", "clear_cache", b"clear_cache", "clear_weights", b"clear_weights", "drain", b"drain", "id", b"id", "pause", b"pause", "resume", b"resume", "shards", b"shards", "unpause", b"unpause", "update_weights", b"update_weights"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["action", b"action"]) -> typing.Literal["drain", "resume", "pause", "unpause", "clear_cache", "clear_weights", "update_weights", "check", "shards"] | None: ...
+    def HasField(self, field_name: typing.Literal["action", b"action", "check", b"check", "clear_cache", b"clear_cache", "clear_weights", b"clear_weights", "drain", b"drain", "load_adapter", b"load_adapter", "pause", b"pause", "resume", b"resume", "shards", b"shards", "unload_adapter", b"unload_adapter", "unpause", b"unpause", "update_weights", b"update_weights"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "check", b"check", "clear_cache", b"clear_cache", "clear_weights", b"clear_weights", "drain", b"drain", "id", b"id", "load_adapter", b"load_adapter", "pause", b"pause", "resume", b"resume", "shards", b"shards", "unload_adapter", b"unload_adapter", "unpause", b"unpause", "update_weights", b"update_weights"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["action", b"action"]) -> typing.Literal["drain", "resume", "pause", "unpause", "clear_cache", "clear_weights", "update_weights", "check", "shards", "load_adapter", "unload_adapter"] | None: ...
 
 global___Command = Command
 
@@ -603,6 +667,28 @@ class UpdateWeights(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_weights_version", b"_weights_version"]) -> typing.Literal["weights_version"] | None: ...
 
 global___UpdateWeights = UpdateWeights
+
+@typing.final
+class Adapter(google.protobuf.message.Message):
+    """A LoRA adapter."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    SOURCE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The model name under which clients ask for it."""
+    source: builtins.str
+    """For loading: a hub name, or a folder on the engine's host."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        source: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "source", b"source"]) -> None: ...
+
+global___Adapter = Adapter
 
 @typing.final
 class Check(google.protobuf.message.Message):

@@ -19,6 +19,22 @@ class Output(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class HttpHeadersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ID_FIELD_NUMBER: builtins.int
     CREATED_FIELD_NUMBER: builtins.int
     CHOICES_FIELD_NUMBER: builtins.int
@@ -28,6 +44,7 @@ class Output(google.protobuf.message.Message):
     ORIGIN_FIELD_NUMBER: builtins.int
     VERBATIM_FIELD_NUMBER: builtins.int
     TEMPLATE_FIELD_NUMBER: builtins.int
+    HTTP_HEADERS_FIELD_NUMBER: builtins.int
     EXTRA_JSON_FIELD_NUMBER: builtins.int
     SPELLING_FIELD_NUMBER: builtins.int
     id: builtins.str
@@ -59,6 +76,10 @@ class Output(google.protobuf.message.Message):
         """Who answers. Set on the first output of the chat, completion and embedding calls."""
 
     @property
+    def http_headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """Headers that belong to the bytes in `raw`, by their names in lower case."""
+
+    @property
     def spelling(self) -> tokenplane.v1.request_pb2.Spelling:
         """How the JSON was written."""
 
@@ -74,11 +95,12 @@ class Output(google.protobuf.message.Message):
         origin: global___Origin | None = ...,
         verbatim: builtins.bool = ...,
         template: builtins.bool = ...,
+        http_headers: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         extra_json: builtins.str = ...,
         spelling: tokenplane.v1.request_pb2.Spelling | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_created", b"_created", "_id", b"_id", "created", b"created", "id", b"id", "origin", b"origin", "spelling", b"spelling", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_created", b"_created", "_id", b"_id", "choices", b"choices", "created", b"created", "embeddings", b"embeddings", "extra_json", b"extra_json", "id", b"id", "origin", b"origin", "raw", b"raw", "spelling", b"spelling", "template", b"template", "usage", b"usage", "verbatim", b"verbatim"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_created", b"_created", "_id", b"_id", "choices", b"choices", "created", b"created", "embeddings", b"embeddings", "extra_json", b"extra_json", "http_headers", b"http_headers", "id", b"id", "origin", b"origin", "raw", b"raw", "spelling", b"spelling", "template", b"template", "usage", b"usage", "verbatim", b"verbatim"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_created", b"_created"]) -> typing.Literal["created"] | None: ...
     @typing.overload
@@ -138,6 +160,7 @@ class Choice(google.protobuf.message.Message):
     TOOL_CALLS_JSON_FIELD_NUMBER: builtins.int
     LOGPROBS_FIELD_NUMBER: builtins.int
     FINISH_REASON_FIELD_NUMBER: builtins.int
+    RESUME_HINT_FIELD_NUMBER: builtins.int
     MESSAGE_EXTRA_JSON_FIELD_NUMBER: builtins.int
     MESSAGE_SPELLING_FIELD_NUMBER: builtins.int
     EXTRA_JSON_FIELD_NUMBER: builtins.int
@@ -154,6 +177,10 @@ class Choice(google.protobuf.message.Message):
     """The JSON array of tool calls, or of pieces of them."""
     finish_reason: builtins.str
     """Why the choice ended: "stop", "length", "tool_calls". Unset while it goes on."""
+    resume_hint: builtins.bytes
+    """What an engine that continues this choice should know of the one that began it. Only engines
+    read it.
+    """
     message_extra_json: builtins.str
     """Further fields of a chat choice's message or delta, as a JSON object."""
     extra_json: builtins.str
@@ -185,13 +212,14 @@ class Choice(google.protobuf.message.Message):
         tool_calls_json: builtins.str | None = ...,
         logprobs: collections.abc.Iterable[global___Logprob] | None = ...,
         finish_reason: builtins.str | None = ...,
+        resume_hint: builtins.bytes = ...,
         message_extra_json: builtins.str = ...,
         message_spelling: tokenplane.v1.request_pb2.Spelling | None = ...,
         extra_json: builtins.str = ...,
         spelling: tokenplane.v1.request_pb2.Spelling | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_finish_reason", b"_finish_reason", "_index", b"_index", "_reasoning_content", b"_reasoning_content", "_role", b"_role", "_text", b"_text", "_tool_calls_json", b"_tool_calls_json", "finish_reason", b"finish_reason", "index", b"index", "message_spelling", b"message_spelling", "reasoning_content", b"reasoning_content", "role", b"role", "spelling", b"spelling", "text", b"text", "tool_calls_json", b"tool_calls_json"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_finish_reason", b"_finish_reason", "_index", b"_index", "_reasoning_content", b"_reasoning_content", "_role", b"_role", "_text", b"_text", "_tool_calls_json", b"_tool_calls_json", "extra_json", b"extra_json", "finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "message_extra_json", b"message_extra_json", "message_spelling", b"message_spelling", "reasoning_content", b"reasoning_content", "role", b"role", "spelling", b"spelling", "text", b"text", "token_ids", b"token_ids", "tool_calls_json", b"tool_calls_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_finish_reason", b"_finish_reason", "_index", b"_index", "_reasoning_content", b"_reasoning_content", "_role", b"_role", "_text", b"_text", "_tool_calls_json", b"_tool_calls_json", "extra_json", b"extra_json", "finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "message_extra_json", b"message_extra_json", "message_spelling", b"message_spelling", "reasoning_content", b"reasoning_content", "resume_hint", b"resume_hint", "role", b"role", "spelling", b"spelling", "text", b"text", "token_ids", b"token_ids", "tool_calls_json", b"tool_calls_json"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_finish_reason", b"_finish_reason"]) -> typing.Literal["finish_reason"] | None: ...
     @typing.overload

@@ -62,6 +62,7 @@ class Profile(google.protobuf.message.Message):
     TRANSFERS_FIELD_NUMBER: builtins.int
     KV_GROUP_FIELD_NUMBER: builtins.int
     KIND_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Unique in the fleet. An engine that attaches under a name in use replaces its holder."""
     role: global___Role.ValueType
@@ -74,6 +75,10 @@ class Profile(google.protobuf.message.Message):
     """Prefill and decode engines pair up only within a group."""
     kind: builtins.str
     """What runs it, for people: "vllm", "embedded", "simulated"."""
+    ranks: builtins.int
+    """How many data-parallel ranks it has, each with a cache of its own and an equal share of the
+    capacity. If there are several, each attempt names one. 0 means unknown.
+    """
     @property
     def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Model]:
         """The models that it serves."""
@@ -98,9 +103,10 @@ class Profile(google.protobuf.message.Message):
         transfers: collections.abc.Iterable[global___Transfer] | None = ...,
         kv_group: builtins.str = ...,
         kind: builtins.str = ...,
+        ranks: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["abilities", b"abilities"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abilities", b"abilities", "capacity", b"capacity", "kind", b"kind", "kv_group", b"kv_group", "models", b"models", "name", b"name", "role", b"role", "transfers", b"transfers", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abilities", b"abilities", "capacity", b"capacity", "kind", b"kind", "kv_group", b"kv_group", "models", b"models", "name", b"name", "ranks", b"ranks", "role", b"role", "transfers", b"transfers", "weights_version", b"weights_version"]) -> None: ...
 
 global___Profile = Profile
 
@@ -117,6 +123,7 @@ class Model(google.protobuf.message.Message):
     HIDDEN_ALIASES_FIELD_NUMBER: builtins.int
     PARENT_FIELD_NUMBER: builtins.int
     COLD_FIELD_NUMBER: builtins.int
+    IGNORES_CASE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that clients use."""
     context_limit: builtins.int
@@ -127,6 +134,8 @@ class Model(google.protobuf.message.Message):
     """For a LoRA adapter, the model that it adapts."""
     cold: builtins.bool
     """The engine would have to load the model first, so others are preferred."""
+    ignores_case: builtins.bool
+    """Its name and aliases also match in other letter cases."""
     @property
     def aliases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Further names, which the model list shows."""
@@ -145,8 +154,9 @@ class Model(google.protobuf.message.Message):
         hidden_aliases: collections.abc.Iterable[builtins.str] | None = ...,
         parent: builtins.str = ...,
         cold: builtins.bool = ...,
+        ignores_case: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "cold", b"cold", "context_limit", b"context_limit", "hidden_aliases", b"hidden_aliases", "local_name", b"local_name", "name", b"name", "parent", b"parent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "cold", b"cold", "context_limit", b"context_limit", "hidden_aliases", b"hidden_aliases", "ignores_case", b"ignores_case", "local_name", b"local_name", "name", b"name", "parent", b"parent"]) -> None: ...
 
 global___Model = Model
 
@@ -263,21 +273,27 @@ class Load(google.protobuf.message.Message):
     RUNNING_FIELD_NUMBER: builtins.int
     WAITING_FIELD_NUMBER: builtins.int
     KV_USAGE_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
     running: builtins.int
     """Requests being computed."""
     waiting: builtins.int
     """Requests waiting inside the engine."""
     kv_usage: builtins.float
     """The share of KV memory in use, from 0 to 1."""
+    @property
+    def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Load]:
+        """The same for each data-parallel rank, if there are several."""
+
     def __init__(
         self,
         *,
         running: builtins.int | None = ...,
         waiting: builtins.int | None = ...,
         kv_usage: builtins.float | None = ...,
+        ranks: collections.abc.Iterable[global___Load] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_kv_usage", b"_kv_usage", "_running", b"_running", "_waiting", b"_waiting", "kv_usage", b"kv_usage", "running", b"running", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_kv_usage", b"_kv_usage", "_running", b"_running", "_waiting", b"_waiting", "kv_usage", b"kv_usage", "running", b"running", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_kv_usage", b"_kv_usage", "_running", b"_running", "_waiting", b"_waiting", "kv_usage", b"kv_usage", "ranks", b"ranks", "running", b"running", "waiting", b"waiting"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_kv_usage", b"_kv_usage"]) -> typing.Literal["kv_usage"] | None: ...
     @typing.overload

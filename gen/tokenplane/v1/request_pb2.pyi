@@ -71,6 +71,7 @@ class Request(google.protobuf.message.Message):
     PRIORITY_FIELD_NUMBER: builtins.int
     TIMEOUT_FIELD_NUMBER: builtins.int
     WANTS_JSON_FIELD_NUMBER: builtins.int
+    RANK_FIELD_NUMBER: builtins.int
     stream: builtins.bool
     """Whether the client takes the answer piece by piece. If not, the request is "plain"."""
     request_id: builtins.str
@@ -87,6 +88,8 @@ class Request(google.protobuf.message.Message):
     """The caller only turns the answer into JSON. An engine that has a plain answer as JSON may then
     put all of it into `Output.extra_json`, which spares both a conversion.
     """
+    rank: builtins.int
+    """The data-parallel rank that the client asks for, from its X-Data-Parallel-Rank."""
     @property
     def chat(self) -> global___ChatRequest:
         """The next turn of a conversation."""
@@ -122,9 +125,13 @@ class Request(google.protobuf.message.Message):
         priority: global___Priority.ValueType = ...,
         timeout: google.protobuf.duration_pb2.Duration | None = ...,
         wants_json: builtins.bool = ...,
+        rank: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["body", b"body", "chat", b"chat", "completion", b"completion", "embedding", b"embedding", "relay", b"relay", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["body", b"body", "chat", b"chat", "completion", b"completion", "embedding", b"embedding", "priority", b"priority", "relay", b"relay", "request_id", b"request_id", "session", b"session", "stream", b"stream", "timeout", b"timeout", "traceparent", b"traceparent", "tracestate", b"tracestate", "wants_json", b"wants_json"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_rank", b"_rank", "body", b"body", "chat", b"chat", "completion", b"completion", "embedding", b"embedding", "rank", b"rank", "relay", b"relay", "timeout", b"timeout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "body", b"body", "chat", b"chat", "completion", b"completion", "embedding", b"embedding", "priority", b"priority", "rank", b"rank", "relay", b"relay", "request_id", b"request_id", "session", b"session", "stream", b"stream", "timeout", b"timeout", "traceparent", b"traceparent", "tracestate", b"tracestate", "wants_json", b"wants_json"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["chat", "completion", "embedding", "relay"] | None: ...
 
 global___Request = Request
@@ -793,6 +800,7 @@ class Progress(google.protobuf.message.Message):
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     DELTAS_FIELD_NUMBER: builtins.int
     FINISH_REASON_FIELD_NUMBER: builtins.int
+    RESUME_HINT_FIELD_NUMBER: builtins.int
     index: builtins.int
     """The choice."""
     text: builtins.str
@@ -801,6 +809,8 @@ class Progress(google.protobuf.message.Message):
     """How many deltas carried text or ids: the token count when nothing better is known."""
     finish_reason: builtins.str
     """Set if the choice has ended."""
+    resume_hint: builtins.bytes
+    """The choice's latest `Choice.resume_hint`, if it had one."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """All the ids delivered. They can run ahead of the text. Empty if any text came without ids."""
@@ -813,7 +823,8 @@ class Progress(google.protobuf.message.Message):
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
         deltas: builtins.int = ...,
         finish_reason: builtins.str = ...,
+        resume_hint: builtins.bytes = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["deltas", b"deltas", "finish_reason", b"finish_reason", "index", b"index", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["deltas", b"deltas", "finish_reason", b"finish_reason", "index", b"index", "resume_hint", b"resume_hint", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
 
 global___Progress = Progress
