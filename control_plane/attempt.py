@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from control_plane.routing.ledger import Lease
+from control_plane.suspects import blame, may_be_the_requests_fault
 from data_plane.transport.failure import Failure, failure_of
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import AttachResponse, Leg, Start
@@ -100,6 +101,7 @@ class Attempt:
             active_tokens=min(lease.active_tokens, _UINT32),
             prefill_tokens=min(lease.prefill_tokens, _UINT32),
             weights_version=self.weights_version,
+            rank=lease.account.rank,
         )
         if self.traceparent:
             job.request.traceparent = self.traceparent
@@ -175,6 +177,7 @@ class Attempt:
             return False
         if self.engine.breaker.tripped:
             self.engine.breaker.succeeded()
+        self._blame_suspects()
         if self.on_first_token:
             self.on_first_token()
         if not self._silent():
@@ -219,11 +222,27 @@ class Attempt:
         self.job.past_deltas += self.deltas
         if failure is None:
             engine.breaker.succeeded()
+            self._blame_suspects()
         elif failure.reason in FAULTS:
-            engine.breaker.failed(plane.clock.now(), plane.settings.breaker_failures)
+            self._note_fault(failure)
         for observer in plane.observers:
             observer.attempt_ended(self, failure)
         plane.scheduler.release(self.lease, self.ending, failure)
+
+    def _note_fault(self, failure: Failure) -> None:
+        plane = self.job.plane
+        # Without retries no other engine is ever asked, and a sick one would never be found out.
+        can_tell = plane.settings.max_retries > 1 and not self.deltas
+        if can_tell and may_be_the_requests_fault(failure):
+            self.job.suspects.append(self.engine)
+        else:
+            self.engine.breaker.failed(plane.clock.now(), plane.settings.breaker_failures)
+
+    def _blame_suspects(self) -> None:
+        job = self.job
+        if job.suspects and self.lease.role != ROLE_PREFILL:
+            limit = job.plane.settings.breaker_failures
+            blame(job.suspects, self.engine, job.plane.clock.now(), limit)
 
     def _silent(self) -> bool:
         """Whether the engine says nothing before the whole answer."""

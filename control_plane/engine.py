@@ -39,6 +39,7 @@ class Engine:
         self.profile = profile
         self.role = profile.role or ROLE_MIXED
         self.capacity = profile.capacity
+        self.ranks = profile.ranks
         self.weights_version = profile.weights_version
         self.abilities = profile.abilities
         self.models = {model.name: model for model in profile.models}
@@ -51,7 +52,6 @@ class Engine:
     def set_elsewhere(self, elsewhere: Elsewhere) -> None:
         self.elsewhere = elsewhere
         self.attempts_elsewhere = elsewhere.attempts
-        self.tokens_elsewhere = elsewhere.active_tokens
 
     @property
     def state(self) -> str:

@@ -30,10 +30,22 @@ class Handoff:
         self.decode = Attempt(job, decode, self._decode_ended)
         handle = job.plane.rng.getrandbits(63)
         ours, theirs = _transfer(prefill, method), _transfer(decode, method)
-        self._prefill_leg = Leg(role=ROLE_PREFILL, method=method, handle=handle)
-        self._decode_leg = Leg(role=ROLE_DECODE, method=method, handle=handle)
-        self._prefill_leg.partner, self._decode_leg.partner = theirs.contact, ours.contact
         self._together = ours.together or theirs.together
+        self._prefill_leg = Leg(
+            role=ROLE_PREFILL,
+            method=method,
+            handle=handle,
+            partner=theirs.contact,
+            partner_rank=decode.account.rank,
+        )
+        self._decode_leg = Leg(
+            role=ROLE_DECODE,
+            method=method,
+            handle=handle,
+            partner=ours.contact,
+            partner_rank=prefill.account.rank,
+            ticket_follows=self._together,
+        )
         self._decoding = False
         self._holds_kv = False
         # Until prefill has ended it may yet refuse, and the client must get that status.
@@ -81,6 +93,8 @@ class Handoff:
         if failure is None and prefill.ending is not None:
             self._holds_kv = True
             self.decode.hushed = False
+            if self._together and self.decode.open:
+                self.decode.engine.link.pass_ticket(self.decode.id, prefill.ending.ticket)
             if self.decode.deltas or not self.decode.open:
                 self._release()
             elif not self._decoding:

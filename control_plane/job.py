@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, TypeVarTuple
 from control_plane import recovery
 from control_plane.admission import check_form, check_resumption, check_truncation
 from control_plane.attempt import Attempt
+from control_plane.engine import Engine
 from control_plane.handoff import Handoff
 from control_plane.registry import Pool
 from control_plane.routing.demand import Demand
@@ -64,6 +65,8 @@ class Job:
         self.tries = self.retries = self.resumptions = 0
         #: The attempts that failed without output, and the faults in mid-answer.
         self.failures = self.breaks = 0
+        #: The engines that answered 500, while it is open whether the request was at fault.
+        self.suspects: list[Engine] = []
         self.past_deltas = self._counted_tokens = 0
 
         self._sink = sink

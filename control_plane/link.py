@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError
 
 from control_plane.engine import Engine
 from data_plane.transport.failure import Failure
-from data_plane.transport.names import rename_models
+from data_plane.transport.names import LONGEST_NAME, check_name, rename_models
 from data_plane.transport.orders import OrderOutbox
 from data_plane.transport.outbox import Assembler
 from data_plane.transport.steps import PROTOCOL_VERSION, deliver
@@ -23,6 +23,7 @@ from tokenplane.v1.engine_pb2 import (
     Heartbeat,
     Hello,
     Release,
+    Ticket,
     Welcome,
 )
 from tokenplane.v1.profile_pb2 import ROLE_MIXED, ROLE_UNSPECIFIED, Profile, Role
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from control_plane.plane import ControlPlane
 
 _BEATS_PER_TIMEOUT = 4
-_LONGEST_NAME = 256
+_MOST_RANKS = 1024
 
 log = logging.getLogger("tokenplane.control")
 
@@ -80,6 +81,9 @@ class Link:
 
     def release(self, id: int, picked_up: bool) -> None:
         self.outbox.control(AttachResponse(releases=[Release(id=id, picked_up=picked_up)]))
+
+    def pass_ticket(self, id: int, ticket: bytes) -> None:
+        self.outbox.control(AttachResponse(tickets=[Ticket(id=id, ticket=ticket)]))
 
     def command(self, command: Command, done: Callable[[Failure | None], object]) -> None:
         if self.ending:
@@ -138,18 +142,16 @@ class Link:
         if beat.HasField("cache"):
             plane.scheduler.cache_changed(engine, beat.cache)
         for key in beat.state_keys:
-            plane.registry.note_state(key[:_LONGEST_NAME], engine)
+            plane.registry.note_state(key[:LONGEST_NAME], engine)
         plane.totals.stranded += beat.stranded
         if beat.HasField("profile") or beat.HasField("condition") or beat.HasField("elsewhere"):
             plane.engine_changed(engine)
 
     def _checked(self, profile: Profile) -> Profile:
         for name in (profile.name, *(model.name for model in profile.models)):
-            if not 0 < len(name) <= _LONGEST_NAME or not name.isprintable():
-                raise Failure.invalid(
-                    f"an engine and its models need names of 1 to {_LONGEST_NAME} printable "
-                    f"characters, not {name[:_LONGEST_NAME]!r}"
-                )
+            check_name(name)
+        if profile.ranks > _MOST_RANKS:
+            raise Failure.invalid(f"an engine may have {_MOST_RANKS} ranks, not {profile.ranks}")
         if profile.role not in Role.values():
             raise Failure.invalid(f"unknown role {profile.role}")
         settings = self._plane.settings

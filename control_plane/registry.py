@@ -4,6 +4,7 @@ from collections import OrderedDict
 from weakref import WeakValueDictionary
 
 from control_plane.engine import Engine
+from data_plane.transport.names import LONGEST_NAME
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL, Model, Role
 
 _MOST_AWAY_MODELS = 1000
@@ -51,6 +52,7 @@ class Pool:
             hidden_aliases=dict.fromkeys(name for model in models for name in model.hidden_aliases),
             parent=models[0].parent,
             cold=all(model.cold for model in models),
+            ignores_case=any(model.ignores_case for model in models),
         )
 
 
@@ -59,6 +61,8 @@ class Registry:
         self.engines: dict[str, Engine] = {}
         self.pools: dict[str, Pool] = {}
         self._aliases: dict[str, Pool] = {}
+        #: The names, in lower case, of the models that answer to any letter case.
+        self._caseless: dict[str, Pool] = {}
         self._away: dict[str, Pool] = {}
         #: Also the pools that are gone, for as long as a request waits in one.
         self._in_use: WeakValueDictionary[str, Pool] = WeakValueDictionary()
@@ -71,6 +75,9 @@ class Registry:
             pool.add(engine)
             self._away.pop(name, None)
             self._aliases.update(dict.fromkeys((*model.aliases, *model.hidden_aliases), pool))
+            if model.ignores_case:
+                names = (name, *model.aliases, *model.hidden_aliases)
+                self._caseless.update(dict.fromkeys(map(str.lower, names), pool))
         # A model is not away but gone if its last engine is back without it.
         for pool in [pool for pool in self._away.values() if pool.last_to_leave == engine.name]:
             self._forget(pool)
@@ -90,6 +97,8 @@ class Registry:
         pool = self.pools.get(model)
         if pool is None or not pool.engines:
             pool = self._aliases.get(model, pool)
+        if pool is None and len(model) <= LONGEST_NAME:
+            pool = self._caseless.get(model.lower())
         if pool is None and model in ("", "default"):
             live = [each for each in self.pools.values() if each.engines and not each.is_adapter]
             return live[0] if len(live) == 1 else None
@@ -111,3 +120,4 @@ class Registry:
     def _forget(self, pool: Pool) -> None:
         del self.pools[pool.name], self._away[pool.name]
         self._aliases = {name: kept for name, kept in self._aliases.items() if kept is not pool}
+        self._caseless = {name: kept for name, kept in self._caseless.items() if kept is not pool}

@@ -33,6 +33,8 @@ class Demand:
         # A request can lower the class of its key. Without keys it may choose any.
         asked, allowed = request.priority, caller.priority
         self.priority: int = min(asked or allowed, allowed or asked) or PRIORITY_NORMAL
+        #: The data-parallel rank that the client asks for.
+        self.rank = request.rank if request.HasField("rank") else None
 
         # The job narrows the choice as its attempts fail.
         #: --max-waiting-time counts from here.

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from control_plane.engine import Engine
@@ -29,6 +30,7 @@ class Need(NamedTuple):
     least_context: int = 0
     #: The smallest of the pool's context limits that surely holds the request.
     wanted_context: float = 0
+    rank: int | None = None
 
 
 class Pair(NamedTuple):
@@ -65,6 +67,7 @@ def need_of(demand: Demand) -> Need:
         demand.engine_name,
         demand.least_context,
         wanted,
+        demand.rank,
     )
 
 
@@ -88,6 +91,8 @@ def objection(engine: Engine, need: Need) -> str:
         return "cannot resume an answer"
     if context_limit(engine, need.pool) < need.least_context:
         return "its context is too small"
+    if need.rank is not None and 0 < engine.ranks <= need.rank:
+        return "lacks the rank that the client asks for"
     return ""
 
 
@@ -133,27 +138,29 @@ class Plans:
         return self.among([], need)
 
     def among(self, engines: list[Engine], need: Need) -> Plan:
-        members, splits = self._fleet.members, need.route in _SPLIT_ROUTES
+        members = partial(self._fleet.members, rank=need.rank)
+        splits = need.route in _SPLIT_ROUTES
         mixed = members(each for each in engines if each.role == ROLE_MIXED)
         alone = members(each for each in engines if each.abilities.works_alone)
         if not splits:
             alone = alone or members(engines)
         cold = members(each for each in engines if each.models[need.pool.name].cold)
-        return Plan(mixed, tuple(self._pairs(engines) if splits else ()), alone & ~mixed, cold)
+        pairs = tuple(self._pairs(engines, need.rank)) if splits else ()
+        return Plan(mixed, pairs, alone & ~mixed, cold)
 
-    def _pairs(self, engines: Iterable[Engine]) -> Iterator[Pair]:
+    def _pairs(self, engines: Iterable[Engine], rank: int | None = None) -> Iterator[Pair]:
         """Each kind of prefill engine lists its methods in its own order of preference."""
         prefills: dict[tuple[str, str, tuple[str, ...]], Members] = defaultdict(int)
         decodes: dict[tuple[str, str, str], Members] = defaultdict(int)
         for engine in engines:
             if engine.role == ROLE_MIXED:
                 continue
-            bit, group = self._fleet.accounts[engine].bit, engine.profile.kv_group
+            bits, group = self._fleet.members([engine], rank), engine.profile.kv_group
             methods = tuple(transfer.method for transfer in engine.profile.transfers)
             if engine.role == ROLE_PREFILL:
-                prefills[engine.weights_version, group, methods] |= bit
+                prefills[engine.weights_version, group, methods] |= bits
             for method in methods if engine.role == ROLE_DECODE else ():
-                decodes[engine.weights_version, group, method] |= bit
+                decodes[engine.weights_version, group, method] |= bits
         for (weights, group, methods), prefill in prefills.items():
             for method in methods:
                 if decode := decodes[weights, group, method]:

@@ -17,13 +17,21 @@ def explain(decision: Decision, settings: RoutingSettings) -> ExplainRouteRespon
         model=demand.pool.name, policy=settings.policy_in_force, prompt_tokens=demand.prompt_tokens
     )
     if pick := decision.pick(settings, may_hold=True):
-        reply.engine = pick.account.engine.name
-        reply.prefill_engine = pick.prefill.engine.name if pick.prefill else ""
+        reply.MergeFrom(
+            ExplainRouteResponse(
+                engine=pick.account.engine.name,
+                rank=pick.account.rank,
+                prefill_engine=pick.prefill.engine.name if pick.prefill else "",
+                prefill_rank=pick.prefill.rank if pick.prefill else None,
+            )
+        )
     scores = _scores(decision)
-    for account in sorted(decision.fleet.accounts.values(), key=lambda each: each.engine.name):
+    accounts = decision.fleet.by_number.values()
+    for account in sorted(accounts, key=lambda each: (each.engine.name, each.rank)):
         cached = account.cache.match(demand.prefix_hashes) * BLOCK_TOKENS
         candidate = reply.candidates.add(
             engine=account.engine.name,
+            rank=account.rank,
             role=account.engine.role,
             cached_tokens=min(cached, demand.prompt_tokens),
         )
@@ -55,6 +63,8 @@ def _reason(account: Account, decision: Decision) -> str:
     need = need_of(demand)
     if reason := objection(engine, need) or engine.halted:
         return reason
+    if demand.rank is not None and account.rank not in (None, demand.rank):
+        return "the client asks for another rank"
     for members, reason in (
         (fleet.full, "at its capacity"),
         (fleet.busy, "answered busy a moment ago"),

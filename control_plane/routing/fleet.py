@@ -17,16 +17,20 @@ class Fleet:
 
     def __init__(self) -> None:
         self.index = PrefixIndex()
-        self.accounts: dict[Engine, Account] = {}
+        #: Each engine's accounts, one for each of its ranks.
+        self.accounts: dict[Engine, list[Account]] = {}
         self.by_number: dict[int, Account] = {}
         #: The place of each engine that the operator listed, by name.
         self.listed_names: dict[str, int] = {}
+        self._bits: dict[Engine, Members] = {}
         self._everyone: Members = 0
         self._tallies: dict[Callable[[Account], int], Tally] = {}
         self._openings: list[tuple[float, int]] = []
         self._troubled: Members = 0
+        self._full_engines: Members = 0
+        self._full_ranks: Members = 0
 
-        #: At their capacity.
+        #: At the engine's capacity, or at a rank's share of it.
         self.full: Members = 0
         #: With enough prompts to compute for now.
         self.behind: Members = 0
@@ -37,36 +41,47 @@ class Fleet:
         #: With a tripped breaker, and no probe due.
         self.resting: Members = 0
 
-    def add(self, engine: Engine) -> Account:
-        """It gets the lowest number that is free."""
-        number = (~self._everyone & self._everyone + 1).bit_length() - 1
-        account = Account(engine, number, self.index)
-        self.accounts[engine] = self.by_number[number] = account
-        self._everyone |= account.bit
-        return account
+    def add(self, engine: Engine) -> None:
+        """Each of its ranks gets the lowest number that is free."""
+        accounts = self.accounts[engine] = []
+        for rank in range(engine.ranks) if engine.ranks > 1 else [None]:
+            number = (~self._everyone & self._everyone + 1).bit_length() - 1
+            account = self.by_number[number] = Account(engine, rank, number, self.index)
+            accounts.append(account)
+            self._everyone |= account.bit
+        self._bits[engine] = sum(account.bit for account in accounts)
 
     def remove(self, engine: Engine) -> None:
-        account = self.accounts.pop(engine)
-        del self.by_number[account.number]
-        account.attached = False
-        account.cache.clear()
-        self._everyone ^= account.bit
+        for account in self.accounts.pop(engine):
+            del self.by_number[account.number]
+            account.attached = False
+            account.cache.clear()
+        self._everyone ^= self._bits.pop(engine)
         self._troubled &= self._everyone
+        self._full_engines &= self._everyone
+        self._full_ranks &= self._everyone
         self.behind &= self._everyone
+        self.full &= self._everyone
         for tally in self._tallies.values():
             tally.stale &= self._everyone
 
     def share_index(self, blocks: int) -> None:
-        """Give each engine an equal part of the index."""
-        for account in self.accounts.values():
-            account.cache.resize(blocks // len(self.accounts))
+        """Give each account an equal part of the index."""
+        for account in self.by_number.values():
+            account.cache.resize(blocks // len(self.by_number))
 
     def refresh(self, account: Account, now: float) -> None:
+        engine, backlog, bit = account.engine, account.backlog, account.bit
+        # A lease can outlast its account when the engine's number of ranks changes.
+        whole_engine = self._bits.get(engine, 0)
+        if engine.full != bool(self._full_engines & whole_engine):
+            self._full_engines ^= whole_engine
+            self.full = self._full_engines | self._full_ranks
         if not account.attached:
             return
-        engine, backlog, bit = account.engine, account.backlog, account.bit
-        if engine.full != bool(self.full & bit):
-            self.full ^= bit
+        if account.rank is not None and account.has_its_share != bool(self._full_ranks & bit):
+            self._full_ranks ^= bit
+            self.full = self._full_engines | self._full_ranks
         if (backlog.measured and backlog.known_until > now) != bool(self.measured & bit):
             self.measured ^= bit
         if backlog.tokens and (opens_at := backlog.opens_at) > now:
@@ -75,7 +90,7 @@ class Fleet:
         elif self.behind & bit:
             self.behind ^= bit
         if engine.busy_until > now or engine.breaker.tripped:
-            self._troubled |= bit
+            self._troubled |= whole_engine
         for tally in self._tallies.values():
             tally.stale |= bit
 
@@ -106,8 +121,12 @@ class Fleet:
             self._tallies[count_of] = Tally(lambda n: count_of(self.by_number[n]), self._everyone)
         return self._tallies[count_of]
 
-    def members(self, engines: Iterable[Engine]) -> Members:
-        return sum(self.accounts[engine].bit for engine in engines if engine in self.accounts)
+    def members(self, engines: Iterable[Engine], rank: int | None = None) -> Members:
+        """All their ranks, or only this one of those that have several."""
+        if rank is None:
+            return sum(self._bits.get(engine, 0) for engine in engines)
+        accounts = (account for engine in engines for account in self.accounts.get(engine, ()))
+        return sum(account.bit for account in accounts if account.rank in (None, rank))
 
     def listed(self, members: Members) -> list[Account]:
         return [self.by_number[number] for number in in_turn(members, -1, members.bit_count())]

@@ -1,4 +1,4 @@
-"""The ledger: an account for each engine, and a lease for each attempt on it."""
+"""The ledger: an account for each rank of each engine, and a lease for each attempt on it."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ from control_plane.routing.backlog import Backlog
 from control_plane.routing.demand import Demand
 from control_plane.routing.index import Cache, PrefixIndex
 from control_plane.routing.prompt import BLOCK_TOKENS
+from tokenplane.v1.engine_pb2 import Elsewhere
 from tokenplane.v1.output_pb2 import Usage
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_PREFILL, Role
 
@@ -15,16 +16,21 @@ _LEAST_TIMED_TOKENS = 2048
 
 
 class Account:
-    """All that routing knows of one engine. Its loads include the work for other replicas."""
+    """All that routing knows of one target: an engine, or one of its data-parallel ranks.
 
-    def __init__(self, engine: Engine, number: int, index: PrefixIndex) -> None:
+    Each rank has its own cache and load. Its loads include the work for other replicas.
+    """
+
+    def __init__(self, engine: Engine, rank: int | None, number: int, index: PrefixIndex) -> None:
         self.engine = engine
+        #: None if the engine has only one.
+        self.rank = rank
         self.number = number
         self.bit = 1 << number
         self.cache = Cache(index, self.bit)
         self.backlog = Backlog()
-        self.prompt_tokens = 0
-        self.prefill_tokens_elsewhere = 0
+        self.leases = self.leased_tokens = self.prompt_tokens = 0
+        self.attempts_elsewhere = self.tokens_elsewhere = self.prefill_tokens_elsewhere = 0
         self.gives_cached_tokens = False
         self.attached = True
         self.cache.exact = engine.abilities.reports_cache
@@ -33,7 +39,13 @@ class Account:
     def catch_up(self) -> bool:
         """Take in the engine's news, and say whether it bears on who is eligible."""
         engine, before = self.engine, self._profile
-        self.prefill_tokens_elsewhere = engine.elsewhere.prefill_tokens
+        elsewhere = engine.elsewhere
+        if self.rank is not None:
+            ranks = elsewhere.ranks
+            elsewhere = ranks[self.rank] if self.rank < len(ranks) else Elsewhere()
+        self.attempts_elsewhere = elsewhere.attempts
+        self.tokens_elsewhere = elsewhere.active_tokens
+        self.prefill_tokens_elsewhere = elsewhere.prefill_tokens
         if engine.profile is before and engine.halted == self._halted:
             return False
         self._profile, self._halted = engine.profile, engine.halted
@@ -42,11 +54,16 @@ class Account:
             self.cache.clear()
         return True
 
+    @property
+    def has_its_share(self) -> bool:
+        """Whether a rank runs as much as its part of the engine's capacity."""
+        return 0 < self.engine.capacity <= self.running() * self.engine.ranks
+
     def running(self) -> int:
-        return self.engine.leases + self.engine.attempts_elsewhere
+        return self.leases + self.attempts_elsewhere
 
     def active_tokens(self) -> int:
-        return self.engine.active_tokens + self.engine.tokens_elsewhere
+        return self.leased_tokens + self.tokens_elsewhere
 
     def uncached_tokens(self, demand: Demand) -> int:
         return demand.uncached_tokens(self.cache.match(demand.prefix_hashes))
@@ -87,6 +104,8 @@ class Lease:
         self.active_tokens = demand.prompt_tokens + output
         engine.leases += 1
         engine.active_tokens += self.active_tokens
+        account.leases += 1
+        account.leased_tokens += self.active_tokens
         account.prompt_tokens += demand.prompt_tokens
 
     def prefilled(self, now: float) -> None:
@@ -110,6 +129,8 @@ class Lease:
         account, demand = self.account, self.demand
         self.engine.leases -= 1
         self.engine.active_tokens -= self.active_tokens
+        account.leases -= 1
+        account.leased_tokens -= self.active_tokens
         account.prompt_tokens -= demand.prompt_tokens
         if not self._computed:
             account.backlog.drop(self, now)

@@ -1,7 +1,8 @@
 """Sets of engines as the bits of an integer.
 
-Each engine has a number, and so a bit. Joining, cutting and testing such sets takes a few machine
-words even for a thousand engines, which is why no decision has to scan the fleet.
+Each engine has a number, and so a bit; one with several data-parallel ranks has one for each.
+Joining, cutting and testing such sets takes a few machine words even for a thousand engines, which
+is why no decision has to scan the fleet.
 """
 
 from bisect import bisect_left

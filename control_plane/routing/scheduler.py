@@ -19,6 +19,7 @@ from control_plane.routing.queue import Lane, Queue
 from control_plane.routing.settings import RoutingSettings
 from data_plane.transport.clock import Clock, Timer
 from data_plane.transport.failure import Failure
+from data_plane.transport.requests import RANK_HEADER
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.admin_pb2 import ExplainRouteResponse
 from tokenplane.v1.engine_pb2 import CacheChanges
@@ -73,6 +74,9 @@ class Scheduler:
         if engines and not any(serves_route(each, demand.route) for each in engines):
             why = f"no engine of the model {demand.pool.name!r} serves this route"
             waiter.fail(Failure(error.REASON_UNSUPPORTED, why))
+        elif self._lacks_rank(demand):
+            why = f"no engine or pair of {demand.pool.name!r} has data-parallel rank {demand.rank}"
+            waiter.fail(Failure.invalid(why, RANK_HEADER))
         elif len(self._queue) < self.settings.max_queue or demand.resumes:
             self._enqueue(waiter)
         elif not self._place(waiter, may_hold=False):
@@ -123,18 +127,29 @@ class Scheduler:
         return bool(self._plans[Need(pool)])
 
     def without_partner(self, engine: Engine) -> bool:
-        bit, pools = self._fleet.accounts[engine].bit, self._registry.pools
+        bits, pools = self._fleet.members([engine]), self._registry.pools
         return engine.role != ROLE_MIXED and not any(
-            self._plans.partnered(pools[name]) & bit for name in engine.models
+            self._plans.partnered(pools[name]) & bits for name in engine.models
         )
 
+    def accounts(self, engine: Engine) -> Sequence[Account]:
+        """One for each of the engine's ranks."""
+        return self._fleet.accounts[engine]
+
     def cached_blocks(self, engine: Engine) -> int:
-        return len(self._fleet.accounts[engine].cache)
+        return sum(len(account.cache) for account in self.accounts(engine))
 
     def prefill_speed(self, engine: Engine) -> float:
-        """Tokens a second, or 0 if that is not known yet."""
-        backlog = self._fleet.accounts[engine].backlog
-        return backlog.speed if backlog.measured else 0.0
+        """Tokens a second over all its ranks, or 0 if that is not known yet."""
+        return sum(each.backlog.speed for each in self.accounts(engine) if each.backlog.measured)
+
+    def _lacks_rank(self, demand: Demand) -> bool:
+        """Whether the fleet could serve the request, but not on the rank that it asks for."""
+        if demand.rank is None or self.can_serve(demand, even_halted=True):
+            return False
+        on_any_rank = copy.copy(demand)
+        on_any_rank.rank = None
+        return self.can_serve(on_any_rank, even_halted=True)
 
     def explain(self, demand: Demand) -> ExplainRouteResponse:
         """Where the request would go, without any side effect."""
@@ -156,22 +171,33 @@ class Scheduler:
 
     def forget_caches(self) -> None:
         """Empty the prefix index."""
-        for account in self._fleet.accounts.values():
+        for account in self._fleet.by_number.values():
             account.cache.clear()
 
     # Engines
 
     def engine_joined(self, engine: Engine) -> None:
         """It is in the registry. Its first cache report and `engine_changed` follow."""
-        self._fleet.refresh(self._fleet.add(engine), self._clock.now())
+        self._fleet.add(engine)
+        for account in self.accounts(engine):
+            self._fleet.refresh(account, self._clock.now())
         self._replan(engine)
 
     def engine_changed(self, engine: Engine) -> None:
         """Its profile, its condition or its work elsewhere has changed."""
-        if account := self._fleet.accounts.get(engine):
-            if account.catch_up():
-                self._replan(engine)
-            self._changed(account, self._clock.now())
+        if engine not in self._fleet.accounts:
+            return
+        if len(self.accounts(engine)) != max(engine.ranks, 1):
+            self._fleet.remove(engine)
+            self.engine_joined(engine)
+        now, eligibility_changed = self._clock.now(), False
+        for account in self.accounts(engine):
+            eligibility_changed |= account.catch_up()
+            self._fleet.refresh(account, now)
+        if eligibility_changed:
+            self._replan(engine)
+        if self._expiries:
+            self._serve()
 
     def engine_left(self, engine: Engine) -> None:
         """It is out of the registry. Its leases are released after this."""
@@ -181,7 +207,11 @@ class Scheduler:
 
     def cache_changed(self, engine: Engine, changes: CacheChanges) -> None:
         """Exact if `engine.abilities.reports_cache`; else prompts that other replicas sent it."""
-        self._fleet.accounts[engine].cache.apply(changes)
+        for rank, account in enumerate(self.accounts(engine)):
+            if rank == changes.rank:
+                account.cache.apply(changes)
+            elif changes.cleared:
+                account.cache.clear()
 
     def _replan(self, engine: Engine) -> None:
         self._plans.forget()

@@ -11,10 +11,19 @@ from control_plane.services import live_settings, views
 from control_plane.services.handlers import Context
 from data_plane.transport.access import ANONYMOUS
 from data_plane.transport.failure import Failure
+from data_plane.transport.names import check_name
 from tokenplane.v1 import admin_pb2 as pb
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.admin_pb2 import SCOPE_FLEET, SCOPE_REPLICA, Outcome
-from tokenplane.v1.engine_pb2 import Check, ClearCache, ClearWeights, Command, Halt, Proceed
+from tokenplane.v1.engine_pb2 import (
+    Adapter,
+    Check,
+    ClearCache,
+    ClearWeights,
+    Command,
+    Halt,
+    Proceed,
+)
 
 Register = Callable[[str], Awaitable[None]]
 
@@ -128,6 +137,35 @@ class AdminService:
         outcomes = await _tell(self._chosen(ask.name, ask.model), command)
         return pb.UpdateWeightsResponse(scope=SCOPE_FLEET, outcomes=outcomes)
 
+    # Adapters
+
+    async def load_adapter(self, ask: pb.LoadAdapterRequest, _: Context) -> pb.LoadAdapterResponse:
+        check_name(ask.name)
+        if not ask.source:
+            raise Failure.invalid("say where the adapter is: a hub name or a folder", "source")
+        if (taken := self._plane.registry.find(ask.name)) and not taken.is_adapter:
+            raise Failure.invalid(
+                f"{ask.name!r} already stands for the model {taken.name!r}", "name"
+            )
+        engines = self._among(ask.engines, ask.model) or self._serving(ask.model)
+        outcomes = await _tell(
+            engines, Command(load_adapter=Adapter(name=ask.name, source=ask.source))
+        )
+        return pb.LoadAdapterResponse(scope=SCOPE_FLEET, outcomes=outcomes)
+
+    async def unload_adapter(
+        self, ask: pb.UnloadAdapterRequest, _: Context
+    ) -> pb.UnloadAdapterResponse:
+        pool = self._plane.registry.pools.get(ask.name)
+        holders = pool.engines if pool and pool.is_adapter else []
+        if ask.model:
+            holders = [engine for engine in self._serving(ask.model) if engine in holders]
+        if not (engines := self._among(ask.engines, ask.model) or holders):
+            why = f"no engine has an adapter named {ask.name[:200]!r}"
+            raise Failure(error.REASON_NOT_FOUND, why, "name")
+        outcomes = await _tell(engines, Command(unload_adapter=Adapter(name=ask.name)))
+        return pb.UnloadAdapterResponse(scope=SCOPE_FLEET, outcomes=outcomes)
+
     # The scheduler
 
     async def reset_scheduler(
@@ -214,6 +252,14 @@ class AdminService:
             why = f"no engine serves {model!r}" if model else "name one of the fleet's models"
             raise Failure(error.REASON_UNKNOWN_MODEL, why, "model")
         return list(pool.engines)
+
+    def _among(self, names: Sequence[str], model: str) -> list[Engine]:
+        """The named engines, which must serve the model if one is given."""
+        engines = [self._named(name) for name in dict.fromkeys(names)]
+        for engine in engines if model else ():
+            if engine not in self._serving(model):
+                raise Failure.invalid(f"{engine.name!r} does not serve {model!r}", "engines")
+        return engines
 
     def _chosen(self, name: str, model: str) -> list[Engine]:
         if name:

@@ -13,7 +13,7 @@ from control_plane.services.handlers import Context
 from control_plane.services.multiplex import Multiplex
 from data_plane.transport.access import PRIORITIES, secret_in
 from data_plane.transport.failure import Failure, failure_of
-from data_plane.transport.requests import generation_of
+from data_plane.transport.requests import RANK_HEADER, generation_of, rank_from
 from data_plane.transport.seam import NO_TOKEN, Call
 from tokenplane.v1.error_pb2 import REASON_CANCELLED
 from tokenplane.v1.inference_pb2 import (
@@ -173,6 +173,8 @@ def _read_metadata(request: Request, context: Context) -> None:
         if priority not in PRIORITIES:
             raise Failure.invalid("x-priority must be low, normal or high", "x-priority")
         request.priority = PRIORITIES[priority]
+    if RANK_HEADER in values:
+        request.rank = rank_from(values[RANK_HEADER])
     if (seconds := context.time_remaining()) is not None:
         request.timeout.FromMilliseconds(int(min(seconds, 1e9) * 1000))
 

@@ -24,6 +24,10 @@ def engine_status(plane: ControlPlane, engine: Engine) -> EngineStatus:
         without_partner=plane.scheduler.without_partner(engine),
     )
     status.age.FromTimedelta(_since(plane, engine.attached_at))
+    for rank in plane.scheduler.accounts(engine) if engine.ranks > 1 else ():
+        status.ranks.add(
+            leases=rank.leases, active_tokens=rank.leased_tokens, cached_blocks=len(rank.cache)
+        )
     return status
 
 

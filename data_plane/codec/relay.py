@@ -21,6 +21,8 @@ _PROMPT_KEYS = {
     "/generate": ("text", "input_ids"),
 }
 RELAY_PATHS = tuple(_PROMPT_KEYS)
+#: Embeddings are relayed too, if they are to come as bytes. These reply headers describe them.
+BINARY_PATH, BINARY_HEADERS = "/v1/embeddings", ("metadata",)
 API_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
 # Clients move cache marks from turn to turn, and wrap a text in a typed part to carry one.
 _NOT_IN_THE_PROMPT = frozenset(("cache_control", "type"))
@@ -34,7 +36,7 @@ def decode_relay(path: str, body: bytes, headers: Mapping[str, str]) -> Request:
     """`headers` has lower-case names. Raises Failure for a body that cannot be routed."""
     value = load_object(body)
     prompt = bytearray()
-    for key in _PROMPT_KEYS[path]:
+    for key in _PROMPT_KEYS.get(path, ()):
         _flatten(value.get(key), prompt)
     relay = RelayRequest(
         model=_read(value, "model", STRING),
@@ -48,6 +50,11 @@ def decode_relay(path: str, body: bytes, headers: Mapping[str, str]) -> Request:
     )
     stream = _read(value, "stream", BOOLEAN)
     return Request(relay=relay, stream=stream, session=STRING.read(value.get("user")))
+
+
+def is_binary(encoding_format: str) -> bool:
+    """Whether an embeddings request asks for one of vLLM's formats that are not JSON."""
+    return encoding_format in ("bytes", "bytes_only")
 
 
 def _read(value: Object, key: str, form: Form) -> Any:

@@ -21,6 +21,7 @@ from tokenplane.v1 import admin_pb2 as admin
 from tokenplane.v1.admin_pb2_grpc import AdminServiceStub
 from tokenplane.v1.engine_pb2 import Shards
 from tokenplane.v1.error_pb2 import REASON_UNAVAILABLE
+from tokenplane.v1.profile_pb2 import ROLE_DECODE
 
 MAX_ADMIN_BODY_BYTES = 1 << 20
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -45,6 +46,7 @@ class AdminRoutes:
         self.fleet.get("/clear_load_weight")(self.clear_load_weight)
         registration = {"role": "mixed", "host_ip": "10.0.0.7", "port": 8188}
         self.fleet.post("/register", openapi_extra=json_body({}, registration))(self.register)
+        self.fleet.get("/decode_instances")(self.decode_instances)
         self.monitoring = APIRouter(tags=["Admin"])
         self.monitoring.get("/metrics", response_class=PlainTextResponse)(self.metrics)
         self.monitoring.get("/config-info")(self.config_info)
@@ -87,6 +89,21 @@ class AdminRoutes:
         except Failure as failure:
             return JSONResponse({"detail": failure.message}, status_of(failure))
         return JSONResponse({"status": "success"})
+
+    async def decode_instances(self, request: Request, version: str | None = None) -> Response:
+        """The registered FastDeploy decode engines, to which its prefill engines connect early."""
+        self._guard.registrant(request.scope)
+        reply = await self._call("ListEngines", admin.ListEnginesRequest(), self._own_secret)
+        instances = [
+            load_object(engine.profile.transfers[0].contact.encode())
+            for engine in reply.engines
+            if (engine.profile.kind, engine.profile.role) == ("fastdeploy", ROLE_DECODE)
+            and engine.profile.transfers
+            and engine.profile.transfers[0].contact
+        ]
+        return JSONResponse(
+            [each for each in instances if version in (None, str(each.get("version")))]
+        )
 
     async def metrics(self, request: Request) -> Response:
         """Prometheus metrics of the control plane and of all its facades."""

@@ -3,10 +3,12 @@
 import random
 from urllib.parse import quote
 
+from data_plane.codec.relay import BINARY_HEADERS
 from data_plane.facade.incoming import Headers, header
 from data_plane.transport.access import PRIORITIES
 from data_plane.transport.failure import Failure
-from tokenplane.v1.output_pb2 import Origin
+from data_plane.transport.requests import RANK_HEADER, rank_from
+from tokenplane.v1.output_pb2 import Origin, Output
 from tokenplane.v1.request_pb2 import Request
 
 HeaderList = list[tuple[bytes, bytes]]
@@ -14,6 +16,7 @@ HeaderList = list[tuple[bytes, bytes]]
 MAX_VALUE_CHARACTERS = 256
 _MAX_TRACE_CHARACTERS = 512
 _MAX_TIMEOUT = 1e9
+_RANK = RANK_HEADER.encode()
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 
 
@@ -41,6 +44,8 @@ def steer(request: Request, headers: Headers) -> None:
         if priority is None:
             raise Failure.invalid("x-priority must be low, normal or high", "x-priority")
         request.priority = priority
+    if _RANK in headers:
+        request.rank = rank_from(header(headers, _RANK))
     if (timeout := headers.get(b"x-request-timeout")) is not None:
         request.timeout.FromNanoseconds(max(1, int(_seconds(timeout) * 1e9)))
 
@@ -50,6 +55,16 @@ def origin_headers(origin: Origin) -> HeaderList:
     if origin.weights_version:
         headers.append((b"x-tokenplane-weights-version", header_safe(origin.weights_version)))
     return headers
+
+
+def relayed_headers(output: Output) -> HeaderList:
+    """Those of an engine's headers that may reach a client. They are not cut short."""
+    given = output.http_headers
+    return [
+        (name.encode(), quote(given[name].strip(), _PRINTABLE).encode())
+        for name in BINARY_HEADERS
+        if name in given
+    ]
 
 
 def error_headers(status: int) -> HeaderList:

@@ -6,7 +6,7 @@ from types import MappingProxyType
 
 from starlette.types import Receive, Scope, Send
 
-from data_plane.codec.relay import RELAY_PATHS, decode_relay
+from data_plane.codec.relay import RELAY_PATHS, decode_relay, is_binary
 from data_plane.codec.requests import Kind, decode_request
 from data_plane.facade.cork import FLUSH
 from data_plane.facade.guard import Guard
@@ -54,7 +54,8 @@ class InferenceRoutes:
             return
         request.request_id, request.wants_json = request_id.decode(), True
         reply = Reply(send)
-        sink = HttpSink(path, KINDS[path], request, reply, [id_header], scope.get(FLUSH))
+        kind = None if request.HasField("relay") else KINDS[path]
+        sink = HttpSink(path, kind, request, reply, [id_header], scope.get(FLUSH))
         call = self._inference.start(request, key, sink)
         del request  # It may be large, and the answer long.
         self._open.add(sink)
@@ -80,9 +81,8 @@ class InferenceRoutes:
 
 
 def _decode(path: str, body: bytes, headers: Headers) -> Request:
-    if (kind := KINDS[path]) is not None:
-        request = decode_request(kind, body)
-    else:
+    request = decode_request(kind, body) if (kind := KINDS[path]) else None
+    if request is None or (kind == "embedding" and is_binary(request.embedding.encoding_format)):
         texts = {name.decode("latin-1"): value.decode("latin-1") for name, value in headers.items()}
         request = decode_relay(path, body, texts)
     steer(request, headers)

@@ -39,7 +39,8 @@ def model_routes(inference: Inference, guard: Guard) -> APIRouter:
         """One model. Its name may hold slashes."""
         guard.client(request.scope)
         for model in await inference.models():
-            if name in (model.name, *model.aliases, *model.hidden_aliases):
+            names = (model.name, *model.aliases, *model.hidden_aliases)
+            if name in names or (model.ignores_case and name.lower() in map(str.lower, names)):
                 return card(name, model)
         raise Failure(REASON_UNKNOWN_MODEL, f"no engine serves the model {name!r}", "model")
 

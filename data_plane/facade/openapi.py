@@ -24,6 +24,7 @@ _HEADERS = {
     "x-session-id": "Requests with one id stay on one engine under the session policy.",
     "x-priority": "low, normal or high. It can lower the class of the key, never raise it.",
     "x-request-timeout": "Seconds after which the answer is no longer wanted.",
+    "x-data-parallel-rank": "The rank that is to answer, on an engine that has several.",
 }
 _RESPONSES = {
     "200": {

@@ -6,7 +6,13 @@ from collections.abc import Callable
 from data_plane.codec.answers import Chunks, plain_answer
 from data_plane.codec.errors import error_event, http_error
 from data_plane.codec.requests import Kind
-from data_plane.facade.headers import HeaderList, error_headers, header_safe, origin_headers
+from data_plane.facade.headers import (
+    HeaderList,
+    error_headers,
+    header_safe,
+    origin_headers,
+    relayed_headers,
+)
 from data_plane.facade.reply import Reply
 from data_plane.transport.failure import Failure, failure_of
 from data_plane.transport.requests import generation_of
@@ -147,6 +153,7 @@ class HttpSink:
         if self._kind is None:
             content_type = header_safe(origin.content_type) or _JSON
             body = b"".join(output.raw for output in outputs)
+            self._headers += [header for output in outputs for header in relayed_headers(output)]
         else:
             content_type = _JSON
             output = outputs[-1] if outputs else Output()

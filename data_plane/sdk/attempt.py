@@ -36,6 +36,7 @@ class Attempt:
         self._outbox = outbox
         self._unpaused: asyncio.Event | None = None
         self._hold: tuple[bytes, float] | None = None
+        self._ticket_came = asyncio.Event() if start.leg.ticket_follows else None
 
     @property
     def model(self) -> str:
@@ -70,6 +71,17 @@ class Attempt:
     def leg(self) -> Leg | None:
         """This engine's half, if the request is split between a prefill and a decode engine."""
         return self.start.leg if self.start.HasField("leg") else None
+
+    @property
+    def rank(self) -> int | None:
+        """The data-parallel rank to run on, if the profile says that there are several."""
+        return self.start.rank if self.start.HasField("rank") else None
+
+    async def ticket(self) -> bytes:
+        """On a decode leg: the prefill leg's ticket. Legs that run together wait for it."""
+        if self._ticket_came is not None:
+            await self._ticket_came.wait()
+        return self.start.leg.ticket
 
     @property
     def prompt_text(self) -> str:
@@ -139,6 +151,11 @@ class Attempt:
             return False
         earlier = self.resume.choices if self.resume else ()
         return self.answered or any(not each.index and not each.finish_reason for each in earlier)
+
+    def _set_ticket(self, ticket: bytes) -> None:
+        if self._ticket_came is not None:
+            self.start.leg.ticket = ticket
+            self._ticket_came.set()
 
     def _set_paused(self, paused: bool) -> None:
         self.paused = paused

@@ -61,6 +61,11 @@ class Commands:
                 await self._check()
             case "shards":
                 await self._engine.configure_shards(command.shards)
+            case "load_adapter":
+                adapter = command.load_adapter
+                await self._engine.load_adapter(adapter.name, adapter.source)
+            case "unload_adapter":
+                await self._engine.unload_adapter(command.unload_adapter.name)
             case _:
                 raise Failure(error.REASON_UNSUPPORTED, "this engine does not know the command")
 

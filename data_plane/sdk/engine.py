@@ -23,10 +23,10 @@ class Report(Protocol):
     def load(self, load: Load) -> None:
         """The engine's own measure of its work."""
 
-    def stored(self, hashes: Iterable[int]) -> None:
+    def stored(self, hashes: Iterable[int], rank: int = 0) -> None:
         """These of `Attempt.prefix_hashes` are now cached. Needs `Abilities.reports_cache`."""
 
-    def evicted(self, hashes: Iterable[int]) -> None:
+    def evicted(self, hashes: Iterable[int], rank: int = 0) -> None:
         """These are no longer cached."""
 
     def holds(self, state_key: str) -> None:
@@ -86,6 +86,14 @@ class Engine(ABC):
         After any other error the weights count as out.
         """
         raise Failure(REASON_UNSUPPORTED, "this engine cannot reload its weights")
+
+    async def load_adapter(self, name: str, source: str) -> None:
+        """Load a LoRA adapter, and report a profile that lists it before returning."""
+        raise Failure(REASON_UNSUPPORTED, "this engine cannot load adapters")
+
+    async def unload_adapter(self, name: str) -> None:
+        """Unload a LoRA adapter, and report a profile without it before returning."""
+        raise Failure(REASON_UNSUPPORTED, "this engine cannot unload adapters")
 
     async def configure_shards(self, shards: Shards) -> None:
         """Pass shard settings on to FastDeploy's scheduler."""

@@ -2,14 +2,14 @@
 
 import asyncio
 from array import array
-from collections import deque
-from collections.abc import Callable, Iterable
-from itertools import chain, islice
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 
 from data_plane.sdk.settings import LinkSettings
 from data_plane.transport.names import rename_models
 from data_plane.transport.steps import PROTOCOL_VERSION, StepOutbox
-from tokenplane.v1.engine_pb2 import AttachRequest, Elsewhere, Heartbeat, Hello
+from tokenplane.v1.engine_pb2 import AttachRequest, CacheChanges, Elsewhere, Heartbeat, Hello
 from tokenplane.v1.profile_pb2 import Condition, Load, Profile, Role
 
 # Cache changes and load are gathered for this long. Steps never wait for them.
@@ -25,8 +25,8 @@ class Heart:
 
     def __init__(self, outbox: StepOutbox, elsewhere: Callable[[], Elsewhere]) -> None:
         self.pending = Heartbeat()
-        #: For each hash that changed, whether it is now stored.
-        self.cache: dict[int, bool] = {}
+        #: By rank: for each hash that changed, whether it is now stored.
+        self.cache: defaultdict[int, dict[int, bool]] = defaultdict(dict)
         self._interval = 0.0
         self._outbox = outbox
         self._elsewhere = elsewhere
@@ -52,15 +52,13 @@ class Heart:
             beat.elsewhere.CopyFrom(elsewhere)
             beat.elsewhere.SetInParent()
             self._told_elsewhere = elsewhere
-        changes, self.cache = iter(self.cache.items()), {}
-        while True:
-            if some := list(islice(changes, _HASHES_PER_FRAME)):
-                frame.heartbeat.cache.stored.extend([each for each, kept in some if kept])
-                frame.heartbeat.cache.evicted.extend([each for each, kept in some if not kept])
-            self._outbox.control(frame)
-            if len(some) < _HASHES_PER_FRAME:
-                break
-            frame = AttachRequest()
+        batches = list(self._cache_batches())
+        self.cache.clear()
+        if batches:
+            beat.cache.MergeFrom(batches[0])
+        self._outbox.control(frame)
+        for batch in batches[1:]:
+            self._outbox.control(AttachRequest(heartbeat=Heartbeat(cache=batch)))
         self._plan(self._interval)
         self._hurried = False
 
@@ -73,6 +71,16 @@ class Heart:
         self._interval = 0.0
         if self._timer:
             self._timer.cancel()
+
+    def _cache_batches(self) -> Iterator[CacheChanges]:
+        for rank, changed in self.cache.items():
+            changes = iter(changed.items())
+            while some := list(islice(changes, _HASHES_PER_FRAME)):
+                yield CacheChanges(
+                    rank=rank,
+                    stored=[each for each, kept in some if kept],
+                    evicted=[each for each, kept in some if not kept],
+                )
 
     def _plan(self, delay: float) -> None:
         if self._timer:
@@ -91,8 +99,10 @@ class News:
         self._settings = settings
         self._name = name
         self._load = Load()
-        self._cache: dict[int, None] = {}
-        self._prompts: deque[array[int]] = deque()
+        #: By rank, the hashes that the engine has reported, the most recently used last.
+        self._cache: defaultdict[int, dict[int, None]] = defaultdict(dict)
+        #: The rank and the hashes of the latest prompts, if the engine reports no cache.
+        self._prompts: deque[tuple[int, array[int]]] = deque()
         self._prompts_size = 0
         self._state_keys: dict[str, None] = {}
         self.profile(profile)
@@ -100,8 +110,11 @@ class News:
     def introduce(self, heart: Heart) -> AttachRequest:
         """A new link's first frame. Its first heartbeat tells the rest of what the others know."""
         heart.pending = Heartbeat(load=self._load, state_keys=self._state_keys)
-        latest_first = dict.fromkeys(reversed([*self._cache, *chain(*self._prompts)]))
-        heart.cache = dict.fromkeys(reversed(latest_first), True)
+        for rank, hashes in (*self._cache.items(), *self._prompts):
+            stored = heart.cache[rank]
+            for each in hashes:
+                stored.pop(each, None)
+                stored[each] = True
         self.hearts.append(heart)
         return AttachRequest(
             hello=Hello(protocol_version=PROTOCOL_VERSION, profile=self.current),
@@ -135,18 +148,18 @@ class News:
         for heart in self.hearts:
             heart.pending.load.CopyFrom(load)
 
-    def stored(self, hashes: Iterable[int]) -> None:
-        fresh = dict.fromkeys(hashes, True)
+    def stored(self, hashes: Iterable[int], rank: int = 0) -> None:
+        fresh, cache = dict.fromkeys(hashes, True), self._cache[rank]
         for each in fresh:
-            self._cache.pop(each, None)
-            self._cache[each] = None
-        self._tell_cache(fresh)
+            cache.pop(each, None)
+            cache[each] = None
+        self._tell_cache(fresh, rank)
 
-    def evicted(self, hashes: Iterable[int]) -> None:
-        gone = dict.fromkeys(hashes, False)
+    def evicted(self, hashes: Iterable[int], rank: int = 0) -> None:
+        gone, cache = dict.fromkeys(hashes, False), self._cache[rank]
         for each in gone:
-            self._cache.pop(each, None)
-        self._tell_cache(gone)
+            cache.pop(each, None)
+        self._tell_cache(gone, rank)
 
     def holds(self, state_key: str) -> None:
         self._state_keys[state_key] = None
@@ -162,14 +175,14 @@ class News:
                 setattr(self.condition, name, value)
             self._tell_now(Heartbeat(condition=self.condition))
 
-    def sent(self, hashes: list[int], known_to: Heart) -> None:
+    def sent(self, hashes: list[int], rank: int, known_to: Heart) -> None:
         """A replica has sent this prompt to an engine that does not report its cache."""
-        self._prompts.append(array("Q", hashes))
+        self._prompts.append((rank, array("Q", hashes)))
         self._prompts_size += len(hashes) + _PROMPT_OVERHEAD
         while self._prompts_size > _MOST_SENT_HASHES:
-            self._prompts_size -= len(self._prompts.popleft()) + _PROMPT_OVERHEAD
+            self._prompts_size -= len(self._prompts.popleft()[1]) + _PROMPT_OVERHEAD
         if len(self.hearts) > 1:
-            self._tell_cache(dict.fromkeys(hashes, True), but=known_to)
+            self._tell_cache(dict.fromkeys(hashes, True), rank, but=known_to)
 
     def set_version(self, version: str | None) -> None:
         self.commanded_version = version
@@ -184,10 +197,10 @@ class News:
             heart.pending.cache.cleared = True
             heart.beat()
 
-    def _tell_cache(self, changes: dict[int, bool], but: Heart | None = None) -> None:
+    def _tell_cache(self, changes: dict[int, bool], rank: int, but: Heart | None = None) -> None:
         for heart in self.hearts:
             if heart is not but and changes:
-                heart.cache.update(changes)
+                heart.cache[rank].update(changes)
                 heart.beat_soon()
 
     def _tell_now(self, news: Heartbeat) -> None:

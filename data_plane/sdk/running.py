@@ -58,7 +58,8 @@ def run(engine: Engine, **settings: Any) -> None:
 def _take(kind: type[Any], given: dict[str, Any]) -> Any:
     values = {}
     for field in msgspec.structs.fields(kind):
-        value = given.pop(field.name, os.environ.get(f"TOKENPLANE_{field.name.upper()}"))
+        # Compose files and shell scripts pass an unset variable on as an empty one.
+        value = given.pop(field.name, os.environ.get(f"TOKENPLANE_{field.name.upper()}") or None)
         if value is not None:
             repeats = isinstance(field.default, tuple) and isinstance(value, str)
             values[field.name] = value.split() if repeats else value

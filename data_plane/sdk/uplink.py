@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from collections import Counter
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from data_plane.sdk.attempt import Attempt
@@ -40,7 +42,11 @@ class Uplink:
         self.running: dict[int, tuple[Attempt, asyncio.Task[None]]] = {}
         self.reservations: dict[int, asyncio.TimerHandle] = {}
         self.holds: dict[int, tuple[bytes, asyncio.TimerHandle]] = {}
-        self.active_tokens = 0
+        #: The attempts and the active tokens on each rank. An engine without ranks has only 0.
+        self.attempts_on: Counter[int] = Counter()
+        self.tokens_on: Counter[int] = Counter()
+        #: The tickets that have overtaken the starts of their decode legs, which were reserved.
+        self._early_tickets: dict[int, bytes] = {}
         #: The running attempts that may have no output yet.
         self._fresh: dict[int, Attempt] = {}
         self._fragments = Assembler()
@@ -88,6 +94,11 @@ class Uplink:
             for id in ids:
                 if id in self.running:
                     self.running[id][0]._set_paused(paused)
+        for ticket in frame.tickets:
+            if ticket.id in self.running:
+                self.running[ticket.id][0]._set_ticket(ticket.ticket)
+            elif ticket.id in self.reservations:
+                self._early_tickets[ticket.id] = ticket.ticket
         for release in frame.releases:
             self._release(release.id, release.picked_up)
         for command in frame.commands:
@@ -108,6 +119,7 @@ class Uplink:
 
     def _start(self, start: Start) -> None:
         host, id = self._host, start.id
+        ticket = self._early_tickets.pop(id, None)
         if reservation := self.reservations.pop(id, None):
             reservation.cancel()
         elif refusal := host.refusal():
@@ -117,11 +129,14 @@ class Uplink:
             self._refuse(id, "has other weights now")
             return
         attempt = Attempt(start, self.outbox)
+        if ticket is not None:
+            attempt._set_ticket(ticket)
         self.running[id] = (attempt, host.spawn(self._generate(attempt)))
         self._fresh[id] = attempt
-        self.active_tokens += start.active_tokens
+        self.attempts_on[start.rank] += 1
+        self.tokens_on[start.rank] += start.active_tokens
         if not host.news.current.abilities.reports_cache and (hashes := start.prefix_hashes[:]):
-            host.news.sent(hashes, known_to=self.heart)
+            host.news.sent(hashes, start.rank, known_to=self.heart)
         host.work_changed(self)
 
     def _refuse(self, id: int, why: str) -> None:
@@ -160,7 +175,8 @@ class Uplink:
             return None
         attempt, task = self.running.pop(id)
         self._fresh.pop(id, None)
-        self.active_tokens -= attempt.start.active_tokens
+        self.attempts_on[attempt.start.rank] -= 1
+        self.tokens_on[attempt.start.rank] -= attempt.start.active_tokens
         self._host.work_changed(self)
         return task
 
@@ -169,6 +185,7 @@ class Uplink:
             task.cancel()
         if reservation := self.reservations.pop(id, None):
             reservation.cancel()
+            self._early_tickets.pop(id, None)
             self._host.work_changed(self)
         self._release(id, False)
 
@@ -201,19 +218,32 @@ class Uplink:
         except Exception as problem:
             log.exception("the engine failed a command")
             result.error.CopyFrom(_crash(problem).status())
-        self.outbox.control(AttachRequest(results=[result]))
+        # Word that the engine is idle must not overtake the end of its last attempt.
+        self.outbox.after_steps(AttachRequest(results=[result]))
 
-    def prefill_tokens(self) -> int:
+    def unanswered(self) -> Iterable[Attempt]:
         self._fresh = {id: attempt for id, attempt in self._fresh.items() if not attempt.answered}
-        return sum(attempt.start.prefill_tokens for attempt in self._fresh.values())
+        return self._fresh.values()
 
     def _elsewhere(self) -> Elsewhere:
         others = [link for link in self._host.links if link is not self]
-        return Elsewhere(
+        prefill_on: Counter[int] = Counter()
+        for link in others:
+            for attempt in link.unanswered():
+                prefill_on[attempt.start.rank] += attempt.start.prefill_tokens
+        work = Elsewhere(
             attempts=sum(len(link.running) + len(link.reservations) for link in others),
-            active_tokens=sum(link.active_tokens for link in others),
-            prefill_tokens=sum(link.prefill_tokens() for link in others),
+            active_tokens=sum(link.tokens_on.total() for link in others),
+            prefill_tokens=prefill_on.total(),
         )
+        ranks = self._host.news.current.ranks
+        for rank in range(ranks) if others and ranks > 1 else ():
+            work.ranks.add(
+                attempts=sum(link.attempts_on[rank] for link in others),
+                active_tokens=sum(link.tokens_on[rank] for link in others),
+                prefill_tokens=prefill_on[rank],
+            )
+        return work
 
 
 def _crash(problem: BaseException) -> Failure:

@@ -1,8 +1,19 @@
-"""Public names for models: --served-model-name."""
+"""Names of engines and models: which are valid, and the public ones of --served-model-name."""
 
 from collections.abc import Sequence
 
+from data_plane.transport.failure import Failure
 from tokenplane.v1.profile_pb2 import Profile
+
+LONGEST_NAME = 256
+
+
+def check_name(name: str) -> None:
+    if not 0 < len(name) <= LONGEST_NAME or not name.isprintable():
+        raise Failure.invalid(
+            f"an engine and its models need names of 1 to {LONGEST_NAME} printable "
+            f"characters, not {name[:LONGEST_NAME]!r}"
+        )
 
 
 def rename_models(profile: Profile, specs: Sequence[str]) -> None:

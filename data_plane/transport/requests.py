@@ -1,6 +1,10 @@
 """Reading the fields that several kinds of request share."""
 
+from data_plane.transport.failure import Failure
 from tokenplane.v1.request_pb2 import ChatRequest, CompletionRequest, Request, Resume, Sampling
+
+RANK_HEADER = "x-data-parallel-rank"
+_RANK_DIGITS = 9
 
 
 def generation_of(request: Request) -> ChatRequest | CompletionRequest:
@@ -30,3 +34,10 @@ def choice_count(request: Request) -> int:
     if request.HasField("chat"):
         return max(request.chat.sampling.n, 1)
     return max(request.completion.sampling.n, 1) * max(len(request.completion.prompts), 1)
+
+
+def rank_from(value: str) -> int:
+    """The rank in a client's RANK_HEADER. Raises Failure unless it is one."""
+    if not (value.isascii() and value.isdigit() and len(value) <= _RANK_DIGITS):
+        raise Failure.invalid(f"{RANK_HEADER} must be a whole number, from 0", RANK_HEADER)
+    return int(value)

@@ -32,6 +32,13 @@ class StepOutbox(Outbox):
         self._control.append(frame.SerializeToString())
         self._wake()
 
+    def after_steps(self, frame: AttachRequest) -> None:
+        """Send a frame that is about no request, behind the waiting steps."""
+        if self._size:
+            self._full.append(self._seal())
+        self._full.append(frame.SerializeToString())
+        self._wake()
+
     def text(self, id: int, text: str, token_id: int) -> None:
         if len(text) > _LONG_TEXT or (self._lanes and id in self._lanes):
             self._send_apart(id, Step(ids=[id], texts=[text], token_ids=[token_id]))

@@ -16,7 +16,7 @@ from tokenplane.v1.step_pb2 import End
 class _Written:
     """One choice. Bytes and an array take a tenth of the memory of lists of objects."""
 
-    __slots__ = ("deltas", "finish_reason", "has_all_ids", "has_role", "text", "token_ids")
+    __slots__ = ("deltas", "finish_reason", "has_all_ids", "has_role", "hint", "text", "token_ids")
 
     def __init__(self, progress: Progress | None = None) -> None:
         self.text = bytearray()
@@ -25,7 +25,9 @@ class _Written:
         self.finish_reason = ""
         self.has_all_ids = True
         self.has_role = False
+        self.hint = b""
         if progress is not None:
+            self.hint = progress.resume_hint
             self.text += progress.text.encode()
             self.token_ids.extend(progress.token_ids)
             self.deltas = progress.deltas
@@ -135,6 +137,7 @@ class Transcript:
                 token_ids=written.token_ids if written.has_all_ids else (),
                 deltas=min(written.deltas, 2**32 - 1),
                 finish_reason=written.finish_reason,
+                resume_hint=written.hint,
             )
         generation_of(self._request).resume.CopyFrom(resume)
 
@@ -146,6 +149,7 @@ class Transcript:
         written = self._choices.get(choice.index)
         if written is None:
             written = self._choices[choice.index] = _Written()
+        written.hint = choice.resume_hint or written.hint
         if choice.role:
             if self._interrupted and (written.has_role or written.deltas):
                 choice.ClearField("role")

@@ -1,5 +1,6 @@
 """The answer to a plain request, held back until it is whole."""
 
+from data_plane.transport.pieces import join_objects, join_tool_calls
 from data_plane.transport.seam import Sink
 from tokenplane.v1.output_pb2 import Choice, Origin, Output
 from tokenplane.v1.step_pb2 import End
@@ -63,4 +64,8 @@ def _join(outputs: list[Output]) -> Output:
             joined.text = "".join(choice.text for choice in choices)
         if joined.HasField("reasoning_content"):
             joined.reasoning_content = "".join(choice.reasoning_content for choice in choices)
+        if calls := [choice.tool_calls_json for choice in choices if choice.tool_calls_json]:
+            joined.tool_calls_json = join_tool_calls(calls)
+        if extras := [choice.message_extra_json for choice in choices if choice.message_extra_json]:
+            joined.message_extra_json = join_objects(extras)
     return whole

@@ -44,10 +44,21 @@ async def test_a_replica_hears_of_the_others_load_prefixes_and_drains(start):
     seen = two.plane.registry.engines["e"]
     asked = Asked(one.server.inference, chat("a long prompt " * 500))
     await until(lambda: seen.attempts_elsewhere == 1 and two.plane.scheduler.cached_blocks(seen))
-    assert seen.tokens_elsewhere == one.plane.registry.engines["e"].active_tokens
+    assert seen.elsewhere.active_tokens == one.plane.registry.engines["e"].active_tokens
     asked.call.cancel()
     await one.admin.DrainEngine(DrainEngineRequest(name="e", wait=True))
     await until(lambda: seen.state == "drained" and not seen.attempts_elsewhere)
+
+
+async def test_a_replica_hears_on_which_rank_the_other_has_work_and_prefixes(start):
+    one, two = await shared(start, Scripted(hang, ranks=2))
+    request = chat("a long prompt " * 500)
+    request.rank = 1
+    asked = Asked(one.server.inference, request)
+    idle, busy = two.plane.scheduler.accounts(two.plane.registry.engines["e"])
+    await until(lambda: busy.running() == 1 and len(busy.cache))
+    assert (idle.running(), idle.active_tokens(), len(idle.cache)) == (0, 0, 0)
+    asked.call.cancel()
 
 
 async def test_a_restarted_replica_gets_its_fleet_and_the_prefixes_back(start):

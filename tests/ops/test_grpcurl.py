@@ -125,6 +125,9 @@ async def test_it_calls_every_admin_rpc(grpcurl):
     assert grpcurl.states() == ["weights out"]
     assert admin("UpdateWeights", weights_version="v3")["outcomes"] == succeeded
     await until(lambda: grpcurl.states() == ["ready"])
+    (loading,) = admin("LoadAdapter", name="a", source="/adapters/a")["outcomes"]
+    assert "cannot load adapters" in loading["error"]["message"]
+    assert "no engine has an adapter" in grpcurl.admin_text("UnloadAdapter", name="a")
     assert "not_cleared" not in admin("ResetScheduler")
 
     admin("UpdateConfig", settings={"policy": "round_robin"})

@@ -1,4 +1,5 @@
 import asyncio
+import json
 
 import pytest
 
@@ -119,3 +120,41 @@ async def test_a_bad_delta_fails_only_its_attempt(fleet, delta):
     assert (await Asked(fleet.server.inference)).outcome == "engine_failed"
     engine.script = counting()
     assert (await Asked(fleet.server.inference)).said == counted()
+
+
+async def test_an_empty_variable_counts_as_unset(fleet, monkeypatch):
+    monkeypatch.setenv("TOKENPLANE_CAPACITY", "")
+    stop = asyncio.Event()
+    engine = Scripted(capacity=7)
+    serving = asyncio.create_task(tokenplane.sdk.serve(engine, stop, control_plane=fleet.address))
+    [seen] = await until(lambda: list(fleet.plane.registry.engines.values()))
+    assert seen.capacity == 7
+    stop.set()
+    await serving
+
+
+async def test_tool_calls_that_come_in_pieces_are_whole_in_a_unary_answer(fleet):
+    pieces = [
+        {"index": 0, "id": "a", "type": "function", "function": {"name": "f", "arguments": ""}},
+        {"index": 0, "function": {"arguments": '{"x"'}},
+        {"index": 1, "id": "b", "type": "function", "function": {"name": "g", "arguments": "{"}},
+        {"index": 0, "id": "a", "function": {"name": None, "arguments": ": 1}"}},
+        {"index": 1, "function": {"arguments": "}"}},
+    ]
+
+    async def script(attempt):
+        for piece in pieces:
+            news = {
+                "tool_calls_json": json.dumps([piece]),
+                "message_extra_json": '{"refusal": "no"}',
+            }
+            attempt.output(tokenplane.sdk.Output(choices=[news]))
+        attempt.finish("tool_calls")
+
+    await fleet.add(Scripted(script))
+    [whole] = (await Asked(fleet.server.inference, chat(stream=False))).outputs
+    assert json.loads(whole.choices[0].tool_calls_json) == [
+        {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"x": 1}'}},
+        {"id": "b", "type": "function", "function": {"name": "g", "arguments": "{}"}},
+    ]
+    assert json.loads(whole.choices[0].message_extra_json) == {"refusal": "no" * 5}

@@ -67,4 +67,4 @@ class Bucket(Policy):
 
 
 def _prompt_tokens(account: Account) -> int:
-    return account.prompt_tokens + account.engine.tokens_elsewhere
+    return account.prompt_tokens + account.tokens_elsewhere

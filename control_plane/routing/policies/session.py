@@ -48,8 +48,13 @@ class Session(Policy):
             ring = self._rings[offer.eligible] = sorted(
                 (xxh3_64_intdigest(account.engine.name.encode(), point), account.number)
                 for account in offer.fleet.listed(offer.eligible)
-                for point in range(_POINTS_PER_ENGINE)
+                for point in _points_of(account)
             )
         start = bisect(ring, (xxh3_64_intdigest(offer.demand.session.encode()), 0))
         for at in range(start, start + len(ring)):
             yield offer.fleet.by_number[ring[at % len(ring)][1]]
+
+
+def _points_of(account: Account) -> range:
+    first = (account.rank or 0) * _POINTS_PER_ENGINE
+    return range(first, first + _POINTS_PER_ENGINE)

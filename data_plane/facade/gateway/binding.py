@@ -21,6 +21,7 @@ _FORWARDED = frozenset(
         "traceparent",
         "tracestate",
         "x-api-key",
+        "x-data-parallel-rank",
         "x-priority",
         "x-request-id",
         "x-session-id",
