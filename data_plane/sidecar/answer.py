@@ -16,29 +16,40 @@ _HEAD_KEYS = ("id", "object", "created", "model", "system_fingerprint")
 
 
 class Answer:
-    def __init__(self, attempt: Attempt, kind: Kind, joined: bool, own_ids: bool) -> None:
+    def __init__(self, attempt: Attempt, kind: Kind, joined: bool, added: Sequence[str]) -> None:
         self.attempt = attempt
         self.kind = kind
         #: Whether the answer is pieced together. If not, it is one reply as the engine gave it.
         self.joined = joined
         #: Whether it was the sidecar that asked for token ids, which the client must then not see.
-        self.own_ids = own_ids
+        self.own_ids = "return_token_ids" in added
+        #: The same for the usage.
+        self.own_usage = "stream_options" in added
         self.wants_usage = generation_of(attempt.request).stream_options.include_usage
         #: For a decode leg, the prefill engine's cache hits. Decode counts the moved KV as its own.
         self.cached_tokens: int | None = None
         self._head: Object = {}
         self._usage: Object = {}
+        self._beside_usage: Object = {}
         self._plain: dict[int, Object] = {}
         self._plain_bytes = 0
 
-    def chunk(self, chunk: Object, ids: Sequence[list[int]] = (), template: bool = False) -> None:
-        """Send a piece of a stream. `ids` has the token ids of each of its choices."""
+    def chunk(
+        self,
+        chunk: Object,
+        ids: Sequence[list[int]] = (),
+        template: bool = False,
+        hints: Sequence[bytes] = (),
+    ) -> None:
+        """Send a piece of a stream. `ids` and `hints` have an entry for each of its choices."""
         if self.joined:
             self._head = self._head or {key: chunk[key] for key in _HEAD_KEYS if key in chunk}
             chunk |= {key: self._head[key] for key in ("id", "created") if key in self._head}
         output = decode_output(self.kind, chunk, streamed=True)
         for choice, token_ids in zip(output.choices, ids, strict=False):
             choice.token_ids.extend(token_ids)
+        for choice, hint in zip(output.choices, hints, strict=False):
+            choice.resume_hint = hint
         if template:
             output.template = True
         self.attempt.output(output)
@@ -58,6 +69,10 @@ class Answer:
         choice = {"index": call.index} | news | {"finish_reason": reason}
         self.chunk(self._new_chunk() | {"choices": [choice]})
 
+    def keep_for_usage_chunk(self, fields: Object) -> None:
+        """Take what the engine wrote beside its usage, for the usage chunk of a joined answer."""
+        self._beside_usage = fields
+
     def correct(self, counts: Object) -> None:
         if self.cached_tokens is not None:
             usage.set_cached_tokens(counts, self.cached_tokens)
@@ -71,7 +86,9 @@ class Answer:
             reply = self._whole_reply()
             self.attempt.output(await off_loop_if_large(self._plain_bytes, self._output_of, reply))
         elif self.joined and self.wants_usage and self._usage:
-            self.chunk(self._new_chunk() | {"choices": [], "usage": self._usage})
+            self.chunk(
+                self._new_chunk() | {"choices": [], "usage": self._usage} | self._beside_usage
+            )
 
     def _output_of(self, reply: Object) -> Output:
         if self.attempt.request.wants_json:

@@ -9,14 +9,15 @@ from data_plane.codec.jsontext import Object
 from data_plane.codec.requests import Kind
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar.seam import Seam
-from data_plane.transport.requests import choice_count
-from tokenplane.v1.request_pb2 import Request
+from data_plane.transport.requests import RANK_HEADER, choice_count
 
 PATH_OF = {
     "chat": "/v1/chat/completions",
     "completion": "/v1/completions",
     "embedding": "/v1/embeddings",
 }
+#: SGLang's own route. It reads a rank from this field of the body, and not from the header.
+NATIVE_PATH, NATIVE_RANK_FIELD = "/generate", "routed_dp_rank"
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 
 
@@ -36,25 +37,41 @@ class Call:
     counts_prompt: bool = True
     #: Set if the call continues a choice that was cut off.
     seam: Seam | None = None
+    #: For a decode leg: the prompt's logprobs, which only the prefill engine has.
+    prompt_logprobs: Object | None = None
+    #: Set for a route that is not one of OpenAI's.
+    native_path: str = ""
 
     @property
     def path(self) -> str:
-        return PATH_OF[self.kind]
+        return self.native_path or PATH_OF[self.kind]
 
 
 def whole_call(attempt: Attempt, body: Object, size: int) -> Call:
     request = attempt.request
     kind = cast(Kind, request.WhichOneof("body"))
-    return Call(kind, body, headers_of(request), size, choices=choice_count(request))
+    return Call(kind, body, headers_of(attempt), size, choices=choice_count(request))
 
 
-def headers_of(request: Request) -> dict[str, str]:
+def headers_of(attempt: Attempt) -> dict[str, str]:
+    request, rank = attempt.request, attempt.rank
+    if rank is None and request.HasField(
+        "rank"
+    ):  # The engine judges a rank that the router cannot.
+        rank = request.rank
     values = {
+        RANK_HEADER: "" if rank is None else str(rank),
         "X-Request-Id": request.request_id,
         "traceparent": request.traceparent,
         "tracestate": request.tracestate,
     }
     return {name: header_value(value) for name, value in values.items() if value}
+
+
+def yield_to_clients_rank(attempt: Attempt, call: Call, field: str) -> None:
+    """A client may name a rank in its body, which the header of the router's choice would beat."""
+    if field and call.body.get(field) is not None and not attempt.request.HasField("rank"):
+        call.headers.pop(RANK_HEADER, None)
 
 
 def header_value(text: str) -> str:

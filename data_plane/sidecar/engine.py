@@ -1,38 +1,41 @@
 """The sidecar as the SDK sees it: an engine like any other."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Callable
 
 from aiohttp.abc import AbstractResolver
 
 from data_plane.codec.jsontext import Object
-from data_plane.codec.relay import RELAY_PATHS
 from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.engine import Engine, Report
 from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.address import Address
-from data_plane.sidecar.call import PATH_OF
+from data_plane.sidecar.call import NATIVE_PATH, PATH_OF
 from data_plane.sidecar.dialects.discovery import discover
-from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.dialects.openai import Dialect, entries_of, own_name
 from data_plane.sidecar.generation import Generation, tickets_of
 from data_plane.sidecar.handoffs.choice import choose_hand_off
+from data_plane.sidecar.handoffs.concurrent import Concurrent
 from data_plane.sidecar.handoffs.shared import HandOff
 from data_plane.sidecar.monitor import Monitor
+from data_plane.sidecar.native import generate_on_a_pair
+from data_plane.sidecar.reader import Aborted
 from data_plane.sidecar.registration import Registration
-from data_plane.sidecar.relay import relay
+from data_plane.sidecar.relay import RELAYED, relay
 from data_plane.sidecar.replies import parse, raise_if_error
 from data_plane.sidecar.settings import SidecarSettings
-from data_plane.sidecar.upstream import Unreachable, Upstream
+from data_plane.sidecar.upstream import Dormant, Unreachable, Upstream, refuses_key
 from data_plane.transport.failure import Failure, StartupError
+from data_plane.transport.names import check_name
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import Shards
-from tokenplane.v1.profile_pb2 import Abilities, Profile
+from tokenplane.v1.profile_pb2 import ROLE_PREFILL, Abilities, Load, Profile
 
 log = logging.getLogger("tokenplane.sidecar")
 
 _WAIT_SECONDS = 0.25
+_PAUSED = "the engine has registered as paused"
 
 
 class Sidecar(Engine):
@@ -57,20 +60,20 @@ class Sidecar(Engine):
         self._profile: Profile | None = None
         self._has_metrics = True
         self._was_away = False
-        self._report: Report
+        self._report: Report | None = None
 
     async def describe(self) -> Profile:
-        """Wait until the engine has loaded."""
+        """Wait until the engine has loaded. One that is asleep joins, so that it can be woken."""
         said = ""
         while self._profile is None:
             try:
                 await self.meet()
             except Failure as failure:
-                if failure.http is not None and failure.http.status in (401, 403):
-                    raise StartupError(
-                        f"the engine at {self._upstream.address} refuses the sidecar's key: "
-                        "set --upstream-api-key or OPENAI_API_KEY"
-                    ) from None
+                if refuses_key(failure):
+                    raise StartupError(self._key_advice()) from None
+                if self._profile is not None:
+                    self._monitor.declare(failure)
+                    break
                 if said != (said := failure.message):
                     log.info("waiting for %s: %r", self._upstream.address, said)
                 await asyncio.sleep(min(self._upstream.settings.probe_interval, _WAIT_SECONDS))
@@ -78,34 +81,67 @@ class Sidecar(Engine):
 
     async def meet(self) -> None:
         """Find out what the engine is. Raises Failure unless it can work now."""
-        dialect = (await discover(self._upstream))(self._upstream)
-        await dialect.check_health()
+        dialect, dormant = (await discover(self._upstream))(self._upstream), None
+        try:
+            await dialect.check_health()
+        except Dormant as failure:
+            dormant = failure
         await dialect.refresh()
-        _require_models(dialect)
+        _check_models(dialect)
         split = self._role in ("prefill", "decode")
         self._hand_off = choose_hand_off(dialect, self._registration) if split else HandOff(dialect)
         self._dialect, self._has_metrics, self._was_away = dialect, True, False
-        self._profile = self._current_profile()
+        await self._report_news()
+        if dormant:
+            raise dormant
+
+    def registered(self, registration: Registration) -> None:
+        """Take a FastDeploy engine's latest word on its weights, and on whether it is paused."""
+        self._registration = registration
+        if self._role in ("prefill", "decode"):
+            self._hand_off = choose_hand_off(self._dialect, registration)
+        self._report_profile()
+        if registration.is_paused:
+            self._monitor.declare(Dormant(_PAUSED))
 
     async def watch(self, report: Report) -> None:
         self._report = report
+        if self._profile:
+            report.profile(self._profile)
+        self._health_changed(self._monitor.trouble)
         await self._monitor.run()
 
     async def generate(self, attempt: Attempt) -> None:
         if attempt.request.HasField("relay"):
-            await relay(self._upstream, attempt, self._report.holds)
-        else:
+            await self._relay(attempt)
+            return
+        try:
             await Generation(self._dialect, self._hand_off, attempt).run()
+        except Aborted:
+            await self._monitor.look()  # If it went to sleep, the request must not come back here.
+            raise
+
+    async def _relay(self, attempt: Attempt) -> None:
+        assert self._report is not None
+        leg, hand_off = attempt.leg, self._hand_off
+        if leg and isinstance(hand_off, Concurrent) and attempt.request.relay.path == NATIVE_PATH:
+            await generate_on_a_pair(hand_off, attempt, leg)
+        elif leg is None or leg.role != ROLE_PREFILL:  # A decode engine does it all.
+            await relay(self._upstream, attempt, self._report.holds)
 
     async def release(self, ticket: bytes, picked_up: bool) -> bool:
         return await self._hand_off.release(list(tickets_of(ticket).values()), picked_up)
 
     async def check(self) -> None:
         """Not every model takes every kind of request, so the first to be answered counts."""
+        if isinstance(trouble := self._monitor.trouble, Dormant):
+            raise Failure(error.REASON_UNAVAILABLE, trouble.message)  # The request would hang.
+        if trouble and not self._dialect.models:
+            raise trouble
         if not self._hand_off.works_alone:
             await self._dialect.check_split()
             return
-        model = min(self._dialect.models, key=lambda each: each.cold).name
+        model = own_name(min(self._dialect.models, key=lambda each: each.cold))
         bodies: dict[str, Object] = {
             "completion": {"prompt": "Hello", "max_tokens": 1},
             "chat": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1},
@@ -128,11 +164,33 @@ class Sidecar(Engine):
         await self._dialect.clear_cache()
 
     async def clear_weights(self) -> None:
-        await self._dialect.clear_weights()
+        async with self._monitor.suspended():
+            await self._dialect.clear_weights()
 
     async def update_weights(self, source: str) -> None:
-        await self._dialect.update_weights(source)
+        async with self._monitor.suspended():
+            await self._dialect.update_weights(source)
         await self._monitor.look()  # Some engines count as unwell while their weights are out.
+
+    async def load_adapter(self, name: str, source: str) -> None:
+        """An engine that has it already from the same source is left as it is."""
+        listed = entries_of(await self._upstream.find("/v1/models"), "data")
+        if not any((each.get("id"), each.get("root")) == (name, source) for each in listed):
+            await self._dialect.load_adapter(name, source)
+        if not await self._lists_adapter(name):
+            raise Failure(error.REASON_ENGINE_FAILED, f"the engine does not list {name!r}")
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._dialect.unload_adapter(name)
+        if await self._lists_adapter(name):
+            raise Failure(error.REASON_ENGINE_FAILED, f"the engine still lists {name!r}")
+
+    async def _lists_adapter(self, name: str) -> bool:
+        async with self._monitor.suspended():
+            await self._dialect.refresh()
+            _check_models(self._dialect)
+            self._report_profile()
+        return any(model.name == name and model.parent for model in self._dialect.models)
 
     async def configure_shards(self, shards: Shards) -> None:
         await self._dialect.configure_shards(shards)
@@ -141,34 +199,61 @@ class Sidecar(Engine):
         await self._upstream.close()
 
     async def _probe(self) -> None:
-        before = self._profile
-        if self._was_away:  # Another engine may listen there now.
-            try:
-                await self.meet()
-            except StartupError as problem:
-                raise Failure(error.REASON_ENGINE_FAILED, str(problem)) from None
-        else:
-            await self._dialect.check_health()
-            with contextlib.suppress(Failure):  # A healthy engine keeps the models that it had.
-                await self._dialect.refresh()
-            _require_models(self._dialect)
-            self._profile = self._current_profile()
-        if self._profile and self._profile != before:
-            self._report.profile(self._profile)
-        await self._report_load()
-
-    async def _report_load(self) -> None:
         try:
-            if self._has_metrics and (load := await self._dialect.load()):
-                self._report.load(load)
+            if self._was_away:  # Another engine may listen there now.
+                await self.meet()
+            else:
+                await self._dialect.check_health()
+                await self._refresh()
+        except StartupError as problem:
+            raise Failure(error.REASON_ENGINE_FAILED, str(problem)) from None
+        except Failure as failure:
+            if refuses_key(failure):
+                raise Failure(error.REASON_ENGINE_FAILED, self._key_advice()) from None
+            raise
+        if self._registration and self._registration.is_paused:
+            raise Dormant(_PAUSED)
+
+    async def _refresh(self) -> None:
+        try:
+            await self._dialect.refresh()
+        except Failure as failure:
+            # A healthy engine keeps the models that it had. Its health route wants no key, though.
+            if refuses_key(failure):
+                raise
+        _check_models(self._dialect)
+        await self._report_news()
+
+    async def _report_news(self) -> None:
+        load = await self._read_load()  # First, since it may show the engine's ranks.
+        self._report_profile()
+        if load and self._report:
+            self._report.load(load)
+
+    def _report_profile(self) -> None:
+        before, self._profile = self._profile, self._current_profile()
+        if self._report and self._profile != before:
+            self._report.profile(self._profile)
+
+    async def _read_load(self) -> Load | None:
+        try:
+            return await self._dialect.load() if self._has_metrics else None
         except Failure as failure:
             self._has_metrics = failure.reason != error.REASON_UNSUPPORTED
+            return None
 
     def _health_changed(self, trouble: Failure | None) -> None:
         self._was_away |= isinstance(trouble, Unreachable)
-        self._report.health(trouble.message if trouble else "")
+        if self._report:
+            self._report.health(trouble.message if trouble else "")
         if trouble:
             self.on_trouble(trouble)
+
+    def _key_advice(self) -> str:
+        return (
+            f"the engine at {self._upstream.address} refuses the sidecar's key: "
+            "set --upstream-api-key or OPENAI_API_KEY"
+        )
 
     def _current_profile(self) -> Profile:
         dialect, hand_off = self._dialect, self._hand_off
@@ -179,17 +264,24 @@ class Sidecar(Engine):
             kind=dialect.name,
             models=dialect.models,
             capacity=dialect.capacity,
+            ranks=dialect.ranks,
+            weights_version=self._registration.weights_version if self._registration else "",
             transfers=hand_off.transfers(self._role == "prefill") if split else (),
             abilities=Abilities(
                 resumes=dialect.resumes and can_tokenize,
                 embeds=True,
-                relay_paths=RELAY_PATHS,
+                relay_paths=RELAYED,
                 silent_when_plain=True,
                 works_alone=hand_off.works_alone,
             ),
         )
 
 
-def _require_models(dialect: Dialect) -> None:
+def _check_models(dialect: Dialect) -> None:
     if not dialect.models:
         raise Failure(error.REASON_UNAVAILABLE, "the engine lists no model")
+    try:
+        for model in dialect.models:
+            check_name(model.name)
+    except Failure as failure:  # The control plane would end the link.
+        raise StartupError(failure.message) from None

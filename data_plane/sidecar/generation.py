@@ -8,17 +8,19 @@ from typing import Any
 import msgspec
 
 from data_plane.codec.jsontext import Object, dump
+from data_plane.codec.relay import is_binary
 from data_plane.codec.requests import request_json
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar import usage
 from data_plane.sidecar.answer import Answer
-from data_plane.sidecar.call import Call, fan_out, whole_call
+from data_plane.sidecar.call import Call, fan_out, whole_call, yield_to_clients_rank
 from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.handoffs.fields import drop_hand_off_fields
 from data_plane.sidecar.handoffs.shared import HandOff
 from data_plane.sidecar.large import media_bytes, off_loop_if_large, prompt_bytes
 from data_plane.sidecar.reader import Reader
-from data_plane.sidecar.resumption import cannot_resume, resume
+from data_plane.sidecar.resumption import resume
+from data_plane.sidecar.seam import cannot_resume
 from data_plane.transport.failure import Failure
 from tokenplane.v1.engine_pb2 import Leg
 from tokenplane.v1.error_pb2 import REASON_CONTEXT_EXCEEDED, REASON_INVALID_REQUEST
@@ -36,6 +38,8 @@ class Generation:
         self._resume = attempt.resume
         #: The fields that the sidecar added to learn the usage and the token ids.
         self._added: list[str] = []
+        #: Those that the engine has refused in this request. Other requests do not learn of it.
+        self._refused: set[str] = set()
 
     async def run(self) -> None:
         try:
@@ -49,23 +53,22 @@ class Generation:
             if not refused or self._leg or self._attempt.answered:
                 raise
             # An engine that does not know one of those fields is asked again without it.
-            self._dialect.refused_fields.update(refused)
+            self._refused.update(refused)
             await self.run()
 
     async def _run(self) -> None:
-        attempt, leg = self._attempt, self._leg
-        size = prompt_bytes(attempt)
-        body = await off_loop_if_large(size, request_json, attempt.request)
-        drop_hand_off_fields(body)
-        whole = whole_call(attempt, body, size + media_bytes(body))
-        await self._dialect.adapt(whole, attempt.model)
-        self._added = self._dialect.ask_for_counts(whole) if attempt.request.stream else []
+        attempt, whole = self._attempt, await self._whole_call()
+        if self._leg is not None and self._dialect.needs_one_engine(whole):
+            if self._leg.role == ROLE_PREFILL:
+                return
+            self._leg = None  # The decode engine does it all.
+        leg = self._leg
 
         # A hand-off has one consumer, and each resumed choice has a prompt of its own.
         split = leg is not None or self._resume is not None
         calls = list(fan_out(whole, max(attempt.sampling.n, 1))) if split else [whole]
         joined = len(calls) > 1 or self._resume is not None
-        answer = Answer(attempt, whole.kind, joined, "return_token_ids" in self._added)
+        answer = Answer(attempt, whole.kind, joined, self._added)
         if self._resume:
             begun = {
                 progress.index: progress
@@ -85,6 +88,21 @@ class Generation:
         await _together(self._generate(answer, call) for call in calls)
         await answer.end()
 
+    async def _whole_call(self) -> Call:
+        attempt, dialect = self._attempt, self._dialect
+        if is_binary(attempt.request.embedding.encoding_format):
+            raise Failure.invalid("embeddings as bytes come only over HTTP", "encoding_format")
+        size = prompt_bytes(attempt)
+        body = await off_loop_if_large(size, request_json, attempt.request)
+        drop_hand_off_fields(body)
+        whole = whole_call(attempt, body, size + media_bytes(body))
+        yield_to_clients_rank(attempt, whole, dialect.rank_field)
+        await dialect.adapt(whole, attempt.model)
+        fields = dialect.count_fields(whole) if attempt.request.stream else {}
+        self._added = [key for key in fields if key not in self._refused]
+        body |= {key: fields[key] for key in self._added}
+        return whole
+
     async def _generate(self, answer: Answer, call: Call) -> None:
         attempt, leg = self._attempt, self._leg
         if _is_over(call):
@@ -99,6 +117,8 @@ class Generation:
             handed_over,
             await self._dialect.upstream.call(call, call.body, leg is not None) as reply,
         ):
+            if leg is not None and self._hand_off.brings_logprobs(call):
+                call.prompt_logprobs = tickets_of(await attempt.ticket()).get(call.index)
             reader = Reader(self._dialect, answer, call)
             if not attempt.request.stream:
                 await reader.read_plain(reply)
@@ -127,11 +147,15 @@ class Generation:
             ticket, counts = await self._hand_off.prefill(call, leg)
             self._dialect.upstream.heard = True
             usage.add(total, usage.share_of(call, counts))
-            if ticket is not None:  # Held at once, so that it is released if another call fails.
-                tickets[call.index] = ticket
+            if ticket is None:
+                return
+            tickets[call.index] = ticket
+            if not self._hand_off.together:  # Held at once, to be released if another call fails.
                 self._attempt.hold(dump(tickets), self._hand_off.expiry)
 
         await _together(map(prefill, calls))
+        if tickets:
+            self._attempt.ending.ticket = dump(tickets)
         self._attempt.usage(total.get("prompt_tokens", 0), 0, usage.cached_tokens(total))
 
 

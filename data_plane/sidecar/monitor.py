@@ -3,11 +3,11 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 
-from data_plane.sidecar.upstream import Unreachable, Upstream
+from data_plane.sidecar.upstream import Dormant, Unreachable, Upstream
 from data_plane.transport.failure import Failure
-from tokenplane.v1.error_pb2 import REASON_ENGINE_LOST, REASON_TIMEOUT
+from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED, REASON_ENGINE_LOST, REASON_TIMEOUT
 
 log = logging.getLogger("tokenplane.sidecar")
 
@@ -28,7 +28,7 @@ class Monitor:
         self._upstream = upstream
         self._probe = probe
         self._changed = changed
-        self._misses = 0
+        self._misses = self._probes_begun = 0
         self._due = asyncio.Event()
         self._probing = asyncio.Lock()
 
@@ -45,36 +45,54 @@ class Monitor:
             self._due.clear()
 
     async def look(self) -> None:
+        """Return when a probe that began after this call has ended. Callers share that probe."""
+        begun = self._probes_begun
         async with self._probing:
+            if self._probes_begun != begun:
+                return
+            self._probes_begun += 1
             try:
                 await self._probe()
             except Failure as failure:
                 self._judge(failure)
+            except Exception as problem:  # Whatever an engine says must not end the process.
+                log.debug("a probe of %s failed", self._upstream.address, exc_info=True)
+                why = f"the engine's description of itself cannot be read: {problem!r}"
+                self.declare(Failure(REASON_ENGINE_FAILED, why))
             else:
                 self._misses = 0
-                self._set(None)
+                self.declare(None)
             self._upstream.heard = False
+
+    @contextlib.asynccontextmanager
+    async def suspended(self) -> AsyncIterator[None]:
+        """No probe runs inside the block.
+
+        A probe may generate a token, and an engine does not move its weights while it generates.
+        """
+        async with self._probing:
+            yield
 
     def _judge(self, failure: Failure) -> None:
         overloaded = failure.http is not None and failure.http.status == 429
-        if isinstance(failure, Unreachable):
-            self._set(failure)
+        if isinstance(failure, Unreachable | Dormant):
+            self.declare(failure)
         elif self._upstream.heard or overloaded:
             self._misses = 0
         elif failure.reason in (REASON_TIMEOUT, REASON_ENGINE_LOST):
             self._misses += 1
             if self._misses >= self._upstream.settings.probe_failures:
-                self._set(failure)
+                self.declare(failure)
         else:
-            self._set(failure)
+            self.declare(failure)
 
     def _lost(self, failure: Failure) -> None:
         """A refused connection needs no probe to count. A broken one gets a look at once."""
         if isinstance(failure, Unreachable):
-            self._set(failure)
+            self.declare(failure)
         self._due.set()
 
-    def _set(self, trouble: Failure | None) -> None:
+    def declare(self, trouble: Failure | None) -> None:
         before, self.trouble = self.trouble, trouble
         if (before and before.message) == (trouble and trouble.message):
             return

@@ -1,22 +1,38 @@
 """Reading the engine's reply to one call into the answer."""
 
+from copy import deepcopy
+
 from aiohttp import ClientError, ClientResponse
 
 from data_plane.codec.jsontext import Object, dump
 from data_plane.sidecar import usage
+from data_plane.sidecar.additions import Additions, index_of
 from data_plane.sidecar.answer import Answer
 from data_plane.sidecar.call import Call
 from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.events import DONE, EventSplitter, data_of
+from data_plane.sidecar.hint import Hint, digest_of
 from data_plane.sidecar.replies import garbage, parse, parse_any_size, raise_if_error
-from data_plane.sidecar.resumption import respell, text_place
-from data_plane.sidecar.seam import Seam
+from data_plane.sidecar.resumption import follow_on, text_place
+from data_plane.sidecar.seam import Seam, cannot_resume
 from data_plane.sidecar.template import Template, is_plain_delta
 from data_plane.transport.failure import Failure
-from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED, REASON_ENGINE_LOST
+from tokenplane.v1.error_pb2 import (
+    REASON_BUSY,
+    REASON_ENGINE_FAILED,
+    REASON_ENGINE_LOST,
+    HttpReply,
+)
 
 # An engine that stamps each chunk with the time fits no template, so the search for one stops.
 _UNUSED_TEMPLATES = 4
+
+
+class Aborted(Failure):
+    """Someone told the engine to drop the request. It goes on, and the engine is not blamed."""
+
+    def __init__(self) -> None:
+        super().__init__(REASON_BUSY, "the engine aborted the answer", http=HttpReply(status=503))
 
 
 def cut_short() -> Failure:
@@ -28,10 +44,14 @@ class Reader:
         self._dialect = dialect
         self._answer = answer
         self._call = call
+        self._additions = Additions(dialect, answer, call)
         self._template: Template | None = None
         self._unused_templates = 0
         #: For each choice that has begun, whether it has ended.
         self._ended: dict[int, bool] = {}
+        self._last_to_end = 0
+        #: By choice, the hints that have yet to go out.
+        self._hints: dict[int, bytes] = {}
         self._usage: Object | None = None
 
     async def read_plain(self, reply: ClientResponse) -> None:
@@ -57,6 +77,7 @@ class Reader:
             raise cut_short()
         if self._dialect.always_finishes and not (self._ended and all(self._ended.values())):
             raise cut_short()
+        self._additions.send_held()
         if self._usage:
             self._answer.count(self._call, self._usage)
 
@@ -64,11 +85,12 @@ class Reader:
         """Say whether the stream was brought to its end, and did not just stop."""
         attempt, upstream = self._answer.attempt, self._dialect.upstream
         splitter = EventSplitter(upstream.settings.max_reply_bytes)
-        read, feed = reply.content.readany, splitter.feed
+        read, feed, unsent_ids = reply.content.readany, splitter.feed, self._additions.unsent_ids
         while data := await read():
             upstream.heard = True
             for event in feed(data):
-                if self._template is not None and self._template.send(event, attempt):
+                template = self._template
+                if template is not None and not unsent_ids and template.send(event, attempt):
                     continue
                 if await self._take(event):
                     return True
@@ -90,25 +112,29 @@ class Reader:
         """Pass on an event that fits no template. Say whether it is the last."""
         if not (data := data_of(event)) or data == DONE:
             return bool(data)
-        answer, seam = self._answer, self._call.seam
+        answer, seam, additions = self._answer, self._call.seam, self._additions
         chunk = parse(data)
         raise_if_error(chunk, data)
+        begun = len(self._ended)
         choices = self._choices(chunk)
-        if not self._keep_for_usage(chunk):
+        self._note_usage(chunk)
+        if additions.hide_usage(chunk):
             return False
-        ids = [_token_ids(self._dialect, choice) for choice in choices]
-        if answer.own_ids:
-            self._drop(self._dialect.answer_id_fields, chunk, choices)
-        if answer.own_ids or seam is not None:  # A resumed call's prompt is not the client's.
-            self._drop(self._dialect.prompt_id_fields, chunk, choices)
-        if seam is not None and seam.unchecked is not None and choices:
-            await respell(self._dialect, answer.attempt.model, seam, choices[0], ids[0])
-        template = self._template_of(event, choices, ids)
+        own_ids = [_token_ids(self._dialect, choice) for choice in choices]
+        if len(self._ended) > begun:  # A choice's first chunk may show the prompt's ids.
+            self._note_prompt(chunk, choices[0])
+        if additions.hide_ids(chunk, choices, own_ids):
+            return False
+        ids = additions.with_unsent(choices, own_ids)
+        if seam is not None and choices:
+            await follow_on(self._dialect, answer.attempt.model, seam, choices[0], ids[0])
+        template = self._template_of(event, choices, own_ids)
         if seam is not None and choices:
             self._cross(seam, choices[0])
             if self._call.kind != answer.kind:
                 _rewrite_as_chat(chunk)
-        answer.chunk(chunk, ids if seam is None or seam.exact else (), template is not None)
+        hints = [self._hints.pop(index_of(each), b"") for each in choices] if self._hints else []
+        additions.send(chunk, ids if seam is None or seam.exact else [], hints, bool(template))
         self._template = template or self._template
         return seam is not None and bool(seam.finish)
 
@@ -118,33 +144,45 @@ class Reader:
         if type(choices) is not list or any(type(choice) is not dict for choice in choices):
             raise garbage(dump(value))
         for choice in choices:
-            index, reason = usage.count(choice.get("index")), choice.get("finish_reason")
+            index, reason = index_of(choice), choice.get("finish_reason")
             if reason in self._dialect.failed_finishes:
                 raise Failure(REASON_ENGINE_FAILED, f"the engine gave up on the answer: {reason}")
+            if reason in self._dialect.aborted_finishes:
+                raise Aborted
+            if reason:
+                self._last_to_end = index
             self._ended[index] = bool(reason) or self._ended.get(index, False)
             if self._call.index:
                 choice["index"] = self._call.index + index
+            if self._call.prompt_logprobs is not None:
+                _prepend_logprobs(choice, self._call.prompt_logprobs)
+                self._call.prompt_logprobs = None
         return choices
 
-    def _drop(self, keys: tuple[str, ...], chunk: Object, choices: list[Object]) -> None:
-        holders = [each for choice in choices for each in self._dialect.id_holders(choice)]
-        for holder in (chunk, *holders):
-            for key in keys:
-                holder.pop(key, None)
-
-    def _keep_for_usage(self, chunk: Object) -> bool:
-        """Note a chunk's usage. Say whether the chunk still goes to the client."""
-        answer = self._answer
-        if counts := self._dialect.usage_of(chunk):
+    def _note_usage(self, chunk: Object) -> None:
+        if not (counts := self._dialect.usage_of(chunk)):
+            return
+        self._answer.correct(counts)
+        if self._call.kind not in self._dialect.usage_by_choice or self._call.choices == 1:
             self._usage = counts
-            answer.correct(counts)
-        if answer.wants_usage and not answer.joined:
-            return True
-        if chunk.get("usage") and not chunk.get("choices"):
-            return False
-        if answer.joined or not chunk.get("usage"):
-            chunk.pop("usage", None)
-        return True
+        elif not chunk.get("choices"):
+            # It follows the end of its choice. Of a prompt's samples, the first counts the prompt.
+            is_first = self._last_to_end % max(self._answer.attempt.sampling.n, 1) == 0
+            self._usage = self._usage or {}
+            usage.add(self._usage, deepcopy(counts) if is_first else usage.without_prompt(counts))
+
+    def _note_prompt(self, chunk: Object, choice: Object) -> None:
+        """Leave a hint for an engine that may continue this choice, or check a continuation."""
+        dialect = self._dialect
+        if not dialect.resumes:
+            return
+        field = dialect.prompt_id_fields[0]
+        shown = chunk.get(field) or dialect.id_holders(choice)[0].get(field)
+        digest = digest_of(shown) if type(shown) is list else 0
+        if (seam := self._call.seam) is None:
+            self._hints[index_of(choice)] = Hint(dialect.name, digest).encode()
+        elif digest and seam.prompt_digest not in (0, digest):
+            raise cannot_resume("the engine made another prompt of the continuation")
 
     def _template_of(
         self, event: bytes, choices: list[Object], ids: list[list[int]]
@@ -167,7 +205,10 @@ class Reader:
         """Make a choice of a resumed call follow on from what the client has."""
         logprobs = choice.get("logprobs")
         if type(logprobs) is dict and (offsets := logprobs.get("text_offset")):
-            logprobs["text_offset"] = [at + len(seam.delivered) for at in offsets]
+            logprobs["text_offset"] = [
+                at + len(seam.delivered) if at >= 0 else at  # SGLang writes -1 for each.
+                for at in offsets
+            ]
         if not seam.open:
             return
         holder, key = text_place(choice)
@@ -185,6 +226,12 @@ def _token_ids(dialect: Dialect, choice: Object) -> list[int]:
     if type(ids) is list and all(type(each) is int and 0 <= each < 1 << 31 for each in ids):
         return ids
     return []
+
+
+def _prepend_logprobs(choice: Object, earlier: Object) -> None:
+    """Both are in the completion route's form, with a list for each property of the tokens."""
+    own = choice.get("logprobs") or {}
+    choice["logprobs"] = {key: [*column, *(own.get(key) or ())] for key, column in earlier.items()}
 
 
 def _rewrite_as_chat(chunk: Object) -> None:

@@ -17,10 +17,11 @@ from data_plane.sidecar.address import Address
 from data_plane.sidecar.engine import Sidecar
 from data_plane.sidecar.registration import Registration, port_of
 from data_plane.sidecar.settings import SidecarSettings
+from data_plane.sidecar.upstream import Dormant
 from data_plane.transport.failure import Failure, StartupError
 from data_plane.transport.settings import ProcessSettings
 from data_plane.transport.stream import Dialer
-from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_OVER_LIMIT, REASON_SHUTTING_DOWN
+from tokenplane.v1.error_pb2 import REASON_OVER_LIMIT, REASON_SHUTTING_DOWN
 
 log = logging.getLogger("tokenplane.sidecar")
 
@@ -58,6 +59,7 @@ class AllowedResolver(AbstractResolver):
 @dataclass
 class _Member:
     registration: Registration
+    sidecar: Sidecar
     host: EngineHost
 
 
@@ -90,6 +92,10 @@ class Registrar:
         if not self._splitwise and role != "mixed":
             raise Failure.invalid(f"a {role} engine joins only with --splitwise", "role")
         if self._knows(registration):
+            member = self._members[address]
+            if member.registration != registration:
+                member.registration = registration
+                member.sidecar.registered(registration)
             return
         if len(self._members) >= MAX_ENGINES:
             raise Failure(REASON_OVER_LIMIT, f"{MAX_ENGINES} engines are registered already")
@@ -118,7 +124,7 @@ class Registrar:
 
     def _knows(self, registration: Registration) -> bool:
         member = self._members.get(registration.address)
-        return member is not None and member.registration == registration
+        return member is not None and member.registration.is_same_engine(registration)
 
     async def _check(self, address: Address, sidecar: Sidecar) -> None:
         try:
@@ -140,17 +146,18 @@ class Registrar:
 
     def _join(self, registration: Registration, sidecar: Sidecar, link: LinkSettings) -> None:
         host = EngineHost(sidecar, link, process=self._process, dialer=self._dialer)
-        member = _Member(registration, host)
+        member = _Member(registration, sidecar, host)
         if replaced := self._members.get(registration.address):
             self._drop(replaced)
         self._members[registration.address] = member
 
         def went_out(trouble: Failure) -> None:
             # While its weights are out it must stay, or no one could tell it to load them.
-            if trouble.reason != REASON_BUSY or trouble.http is not None:
+            if not isinstance(trouble, Dormant):
                 self._drop(member)
 
         sidecar.on_trouble = went_out
+        sidecar.registered(registration)
         task = asyncio.create_task(self._run(member))
         self._running[task] = host
         task.add_done_callback(self._running.pop)

@@ -4,6 +4,7 @@ from typing import Annotated, Literal, Self
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 from yarl import URL
 
 from data_plane.codec.jsontext import Object
@@ -16,7 +17,7 @@ _Numbers = Annotated[list[int | str], Meta(max_length=1024)]
 
 
 class Registration(msgspec.Struct, frozen=True):
-    """Keys that are not named here change from beat to beat, or mean nothing to a router."""
+    """Keys that are not named here mean nothing to a router."""
 
     role: str
     host_ip: Annotated[str, Meta(min_length=1, max_length=300)]
@@ -29,6 +30,9 @@ class Registration(msgspec.Struct, frozen=True):
     #: The first generation sends none.
     tp_size: Annotated[int, Meta(ge=1)] | None = None
     metrics_port: int | str | None = None
+    #: These two change while the engine runs. Only the third generation sends them.
+    is_paused: bool | None = None
+    version: Annotated[str, Meta(max_length=200)] | int | None = None
 
     @classmethod
     def parse(cls, body: str) -> Self:
@@ -54,9 +58,17 @@ class Registration(msgspec.Struct, frozen=True):
         except (ValueError, StartupError):
             raise Failure.invalid("host_ip must be an address or a host name", "host_ip") from None
 
+    @property
+    def weights_version(self) -> str:
+        return "" if self.version is None else str(self.version)
+
+    def is_same_engine(self, other: Self) -> bool:
+        """Whether the two differ only in what changes while an engine runs."""
+        return replace(self, is_paused=other.is_paused, version=other.version) == other
+
     def instance_info(self) -> Object:
         """The engine as FastDeploy's own router describes it to engines."""
-        info = {
+        info: Object = {
             "role": self.role.upper(),
             "host_ip": self.host_ip,
             "port": str(self.port),
@@ -66,7 +78,8 @@ class Registration(msgspec.Struct, frozen=True):
             "rdma_ports": [str(port) for port in self.rdma_ports or ()],
             "device_ids": [str(device) for device in self.device_ids or ()],
         }
-        return info | {"tp_size": self.tp_size} if self.tp_size else info
+        later = {"tp_size": self.tp_size, "is_paused": self.is_paused, "version": self.version}
+        return info | {key: value for key, value in later.items() if value is not None}
 
 
 def port_of(value: int | str | None) -> int:

@@ -8,9 +8,9 @@ from aiohttp import ClientResponse
 
 from data_plane.codec.errors import JSON
 from data_plane.codec.jsontext import dump
-from data_plane.codec.relay import API_HEADERS, RELAY_PATHS
+from data_plane.codec.relay import API_HEADERS, BINARY_HEADERS, BINARY_PATH, RELAY_PATHS
 from data_plane.sdk.attempt import Attempt
-from data_plane.sidecar.call import header_value, headers_of
+from data_plane.sidecar.call import NATIVE_PATH, NATIVE_RANK_FIELD, header_value, headers_of
 from data_plane.sidecar.dialects.openai import UNNAMED_MODEL
 from data_plane.sidecar.events import EventSplitter, data_of
 from data_plane.sidecar.handoffs.fields import drop_hand_off_fields
@@ -19,10 +19,13 @@ from data_plane.sidecar.reader import cut_short
 from data_plane.sidecar.replies import garbage
 from data_plane.sidecar.upstream import Upstream
 from data_plane.transport.failure import Failure
+from data_plane.transport.requests import RANK_HEADER
 from tokenplane.v1.error_pb2 import REASON_UNSUPPORTED
 from tokenplane.v1.output_pb2 import Output
 
+RELAYED = (*RELAY_PATHS, BINARY_PATH)
 _EVENT_STREAM = "text/event-stream"
+_BINARY = "application/octet-stream"
 _RESPONSES = "/v1/responses"
 # The last event of a whole stream, in each of the relayed APIs.
 _LAST_EVENT = re.compile(
@@ -44,9 +47,9 @@ class _ResponseReply(_Identified):
 async def relay(upstream: Upstream, attempt: Attempt, holds: Callable[[str], None]) -> None:
     """`holds` is told the id of each response that the engine may have stored."""
     asked = attempt.request.relay
-    if asked.path not in RELAY_PATHS:
+    if asked.path not in RELAYED:
         raise Failure(REASON_UNSUPPORTED, f"the sidecar does not relay {asked.path[:100]!r}")
-    headers = headers_of(attempt.request) | {
+    headers = headers_of(attempt) | {
         name: header_value(value) for name, value in asked.headers.items() if name in API_HEADERS
     }
 
@@ -58,31 +61,59 @@ async def relay(upstream: Upstream, attempt: Attempt, holds: Callable[[str], Non
         return bool(response_id)
 
     body = asked.body  # Each read of the field is a copy.
-    body = await off_loop_if_large(len(body), _rewritten, body, asked.path, attempt.model)
+    body = await off_loop_if_large(len(body), _rewritten, body, attempt, headers.get(RANK_HEADER))
     async with upstream.request("POST", asked.path, body, headers) as reply:
-        if reply.content_type == _EVENT_STREAM:
-            attempt.accept(reply.status, _EVENT_STREAM)
-            await _relay_events(upstream, attempt, reply, note_response)
-            return
-        data = await upstream.read(reply)
-        upstream.heard = True
-        await off_loop_if_large(len(data), _require_json, data)
-        note_response(data)
-        attempt.accept(reply.status, JSON)
-        attempt.output(Output(raw=data))
+        if asked.path == BINARY_PATH and reply.content_type == _BINARY:
+            await _pass_bytes(upstream, attempt, reply)
+        else:
+            await pass_reply(upstream, attempt, reply, note_response)
+
+
+async def pass_reply(
+    upstream: Upstream,
+    attempt: Attempt,
+    reply: ClientResponse,
+    note: Callable[[bytes], bool] = bool,
+    amend: Callable[[bytes], bytes] | None = None,
+) -> None:
+    """Pass on JSON or events. `note` sees their data until it says True. `amend` changes it."""
+    if reply.content_type == _EVENT_STREAM:
+        attempt.accept(reply.status, _EVENT_STREAM)
+        await _relay_events(upstream, attempt, reply, note, amend)
+        return
+    data = await upstream.read(reply)
+    upstream.heard = True
+    await off_loop_if_large(len(data), _require_json, data)
+    note(data)
+    attempt.accept(reply.status, JSON)
+    attempt.output(Output(raw=amend(data) if amend else data))
+
+
+async def _pass_bytes(upstream: Upstream, attempt: Attempt, reply: ClientResponse) -> None:
+    data = await upstream.read(reply)
+    upstream.heard = True
+    headers = {name: reply.headers[name] for name in BINARY_HEADERS if name in reply.headers}
+    attempt.accept(reply.status, _BINARY)
+    attempt.output(Output(raw=data, http_headers=headers))
 
 
 async def _relay_events(
-    upstream: Upstream, attempt: Attempt, reply: ClientResponse, note: Callable[[bytes], bool]
+    upstream: Upstream,
+    attempt: Attempt,
+    reply: ClientResponse,
+    note: Callable[[bytes], bool],
+    amend: Callable[[bytes], bytes] | None,
 ) -> None:
     splitter = EventSplitter(upstream.settings.max_reply_bytes)
     noted, last = False, b""
 
     def send(events: list[bytes]) -> None:
         nonlocal noted, last
-        for event in events:
+        for place, event in enumerate(events):
             if data := data_of(event):
                 noted, last = noted or note(data), event
+                if amend:
+                    events[place] = b"data: " + amend(data)
         attempt.output(Output(raw=b"\n\n".join([*events, b""])))
 
     while data := await reply.content.readany():
@@ -103,8 +134,9 @@ def _require_json(data: bytes) -> None:
         raise garbage(data) from None
 
 
-def _rewritten(body: bytes, path: str, own_model: str) -> bytes:
-    """The client's bytes, unless they hold hand-off fields or another name for the model."""
+def _rewritten(body: bytes, attempt: Attempt, rank: str | None) -> bytes:
+    """The client's bytes, unless hand-off fields, the model's name or a rank call for a change."""
+    path, own_model = attempt.request.relay.path, attempt.model
     try:
         fields = msgspec.json.decode(
             body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, msgspec.Raw]
@@ -117,6 +149,9 @@ def _rewritten(body: bytes, path: str, own_model: str) -> bytes:
     named = model is not None or path.startswith("/v1/")
     if named and own_model not in (model, UNNAMED_MODEL):
         fields["model"], changed = msgspec.Raw(dump(own_model)), True
+    is_the_clients = NATIVE_RANK_FIELD in fields and not attempt.request.HasField("rank")
+    if path == NATIVE_PATH and rank is not None and not is_the_clients:
+        fields[NATIVE_RANK_FIELD], changed = msgspec.Raw(rank), True
     return dump(fields) if changed else body
 
 

@@ -120,7 +120,7 @@ def _reason(status: int, message: str) -> Reason.ValueType:
 
 def _details(value: Object) -> Object:
     """An error's fields, from OpenAI's shape, SGLang's flat one, Ollama's or FastAPI's."""
-    inner = value.get("error") or value.get("detail")
+    inner = value.get("error") or value.get("detail") or value.get("error_message")
     if type(inner) is dict:
         return inner
     return {"message": inner} if inner else value

@@ -2,6 +2,13 @@
 
 from collections.abc import Sequence
 
+from data_plane.transport.failure import Failure
+from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME
+
+
+def cannot_resume(why: str) -> Failure:
+    return Failure(REASON_CANNOT_RESUME, f"the answer was cut off and cannot be continued: {why}")
+
 
 class Seam:
     """The continuing engine sees only its own text, so a stop string across the seam is ours."""
@@ -13,6 +20,8 @@ class Seam:
         self.exact = False
         #: Those and the prompt's tokens, for an answer that ends without the engine's usage.
         self.context_tokens = 0
+        #: The digest of the ids that the engine should make of the new prompt. 0 if unknown.
+        self.prompt_digest = 0
         #: The finish reason, if the choice has ended without the engine saying so.
         self.finish = ""
         self.delivered, self.held = delivered, held

@@ -46,6 +46,14 @@ class SidecarSettings(Struct, frozen=True):
     upstream_api_key: Annotated[
         str, Meta(description="the key to show the engine (default: $OPENAI_API_KEY)", extra=SECRET)
     ] = ""
+    upstream_admin_key: Annotated[
+        str,
+        Meta(
+            description="the key for commands, such as SGLang's --admin-api-key "
+            "(default: --upstream-api-key)",
+            extra=SECRET,
+        ),
+    ] = ""
     upstream_tls_ca: Annotated[
         str, Meta(description="PEM authority of an https engine (default: the system's)")
     ] = ""

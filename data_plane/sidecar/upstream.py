@@ -16,12 +16,13 @@ from yarl import URL
 from data_plane.codec.errors import JSON
 from data_plane.codec.jsontext import Object, dump
 from data_plane.sidecar.address import Address
-from data_plane.sidecar.call import Call
+from data_plane.sidecar.call import NATIVE_RANK_FIELD, Call
 from data_plane.sidecar.events import too_large
 from data_plane.sidecar.large import LARGE_BYTES, dump_any_size, slices_of
 from data_plane.sidecar.replies import parse, refusal
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.transport.failure import Failure, StartupError
+from data_plane.transport.requests import RANK_HEADER
 from tokenplane.v1 import error_pb2 as error
 
 # Below the five seconds after which uvicorn and llama-server close an idle connection.
@@ -29,10 +30,19 @@ _KEEPALIVE_SECONDS = 4.0
 # A pooled connection that fails later than this was open when the request went out.
 _STALE_SECONDS = 2.0
 _ERROR_BYTES = 1 << 20
+# vLLM describes each vector of a binary embeddings reply in one header.
+_HEADER_BYTES = 1 << 20
 
 
 class Unreachable(Failure):
     """Nothing takes connections at the engine's address."""
+
+
+class Dormant(Failure):
+    """The engine is there and takes commands, but is asleep, paused or without its weights."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(error.REASON_BUSY, message)
 
 
 class Upstream:
@@ -49,9 +59,10 @@ class Upstream:
         self.on_lost: Callable[[Failure], None] = lambda failure: None
         self._resolver = resolver
         self._tls = _tls_context(settings) if address.url.scheme == "https" else True
-        self._key = (settings.upstream_api_key or os.environ.get("OPENAI_API_KEY", "")).strip()
-        if not self._key.isprintable():
-            raise StartupError("the engine's key holds a control character: fix --upstream-api-key")
+        key = settings.upstream_api_key or os.environ.get("OPENAI_API_KEY", "")
+        self._key_header = _key_header(key, "--upstream-api-key")
+        #: What an operator's command adds to the usual headers.
+        self.admin_headers = _key_header(settings.upstream_admin_key, "--upstream-admin-key")
         self._sessions: dict[bool, aiohttp.ClientSession] = {}
         self._urls: dict[str, URL] = {}
 
@@ -86,6 +97,8 @@ class Upstream:
         self, call: Call, body: Object, leg: bool
     ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
         """Send `body` as a call, which may be a leg of a hand-off."""
+        if call.native_path and RANK_HEADER in call.headers:
+            body = body | {NATIVE_RANK_FIELD: int(call.headers[RANK_HEADER])}
         data = await dump_any_size(body, call.size)
         return self.request("POST", call.path, data, call.headers, pooled=not leg)
 
@@ -118,8 +131,10 @@ class Upstream:
                     raise
         return {}
 
-    async def post(self, path: str | URL, body: Object | None = None) -> bytes:
-        async with self.request("POST", path, dump(body or {})) as reply:
+    async def post(
+        self, path: str | URL, body: Object | None = None, headers: Mapping[str, str] | None = None
+    ) -> bytes:
+        async with self.request("POST", path, dump(body or {}), headers) as reply:
             return await self.read(reply)
 
     def on_port(self, port: int, path: str) -> str | URL:
@@ -133,9 +148,11 @@ class Upstream:
     def _url(self, path: str | URL) -> URL:
         if isinstance(path, URL):
             return path
-        if path not in self._urls:
-            self._urls[path] = URL(str(self.address.url).rstrip("/") + path)
-        return self._urls[path]
+        if (url := self._urls.get(path)) is None:
+            url = URL(str(self.address.url).rstrip("/") + path)
+            if not url.query_string:  # A query may hold a model's name, and those come and go.
+                self._urls[path] = url
+        return url
 
     async def _send(
         self,
@@ -170,10 +187,10 @@ class Upstream:
         if pooled not in self._sessions:
             trace = aiohttp.TraceConfig()
             trace.on_connection_reuseconn.append(_note_reuse)
-            key = {"Authorization": f"Bearer {self._key}"} if self._key else {}
             self._sessions[pooled] = aiohttp.ClientSession(
                 connector=self._connector(pooled),
-                headers={"Content-Type": JSON, "Accept-Encoding": "identity"} | key,
+                max_field_size=_HEADER_BYTES,
+                headers={"Content-Type": JSON, "Accept-Encoding": "identity"} | self._key_header,
                 timeout=aiohttp.ClientTimeout(total=None, connect=self.settings.connect_timeout),
                 cookie_jar=aiohttp.DummyCookieJar(),
                 trace_configs=[trace],
@@ -193,6 +210,16 @@ class Upstream:
             ssl=self._tls,
             resolver=self._resolver,
         )
+
+
+def refuses_key(failure: Failure) -> bool:
+    return failure.http is not None and failure.http.status in (401, 403)
+
+
+def _key_header(key: str, flag: str) -> dict[str, str]:
+    if not (key := key.strip()).isprintable():
+        raise StartupError(f"the engine's key holds a control character: fix {flag}")
+    return {"Authorization": f"Bearer {key}"} if key else {}
 
 
 async def _note_reuse(_session: object, context: SimpleNamespace, _params: object) -> None:

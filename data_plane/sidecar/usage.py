@@ -1,5 +1,7 @@
 """Usage as one undisturbed engine would have reported it."""
 
+from copy import deepcopy
+
 from data_plane.codec.jsontext import Object
 from data_plane.sidecar.call import Call
 
@@ -16,12 +18,18 @@ def share_of(call: Call, usage: Object) -> Object:
     prompt, completion = count(usage.get("prompt_tokens")), count(usage.get("completion_tokens"))
     if call.seam:  # The engine took the earlier tokens for part of the prompt.
         prompt, completion = max(prompt - call.seam.tokens, 0), completion + call.seam.tokens
-    share = usage | counts(prompt if call.counts_prompt else 0, completion)
+    share = usage | counts(prompt, completion)
     if not call.counts_prompt:
-        share.pop(_DETAILS, None)
-    elif cached_tokens(share) > prompt:
+        return without_prompt(share)
+    if cached_tokens(share) > prompt:
         set_cached_tokens(share, prompt)
     return share
+
+
+def without_prompt(usage: Object) -> Object:
+    """The usage of a prompt's further sample, since a prompt counts once."""
+    rest = {key: deepcopy(value) for key, value in usage.items() if key != _DETAILS}
+    return rest | counts(0, count(usage.get("completion_tokens")))
 
 
 def counts(prompt: int, completion: int) -> Object:

@@ -16,7 +16,8 @@ import pytest
 from tests.harness.waiting import PATIENCE, until
 
 ROOT = Path(__file__).resolve().parents[2]
-TOOLS = ROOT / ".build" / "tools" / "bin"
+# Where `.ci/run` and `make test-engines` install outside programs.
+_PROGRAMS = [str(ROOT / ".build" / name / "bin") for name in ("tools", "llamacpp", "ollama")]
 
 
 def _own_ports():
@@ -40,11 +41,16 @@ def free_port():
     raise AssertionError("the ports go round without end")
 
 
+def missing(reason):
+    """A test that lacks something skips on a laptop, and fails in CI."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
 def program(name):
-    """The path of an outside program. Without it the test skips on a laptop and fails in CI."""
-    path = shutil.which(name, path=f"{TOOLS}{os.pathsep}{os.environ['PATH']}")
+    """The path of an outside program."""
+    path = shutil.which(name, path=os.pathsep.join([*_PROGRAMS, os.environ["PATH"]]))
     if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+        missing(f"{name} is not installed")
     return path
 
 
@@ -67,6 +73,10 @@ class Process(subprocess.Popen):
     @property
     def output(self):
         return self.log.read_text(errors="replace")
+
+    def signal_all(self, number):
+        """Signal the process and its children."""
+        os.killpg(self.pid, number)
 
     async def says(self, text, timeout=PATIENCE):
         """Wait until the output holds `text`."""
@@ -102,6 +112,6 @@ class Processes:
     def __exit__(self, *_):
         for process in self.started:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+                process.signal_all(signal.SIGKILL)
             process.wait()
             print(f"--- {' '.join(process.args)}\n{process.output[-4000:]}")

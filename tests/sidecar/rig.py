@@ -57,6 +57,10 @@ class Reply:
         return self.choices[0][0]
 
     @property
+    def shows_ids(self):
+        return b'token_ids":[' in self.raw
+
+    @property
     def counts(self):
         [usage] = [chunk["usage"] for chunk in self.chunks if chunk.get("usage")]
         return usage["prompt_tokens"], usage["completion_tokens"], usage["total_tokens"]

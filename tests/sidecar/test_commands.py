@@ -1,13 +1,15 @@
 """An operator's commands, through each engine's own routes."""
 
 import pytest
+from aiohttp import web
 
 from data_plane.transport.failure import Failure
 from tests.harness.waiting import until
 from tests.sidecar.mocks.fastdeploy import FastDeployMock
-from tests.sidecar.mocks.openai import OpenAiMock
+from tests.sidecar.mocks.openai import MODEL, OpenAiMock, forever
 from tests.sidecar.mocks.sglang import SglangMock
 from tests.sidecar.mocks.vllm import VllmMock
+from tokenplane.v1.admin_pb2 import ClearWeightsRequest, UpdateWeightsRequest
 from tokenplane.v1.engine_pb2 import Shards
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED, REASON_UNSUPPORTED
 
@@ -22,27 +24,55 @@ async def fails_with(reason, command, says=""):
     assert failure.value.reason == reason
 
 
-@pytest.mark.parametrize("cleared", [False, True])
-async def test_vllm_sleeps_and_reloads(rig, cleared):
-    engine, sidecar = await attach(rig, VllmMock(dev_mode=True))
-    if cleared:
-        await sidecar.clear_weights()
+async def test_a_refusal_after_the_first_step_leaves_the_weights_out(rig):
+    engine = await rig.attach(VllmMock(dev_mode=True))
+    del engine.routes["/collective_rpc"]
+    [outcome] = (await rig.fleet.admin.UpdateWeights(UpdateWeightsRequest())).outcomes
+    assert "/collective_rpc failed" in outcome.error.message
+    assert rig.seen_as(engine).state == "weights out"
+
+
+async def test_a_sleep_that_did_not_happen_is_no_success(rig):
+    engine = await rig.attach(VllmMock(dev_mode=True))
+    engine.routes["/sleep"] = engine.health
+    [outcome] = (await rig.fleet.admin.ClearWeights(ClearWeightsRequest())).outcomes
+    assert "--enable-sleep-mode" in outcome.error.message
+    assert rig.seen_as(engine).state == "ready"
+
+
+async def test_sglang_that_fails_halfway_through_loading_stays_out(rig):
+    _, sidecar = await attach(rig, SglangMock())
+    await fails_with(REASON_ENGINE_FAILED, sidecar.update_weights("/none"), "out of memory")
+
+
+async def test_a_sglang_whose_memory_was_released_before_the_sidecar_came_can_be_reloaded(rig):
+    """Only on a GPU does it then stop answering."""
+    engine = SglangMock()
+    engine.released = True
+    engine.routes["/health"] = lambda request: (forever if engine.released else _fine)()
+    _, sidecar = await attach(rig, engine, probe_timeout=0.3)
+    assert "memory may be released" in rig.seen_as(engine).condition.trouble
     await sidecar.update_weights("")
-    await sidecar.check()
-    await sidecar.clear_cache()
-    paths = ["/sleep", "/wake_up", "/collective_rpc", "/wake_up", "/v1/completions"]
-    assert [seen.path for seen in engine.seen] == [*paths, "/reset_prefix_cache"]
+    assert (await rig.ask()).status == 200
 
 
-async def test_sglang_loads_from_its_own_folder_or_a_new_one(rig):
+async def _fine():
+    return web.Response()
+
+
+async def test_sglang_is_asked_for_an_adapter_after_its_bases_name(rig):
+    """With the adapter's name alone it would answer from the base model."""
     engine, sidecar = await attach(rig, SglangMock())
-    for source, loaded in [("", "/models/toy"), ("/models/new", "/models/new")]:
-        await sidecar.update_weights(source)
-        assert engine.seen[-1].body == {"model_path": loaded}
-        await sidecar.clear_weights()
-        await sidecar.clear_weights()
-        assert engine.released
-    await fails_with(REASON_ENGINE_FAILED, sidecar.update_weights("/none"), "no such folder")
+
+    async def load(request):
+        engine.models.append({"id": (await request.json())["lora_name"], "parent": MODEL})
+        return web.json_response({"success": True})
+
+    engine.routes["/load_lora_adapter"] = load
+    await sidecar.load_adapter("mine", "/adapters/mine")
+    await until(lambda: "mine" in rig.seen_as(engine).models)
+    assert (await rig.ask(model="mine")).json["model"] == "mine"
+    assert engine.seen[-1].body["model"] == f"{MODEL}:mine"
 
 
 async def test_fastdeploy_is_cleared_before_it_is_updated_and_is_well_right_after(rig):
@@ -59,7 +89,7 @@ async def test_fastdeploys_controller_is_called_on_its_own_port(rig):
     engine, sidecar = await attach(rig, FastDeployMock(), upstream_controller_port=controller.port)
     await sidecar.configure_shards(Shards(load_shards_num=4, reallocate_shard=True))
     assert controller.seen[-1].body == {"load_shards_num": 4, "reallocate_shard": True}
-    await sidecar.clear_cache()
+    await fails_with(REASON_UNSUPPORTED, sidecar.clear_cache(), "only its queues")
     assert (controller.seen[-1].path, engine.seen) == ("/controller/reset_scheduler", [])
 
 

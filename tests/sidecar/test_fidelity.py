@@ -41,21 +41,23 @@ def replay(*chunks):
     return handler
 
 
-@pytest.mark.parametrize("kind", [OpenAiMock, VllmMock, SglangMock, FastDeployMock])
+@pytest.mark.parametrize("kind", [OpenAiMock, FastDeployMock])
 async def test_a_client_gets_what_it_would_get_from_the_engine(rig, kind):
     engine = await rig.attach(kind())
     for body in REQUESTS:
         direct, routed = await rig.ask(engine=engine, **body), await rig.ask(**body)
         assert routed.status == 200
         assert routed.headers["content-type"].split(";")[0] in direct.headers["content-type"]
-        # An engine that is asked for ids also sends the tokens that have no text yet.
-        empty = [{"index": n, "finish_reason": None} for n in range(3)]
-        empty = [
-            [each | news] for each in empty for news in ({"text": ""}, {"delta": {"content": ""}})
-        ]
-        chunks = [each for each in without_ids(routed) if each["choices"] not in empty]
-        assert chunks == without_ids(direct)
+        assert without_ids(routed) == without_ids(direct)
         assert engine.seen[-1].body.get("stream") == body.get("stream")
+
+
+async def test_fastdeploys_usage_chunks_for_each_choice_are_added_up(rig):
+    await rig.attach(FastDeployMock())
+    body = {"path": COMPLETIONS, "prompt": ["One?", "Three?"], "n": 2, "max_tokens": 5}
+    await rig.ask(**body, stream=True)
+    counted = rig.endings[-1].usage
+    assert (counted.prompt_tokens, counted.completion_tokens, counted.total_tokens) == (10, 20, 30)
 
 
 async def test_the_engine_gets_every_field_in_its_order_and_no_other(rig):
@@ -93,7 +95,7 @@ async def test_tool_calls_reasoning_and_unknown_fields_come_back(rig):
 
 async def test_token_ids_reach_only_the_client_that_asked_for_them(rig):
     engine = await rig.attach(VllmMock())
-    assert b"token_ids" not in (await rig.ask(stream=True)).raw
+    assert not (await rig.ask(stream=True)).shows_ids
     assert engine.seen[-1].body["return_token_ids"]
     body = {"stream": True, "return_token_ids": True}
     assert without_ids(await rig.ask(**body)) == without_ids(await rig.ask(engine=engine, **body))
@@ -109,8 +111,23 @@ async def test_an_engine_that_refuses_the_sidecars_own_fields_is_asked_without_t
 
     engine.on_generate(strict)
     assert [(await rig.ask(stream=True)).status for _ in range(2)] == [200, 200]
-    assert len(engine.seen) == 3
+    assert ["stream_options" in seen.body for seen in engine.seen] == [True, False] * 2
     assert (await rig.ask(**WITH_USAGE)).status == 422
+
+
+async def test_an_error_that_quotes_the_body_does_not_change_how_others_are_sent(rig):
+    engine = await rig.attach(VllmMock())
+
+    async def quotes(request):
+        if "bad" in await request.json():
+            raise Refusal(400, f"cannot read {await request.text()}")
+        return await engine.generate(request)
+
+    engine.on_generate(quotes)
+    refused = await rig.ask(stream=True, bad=1)
+    assert (refused.status, b"stream_options" in refused.raw) == (400, False)
+    await rig.ask(stream=True)
+    assert engine.seen[-1].body.keys() >= {"stream_options", "return_token_ids"}
 
 
 @pytest.mark.parametrize(

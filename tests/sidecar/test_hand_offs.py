@@ -53,10 +53,11 @@ async def fails(request):
     raise Refusal(500, "out of memory")
 
 
-@pytest.mark.parametrize("method", ["nixl", "mooncake", "bootstrap", "shared"])
+@pytest.mark.parametrize("method", ["mooncake", "shared"])
 async def test_a_pair_gives_the_answer_and_usage_of_one_engine(rig, method):
+    """The other two methods are tested on the real engines."""
     prefill, decode = await pair(rig, method)
-    alone = await rig.serve(VllmMock() if method != "bootstrap" else SglangMock())
+    alone = await rig.serve(VllmMock())
     for body in REQUESTS:
         split, whole = await rig.ask(**body), await rig.ask(engine=alone, **body)
         assert (split.choices, split.counts) == (whole.choices, whole.counts)
@@ -64,7 +65,7 @@ async def test_a_pair_gives_the_answer_and_usage_of_one_engine(rig, method):
         assert len({chunk["id"] for chunk in split.chunks}) == 1
     await rig.fleet.idle()
     assert len(prefill.generations) == len(decode.generations) == 15
-    if method in ("nixl", "mooncake"):
+    if method == "mooncake":
         assert (decode.transfers, prefill.held) == (15, {})
     for engine in (prefill, decode):
         assert json.dumps(engine.generations[2].body["response_format"]) == json.dumps(SCHEMA)
@@ -166,3 +167,23 @@ async def test_an_answer_is_resumed_by_a_new_pair(rig, method):
 async def test_a_hand_off_that_cannot_work_is_refused_at_the_start(rig, kind, method, says):
     with pytest.raises(StartupError, match=says):
         await rig.attach(kind(), role="prefill", kv_transfer=method)
+
+
+async def test_a_prefill_rank_is_chosen_only_if_the_decode_sidecar_can_follow(rig):
+    prefill = SglangMock("prefill", rooms := Rooms())
+    prefill.ranks = 2
+    await rig.attach(prefill, role="prefill")
+    decode = await rig.attach(SglangMock("decode", rooms), role="decode")
+    await rig.ask(headers={"x-data-parallel-rank": "0"})
+    for _ in range(2):
+        await rig.ask()
+    for engine in (prefill, decode):
+        ranks = [seen.body.get("disagg_prefill_dp_rank") for seen in engine.generations]
+        assert ranks == [0, 1, 0]
+
+    # This is the contact that a decode engine's sidecar has in release 0.1.0.
+    [transfer] = rig.seen_as(decode).profile.transfers
+    transfer.contact = '{"bootstrap_host": "elsewhere", "bootstrap_port": 1}'
+    async with rig.asking():
+        await until(lambda: len(prefill.generations) == 4)
+    assert "x-data-parallel-rank" not in prefill.generations[-1].headers

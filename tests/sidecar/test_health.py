@@ -2,12 +2,14 @@
 
 import asyncio
 import ssl
+from types import SimpleNamespace
 
 import pytest
 import trustme
 from aiohttp import web
 
 from data_plane.sidecar.address import Address
+from data_plane.sidecar.dialects.sglang import Sglang
 from data_plane.transport.failure import StartupError
 from tests.harness.processes import free_port
 from tests.harness.waiting import until
@@ -36,7 +38,7 @@ async def probed(engine, times):
 @pytest.mark.parametrize(
     ("kind", "dialect", "capacity", "load"),
     [
-        (VllmMock, "vllm", 0, Load(running=5, waiting=1, kv_usage=0.25)),
+        (VllmMock, "vllm", 0, Load(running=2, waiting=1, kv_usage=0.25)),
         (SglangMock, "sglang", 48, Load(running=4, kv_usage=0.5)),
         (FastDeployMock, "fastdeploy", 0, None),
         (OpenAiMock, "openai", 0, None),
@@ -233,3 +235,56 @@ def test_a_bad_address_is_refused_without_quoting_a_password(url):
     with pytest.raises(StartupError) as refusal:
         Address.parse(url)
     assert "secret" not in str(refusal.value)
+
+
+async def test_an_engine_that_starts_to_refuse_the_key_is_out_with_the_reason(rig):
+    engine = await rig.attach(VllmMock(), **OFTEN)
+    engine.routes["/v1/models"] = lambda request: asyncio.sleep(0, web.Response(status=401))
+    await until(lambda: "--upstream-api-key" in rig.seen_as(engine).condition.trouble)
+    engine.routes["/v1/models"] = engine.list_models
+    assert (await rig.ask()).status == 200
+
+
+async def test_an_engine_that_comes_to_list_an_unusable_name_is_out_with_the_reason(rig):
+    engine = await rig.attach(VllmMock(), **OFTEN)
+    engine.models.append({"id": "x" * 300})
+    await until(lambda: "1 to 256 printable" in rig.seen_as(engine).condition.trouble)
+    engine.models.pop()
+    assert (await rig.ask()).status == 200
+
+
+async def test_no_upstream_ends_the_router(rig, processes):
+    good, locked = await rig.serve(VllmMock()), await rig.serve(OpenAiMock(["b"], key="secret"))
+    odd = await rig.serve(OpenAiMock(["x" * 300]))
+    url = f"http://127.0.0.1:{free_port()}"
+    router = processes.tokenplane(
+        *("serve", "--port", url.rpartition(":")[2], "--grpc-port", 0, "--probe-interval", 0.05),
+        *("--upstream", good.url, locked.url, odd.url),
+    )
+    await router.says("is listening")
+
+    async def troubles():
+        async with rig.http.get(f"{url}/api/v1/engines") as reply:
+            engines = (await reply.json())["engines"]
+        return len(engines) == 3 and sorted(each["condition"]["trouble"] for each in engines)
+
+    nothing, name, key = await until(troubles)
+    assert (nothing, "1 to 256" in name, "--upstream-api-key" in key) == ("", True, True)
+    assert (await rig.ask(engine=SimpleNamespace(url=url))).status == 200
+    locked.key = ""
+    assert (await until(lambda: _answered(rig, url, "b"))).json["model"] == "b"
+
+
+async def _answered(rig, url, model):
+    reply = await rig.ask(engine=SimpleNamespace(url=url), model=model)
+    return reply.status == 200 and reply
+
+
+def test_series_that_count_the_same_requests_again_are_not_added_up():
+    metrics = """
+sglang:num_running_reqs{dp_rank="0",priority="",tp_rank="0"} 3.0
+sglang:num_running_reqs{dp_rank="0",priority="5",tp_rank="0"} 2.0
+sglang:num_running_reqs{dp_rank="0",priority="",tp_rank="1"} 3.0
+sglang:num_running_reqs{dp_rank="1",priority="",tp_rank="0"} 1.0
+"""
+    assert Sglang.gauges.read(metrics) == Load(running=4, ranks=[{"running": 3}, {"running": 1}])

@@ -14,6 +14,7 @@ from tests.harness.waiting import until
 from tests.sidecar.mocks.fastdeploy import FastDeployMock
 from tests.sidecar.mocks.rooms import Rooms
 from tests.sidecar.rig import WITH_USAGE
+from tokenplane.v1.admin_pb2 import UpdateWeightsRequest
 
 
 @pytest.fixture
@@ -75,8 +76,38 @@ async def test_an_engine_whose_weights_are_out_stays(rig, registrar):
     [seen] = await until(lambda: attached(rig))
     engine.weights_out = True
     await until(lambda: seen.condition.trouble)
-    engine.weights_out = False
+    engine.worker_is_quiet, probes = True, engine.paths.count("/health")
+    await until(lambda: engine.paths.count("/health") > probes + 2)
+    assert attached(rig) == [seen]
+    await rig.fleet.admin.UpdateWeights(UpdateWeightsRequest())
     assert (await rig.ask()).status == 200
+
+
+async def test_a_beat_brings_the_engines_version_and_whether_it_is_paused(rig, registrar):
+    engine, register = await rig.serve(FastDeployMock(generation="C")), registrar().register
+    await register(engine.registration(is_paused=True))
+    [seen] = await until(lambda: attached(rig))
+    assert (seen.weights_version, seen.state) == ("v1", "unhealthy")
+    await register(engine.registration(version="v2"))
+    assert (await rig.ask()).headers["x-tokenplane-weights-version"] == "v2"
+    await register(engine.registration(version="v2", is_paused=True))
+    await until(lambda: "paused" in seen.condition.trouble)
+    assert attached(rig) == [seen]
+
+
+async def test_prefill_engines_can_list_the_decode_engines_of_their_version(rig, registrar):
+    _, decode = await split_pair(rig, registrar, "C")
+
+    async def listed(networks, query=""):
+        url = await rig.fleet.facade(allow_register=networks)
+        async with rig.http.get(f"{url}/decode_instances{query}") as reply:
+            return await reply.json() if reply.status == 200 else reply.status
+
+    [instance] = await listed(("127.0.0.1/32",))
+    assert (instance["port"], instance["rdma_ports"]) == (str(decode.port), ["203"])
+    assert await listed(("127.0.0.1/32",), "?version=v1") == [instance]
+    assert await listed(("127.0.0.1/32",), "?version=v2") == []
+    assert await listed(("127.0.0.2/32",)) == 403
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "http://127.0.0.1", "localhost", "127.1"])

@@ -1,8 +1,10 @@
 """An answer goes on when its engine dies, or fails visibly where it could not be right."""
 
+import asyncio
 import functools
 
 import pytest
+from aiohttp import web
 
 from tests.sidecar.mocks.fastdeploy import FastDeployMock
 from tests.sidecar.mocks.openai import OpenAiMock, Refusal
@@ -13,14 +15,16 @@ from tests.sidecar.rig import CHAT, COMPLETIONS, MESSAGES, WITH_USAGE
 OldVllmMock = functools.partial(VllmMock, knows_ids=False)
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
-# The toy model's tokens are bytes, and its answer has an "é" and an emoji.
-INSIDE_A_CHARACTER = (13, 16, 17, 18)
 PREFILLED = {"continue_final_message": True, "add_generation_prompt": False}
 
 
 @pytest.fixture
 async def rig(start_rig):
     return await start_rig(breaker_failures=1000)
+
+
+def counts_of(usage):
+    return usage.prompt_tokens, usage.completion_tokens, usage.total_tokens
 
 
 class Mortals:
@@ -44,15 +48,19 @@ class Mortals:
 
     async def ask(self, *breaks, **body):
         self.breaks, self.calls = list(breaks), []
-        return await self.rig.ask(**WITH_USAGE | body)
+        reply = await self.rig.ask(**WITH_USAGE | body)
+        reply.counted = None if reply.error else self.rig.endings[-1].usage
+        return reply
 
     async def check(self, *breaks, **body):
         undisturbed, resumed = await self.ask(**body), await self.ask(*breaks, **body)
         assert resumed.error is None
-        assert (resumed.choices, resumed.counts) == (undisturbed.choices, undisturbed.counts)
+        assert resumed.choices == undisturbed.choices
+        assert counts_of(resumed.counted) == counts_of(undisturbed.counted)
+        assert resumed.raw.count(b'"usage"') > 1 or resumed.counts == counts_of(resumed.counted)
         assert len({(chunk["id"], chunk["object"]) for chunk in resumed.chunks}) == 1
         assert resumed.raw.count(b'"role"') == undisturbed.raw.count(b'"role"')
-        assert b"token_ids" not in resumed.raw
+        assert not resumed.shows_ids
 
     async def check_refusal(self, after, **body):
         """The client has a start of the answer, and then an error."""
@@ -60,6 +68,7 @@ class Mortals:
         assert broken.error["code"] == "cannot_resume"
         assert broken.text
         assert undisturbed.text.startswith(broken.text)
+        return broken.error["message"]
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
@@ -169,12 +178,17 @@ async def test_an_engine_that_refuses_the_continuation_does_not_blame_the_client
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
-async def test_fastdeploy_goes_on_from_any_token_that_ends_a_character(rig, path):
-    """That includes the breaks before a space, which the next engine leaves out."""
+async def test_fastdeploy_goes_on_from_any_token(rig, path):
+    """That includes breaks inside a character, and before a space that the next engine drops."""
     mortals = await Mortals.attach(rig, FastDeployMock, FastDeployMock)
     for after in range(23):
-        check = mortals.check_refusal if after in INSIDE_A_CHARACTER else mortals.check
-        await check(after, path=path, max_tokens=22)
+        await mortals.check(after, path=path, max_tokens=22)
+
+
+async def test_fastdeploys_max_tokens_wins_over_the_newer_limit(rig):
+    mortals = await Mortals.attach(rig, FastDeployMock, FastDeployMock)
+    await mortals.check(5, max_tokens=9, max_completion_tokens=20)
+    assert mortals.calls[-1]["max_tokens"] == 4
 
 
 @pytest.mark.parametrize(
@@ -221,7 +235,6 @@ async def test_fastdeploy_sends_the_text_that_another_engine_held_back(start_rig
         {"messages": IMAGE},
         {"logprobs": True},
         {"reasoning_max_tokens": 5},
-        {"truncate_prompt_tokens": 20},
     ],
 )
 async def test_fastdeploy_is_not_asked_for_what_ids_cannot_restore(rig, body):
@@ -242,4 +255,72 @@ async def test_a_client_that_asked_for_ids_is_not_shown_the_longer_prompt(rig):
     mortals = await Mortals.attach(rig, VllmMock, VllmMock)
     reply = await mortals.ask(5, return_token_ids=True, tools=TOOLS)
     assert reply.error is None
-    assert reply.raw.count(b"prompt_token_ids") == 1
+    assert reply.raw.count(b'"prompt_token_ids":[') == 1
+
+
+@pytest.mark.parametrize(
+    ("kind", "field", "value"),
+    [
+        (VllmMock, "new_sampler", "on"),
+        (VllmMock, "presence_penalty", 0.5),
+        (VllmMock, "thinking_token_budget", 0),
+        (VllmMock, "include_reasoning", False),
+        (SglangMock, "repetition_penalty", 1.1),
+        (SglangMock, "ignore_eos", True),
+        (FastDeployMock, "invented", 1),  # This one does not publish its fields.
+    ],
+)
+async def test_a_field_that_is_unsafe_or_unclassed_stops_a_splice_by_name(rig, kind, field, value):
+    mortals = await Mortals.attach(rig, kind, kind)
+    assert field in await mortals.check_refusal(5, **{field: value})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        {"invented": 1},
+        {"stop_regex": "SGLang's alone"},
+        {"new_sampler": "off"},
+        {"presence_penalty": 0, "include_reasoning": True, "bad_words": [], "suffix": None},
+    ],
+)
+async def test_a_field_that_is_ignored_or_turned_off_does_not_stop_a_splice(rig, body):
+    await (await Mortals.attach(rig, VllmMock, VllmMock)).check(5, **body)
+
+
+async def test_a_field_that_only_the_first_engine_obeyed_stops_a_splice(rig):
+    mortals = await Mortals.attach(rig, SglangMock, VllmMock)
+    reply = await mortals.ask(5, stop_regex="two")
+    assert "stop_regex" in reply.error["message"]
+    assert mortals.engines[0].generations and not mortals.engines[1].generations
+
+
+async def test_an_engine_with_another_chat_template_does_not_continue(rig):
+    mortals = await Mortals.attach(rig, VllmMock, VllmMock)
+    other = mortals.engines[1]
+    other.routes["/tokenize"] = lambda _: asyncio.sleep(0, web.json_response({"tokens": [1, 2]}))
+    assert "another prompt" in (await mortals.ask(5)).error["message"]
+    assert not other.generations
+
+
+async def test_a_template_that_rewrites_the_chat_for_a_continuation_is_found_out(rig):
+    mortals = await Mortals.attach(rig, SglangMock, SglangMock)
+    for engine in mortals.engines:
+        engine.prompts = lambda body, usual=engine.prompts: [
+            [*(b"!" * bool(body.get("continue_final_message"))), *usual(body)[0]]
+        ]
+    assert "no longer the same" in await mortals.check_refusal(5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"), [(SglangMock, "abort"), (FastDeployMock, "recover_stop")]
+)
+async def test_a_finish_reason_that_marks_a_cut_is_not_taken_for_an_end(rig, kind, reason):
+    mortals = await Mortals.attach(rig, kind, kind)
+    undisturbed, first = await mortals.ask(), mortals.engines[0]
+    await mortals.ask()  # So that it is the first engine's turn again.
+    usual = first.deltas
+    first.deltas = lambda *given: [*usual(*given)[:4], ("", 0, reason)]
+    resumed = await mortals.ask()
+    assert (resumed.choices, resumed.counts) == (undisturbed.choices, undisturbed.counts)
+    assert len(mortals.calls) == 2

@@ -19,7 +19,8 @@ async def discover(upstream: Upstream) -> type[Dialect]:
     if name := upstream.settings.dialect:
         return next(dialect for dialect in DIALECTS if dialect.name == name)
     entries = entries_of(await upstream.find("/v1/models"), "data")
-    owners = {str(entry.get("owned_by")).lower() for entry in entries}
+    # vLLM's Rust frontend signs as "vllm-frontend-rs".
+    owners = {str(entry.get("owned_by")).lower().partition("-frontend")[0] for entry in entries}
     for dialect in DIALECTS:
         if dialect.owner and dialect.owner in owners:
             return dialect

@@ -1,18 +1,21 @@
 """FastDeploy."""
 
-from collections.abc import Mapping
-from typing import ClassVar
-
 from yarl import URL
 
 from data_plane.codec.jsontext import Object
 from data_plane.sidecar.call import Call
+from data_plane.sidecar.dialects.commands import weights_touched
 from data_plane.sidecar.dialects.openai import Dialect, entries_of
+from data_plane.sidecar.fields.engines import FASTDEPLOY
+from data_plane.sidecar.gauges import Gauges
+from data_plane.sidecar.upstream import Dormant
 from data_plane.transport.failure import Failure
 from tokenplane.v1.engine_pb2 import Shards
-from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED, REASON_UNSUPPORTED
+from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_ENGINE_FAILED, REASON_UNSUPPORTED
 
 _CONTROLLER = "--controller-port on the engine and --upstream-controller-port here"
+# The status with which the engine refuses to clear weights while it loads them, and the reverse.
+_OPPOSITE_UNDER_WAY = 403
 # What shapes a chat's prompt. Older engines read the template's arguments from `metadata`.
 _PROMPT_KEYS = (
     *("model", "messages", "tools", "chat_template", "chat_template_kwargs"),
@@ -23,23 +26,40 @@ _PROMPT_KEYS = (
 class FastDeploy(Dialect):
     name = owner = "fastdeploy"
     hand_offs = ("flat", "nested", "shared")
-    gauges: ClassVar[Mapping[str, str]] = {
-        "running": "fastdeploy:num_requests_running",
-        "waiting": "fastdeploy:num_requests_waiting",
-        "kv_usage": "fastdeploy:gpu_cache_usage_perc",
-    }
+    gauges = Gauges(
+        "fastdeploy:num_requests_running",
+        "fastdeploy:num_requests_waiting",
+        "fastdeploy:gpu_cache_usage_perc",
+    )
+    usage_by_choice = ("completion",)
     gives_token_ids = ("chat", "completion")
     # The ids, then their text under its present name and its older one.
     prompt_id_fields = ("prompt_token_ids", "prompt_tokens", "text_after_process")
     answer_id_fields = ("completion_token_ids", "completion_tokens", "raw_prediction")
     resumes = always_finishes = spells_afresh = tokenizes_by_generating = True
-    stateful_keys = (
-        *("reasoning_max_tokens", "response_max_tokens", "logits_processors_args"),
-        *("prompt_token_ids", "completion_token_ids"),
-        "truncate_prompt_tokens",  # It is ignored here, but the first engine may have obeyed it.
-    )
-    failed_finishes = ("pd_reschedule",)
+    fields = FASTDEPLOY
+    failed_finishes = ("pd_reschedule", "recover_stop")
+    limit_keys = ("max_tokens", "max_completion_tokens")
     default_completion_tokens = None
+    _weights_out = False
+
+    async def check_health(self) -> None:
+        """Without weights /health answers 304, and 404 once the worker has been quiet for 30 s."""
+        try:
+            await super().check_health()
+        except Failure as failure:
+            self._weights_out |= failure.reason == REASON_BUSY and failure.http is None
+            if self._weights_out and failure.reason in (REASON_BUSY, REASON_UNSUPPORTED):
+                raise Dormant("the engine's weights are out") from None
+            raise
+        self._weights_out = False
+
+    def is_only_for_ids(self, choice: Object) -> bool:
+        holder = self.id_holders(choice)[0]
+        news = ("role", "content", "text", "reasoning_content", "tool_calls", "multimodal_content")
+        return bool(holder.get("completion_token_ids")) and not (
+            choice.get("finish_reason") or choice.get("logprobs") or any(map(holder.get, news))
+        )
 
     def id_holders(self, choice: Object) -> list[Object]:
         delta = choice.get("delta")
@@ -71,26 +91,27 @@ class FastDeploy(Dialect):
             super().prompt_with_ids(call, ids)
 
     async def clear_cache(self) -> None:
-        await self.command(self._controller("/controller/reset_scheduler"), needs=_CONTROLLER)
+        """The engine's reset is passed on, though it leaves the cache alone."""
+        await self.commands.post(self._controller("/controller/reset_scheduler"), needs=_CONTROLLER)
+        raise self.commands.cannot("clear its cache without a reload; only its queues were reset")
 
     async def clear_weights(self) -> None:
         await self._move_weights("/clear_load_weight")
+        self._weights_out = True
 
     async def update_weights(self, source: str) -> None:
         if source:
-            raise self.cannot("load weights from another place than the one it started with")
+            raise self.commands.cannot("load weights from another place than it started with")
         await self.clear_weights()  # An update does nothing while weights are loaded.
-        try:
+        with weights_touched():
             await self._move_weights("/update_model_weight")
-        except Failure as failure:
-            raise Failure(REASON_ENGINE_FAILED, failure.message) from None
 
     async def configure_shards(self, shards: Shards) -> None:
         body: Object = {"reallocate_shard": shards.reallocate_shard}
         if shards.HasField("load_shards_num"):
             body["load_shards_num"] = shards.load_shards_num
         # Success comes as a 200 in the shape of an error, so only the status counts.
-        await self.command(self._controller("/controller/scheduler"), body, needs=_CONTROLLER)
+        await self.commands.post(self._controller("/controller/scheduler"), body, needs=_CONTROLLER)
 
     async def _one_token(self, path: str, body: Object) -> Object:
         """The choice of the shortest answer, which stands in for routes that the engine lacks."""
@@ -99,13 +120,16 @@ class FastDeploy(Dialect):
 
     async def _move_weights(self, path: str) -> None:
         try:
-            async with self.upstream.request("GET", path) as reply:
+            async with self.upstream.request(
+                "GET", path, None, self.upstream.admin_headers
+            ) as reply:
                 await self.upstream.read(reply)
         except Failure as failure:
+            if failure.http is not None and failure.http.status == _OPPOSITE_UNDER_WAY:
+                raise Failure(REASON_ENGINE_FAILED, f"{path} failed: {failure.message}") from None
             # The engine answers 404 both when the route is off and when it runs out of time.
-            if failure.reason == REASON_UNSUPPORTED and "timeout" not in failure.message.lower():
-                raise self.cannot(f"serve {path} without --dynamic-load-weight") from None
-            raise Failure(REASON_ENGINE_FAILED, f"{path} failed: {failure.message}") from None
+            needs = "" if "timeout" in failure.message.lower() else "--dynamic-load-weight"
+            raise self.commands.verdict(path, failure, needs) from None
 
     def _controller(self, path: str) -> str | URL:
         return self.upstream.on_port(self.upstream.settings.upstream_controller_port, path)

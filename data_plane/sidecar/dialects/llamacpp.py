@@ -1,53 +1,81 @@
 """llama.cpp's llama-server."""
 
-from collections.abc import Mapping
-from typing import ClassVar
+from urllib.parse import quote
 
 from data_plane.codec.jsontext import Object
 from data_plane.sidecar import usage
 from data_plane.sidecar.call import Call
 from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.fields.engines import LLAMACPP
+from data_plane.sidecar.gauges import Gauges, total_of
+from data_plane.sidecar.upstream import Upstream
+from data_plane.transport.failure import Failure
+from tokenplane.v1.error_pb2 import REASON_INVALID_REQUEST
 from tokenplane.v1.profile_pb2 import Load, Model
+
+_GAUGES = Gauges("llamacpp:requests_processing", "llamacpp:requests_deferred")
 
 
 class LlamaCpp(Dialect):
+    """In router mode the server loads models on demand, each with slots and metrics of its own."""
+
     name = owner = "llamacpp"
     hand_offs = ("slots",)
-    gauges: ClassVar[Mapping[str, str]] = {
-        "running": "llamacpp:requests_processing",
-        "waiting": "llamacpp:requests_deferred",
-        "kv_usage": "llamacpp:kv_cache_usage_ratio",
-    }
+    gauges = _GAUGES
     resumes = always_finishes = needs_truncation = True
+    fields = LLAMACPP
+    writes_past_the_end = False
     limit_keys = ("n_predict", *Dialect.limit_keys)
     default_completion_tokens = None
-    _sleeping = False
+
+    def __init__(self, upstream: Upstream) -> None:
+        super().__init__(upstream)
+        self._router_mode = False
+        #: What /props says of each model that is loaded.
+        self._props: dict[str, Object] = {}
 
     def model_of(self, entry: Object) -> Model:
         model = super().model_of(entry)
         model.hidden_aliases.extend(set(map(str, entry.get("aliases") or ())) - {model.name})
         model.hidden_aliases.sort()
-        # Only in router mode, where the server loads models on demand, do they have a status.
         status = entry.get("status")
+        self._router_mode = type(status) is dict
         model.cold = type(status) is dict and status.get("value") != "loaded"
         return model
 
     async def complete(self, models: list[Model]) -> None:
-        props = await self.upstream.find("/props")
-        self.capacity = usage.count(props.get("total_slots"))
-        self._sleeping = bool(props.get("is_sleeping"))
-        settings = props.get("default_generation_settings") or {}
+        loaded = {}
         for model in models:
-            model.context_limit = usage.count(settings.get("n_ctx"))
-            model.cold |= self._sleeping
+            if props := {} if model.cold else await self._props_of(model.name):
+                loaded[model.name] = props
+            model.cold |= bool(props.get("is_sleeping"))
+            # A limit shows only while its model is loaded.
+            limit = (props.get("default_generation_settings") or {}).get("n_ctx")
+            model.context_limit = usage.count(limit) or self.context_limit(model.name)
+        self._props = loaded
+        self.capacity = sum(usage.count(props.get("total_slots")) for props in loaded.values())
 
     async def load(self) -> Load | None:
         # Reading the metrics is a task, and any task wakes the server.
-        return Load(running=0, waiting=0) if self._sleeping else await super().load()
+        awake = [name for name, props in self._props.items() if not props.get("is_sleeping")]
+        if not awake:
+            return Load(running=0, waiting=0)
+        if not self._router_mode:
+            return await super().load()
+        metrics = [await self.upstream.get(self._route("/metrics", name)) for name in awake]
+        load = total_of([_GAUGES.read(text.decode(errors="replace")) for text in metrics])
+        load.ClearField("ranks")
+        return load
 
-    def ask_for_counts(self, call: Call) -> list[str]:
+    async def known_fields(self, call: Call) -> Object | None:
+        """The server has no schema, but lists its sampling parameters."""
+        props = self._props.get(call.body.get("model", "")) or {}
+        params = (props.get("default_generation_settings") or {}).get("params")
+        return params if type(params) is dict else None
+
+    def count_fields(self, call: Call) -> Object:
         """`timings` has the counts. Asking would move it to a chunk that the client never sees."""
-        return []
+        return {}
 
     def usage_of(self, reply: Object) -> Object | None:
         timings = reply.get("timings")
@@ -78,7 +106,20 @@ class LlamaCpp(Dialect):
         return str((await self.ask("/apply-template", body)).get("prompt", ""))
 
     async def clear_cache(self) -> None:
-        if not self.capacity:
+        if not (self.capacity or self._router_mode):
             await super().clear_cache()
-        for slot in range(self.capacity):
-            await self.command(f"/slots/{slot}?action=erase", needs="--slot-save-path")
+        for model, props in self._props.items():
+            for slot in range(usage.count(props.get("total_slots"))):
+                route = f"/slots/{slot}?action=erase"
+                await self.commands.post(route, {"model": model}, needs="--slot-save-path")
+
+    async def _props_of(self, model: str) -> Object:
+        try:
+            return await self.upstream.find(self._route("/props", model))
+        except Failure as failure:
+            if self._router_mode and failure.reason == REASON_INVALID_REQUEST:
+                return {}  # The model was unloaded a moment ago.
+            raise
+
+    def _route(self, path: str, model: str) -> str:
+        return f"{path}?model={quote(model, safe='')}&autoload=false" if self._router_mode else path

@@ -2,6 +2,7 @@
 
 from data_plane.codec.jsontext import Object
 from data_plane.sidecar.call import Call, prompts_of
+from data_plane.sidecar.dialects.commands import weights_touched
 from data_plane.sidecar.dialects.openai import Dialect, entries_of
 from data_plane.sidecar.usage import count
 from tokenplane.v1.profile_pb2 import Model
@@ -18,8 +19,12 @@ class Ollama(Dialect):
 
     def model_of(self, entry: Object) -> Model:
         model = super().model_of(entry)
-        if model.name.endswith(":latest"):
-            model.hidden_aliases.append(model.name.removesuffix(":latest"))
+        # The tag "latest" and the namespace "library" may be left out.
+        names = list(dict.fromkeys([model.name, model.name.removesuffix(":latest")]))
+        if "/" not in model.name:
+            names += [f"library/{name}" for name in names]
+        model.hidden_aliases.extend(names[1:])
+        model.ignores_case = True
         return model
 
     async def complete(self, models: list[Model]) -> None:
@@ -39,15 +44,16 @@ class Ollama(Dialect):
     async def clear_weights(self) -> None:
         loaded = tuple(await self._loaded())
         for model in loaded:
-            await self.command("/api/generate", {"model": model, "keep_alive": 0})
+            await self.commands.post("/api/generate", {"model": model, "keep_alive": 0})
         self._unloaded = loaded or self._unloaded
 
     async def update_weights(self, source: str) -> None:
         if source:
-            raise self.cannot("load weights from a given place: use `ollama create`")
+            raise self.commands.cannot("load weights from a given place: use `ollama create`")
         await self.clear_weights()
-        for model in self._unloaded:
-            await self.command("/api/generate", {"model": model})  # With no prompt, it only loads.
+        with weights_touched():
+            for model in self._unloaded:  # With no prompt, this route only loads the model.
+                await self.commands.post("/api/generate", {"model": model})
         self._unloaded = ()
 
     async def _loaded(self) -> dict[str, int]:

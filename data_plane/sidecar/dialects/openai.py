@@ -1,16 +1,15 @@
 """Any server with OpenAI's API. The other dialects say where their engines differ from it."""
 
-import math
-import re
-from collections import defaultdict
-from collections.abc import Mapping
 from typing import Any, ClassVar
-
-from yarl import URL
 
 from data_plane.codec.jsontext import Object
 from data_plane.sidecar.call import Call, prompts_of
-from data_plane.sidecar.replies import parse
+from data_plane.sidecar.dialects.commands import Commands
+from data_plane.sidecar.fields.classes import FieldClasses
+from data_plane.sidecar.fields.engines import OPENAI
+from data_plane.sidecar.fields.schema import fields_in
+from data_plane.sidecar.gauges import Gauges
+from data_plane.sidecar.replies import parse, parse_any_size
 from data_plane.sidecar.upstream import Upstream
 from data_plane.sidecar.usage import count
 from data_plane.transport.failure import Failure
@@ -24,7 +23,6 @@ from tokenplane.v1.profile_pb2 import Load, Model
 
 #: The model of an engine that has no model list. Requests reach it with the client's own name.
 UNNAMED_MODEL = "default"
-_NUMBER = r"\d+(?:\.\d*)?(?:[eE][+-]?\d+)?"
 _CONTEXT_KEYS = ("max_model_len", "context_length", "max_context_length", "context_window")
 _TEMPLATE_KEYS = (
     *("messages", "chat_template", "chat_template_kwargs", "add_generation_prompt"),
@@ -39,16 +37,24 @@ class Dialect:
     owner: ClassVar[str] = ""
     #: The values of --kv-transfer that the engine takes, its default first.
     hand_offs: ClassVar[tuple[str, ...]] = ("shared", "nixl", "bootstrap")
-    #: For each field of Load, a pattern of the name of its Prometheus gauge.
-    gauges: ClassVar[Mapping[str, str]] = {}
+    gauges: ClassVar[Gauges | None] = None
+    #: The field in which a request's body can name a data-parallel rank.
+    rank_field: ClassVar[str] = ""
     #: The kinds of request whose streams can carry token ids.
     gives_token_ids: ClassVar[tuple[str, ...]] = ()
     #: What asking for them adds to a chunk, about the prompt and about the answer. Ids come first.
     prompt_id_fields: ClassVar[tuple[str, ...]] = ("prompt_token_ids",)
     answer_id_fields: ClassVar[tuple[str, ...]] = ("token_ids",)
+    #: The kinds of stream whose chunks have `"usage": null` even if no one asks for usage.
+    null_usage: ClassVar[tuple[str, ...]] = ()
+    #: The kinds of stream that end each choice with a usage chunk of its own.
+    usage_by_choice: ClassVar[tuple[str, ...]] = ()
+    #: The fields that asking for usage moves from each choice's last chunk to the usage chunk.
+    moved_to_usage: ClassVar[tuple[str, ...]] = ()
     resumes: ClassVar[bool] = False
-    #: Request fields with which this engine cannot continue an answer, though others can.
-    stateful_keys: ClassVar[tuple[str, ...]] = ()
+    fields: ClassVar[FieldClasses] = OPENAI
+    #: Whether `ignore_eos` lets the model write end tokens, of which the text shows nothing.
+    writes_past_the_end: ClassVar[bool] = True
     #: Whether the engine turns its tokens into text without regard to the prompt's. Then the
     #: first of them may lose its space, and only their ids can show how the texts join.
     spells_afresh: ClassVar[bool] = False
@@ -58,6 +64,8 @@ class Dialect:
     always_finishes: ClassVar[bool] = False
     #: Finish reasons that mean that the engine failed.
     failed_finishes: ClassVar[tuple[str, ...]] = ()
+    #: Finish reasons that mean that the engine was told to drop the request.
+    aborted_finishes: ClassVar[tuple[str, ...]] = ("abort",)
     #: The fields that limit the answer's length, the strongest first.
     limit_keys: ClassVar[tuple[str, ...]] = ("max_completion_tokens", "max_tokens")
     default_completion_tokens: ClassVar[int | None] = 16
@@ -66,13 +74,15 @@ class Dialect:
 
     def __init__(self, upstream: Upstream) -> None:
         self.upstream = upstream
+        self.commands = Commands(upstream, self.name)
         self.models: list[Model] = []
         #: Requests at once. 0 if the engine does not say.
         self.capacity = 0
         #: Where a prefill engine meets its partners. 0 if the engine does not say.
         self.bootstrap_port = 0
-        #: Fields that the sidecar adds for its own use, and that this engine has refused.
-        self.refused_fields: set[str] = set()
+        #: Its data-parallel ranks. 0 if the engine does not say.
+        self.ranks = 0
+        self._openapi: Object | None = None
 
     # What the engine is, and how it is doing.
 
@@ -95,8 +105,9 @@ class Dialect:
         except (AttributeError, TypeError) as problem:
             message = f"the engine does not describe itself as {self.name} does: {problem}"
             raise Failure(REASON_ENGINE_FAILED, message) from None
+        by_name = {model.name: model for model in models.values()}
         for model in models.values():
-            if parent := models.get(model.parent):  # A LoRA adapter has its parent's limit.
+            if parent := by_name.get(model.parent):  # A LoRA adapter has its parent's limit.
                 model.context_limit = parent.context_limit or model.context_limit
             model.context_limit = self.upstream.settings.context_limit or model.context_limit
         self.models = list(models.values())
@@ -110,23 +121,15 @@ class Dialect:
         """Fill in what the model list does not say, and the capacity."""
 
     def context_limit(self, model: str) -> int:
-        return next((each.context_limit for each in self.models if each.name == model), 0)
+        """`model` is the engine's own name for it."""
+        return next((each.context_limit for each in self.models if own_name(each) == model), 0)
 
     async def load(self) -> Load | None:
         """The engine's own measure of its work. Raises Failure if its metrics are off."""
-        if not self.gauges:
+        if self.gauges is None:
             return None
         route = self.upstream.on_port(self.upstream.settings.upstream_metrics_port, "/metrics")
-        text = (await self.upstream.get(route)).decode(errors="replace")
-        samples = defaultdict(list)
-        for field, name in self.gauges.items():
-            for value in re.findall(rf"\n(?:{name})(?:\{{.*\}})? +({_NUMBER})", f"\n{text}"):
-                if math.isfinite(number := float(value)):
-                    samples[field].append(number)
-        # Each data-parallel rank has a sample of its own.
-        used = samples.pop("kv_usage", None)
-        counts = {field: count(round(sum(values))) for field, values in samples.items()}
-        return Load(kv_usage=min(max(used), 1.0) if used else None, **counts)
+        return self.gauges.read((await self.upstream.get(route)).decode(errors="replace"))
 
     # Requests and replies.
 
@@ -145,17 +148,32 @@ class Dialect:
                 cut = [each[-count(kept) :] for each in ids]
                 call.body["prompt"] = cut if len(cut) > 1 else cut[0]
 
-    def ask_for_counts(self, call: Call) -> list[str]:
-        """Ask a stream for usage and token ids. Returns the fields that this added or changed."""
+    def count_fields(self, call: Call) -> Object:
+        """The fields that ask a stream for usage and token ids, where the client has not."""
         body, fields = call.body, dict[str, Any]()
         options = body.get("stream_options") or {}
         if not (options.get("include_usage") or options.get("continuous_usage_stats")):
             fields["stream_options"] = options | {"include_usage": True}
         if call.kind in self.gives_token_ids and not body.get("return_token_ids"):
             fields["return_token_ids"] = True
-        added = [key for key in fields if key not in self.refused_fields]
-        body |= {key: fields[key] for key in added}
-        return added
+        return fields
+
+    def needs_one_engine(self, call: Call) -> bool:
+        """Whether a hand-off, with its call for each choice, would change the answer."""
+        return False
+
+    def is_only_for_ids(self, choice: Object) -> bool:
+        """Whether the engine would not have sent a chunk with this choice, if not asked for ids."""
+        return False
+
+    def remove_ids(self, chunk: Object, fields: tuple[str, ...]) -> None:
+        """Leave a chunk as it would be if the engine had not been asked for these fields."""
+        holders = [
+            each for choice in chunk.get("choices") or () for each in self.id_holders(choice)
+        ]
+        for holder in (chunk, *holders):
+            for field in fields:
+                holder.pop(field, None)
 
     def id_holders(self, choice: Object) -> list[Object]:
         """The objects in a chunk's choice that may have token ids."""
@@ -167,6 +185,15 @@ class Dialect:
         return usage if type(usage) is dict and any(usage.values()) else None
 
     # Resumption.
+
+    async def known_fields(self, call: Call) -> Object | None:
+        """The fields that the engine reads on a call's route, with their defaults, if it says."""
+        if self._openapi is None:
+            try:
+                self._openapi = await parse_any_size(await self.upstream.get("/openapi.json"))
+            except Failure:
+                return None
+        return fields_in(self._openapi, call.path)
 
     async def tokenize(self, model: str, text: str, special: bool = False) -> list[int]:
         """Empty if the engine cannot. `special` adds the tokens that begin a prompt."""
@@ -195,6 +222,10 @@ class Dialect:
         """Whether the client's own trailing assistant message is being continued."""
         return bool(body.get("continue_final_message"))
 
+    def as_rendered(self, last: Object) -> Object:
+        """A chat's last message as the engine's template gets it, if it is not being continued."""
+        return last
+
     async def leave_last_message_open(self, body: Object, text: str) -> bool:
         """Make the engine continue the last message, which ends with `text`, if it can."""
         return False
@@ -215,29 +246,26 @@ class Dialect:
         await self.check_health()
 
     async def clear_cache(self) -> None:
-        raise self.cannot("clear its cache")
+        raise self.commands.cannot("clear its cache")
 
     async def clear_weights(self) -> None:
-        raise self.cannot("unload its weights")
+        raise self.commands.cannot("unload its weights")
 
     async def update_weights(self, source: str) -> None:
-        raise self.cannot("reload its weights")
+        raise self.commands.cannot("reload its weights")
 
     async def configure_shards(self, shards: Shards) -> None:
-        raise self.cannot("shard its scheduler, as FastDeploy does")
+        raise self.commands.cannot("shard its scheduler, as FastDeploy does")
 
-    def cannot(self, what: str) -> Failure:
-        return Failure(REASON_UNSUPPORTED, f"this engine ({self.name}) cannot {what}")
+    async def load_adapter(self, name: str, source: str) -> None:
+        raise self.commands.cannot("load adapters")
 
-    async def command(self, path: str | URL, body: Object | None = None, needs: str = "") -> bytes:
-        """POST to an admin route. `needs` is what turns the route on, if it can be off."""
-        try:
-            return await self.upstream.post(path, body)
-        except Failure as failure:
-            if needs and failure.reason == REASON_UNSUPPORTED:
-                raise self.cannot(f"serve {path} without {needs}") from None
-            # Even a 4xx may come after the weights were touched.
-            raise Failure(REASON_ENGINE_FAILED, f"{path} failed: {failure.message}") from None
+    async def unload_adapter(self, name: str) -> None:
+        raise self.commands.cannot("unload adapters")
+
+
+def own_name(model: Model) -> str:
+    return model.local_name or model.name
 
 
 def entries_of(reply: Object, key: str) -> list[Object]:

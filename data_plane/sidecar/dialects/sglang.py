@@ -1,45 +1,93 @@
 """SGLang."""
 
-from collections.abc import Mapping
-from typing import ClassVar
+import asyncio
+import contextlib
 
 from data_plane.codec.jsontext import Object
-from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.call import NATIVE_RANK_FIELD
+from data_plane.sidecar.dialects.commands import weights_touched
+from data_plane.sidecar.dialects.openai import Dialect, entries_of
+from data_plane.sidecar.fields.engines import SGLANG
+from data_plane.sidecar.gauges import Gauges
 from data_plane.sidecar.replies import parse
-from data_plane.sidecar.upstream import Upstream
+from data_plane.sidecar.upstream import Dormant, Upstream
 from data_plane.sidecar.usage import count
 from data_plane.transport.failure import Failure
-from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
+from tokenplane.v1.error_pb2 import (
+    REASON_BUSY,
+    REASON_ENGINE_FAILED,
+    REASON_TIMEOUT,
+    REASON_UNSUPPORTED,
+)
 from tokenplane.v1.profile_pb2 import Model
 
-_PROMPT_KEYS = ("model", "messages", "tools", "chat_template_kwargs", "continue_final_message")
+# What shapes a chat's prompt, and so must go to /tokenize with it.
+_PROMPT_KEYS = (
+    *("model", "messages", "tools", "tool_choice", "chat_template_kwargs"),
+    *("continue_final_message", "reasoning_effort", "thinking", "task"),
+)
+_NEWER = "a newer release"
+# The engine empties its cache only when it is idle, and a probe's token may be under way.
+_FLUSH_SECONDS = 5
+# /health takes a second when all is well.
+_HEALTH_SECONDS = 2.0
+# The engine's words for a source that it could not open, and so has not begun to load.
+_UNREADABLE_SOURCE = "Failed to get weights iterator"
 
 
 class Sglang(Dialect):
     name = owner = "sglang"
     hand_offs = ("bootstrap", "shared")
-    gauges: ClassVar[Mapping[str, str]] = {
-        "running": "sglang[:_]num_running_reqs",
-        "waiting": "sglang[:_]num_queue_reqs",
-        "kv_usage": "sglang[:_]token_usage",
-    }
+    gauges = Gauges(
+        "sglang[:_]num_running_reqs",
+        "sglang[:_]num_queue_reqs",
+        "sglang[:_]token_usage",
+        rank_label="dp_rank",
+    )
+    rank_field = NATIVE_RANK_FIELD
     gives_token_ids = ("completion",)  # A streamed chat refuses the field.
+    null_usage = ("completion",)
     resumes = always_finishes = needs_truncation = True
+    fields = SGLANG
 
     def __init__(self, upstream: Upstream) -> None:
         super().__init__(upstream)
         self._server_info: Object | None = None
+        self._has_ready_route = True
         self._released = False
+        #: Whether it has not generated a token since this sidecar met it.
+        self._never_answered = True
 
     async def check_health(self) -> None:
-        # The probe generates a token, which would crash an engine whose memory is released.
-        await self.upstream.get("/v1/models" if self._released else "/health")
+        if self._released:  # /health generates a token, which would crash some releases now.
+            await self.upstream.get("/v1/models")
+            return
+        if not await self._is_ready():
+            # An engine that has failed a health check is not ready until it passes one.
+            with contextlib.suppress(Failure, TimeoutError):
+                await asyncio.wait_for(self.upstream.get("/health"), _HEALTH_SECONDS)
+            if not await self._is_ready():
+                raise Dormant("the engine is not ready: it is starting, paused or stuck")
+        try:
+            await self.upstream.get("/health")
+        except Failure as failure:
+            if failure.reason == REASON_TIMEOUT and self._never_answered:
+                raise Dormant("the engine generates nothing; its memory may be released") from None
+            raise
+        self._never_answered = False
 
     async def complete(self, models: list[Model]) -> None:
         if self._server_info is None:  # It goes through the scheduler, so it is read only once.
             self._server_info = await self.upstream.find("/server_info", "/get_server_info")
-        self.capacity = count(self._server_info.get("max_running_requests"))
-        self.bootstrap_port = count(self._server_info.get("disaggregation_bootstrap_port"))
+        info = self._server_info
+        ranks = entries_of(info, "internal_states")
+        self.ranks = len(ranks) or count(info.get("dp_size"))
+        self.capacity = count(
+            sum(count(rank.get("effective_max_running_requests_per_dp")) for rank in ranks)
+            or info.get("max_running_requests")
+        )
+        self.bootstrap_port = count(info.get("disaggregation_bootstrap_port"))
+        _name_models(models, str(info.get("served_model_name") or ""))
 
     async def tokenize(self, model: str, text: str, special: bool = False) -> list[int]:
         body = {"model": model, "prompt": text, "add_special_tokens": special}
@@ -52,6 +100,13 @@ class Sglang(Dialect):
         asked = {key: body[key] for key in _PROMPT_KEYS if key in body}
         return list((await self.ask("/tokenize", asked)).get("tokens", ()))
 
+    def as_rendered(self, last: Object) -> Object:
+        """SGLang gives the user a text with which the assistant ends a chat."""
+        is_text = type(last.get("content")) is str and last.get("reasoning_content") is None
+        if last.get("role") == "assistant" and is_text:
+            return {"role": "user", "content": last["content"]}
+        return last
+
     async def leave_last_message_open(self, body: Object, text: str) -> bool:
         body["continue_final_message"] = True
         return True
@@ -60,21 +115,68 @@ class Sglang(Dialect):
         await self.upstream.get("/health_generate")
 
     async def clear_cache(self) -> None:
-        await self.command("/flush_cache", needs="a newer release")
+        await self.commands.post(f"/flush_cache?timeout={_FLUSH_SECONDS}", needs=_NEWER)
 
     async def clear_weights(self) -> None:
         if not self._released:
-            await self.command("/release_memory_occupation", needs="a newer release")
+            await self.commands.post("/release_memory_occupation", needs=_NEWER)
             self._released = True
 
     async def update_weights(self, source: str) -> None:
         info = {} if source else await self.upstream.find("/model_info", "/get_model_info")
         if not (path := source or info.get("model_path")):
-            raise self.cannot("say where its weights are, so name a source")
-        if self._released:
-            await self.command("/resume_memory_occupation")
+            raise self.commands.cannot("say where its weights are, so name a source")
+        if self._released or self._never_answered:
+            await self.commands.post("/resume_memory_occupation", needs=_NEWER)
             self._released = False
-        reply = parse(await self.command("/update_weights_from_disk", {"model_path": path}))
-        if not reply.get("success"):
-            message = f"the engine did not load the weights: {reply.get('message')}"
+            with weights_touched():
+                await self._load_weights(path)
+        else:
+            await self._load_weights(path)
+
+    async def load_adapter(self, name: str, source: str) -> None:
+        body = {"lora_name": name, "lora_path": source}
+        await self.commands.post_adapter("/load_lora_adapter", body, _NEWER)
+
+    async def unload_adapter(self, name: str) -> None:
+        await self.commands.post_adapter("/unload_lora_adapter", {"lora_name": name}, _NEWER)
+
+    async def _load_weights(self, path: str) -> None:
+        try:
+            reply = await self.commands.post(
+                "/update_weights_from_disk", {"model_path": path}, needs=_NEWER
+            )
+        except Failure as failure:
+            if _UNREADABLE_SOURCE in failure.message:
+                raise Failure.invalid(failure.message) from None
+            raise
+        if not (result := parse(reply)).get("success"):
+            message = f"the engine did not load the weights: {result.get('message')}"
             raise Failure(REASON_ENGINE_FAILED, message)
+
+    async def _is_ready(self) -> bool:
+        try:
+            if self._has_ready_route:
+                await self.upstream.get("/ready")
+        except Failure as failure:
+            if failure.reason == REASON_BUSY:
+                return False
+            if failure.reason != REASON_UNSUPPORTED:
+                raise
+            self._has_ready_route = False
+        return True
+
+
+def _name_models(models: list[Model], started_as: str) -> None:
+    """Give the models steady names, and the names under which the engine really serves them.
+
+    After loading weights, SGLang lists its model under their path. It lists an adapter by its name
+    alone, but takes that name for the base model unless the base's name comes before it.
+    """
+    for model in models:
+        if model.parent:
+            model.local_name = f"{model.parent}:{model.name}"
+            model.parent = started_as or model.parent
+        elif started_as not in ("", model.name):
+            model.local_name, model.name = model.name, started_as
+            model.hidden_aliases.append(model.local_name)

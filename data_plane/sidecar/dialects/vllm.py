@@ -1,29 +1,100 @@
-"""vLLM."""
-
-from collections.abc import Mapping
-from typing import ClassVar
+"""vLLM, with its Python frontend or its Rust one."""
 
 from data_plane.codec.jsontext import Object
+from data_plane.sidecar.call import Call
+from data_plane.sidecar.dialects.commands import weights_touched
 from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.fields.classes import is_on
+from data_plane.sidecar.fields.engines import VLLM
+from data_plane.sidecar.gauges import Gauges
+from data_plane.sidecar.replies import parse
+from data_plane.sidecar.upstream import Dormant
+from data_plane.transport.failure import Failure
+from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
+from tokenplane.v1.profile_pb2 import Load, Model
 
 _DEV_MODE = "VLLM_SERVER_DEV_MODE=1"
+_SLEEP_MODE = f"{_DEV_MODE} and --enable-sleep-mode"
+_ADAPTERS = "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+# vLLM samples greedily below this temperature.
+_GREEDY_BELOW = 1e-5
 # What shapes a chat's prompt, and so must go to /tokenize with it.
 _PROMPT_KEYS = (
-    *("model", "messages", "tools", "chat_template", "chat_template_kwargs"),
+    *("model", "messages", "tools", "documents", "chat_template", "chat_template_kwargs"),
     *("add_generation_prompt", "continue_final_message", "add_special_tokens"),
+    *("reasoning_effort", "media_io_kwargs", "mm_processor_kwargs"),
 )
 
 
 class Vllm(Dialect):
     name = owner = "vllm"
     hand_offs = ("nixl", "mooncake", "shared")
-    gauges: ClassVar[Mapping[str, str]] = {
-        "running": "vllm:num_requests_running",
-        "waiting": "vllm:num_requests_waiting",
-        "kv_usage": "vllm:(?:kv|gpu)_cache_usage_perc",
-    }
+    gauges = Gauges(
+        "vllm:num_requests_running",
+        "vllm:num_requests_waiting",
+        "vllm:(?:kv|gpu)_cache_usage_perc",
+        rank_label="engine",
+    )
     gives_token_ids = ("chat", "completion")
+    moved_to_usage = ("system_fingerprint",)
     resumes = always_finishes = True
+    fields = VLLM
+    failed_finishes = ("error",)
+    _rust_frontend = False
+    _can_sleep = True
+
+    async def check_health(self) -> None:
+        """/health stays 200 while the engine sleeps or is paused, and requests would hang."""
+        await super().check_health()
+        if self._can_sleep and await self._is_sleeping():
+            raise Dormant("the engine is asleep or paused")
+
+    def model_of(self, entry: Object) -> Model:
+        self._rust_frontend = str(entry.get("owned_by")).endswith("-rs")
+        return super().model_of(entry)
+
+    async def load(self) -> Load | None:
+        """Only the metrics show the ranks that this port leads to, which may not be all."""
+        if (load := await super().load()) and load.HasField("running"):
+            self.ranks = len(load.ranks) or 1
+        return load
+
+    def count_fields(self, call: Call) -> Object:
+        fields = super().count_fields(call)
+        if call.kind == "completion" and call.body.get("echo"):
+            fields.pop("return_token_ids", None)  # With it, the echo would have no text.
+        return fields
+
+    def needs_one_engine(self, call: Call) -> bool:
+        body = call.body
+        if body.get("use_beam_search"):
+            return True
+        # The prompt's logprobs come only from the engine that computes the prompt.
+        echoes_logprobs = body.get("echo") and is_on(body.get("logprobs"), off=(False,))
+        if echoes_logprobs or body.get("prompt_logprobs") is not None:
+            return True
+        # vLLM refuses several greedy samples, and the client is to hear that from it.
+        temperature, samples = body.get("temperature"), body.get("n")
+        greedy = isinstance(temperature, int | float) and temperature < _GREEDY_BELOW
+        return greedy and type(samples) is int and samples > 1
+
+    def is_only_for_ids(self, choice: Object) -> bool:
+        if choice.get("finish_reason") or choice.get("logprobs"):
+            return False
+        if "delta" in choice:  # A token that a parser took, or whose text is still to come.
+            return not choice["delta"] and bool(choice.get("token_ids"))
+        # The Rust frontend gives the prompt's ids a chunk of their own.
+        return choice.get("token_ids") == [] and not choice.get("text")
+
+    def remove_ids(self, chunk: Object, fields: tuple[str, ...]) -> None:
+        """vLLM writes null for them, except in the choices of its Rust frontend."""
+        choices = chunk.get("choices") or ()
+        for field in fields:
+            for holder in (chunk, *choices):
+                if self._rust_frontend and holder is not chunk:
+                    holder.pop(field, None)
+                elif field in holder:
+                    holder[field] = None
 
     async def tokenize(self, model: str, text: str, special: bool = False) -> list[int]:
         body = {"model": model, "prompt": text, "add_special_tokens": special}
@@ -41,16 +112,42 @@ class Vllm(Dialect):
         return True
 
     async def clear_cache(self) -> None:
-        await self.command("/reset_prefix_cache", needs=_DEV_MODE)
+        reply = await self.commands.post("/reset_prefix_cache", needs=_DEV_MODE)
+        if reply.strip() and parse(reply).get("success") is False:  # Older releases say nothing.
+            raise Failure(REASON_ENGINE_FAILED, "the engine keeps its cache while requests use it")
 
     async def clear_weights(self) -> None:
-        await self.command("/sleep?level=2", needs=f"{_DEV_MODE} and --enable-sleep-mode")
+        try:
+            await self.commands.post("/sleep?level=2", needs=_SLEEP_MODE)
+        except Failure as failure:
+            if failure.reason == REASON_ENGINE_FAILED and not await self._is_sleeping():
+                raise Failure.invalid(f"{failure.message}; it needs {_SLEEP_MODE}") from None
+            raise
+        with weights_touched():
+            sleeps = await self._is_sleeping()
+        if not sleeps:
+            raise self.commands.cannot(f"sleep without {_SLEEP_MODE}")
 
     async def update_weights(self, source: str) -> None:
         if source:
-            raise self.cannot("load weights from another place than the one it started with")
-        if not (await self.upstream.find("/is_sleeping")).get("is_sleeping"):
+            raise self.commands.cannot("load weights from another place than it started with")
+        if not await self._is_sleeping():
             await self.clear_weights()
-        await self.command("/wake_up?tags=weights")
-        await self.command("/collective_rpc", {"method": "reload_weights"})
-        await self.command("/wake_up?tags=kv_cache")
+        with weights_touched():
+            await self.commands.post("/wake_up?tags=weights")
+            await self.commands.post("/collective_rpc", {"method": "reload_weights"})
+            await self.commands.post("/wake_up?tags=kv_cache")
+            if await self._is_sleeping():
+                raise Failure(REASON_ENGINE_FAILED, "the engine did not wake up")
+
+    async def load_adapter(self, name: str, source: str) -> None:
+        body = {"lora_name": name, "lora_path": source}
+        await self.commands.post_adapter("/v1/load_lora_adapter", body, _ADAPTERS)
+
+    async def unload_adapter(self, name: str) -> None:
+        await self.commands.post_adapter("/v1/unload_lora_adapter", {"lora_name": name}, _ADAPTERS)
+
+    async def _is_sleeping(self) -> bool:
+        state = await self.upstream.find("/is_sleeping")
+        self._can_sleep = bool(state)  # Outside its dev mode, vLLM has neither route.
+        return bool(state.get("is_sleeping"))

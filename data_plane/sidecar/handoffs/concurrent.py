@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from data_plane.codec.jsontext import Object
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar.call import Call
+from data_plane.sidecar.dialects.openai import entries_of
 from data_plane.sidecar.events import DONE, EventSplitter, data_of
 from data_plane.sidecar.handoffs.shared import HandOff, Prefilled
 from data_plane.sidecar.replies import parse, raise_if_error
@@ -26,23 +27,28 @@ class Concurrent(HandOff, ABC):
         """The fields that both legs add to the body, from the two engines' contacts."""
 
     async def prefill(self, call: Call, leg: Leg) -> Prefilled:
-        """The reply is read to its end, since a hang-up would abort the transfer."""
+        replies = await self.prefill_replies(call, leg)
+        counts = next(filter(None, map(self.usage_of, reversed(replies))), {})
+        return Prefilled(self.ticket_of(call, replies), counts)
+
+    def ticket_of(self, call: Call, replies: list[Object]) -> Object | None:
+        """What the decode leg needs of the prefill engine's reply."""
+        return None
+
+    async def prefill_replies(self, call: Call, leg: Leg) -> list[Object]:
+        """The prefill engine's events, or its whole reply, or one for each prompt of a batch.
+
+        The reply is read to its end, since a hang-up would abort the transfer.
+        """
         body = call.body | self.meeting(call, leg, self.contact(), parse(leg.partner.encode()))
         async with await self.upstream.call(call, body, leg=True) as reply:
             splitter = EventSplitter(self.upstream.settings.max_reply_bytes)
-            counts: Object = {}
+            replies = []
             # An error is raised as it comes, so that the decode leg does not wait for the end.
             while data := await reply.content.readany():
                 for event in splitter.feed(data):
-                    counts = self._usage_in(event) or counts
-            return Prefilled(None, self._usage_in(bytes(splitter.rest)) or counts)
-
-    def _usage_in(self, event: bytes) -> Object:
-        if not (data := data_of(event)) or data == DONE:
-            return {}
-        value = parse(data)
-        raise_if_error(value, data)
-        return self.usage_of(value)
+                    replies += _replies_in(event)
+            return replies + _replies_in(bytes(splitter.rest))
 
     @asynccontextmanager
     async def decode(
@@ -50,3 +56,13 @@ class Concurrent(HandOff, ABC):
     ) -> AsyncIterator[None]:
         call.body |= self.meeting(call, leg, parse(leg.partner.encode()), self.contact())
         yield
+
+
+def _replies_in(event: bytes) -> list[Object]:
+    if event.startswith(b"["):
+        return entries_of(parse(b'{"batch":%b}' % event), "batch")
+    if not (data := data_of(event)) or data == DONE:
+        return []
+    value = parse(data)
+    raise_if_error(value, data)
+    return [value]

@@ -5,22 +5,25 @@ from yarl import URL
 from data_plane.codec.jsontext import Object
 from data_plane.sidecar.call import Call
 from data_plane.sidecar.handoffs.nixl import Nixl
-from data_plane.sidecar.handoffs.shared import Prefilled, transfer_uuid
+from data_plane.sidecar.handoffs.shared import HandOff, Prefilled, transfer_uuid
 from data_plane.sidecar.replies import parse
 from data_plane.transport.failure import Failure
+from data_plane.transport.requests import RANK_HEADER
 from tokenplane.v1.engine_pb2 import Leg
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
 
 
 class Mooncake(Nixl):
     name = "mooncake"
+    expiry = HandOff.expiry
 
     async def prefill(self, call: Call, leg: Leg) -> Prefilled:
         host, port = self.bootstrap
         ranks = await self._ranks(port)
-        rank = sorted(ranks)[(leg.handle + call.index) % len(ranks)]
+        if (rank := call.headers.get(RANK_HEADER, "")) not in ranks:
+            rank = sorted(ranks)[(leg.handle + call.index) % len(ranks)]
         transfer = {"transfer_id": f"xfer-{transfer_uuid(leg, call)}"}
-        call.headers["X-data-parallel-rank"] = rank
+        call.headers[RANK_HEADER] = rank
         reply = await self.prefill_for_decode(call, transfer)
         ticket = {"do_remote_decode": False, "do_remote_prefill": True} | transfer
         address = URL.build(scheme="http", host=host, port=port)

@@ -51,6 +51,10 @@ class HandOff:
         """Make `call` use the prefill leg's KV. It is sent inside the block."""
         yield
 
+    def brings_logprobs(self, call: Call) -> bool:
+        """Whether the prefill leg's ticket has the prompt's logprobs, which decode lacks."""
+        return False
+
     async def release(self, tickets: list[Object], picked_up: bool) -> bool:
         """Say whether the KV is gone. With no route to free it, only the engine's timer does."""
         return picked_up

@@ -12,6 +12,7 @@ class FastDeployMock(OpenAiMock):
     owner = "FastDeploy"
     holds_back = False
     completion_tokens = None
+    limit_keys = ("max_tokens", "max_completion_tokens")
     #: Older engines echo a prompt of ids as Python prints a list.
     echoes_text = True
     #: Whether a reasoning parser takes what follows a prompt of ids for reasoning.
@@ -21,6 +22,8 @@ class FastDeployMock(OpenAiMock):
         super().__init__(**options)
         self.role, self.rooms, self.generation = role, rooms, generation
         self.weights_out = False
+        #: Set once the weights have been out for 30 s.
+        self.worker_is_quiet = False
         self.loads = self.beats = 0
         self.routes["/controller/scheduler"] = self.scheduler
         self.routes["/controller/reset_scheduler"] = super().health
@@ -42,7 +45,7 @@ class FastDeployMock(OpenAiMock):
         if self.generation != "A":
             body |= {"tp_size": 1, "metrics_port": None}
         if self.generation == "C":
-            body |= {"is_paused": False, "version": f"v{self.beats}", "connected_decodes": []}
+            body |= {"is_paused": False, "version": "v1", "connected_decodes": [self.beats]}
         return json.dumps(body | changes)
 
     def error(self, status, message):
@@ -51,6 +54,8 @@ class FastDeployMock(OpenAiMock):
         return web.json_response({"error": details}, status=429 if status == 429 else 500)
 
     async def health(self, request):
+        if self.weights_out and self.worker_is_quiet:
+            return web.Response(status=404, text="Worker Service Not Healthy")
         return web.Response(status=304 if self.weights_out else 200)
 
     async def weights(self, request):
@@ -66,6 +71,9 @@ class FastDeployMock(OpenAiMock):
 
     def gives_ids(self, body):
         return bool(body.get("return_token_ids"))
+
+    def counts_each_choice(self, body):
+        return "messages" not in body
 
     def prompts(self, body):
         if body.get("prompt_token_ids"):

@@ -52,6 +52,9 @@ class OpenAiMock:
     owner = "someone"
     holds_back = True
     completion_tokens = 16
+    limit_keys = ("max_completion_tokens", "max_tokens")
+    #: The request fields of its /openapi.json, with their defaults. None if it has no such route.
+    schema = None
 
     def __init__(self, models=(MODEL,), context=CONTEXT, key=""):
         self.models = [{"id": name, "max_model_len": context} for name in models]
@@ -66,8 +69,11 @@ class OpenAiMock:
             "/v1/completions": self.generate,
             "/v1/embeddings": self.embed,
         }
+        if self.schema is not None:
+            self.routes["/openapi.json"] = self.openapi
         #: The connection is cut once this many tokens of a stream have gone out.
         self.dies_after = None
+        self.beside_usage = {}
         self.running = self.aborted = 0
         self.port = 0
         self._numbers = itertools.count()
@@ -139,6 +145,14 @@ class OpenAiMock:
         data = [entry | {"owned_by": self.owner} for entry in self.models]
         return web.json_response({"object": "list", "data": data})
 
+    async def openapi(self, request):
+        fields = {name: {"default": value} for name, value in self.schema.items()}
+        content = {"application/json": {"schema": {"$ref": "#/components/schemas/Request"}}}
+        route = {"post": {"requestBody": {"content": content}}}
+        paths = dict.fromkeys(("/v1/chat/completions", "/v1/completions"), route)
+        components = {"schemas": {"Request": {"properties": fields}}}
+        return web.json_response({"paths": paths, "components": components})
+
     async def embed(self, request):
         inputs = (await request.json())["input"]
         data = [
@@ -152,6 +166,13 @@ class OpenAiMock:
         return False
 
     def gives_ids(self, body):
+        return False
+
+    def sends_empty(self, body):
+        """Whether a token without text gets a chunk, also if no one asks for its id."""
+        return False
+
+    def counts_each_choice(self, body):
         return False
 
     async def hand_off(self, request, body, prompts):
@@ -169,7 +190,7 @@ class OpenAiMock:
         body = await request.json()
         chat, prompts = "messages" in body, self.prompts(body)
         default = None if chat else self.completion_tokens
-        limit = body.get("max_completion_tokens") or body.get("max_tokens", default)
+        limit = next((body[key] for key in self.limit_keys if key in body), default)
         self.validate(body, prompts, limit)
         cached, fields = await self.hand_off(request, body, prompts)
         stops = [stop] if isinstance(stop := body.get("stop") or [], str) else stop
@@ -217,6 +238,7 @@ class OpenAiMock:
     async def stream(self, request, body, head, choices, usage):
         chat, ids = "messages" in body, self.gives_ids(body)
         head = head | {"object": "chat.completion.chunk"} if chat else head
+        wants_usage = (body.get("stream_options") or {}).get("include_usage")
         stream = await open_stream(request)
         for index in range(len(choices) if chat else 0):
             role = {"index": index, "delta": {"role": "assistant", "content": ""}}
@@ -228,15 +250,20 @@ class OpenAiMock:
         for sent, (index, (text, token, finish)) in enumerate(tokens):
             if sent == self.dies_after:
                 return hang_up(request)
-            if text or finish or ids:
+            if text or finish or ids or self.sends_empty(body):
                 choice = {"index": index} | (
                     {"delta": {"content": text}} if chat else {"text": text}
                 )
                 choice |= {"finish_reason": finish} | ({"token_ids": [token]} if ids else {})
                 await stream.write(self.event(body, head | {"choices": [choice]}))
+            if finish and wants_usage and self.counts_each_choice(body):
+                own = {"prompt_tokens": len(self.prompts(body)[index // body.get("n", 1)])}
+                own |= {"completion_tokens": len(choices[index])}
+                own |= {"total_tokens": sum(own.values())}
+                await stream.write(event(head | {"choices": [], "usage": own}))
         if self.dies_after == len(tokens):
             return hang_up(request)
-        if (body.get("stream_options") or {}).get("include_usage"):
-            await stream.write(event(head | {"choices": [], "usage": usage}))
+        if wants_usage and not self.counts_each_choice(body):
+            await stream.write(event(head | {"choices": [], "usage": usage} | self.beside_usage))
         await stream.write(b"data: [DONE]\n\n")
         return stream

@@ -1,5 +1,7 @@
 """SGLang."""
 
+from types import MappingProxyType
+
 from aiohttp import web
 
 from tests.sidecar.mocks import model
@@ -11,15 +13,19 @@ BOOTSTRAP_PORT = 9998
 class SglangMock(OpenAiMock):
     owner = "sglang"
     holds_back = False
+    schema = MappingProxyType({"stop_regex": None})
 
     def __init__(self, role="mixed", rooms=None, **options):
         super().__init__(**options)
         self.role, self.rooms = role, rooms
         self.released = False
+        self.ranks = 1
+        self.started_as, self.model_path = self.models[0]["id"], "/models/toy"
         self.routes |= {
             "/health_generate": self.health,
-            "/get_server_info": self.server_info,
-            "/get_model_info": self.server_info,
+            "/ready": self.health,
+            "/server_info": self.server_info,
+            "/model_info": self.server_info,
             "/metrics": self.metrics,
             "/tokenize": self.tokenize,
             "/detokenize": self.detokenize,
@@ -34,8 +40,9 @@ class SglangMock(OpenAiMock):
         return web.json_response(flat, status=status)
 
     async def server_info(self, request):
-        ports = {"disaggregation_bootstrap_port": BOOTSTRAP_PORT}
-        return web.json_response({"model_path": "/models/toy", "max_running_requests": 48} | ports)
+        info = {"model_path": self.model_path, "served_model_name": self.started_as}
+        info["internal_states"] = [{"effective_max_running_requests_per_dp": 48}] * self.ranks
+        return web.json_response(info | {"disaggregation_bootstrap_port": BOOTSTRAP_PORT})
 
     async def metrics(self, request):
         return web.Response(text='sglang_num_running_reqs{tp="0"} 4\nsglang_token_usage 5e-1\n')
@@ -49,15 +56,22 @@ class SglangMock(OpenAiMock):
 
     async def move_memory(self, request):
         await request.json()
-        if self.released == (request.path == "/release_memory_occupation"):
-            raise Refusal(500, "KeyError: 'weights'")
-        self.released = not self.released
+        self.released = request.path == "/release_memory_occupation"
         return web.Response()
 
     async def update_weights(self, request):
-        found = (await request.json())["model_path"].startswith("/models/") and not self.released
-        reply = {"success": found, "message": "done" if found else "no such folder"}
-        return web.json_response(reply, status=200 if found else 400)
+        path = (await request.json())["model_path"]
+        if self.released or not path.startswith("/models/"):
+            reply = {"success": False, "message": "Failed to update weights: out of memory"}
+            return web.json_response(reply, status=400)
+        self.models[0]["id"] = self.model_path = path
+        return web.json_response({"success": True, "message": "done"})
+
+    def prompts(self, body):
+        *earlier, last = body.get("messages") or [{}]
+        if last.get("role") == "assistant" and not self.leaves_open(body):
+            body = body | {"messages": [*earlier, last | {"role": "user"}]}
+        return super().prompts(body)
 
     def leaves_open(self, body):
         return bool(body.get("continue_final_message"))
@@ -66,7 +80,7 @@ class SglangMock(OpenAiMock):
         return body.get("return_token_ids")
 
     def validate(self, body, prompts, limit):
-        super().validate(body, prompts, limit)
+        super().validate(body | {"model": self.models[0]["id"]}, prompts, limit)  # Any name does.
         if body.get("return_token_ids") and body.get("stream") and "messages" in body:
             raise Refusal(400, "return_token_ids is not supported with streaming chat")
 

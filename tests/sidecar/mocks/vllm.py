@@ -1,18 +1,19 @@
 """vLLM, with the NIXL and Mooncake connectors."""
 
 import uuid
+from types import MappingProxyType
 
 from aiohttp import web
 
 from tests.sidecar.mocks import model
-from tests.sidecar.mocks.openai import OpenAiMock, Refusal, forever
+from tests.sidecar.mocks.openai import OpenAiMock, Refusal, event, forever
 
-METRICS = """# HELP vllm:num_requests_running Number of requests in model execution batches.
-vllm:num_requests_running{engine="0",model_name="a b"} 2.0
-vllm:num_requests_running{engine="1",model_name="a b"} 3.0
+RANK_METRICS = """# HELP vllm:num_requests_running Number of requests in model execution batches.
+vllm:num_requests_running{engine="RANK",model_name="a b"} 2.0
 vllm:num_requests_running_total 99.0
-vllm:num_requests_waiting{engine="0"} 1.0
-vllm:kv_cache_usage_perc{engine="0"} 0.25
+vllm:num_requests_waiting{engine="RANK"} 1.0
+vllm:num_requests_waiting_by_reason{engine="RANK",reason="capacity"} 7.0
+vllm:kv_cache_usage_perc{engine="RANK"} 0.25
 """
 
 
@@ -20,6 +21,8 @@ class VllmMock(OpenAiMock):
     """`peers` is what decode engines can reach: the prefill mocks, by engine id."""
 
     owner = "vllm"
+    # An older release has the first, and a newer one might have the second.
+    schema = MappingProxyType({"guided_regex": None, "new_sampler": "off"})
 
     def __init__(self, peers=None, connector="nixl", dev_mode=False, knows_ids=True, **options):
         super().__init__(**options)
@@ -30,6 +33,8 @@ class VllmMock(OpenAiMock):
         #: The prompts whose blocks wait for a decode engine.
         self.held = {}
         self.transfers = 0
+        self.ranks = 1
+        self.beside_usage = {"system_fingerprint": "vllm-mock"}
         self.asleep = set()
         self.routes |= {
             "/metrics": self.metrics,
@@ -41,7 +46,8 @@ class VllmMock(OpenAiMock):
         self.routes |= dict.fromkeys(admin if dev_mode else (), self.admin)
 
     async def metrics(self, request):
-        return web.Response(text=METRICS)
+        ranks = (RANK_METRICS.replace("RANK", str(rank)) for rank in range(self.ranks))
+        return web.Response(text="".join(ranks))
 
     async def tokenize(self, request):
         [tokens] = super().prompts(await request.json())
@@ -60,6 +66,8 @@ class VllmMock(OpenAiMock):
             self.asleep.discard(request.query["tags"])
         elif request.path == "/collective_rpc" and "weights" in self.asleep:
             raise Refusal(500, "CUDA error: an illegal memory access was encountered")
+        elif request.path == "/reset_prefix_cache":
+            return web.json_response({"success": self.running == 1})
         return web.json_response({"is_sleeping": bool(self.asleep)})
 
     def leaves_open(self, body):
@@ -71,6 +79,22 @@ class VllmMock(OpenAiMock):
 
     def gives_ids(self, body):
         return self.knows_ids and body.get("return_token_ids")
+
+    def sends_empty(self, body):
+        return "messages" not in body
+
+    def event(self, body, chunk):
+        """A chat's chunks are those of a server with a parser, which drops the empty ones."""
+        [choice] = chunk["choices"]
+        if choice.get("delta") == {"content": ""}:
+            choice["delta"] = {}
+        if self.knows_ids and "role" in choice.get("delta", ()):
+            chunk.setdefault("prompt_token_ids", None)
+        elif self.knows_ids:
+            choice.setdefault("token_ids", None)
+        if choice["finish_reason"] and not (body.get("stream_options") or {}).get("include_usage"):
+            chunk |= self.beside_usage
+        return event(chunk)
 
     def prompts(self, body):
         kept = body.get("truncate_prompt_tokens") or 0

@@ -1,0 +1,33 @@
+"""What the sidecar that begins an answer leaves for one that may have to continue it."""
+
+from typing import Self
+
+import msgspec
+import xxhash
+
+from data_plane.codec.jsontext import dump
+
+
+class Hint(msgspec.Struct, omit_defaults=True):
+    """Travels as `Choice.resume_hint`. A later release may add fields, but reads these."""
+
+    #: The first engine's dialect, which says what it made of the request's fields.
+    dialect: str = ""
+    #: The digest of the prompt's token ids, if the first engine showed them.
+    prompt: int = 0
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        """An answer that another kind of engine began has no hint, or one of its own."""
+        try:
+            return msgspec.msgpack.decode(data, type=cls)
+        except (msgspec.DecodeError, RecursionError, UnicodeError):
+            return cls()
+
+    def encode(self) -> bytes:
+        return msgspec.msgpack.encode(self)
+
+
+def digest_of(token_ids: list[int]) -> int:
+    """0 for no ids."""
+    return xxhash.xxh3_64_intdigest(dump(token_ids)) if token_ids else 0
