@@ -102,7 +102,14 @@ class Router:
 
     async def cli(self, command, *words, **options):
         """Run an operating command to its end."""
-        line = [sys.executable, "-m", "tokenplane", command, "--control-plane", self.address]
+        line = [
+            sys.executable,
+            "-m",
+            "tokenplane",
+            *command.split(),
+            "--control-plane",
+            self.address,
+        ]
         return await asyncio.to_thread(
             subprocess.run,
             [*line, *words],

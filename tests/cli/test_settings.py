@@ -69,7 +69,7 @@ def test_every_setting_is_a_flag_a_variable_and_a_key(command, file):
             text = str(default or 1)
         else:
             text = "x"
-        path = file(f'[{command.name}]\n{option.key} = "{text}"')
+        path = file(f'[{command.first_word}]\n{option.key} = "{text}"')
         others = {name: value for name, value in required.items() if name != option.variable}
         flag, variable, key = (
             Configuration.load(command, words, others | environment).given[option.key]

@@ -42,14 +42,21 @@ class Command:
         return options
 
     @property
-    def positional(self) -> Option | None:
-        return next((option for option in self.options.values() if option.positional), None)
+    def first_word(self) -> str:
+        """It names the command's table in the config file."""
+        return self.name.split()[0]
+
+    @property
+    def positionals(self) -> list[Option]:
+        """In the order in which they are typed. Only the last may repeat."""
+        return [option for option in self.options.values() if option.positional]
 
 
 _FILE = Group("config", settings.FileSettings)
 _OUTPUT = Group("output", settings.OutputSettings)
 _REPLICAS = Group("replicas", settings.ReplicaSettings)
 _MODEL = Group("model", settings.ModelSettings)
+_ADAPTER = Group("adapter", settings.AdapterSettings)
 _SIDECAR = Group("sidecar", SidecarSettings)
 _LINK = Group("link", LinkSettings)
 _PROCESS = (Group("process", ProcessSettings), Group("log", settings.LogSettings), _FILE)
@@ -158,6 +165,20 @@ _ALL = (
         (Group("rollout", settings.RolloutSettings), _MODEL, *_CLIENT),
     ),
     Command(
+        "adapter load",
+        "Put a LoRA adapter on a model's engines, where clients can ask for it by name.",
+        "client",
+        "adapter:load",
+        (_ADAPTER, Group("source", settings.AdapterSourceSettings), _MODEL, *_CLIENT),
+    ),
+    Command(
+        "adapter unload",
+        "Take a LoRA adapter off the engines.",
+        "client",
+        "adapter:unload",
+        (_ADAPTER, _MODEL, *_CLIENT),
+    ),
+    Command(
         "simulate",
         "Replay a trace through the control plane against simulated engines.",
         "local",
@@ -168,5 +189,10 @@ _ALL = (
 COMMANDS = {command.name: command for command in _ALL}
 
 
-def known_keys() -> set[str]:
-    return {key for command in _ALL for key in command.options}
+FIRST_WORDS = tuple(dict.fromkeys(command.first_word for command in _ALL))
+
+
+def known_keys(first_word: str = "") -> set[str]:
+    """The keys of all commands, or of those that begin with a word."""
+    commands = [command for command in _ALL if first_word in ("", command.first_word)]
+    return {key for command in commands for key in command.options}

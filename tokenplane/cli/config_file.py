@@ -10,7 +10,7 @@ import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 
-from tokenplane.cli.commands import COMMANDS, Command, known_keys
+from tokenplane.cli.commands import FIRST_WORDS, Command, known_keys
 from tokenplane.cli.options import UsageError, suggestion
 
 FORMAT_VERSION = 1
@@ -19,12 +19,14 @@ FORMAT_VERSION = 1
 def read_config_file(command: Command, path: str) -> dict[str, object]:
     document = _parse(path)
     _check_version(document.pop("version", FORMAT_VERSION), path)
-    tables = {name: document.pop(name) for name in COMMANDS if isinstance(document.get(name), dict)}
+    tables = {
+        name: document.pop(name) for name in FIRST_WORDS if isinstance(document.get(name), dict)
+    }
     values = _entries(document, known_keys(), path)
     for name, table in tables.items():
         assert isinstance(table, dict)
-        entries = _entries(table, set(COMMANDS[name].options), f"{path}, [{name}]")
-        if name == command.name:
+        entries = _entries(table, known_keys(name), f"{path}, [{name}]")
+        if name == command.first_word:
             values |= entries
     return {
         key: command.options[key].convert(value, f"{path}: {key}")
@@ -100,7 +102,7 @@ def _unknown(key: str, value: object, known: set[str]) -> str:
     if key in known_keys() or key == "version":
         return f"this command has no setting {key}; move it above the first table"
     if isinstance(value, dict):
-        hint = suggestion(key, COMMANDS) or "; tables are named after commands, such as [serve]"
+        hint = suggestion(key, FIRST_WORDS) or "; tables are named after commands, such as [serve]"
         return f"unknown table {key!r}{hint}"
     return f"unknown setting {key!r}{suggestion(key, {*known, 'version'})}"
 

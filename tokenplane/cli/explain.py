@@ -60,14 +60,27 @@ def _verdict(route: ExplainRouteResponse) -> str:
     subject = f"A prompt of about {counted(route.prompt_tokens, 'token')} for {route.model}"
     if not route.engine:
         return f"{subject} would wait."
-    first = f"{route.prefill_engine} for prefill, then to " if route.prefill_engine else ""
-    return f"{subject} would go to {first}{route.engine}. Under {route.policy}, a low score wins."
+    prefill, engine = _chosen(route)
+    first = f"{prefill} for prefill, then to " if prefill else ""
+    return f"{subject} would go to {first}{engine}. Under {route.policy}, a low score wins."
+
+
+def _chosen(route: ExplainRouteResponse) -> tuple[str, str]:
+    return (
+        _target(route.prefill_engine, route.prefill_rank, route.HasField("prefill_rank")),
+        _target(route.engine, route.rank, route.HasField("rank")),
+    )
+
+
+def _target(engine: str, rank: int, has_ranks: bool) -> str:
+    return f"{engine} rank {rank}" if has_ranks else engine
 
 
 def _row(candidate: Candidate, route: ExplainRouteResponse) -> list[Text]:
-    chosen = candidate.engine in (route.engine, route.prefill_engine)
+    target = _target(candidate.engine, candidate.rank, candidate.HasField("rank"))
+    chosen = target in _chosen(route)
     return [
-        cell(candidate.engine),
+        cell(target),
         cell(role_name(candidate.role)),
         cell(f"{candidate.cached_tokens:,}"),
         cell(f"{candidate.score:,.4g}" if candidate.HasField("score") else "-"),

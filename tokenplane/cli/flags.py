@@ -14,9 +14,9 @@ from tokenplane.cli.options import Option, UsageError, suggestion
 def read_flags(command: Command, words: Sequence[str]) -> dict[str, object]:
     loose, runs = _runs(words)
     given: dict[str, list[str]] = {}
-    positional = command.positional
+    positionals = command.positionals
     # In `drain --control-plane A B C`, nothing would tell where the engines' names begin.
-    lists_run_on = not (positional and positional.repeats)
+    lists_run_on = not any(option.repeats for option in positionals)
     last_list: list[str] = []
     for flag, values, joined in runs:
         option, negated = _find(command, flag)
@@ -31,16 +31,19 @@ def read_flags(command: Command, words: Sequence[str]) -> dict[str, object]:
         given.setdefault(option.key, []).extend(values[:taken])
         if taken > 1:
             last_list = given[option.key]
-        if values[taken:] and not positional:
+        if values[taken:] and not positionals:
             raise UsageError(f"{flag} takes {'no value' if option.switch else 'one value'}")
         loose += values[taken:]
 
-    if positional and not loose and last_list:
-        loose.append(last_list.pop())
+    unnamed = [option for option in positionals if option.key not in given] or positionals
+    while len(loose) < len(unnamed) and len(last_list) > 1:
+        loose.insert(0, last_list.pop())
+    for option in unnamed:
+        taken = len(loose) if option.repeats else 1
+        if loose:
+            given[option.key], loose = loose[:taken], loose[taken:]
     if loose:
-        if not positional or (len(loose) > 1 and not positional.repeats):
-            raise UsageError(f"too many arguments; see tokenplane {command.name} --help")
-        given[positional.key] = loose
+        raise UsageError(f"too many arguments; see tokenplane {command.name} --help")
     return {key: _value(command.options[key], values) for key, values in given.items()}
 
 

@@ -10,7 +10,7 @@ _FLAG_COLUMN = 32
 
 
 def overview() -> str:
-    commands = [f"  {command.name:<10}{command.summary}" for command in COMMANDS.values()]
+    commands = [f"  {command.name:<16}{command.summary}" for command in COMMANDS.values()]
     return "\n".join(
         [
             "usage: tokenplane COMMAND [FLAGS]\n",
@@ -23,9 +23,7 @@ def overview() -> str:
 
 
 def command_help(command: Command) -> str:
-    usage = f"usage: tokenplane {command.name}"
-    if command.positional:
-        usage += " " + synopsis(command.positional)
+    usage = " ".join([f"usage: tokenplane {command.name}", *map(synopsis, command.positionals)])
     return "\n\n".join(
         [
             f"{usage} [FLAGS]",

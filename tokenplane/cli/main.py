@@ -13,7 +13,7 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 from data_plane.transport.failure import StartupError
 from tokenplane.cli import help as help_text
-from tokenplane.cli.commands import COMMANDS, Command
+from tokenplane.cli.commands import COMMANDS, FIRST_WORDS, Command
 from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.options import UsageError, suggestion
 from tokenplane.cli.terminal import printable
@@ -44,6 +44,11 @@ def main() -> None:
 def _dispatch(words: list[str], parent: Parent | None) -> None:
     if words[:1] == ["help"]:
         words = [*words[1:], "--help"]
+    if " ".join(words[:2]) in COMMANDS:
+        words = [" ".join(words[:2]), *words[2:]]
+    elif words[:1] and _family(words[0]) and {"--help", "-h"} & set(words[1:2]):
+        print("\n\n".join(map(help_text.command_help, _family(words[0]))))
+        return
     command = _find(words[0]) if words and not words[0].startswith("-") else None
     if not _informed(command, words[: words.index("--")] if "--" in words else words):
         if command is None:
@@ -52,9 +57,16 @@ def _dispatch(words: list[str], parent: Parent | None) -> None:
         _run(Configuration.load(command, words[1:], os.environ, handed), parent)
 
 
+def _family(word: str) -> list[Command]:
+    """The commands of two words that begin with this one."""
+    return [command for name, command in COMMANDS.items() if name.startswith(f"{word} ")]
+
+
 def _find(name: str) -> Command:
+    if family := _family(name):
+        raise UsageError(f"say {' or '.join(f'`tokenplane {each.name}`' for each in family)}")
     if name not in COMMANDS:
-        hint = suggestion(name, COMMANDS) or "; see tokenplane --help"
+        hint = suggestion(name, FIRST_WORDS) or "; see tokenplane --help"
         raise UsageError(f"there is no command {name!r}{hint}")
     return COMMANDS[name]
 

@@ -151,6 +151,25 @@ class ResumeSettings(Struct, frozen=True):
     ] = None
 
 
+class AdapterSettings(Struct, frozen=True):
+    """The adapter, and its engines."""
+
+    adapter: Annotated[
+        str, Meta(description="the name under which clients ask for it", extra=POSITIONAL)
+    ]
+    engine: Annotated[
+        tuple[str, ...], Meta(description="an engine's name (default: all engines of the model)")
+    ] = ()
+
+
+class AdapterSourceSettings(Struct, frozen=True):
+    """Where the adapter is."""
+
+    source: Annotated[
+        str, Meta(description="a hub name, or a folder on the engines' hosts", extra=POSITIONAL)
+    ]
+
+
 class ExplainSettings(Struct, frozen=True):
     """The request to explain."""
 

@@ -41,7 +41,7 @@ def engine_table(engines: Sequence[EngineStatus]) -> Table:
     rows = [_row(engine) for engine in engines]
     headings = [heading for heading in rows[0] if any(row[heading].plain for row in rows)]
     cells = ([row[heading] for heading in headings] for row in rows)
-    return table(headings, cells, numbers=("RUNNING", "TOKENS", "KV"), yielding="MODEL")
+    return table(headings, cells, numbers=("RANKS", "RUNNING", "TOKENS", "KV"), yielding="MODEL")
 
 
 def warnings(engines: Sequence[EngineStatus]) -> Iterator[Text]:
@@ -72,6 +72,7 @@ def _row(engine: EngineStatus) -> dict[str, Text]:
         "MODEL": cell("".join(models[:1]) + more),
         "WEIGHTS": cell(profile.weights_version),
         "GROUP": cell(profile.kv_group),
+        "RANKS": cell(profile.ranks if profile.ranks > 1 else ""),
         "RUNNING": cell(f"{running}/{profile.capacity}" if profile.capacity else running),
         "TOKENS": cell(f"{engine.active_tokens:,}"),
         "KV": cell(f"{engine.load.kv_usage:.0%}" if engine.load.HasField("kv_usage") else ""),

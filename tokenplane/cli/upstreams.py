@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from control_plane.settings import ControlSettings
 from data_plane.facade.settings import FacadeSettings
-from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.address import Address
 from data_plane.sidecar.settings import SidecarSettings
@@ -25,11 +24,10 @@ class Upstreams:
         self._lifetime = lifetime
         self.listed = _listed(config)
         self.wanted = bool(self.listed or config.get(FacadeSettings).allow_register)
-        self._hosts: dict[EngineHost, asyncio.Task[None]] = {}
 
     def start(self, dialer: Dialer) -> None:
         # Imported here, so that a router without sidecars does not load their HTTP client.
-        from data_plane.sidecar.engine import Sidecar
+        from data_plane.sidecar.listed import ListedEngine
         from data_plane.sidecar.registrar import Registrar
 
         config = self._config
@@ -42,19 +40,18 @@ class Upstreams:
             config.get(LinkSettings),
             process,
         )
-        hosts = [
-            EngineHost(Sidecar(url, settings, link), link, process=process, dialer=dialer)
-            for url, link in self.listed.values()
+        engines = [
+            ListedEngine(url, settings, link, process, dialer) for url, link in self.listed.values()
         ]
-        self._hosts = {host: self._lifetime.keep(host.run()) for host in hosts}
+        self._running = {engine: self._lifetime.keep(engine.run()) for engine in engines}
 
     async def register(self, body: str) -> None:
         await self._registrar.register(body)
 
     async def stop(self) -> None:
-        for host in self._hosts:
-            host.stop()
-        await asyncio.gather(self._registrar.close(), *self._hosts.values())
+        for engine in self._running:
+            engine.stop()
+        await asyncio.gather(self._registrar.close(), *self._running.values())
 
 
 def _listed(config: Configuration) -> dict[str, tuple[str, LinkSettings]]:
