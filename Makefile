@@ -3,17 +3,26 @@ BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
 STUBS := .build/stubs-venv/bin/python
 RELEASED := proto/released.binpb
+ENGINES := vllm sglang llamacpp ollama
+# A CPU build, where pip is set up to find one. The engines' shims rely on these exact versions.
+TORCH := torch==2.13.0
+CONDA := micromamba create --yes --quiet --channel conda-forge --prefix
 # Outside programs that .ci/run installs are found before the system's.
 export PATH := $(CURDIR)/.build/tools/bin:$(PATH)
 
-.PHONY: run test lint baseline stubs protos bench pins
+.PHONY: run test test-engines lint baseline stubs protos bench pins
 
 ## Start a control plane, a facade and an embedded engine. ARGS="--engines 2" adds flags.
 run: .venv/.run
 	exec $(BIN)/tokenplane up $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/engines $(ARGS)
+
+## Install vLLM, SGLang, llama.cpp and Ollama into .build (7 GB), and test against them on the CPU.
+test-engines: .venv/.dev $(ENGINES:%=.build/%/.done)
+	$(BIN)/python -m tests.engines.servers.models
+	tests/engines/isolated $(BIN)/pytest --timeout 900 tests/engines $(ARGS)
 
 ## Needs buf.
 lint: .venv/.dev .build/stubs-venv/.done
@@ -64,3 +73,19 @@ $(BIN)/python:
 	$(PYTHON) -m venv .build/stubs-venv
 	$(STUBS) $(PIP) -r requirements/stubs.txt
 	touch $@
+
+.build/vllm/.done: $(wildcard tests/engines/shims/vllm/*.*)
+.build/vllm/.done: SHIM := tests/engines/shims/vllm
+.build/vllm/.done .build/sglang/.done: .build/%/.done: requirements/%.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) --no-compile --no-deps uv $(TORCH)
+	$(@D)/bin/uv pip install --quiet --python $(@D)/bin/python --no-deps \
+	  --reinstall-package vllm-cpu-shim -r requirements/$*.txt $(SHIM)
+	touch $@
+
+# Each has an environment of its own: beside llama.cpp, Ollama would load its ggml library and crash.
+.build/llamacpp/.done: PACKAGE := llama.cpp=9222=cpu*
+.build/ollama/.done: PACKAGE := ollama=0.24.0=cpu*
+.build/llamacpp/.done .build/ollama/.done:
+	@if command -v micromamba >/dev/null; then $(CONDA) $(CURDIR)/$(@D) '$(PACKAGE)' && touch $@; \
+	else echo "Without micromamba, $(PACKAGE) is not installed. A copy on PATH is used."; fi

@@ -1,0 +1,47 @@
+"""Servers take up to a minute to start, so tests share them and leave them as they found them."""
+
+import pytest
+
+from tests.engines.servers import sglang as sglang_server
+from tests.engines.servers import vllm as vllm_server
+from tests.engines.servers.server import ready
+from tests.harness.processes import Processes
+from tests.sidecar.conftest import rig, start_rig
+
+__all__ = ["rig", "start_rig"]
+
+
+def pytest_itemcollected(item):
+    # The openai SDK marks the completions route as deprecated.
+    item.add_marker(pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"))
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    """For the processes of one file's tests."""
+    with Processes(tmp_path_factory.mktemp("servers")) as processes:
+        yield processes
+
+
+@pytest.fixture(scope="session")
+def _lasting(tmp_path_factory):
+    with Processes(tmp_path_factory.mktemp("servers")) as processes:
+        yield processes
+
+
+@pytest.fixture(scope="session")
+def vllm(_lasting):
+    flags = (*vllm_server.PARSERS, "--enable-sleep-mode", "--enable-lora", "--max-lora-rank", 8)
+    return ready(vllm_server.vllm(_lasting, *flags))
+
+
+@pytest.fixture(scope="session")
+def sglang(_lasting):
+    flags = ("--tool-call-parser", "qwen", "--admin-api-key", sglang_server.ADMIN_KEY)
+    return ready(sglang_server.sglang(_lasting, *flags, "--enable-priority-scheduling"))
+
+
+@pytest.fixture
+def engine(request):
+    """The server that a test's parameter names."""
+    return request.getfixturevalue(request.param)
