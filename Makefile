@@ -22,7 +22,7 @@ test: .venv/.dev
 ## Install vLLM, SGLang, llama.cpp and Ollama into .build (7 GB), and test against them on the CPU.
 test-engines: .venv/.dev $(ENGINES:%=.build/%/.done)
 	$(BIN)/python -m tests.engines.servers.models
-	tests/engines/isolated $(BIN)/pytest --timeout 900 tests/engines $(ARGS)
+	tests/engines/isolated $(BIN)/pytest -n 2 --dist loadgroup --timeout 900 tests/engines $(ARGS)
 
 ## Needs buf.
 lint: .venv/.dev .build/stubs-venv/.done

@@ -1,5 +1,7 @@
 """Servers take up to a minute to start, so tests share them and leave them as they found them."""
 
+import re
+
 import pytest
 
 from tests.engines.servers import sglang as sglang_server
@@ -11,7 +13,12 @@ from tests.sidecar.conftest import rig, start_rig
 __all__ = ["rig", "start_rig"]
 
 
+# The tests of these have one worker, and all others the second. So each server starts only once.
+_VLLM = re.compile("vllm|nixl|rust")
+
+
 def pytest_itemcollected(item):
+    item.add_marker(pytest.mark.xdist_group("vllm" if _VLLM.search(item.name) else "others"))
     # The openai SDK marks the completions route as deprecated.
     item.add_marker(pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"))
 

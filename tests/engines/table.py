@@ -112,10 +112,10 @@ SGLANG = BOTH | {
 }
 REFUSED = {
     "too long": {"prompt": "a b " * 900},
-    "bad temperature": CHAT | {"temperature": -1},
-    "no messages": {"messages": []},
-    "wrong type": CHAT | {"ignore_eos": "perhaps"},
+    "bad temperature": CHAT | {"temperature": -0.5},
 }
+#: The facade refuses these itself, in its own words.
+MALFORMED = [{"messages": []}, CHAT | {"ignore_eos": "perhaps"}]
 VLLM_REFUSED = REFUSED | {"greedy samples": CHAT | {"n": 2}}
 SGLANG_REFUSED = REFUSED | {"broken pattern": CHAT | {"stop_regex": "("}}
 

@@ -39,6 +39,13 @@ async def test_the_errors_are_the_engines_and_it_is_not_blamed(rig, engine, body
     assert rig.seen_as(engine).state == "ready"
 
 
+@pytest.mark.parametrize("engine", ["vllm", "sglang"], indirect=True)
+async def test_what_the_facade_refuses_the_engine_refuses_too(rig, engine):
+    await rig.attach(engine)
+    for body in table.MALFORMED:
+        assert (await ask(rig, body)).error[0] == (await ask(engine, body)).error[0] == 400
+
+
 @pytest.mark.parametrize("kind", ["chat", "completion"])
 @pytest.mark.parametrize("dialect", ["vllm", "sglang"])
 async def test_every_field_of_the_engines_schema_has_a_class(request, dialect, kind):

@@ -15,28 +15,19 @@ SERVERS = pytest.mark.parametrize("engine", ["two_vllm", "two_rust", "two_sglang
 
 
 @pytest.fixture(scope="module")
-def servers(shared):
-    return ready(
-        vllm(shared, ranks=2),
-        vllm(shared, *PARSERS, ranks=2, env={"VLLM_USE_RUST_FRONTEND": "1"}),
-        sglang(shared, "--max-running-requests", 8, ranks=2),
-    )
+def two_vllm(shared):
+    return ready(vllm(shared, ranks=2))
 
 
-@pytest.fixture
-def two_vllm(servers):
-    return servers[0]
-
-
-@pytest.fixture
-def two_rust(servers):
+@pytest.fixture(scope="module")
+def two_rust(shared):
     """vLLM with its Rust frontend."""
-    return servers[1]
+    return ready(vllm(shared, *PARSERS, ranks=2, env={"VLLM_USE_RUST_FRONTEND": "1"}))
 
 
-@pytest.fixture
-def two_sglang(servers):
-    return servers[2]
+@pytest.fixture(scope="module")
+def two_sglang(shared):
+    return ready(sglang(shared, "--max-running-requests", 8, ranks=2))
 
 
 async def work_by_rank(engine):

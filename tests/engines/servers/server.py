@@ -1,6 +1,7 @@
 """What the servers have in common: where they are installed, their ports and their start."""
 
 import itertools
+import os
 import time
 import urllib.request
 
@@ -9,8 +10,8 @@ from tests.harness.processes import ROOT, missing
 # Under load, vLLM and SGLang take minutes to start.
 _START_SECONDS = 420
 # vLLM and SGLang count upwards from the ports that they are given, so each gets a block of ports.
-# The blocks lie below those of `free_port`.
-_BLOCKS = itertools.count(7000, 100)
+# The blocks lie below the ports of `free_port`, and the two workers take turns.
+_BLOCKS = itertools.count(7100 if os.environ.get("PYTEST_XDIST_WORKER") == "gw1" else 7000, 200)
 
 
 def port_block():
