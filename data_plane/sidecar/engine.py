@@ -161,7 +161,8 @@ class Sidecar(Engine):
         raise Failure(error.REASON_ENGINE_FAILED, refusals[0].message)
 
     async def clear_cache(self) -> None:
-        await self._dialect.clear_cache()
+        async with self._monitor.suspended():
+            await self._dialect.clear_cache()
 
     async def clear_weights(self) -> None:
         async with self._monitor.suspended():

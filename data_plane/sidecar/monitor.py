@@ -68,7 +68,7 @@ class Monitor:
     async def suspended(self) -> AsyncIterator[None]:
         """No probe runs inside the block.
 
-        A probe may generate a token, and an engine does not move its weights while it generates.
+        A probe may generate a token, and an engine that generates keeps its weights and its cache.
         """
         async with self._probing:
             yield

@@ -24,8 +24,9 @@ _HALF_A_CHARACTER = "\ufffd"
 async def resume(dialect: Dialect, attempt: Attempt, call: Call, progress: Progress) -> None:
     """Rewrite `call`. If nothing is left to generate, its seam has the finish reason."""
     hint, goes_on = Hint.parse(progress.resume_hint), not progress.finish_reason
+    # Also for a choice that has ended: an unsafe field may hide tokens, which the usage must count.
+    await check_fields(dialect, hint.dialect, call)
     if goes_on:
-        await check_fields(dialect, hint.dialect, call)
         _check_ids_suffice(dialect, attempt, call, progress)
     whole_prompt = await prompt_ids(dialect, attempt.model, call)
     prompt = whole_prompt[-_kept_tokens(dialect, attempt, call) :]

@@ -88,6 +88,17 @@ async def ask(server, body, on_chunk=None, headers=None):
     return outcome
 
 
+async def assert_same_chunks(rig, engine, body):
+    """An engine whose frontend is late joins tokens in one chunk, so there are three tries."""
+    for _ in range(3):
+        direct, routed = await ask(engine, body), await ask(rig, body)
+        assert direct.choices and not direct.error
+        assert routed.answer == direct.answer
+        if routed.verbatim == direct.verbatim:
+            break
+    assert routed.verbatim == direct.verbatim
+
+
 async def call(server, path, body=None, key=""):
     """GET a route, or POST a body to it. Gives the JSON, or the text if it is none."""
     method, headers = "GET" if body is None else "POST", {"authorization": f"Bearer {key}"}

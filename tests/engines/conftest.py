@@ -14,11 +14,11 @@ __all__ = ["rig", "start_rig"]
 
 
 # The tests of these have one worker, and all others the second. So each server starts only once.
-_VLLM = re.compile("vllm|nixl|rust")
+_VLLM = re.compile("vllm|nixl|rust|ollama")
 
 
 def pytest_itemcollected(item):
-    item.add_marker(pytest.mark.xdist_group("vllm" if _VLLM.search(item.name) else "others"))
+    item.add_marker(pytest.mark.xdist_group("vllm" if _VLLM.search(item.nodeid) else "others"))
     # The openai SDK marks the completions route as deprecated.
     item.add_marker(pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning"))
 

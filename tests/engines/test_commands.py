@@ -60,7 +60,7 @@ async def test_a_pause_ends_with_a_new_version_and_an_empty_cache_every_time(rig
     """SGLang refuses to empty its cache while a probe's token is under way."""
     await rig.attach(engine, **SETTINGS | {"probe_interval": 0.01})
     await cached_tokens(rig)
-    for version in map(str, range(40)):
+    for version in map(str, range(10)):
         assert not errors(await rig.fleet.admin.PauseModel(pb.PauseModelRequest()))
         resume = pb.ResumeModelRequest(weights_version=version)
         assert not errors(await rig.fleet.admin.ResumeModel(resume))

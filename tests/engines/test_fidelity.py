@@ -6,7 +6,7 @@ from data_plane.sidecar.call import PATH_OF
 from data_plane.sidecar.fields.engines import BY_DIALECT
 from data_plane.sidecar.fields.schema import fields_in
 from tests.engines import table
-from tests.engines.client import ask, call
+from tests.engines.client import ask, assert_same_chunks, call
 from tests.engines.servers.models import MODEL, embedding_model
 from tests.engines.servers.server import ready
 from tests.engines.servers.vllm import vllm
@@ -19,9 +19,7 @@ async def test_the_chunks_and_the_usage_are_the_engines(rig, engine, row):
     await rig.attach(engine)
     unary = {key: value for key, value in row.body.items() if key != "stream_options"}
     for body in (row.body | {"stream": True}, unary):
-        direct, routed = await ask(engine, body), await ask(rig, body)
-        assert direct.choices and not direct.error
-        assert routed.verbatim == direct.verbatim
+        await assert_same_chunks(rig, engine, body)
         assert rig.endings[-1].usage.completion_tokens > 0
 
 

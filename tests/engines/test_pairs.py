@@ -7,7 +7,7 @@ import pytest
 
 from tests.engines import table
 from tests.engines.client import ask, call, metric
-from tests.engines.servers.models import MODEL
+from tests.engines.servers.models import MODEL, model_with_markers
 from tests.engines.servers.server import ready
 from tests.engines.servers.sglang import sglang
 from tests.engines.servers.vllm import PARSERS, nixl_flags, vllm
@@ -30,8 +30,10 @@ class Pair(NamedTuple):
 
 @pytest.fixture(scope="module")
 def nixl(shared, request):
-    roles = ("kv_producer", "kv_consumer")
-    halves = ready(*(vllm(shared, *PARSERS, *nixl_flags(role, LEASE_SECONDS)) for role in roles))
+    """NIXL pairs only engines whose model has one path."""
+    model = model_with_markers(shared.folder / "model")
+    flags = [nixl_flags(role, LEASE_SECONDS) for role in ("kv_producer", "kv_consumer")]
+    halves = ready(*(vllm(shared, *PARSERS, *each, model=model) for each in flags))
     return Pair(*halves, request.getfixturevalue("vllm"))
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.engines import table
 from tests.engines.breaks import Breaks
-from tests.engines.client import ask, call, metric
+from tests.engines.client import ask, assert_same_chunks, call, metric
 from tests.engines.servers.models import MODEL
 from tests.engines.servers.server import ready
 from tests.engines.servers.sglang import sglang
@@ -101,9 +101,7 @@ async def test_sglang_has_the_capacity_of_both_ranks_and_takes_a_rank_in_the_bod
 async def test_the_rust_frontend_is_vllm_and_its_chunks_pass_unchanged(rig, two_rust, name):
     await rig.attach(two_rust)
     assert rig.seen_as(two_rust).profile.kind == "vllm"
-    body = table.VLLM[name].body | {"stream": True}
-    direct = await ask(two_rust, body)
-    assert direct.choices and (await ask(rig, body)).verbatim == direct.verbatim
+    await assert_same_chunks(rig, two_rust, table.VLLM[name].body | {"stream": True})
 
 
 @pytest.mark.parametrize("name", ["chat with usage", "agent's turn", "stop string"])

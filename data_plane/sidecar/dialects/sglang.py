@@ -27,7 +27,7 @@ _PROMPT_KEYS = (
     *("continue_final_message", "reasoning_effort", "thinking", "task"),
 )
 _NEWER = "a newer release"
-# The engine empties its cache only when it is idle, and a probe's token may be under way.
+# The engine empties its cache only when it is idle, and it may still be ending a probe's request.
 _FLUSH_SECONDS = 5
 # /health takes a second when all is well.
 _HEALTH_SECONDS = 2.0

@@ -63,6 +63,8 @@ class Vllm(Dialect):
         fields = super().count_fields(call)
         if call.kind == "completion" and call.body.get("echo"):
             fields.pop("return_token_ids", None)  # With it, the echo would have no text.
+        if self._rust_frontend and call.body.get("tools"):
+            fields.pop("return_token_ids", None)  # With it, the pieces of one token share a chunk.
         return fields
 
     def needs_one_engine(self, call: Call) -> bool:
