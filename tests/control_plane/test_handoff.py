@@ -84,7 +84,7 @@ async def test_when_one_leg_fails_the_other_is_cancelled_and_the_handle_is_new(s
         fleet, first_time(scripts[0], prefill), first_time(scripts[1], greet), together=True
     )
     assert (await Asked(fleet.server.inference)).said == "hello"
-    await until(lambda: not source.running and not decode.running)
+    await until(lambda: len(source.attempts) > 1 and not source.running and not decode.running)
     assert len({attempt.leg.handle for attempt in source.attempts}) == 2
 
 
