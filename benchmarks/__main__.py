@@ -35,8 +35,14 @@ Workload = Callable[[Plan, Processes], Coroutine[Any, Any, Result]]
 #: These compare times, so they are pinned to cores and need a quiet machine.
 TIMED: dict[str, Workload] = {
     "streams": streams.run,
-    "requests": partial(requests.run, kilobytes=1),
-    "long-prompts": partial(requests.run, kilobytes=50),
+    "reasoning": partial(streams.run, part="reasoning"),
+    "tool-arguments": partial(streams.run, part="arguments"),
+    "fastdeploy": partial(streams.run, dialect="fastdeploy"),
+    "requests": partial(requests.one_message, kilobytes=1),
+    "long-prompts": partial(requests.one_message, kilobytes=50),
+    "agents": partial(requests.agents, turns=False),
+    "agents-turns": partial(requests.agents, turns=True),
+    "agents-streamed": partial(requests.agents, turns=True, stream=True),
     "first-token": first_token.run,
     "many-streams": many_streams.run,
     "fleet": fleet.run,

@@ -1,8 +1,9 @@
 """Questions, and the check that an answer is whole. Every benchmark engine gives the same one."""
 
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self, get_args
 
 import msgspec
 
@@ -14,22 +15,38 @@ TOKEN_MARK = b" sim"
 _PROSE = "A router reads each prompt, picks an engine, and relays the answer as it comes. "
 
 
+#: The part of the answer that has the tokens. A prompt's first word tells the HTTP engine.
+Part = Literal["text", "reasoning", "arguments"]
+PARTS: tuple[Part, ...] = get_args(Part)
+
+
+def part_of(prompt: str) -> Part:
+    return next((part for part in PARTS if prompt.startswith(part)), "text")
+
+
 class Question:
     """A chat request. It is encoded ahead, so that a large one does not hold up other clients."""
 
-    def __init__(self, prompt: str, tokens: int, stream: bool) -> None:
+    def __init__(
+        self,
+        prompt: str,
+        tokens: int,
+        stream: bool,
+        earlier: Sequence[object] = (),
+        tools: object = None,
+    ) -> None:
+        """`earlier` are the messages before the one that holds the prompt."""
         self.prompt = prompt
         self.tokens = tokens
         self.stream = stream
-        messages = [{"role": "user", "content": prompt}]
-        self.body = msgspec.json.encode(
-            {"model": MODEL, "messages": messages, "max_tokens": tokens, "stream": stream}
-        )
+        messages = [*earlier, {"role": "user", "content": prompt}]
+        body = {"model": MODEL, "messages": messages, "max_tokens": tokens, "stream": stream}
+        self.body = msgspec.json.encode(body | {"tools": tools} if tools else body)
 
     @classmethod
-    def distinct(cls, tokens: int, stream: bool, size: int = 1000) -> Self:
+    def distinct(cls, tokens: int, stream: bool, size: int = 1000, part: Part = "text") -> Self:
         """A prompt of `size` bytes that shares no prefix with any other."""
-        prompt = f"{secrets.token_hex(8)} {_PROSE * (size // len(_PROSE) + 1)}"
+        prompt = f"{part} {secrets.token_hex(8)} {_PROSE * (size // len(_PROSE) + 1)}"
         return cls(prompt[:size], tokens, stream)
 
 
@@ -41,18 +58,30 @@ class Fault:
     reason: str
 
 
-class _Text(msgspec.Struct):
+class _Function(msgspec.Struct):
+    arguments: str | None = None
+
+
+class _ToolCall(msgspec.Struct):
+    function: _Function
+
+
+class _Message(msgspec.Struct):
     content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[_ToolCall] | None = None
 
 
 class _Choice(msgspec.Struct):
-    delta: _Text | None = None
-    message: _Text | None = None
+    delta: _Message | None = None
+    message: _Message | None = None
     finish_reason: str | None = None
 
-    @property
-    def text(self) -> str:
-        return (self.delta or self.message or _Text()).content or ""
+    def text(self, part: Part) -> str:
+        message = self.delta or self.message or _Message()
+        if part == "arguments":
+            return "".join(call.function.arguments or "" for call in message.tool_calls or ())
+        return (message.reasoning if part == "reasoning" else message.content) or ""
 
 
 class _Chunk(msgspec.Struct):
@@ -78,7 +107,10 @@ def fault_of(question: Question, status: int, body: bytes) -> Fault | None:
     if not done:
         return Fault(False, "the stream was cut short")
     choices = [choice for chunk in chunks for choice in chunk.choices]
-    if "".join(choice.text for choice in choices) != answer_text(question.prompt, question.tokens):
+    part = part_of(question.prompt)
+    if "".join(choice.text(part) for choice in choices) != answer_text(
+        question.prompt, question.tokens
+    ):
         return Fault(True, "tokens were lost, repeated or changed")
     if [choice.finish_reason for choice in choices if choice.finish_reason] != ["length"]:
         return Fault(True, "the answer does not end exactly once")

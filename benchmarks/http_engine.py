@@ -1,23 +1,23 @@
 """A cheap HTTP engine that frames its answers as vLLM does and says the simulated engine's text.
 
-python -m benchmarks.http_engine PORT STEP_SECONDS
+python -m benchmarks.http_engine PORT STEP_SECONDS [vllm|fastdeploy]
 
 A prompt takes no time: a plain answer, or a stream's first token, goes out at once. Streams then
-get a token each per step, in a write of its own.
+get a token each per step, in a write of its own. As FastDeploy, it stamps each chunk with the time.
 """
 
 import asyncio
 import secrets
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import cast
 
 import httptools
 import msgspec
 import uvloop
 
-from benchmarks.answers import MODEL
+from benchmarks.answers import MODEL, part_of
 from benchmarks.processes import HOST
 from data_plane.simulated.text import answer, first_id, token
 
@@ -25,14 +25,16 @@ STREAM_HEAD = (
     b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream; charset=utf-8\r\n"
     b"transfer-encoding: chunked\r\n\r\n"
 )
-MODELS = {
-    "object": "list",
-    "data": [{"id": MODEL, "object": "model", "owned_by": "vllm", "max_model_len": 100_000_000}],
+_DELTAS = {
+    "text": b'{"content":"%b"}',
+    "reasoning": b'{"reasoning":"%b"}',
+    "arguments": b'{"tool_calls":[{"index":0,"function":{"arguments":"%b"}}]}',
 }
+_CALL = {"id": "call_1", "type": "function", "index": 0, "function": {"name": "run"}}
 
 
 class Message(msgspec.Struct):
-    content: str
+    content: str | None = None
 
 
 class StreamOptions(msgspec.Struct):
@@ -49,7 +51,7 @@ class Chat(msgspec.Struct):
 
     @property
     def prompt(self) -> str:
-        return self.messages[-1].content
+        return self.messages[-1].content or ""
 
     @property
     def length(self) -> int:
@@ -57,7 +59,7 @@ class Chat(msgspec.Struct):
 
     @property
     def usage(self) -> dict[str, int]:
-        prompt_tokens = len(self.prompt) // 4 + 1
+        prompt_tokens = sum(len(message.content or "") for message in self.messages) // 4 + 1
         return {
             "prompt_tokens": prompt_tokens,
             "total_tokens": prompt_tokens + self.length,
@@ -93,28 +95,65 @@ def completion(chat: Chat) -> dict[str, object]:
     }
 
 
-def writes(chat: Chat) -> Iterator[bytes]:
+def writes(chat: Chat, dialect: str = "vllm") -> Iterator[bytes]:
     """What a stream writes in each step. The role comes with the first token."""
     head = envelope("chat.completion.chunk")
-    role = {"role": "assistant", "content": ""}
-    opening = {"index": 0, "delta": role, "logprobs": None, "finish_reason": None}
-    before = _event(head | {"choices": [opening], "prompt_token_ids": chat.prompt_token_ids})
-    template = (
-        msgspec.json.encode(head)[:-1] + b',"choices":[{"index":0,"delta":{"content":"%b"},'
-        b'"logprobs":null,"finish_reason":%b,"token_ids":%b}]}'
-    )
+    before, token_chunk = (_vllm if dialect == "vllm" else _fastdeploy)(chat, head)
     first, last = first_id(chat.prompt, 0), chat.length - 1
-    for position in range(chat.length):
-        text, token_id = token(first, position)
+    for position in range(last):
+        yield before + _frame(token_chunk(*token(first, position), False))
+        before = b""
+    ending = _frame(token_chunk(*token(first, last), True))
+    if chat.stream_options and chat.stream_options.include_usage:
+        ending += _event(head | {"choices": [], "usage": chat.usage})
+    yield before + ending + _frame(b"[DONE]") + b"0\r\n\r\n"
+
+
+#: The chunk of a token, from its text, its id and whether it is the last.
+TokenChunk = Callable[[str, int, bool], bytes]
+
+
+def _vllm(chat: Chat, head: dict[str, object]) -> tuple[bytes, TokenChunk]:
+    """The events before the first token, and the form of the others."""
+
+    def choices(**delta: object) -> dict[str, object]:
+        return {"choices": [{"index": 0, "delta": delta, "logprobs": None, "finish_reason": None}]}
+
+    part = part_of(chat.prompt)
+    prompt = {"prompt_token_ids": chat.prompt_token_ids}
+    before = _event(head | choices(role="assistant", content="") | prompt)
+    if part == "arguments":
+        before += _event(head | choices(tool_calls=[_CALL]))
+    form = (
+        msgspec.json.encode(head)[:-1]
+        + b',"choices":[{"index":0,"delta":%b,' % _DELTAS[part]
+        + b'"logprobs":null,"finish_reason":%b,"token_ids":%b}]}'
+    )
+
+    def chunk(text: str, token_id: int, last: bool) -> bytes:
         ids = b"[%d]" % token_id if chat.return_token_ids else b"null"
-        if position < last:
-            yield before + _frame(template % (text.encode(), b"null", ids))
-            before = b""
-        else:
-            ending = _frame(template % (text.encode(), b'"length","stop_reason":null', ids))
-            if chat.stream_options and chat.stream_options.include_usage:
-                ending += _event(head | {"choices": [], "usage": chat.usage})
-            yield before + ending + _frame(b"[DONE]") + b"0\r\n\r\n"
+        return form % (text.encode(), b'"length","stop_reason":null' if last else b"null", ids)
+
+    return before, chunk
+
+
+def _fastdeploy(chat: Chat, head: dict[str, object]) -> tuple[bytes, TokenChunk]:
+    role = {"role": "assistant", "content": "", "prompt_token_ids": chat.prompt_token_ids}
+    before, began = _event(head | {"choices": [{"index": 0, "delta": role}]}), time.monotonic()
+    form = (
+        msgspec.json.encode(head)[:-1] + b',"choices":[{"index":0,"delta":{"content":"%b",'
+        b'"prompt_token_ids":null,"completion_token_ids":%b,"reasoning_content":"",'
+        b'"tool_calls":null%b},"logprobs":null,"arrival_time":%a%b}]}'
+    )
+
+    def chunk(text: str, token_id: int, last: bool) -> bytes:
+        data, ids, raw = text.encode(), b"null", b""
+        if chat.return_token_ids:
+            ids, raw = b"[%d]" % token_id, b',"completion_tokens":"%b"' % data
+        finish = b',"finish_reason":"length"' if last else b""
+        return form % (data, ids, raw, time.monotonic() - began, finish)
+
+    return before, chunk
 
 
 def _event(value: object) -> bytes:
@@ -126,7 +165,10 @@ def _frame(data: bytes) -> bytes:
 
 
 class Connection(asyncio.Protocol):
-    def __init__(self, streams: dict[asyncio.Transport, Iterator[bytes]], paced: bool) -> None:
+    def __init__(
+        self, streams: dict[asyncio.Transport, Iterator[bytes]], paced: bool, dialect: str
+    ) -> None:
+        self._dialect = dialect
         self._streams = streams
         self._paced = paced
         self._parser = httptools.HttpRequestParser(self)
@@ -154,7 +196,8 @@ class Connection(asyncio.Protocol):
         if path == b"/v1/chat/completions":
             self._answer(msgspec.json.decode(body, type=Chat))
         elif path == b"/v1/models":
-            self._reply(MODELS)
+            card = {"id": MODEL, "object": "model", "owned_by": self._dialect}
+            self._reply({"object": "list", "data": [card | {"max_model_len": 100_000_000}]})
         elif path == b"/health":
             self._reply({})
         else:
@@ -164,10 +207,10 @@ class Connection(asyncio.Protocol):
         if not chat.stream:
             self._reply(completion(chat))
         elif self._paced:
-            self._streams[self._transport] = rest = writes(chat)
+            self._streams[self._transport] = rest = writes(chat, self._dialect)
             self._transport.write(STREAM_HEAD + next(rest))
         else:
-            self._transport.write(STREAM_HEAD + b"".join(writes(chat)))
+            self._transport.write(STREAM_HEAD + b"".join(writes(chat, self._dialect)))
 
     def _reply(self, value: object, status: bytes = b"200 OK") -> None:
         body = msgspec.json.encode(value)
@@ -175,11 +218,11 @@ class Connection(asyncio.Protocol):
         self._transport.write(head % (status, len(body)) + body)
 
 
-async def run(port: int, step: float) -> None:
+async def run(port: int, step: float, dialect: str = "vllm") -> None:
     streams: dict[asyncio.Transport, Iterator[bytes]] = {}
     loop = asyncio.get_running_loop()
     server = await loop.create_server(
-        lambda: Connection(streams, step > 0), HOST, port, backlog=4096
+        lambda: Connection(streams, step > 0, dialect), HOST, port, backlog=4096
     )
     if not step:
         await server.serve_forever()
@@ -197,4 +240,4 @@ async def run(port: int, step: float) -> None:
 
 
 if __name__ == "__main__":
-    uvloop.run(run(int(sys.argv[1]), float(sys.argv[2])))
+    uvloop.run(run(int(sys.argv[1]), float(sys.argv[2]), *sys.argv[3:4]))

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from typing import TypeVar
 
-from benchmarks.answers import Question
+from benchmarks.answers import Part, Question
 from benchmarks.client import Client, Progress, Reply
 
 T = TypeVar("T")
@@ -39,14 +39,16 @@ class Streams:
     Given their `step`, those that begin early in the ramp are longer, so that all end together.
     """
 
-    def __init__(self, port: int, count: int, tokens: int, ramp: float, step: float = 0) -> None:
+    def __init__(
+        self, port: int, count: int, tokens: int, ramp: float, step: float = 0, part: Part = "text"
+    ) -> None:
         self.progress = Progress()
         self._count = count
         ramp_end = time.monotonic() + ramp
 
         def ask(client: Client) -> Awaitable[Reply]:
             lead = max(int((ramp_end - time.monotonic()) / step), 0) if step else 0
-            return client.ask(Question.distinct(tokens + lead, stream=True))
+            return client.ask(Question.distinct(tokens + lead, stream=True, part=part))
 
         self.replies = asyncio.create_task(crowd(port, count, ask, ramp, self.progress))
 

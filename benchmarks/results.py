@@ -59,6 +59,10 @@ class Result(Struct):
         if measured is not None and of:
             self.targets.append(Target(what, measured / of, limit))
 
+    def against_rust(self, what: str, row: str, column: str, limit: float) -> None:
+        what = f"{what} / the better Rust router"
+        self.target(what, self.figure(row, column), limit, of=self.best_rust(column))
+
     def markdown(self) -> str:
         samples = [sample for rounds in self.rounds.values() for sample in rounds]
         names = dict.fromkeys(column for sample in samples for column in sample)

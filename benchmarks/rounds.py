@@ -39,9 +39,10 @@ async def compare(
     step: float,
     warm_up: Callable[[Shape], Awaitable[object]],
     measure: Callable[[Shape], Awaitable[Sample]],
+    dialect: str = "vllm",
 ) -> None:
     """Start all routers, warm each up, then measure one at a time, round after round."""
-    stage = Stage(processes, plan.cores, step)
+    stage = Stage(processes, plan.cores, step, dialect)
     shapes = {name: await stage.start(name) for name in routers}
     for shape in shapes.values():
         await warm_up(shape)

@@ -7,11 +7,13 @@ from typing import Self
 
 import aiohttp
 
-from benchmarks.peers import PEERS, start_peer
+from benchmarks.peers import PEERS, RUST_ROUTERS, start_peer
 from benchmarks.processes import HOST, BenchmarkError, Process, Processes, free_port
 
 #: Tokenplane's shapes. All but the last two front the same HTTP engine as the peers.
 OURS = ("attach", "upstream", "facade", "sdk", "workers")
+#: What the further kinds of token and request are measured on.
+WITH_RUST = ("upstream", "attach", *RUST_ROUTERS)
 #: "direct" is the HTTP engine with no router.
 SHAPES = (*OURS, *PEERS, "direct")
 WORKERS = 2
@@ -83,7 +85,10 @@ async def attached(process: Process, port: int, engines: int) -> None:
 class Stage:
     """Starts shapes whose engines all step at one pace."""
 
-    def __init__(self, processes: Processes, cores: Cores, step: float) -> None:
+    def __init__(
+        self, processes: Processes, cores: Cores, step: float, dialect: str = "vllm"
+    ) -> None:
+        self._dialect = dialect
         self._processes = processes
         self._cores = cores
         self._step = step
@@ -132,7 +137,7 @@ class Stage:
         if not self._engine_port:
             self._engine_port = port = free_port()
             await self._processes.python(
-                "benchmarks.http_engine", port, self._step, core=self._cores.load
+                "benchmarks.http_engine", port, self._step, self._dialect, core=self._cores.load
             ).listens(port)
         return f"http://{HOST}:{self._engine_port}"
 

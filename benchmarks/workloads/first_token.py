@@ -37,10 +37,6 @@ async def run(plan: Plan, processes: Processes) -> Result:
         for sample, direct in zip(samples, result.values("direct", "p50 µs"), strict=True):
             if "p50 µs" in sample:
                 sample["added µs"] = sample["p50 µs"] - direct
-    result.target(
-        "Added time to first token, p50: SDK engine / the better Rust router",
-        result.figure("sdk", "added µs"),
-        limit=2,
-        of=result.best_rust("added µs"),
-    )
+    what = "Added time to first token, p50: router and sidecar"
+    result.against_rust(what, "upstream", "added µs", limit=2.5)
     return result

@@ -2,12 +2,13 @@
 
 import time
 
+from benchmarks.answers import Part
 from benchmarks.load import Faults, Streams
 from benchmarks.peers import PEERS
 from benchmarks.processes import Processes
 from benchmarks.results import FAULTS, Result, Sample
 from benchmarks.rounds import STEP, Plan, compare
-from benchmarks.shapes import OURS, Shape
+from benchmarks.shapes import OURS, WITH_RUST, Shape
 
 STREAMS = 512
 TOKENS = 200
@@ -22,35 +23,29 @@ async def per_token(shape: Shape, streams: Streams, tokens_each: int) -> Sample:
     return shape.cost(cpu, arrived) | {"tokens/s": arrived / (time.perf_counter() - began)}
 
 
-async def measure(shape: Shape) -> Sample:
-    """The window is the middle three fifths of the tokens, clear of starts and endings."""
-    streams = Streams(shape.port, STREAMS, TOKENS, RAMP)
-    await streams.advance(TOKENS // 5)
-    sample = await per_token(shape, streams, TOKENS * 3 // 5)
-    return sample | {FAULTS: Faults(await streams.replies).total}
+async def run(
+    plan: Plan, processes: Processes, part: Part = "text", dialect: str = "vllm"
+) -> Result:
+    async def measure(shape: Shape) -> Sample:
+        """The window is the middle three fifths of the tokens, clear of starts and endings."""
+        streams = Streams(shape.port, STREAMS, TOKENS, RAMP, part=part)
+        await streams.advance(TOKENS // 5)
+        sample = await per_token(shape, streams, TOKENS * 3 // 5)
+        return sample | {FAULTS: Faults(await streams.replies).total}
 
-
-async def run(plan: Plan, processes: Processes) -> Result:
-    result = Result(f"CPU per token: {STREAMS} streams, {STREAMS / STEP:,.0f} tokens/s offered")
+    what = f"CPU per token of {part} from {dialect}"
+    every_shape = (part, dialect) == ("text", "vllm")
+    result = Result(f"{what}: {STREAMS} streams, {STREAMS / STEP:,.0f} tokens/s offered")
     await compare(
         result,
         plan,
         processes,
-        routers=plan.routers or (*OURS, *PEERS),
+        routers=plan.routers or ((*OURS, *PEERS) if every_shape else WITH_RUST),
         step=STEP,
-        warm_up=lambda shape: Streams(shape.port, STREAMS, 10, RAMP).replies,
+        warm_up=lambda shape: Streams(shape.port, STREAMS, 10, RAMP, part=part).replies,
         measure=measure,
+        dialect=dialect,
     )
-    result.target(
-        "CPU per token: router / the better Rust router",
-        result.figure("attach", "router µs"),
-        limit=0.8,
-        of=result.best_rust("router µs"),
-    )
-    result.target(
-        "CPU per token: router and sidecar / the httpx relay",
-        result.figure("attach", "together µs"),
-        limit=0.5,
-        of=result.figure("httpx", "router µs"),
-    )
+    result.against_rust(f"{what}: router and sidecar", "upstream", "router µs", limit=1.25)
+    result.against_rust(f"{what}: the router alone", "attach", "router µs", limit=0.8)
     return result

@@ -1,0 +1,77 @@
+"""Requests like a coding agent's: about 100 KB, in 61 messages and 10 tools.
+
+A conversation is a system prompt and a task, then turns of a tool call and its result, and at the
+end the user's next words. The results are source code, so they are full of JSON's escapes.
+"""
+
+import itertools
+import secrets
+
+import msgspec
+
+from benchmarks.answers import Question
+
+#: With the system prompt, the task and the last message, these make 61 messages.
+TURNS = 29
+#: A growing conversation has from so many turns fewer than that to so many more.
+_GROWTH = 8
+_SYSTEM = "You are a coding agent. Read before you write, and run the tests when you are done. "
+_CODE = 'def handle(event):\n    if event["kind"] == "tick":\n        return {"ok": [1, 2]}  # é\n'
+
+
+def _encoded(value: object) -> msgspec.Raw:
+    return msgspec.Raw(msgspec.json.encode(value))
+
+
+def _tool(number: int, mark: str) -> dict[str, object]:
+    described = {"type": "string", "description": "What the tool is to work on, as a path. " * 2}
+    properties = dict.fromkeys(("path", "pattern", "mode", "reason"), described)
+    parameters = {"type": "object", "properties": properties, "required": ["path"]}
+    description = f"{mark} Reads or changes the files of the project. " * 4
+    function = {"name": f"tool_{number}", "description": description, "parameters": parameters}
+    return {"type": "function", "function": function}
+
+
+def _turn(number: int) -> list[msgspec.Raw]:
+    function = {"name": f"tool_{number % 10}", "arguments": f'{{"path": "src/{number}.py"}}'}
+    call = {"id": f"call_{number}", "type": "function", "function": function}
+    said = "I will look at the next file, to see how the events are handled there."
+    return [
+        _encoded({"role": "assistant", "content": said, "tool_calls": [call]}),
+        _encoded({"role": "tool", "tool_call_id": call["id"], "content": _CODE * 28}),
+    ]
+
+
+class Agents:
+    def __init__(self, count: int, tokens: int, stream: bool) -> None:
+        self._tokens, self._stream = tokens, stream
+        self._turns = [message for number in range(TURNS + _GROWTH) for message in _turn(number)]
+        self._tools = [_encoded(_tool(number, "")) for number in range(10)]
+        #: For each agent, what sets its conversation apart, and how many turns that has.
+        self._conversations = [
+            (secrets.token_hex(8), TURNS - _GROWTH + agent % (2 * _GROWTH + 1))
+            for agent in range(count)
+        ]
+        self._order = itertools.cycle(range(count))
+
+    def newcomer(self) -> Question:
+        """A conversation that shares no prefix with any other, not even its tools."""
+        mark = secrets.token_hex(8)
+        return self._question(mark, TURNS, [_encoded(_tool(0, mark)), *self._tools[1:]])
+
+    def next_turn(self) -> Question:
+        """One agent's conversation, a turn longer. At its full length the agent begins another."""
+        agent = next(self._order)
+        mark, turns = self._conversations[agent]
+        if turns == TURNS + _GROWTH:
+            mark, turns = secrets.token_hex(8), TURNS - _GROWTH - 1
+        self._conversations[agent] = mark, turns + 1
+        return self._question(mark, turns + 1, self._tools)
+
+    def _question(self, mark: str, turns: int, tools: list[msgspec.Raw]) -> Question:
+        opening = [
+            {"role": "system", "content": f"Session {mark}. {_SYSTEM * 90}"},
+            {"role": "user", "content": "Find out why the events are lost, and mend it."},
+        ]
+        earlier = [*opening, *self._turns[: 2 * turns]]
+        return Question(f"Go on with {mark}.", self._tokens, self._stream, earlier, tools)
