@@ -1,33 +1,32 @@
-"""The control plane: its parts, joined. It does no I/O, and takes time and chance from outside."""
+"""The control plane: its three floors, joined. It does no I/O, and is given time and chance."""
 
-import logging
 from collections.abc import Sequence
 from random import Random
 
-from control_plane.admission import Admission
-from control_plane.breaker import RetryBudget
-from control_plane.engine import Engine
-from control_plane.job import Job
-from control_plane.link import Link
-from control_plane.lobby import Lobby
-from control_plane.observer import Observer, Totals
-from control_plane.registry import Pool, Registry
-from control_plane.routing.demand import Demand
+from control_plane.fleet.engine import Engine
+from control_plane.fleet.link import Link
+from control_plane.fleet.membership import Membership
+from control_plane.fleet.registry import Registry
+from control_plane.jobs.admission import Admission, check_form
+from control_plane.jobs.context import JobContext
+from control_plane.jobs.job import Job
+from control_plane.jobs.model_wait import ModelWait
+from control_plane.jobs.observer import Observer, Totals
+from control_plane.jobs.records import State
+from control_plane.jobs.retry_budget import RetryBudget
 from control_plane.routing.scheduler import Scheduler
 from control_plane.routing.settings import RoutingSettings
 from control_plane.settings import ControlSettings
-from data_plane.transport.access import ANONYMOUS, Caller
-from data_plane.transport.clock import Clock
-from data_plane.transport.failure import Failure
-from data_plane.transport.seam import Sink
+from data_plane.access.keys import ANONYMOUS, Caller
+from data_plane.contract.failure import Failure
+from data_plane.contract.inference import Sink
+from data_plane.runtime.clock import Clock
 from tokenplane.v1 import error_pb2 as error
-from tokenplane.v1.engine_pb2 import AttachRequest
+from tokenplane.v1.engine_pb2 import AttachRequest, CacheChanges
 from tokenplane.v1.error_pb2 import Reason
 from tokenplane.v1.inference_pb2 import GetStatusResponse
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL, Role
 from tokenplane.v1.request_pb2 import Request
-
-log = logging.getLogger("tokenplane.control")
 
 
 class ControlPlane:
@@ -39,9 +38,7 @@ class ControlPlane:
         rng: Random,
         observers: Sequence[Observer] = (),
     ) -> None:
-        self.settings = settings
         self.clock = clock
-        self.rng = rng
         self.observers = list(observers)
         self.started_at = clock.now()
         self.stopping = False
@@ -50,18 +47,36 @@ class ControlPlane:
         self.totals = Totals()
         self.registry = Registry()
         self.scheduler = Scheduler(routing, self.registry, clock, rng)
-        self.lobby = Lobby(self)
-        self.retry_budget = RetryBudget(self.started_at)
+        self._context = JobContext(
+            settings,
+            clock,
+            rng,
+            self.registry,
+            self.scheduler,
+            RetryBudget(self.started_at),
+            self.totals,
+            self.observers,
+        )
+        self.model_wait = ModelWait(self._context)
+        self._membership = Membership(self.registry, settings, self)
         self._admission = Admission()
         self._plan_sweep()
+
+    @property
+    def settings(self) -> ControlSettings:
+        return self._context.settings
+
+    @settings.setter
+    def settings(self, settings: ControlSettings) -> None:
+        self._context.settings = settings
 
     # Requests
 
     def start(self, request: Request, sink: Sink, caller: Caller = ANONYMOUS) -> Job:
-        job = Job(self, request, caller, sink)
+        job = Job(self._context, request, caller, sink, self._leave)
         for observer in self.observers:
             observer.admitted(job)
-        job.guard(job.admit)
+        job.guard(self._admit, job)
         return job
 
     def refused(self, reason: Reason.ValueType) -> None:
@@ -70,26 +85,27 @@ class ControlPlane:
         for observer in self.observers:
             observer.refused(reason)
 
-    def enter(self, job: Job) -> None:
-        """Count a job in, or raise Failure."""
-        if self.stopping:
-            raise _shut_down()
-        self._admission.enter(job.caller, self.settings, job.arrived_at)
+    def _admit(self, job: Job) -> None:
+        settings = self._context.settings
+        try:
+            job.asked_model = check_form(job.request, settings)
+            if self.stopping:
+                raise _shut_down()
+            self._admission.enter(job.caller, settings, job.arrived_at)
+        except Failure as failure:
+            job.fail(failure)
+            return
         self.jobs[job] = None
-        self.retry_budget.deposit()
+        self._context.retry_budget.deposit()
+        job.admitted()
+        self.model_wait.enter(job)
 
-    def demand_of(self, request: Request, pool: Pool, caller: Caller, now: float) -> Demand:
-        demand = Demand(request, pool, caller, now)
-        if request.HasField("relay") and request.relay.state_key:
-            demand.engine_name = self.registry.holder(request.relay.state_key)
-        return demand
-
-    def leave(self, job: Job, failure: Failure | None) -> None:
+    def _leave(self, job: Job, failure: Failure | None) -> None:
         if job in self.jobs:
             del self.jobs[job]
             self._admission.leave(job.caller)
             if failure is not None:
-                self.lobby.leave(job)
+                self.model_wait.leave(job)
                 self.scheduler.withdraw(job)
         totals = self.totals
         totals.requests += 1
@@ -101,8 +117,8 @@ class ControlPlane:
             observer.ended(job, failure)
 
     def waiting(self) -> list[Job]:
-        """The requests that no engine works on: in the lobby, in the queue, or backing off."""
-        return [job for job in self.jobs if job.running is None]
+        """The requests that wait for their model, are queued or back off."""
+        return [job for job in self.jobs if job.state is not State.RUNNING]
 
     def status(self) -> GetStatusResponse:
         def healthy(role: Role.ValueType) -> int:
@@ -122,30 +138,23 @@ class ControlPlane:
 
     def attach(self, first: AttachRequest) -> Link:
         """Open a link with an engine's first frame, or raise Failure."""
-        link = Link(self, first.hello)
-        engine = link.engine
-        engine.set_condition(first.heartbeat.condition)
-        if holder := self.registry.engines.get(engine.name):
-            holder.link.replaced = True
-            holder.link.close(Failure(error.REASON_CANCELLED, "another engine took its name"))
-        self.registry.add(engine)
+        return self._membership.attach(first, self.clock.now())
+
+    def engine_joined(self, engine: Engine) -> None:
         self.scheduler.engine_joined(engine)
-        log.info("engine %r attached with %s", engine.name, ", ".join(engine.models) or "no model")
-        try:
-            link.handle(AttachRequest(heartbeat=first.heartbeat))
-        except Failure as failure:
-            link.close(failure)
-            raise
-        self.engine_changed(engine)
-        return link
 
     def engine_changed(self, engine: Engine) -> None:
         self.scheduler.engine_changed(engine)
-        self.lobby.look_again()
+        self.model_wait.look_again()
 
     def engine_left(self, engine: Engine) -> None:
-        self.registry.remove(engine)
         self.scheduler.engine_left(engine)
+
+    def cache_changed(self, engine: Engine, changes: CacheChanges) -> None:
+        self.scheduler.cache_changed(engine, changes)
+
+    def kv_stranded(self, count: int) -> None:
+        self.totals.stranded += count
 
     # Time
 
@@ -180,7 +189,7 @@ class ControlPlane:
         for engine in list(self.registry.engines.values()):
             engine.link.check(period)
         for job in list(self.jobs):
-            if not job.done:
+            if job.state is not State.ENDED:
                 job.guard(job.check, now)
 
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from data_plane.runtime.options import Group, Option
 from tokenplane.cli.commands import COMMANDS
 from tokenplane.cli.help import default_text, merged_groups, synopsis
-from tokenplane.cli.options import Group, Option
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "configuration.md"
 MARK = "<!-- scripts/settings_page.py writes the rest of this page. -->\n"

@@ -37,7 +37,7 @@ class LMetric(Policy):
 
 def _all(offer: Offer) -> list[Account]:
     numbers = in_turn(offer.free, offer.last, offer.free.bit_count())
-    return [offer.fleet.by_number[number] for number in numbers]
+    return [offer.targets.by_number[number] for number in numbers]
 
 
 def _prefill(account: Account, offer: Offer) -> int:

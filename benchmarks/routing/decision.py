@@ -12,8 +12,8 @@ from control_plane.routing.ledger import Lease, Route
 from control_plane.routing.settings import PolicyName, RoutingSettings
 from control_plane.settings import ControlSettings
 from control_plane.simulator.clock import VirtualClock
-from data_plane.transport.access import ANONYMOUS
-from data_plane.transport.failure import Failure
+from data_plane.access.keys import ANONYMOUS
+from data_plane.contract.failure import Failure
 from tokenplane.v1.engine_pb2 import AttachRequest
 from tokenplane.v1.request_pb2 import Request
 

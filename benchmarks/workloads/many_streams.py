@@ -1,4 +1,4 @@
-"""Memory per stream and CPU per token, with 10,000 slow streams against 1,000."""
+"""StateFile per stream and CPU per token, with 10,000 slow streams against 1,000."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""Memory over minutes of requests and cancels, through a sidecar and an SDK engine at once."""
+"""StateFile over minutes of requests and cancels, through a sidecar and an SDK engine at once."""
 
 import asyncio
 import random
@@ -64,7 +64,7 @@ async def run(plan: Plan, processes: Processes) -> Result:
         counts = {"answers": traffic.faults.checked, "cancels": traffic.cancels}
         record(result, row, sample | counts | {FAULTS: traffic.faults.total - result.faults})
 
-    # Memory rises and falls with garbage collection. A leak lifts its floor.
+    # StateFile rises and falls with garbage collection. A leak lifts its floor.
     def floor(name: str, readings: list[str]) -> float:
         return min(value for row in readings for value in result.values(row, f"{name} MB"))
 

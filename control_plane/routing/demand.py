@@ -1,10 +1,10 @@
 """What routing needs to know of a request."""
 
-from control_plane.engine import Engine
-from control_plane.registry import Pool
+from control_plane.fleet.engine import Engine
+from control_plane.fleet.registry import Pool
 from control_plane.routing.prompt import BLOCK_TOKENS, BYTES_PER_TOKEN, digest_of
-from data_plane.transport.access import Caller
-from data_plane.transport.requests import generation_of, max_tokens_of, sampling_of
+from data_plane.access.keys import Caller
+from data_plane.contract.requests import generation_of, max_tokens_of, sampling_of
 from tokenplane.v1.request_pb2 import PRIORITY_NORMAL, Request
 
 _DEFAULT_MAX_TOKENS = 16
@@ -31,8 +31,8 @@ class Demand:
         #: The tokens of an answer that is being resumed. They are computed like a prompt.
         self.resumed_tokens = 0
         # A request can lower the class of its key. Without keys it may choose any.
-        asked, allowed = request.priority, caller.priority
-        self.priority: int = min(asked or allowed, allowed or asked) or PRIORITY_NORMAL
+        classes = [each for each in (request.priority, caller.priority) if each]
+        self.priority: int = min(classes, default=PRIORITY_NORMAL)
         #: The data-parallel rank that the client asks for.
         self.rank = request.rank if request.HasField("rank") else None
 

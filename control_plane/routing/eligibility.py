@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from control_plane.engine import Engine
-from control_plane.registry import Pool
+from control_plane.fleet.engine import Engine
+from control_plane.fleet.registry import Pool
 from control_plane.routing.demand import Demand
-from control_plane.routing.fleet import Fleet
 from control_plane.routing.members import Members
+from control_plane.routing.targets import Targets
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL
 
 # Chat and completions, and SGLang's native route.
@@ -103,8 +103,8 @@ def context_limit(engine: Engine, pool: Pool) -> float:
 class Plans:
     """A plan costs a scan of its pool, and lasts until an engine comes, goes, changes or halts."""
 
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, targets: Targets) -> None:
+        self._targets = targets
         self._plans: dict[Need, Plan] = {}
         self._partnered: dict[Pool, Members] = {}
 
@@ -138,7 +138,7 @@ class Plans:
         return self.among([], need)
 
     def among(self, engines: list[Engine], need: Need) -> Plan:
-        members = partial(self._fleet.members, rank=need.rank)
+        members = partial(self._targets.members, rank=need.rank)
         splits = need.route in _SPLIT_ROUTES
         mixed = members(each for each in engines if each.role == ROLE_MIXED)
         alone = members(each for each in engines if each.abilities.works_alone)
@@ -155,7 +155,7 @@ class Plans:
         for engine in engines:
             if engine.role == ROLE_MIXED:
                 continue
-            bits, group = self._fleet.members([engine], rank), engine.profile.kv_group
+            bits, group = self._targets.members([engine], rank), engine.profile.kv_group
             methods = tuple(transfer.method for transfer in engine.profile.transfers)
             if engine.role == ROLE_PREFILL:
                 prefills[engine.weights_version, group, methods] |= bits

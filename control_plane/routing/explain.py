@@ -26,7 +26,7 @@ def explain(decision: Decision, settings: RoutingSettings) -> ExplainRouteRespon
             )
         )
     scores = _scores(decision)
-    accounts = decision.fleet.by_number.values()
+    accounts = decision.targets.by_number.values()
     for account in sorted(accounts, key=lambda each: (each.engine.name, each.rank)):
         cached = account.cache.match(demand.prefix_hashes) * BLOCK_TOKENS
         candidate = reply.candidates.add(
@@ -53,22 +53,22 @@ def _scores(decision: Decision) -> dict[Account, float]:
     for role, eligible in (ROLE_MIXED, whole), (ROLE_PREFILL, prefills), (ROLE_DECODE, decodes):
         if free := decision.free(eligible):
             policy = LeastTokens() if role == ROLE_DECODE else decision.policy
-            accounts, offer = decision.fleet.listed(free), decision.offer(eligible, free, role)
+            accounts, offer = decision.targets.listed(free), decision.offer(eligible, free, role)
             scores.update(zip(accounts, policy.scores(offer, accounts), strict=True))
     return scores
 
 
 def _reason(account: Account, decision: Decision) -> str:
-    engine, fleet, demand = account.engine, decision.fleet, decision.demand
+    engine, targets, demand = account.engine, decision.targets, decision.demand
     need = need_of(demand)
     if reason := objection(engine, need) or engine.halted:
         return reason
     if demand.rank is not None and account.rank not in (None, demand.rank):
         return "the client asks for another rank"
     for members, reason in (
-        (fleet.full, "at its capacity"),
-        (fleet.busy, "answered busy a moment ago"),
-        (fleet.resting, "its breaker has tripped"),
+        (targets.full, "at its capacity"),
+        (targets.busy, "answered busy a moment ago"),
+        (targets.resting, "its breaker has tripped"),
         (decision.plan.cold, "would have to load the model"),
     ):
         if members & account.bit:

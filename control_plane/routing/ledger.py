@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from control_plane.engine import Engine
+from control_plane.fleet.engine import Engine
 from control_plane.routing.backlog import Backlog
 from control_plane.routing.demand import Demand
 from control_plane.routing.index import Cache, PrefixIndex

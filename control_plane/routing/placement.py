@@ -1,4 +1,19 @@
-"""Who is preferred: one engine or a pair, and among which engines the policy picks."""
+"""Who is preferred: one engine or a pair, and among which engines the policy picks.
+
+A request can be served in up to three ways: by a mixed engine, by a prefill and a decode engine
+together, or by one of those two alone. Its `Plan` has the eligible engines for each way.
+
+1. Each way is as good as its best engines. An engine that has failed this request is worse than
+   an untried one, and one whose breaker has tripped is worse still. That is its penalty.
+2. Only the ways with the least penalty are used, and in them only the engines that have it. If
+   all of those are full, the request waits for them, and does not go to a worse one.
+3. Where a mixed engine and a pair are both free, a short prefill goes to the mixed engine and a
+   long one to the pair.
+4. The policy picks among the free engines. For a pair it picks the prefill engine, and the
+   partner with the fewest active tokens decodes.
+
+All sets of engines are bits (`members.py`), so no step scans the fleet.
+"""
 
 from dataclasses import dataclass
 from random import Random
@@ -7,17 +22,17 @@ from typing import NamedTuple
 from control_plane.routing.backlog import DEFAULT_SPEED
 from control_plane.routing.demand import Demand
 from control_plane.routing.eligibility import Pair, Plan
-from control_plane.routing.fleet import Fleet
 from control_plane.routing.ledger import Account
 from control_plane.routing.members import Members
 from control_plane.routing.policies.policy import Offer, Policy
 from control_plane.routing.settings import RoutingSettings
+from control_plane.routing.targets import Targets
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL, Role
 
 #: For each model and leg, the number of the engine that was picked last.
 Turns = dict[tuple[str, Role.ValueType], int]
 
-# Standings, best first. A request waits for a way of the best standing that it has.
+# Penalties. They add up, and the least wins.
 _SOUND, _AVOIDED, _RESTING, _NONE = 0, 2, 6, 99
 # An engine works outside its role only when the pairs are broken, not after a single fault.
 _OUT_OF_ROLE = 3
@@ -34,7 +49,7 @@ class Pick(NamedTuple):
 class Decision:
     """One request at one moment. It changes only a policy's memory, and that if `binding`."""
 
-    fleet: Fleet
+    targets: Targets
     policy: Policy
     turns: Turns
     rng: Random
@@ -45,8 +60,8 @@ class Decision:
 
     def pick(self, settings: RoutingSettings, may_hold: bool) -> Pick | None:
         """None if the request has to wait. With `may_hold`, also for a prefill backlog."""
-        plan, fleet = self.plan, self.fleet
-        held = fleet.behind & fleet.measured if may_hold and self.policy.holds else 0
+        plan, targets = self.plan, self.targets
+        held = targets.behind & targets.measured if may_hold and self.policy.holds else 0
         whole, pairs = self.ways() if plan.pairs or plan.alone else (plan.mixed, ())
         free = self.free(whole)
         if not free & ~held:
@@ -58,17 +73,17 @@ class Decision:
         return Pick(self._choose(self.offer(whole, free, ROLE_MIXED))) if free else None
 
     def ways(self) -> tuple[Members, tuple[Pair, ...]]:
-        """Engines for the whole request, and pairs, as far as they have the best standing."""
-        plan, standing = self.plan, self._standing
-        mixed, alone = standing(plan.mixed), standing(plan.alone) + _OUT_OF_ROLE
-        pairs = {pair: max(standing(pair.prefill), standing(pair.decode)) for pair in plan.pairs}
+        """Engines for the whole request, and pairs, as far as they have the least penalty."""
+        plan, penalty = self.plan, self._penalty
+        mixed, alone = penalty(plan.mixed), penalty(plan.alone) + _OUT_OF_ROLE
+        pairs = {pair: max(penalty(pair.prefill), penalty(pair.decode)) for pair in plan.pairs}
         best = min(mixed, alone, *pairs.values())
         whole = plan.mixed if mixed == best else plan.alone if alone == best else 0
         return whole, tuple(pair for pair in pairs if pairs[pair] == best)
 
     def free(self, members: Members) -> Members:
-        """Those that have room, among those with the best standing."""
-        members = self._best(members)[1] & ~(self.fleet.full | self.fleet.busy)
+        """Those that have room, among those with the least penalty."""
+        members = self._best(members)[1] & ~(self.targets.full | self.targets.busy)
         return members & ~self.plan.cold or members
 
     def least_prefill(self) -> tuple[int, float]:
@@ -87,7 +102,7 @@ class Decision:
     def offer(self, eligible: Members, free: Members, role: Role.ValueType) -> Offer:
         last = self.turns.get((self.demand.pool.name, role), -1)
         return Offer(
-            self.fleet, self.demand, eligible, free, last, self.now, self.rng, self.binding
+            self.targets, self.demand, eligible, free, last, self.now, self.rng, self.binding
         )
 
     def _choose(self, offer: Offer) -> Account:
@@ -117,27 +132,27 @@ class Decision:
         return Pick(decode, prefill, next(p.method for p in pairs if p.decode & decode.bit))
 
     def _uncached(self, members: Members) -> int:
-        _, holders = self.fleet.index.longest(self.demand.prefix_hashes, members)
+        _, holders = self.targets.index.longest(self.demand.prefix_hashes, members)
         if not holders:
             return self.demand.uncached_tokens(0)
-        return self.fleet.by_number[holders.bit_length() - 1].uncached_tokens(self.demand)
+        return self.targets.by_number[holders.bit_length() - 1].uncached_tokens(self.demand)
 
-    def _standing(self, members: Members) -> int:
+    def _penalty(self, members: Members) -> int:
         return self._best(members)[0]
 
     def _best(self, members: Members) -> tuple[int, Members]:
-        """The best standing among these engines, and those that have it."""
-        demand, fleet, standing = self.demand, self.fleet, _SOUND
+        """The least penalty among these engines, and those that have it."""
+        demand, targets, penalty = self.demand, self.targets, _SOUND
         if demand.barred:
-            members &= ~fleet.members(demand.barred)
+            members &= ~targets.members(demand.barred)
         if not members:
             return _NONE, 0
-        if members & ~fleet.resting:
-            members &= ~fleet.resting
+        if members & ~targets.resting:
+            members &= ~targets.resting
         else:
-            standing = _RESTING
+            penalty = _RESTING
         if demand.avoided:
-            if not (others := members & ~fleet.members(demand.avoided - demand.found_full)):
-                return standing + _AVOIDED, members
+            if not (others := members & ~targets.members(demand.avoided - demand.found_full)):
+                return penalty + _AVOIDED, members
             members = others
-        return standing, members
+        return penalty, members

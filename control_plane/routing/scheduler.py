@@ -6,26 +6,27 @@ from collections.abc import Hashable, Sequence
 from random import Random
 from typing import Protocol
 
-from control_plane.engine import Engine
-from control_plane.registry import Pool, Registry
+from control_plane.fleet.engine import Engine
+from control_plane.fleet.registry import Pool, Registry
 from control_plane.routing.demand import Demand
 from control_plane.routing.eligibility import Need, Plans, need_of, objection, serves_route
 from control_plane.routing.explain import explain
-from control_plane.routing.fleet import Fleet
 from control_plane.routing.ledger import Account, Lease, Route
 from control_plane.routing.placement import Decision, Turns
 from control_plane.routing.policies.catalog import policy_for
 from control_plane.routing.queue import Lane, Queue
 from control_plane.routing.settings import RoutingSettings
-from data_plane.transport.clock import Clock, Timer
-from data_plane.transport.failure import Failure
-from data_plane.transport.requests import RANK_HEADER
+from control_plane.routing.targets import Targets
+from data_plane.access.keys import Caller
+from data_plane.contract.failure import Failure
+from data_plane.contract.steering import RANK_HEADER
+from data_plane.runtime.clock import Clock, Timer
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.admin_pb2 import ExplainRouteResponse
 from tokenplane.v1.engine_pb2 import CacheChanges
 from tokenplane.v1.output_pb2 import Usage
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL, Role
-from tokenplane.v1.request_pb2 import PRIORITY_HIGH, PRIORITY_LOW
+from tokenplane.v1.request_pb2 import PRIORITY_HIGH, PRIORITY_LOW, Request
 from tokenplane.v1.step_pb2 import End
 
 _BUSY_SECONDS = 0.05
@@ -53,8 +54,8 @@ class Scheduler:
         self._registry = registry
         self._clock = clock
         self._rng = rng
-        self._fleet = Fleet()
-        self._plans = Plans(self._fleet)
+        self._targets = Targets()
+        self._plans = Plans(self._targets)
         self._turns: Turns = {}
         self._queue: Queue[Waiter] = Queue()
         self._expiries: dict[Waiter, Timer] = {}
@@ -62,6 +63,12 @@ class Scheduler:
         self._alarm_at = math.inf
 
     # Requests
+
+    def demand_of(self, request: Request, pool: Pool, caller: Caller, now: float) -> Demand:
+        demand = Demand(request, pool, caller, now)
+        if request.HasField("relay") and request.relay.state_key:
+            demand.engine_name = self._registry.holder(request.relay.state_key)
+        return demand
 
     def submit(self, waiter: Waiter) -> None:
         demand = waiter.demand
@@ -127,14 +134,14 @@ class Scheduler:
         return bool(self._plans[Need(pool)])
 
     def without_partner(self, engine: Engine) -> bool:
-        bits, pools = self._fleet.members([engine]), self._registry.pools
+        bits, pools = self._targets.members([engine]), self._registry.pools
         return engine.role != ROLE_MIXED and not any(
             self._plans.partnered(pools[name]) & bits for name in engine.models
         )
 
     def accounts(self, engine: Engine) -> Sequence[Account]:
         """One for each of the engine's ranks."""
-        return self._fleet.accounts[engine]
+        return self._targets.by_engine[engine]
 
     def cached_blocks(self, engine: Engine) -> int:
         return sum(len(account.cache) for account in self.accounts(engine))
@@ -161,39 +168,39 @@ class Scheduler:
     def configure(self, settings: RoutingSettings) -> None:
         """Change settings while running."""
         self.settings, self.policy = settings, policy_for(settings)
-        self._fleet.share_index(settings.max_index_blocks)
+        self._targets.share_index(settings.max_index_blocks)
         self._serve()
 
     def list_engines(self, names: Sequence[str]) -> None:
         """The order in which the operator named engines, by which the bucket policy groups them."""
-        self._fleet.listed_names = {name: place for place, name in enumerate(names)}
+        self._targets.listed_names = {name: place for place, name in enumerate(names)}
         self.policy.fleet_changed()
 
     def forget_caches(self) -> None:
         """Empty the prefix index."""
-        for account in self._fleet.by_number.values():
+        for account in self._targets.by_number.values():
             account.cache.clear()
 
     # Engines
 
     def engine_joined(self, engine: Engine) -> None:
         """It is in the registry. Its first cache report and `engine_changed` follow."""
-        self._fleet.add(engine)
+        self._targets.add(engine)
         for account in self.accounts(engine):
-            self._fleet.refresh(account, self._clock.now())
+            self._targets.refresh(account, self._clock.now())
         self._replan(engine)
 
     def engine_changed(self, engine: Engine) -> None:
         """Its profile, its condition or its work elsewhere has changed."""
-        if engine not in self._fleet.accounts:
+        if engine not in self._targets.by_engine:
             return
         if len(self.accounts(engine)) != max(engine.ranks, 1):
-            self._fleet.remove(engine)
+            self._targets.remove(engine)
             self.engine_joined(engine)
         now, eligibility_changed = self._clock.now(), False
         for account in self.accounts(engine):
             eligibility_changed |= account.catch_up()
-            self._fleet.refresh(account, now)
+            self._targets.refresh(account, now)
         if eligibility_changed:
             self._replan(engine)
         if self._expiries:
@@ -201,7 +208,7 @@ class Scheduler:
 
     def engine_left(self, engine: Engine) -> None:
         """It is out of the registry. Its leases are released after this."""
-        self._fleet.remove(engine)
+        self._targets.remove(engine)
         self._replan(engine)
         self._serve()
 
@@ -216,23 +223,23 @@ class Scheduler:
     def _replan(self, engine: Engine) -> None:
         self._plans.forget()
         self.policy.fleet_changed()
-        self._fleet.share_index(self.settings.max_index_blocks)
+        self._targets.share_index(self.settings.max_index_blocks)
         pools = self._registry.pools
         self._turns = {key: last for key, last in self._turns.items() if key[0] in pools}
         if any(len(pools[name].context_limits) > 1 for name in engine.models if name in pools):
             self._queue.refit(_fit_of)
 
     def _changed(self, account: Account, now: float) -> None:
-        self._fleet.refresh(account, now)
+        self._targets.refresh(account, now)
         if self._expiries:
             self._serve()
 
     # Placing
 
     def _decision(self, demand: Demand, now: float, rng: Random, binding: bool) -> Decision:
-        self._fleet.advance(now)
+        self._targets.advance(now)
         plan = self._plans[need_of(demand)]
-        return Decision(self._fleet, self.policy, self._turns, rng, demand, plan, now, binding)
+        return Decision(self._targets, self.policy, self._turns, rng, demand, plan, now, binding)
 
     def _place(self, waiter: Waiter, may_hold: bool = True) -> bool:
         """Choose, and count the load, in one step."""
@@ -253,7 +260,7 @@ class Scheduler:
     def _lease(self, account: Account, demand: Demand, role: Role.ValueType, now: float) -> Lease:
         lease = Lease(account, demand, role, now)
         self._turns[demand.pool.name, role] = account.number
-        self._fleet.refresh(account, now)
+        self._targets.refresh(account, now)
         return lease
 
     # Waiting
@@ -298,7 +305,7 @@ class Scheduler:
 
     def _set_alarm(self) -> None:
         now = self._clock.now()
-        if self._expiries and (at := self._fleet.next_change(now)) < self._alarm_at:
+        if self._expiries and (at := self._targets.next_change(now)) < self._alarm_at:
             if self._alarm is not None:
                 self._alarm.cancel()
             # Timers are good to a millisecond, and one that rings early would only ring again.

@@ -4,14 +4,14 @@ import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
-from control_plane.admission import check_form
-from control_plane.engine import Engine
+from control_plane.fleet.engine import Engine
+from control_plane.jobs.admission import check_form
 from control_plane.plane import ControlPlane
 from control_plane.services import live_settings, views
 from control_plane.services.handlers import Context
-from data_plane.transport.access import ANONYMOUS
-from data_plane.transport.failure import Failure
-from data_plane.transport.names import check_name
+from data_plane.access.keys import ANONYMOUS
+from data_plane.contract.failure import Failure
+from data_plane.contract.names import check_name
 from tokenplane.v1 import admin_pb2 as pb
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.admin_pb2 import SCOPE_FLEET, SCOPE_REPLICA, Outcome
@@ -94,7 +94,10 @@ class AdminService:
         self, ask: pb.ListRequestsRequest, _: Context
     ) -> pb.ListRequestsResponse:
         jobs = self._plane.jobs
-        oldest = map(views.request_status, itertools.islice(jobs, ask.limit or 1000))
+        oldest = [
+            views.request_status(self._plane, job)
+            for job in itertools.islice(jobs, ask.limit or 1000)
+        ]
         return pb.ListRequestsResponse(scope=SCOPE_REPLICA, requests=oldest, total=len(jobs))
 
     async def cancel_request(
@@ -202,10 +205,10 @@ class AdminService:
     ) -> pb.ExplainRouteResponse:
         plane = self._plane
         model = check_form(ask.request, plane.settings)
-        if (pool := plane.lobby.find(model)) is None:
+        if (pool := plane.model_wait.find(model)) is None:
             raise Failure(error.REASON_UNAVAILABLE, f"no engine serves the model {model!r} yet")
         reply = plane.scheduler.explain(
-            plane.demand_of(ask.request, pool, ANONYMOUS, plane.clock.now())
+            plane.scheduler.demand_of(ask.request, pool, ANONYMOUS, plane.clock.now())
         )
         reply.scope = SCOPE_REPLICA
         return reply

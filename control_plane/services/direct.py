@@ -1,9 +1,9 @@
-"""InferenceService as plain calls: the seam that the gRPC methods and a facade in `serve` use."""
+"""InferenceService as plain calls: what the gRPC methods and a facade in `serve` use."""
 
 from control_plane.plane import ControlPlane
-from data_plane.transport.access import Access
-from data_plane.transport.failure import Failure
-from data_plane.transport.seam import Call, Sink
+from data_plane.access.keys import Access
+from data_plane.contract.failure import Failure
+from data_plane.contract.inference import RequestHandle, Sink
 from tokenplane.v1.error_pb2 import Reason
 from tokenplane.v1.inference_pb2 import GetStatusResponse
 from tokenplane.v1.profile_pb2 import Model
@@ -15,14 +15,14 @@ class DirectInference:
         self._plane = plane
         self._access = access
 
-    def start(self, request: Request, api_key: str, sink: Sink) -> Call:
+    def start(self, request: Request, api_key: str, sink: Sink) -> RequestHandle:
         try:
             caller = self._access.client(api_key)
         except Failure as failure:
             return self.refuse(failure, sink)
         return self._plane.start(request, sink, caller)
 
-    def refuse(self, failure: Failure, sink: Sink) -> Call:
+    def refuse(self, failure: Failure, sink: Sink) -> RequestHandle:
         self.refused(failure.reason)
         sink.end(failure.end())
         return _Ended()

@@ -6,11 +6,12 @@ from contextlib import asynccontextmanager
 
 import grpc
 
-from control_plane.link import Link
+from control_plane.fleet.link import Link
 from control_plane.plane import ControlPlane
 from control_plane.services.handlers import Context
-from data_plane.transport.failure import Failure
-from data_plane.transport.stream import Pipe, Stream
+from data_plane.contract.failure import Failure
+from data_plane.wire.pipe import Pipe
+from data_plane.wire.stream import Stream, exchange
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import AttachRequest
 
@@ -60,7 +61,7 @@ class EngineService:
     async def _serve(self, link: Link, stream: Stream) -> Failure | None:
         """Gives the reason if it was the control plane that ended the link."""
         try:
-            await link.outbox.exchange(stream, link.receive)
+            await exchange(stream, link.outbox, link.receive)
             return link.ending
         finally:
             link.close(Failure(error.REASON_ENGINE_LOST, "its link ended"))

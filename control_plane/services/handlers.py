@@ -9,8 +9,8 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessageClass
 
-from data_plane.transport.access import secret_in
-from data_plane.transport.failure import Failure
+from data_plane.access.keys import secret_in
+from data_plane.contract.failure import Failure
 
 Context = grpc.aio.ServicerContext[Any, Any]
 

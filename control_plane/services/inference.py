@@ -11,10 +11,12 @@ from urllib.parse import quote
 from control_plane.services.direct import DirectInference
 from control_plane.services.handlers import Context
 from control_plane.services.multiplex import Multiplex
-from data_plane.transport.access import PRIORITIES, secret_in
-from data_plane.transport.failure import Failure, failure_of
-from data_plane.transport.requests import RANK_HEADER, generation_of, rank_from
-from data_plane.transport.seam import NO_TOKEN, Call
+from data_plane.access.keys import secret_in
+from data_plane.contract.deltas import as_output
+from data_plane.contract.failure import Failure, failure_of
+from data_plane.contract.inference import RequestHandle
+from data_plane.contract.requests import generation_of
+from data_plane.contract.steering import STEERING
 from tokenplane.v1.error_pb2 import REASON_CANCELLED
 from tokenplane.v1.inference_pb2 import (
     GetStatusRequest,
@@ -22,7 +24,7 @@ from tokenplane.v1.inference_pb2 import (
     ListModelsRequest,
     ListModelsResponse,
 )
-from tokenplane.v1.output_pb2 import Choice, Origin, Output
+from tokenplane.v1.output_pb2 import Origin, Output
 from tokenplane.v1.request_pb2 import ChatRequest, CompletionRequest, EmbeddingRequest, Request
 from tokenplane.v1.step_pb2 import End
 
@@ -40,19 +42,19 @@ class InferenceService:
         self._stopping = False
 
     async def chat(self, body: ChatRequest, context: Context) -> Output:
-        return await self._whole(Request(chat=body), context)
+        return await self._unary(Request(chat=body), context)
 
     async def stream_chat(self, body: ChatRequest, context: Context) -> None:
         await self._stream(Request(chat=body, stream=True), context)
 
     async def complete(self, body: CompletionRequest, context: Context) -> Output:
-        return await self._whole(Request(completion=body), context)
+        return await self._unary(Request(completion=body), context)
 
     async def stream_complete(self, body: CompletionRequest, context: Context) -> None:
         await self._stream(Request(completion=body, stream=True), context)
 
     async def embed(self, body: EmbeddingRequest, context: Context) -> Output:
-        return await self._whole(Request(embedding=body), context)
+        return await self._unary(Request(embedding=body), context)
 
     async def list_models(self, _: ListModelsRequest, context: Context) -> ListModelsResponse:
         return ListModelsResponse(models=await self._inference.models())
@@ -76,10 +78,8 @@ class InferenceService:
         for multiplex in self.multiplexes:
             multiplex.announce_stop()
 
-    async def _whole(self, request: Request, context: Context) -> Output:
-        whole, *usage = [output async for output in self._outputs(request, context)]
-        for output in usage:
-            whole.MergeFrom(output)
+    async def _unary(self, request: Request, context: Context) -> Output:
+        (whole,) = [output async for output in self._outputs(request, context)]
         return whole
 
     async def _stream(self, request: Request, context: Context) -> None:
@@ -90,7 +90,7 @@ class InferenceService:
 
     async def _outputs(self, request: Request, context: Context) -> AsyncGenerator[Output, None]:
         _read_metadata(request, context)
-        inbox = _Inbox()
+        inbox = _Inbox(request.stream)
         call = inbox.call = self._inference.start(
             request, secret_in(context.invocation_metadata()), inbox
         )
@@ -109,22 +109,22 @@ class InferenceService:
 class _Inbox:
     """A sink that a gRPC handler reads at its client's pace."""
 
-    def __init__(self) -> None:
-        self.call: Call | None = None
+    def __init__(self, streamed: bool) -> None:
+        self._streamed = streamed
+        self.call: RequestHandle | None = None
         self._origin: Origin | None = None
         self._outputs: deque[Output] = deque()
         self._end: End | None = None
         self._bytes = 0
         self._has_usage = False
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     def accepted(self, origin: Origin) -> None:
         self._origin = origin
-        self._news.set()
+        self._changed.set()
 
-    def text(self, text: str, token_id: int) -> None:
-        token_ids = [] if token_id == NO_TOKEN else [token_id]
-        self.output(Output(choices=[Choice(index=0, text=text, token_ids=token_ids)]))
+    def delta(self, text: str, token_id: int, kind: int, timestamp: float) -> None:
+        self.output(as_output(text, token_id, kind))
 
     def output(self, output: Output) -> None:
         output.template = False
@@ -132,7 +132,7 @@ class _Inbox:
         behind = self._bytes
         self._outputs.append(output)
         self._bytes += output.ByteSize() + _OUTPUT_OVERHEAD_BYTES
-        self._news.set()
+        self._changed.set()
         if self.call and behind > _CANCEL_BYTES:
             self.call.cancel()
             self._end = Failure(REASON_CANCELLED, "the client fell too far behind").end()
@@ -141,12 +141,14 @@ class _Inbox:
 
     def end(self, end: End) -> None:
         if end.HasField("usage") and not self._has_usage:
-            self._outputs.append(Output(usage=end.usage))
+            if self._streamed or not self._outputs:
+                self._outputs.append(Output())
+            self._outputs[-1].usage.MergeFrom(end.usage)
         self._end = end
-        self._news.set()
+        self._changed.set()
 
     async def origin(self) -> Origin | None:
-        await self._news.wait()
+        await self._changed.wait()
         return self._origin
 
     async def __aiter__(self) -> AsyncIterator[Output]:
@@ -158,25 +160,21 @@ class _Inbox:
                     raise failure
                 return
             self._bytes = 0
-            cast(Call, self.call).unpause()
-            self._news.clear()
-            await self._news.wait()
+            cast(RequestHandle, self.call).unpause()
+            self._changed.clear()
+            await self._changed.wait()
 
 
 def _read_metadata(request: Request, context: Context) -> None:
     values = {key: str(value) for key, value in context.invocation_metadata() or ()}
     request.request_id = values.get("x-request-id", "")[:256] or uuid.uuid4().hex
-    request.session = values.get("x-session-id", "")
-    request.traceparent = values.get("traceparent", "")
-    request.tracestate = values.get("tracestate", "")
-    if priority := values.get("x-priority", "").lower():
-        if priority not in PRIORITIES:
-            raise Failure.invalid("x-priority must be low, normal or high", "x-priority")
-        request.priority = PRIORITIES[priority]
-    if RANK_HEADER in values:
-        request.rank = rank_from(values[RANK_HEADER])
+    for name, steering in STEERING.items():
+        if value := values.get(name):
+            steering.apply(request, value)
     if (seconds := context.time_remaining()) is not None:
-        request.timeout.FromMilliseconds(int(min(seconds, 1e9) * 1000))
+        left = int(min(seconds, 1e9) * 1000)
+        if not request.HasField("timeout") or left < request.timeout.ToMilliseconds():
+            request.timeout.FromMilliseconds(left)
 
 
 def _reply_metadata(request: Request, origin: Origin) -> tuple[tuple[str, str], ...]:

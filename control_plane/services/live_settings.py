@@ -1,15 +1,15 @@
 """Reading and changing the settings of a running replica."""
 
 import difflib
-import math
 from collections.abc import Mapping
 from typing import TypeVar
 
 import msgspec
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from control_plane.plane import ControlPlane
-from data_plane.transport.failure import Failure
+from data_plane.contract.failure import Failure
+from data_plane.runtime.options import UsageError, options_of
 
 # These were applied to each engine when it attached.
 _FIXED = ("heartbeat_timeout", "served_model_name", "splitwise")
@@ -44,12 +44,12 @@ def _in_force(plane: ControlPlane) -> dict[str, object]:
 
 
 def _changed(settings: Settings, values: Mapping[str, str]) -> Settings:
-    for key in values.keys() & settings.__struct_fields__:
-        try:
-            fields = asdict(settings) | {key: values[key]}
-            settings = msgspec.convert(fields, type(settings), strict=False)
-        except msgspec.ValidationError as problem:
-            raise Failure.invalid(f"bad value for {key}: {problem}", key) from None
-        if getattr(settings, key) == math.inf:
-            raise Failure.invalid(f"bad value for {key}: it must be finite", key)
-    return settings
+    try:
+        changes = {
+            option.key: option.convert(values[option.key], option.key)
+            for option in options_of(type(settings))
+            if option.key in values
+        }
+    except UsageError as problem:
+        raise Failure.invalid(f"bad value: {problem}", problem.key) from None
+    return replace(settings, **changes)

@@ -3,11 +3,13 @@
 import asyncio
 
 from control_plane.services.direct import DirectInference
-from data_plane.transport.failure import Failure
-from data_plane.transport.outbox import Assembler
-from data_plane.transport.seam import Call
-from data_plane.transport.steps import StepOutbox
-from data_plane.transport.stream import Stream, first_to_end
+from data_plane.contract.deltas import TEXT, as_output
+from data_plane.contract.failure import Failure
+from data_plane.contract.inference import RequestHandle
+from data_plane.runtime.race import first_to_end
+from data_plane.wire.outbox import Assembler
+from data_plane.wire.steps import StepOutbox
+from data_plane.wire.stream import Stream, exchange
 from tokenplane.v1.error_pb2 import REASON_TOO_LARGE, Reason
 from tokenplane.v1.inference_pb2 import MultiplexRequest, MultiplexResponse
 from tokenplane.v1.output_pb2 import Origin, Output
@@ -19,16 +21,17 @@ class Multiplex:
 
     def __init__(self, inference: DirectInference, api_key: str, max_body_bytes: int) -> None:
         self.outbox = StepOutbox(MultiplexResponse)
-        self.calls: dict[int, Call | None] = {}
+        self.calls: dict[int, RequestHandle | None] = {}
         self._inference = inference
         self._api_key = api_key
         # A facade has held the body to the limit. A relayed one comes with a copy of its prompt.
         self._largest_call = 2 * max_body_bytes + (4 << 20)
         self._fragments = Assembler()
+        self.outbox.control(MultiplexResponse(reads_json_messages=True))
 
     async def run(self, stream: Stream) -> None:
         try:
-            await first_to_end(self.outbox.exchange(stream, self._receive), self._show_life())
+            await first_to_end(exchange(stream, self.outbox, self._receive), self._show_life())
         finally:
             for id in list(self.calls):
                 self._cancel(id)
@@ -53,7 +56,7 @@ class Multiplex:
             if start.id in cancelled:
                 continue
             self.calls[start.id] = None
-            sink = _Return(self, start.id)
+            sink = _CallSink(self, start.id, start.request.typed_deltas)
             if len(data) > self._largest_call:
                 self._inference.refuse(Failure(REASON_TOO_LARGE, "the request is too large"), sink)
                 continue
@@ -79,12 +82,13 @@ class Multiplex:
             call.cancel()
 
 
-class _Return:
+class _CallSink:
     """The sink of one call."""
 
-    __slots__ = ("_calls", "_id", "_outbox")
+    __slots__ = ("_calls", "_id", "_outbox", "_typed_deltas")
 
-    def __init__(self, multiplex: Multiplex, id: int) -> None:
+    def __init__(self, multiplex: Multiplex, id: int, typed_deltas: bool) -> None:
+        self._typed_deltas = typed_deltas
         self._outbox = multiplex.outbox
         self._calls = multiplex.calls
         self._id = id
@@ -92,8 +96,11 @@ class _Return:
     def accepted(self, origin: Origin) -> None:
         self._outbox.accepted(self._id, origin)
 
-    def text(self, text: str, token_id: int) -> None:
-        self._outbox.text(self._id, text, token_id)
+    def delta(self, text: str, token_id: int, kind: int, timestamp: float) -> None:
+        if kind == TEXT or self._typed_deltas:
+            self._outbox.delta(self._id, text, token_id, kind, timestamp)
+        else:  # The engine was not asked for it, and this caller would take it for text.
+            self.output(as_output(text, token_id, kind))
 
     def output(self, output: Output) -> None:
         self._outbox.output(self._id, output)

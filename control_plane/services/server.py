@@ -13,9 +13,10 @@ from control_plane.services.direct import DirectInference
 from control_plane.services.engines import EngineService
 from control_plane.services.handlers import handlers
 from control_plane.services.inference import InferenceService
-from data_plane.transport import channels
-from data_plane.transport.access import Access
-from data_plane.transport.settings import AccessSettings, ProcessSettings
+from data_plane.access.keys import Access
+from data_plane.access.settings import AccessSettings
+from data_plane.runtime.settings import ProcessSettings
+from data_plane.wire import channels
 from tokenplane.v1 import admin_pb2, engine_pb2, inference_pb2
 
 # What a message may carry beside a body of the largest size.
@@ -41,7 +42,7 @@ class ControlPlaneServer:
         self._server = channels.new_server(process.max_body_bytes + _ENVELOPE_BYTES)
         self._health = health.aio.HealthServicer()
 
-        #: The seam for a facade in this process.
+        #: The `Inference` for a facade in this process.
         self.inference = DirectInference(plane, secrets)
         engines = EngineService(plane)
         #: The Dialer for engines in this process.

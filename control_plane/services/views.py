@@ -2,9 +2,9 @@
 
 from datetime import timedelta
 
-from control_plane.engine import Engine
-from control_plane.handoff import Handoff
-from control_plane.job import Job
+from control_plane.fleet.engine import Engine
+from control_plane.jobs.job import Job
+from control_plane.jobs.split_attempt import SplitAttempt
 from control_plane.plane import ControlPlane
 from tokenplane.v1.admin_pb2 import EngineStatus, RequestStatus, Totals
 from tokenplane.v1.request_pb2 import Priority
@@ -31,9 +31,9 @@ def engine_status(plane: ControlPlane, engine: Engine) -> EngineStatus:
     return status
 
 
-def request_status(job: Job) -> RequestStatus:
+def request_status(plane: ControlPlane, job: Job) -> RequestStatus:
     running = job.running
-    attempts = [running.prefill, running.decode] if isinstance(running, Handoff) else [running]
+    attempts = [running.prefill, running.decode] if isinstance(running, SplitAttempt) else [running]
     status = RequestStatus(
         request_id=job.request.request_id,
         model=job.model or job.asked_model[:200],
@@ -43,7 +43,7 @@ def request_status(job: Job) -> RequestStatus:
         deltas=job.deltas,
         priority=Priority.ValueType(job.demand.priority) if job.model else job.request.priority,
     )
-    status.age.FromTimedelta(_since(job.plane, job.arrived_at))
+    status.age.FromTimedelta(_since(plane, job.arrived_at))
     return status
 
 

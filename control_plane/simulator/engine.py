@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from control_plane.routing.prompt import BLOCK_TOKENS
 from control_plane.simulator.settings import SimulateSettings
 from control_plane.simulator.trace import TracedRequest
-from data_plane.transport.clock import Clock
-from data_plane.transport.outbox import Assembler
-from data_plane.transport.seam import NO_TOKEN
+from data_plane.contract.deltas import NO_TOKEN
+from data_plane.runtime.clock import Clock
+from data_plane.wire.outbox import Assembler
 from tokenplane.v1.engine_pb2 import AttachRequest, AttachResponse, Hello, Start
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_PREFILL, Profile, Role
 

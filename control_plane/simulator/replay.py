@@ -6,7 +6,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from control_plane.link import Link
+from control_plane.fleet.link import Link
 from control_plane.plane import ControlPlane
 from control_plane.routing.policies.policy import Policy
 from control_plane.routing.settings import RoutingSettings
@@ -122,7 +122,7 @@ class _Client:
     def output(self, output: Output) -> None:
         pass
 
-    def text(self, text: str, token_id: int) -> None:
+    def delta(self, text: str, token_id: int, kind: int, timestamp: float) -> None:
         if self._first_token is None:
             self._first_token = self._replay.clock.now()
 

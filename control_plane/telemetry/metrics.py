@@ -19,13 +19,12 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from control_plane.attempt import Attempt
-from control_plane.engine import Engine
-from control_plane.job import Job
-from control_plane.observer import Observer
+from control_plane.fleet.engine import Engine
+from control_plane.jobs.observer import Observer
+from control_plane.jobs.records import AttemptRecord, JobRecord
 from control_plane.plane import ControlPlane
-from data_plane.transport.failure import Failure
-from data_plane.transport.requests import choice_count
+from data_plane.contract.failure import Failure
+from data_plane.contract.requests import choice_count
 from tokenplane.v1.error_pb2 import Reason
 from tokenplane.v1.profile_pb2 import Role
 
@@ -102,7 +101,7 @@ class Metrics(Observer, Collector):
 
     # Counting
 
-    def attempt_ended(self, attempt: Attempt, failure: Failure | None) -> None:
+    def attempt_ended(self, attempt: AttemptRecord, failure: Failure | None) -> None:
         outcomes = self._attempts.setdefault(attempt.engine, {})
         outcome = failure.label if failure else "ok"
         outcomes[outcome] = outcomes.get(outcome, 0) + 1
@@ -110,7 +109,7 @@ class Metrics(Observer, Collector):
             self._kv_bytes += ending.kv_bytes
             self._kv_failures += ending.kv_failed
 
-    def ended(self, job: Job, failure: Failure | None) -> None:
+    def ended(self, job: JobRecord, failure: Failure | None) -> None:
         counts = self._models.get(job.model) or self._counts_of(job.model)
         counts.outcomes[failure.label if failure else "ok"] += 1
         counts.retries += job.retries

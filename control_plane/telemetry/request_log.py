@@ -11,11 +11,11 @@ import re
 import time
 from typing import TextIO
 
-from control_plane.job import Job
-from control_plane.observer import Observer
+from control_plane.jobs.observer import Observer
+from control_plane.jobs.records import JobRecord
 from control_plane.plane import ControlPlane
 from control_plane.telemetry.metrics import refusal_label
-from data_plane.transport.failure import Failure
+from data_plane.contract.failure import Failure
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.error_pb2 import Reason
 
@@ -67,7 +67,7 @@ class RequestLog(Observer):
         self._reported_requests = 0
         self._report_timer = plane.clock.call_later(_REPORT_SECONDS, self._report)
 
-    def ended(self, job: Job, failure: Failure | None) -> None:
+    def ended(self, job: JobRecord, failure: Failure | None) -> None:
         quote, absent, usage, arrived_at = self._quote, self._absent, job.usage, job.arrived_at
         launched_at, first_token_at = job.launched_at, job.first_token_at
         self._add(

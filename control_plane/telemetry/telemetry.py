@@ -11,7 +11,7 @@ from control_plane.plane import ControlPlane
 from control_plane.telemetry.metrics import Metrics
 from control_plane.telemetry.request_log import RequestLog
 from control_plane.telemetry.settings import TelemetrySettings
-from data_plane.transport.failure import StartupError
+from data_plane.contract.failure import StartupError
 
 if TYPE_CHECKING:
     from control_plane.telemetry.traces import Traces

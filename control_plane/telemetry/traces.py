@@ -10,11 +10,10 @@ from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from control_plane.attempt import Attempt
-from control_plane.job import Job
-from control_plane.observer import Observer
+from control_plane.jobs.observer import Observer
+from control_plane.jobs.records import AttemptRecord, JobRecord
 from control_plane.telemetry.settings import TelemetrySettings
-from data_plane.transport.failure import Failure, StartupError
+from data_plane.contract.failure import Failure, StartupError
 from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_CANCELLED
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_PREFILL
 
@@ -33,9 +32,9 @@ class Traces(Observer):
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("tokenplane")
         self._propagator = TraceContextTextMapPropagator()
-        self._open: dict[Job | Attempt, Span] = {}
+        self._open: dict[JobRecord | AttemptRecord, Span] = {}
 
-    def admitted(self, job: Job) -> None:
+    def admitted(self, job: JobRecord) -> None:
         request = job.request
         headers = {"traceparent": request.traceparent, "tracestate": request.tracestate}
         self._open[job] = self._tracer.start_span(
@@ -45,7 +44,7 @@ class Traces(Observer):
             {"tokenplane.request_id": request.request_id, "tokenplane.caller": job.caller.name},
         )
 
-    def attempt_started(self, attempt: Attempt) -> None:
+    def attempt_started(self, attempt: AttemptRecord) -> None:
         span = self._open[attempt] = self._tracer.start_span(
             _LEGS.get(attempt.lease.role, "attempt"),
             set_span_in_context(self._open[attempt.job]),
@@ -56,14 +55,14 @@ class Traces(Observer):
         self._propagator.inject(headers, set_span_in_context(span))
         attempt.traceparent = headers.get("traceparent", "")
 
-    def attempt_ended(self, attempt: Attempt, failure: Failure | None) -> None:
+    def attempt_ended(self, attempt: AttemptRecord, failure: Failure | None) -> None:
         span = self._open.pop(attempt)
         if attempt.ending is not None and attempt.lease.role == ROLE_DECODE:
             span.set_attribute("tokenplane.kv_bytes", attempt.ending.kv_bytes)
             span.set_attribute("tokenplane.kv_failed", attempt.ending.kv_failed)
         _end(span, failure)
 
-    def ended(self, job: Job, failure: Failure | None) -> None:
+    def ended(self, job: JobRecord, failure: Failure | None) -> None:
         span = self._open.pop(job)
         span.set_attribute("tokenplane.resumptions", job.resumptions)
         if job.model:

@@ -5,7 +5,9 @@ from typing import Any
 
 import msgspec
 
-from data_plane.transport.failure import Failure
+from data_plane.contract.failure import Failure
+
+JSON = "application/json"
 
 Object = dict[str, Any]
 
@@ -15,6 +17,7 @@ _TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep"
 _LONGEST_TO_SEARCH = 1 << 20
 
 dump = msgspec.json.encode
+_check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
 
 
 def load_object(body: bytes) -> Object:
@@ -31,11 +34,19 @@ def load_object(body: bytes) -> Object:
     return value
 
 
-def load_field(text: str, name: str) -> Any:
+def load_field(text: str | bytes, name: str) -> Any:
     """Parse one of the `_json` fields, in which a gRPC peer can put anything."""
     try:
         return msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError) as problem:
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as problem:
+        raise Failure.invalid(f"{name} is not JSON: {problem}", name) from None
+
+
+def unparsed_field(text: str | bytes, name: str) -> msgspec.Raw:
+    """Such a field as it is, to be written into other JSON. It must be one value and no more."""
+    try:
+        return _check_syntax(text)
+    except (msgspec.DecodeError, RecursionError, UnicodeError) as problem:
         raise Failure.invalid(f"{name} is not JSON: {problem}", name) from None
 
 

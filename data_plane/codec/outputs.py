@@ -9,6 +9,8 @@ from data_plane.codec.requests import Kind
 from data_plane.codec.shape import Fields, Key, Present, Shape
 from tokenplane.v1.output_pb2 import Choice, Embedding, Output, Usage
 
+#: Engines give a message's reasoning under one of these keys, or under both.
+REASONING_KEYS = ("reasoning", "reasoning_content")
 _COUNT = integer(0, (1 << 32) - 1)
 _NUMBERS = list[float]
 _DETAILS = "prompt_tokens_details"

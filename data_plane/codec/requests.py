@@ -23,16 +23,15 @@ from data_plane.codec.forms import (
     read_number,
     schema_of,
 )
-from data_plane.codec.jsontext import Object, load_field, load_object
+from data_plane.codec.jsontext import Object, load_field, load_object, unparsed_field
+from data_plane.codec.messages import MOST_JSON_BYTES, TYPED_MESSAGES, as_json_messages
 from data_plane.codec.shape import Fields, Key, Misfit, Shape
-from data_plane.transport.failure import Failure
+from data_plane.contract.failure import Failure
 from tokenplane.v1.request_pb2 import (
     ChatRequest,
     CompletionRequest,
-    ContentPart,
     EmbeddingRequest,
     LogitBias,
-    Message,
     Prompt,
     Request,
     Sampling,
@@ -92,30 +91,6 @@ def _is_engines_own_bias(value: Any) -> bool:
     return type(value) is list and all(type(pair) is list for pair in value)
 
 
-def _read_message(value: Object) -> Fields:
-    if type(value.get("role")) is not str:
-        raise Misfit(".role", "a string")
-    # Most messages are already what the constructor takes, and a conversation has many.
-    if len(value) == 2 and type(value.get("content")) is str and next(iter(value)) == "role":
-        return value
-    return _MESSAGE.read(value)
-
-
-_PART = Shape(Key("type", STRING), Key("text", STRING), of=[ContentPart], strict=True)
-_PARTS = _PART.list_form(
-    "a string or a list of parts",
-    tolerates=lambda value: type(value) is list and all(map(any_of(str, dict), value)),
-)
-_MESSAGE = Shape(
-    Key("role", STRING),
-    Key("content", STRING),
-    Key("content", _PARTS, "parts"),
-    Key("name", STRING),
-    Key("tool_calls", json_text("a list", list), "tool_calls_json"),
-    Key("tool_call_id", STRING),
-    of=[Message],
-    strict=True,
-)
 _PROMPTS = Form(
     f"a string, a list of token ids from 0 to {INT32_MAX}, or a list of either",
     _read_prompts,
@@ -177,14 +152,20 @@ _GENERATION = (
     Key("user", STRING),
     Key("cache_salt", STRING),
 )
+_TOOLS_FIELD = ChatRequest.DESCRIPTOR.fields_by_name["tools_json"]
+_TOOLS = json_text("a list", list)
+# A value that has been converted ahead stands in a tuple, which JSON never gives.
+_READ_ALREADY = Form("", lambda value: value[0] if type(value) is tuple else None)
 _SHAPES = {
     "chat": Shape(
         Key("model", STRING),
-        Key("messages", _MESSAGE.list_form(read=_read_message)),
+        Key("messages", _READ_ALREADY, "json_messages"),
+        Key("messages", TYPED_MESSAGES),
         *_GENERATION,
         Key("logprobs", BOOLEAN),
         Key("top_logprobs", integer(-1)),
-        Key("tools", json_text("a list", list), "tools_json"),
+        Key("tools", _READ_ALREADY, "tools_json"),
+        Key("tools", _TOOLS, "tools_json"),
         Key("tool_choice", json_text("a string or an object", str, dict), "tool_choice_json"),
         Key("response_format", json_text("an object", dict), "response_format_json"),
         of=[ChatRequest, Sampling],
@@ -218,12 +199,17 @@ _PROMPT_KEYS = {
 }
 
 
-def decode_request(kind: Kind, body: bytes) -> Request:
+def decode_request(kind: Kind, body: bytes, json_messages: bool = False) -> Request:
     """Raises Failure, with the field named, for a body that no engine would accept."""
     value = load_object(body)
     keys = _PROMPT_KEYS[kind]
     if value.get(keys[0]) in (None, []) and not any(value.get(key) for key in keys[1:]):
         raise Failure.invalid(f"{keys[0]} is required and must not be empty", keys[0])
+    if json_messages and len(body) <= MOST_JSON_BYTES:
+        if tools := _TOOLS.read(value.get("tools")):
+            value["tools"] = (tools,)
+        if messages := as_json_messages(value.get("messages"), tools or ""):
+            value["messages"] = (messages,)
     try:
         fields = _SHAPES[kind].read(value)
     except Misfit as misfit:
@@ -234,11 +220,15 @@ def decode_request(kind: Kind, body: bytes) -> Request:
     if kind != "embedding" and (names := _SAMPLING_FIELDS.intersection(fields)):
         fields["sampling"] = {name: fields.pop(name) for name in names}
     arguments: Fields = {kind: fields, "stream": stream}
+    arguments["json_messages"] = fields.pop("json_messages", None)
     return Request(**arguments)
 
 
-def request_json(request: Request) -> Object:
-    """What the client sent. Raises Failure if a `_json` field holds something else than JSON."""
+def request_json(request: Request, parsed: bool = True) -> Object:
+    """What the client sent. Raises Failure if a `_json` field holds something else than JSON.
+
+    Unless `parsed`, JSON messages and their tools stay `msgspec.Raw`, which can only be written.
+    """
     kind = request.WhichOneof("body")
     if kind not in _SHAPES:
         raise Failure.invalid("the request must be a chat, a completion or an embedding")
@@ -246,6 +236,11 @@ def request_json(request: Request) -> Object:
     present = dict(body.ListFields())
     if kind != "embedding":
         present.update(body.sampling.ListFields())
+    if request.HasField("json_messages"):
+        read = load_field if parsed else unparsed_field
+        present["json_messages"] = read(request.json_messages.json, "json_messages")
+        if not parsed and _TOOLS_FIELD in present:
+            present[_TOOLS_FIELD] = unparsed_field(present[_TOOLS_FIELD], "tools_json")
     if request.stream or ("stream" in body.spelling.key_order and not _stream_is_null(body)):
         present["stream"] = request.stream
     value = _SHAPES[kind].write(present)

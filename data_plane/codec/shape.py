@@ -5,10 +5,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from google.protobuf.message import Message
+from msgspec import Raw
 
 from data_plane.codec.forms import Form, is_empty_list
 from data_plane.codec.jsontext import Object, dump, load_field
-from data_plane.transport.failure import Failure
+from data_plane.contract.failure import Failure
 
 # The fields that are set in a message, by name: what its constructor takes.
 Fields = dict[str, Any]
@@ -57,7 +58,9 @@ class Shape:
             field = field or name
             self._places.setdefault(name, []).append((place, form, field))
             write = partial(load_field, name=field) if field.endswith("_json") else form.write
-            self._writers.append((known.get(field, field), name, write))
+            if (writer := known.get(field, field)) not in (each[0] for each in self._writers):
+                self._writers.append((writer, name, write))
+        self._after_all = len(keys)
 
     def read(self, value: Object) -> Fields:
         fields: Fields = {}
@@ -79,7 +82,7 @@ class Shape:
                     if places and self._strict and not (form := places[-1][1]).tolerates(item):
                         raise Misfit("", form.expected)
                     extra[name] = item
-                    last = len(self._writers)
+                    last = self._after_all
         except Misfit as misfit:
             raise Misfit(f".{name}{misfit.path}", misfit.expected) from None
         if extra:
@@ -93,7 +96,8 @@ class Shape:
         value: Object = {}
         for field, name, write in self._writers:
             if field in present:
-                value[name] = present[field] if write is None else write(present[field])
+                item = present[field]
+                value[name] = item if write is None or type(item) is Raw else write(item)
         if self._extra_field in present:
             extra = load_field(present[self._extra_field], self._extra)
             if type(extra) is not dict:
@@ -124,7 +128,7 @@ class Shape:
     def schema(self) -> Object:
         properties: Object = {}
         for name, places in self._places.items():
-            schemas = [form.schema for _, form, _ in places]
+            schemas = [form.schema for _, form, _ in places if form.schema] or [{}]
             properties[name] = {"anyOf": schemas} if len(schemas) > 1 else schemas[0]
         return {"type": "object", "properties": properties, "additionalProperties": True}
 

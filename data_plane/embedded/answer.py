@@ -2,9 +2,9 @@
 
 import codecs
 
+from data_plane.contract.failure import Failure
 from data_plane.embedded.parameters import Parameters
 from data_plane.embedded.vocabulary import Vocabulary
-from data_plane.transport.failure import Failure
 from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME
 from tokenplane.v1.request_pb2 import Progress
 

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from data_plane.transport.failure import StartupError
+from data_plane.contract.failure import StartupError
 
 Floats = NDArray[np.float32]
 _Size = Annotated[int, msgspec.Meta(gt=0)]

@@ -9,6 +9,8 @@ import sys
 import threading
 from pathlib import Path
 
+from data_plane.access.settings import AccessSettings
+from data_plane.contract.failure import Failure, StartupError
 from data_plane.embedded.files import fetch_model
 from data_plane.embedded.model import Model
 from data_plane.embedded.settings import EmbeddedSettings
@@ -17,8 +19,6 @@ from data_plane.embedded.worker import Worker
 from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.engine import Engine, Report
 from data_plane.sdk.settings import LinkSettings
-from data_plane.transport.failure import Failure, StartupError
-from data_plane.transport.settings import AccessSettings
 from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_ENGINE_FAILED
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL, Abilities, Profile
 

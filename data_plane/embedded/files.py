@@ -7,8 +7,8 @@ from pathlib import Path
 import msgspec
 from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
+from data_plane.contract.failure import StartupError
 from data_plane.embedded.config import read_config, read_json
-from data_plane.transport.failure import StartupError
 
 log = logging.getLogger("tokenplane.embedded")
 

@@ -3,6 +3,8 @@
 import asyncio
 from typing import NamedTuple
 
+from data_plane.contract.failure import Failure
+from data_plane.contract.requests import generation_of
 from data_plane.embedded.answer import Answer
 from data_plane.embedded.config import Floats
 from data_plane.embedded.kv import Kv
@@ -11,8 +13,6 @@ from data_plane.embedded.parameters import read_parameters
 from data_plane.embedded.prompts import read_prompts
 from data_plane.embedded.sampling import log_probabilities, sample
 from data_plane.sdk.attempt import Attempt
-from data_plane.transport.failure import Failure
-from data_plane.transport.requests import generation_of
 from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME
 from tokenplane.v1.output_pb2 import Choice, Logprob, Output
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL

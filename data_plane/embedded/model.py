@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from data_plane.contract.failure import StartupError
 from data_plane.embedded.config import read_config
 from data_plane.embedded.kv import BLOCK_TOKENS
 from data_plane.embedded.llama import Llama
@@ -9,7 +10,6 @@ from data_plane.embedded.settings import EmbeddedSettings
 from data_plane.embedded.template import ChatTemplate
 from data_plane.embedded.vocabulary import Vocabulary
 from data_plane.embedded.weights import Weights
-from data_plane.transport.failure import StartupError
 
 
 class Model:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
+from data_plane.contract.failure import Failure
+from data_plane.contract.requests import generation_of, max_tokens_of
 from data_plane.sdk.ranges import check_range, check_ranges
-from data_plane.transport.failure import Failure
-from data_plane.transport.requests import generation_of, max_tokens_of
 from tokenplane.v1.request_pb2 import Request, Sampling
 
 _MOST_LOGPROBS = 20

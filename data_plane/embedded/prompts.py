@@ -1,9 +1,9 @@
 """A request's prompts as tokens that fit the context."""
 
+from data_plane.contract.failure import Failure
+from data_plane.contract.requests import sampling_of
 from data_plane.embedded.model import Model
 from data_plane.embedded.parameters import Parameters, check_tokens, refuse_extras, unsupported
-from data_plane.transport.failure import Failure
-from data_plane.transport.requests import sampling_of
 from tokenplane.v1.error_pb2 import REASON_CONTEXT_EXCEEDED
 from tokenplane.v1.request_pb2 import Message, Request
 

@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from data_plane.contract.failure import Failure
 from data_plane.embedded.config import Floats
 from data_plane.embedded.job import Job, Pick, Sequence
 from data_plane.embedded.kv import Kv, KvPool
 from data_plane.embedded.llama import Llama, Span
 from data_plane.sdk.engine import Report
-from data_plane.transport.failure import Failure
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
 from tokenplane.v1.profile_pb2 import Load
 
@@ -49,14 +49,14 @@ class Scheduler:
         self._report = report
         self._load = Load()
         self._sequences: dict[Sequence, None] = {}  # An ordered set.
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
         self._stopping = False
         self._task = asyncio.create_task(self._run())
 
     async def complete(self, job: Job, sequences: list[Sequence]) -> None:
         """Run sequences of a job to their end. Those of a prefill leg keep their KV."""
         self._sequences.update(dict.fromkeys(sequences))
-        self._news.set()
+        self._changed.set()
         try:
             if sequences:
                 await job.ended.wait()
@@ -72,12 +72,12 @@ class Scheduler:
             if sequence.kv is not None:
                 self._pool.release(sequence.kv)
                 sequence.kv = None
-        self._news.set()
+        self._changed.set()
 
     async def stop(self) -> None:
         """Return when the model is no longer in use."""
         self._stopping = True
-        self._news.set()
+        self._changed.set()
         await self._task
 
     async def _run(self) -> None:
@@ -89,10 +89,10 @@ class Scheduler:
                 self._fail_all(Failure(REASON_ENGINE_FAILED, f"the model failed: {problem}"))
                 continue
             if not stepped and not self._stopping:
-                self._news.clear()
+                self._changed.clear()
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_RETRY_SECONDS if self._sequences else None):
-                        await self._news.wait()
+                        await self._changed.wait()
 
     async def _step(self) -> bool:
         """Run one batch, if there is any work that can run."""

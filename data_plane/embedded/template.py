@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from data_plane.contract.failure import Failure, StartupError
 from data_plane.embedded.config import read_json
-from data_plane.transport.failure import Failure, StartupError
 
 
 class ChatTemplate:

@@ -9,13 +9,13 @@ from typing import NamedTuple, cast
 import grpc
 import numpy as np
 
+from data_plane.access.keys import Access, bearer, secret_in
+from data_plane.access.settings import AccessSettings
+from data_plane.contract.failure import Failure
 from data_plane.embedded.config import Config, Floats
 from data_plane.embedded.job import Sequence
 from data_plane.embedded.kv import Kv, KvPool
-from data_plane.transport import channels
-from data_plane.transport.access import Access, bearer, secret_in
-from data_plane.transport.failure import Failure
-from data_plane.transport.settings import AccessSettings
+from data_plane.wire import channels
 from tokenplane.v1 import kv_pb2_grpc
 from tokenplane.v1.engine_pb2 import Leg
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED, REASON_NOT_FOUND, REASON_TIMEOUT

@@ -8,8 +8,8 @@ from pathlib import Path
 import msgspec
 from tokenizers import Tokenizer
 
+from data_plane.contract.failure import StartupError
 from data_plane.embedded.config import read_json
-from data_plane.transport.failure import StartupError
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 

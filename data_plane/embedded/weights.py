@@ -8,9 +8,9 @@ import numpy as np
 import xxhash
 from safetensors import SafetensorError, safe_open
 
+from data_plane.contract.failure import StartupError
 from data_plane.embedded.config import Floats
 from data_plane.embedded.files import weight_files
-from data_plane.transport.failure import StartupError
 
 
 class Weights:

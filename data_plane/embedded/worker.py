@@ -8,6 +8,8 @@ import secrets
 
 import numpy as np
 
+from data_plane.access.settings import AccessSettings
+from data_plane.contract.failure import Failure
 from data_plane.embedded.job import Job
 from data_plane.embedded.kv import KvPool, room_for
 from data_plane.embedded.llama import Span
@@ -16,8 +18,6 @@ from data_plane.embedded.scheduler import Scheduler
 from data_plane.embedded.transfer import Held, KvFetch, KvServer
 from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.engine import Report
-from data_plane.transport.failure import Failure
-from data_plane.transport.settings import AccessSettings
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
 
 log = logging.getLogger("tokenplane.embedded")

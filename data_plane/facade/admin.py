@@ -9,14 +9,14 @@ import msgspec
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 
-from data_plane.codec.errors import status_of
+from data_plane.access.keys import bearer
+from data_plane.apis.errors import status_of
 from data_plane.codec.forms import INT32_MAX
 from data_plane.codec.jsontext import load_object
+from data_plane.contract.failure import Failure
 from data_plane.facade.guard import Guard
 from data_plane.facade.incoming import read_body, secret_of, unless_disconnected
 from data_plane.facade.openapi import json_body
-from data_plane.transport.access import bearer
-from data_plane.transport.failure import Failure
 from tokenplane.v1 import admin_pb2 as admin
 from tokenplane.v1.admin_pb2_grpc import AdminServiceStub
 from tokenplane.v1.engine_pb2 import Shards

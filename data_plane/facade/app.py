@@ -11,7 +11,11 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from data_plane.codec.errors import refusal
+from data_plane.access.settings import AccessSettings
+from data_plane.apis.catalog import APIS
+from data_plane.apis.errors import refusal
+from data_plane.contract.failure import Failure
+from data_plane.contract.inference import Inference
 from data_plane.facade import openapi
 from data_plane.facade.admin import AdminRoutes
 from data_plane.facade.dashboard.routes import router as dashboard_routes
@@ -19,14 +23,12 @@ from data_plane.facade.gateway.routes import include_gateway
 from data_plane.facade.guard import Guard
 from data_plane.facade.headers import request_id_of
 from data_plane.facade.incoming import headers_of
-from data_plane.facade.inference import KINDS, InferenceRoutes
+from data_plane.facade.inference import InferenceRoutes
 from data_plane.facade.models import model_routes
 from data_plane.facade.probes import probe_routes
 from data_plane.facade.refusals import error_response
 from data_plane.facade.settings import FacadeSettings
-from data_plane.transport.failure import Failure
-from data_plane.transport.seam import Inference
-from data_plane.transport.settings import AccessSettings, ProcessSettings
+from data_plane.runtime.settings import ProcessSettings
 
 
 class App(FastAPI):
@@ -67,7 +69,7 @@ class Facade(App):
         self.apps = {name: self if name == "port" else App() for name in settings.listeners()}
         guard = Guard(access, settings.allow_register)
         self.inference = InferenceRoutes(inference, guard, process.max_body_bytes)
-        self.router.routes += [Route(path, self.inference, methods=["POST"]) for path in KINDS]
+        self.router.routes += [Route(path, self.inference, methods=["POST"]) for path in APIS]
         self.include_router(model_routes(inference, guard))
         self.include_router(probe_routes(inference, guard))
         admin = AdminRoutes(channel, guard, access.admin_secret)
@@ -87,7 +89,7 @@ class Facade(App):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # FastAPI's middleware and router would double the cost of a request.
-        if scope.get("method") == "POST" and scope["path"] in KINDS:
+        if scope.get("method") == "POST" and scope["path"] in APIS:
             await self.inference(scope, receive, send)
         else:
             await super().__call__(scope, receive, send)

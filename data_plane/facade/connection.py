@@ -9,8 +9,9 @@ from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 from uvicorn.server import ServerState
 
-from data_plane.codec.errors import http_error, refusal
-from data_plane.facade.cork import FLUSH, Corked, Corks
+from data_plane.apis.api import Errors
+from data_plane.apis.errors import refusal
+from data_plane.facade.cork import CORKED, Corked, Corks
 from data_plane.facade.settings import FacadeSettings
 
 MAX_HEADER_BYTES = 64 << 10
@@ -38,7 +39,16 @@ class Connection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.transport = cast(asyncio.Transport, Corked(transport, self._corks))
+        self._corked = Corked(transport, self._corks)
+        self.transport = cast(asyncio.Transport, self._corked)
+
+    def pause_writing(self) -> None:
+        self._corked.is_behind = True
+        super().pause_writing()
+
+    def resume_writing(self) -> None:
+        self._corked.is_behind = False
+        super().resume_writing()
 
     def data_received(self, data: bytes) -> None:
         if self._is_between_requests() and data.find(_OFFER_OF_HTTP2, 0, _USUAL_HEAD) >= 0:
@@ -53,7 +63,7 @@ class Connection(HttpToolsProtocol):
         if self._overtaken is None and not self._is_between_requests():
             self._overtaken = self.cycle
         super().on_message_begin()
-        cast(Scope, self.scope)[FLUSH] = cast(Corked, self.transport).flush
+        cast(Scope, self.scope)[CORKED] = self._corked
 
     def connection_lost(self, exc: Exception | None) -> None:
         if self._overtaken is not None:
@@ -119,7 +129,7 @@ class Connection(HttpToolsProtocol):
         if self.transport.is_closing():
             return
         if self._is_between_requests() or not self.cycle.response_started:
-            body = http_error(refusal(status, message)).body
+            body = Errors().error_reply(refusal(status, message)).body
             self.transport.write(
                 b"HTTP/1.1 %d %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n"
                 b"connection: close\r\n\r\n%b"

@@ -7,8 +7,8 @@ two of them, and the end of a stream three.
 import asyncio
 from typing import Any
 
-#: The key in an ASGI scope of the function that writes at once what the connection holds back.
-FLUSH = "tokenplane.flush"
+#: The key in an ASGI scope of the connection's `Corked`.
+CORKED = "tokenplane.corked"
 
 
 class Corks:
@@ -32,12 +32,14 @@ class Corks:
 class Corked:
     """A transport whose writes wait for the end of the turn. The rest is the real one's."""
 
-    __slots__ = ("_corks", "_pieces", "_transport", "is_closing")
+    __slots__ = ("_corks", "_pieces", "_transport", "is_behind", "is_closing")
 
     def __init__(self, transport: asyncio.Transport, corks: Corks) -> None:
         self._transport, self._corks = transport, corks
         self._pieces: list[bytes] = []
         self.is_closing = transport.is_closing
+        #: Whether the client has not read what was written, and no more should be.
+        self.is_behind = False
 
     def write(self, data: bytes) -> None:
         if not self._pieces:

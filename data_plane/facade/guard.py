@@ -6,11 +6,11 @@ from urllib.parse import urlsplit
 
 from starlette.types import Scope
 
-from data_plane.codec.errors import refusal
+from data_plane.access.keys import Access, is_loopback
+from data_plane.access.settings import AccessSettings
+from data_plane.apis.errors import refusal
+from data_plane.contract.failure import Failure, StartupError
 from data_plane.facade.incoming import header, headers_of, secret_of
-from data_plane.transport.access import Access, is_loopback
-from data_plane.transport.failure import Failure, StartupError
-from data_plane.transport.settings import AccessSettings
 
 
 class Guard:

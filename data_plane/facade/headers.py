@@ -3,20 +3,15 @@
 import random
 from urllib.parse import quote
 
-from data_plane.codec.relay import BINARY_HEADERS
+from data_plane.contract.steering import STEERING
 from data_plane.facade.incoming import Headers, header
-from data_plane.transport.access import PRIORITIES
-from data_plane.transport.failure import Failure
-from data_plane.transport.requests import RANK_HEADER, rank_from
-from tokenplane.v1.output_pb2 import Origin, Output
+from tokenplane.v1.output_pb2 import Origin
 from tokenplane.v1.request_pb2 import Request
 
 HeaderList = list[tuple[bytes, bytes]]
 
 MAX_VALUE_CHARACTERS = 256
-_MAX_TRACE_CHARACTERS = 512
-_MAX_TIMEOUT = 1e9
-_RANK = RANK_HEADER.encode()
+_STEERING = {name.encode(): steering for name, steering in STEERING.items()}
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 
 
@@ -34,20 +29,8 @@ def request_id_of(headers: Headers) -> bytes:
 
 def steer(request: Request, headers: Headers) -> None:
     """Copy into the request what its headers ask. Raises Failure for a bad value."""
-    if b"x-session-id" in headers:
-        request.session = header(headers, b"x-session-id")
-    if b"traceparent" in headers:
-        request.traceparent = header(headers, b"traceparent")[:_MAX_TRACE_CHARACTERS]
-        request.tracestate = header(headers, b"tracestate")[:_MAX_TRACE_CHARACTERS]
-    if b"x-priority" in headers:
-        priority = PRIORITIES.get(header(headers, b"x-priority").lower())
-        if priority is None:
-            raise Failure.invalid("x-priority must be low, normal or high", "x-priority")
-        request.priority = priority
-    if _RANK in headers:
-        request.rank = rank_from(header(headers, _RANK))
-    if (timeout := headers.get(b"x-request-timeout")) is not None:
-        request.timeout.FromNanoseconds(max(1, int(_seconds(timeout) * 1e9)))
+    for name in _STEERING.keys() & headers.keys():
+        _STEERING[name].apply(request, header(headers, name))
 
 
 def origin_headers(origin: Origin) -> HeaderList:
@@ -57,14 +40,9 @@ def origin_headers(origin: Origin) -> HeaderList:
     return headers
 
 
-def relayed_headers(output: Output) -> HeaderList:
-    """Those of an engine's headers that may reach a client. They are not cut short."""
-    given = output.http_headers
-    return [
-        (name.encode(), quote(given[name].strip(), _PRINTABLE).encode())
-        for name in BINARY_HEADERS
-        if name in given
-    ]
+def relayed_header(name: str, value: str) -> tuple[bytes, bytes]:
+    """An engine's header that describes the body, and so is not cut short."""
+    return name.encode(), quote(value.strip(), _PRINTABLE).encode()
 
 
 def error_headers(status: int) -> HeaderList:
@@ -75,12 +53,3 @@ def error_headers(status: int) -> HeaderList:
     elif status == 401:
         headers.append((b"www-authenticate", b"Bearer"))
     return headers
-
-
-def _seconds(value: bytes) -> float:
-    try:
-        if 0 < (seconds := float(value)) <= _MAX_TIMEOUT:
-            return seconds
-    except ValueError:
-        pass
-    raise Failure.invalid("x-request-timeout must be seconds, above 0", "x-request-timeout")

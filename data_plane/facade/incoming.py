@@ -1,13 +1,13 @@
 """Reading a request from ASGI: its headers, its body, and its client's leaving."""
 
-import asyncio
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from starlette.types import Receive, Scope
 
-from data_plane.transport.access import shown_secret
-from data_plane.transport.failure import Failure
+from data_plane.access.keys import shown_secret
+from data_plane.contract.failure import Failure
+from data_plane.runtime.race import first_to_end, raise_after
 from tokenplane.v1.error_pb2 import REASON_CANCELLED, REASON_TOO_LARGE
 
 Headers = dict[bytes, bytes]
@@ -51,15 +51,7 @@ async def disconnected(receive: Receive) -> None:
 
 async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, Result]) -> Result:
     """The result of `work`. If the client leaves first, cancels it and raises Failure."""
-    working, leaving = asyncio.create_task(work), asyncio.create_task(disconnected(receive))
-    try:
-        await asyncio.wait((working, leaving), return_when=asyncio.FIRST_COMPLETED)
-        if working.done():
-            return working.result()
-        raise _client_left()
-    finally:
-        working.cancel()
-        leaving.cancel()
+    return await first_to_end(work, raise_after(lambda: disconnected(receive), _client_left()))
 
 
 def _too_large(limit: int) -> Failure:

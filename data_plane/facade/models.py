@@ -5,9 +5,9 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
+from data_plane.contract.failure import Failure
+from data_plane.contract.inference import Inference
 from data_plane.facade.guard import Guard
-from data_plane.transport.failure import Failure
-from data_plane.transport.seam import Inference
 from tokenplane.v1.error_pb2 import REASON_UNKNOWN_MODEL
 from tokenplane.v1.profile_pb2 import Model
 

@@ -3,14 +3,14 @@
 from starlette.responses import Response
 from starlette.types import Scope
 
-from data_plane.codec.errors import http_error
+from data_plane.apis.catalog import errors_at
+from data_plane.contract.failure import Failure
 from data_plane.facade.headers import error_headers, header_safe
 from data_plane.facade.incoming import headers_of
-from data_plane.transport.failure import Failure
 
 
 def error_response(failure: Failure, scope: Scope) -> Response:
-    status, body, content_type = http_error(failure, scope["path"])
+    status, body, content_type = errors_at(scope["path"]).error_reply(failure)
     response = Response(body, status, media_type=header_safe(content_type).decode())
     response.raw_headers += error_headers(status)
     if b"expect" in headers_of(scope):

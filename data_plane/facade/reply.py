@@ -2,6 +2,8 @@
 
 ASGI's `send` is a coroutine, but it only waits when the client is behind. So it is stepped here and
 now, and only a send that does wait gets a task. The call is paused for as long as that task lives.
+
+While the client keeps up, a stream's events skip `send` and go straight to the connection.
 """
 
 import asyncio
@@ -12,9 +14,10 @@ from typing import Any
 
 from starlette.types import Message, Receive, Send
 
+from data_plane.contract.inference import RequestHandle
+from data_plane.facade.cork import Corked
 from data_plane.facade.headers import HeaderList
 from data_plane.facade.incoming import disconnected
-from data_plane.transport.seam import Call
 
 Sending = Generator[Any, None, None]
 
@@ -22,13 +25,24 @@ Sending = Generator[Any, None, None]
 class Reply:
     """No method waits or raises, but `wait`."""
 
-    __slots__ = ("_backlog", "_call", "_catching_up", "_over", "_send", "_waiter", "unsent")
+    __slots__ = (
+        "_backlog",
+        "_call",
+        "_catching_up",
+        "_corked",
+        "_over",
+        "_send",
+        "_waiter",
+        "unsent",
+    )
 
-    def __init__(self, send: Send) -> None:
+    def __init__(self, send: Send, corked: Corked | None) -> None:
+        """`corked` is None under another ASGI server than ours."""
+        self._corked = corked
         #: The bytes that wait for a client who is behind.
         self.unsent = 0
         self._send = send
-        self._call: Call | None = None
+        self._call: RequestHandle | None = None
         self._backlog: deque[Message] | None = None
         self._catching_up: asyncio.Task[None] | None = None
         self._waiter: asyncio.Task[Any] | None = None
@@ -37,20 +51,33 @@ class Reply:
     def begin(self, status: int, headers: HeaderList) -> None:
         self._push({"type": "http.response.start", "status": status, "headers": headers})
 
-    def write(self, body: bytes, more: bool = True) -> None:
-        self._push({"type": "http.response.body", "body": body, "more_body": more})
+    def write(self, events: bytes) -> None:
+        """Add to a reply that has begun without a length. `events` must not be empty."""
+        corked = self._corked
+        if corked is None or corked.is_behind or self._backlog is not None or self._over:
+            self._push({"type": "http.response.body", "body": events, "more_body": True})
+        else:
+            corked.write(b"%x\r\n%b\r\n" % (len(events), events))
+
+    def flush(self) -> None:
+        """Write now what would wait for the end of the event loop's turn."""
+        if self._corked is not None:
+            self._corked.flush()
+
+    def end(self, body: bytes) -> None:
+        self._push({"type": "http.response.body", "body": body, "more_body": False})
 
     def whole(self, status: int, headers: HeaderList, content_type: bytes, body: bytes) -> None:
         length = b"%d" % len(body)
         self.begin(status, [*headers, (b"content-type", content_type), (b"content-length", length)])
-        self.write(body, more=False)
+        self.end(body)
 
     def cancel_call(self) -> None:
         """Stop the work now: a client who is behind may never let the reply complete."""
         if self._call is not None:
             self._call.cancel()
 
-    async def wait(self, receive: Receive, call: Call) -> None:
+    async def wait(self, receive: Receive, call: RequestHandle) -> None:
         """Wait until the reply is complete or cannot be. However this ends, the call is over."""
         self._call = call
         self._waiter = waiter = asyncio.current_task()

@@ -14,16 +14,17 @@ import grpc
 import uvicorn
 from uvicorn.server import ServerState
 
+from data_plane.access.keys import Access
+from data_plane.access.settings import AccessSettings
+from data_plane.contract.failure import Failure
+from data_plane.contract.inference import Inference
 from data_plane.facade.app import App, Facade
 from data_plane.facade.connection import Connection
 from data_plane.facade.cork import Corks
 from data_plane.facade.settings import FacadeSettings
 from data_plane.facade.sockets import BACKLOG, bind
-from data_plane.transport.access import Access
-from data_plane.transport.channels import check_tls
-from data_plane.transport.failure import Failure
-from data_plane.transport.seam import Inference
-from data_plane.transport.settings import AccessSettings, ProcessSettings
+from data_plane.runtime.settings import ProcessSettings
+from data_plane.wire.channels import check_tls
 from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN
 
 _SECONDS_FOR_LAST_WORDS = 1.0

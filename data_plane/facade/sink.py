@@ -1,21 +1,17 @@
 """The sink that turns an answer into an HTTP reply."""
 
 import logging
-from collections.abc import Callable
 
-from data_plane.codec.answers import Chunks, plain_answer
-from data_plane.codec.errors import error_event, http_error
-from data_plane.codec.requests import Kind
+from data_plane.apis.api import Api
+from data_plane.contract.failure import Failure, failure_of
 from data_plane.facade.headers import (
     HeaderList,
     error_headers,
     header_safe,
     origin_headers,
-    relayed_headers,
+    relayed_header,
 )
 from data_plane.facade.reply import Reply
-from data_plane.transport.failure import Failure, failure_of
-from data_plane.transport.requests import generation_of
 from tokenplane.v1.error_pb2 import REASON_CANCELLED, REASON_ENGINE_FAILED
 from tokenplane.v1.output_pb2 import Origin, Output
 from tokenplane.v1.request_pb2 import Request
@@ -25,7 +21,6 @@ log = logging.getLogger("tokenplane.facade")
 
 # What was under way when a call was paused still arrives. This is far more than that.
 MAX_UNSENT_BYTES = 32 << 20
-_JSON = b"application/json"
 _EVENTS = "text/event-stream"
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -35,46 +30,32 @@ _STREAM_HEADERS = (
 
 
 class HttpSink:
-    """Takes one request's answer. `kind` is None for a relayed request.
+    """Takes one request's answer, and has its API write it.
 
-    A stream's status line goes out when the engine accepts; a plain answer's only with its body.
+    A stream's status line goes out when the engine accepts; a unary answer's only with its body.
     """
 
     __slots__ = (
-        "_as_base64",
-        "_chunks",
+        "_api",
         "_ended",
-        "_flush",
+        "_has_events",
         "_headers",
-        "_include_usage",
-        "_kind",
         "_origin",
         "_outputs",
-        "_path",
         "_quiet",
         "_reply",
         "_streaming",
         "_wants_stream",
+        "_writer",
     )
 
-    def __init__(
-        self,
-        path: str,
-        kind: Kind | None,
-        request: Request,
-        reply: Reply,
-        headers: HeaderList,
-        flush: Callable[[], None] | None = None,
-    ) -> None:
-        self._path, self._kind, self._reply, self._headers = path, kind, reply, headers
-        self._flush = flush
+    def __init__(self, api: Api, request: Request, reply: Reply, headers: HeaderList) -> None:
+        self._api, self._reply, self._headers = api, reply, headers
+        self._writer = api.writer(request)
         self._wants_stream = request.stream
-        self._include_usage = request.stream and generation_of(request).stream_options.include_usage
-        self._as_base64 = kind == "embedding" and request.embedding.encoding_format == "base64"
         self._origin: Origin | None = None
-        self._chunks: Chunks | None = None
         self._outputs: list[Output] = []
-        self._streaming = self._quiet = self._ended = False
+        self._streaming = self._has_events = self._quiet = self._ended = False
 
     def accepted(self, origin: Origin) -> None:
         if self._ended:
@@ -85,24 +66,24 @@ class HttpSink:
             self._origin = origin
             return
         self._streaming = True
-        if self._kind is not None:
-            self._chunks = Chunks(self._kind, origin.model, self._include_usage)
+        self._writer.begin(origin)
         self._reply.begin(_status_of(origin), [*self._headers, *_STREAM_HEADERS])
 
-    def text(self, text: str, token_id: int) -> None:
-        if self._chunks is not None:
-            self._send(self._chunks.text(text))
+    def delta(self, text: str, token_id: int, kind: int, timestamp: float) -> None:
+        if self._streaming:
+            try:
+                self._send(self._writer.delta(text, kind, timestamp))
+            except Exception as problem:
+                self.fail(_unreadable(problem))
 
     def output(self, output: Output) -> None:
-        if self._ended:
-            return
-        if not self._streaming:
+        if self._streaming:
+            try:
+                self._send(self._writer.output(output))
+            except Exception as problem:
+                self.fail(_unreadable(problem))
+        elif not self._ended:
             self._outputs.append(output)
-            return
-        try:
-            self._send(self._chunks.output(output) if self._chunks else output.raw)
-        except Exception as problem:
-            self.fail(_unreadable(problem))
 
     def end(self, end: End) -> None:
         if (failure := failure_of(end)) is not None:
@@ -111,54 +92,50 @@ class HttpSink:
             return
         try:
             if self._streaming:
-                self._reply.write(self._chunks.ending(end) if self._chunks else b"", more=False)
+                self._reply.end(self._writer.ending(end))
             else:
-                self._send_plain(end)
+                self._send_whole(end)
         except Exception as problem:
             self.fail(_unreadable(problem))
-        self._ended, self._chunks = True, None
+        self._ended, self._streaming = True, False
 
     def fail(self, failure: Failure) -> None:
         """End the reply with an error."""
         if self._ended:
             return
-        self._ended, self._chunks = True, None
+        was_streaming = self._streaming
+        self._ended, self._streaming = True, False
         self._reply.cancel_call()
-        if self._streaming:
-            self._reply.write(error_event(failure, self._path), more=False)
+        if was_streaming:
+            self._reply.end(self._api.error_event(failure))
         else:
-            status, body, content_type = http_error(failure, self._path)
+            status, body, content_type = self._api.error_reply(failure)
             headers = self._headers + error_headers(status)
             self._reply.whole(status, headers, header_safe(content_type), body)
 
     def keep_alive(self) -> None:
         """Send a comment if nothing went out since the last call."""
-        if self._quiet and self._streaming and not self._ended and not self._reply.unsent:
+        if self._quiet and self._streaming and not self._reply.unsent:
             self._reply.write(b": keep-alive\n\n")
         self._quiet = True
 
     def _send(self, events: bytes) -> None:
-        if self._reply.unsent > MAX_UNSENT_BYTES:
+        reply = self._reply
+        if reply.unsent > MAX_UNSENT_BYTES:
             self.fail(Failure(REASON_CANCELLED, "the client fell too far behind the answer"))
         elif events:
             self._quiet = False
-            self._reply.write(events)
-            if self._flush is not None:  # The first token does not wait for the rest of its step.
-                self._flush()
-                self._flush = None
+            reply.write(events)
+            if not self._has_events:  # The first token does not wait for the rest of its step.
+                self._has_events = True
+                reply.flush()
 
-    def _send_plain(self, end: End) -> None:
-        origin, outputs = self._origin or Origin(), self._outputs
-        self._outputs = []
-        if self._kind is None:
-            content_type = header_safe(origin.content_type) or _JSON
-            body = b"".join(output.raw for output in outputs)
-            self._headers += [header for output in outputs for header in relayed_headers(output)]
-        else:
-            content_type = _JSON
-            output = outputs[-1] if outputs else Output()
-            body = plain_answer(self._kind, output, end, origin.model, self._as_base64)
-        self._reply.whole(_status_of(origin), self._headers, content_type, body)
+    def _send_whole(self, end: End) -> None:
+        origin, outputs, self._outputs = self._origin or Origin(), self._outputs, []
+        body, content_type, relayed = self._writer.whole(origin, outputs, end)
+        for header in relayed:
+            self._headers.append(relayed_header(*header))
+        self._reply.whole(_status_of(origin), self._headers, header_safe(content_type), body)
 
 
 def _status_of(origin: Origin) -> int:

@@ -3,9 +3,9 @@
 import errno
 import socket
 
+from data_plane.contract.failure import StartupError
 from data_plane.facade.settings import FacadeSettings
-from data_plane.transport.channels import join_address
-from data_plane.transport.failure import StartupError
+from data_plane.wire.channels import join_address
 
 BACKLOG = 16384  # The kernel lowers it to net.core.somaxconn.
 

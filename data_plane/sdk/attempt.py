@@ -1,12 +1,15 @@
 """One try of one request on this engine: what was asked, and the way to answer."""
 
 import asyncio
+import secrets
 from collections.abc import Sequence
 from operator import index
 
-from data_plane.transport.requests import max_tokens_of, resume_of, sampling_of
-from data_plane.transport.seam import NO_TOKEN
-from data_plane.transport.steps import StepOutbox
+import msgspec
+
+from data_plane.contract.deltas import NO_TOKEN, REASONING, TEXT, TOOL_ARGUMENTS, as_output
+from data_plane.contract.requests import max_tokens_of, resume_of, sampling_of
+from data_plane.wire.steps import StepOutbox
 from tokenplane.v1.engine_pb2 import Leg, Start
 from tokenplane.v1.output_pb2 import Choice, Origin, Output
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL
@@ -17,8 +20,11 @@ from tokenplane.v1.step_pb2 import End
 class Attempt:
     """Answer with `send` and `finish`. Call every method from the event loop's thread.
 
-    Stream whether or not the client does: for a plain request the control plane joins the pieces.
+    Stream whether or not the client does: for a unary request the control plane joins the pieces.
     """
+
+    #: The kinds that `delta` takes.
+    TEXT, REASONING, TOOL_ARGUMENTS = TEXT, REASONING, TOOL_ARGUMENTS
 
     def __init__(self, start: Start, outbox: StepOutbox) -> None:
         #: The message that began the attempt.
@@ -32,7 +38,11 @@ class Attempt:
         #: Whether any output has been sent.
         self.answered = False
         self._id = start.id
-        self._only_text = True
+        #: Whether the client takes reasoning and tool arguments as deltas, which are cheap.
+        self.typed_deltas = start.typed_deltas
+        self._may_leave_finish_unsaid = True
+        #: By choice, how many tool calls `send_tool_call` has begun.
+        self._tool_calls: dict[int, int] = {}
         self._outbox = outbox
         self._unpaused: asyncio.Event | None = None
         self._hold: tuple[bytes, float] | None = None
@@ -95,30 +105,60 @@ class Attempt:
         self._outbox.accepted(self._id, Origin(http_status=http_status, content_type=content_type))
 
     async def send(self, text: str, token_id: int = NO_TOKEN, choice: int = 0) -> None:
-        """Send a delta, then wait while the client is behind. Give the id even with no text."""
-        if choice:
-            token_ids = [] if token_id == NO_TOKEN else [token_id]
-            self.output(Output(choices=[Choice(index=choice, text=text, token_ids=token_ids)]))
-        else:
-            self.text(text, token_id)
-        await self.unpaused()
-        await asyncio.sleep(0)  # An engine that never waits must not starve its own link.
+        """Send some text, then wait while the client is behind. Give the id even with no text."""
+        await self._send(text, token_id, TEXT, choice)
+
+    async def send_reasoning(self, text: str, token_id: int = NO_TOKEN, choice: int = 0) -> None:
+        """The same for the model's reasoning."""
+        await self._send(text, token_id, REASONING, choice)
+
+    async def send_tool_call(self, name: str, id: str = "", choice: int = 0) -> None:
+        """Begin the next tool call. Without an `id` it gets a random one."""
+        number = self._tool_calls.get(choice, 0)
+        self._tool_calls[choice] = number + 1
+        call = {"index": number, "id": id or f"call_{secrets.token_hex(12)}", "type": "function"}
+        piece = msgspec.json.encode([call | {"function": {"name": name, "arguments": ""}}])
+        self._put(Output(choices=[Choice(index=choice, tool_calls_json=piece.decode())]), choice)
+        await self._yield()
+
+    async def send_tool_arguments(
+        self, text: str, token_id: int = NO_TOKEN, choice: int = 0
+    ) -> None:
+        """Send the next piece of the latest tool call's arguments, which are JSON."""
+        if choice not in self._tool_calls:
+            raise ValueError("begin the call with send_tool_call first")
+        await self._send(text, token_id, TOOL_ARGUMENTS + self._tool_calls[choice] - 1, choice)
 
     def text(self, text: str, token_id: int = NO_TOKEN) -> None:
-        """Send a delta of choice 0 without waiting. The caller must heed `paused`."""
+        """Send text of choice 0 without waiting. The caller must heed `paused`."""
+        self.delta(text, token_id)
+
+    def delta(
+        self, text: str, token_id: int = NO_TOKEN, kind: int = TEXT, timestamp: float = 0.0
+    ) -> None:
+        """The same for any kind: TEXT, REASONING, or TOOL_ARGUMENTS plus the call's index."""
         # The frame is built later, where an error would be every attempt's.
-        if not isinstance(text, str) or not NO_TOKEN <= index(token_id) < 2**31:
+        if not (isinstance(text, str) and NO_TOKEN <= index(token_id) < 2**31):
             raise ValueError(f"not a text and a token id: {type(text).__name__}, {token_id}")
-        self.answered = True
-        self._outbox.text(self._id, text, token_id)
+        if not 0 <= index(kind) < 2**31:
+            raise ValueError(f"not a kind of delta: {kind}")
+        if kind == TEXT or self.typed_deltas:
+            self.answered = True
+            self._outbox.delta(self._id, text, token_id, kind, float(timestamp))
+        else:
+            self._put(as_output(text, token_id, kind), 0)
 
     def output(self, output: Output) -> None:
-        """Send anything else without waiting: other choices, logprobs, tool calls, vectors."""
-        self.answered, self._only_text = True, False
+        """Send anything else without waiting: logprobs, whole tool calls, vectors."""
+        self.answered, self._may_leave_finish_unsaid = True, False
         self._outbox.output(self._id, output)
 
-    def finish(self, reason: str = "stop", choice: int = 0) -> None:
-        """End a choice. An engine that sent nothing but text may leave "stop" unsaid."""
+    def finish(self, reason: str = "", choice: int = 0) -> None:
+        """End a choice. The reason is "stop" by default, or "tool_calls" after `send_tool_call`.
+
+        An engine that has one choice and has never called `output` may leave this out.
+        """
+        reason = reason or ("tool_calls" if choice in self._tool_calls else "stop")
         self.output(Output(choices=[Choice(index=choice, finish_reason=reason)]))
 
     def usage(
@@ -130,6 +170,10 @@ class Attempt:
         usage.total_tokens = prompt_tokens + completion_tokens
         if cached_tokens is not None:
             usage.cached_tokens = cached_tokens
+
+    def count_retry(self) -> None:
+        """Note, for the metrics and the retry budget, that a server behind this got it again."""
+        self.ending.retries += 1
 
     def hold(self, ticket: bytes, expiry: float = 60.0) -> None:
         """On a prefill leg: KV now waits under `ticket`, which goes to the decode leg.
@@ -145,9 +189,26 @@ class Attempt:
             self._unpaused = self._unpaused or asyncio.Event()
             await self._unpaused.wait()
 
+    async def _send(self, text: str, token_id: int, kind: int, choice: int) -> None:
+        if choice:
+            self._put(as_output(text, token_id, kind, choice), choice)
+        else:
+            self.delta(text, token_id, kind)
+        await self._yield()
+
+    async def _yield(self) -> None:
+        await self.unpaused()
+        await asyncio.sleep(0)  # An engine that never waits must not starve its own link.
+
+    def _put(self, output: Output, choice: int) -> None:
+        """Send an output that stands for a delta."""
+        self.answered = True
+        self._may_leave_finish_unsaid &= not choice
+        self._outbox.output(self._id, output)
+
     def _left_open(self) -> bool:
-        """Whether the client has had plain deltas, from here or before, and nothing to end them."""
-        if not self._only_text or self.start.leg.role == ROLE_PREFILL:
+        """Whether the client has had deltas, from here or before, and nothing to end them."""
+        if not self._may_leave_finish_unsaid or self.start.leg.role == ROLE_PREFILL:
             return False
         earlier = self.resume.choices if self.resume else ()
         return self.answered or any(not each.index and not each.finish_reason for each in earlier)

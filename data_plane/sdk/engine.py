@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Protocol
 
+from data_plane.contract.failure import Failure
 from data_plane.sdk.attempt import Attempt
-from data_plane.transport.failure import Failure
 from tokenplane.v1.engine_pb2 import Shards
 from tokenplane.v1.error_pb2 import REASON_UNSUPPORTED
 from tokenplane.v1.profile_pb2 import Load, Profile

@@ -6,23 +6,24 @@ import logging
 import os
 import secrets
 import socket
-from collections.abc import Callable, Coroutine
-from typing import Any
 
 import grpc
 from google.protobuf.message import DecodeError
 
+from data_plane.access.keys import bearer
+from data_plane.access.settings import AccessSettings
+from data_plane.contract.failure import Failure, StartupError
+from data_plane.runtime.race import first_to_end
+from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.commands import Commands
 from data_plane.sdk.engine import Engine
-from data_plane.sdk.memory import Memory
-from data_plane.sdk.news import News
 from data_plane.sdk.settings import LinkSettings
+from data_plane.sdk.state import EngineState
+from data_plane.sdk.state_file import StateFile
 from data_plane.sdk.uplink import Uplink
-from data_plane.transport.access import bearer
-from data_plane.transport.failure import Failure, StartupError
-from data_plane.transport.replicas import Replicas
-from data_plane.transport.settings import AccessSettings, ProcessSettings
-from data_plane.transport.stream import Dialer, first_to_end
+from data_plane.sdk.workload import Workload
+from data_plane.wire.replicas import Replicas
+from data_plane.wire.stream import Dialer
 from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN
 
 _REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.INVALID_ARGUMENT)
@@ -32,8 +33,9 @@ log = logging.getLogger("tokenplane.engine")
 
 
 class EngineHost:
-    news: News
-    commands: Commands
+    #: Set once the engine has described itself.
+    state: EngineState
+    _commands: Commands | None = None
 
     def __init__(
         self,
@@ -46,19 +48,22 @@ class EngineHost:
     ) -> None:
         """`dialer` stands in for gRPC when the control plane is in this process."""
         self.engine = engine
-        self.links: list[Uplink] = []
-        self.has_attached = False
+        self._workload = Workload()
         self._settings = link or LinkSettings()
         self._access = access or AccessSettings()
         self._grace = (process or ProcessSettings()).timeout_graceful_shutdown
         self._dialer = dialer
         self._replicas = Replicas(self._settings.control_plane, self._access, self._session)
-        #: The tasks that use the engine's weights or KV, and those that obey commands.
-        self._work: set[asyncio.Task[None]] = set()
-        self._orders: set[asyncio.Task[None]] = set()
         self._stop = asyncio.Event()
-        self._changed = asyncio.Event()
         self._closing = False
+
+    @property
+    def links(self) -> list[Uplink]:
+        return [link for link in self._workload.links if isinstance(link, Uplink)]
+
+    @property
+    def has_attached(self) -> bool:
+        return self._commands is not None and self.state.has_attached
 
     async def run(self) -> None:
         """Serve until `stop`. Raises StartupError if the fleet refuses the engine."""
@@ -67,9 +72,9 @@ class EngineHost:
             if not self._stop.is_set():
                 await first_to_end(self._watch(), self._dial(), self._wind_down())
         finally:
-            if self._work:
-                await asyncio.wait(self._work, timeout=_CLEAN_UP_SECONDS)
-            for task in self._work | self._orders:
+            if working := self._workload.tasks:
+                await asyncio.wait(working, timeout=_CLEAN_UP_SECONDS)
+            for task in (*working, *(self._commands.tasks if self._commands else ())):
                 task.cancel()
             await self.engine.close()
 
@@ -77,74 +82,33 @@ class EngineHost:
         """Take no new work, and let the running attempts end or move to another engine."""
         self._stop.set()
 
-    # For the links
-
-    def refusal(self) -> str:
-        """Why no new attempt may start, or ""."""
-        condition, capacity = self.news.condition, self.news.current.capacity
-        if condition.ByteSize():
-            return "takes no new work"
-        if 0 < capacity <= sum(len(each.running) + len(each.reservations) for each in self.links):
-            return "is full"
-        return ""
-
-    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """The engine is not idle until this task is done, even if it was cancelled."""
-        task = asyncio.create_task(work)
-        self._work.add(task)
-        task.add_done_callback(self._work_done)
-        return task
-
-    def spawn_order(self, order: Coroutine[Any, Any, None]) -> None:
-        """A command outlives its link: weights must not be left half loaded."""
-        task = asyncio.create_task(order)
-        self._orders.add(task)
-        task.add_done_callback(self._orders.discard)
-
-    def work_changed(self, source: Uplink | None = None) -> None:
-        self._changed.set()
-        for link in self.links:
-            if link is not source:
-                link.heart.beat_soon()
-
-    async def idle(self, unless: Callable[[], bool] = bool) -> None:
-        """Wait until no replica has an attempt, a reservation or held KV here."""
-        while not unless() and (
-            self._work or any(link.reservations or link.holds for link in self.links)
-        ):
-            self._changed.clear()
-            await self._changed.wait()
-
-    def _work_done(self, task: asyncio.Task[None]) -> None:
-        self._work.discard(task)
-        self._changed.set()
-
-    # Life
-
     async def _describe(self) -> None:
         profile = await self.engine.describe()
         # In containers, two engines can have the same host name and the same process id.
         unique = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
         name = self._settings.name or profile.name or unique
-        self.news = News(self._settings, name, profile)
-        self.commands = Commands(self, Memory(self._settings.state_dir, name))
+        self.state = EngineState(self._settings, name, profile)
+        file = StateFile(self._settings.state_dir, name)
+        self._commands = Commands(self.engine, self.state, self._workload, file)
+
+    def _new_link(self, address: str) -> Uplink:
+        assert self._commands is not None
+        return Uplink(self.engine, self.state, self._workload, self._commands, address)
 
     async def _watch(self) -> None:
-        await self.engine.watch(self.news)
+        await self.engine.watch(self.state)
         await asyncio.Future()
 
     async def _wind_down(self) -> None:
         await self._stop.wait()
-        self.news.set_condition(stopping=True)
+        self.state.set_condition(stopping=True)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.idle(), self._grace)
+            await asyncio.wait_for(self._workload.until(self._workload.is_idle), self._grace)
         self._closing = True
-        why = Failure(REASON_SHUTTING_DOWN, f"engine {self.news.current.name!r} shut down")
+        why = Failure(REASON_SHUTTING_DOWN, f"engine {self.state.current.name!r} shut down")
         for link in self.links:
             link.close(why)
-        while any(link.welcomed for link in self.links):
-            self._changed.clear()
-            await self._changed.wait()
+        await self._workload.until(lambda: not any(link.welcomed for link in self.links))
 
     async def _dial(self) -> None:
         if self._dialer is None:
@@ -153,12 +117,12 @@ class EngineHost:
         while self._dialer is not None:
             try:
                 async with self._dialer() as stream:
-                    await Uplink(self, "this process").run(stream)
+                    await self._new_link("this process").run(stream)
             except Failure as failure:
                 raise StartupError(f"the engine was refused: {failure.message}") from None
             except DecodeError as problem:
                 log.warning("lost the control plane: malformed frame: %s", problem)
-            self.work_changed()
+            self._workload.changed()
             await asyncio.sleep(1)
 
     async def _session(self, channel: grpc.aio.Channel, address: str) -> None:
@@ -167,7 +131,7 @@ class EngineHost:
         attach: grpc.aio.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(
             "/tokenplane.v1.EngineService/Attach"
         )
-        link, problem = Uplink(self, address), "it ended the link"
+        link, problem = self._new_link(address), "it ended the link"
         try:
             await link.run(attach(metadata=bearer(self._access.engine_secret)))
         except DecodeError as malformed:
@@ -175,7 +139,7 @@ class EngineHost:
         except grpc.aio.AioRpcError as failed:
             problem = failed.details() or failed.code().name
             if failed.code() == grpc.StatusCode.ALREADY_EXISTS:
-                name = self.news.current.name
+                name = self.state.current.name
                 raise StartupError(
                     f"another engine took the name {name!r}; give each its own --name"
                 ) from None
@@ -183,7 +147,7 @@ class EngineHost:
             if failed.code() in _REFUSALS and not self.has_attached:
                 raise StartupError(f"{address} refused the engine: {problem}") from None
         finally:
-            self.work_changed()
+            self._workload.changed()
         if not link.welcomed:
             raise ConnectionError(problem)
         if not self._closing:

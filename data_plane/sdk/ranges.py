@@ -2,7 +2,7 @@
 
 import math
 
-from data_plane.transport.failure import Failure
+from data_plane.contract.failure import Failure
 from tokenplane.v1.request_pb2 import Sampling
 
 _RANGES = {

@@ -7,15 +7,16 @@ import signal
 import sys
 from typing import Any
 
-import msgspec
 import uvloop
 
+from data_plane.access.settings import AccessSettings
+from data_plane.contract.failure import StartupError
+from data_plane.runtime.options import options_of
+from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.engine import Engine
 from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
-from data_plane.transport.channels import check_tls
-from data_plane.transport.failure import StartupError
-from data_plane.transport.settings import AccessSettings, ProcessSettings
+from data_plane.wire.channels import check_tls
 
 
 async def serve(engine: Engine, stop: asyncio.Event | None = None, **settings: Any) -> None:
@@ -57,13 +58,11 @@ def run(engine: Engine, **settings: Any) -> None:
 
 def _take(kind: type[Any], given: dict[str, Any]) -> Any:
     values = {}
-    for field in msgspec.structs.fields(kind):
+    for option in options_of(kind):
+        if (value := given.pop(option.key, None)) is not None:
+            several = option.repeats and isinstance(value, str)
+            values[option.key] = option.convert(value.split() if several else value, option.key)
         # Compose files and shell scripts pass an unset variable on as an empty one.
-        value = given.pop(field.name, os.environ.get(f"TOKENPLANE_{field.name.upper()}") or None)
-        if value is not None:
-            repeats = isinstance(field.default, tuple) and isinstance(value, str)
-            values[field.name] = value.split() if repeats else value
-    try:
-        return msgspec.convert(values, kind, strict=False)
-    except msgspec.ValidationError as problem:
-        raise StartupError(f"bad setting: {problem}") from None
+        elif text := os.environ.get(option.variable):
+            values[option.key] = option.from_variable(text)
+    return kind(**values)

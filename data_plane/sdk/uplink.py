@@ -1,68 +1,62 @@
 """The engine's end of one link. Its attempts, reservations and held KV end with it."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
-from collections import Counter
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
+from data_plane.contract.failure import Failure
 from data_plane.sdk.attempt import Attempt
-from data_plane.sdk.news import Heart
-from data_plane.transport.failure import Failure
-from data_plane.transport.outbox import Assembler
-from data_plane.transport.steps import StepOutbox
-from data_plane.transport.stream import Stream
+from data_plane.sdk.commands import Commands
+from data_plane.sdk.engine import Engine
+from data_plane.sdk.heart import Heart
+from data_plane.sdk.state import EngineState
+from data_plane.sdk.workload import LinkWork, Workload
+from data_plane.wire.outbox import Assembler
+from data_plane.wire.steps import StepOutbox
+from data_plane.wire.stream import Stream, exchange
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import (
     AttachRequest,
     AttachResponse,
     Command,
     CommandResult,
-    Elsewhere,
     Reserve,
     Start,
 )
 from tokenplane.v1.step_pb2 import End
 
-if TYPE_CHECKING:
-    from data_plane.sdk.host import EngineHost
-
 log = logging.getLogger("tokenplane.engine")
 
 
-class Uplink:
-    def __init__(self, host: EngineHost, address: str) -> None:
-        self._host = host
-        self._address = address
+class Uplink(LinkWork):
+    def __init__(
+        self,
+        engine: Engine,
+        state: EngineState,
+        workload: Workload,
+        commands: Commands,
+        address: str,
+    ) -> None:
         self.outbox = StepOutbox(AttachRequest)
-        self.heart = Heart(self.outbox, self._elsewhere)
+        super().__init__(Heart(self.outbox, lambda: workload.elsewhere(self, state.current.ranks)))
+        self._engine, self._state = engine, state
+        self._workload, self._commands = workload, commands
+        self._address = address
         self.welcomed = False
-        self.running: dict[int, tuple[Attempt, asyncio.Task[None]]] = {}
-        self.reservations: dict[int, asyncio.TimerHandle] = {}
-        self.holds: dict[int, tuple[bytes, asyncio.TimerHandle]] = {}
-        #: The attempts and the active tokens on each rank. An engine without ranks has only 0.
-        self.attempts_on: Counter[int] = Counter()
-        self.tokens_on: Counter[int] = Counter()
         #: The tickets that have overtaken the starts of their decode legs, which were reserved.
         self._early_tickets: dict[int, bytes] = {}
-        #: The running attempts that may have no output yet.
-        self._fresh: dict[int, Attempt] = {}
         self._fragments = Assembler()
         self._loop = asyncio.get_running_loop()
 
     async def run(self, stream: Stream) -> None:
-        host = self._host
-        host.links.append(self)
-        self.outbox.control(host.news.introduce(self.heart))
+        self._workload.links.append(self)
+        self.outbox.control(self._state.introduce(self.heart))
         try:
-            await self.outbox.exchange(stream, self._receive)
+            await exchange(stream, self.outbox, self._receive)
         finally:
             for id in [*self.running, *self.reservations, *self.holds]:
                 self._cancel(id)
-            host.links.remove(self)
-            host.news.hearts.remove(self.heart)
+            self._workload.links.remove(self)
+            self._state.hearts.remove(self.heart)
             self.heart.stop()
 
     def close(self, why: Failure) -> None:
@@ -75,9 +69,9 @@ class Uplink:
     def _receive(self, data: bytes) -> None:
         frame = AttachResponse.FromString(data)
         if frame.HasField("welcome"):
-            self.welcomed = self._host.has_attached = True
+            self.welcomed = self._state.has_attached = True
             self.heart.start(frame.welcome.heartbeat_interval.ToNanoseconds() / 1e9)
-            log.info("%r attached to %s", self._host.news.current.name, self._address)
+            log.info("%r attached to %s", self._state.current.name, self._address)
         # Cancels go first, since the starts beside them may count on the slots that they free.
         cancelled = set(frame.cancels)
         for id in cancelled:
@@ -102,53 +96,60 @@ class Uplink:
         for release in frame.releases:
             self._release(release.id, release.picked_up)
         for command in frame.commands:
-            self._host.spawn_order(self._obey(command))
+            self._commands.spawn(self._obey(command))
         if frame.HasField("fragment") and (whole := self._fragments.add(frame.fragment)):
             self._receive(whole)
 
     # Attempts
 
     def _reserve(self, reserve: Reserve) -> None:
-        if refusal := self._host.refusal():
+        if refusal := self._refusal():
             self._refuse(reserve.id, refusal)
             return
         expiry = reserve.expiry.ToNanoseconds() / 1e9
         self.reservations[reserve.id] = self._loop.call_later(expiry, self._cancel, reserve.id)
         self.outbox.reserved(reserve.id)
-        self._host.work_changed(self)
+        self._workload.changed(self)
 
     def _start(self, start: Start) -> None:
-        host, id = self._host, start.id
+        id = start.id
         ticket = self._early_tickets.pop(id, None)
         if reservation := self.reservations.pop(id, None):
             reservation.cancel()
-        elif refusal := host.refusal():
+        elif refusal := self._refusal():
             self._refuse(id, refusal)
             return
-        if start.weights_version != host.news.current.weights_version:
+        if start.weights_version != self._state.current.weights_version:
             self._refuse(id, "has other weights now")
             return
         attempt = Attempt(start, self.outbox)
         if ticket is not None:
             attempt._set_ticket(ticket)
-        self.running[id] = (attempt, host.spawn(self._generate(attempt)))
-        self._fresh[id] = attempt
+        self.running[id] = (attempt, self._workload.spawn(self._generate(attempt)))
+        self.fresh[id] = attempt
         self.attempts_on[start.rank] += 1
         self.tokens_on[start.rank] += start.active_tokens
-        if not host.news.current.abilities.reports_cache and (hashes := start.prefix_hashes[:]):
-            host.news.sent(hashes, start.rank, known_to=self.heart)
-        host.work_changed(self)
+        if not self._state.current.abilities.reports_cache and (hashes := start.prefix_hashes[:]):
+            self._state.sent(hashes, start.rank, known_to=self.heart)
+        self._workload.changed(self)
+
+    def _refusal(self) -> str:
+        """Why no new attempt may start, or ""."""
+        if self._state.condition.ByteSize():
+            return "takes no new work"
+        capacity = self._state.current.capacity
+        return "is full" if 0 < capacity <= self._workload.slots_taken else ""
 
     def _refuse(self, id: int, why: str) -> None:
         self.heart.beat()  # So that the replica knows the cause before it chooses again.
-        name = self._host.news.current.name
+        name = self._state.current.name
         self.outbox.end(id, Failure(error.REASON_BUSY, f"engine {name!r} {why}").end())
-        self._host.work_changed(self)
+        self._workload.changed(self)
 
     async def _generate(self, attempt: Attempt) -> None:
         id, ending = attempt.start.id, attempt.ending
         try:
-            await self._host.engine.generate(attempt)
+            await self._engine.generate(attempt)
             if attempt._left_open():
                 attempt.finish()
         except Failure as failure:
@@ -164,6 +165,7 @@ class Uplink:
         if attempt._hold is not None:
             ticket, expiry = attempt._hold
             self.holds[id] = (ticket, self._loop.call_later(expiry, self._release, id, False))
+        ending.retries = attempt.ending.retries
         wanted = self._forget(id) is not None
         if wanted:
             self.outbox.end(id, ending)
@@ -174,10 +176,10 @@ class Uplink:
         if id not in self.running:
             return None
         attempt, task = self.running.pop(id)
-        self._fresh.pop(id, None)
+        self.fresh.pop(id, None)
         self.attempts_on[attempt.start.rank] -= 1
         self.tokens_on[attempt.start.rank] -= attempt.start.active_tokens
-        self._host.work_changed(self)
+        self._workload.changed(self)
         return task
 
     def _cancel(self, id: int) -> None:
@@ -186,7 +188,7 @@ class Uplink:
         if reservation := self.reservations.pop(id, None):
             reservation.cancel()
             self._early_tickets.pop(id, None)
-            self._host.work_changed(self)
+            self._workload.changed(self)
         self._release(id, False)
 
     # Held KV
@@ -195,15 +197,17 @@ class Uplink:
         if id in self.holds:
             ticket, expiry = self.holds.pop(id)
             expiry.cancel()
-            self._host.spawn(self._free(ticket, picked_up))
+            self._workload.spawn(self._free(ticket, picked_up))
 
     async def _free(self, ticket: bytes, picked_up: bool) -> None:
         try:
-            freed = await self._host.engine.release(ticket, picked_up)
+            freed = await self._engine.release(ticket, picked_up)
         except Exception:
             log.exception("the engine failed to release KV")
             freed = False
-        if not freed and (links := [self] if self in self._host.links else self._host.links):
+        if not freed and (
+            links := [self] if self in self._workload.links else self._workload.links
+        ):
             links[0].heart.pending.stranded += 1
             links[0].heart.beat_soon()
 
@@ -212,7 +216,7 @@ class Uplink:
     async def _obey(self, command: Command) -> None:
         result = CommandResult(id=command.id)
         try:
-            await self._host.commands.obey(command)
+            await self._commands.obey(command)
         except Failure as failure:
             result.error.CopyFrom(failure.status())
         except Exception as problem:
@@ -220,30 +224,6 @@ class Uplink:
             result.error.CopyFrom(_crash(problem).status())
         # Word that the engine is idle must not overtake the end of its last attempt.
         self.outbox.after_steps(AttachRequest(results=[result]))
-
-    def unanswered(self) -> Iterable[Attempt]:
-        self._fresh = {id: attempt for id, attempt in self._fresh.items() if not attempt.answered}
-        return self._fresh.values()
-
-    def _elsewhere(self) -> Elsewhere:
-        others = [link for link in self._host.links if link is not self]
-        prefill_on: Counter[int] = Counter()
-        for link in others:
-            for attempt in link.unanswered():
-                prefill_on[attempt.start.rank] += attempt.start.prefill_tokens
-        work = Elsewhere(
-            attempts=sum(len(link.running) + len(link.reservations) for link in others),
-            active_tokens=sum(link.tokens_on.total() for link in others),
-            prefill_tokens=prefill_on.total(),
-        )
-        ranks = self._host.news.current.ranks
-        for rank in range(ranks) if others and ranks > 1 else ():
-            work.ranks.add(
-                attempts=sum(link.attempts_on[rank] for link in others),
-                active_tokens=sum(link.tokens_on[rank] for link in others),
-                prefill_tokens=prefill_on[rank],
-            )
-        return work
 
 
 def _crash(problem: BaseException) -> Failure:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 from data_plane.codec.jsontext import Object
 from data_plane.sidecar import usage
 from data_plane.sidecar.answer import Answer
-from data_plane.sidecar.call import Call
 from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.request import UpstreamRequest
+from data_plane.sidecar.template import Template
 
 
 class _Held(NamedTuple):
@@ -23,7 +24,7 @@ class _Held(NamedTuple):
 class Additions:
     """For the stream of one call."""
 
-    def __init__(self, dialect: Dialect, answer: Answer, call: Call) -> None:
+    def __init__(self, dialect: Dialect, answer: Answer, call: UpstreamRequest) -> None:
         self._dialect = dialect
         self._answer = answer
         self._call = call
@@ -56,7 +57,7 @@ class Additions:
             return True
         if own_ids:
             dialect.remove_ids(chunk, dialect.answer_id_fields)
-        if own_ids or self._call.seam is not None:  # A resumed call's prompt is not the client's.
+        if own_ids or self._call.splice is not None:  # A resumed call's prompt is not the client's.
             dialect.remove_ids(chunk, dialect.prompt_id_fields)
         return False
 
@@ -67,7 +68,9 @@ class Additions:
             for choice, own in zip(choices, ids, strict=True)
         ]
 
-    def send(self, chunk: Object, ids: list[list[int]], hints: list[bytes], template: bool) -> None:
+    def send(
+        self, chunk: Object, ids: list[list[int]], hints: list[bytes], template: Template | None
+    ) -> None:
         """A choice's last chunk waits for the usage chunk, if that has taken fields from it."""
         waits = self._answer.own_usage and self._dialect.moved_to_usage
         if waits and any(choice.get("finish_reason") for choice in chunk.get("choices") or ()):

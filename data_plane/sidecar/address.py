@@ -9,7 +9,7 @@ from typing import Self
 import xxhash
 from yarl import URL
 
-from data_plane.transport.failure import StartupError
+from data_plane.contract.failure import StartupError
 
 _SOCKET_SCHEMES = ("unix://", "unix:", "ipc://")
 _FORMS = "give http://HOST:PORT, https://HOST:PORT or the path of a unix socket"

@@ -1,15 +1,20 @@
-"""The answer that the client gets, out of the replies to one or more calls."""
+"""The answer that the client gets, out of the replies to one or more calls.
+
+The calls' chunks keep their own ids here, and their unary replies stay apart. The control plane
+makes one answer of them (`data_plane/answers`). Only the usage is summed here.
+"""
 
 from collections.abc import Sequence
 
 from data_plane.codec.jsontext import Object, dump
 from data_plane.codec.outputs import decode_output, decode_usage
 from data_plane.codec.requests import Kind
+from data_plane.contract.requests import generation_of
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar import usage
-from data_plane.sidecar.call import Call
 from data_plane.sidecar.large import off_loop_if_large
-from data_plane.transport.requests import generation_of
+from data_plane.sidecar.request import UpstreamRequest
+from data_plane.sidecar.template import Template
 from tokenplane.v1.output_pb2 import Output
 
 _HEAD_KEYS = ("id", "object", "created", "model", "system_fingerprint")
@@ -31,39 +36,38 @@ class Answer:
         self._head: Object = {}
         self._usage: Object = {}
         self._beside_usage: Object = {}
-        self._plain: dict[int, Object] = {}
-        self._plain_bytes = 0
+        #: By call, each unary reply and its size.
+        self._replies: dict[int, tuple[Object, int]] = {}
 
     def chunk(
         self,
         chunk: Object,
         ids: Sequence[list[int]] = (),
-        template: bool = False,
+        template: Template | None = None,
         hints: Sequence[bytes] = (),
     ) -> None:
         """Send a piece of a stream. `ids` and `hints` have an entry for each of its choices."""
-        if self.joined:
-            self._head = self._head or {key: chunk[key] for key in _HEAD_KEYS if key in chunk}
-            chunk |= {key: self._head[key] for key in ("id", "created") if key in self._head}
+        if self.joined and not self._head:
+            self._head = {key: chunk[key] for key in _HEAD_KEYS if key in chunk}
         output = decode_output(self.kind, chunk, streamed=True)
         for choice, token_ids in zip(output.choices, ids, strict=False):
             choice.token_ids.extend(token_ids)
         for choice, hint in zip(output.choices, hints, strict=False):
             choice.resume_hint = hint
         if template:
-            output.template = True
+            output.template, output.template_kind = True, template.kind
+            output.timestamp_key = template.timestamp_key
         self.attempt.output(output)
 
-    def plain(self, call: Call, reply: Object, size: int) -> None:
-        """Take the reply to a plain call."""
-        self._plain[call.index] = reply
-        self._plain_bytes += size
+    def unary(self, call: UpstreamRequest, reply: Object, size: int) -> None:
+        """Take the reply to a call that is not streamed."""
+        self._replies[call.index] = reply, size
 
-    def count(self, call: Call, counts: Object) -> None:
+    def count(self, call: UpstreamRequest, counts: Object) -> None:
         """Take a call's final usage."""
         usage.add(self._usage, usage.share_of(call, counts) if self.joined else counts)
 
-    def finish(self, call: Call, text: str, reason: str) -> None:
+    def finish(self, call: UpstreamRequest, text: str, reason: str) -> None:
         """End a choice for which no engine is called."""
         news: Object = {"delta": {"content": text}} if self.kind == "chat" else {"text": text}
         choice = {"index": call.index} | news | {"finish_reason": reason}
@@ -82,24 +86,29 @@ class Answer:
         if self._usage:
             self.correct(self._usage)
             self.attempt.ending.usage.CopyFrom(decode_usage(self._usage))
-        if self._plain:
-            reply = self._whole_reply()
-            self.attempt.output(await off_loop_if_large(self._plain_bytes, self._output_of, reply))
+        if self._replies:
+            await self._send_replies()
         elif self.joined and self.wants_usage and self._usage:
             self.chunk(
                 self._new_chunk() | {"choices": [], "usage": self._usage} | self._beside_usage
             )
 
-    def _output_of(self, reply: Object) -> Output:
-        if self.attempt.request.wants_json:
+    async def _send_replies(self) -> None:
+        """Of the fields that all have, the last output's count. So the first call's goes last."""
+        indexes = sorted(self._replies, reverse=True)
+        for index in indexes:
+            reply, size = self._replies.pop(index)
+            if index != indexes[-1]:
+                reply.pop("usage", None)
+            elif self._usage:
+                reply["usage"] = self._usage
+            as_json = self.attempt.request.wants_json and len(indexes) == 1
+            self.attempt.output(await off_loop_if_large(size, self._output_of, reply, as_json))
+
+    def _output_of(self, reply: Object, as_json: bool) -> Output:
+        if as_json:
             return Output(verbatim=True, extra_json=dump(reply).decode())
         return decode_output(self.kind, reply, streamed=False)
-
-    def _whole_reply(self) -> Object:
-        first, *others = (self._plain[index] for index in sorted(self._plain))
-        for reply in others:
-            first["choices"] += reply["choices"]
-        return first | {"usage": self._usage} if self._usage else first
 
     def _new_chunk(self) -> Object:
         if self._head:

@@ -4,30 +4,29 @@ import asyncio
 import logging
 from collections.abc import Callable
 
-from aiohttp.abc import AbstractResolver
-
 from data_plane.codec.jsontext import Object
+from data_plane.contract.failure import Failure, StartupError
+from data_plane.contract.names import check_name
 from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.engine import Engine, Report
 from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.address import Address
-from data_plane.sidecar.call import NATIVE_PATH, PATH_OF
+from data_plane.sidecar.connectors.choice import choose_connector
+from data_plane.sidecar.connectors.concurrent import Concurrent
+from data_plane.sidecar.connectors.shared import KvConnector
 from data_plane.sidecar.dialects.discovery import discover
 from data_plane.sidecar.dialects.openai import Dialect, entries_of, own_name
 from data_plane.sidecar.generation import Generation, tickets_of
-from data_plane.sidecar.handoffs.choice import choose_hand_off
-from data_plane.sidecar.handoffs.concurrent import Concurrent
-from data_plane.sidecar.handoffs.shared import HandOff
+from data_plane.sidecar.http.dialer import Resolver, resolve
 from data_plane.sidecar.monitor import Monitor
 from data_plane.sidecar.native import generate_on_a_pair
 from data_plane.sidecar.reader import Aborted
 from data_plane.sidecar.registration import Registration
 from data_plane.sidecar.relay import RELAYED, relay
 from data_plane.sidecar.replies import parse, raise_if_error
+from data_plane.sidecar.request import NATIVE_PATH, PATH_OF
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.sidecar.upstream import Dormant, Unreachable, Upstream, refuses_key
-from data_plane.transport.failure import Failure, StartupError
-from data_plane.transport.names import check_name
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import Shards
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL, Abilities, Load, Profile
@@ -47,7 +46,7 @@ class Sidecar(Engine):
         settings: SidecarSettings,
         link: LinkSettings,
         registration: Registration | None = None,
-        resolver: AbstractResolver | None = None,
+        resolver: Resolver = resolve,
     ) -> None:
         #: Told why the engine cannot work, each time that it goes out.
         self.on_trouble: Callable[[Failure], None] = lambda failure: None
@@ -56,7 +55,7 @@ class Sidecar(Engine):
         self._registration = registration
         self._monitor = Monitor(self._upstream, self._probe, self._health_changed)
         self._dialect = Dialect(self._upstream)
-        self._hand_off = HandOff(self._dialect)
+        self._connector = KvConnector(self._dialect)
         self._profile: Profile | None = None
         self._has_metrics = True
         self._was_away = False
@@ -89,9 +88,11 @@ class Sidecar(Engine):
         await dialect.refresh()
         _check_models(dialect)
         split = self._role in ("prefill", "decode")
-        self._hand_off = choose_hand_off(dialect, self._registration) if split else HandOff(dialect)
+        self._connector = (
+            choose_connector(dialect, self._registration) if split else KvConnector(dialect)
+        )
         self._dialect, self._has_metrics, self._was_away = dialect, True, False
-        await self._report_news()
+        await self._report_state()
         if dormant:
             raise dormant
 
@@ -99,7 +100,7 @@ class Sidecar(Engine):
         """Take a FastDeploy engine's latest word on its weights, and on whether it is paused."""
         self._registration = registration
         if self._role in ("prefill", "decode"):
-            self._hand_off = choose_hand_off(self._dialect, registration)
+            self._connector = choose_connector(self._dialect, registration)
         self._report_profile()
         if registration.is_paused:
             self._monitor.declare(Dormant(_PAUSED))
@@ -116,21 +117,21 @@ class Sidecar(Engine):
             await self._relay(attempt)
             return
         try:
-            await Generation(self._dialect, self._hand_off, attempt).run()
+            await Generation(self._dialect, self._connector, attempt).run()
         except Aborted:
             await self._monitor.look()  # If it went to sleep, the request must not come back here.
             raise
 
     async def _relay(self, attempt: Attempt) -> None:
         assert self._report is not None
-        leg, hand_off = attempt.leg, self._hand_off
-        if leg and isinstance(hand_off, Concurrent) and attempt.request.relay.path == NATIVE_PATH:
-            await generate_on_a_pair(hand_off, attempt, leg)
+        leg, connector = attempt.leg, self._connector
+        if leg and isinstance(connector, Concurrent) and attempt.request.relay.path == NATIVE_PATH:
+            await generate_on_a_pair(connector, attempt, leg)
         elif leg is None or leg.role != ROLE_PREFILL:  # A decode engine does it all.
             await relay(self._upstream, attempt, self._report.holds)
 
     async def release(self, ticket: bytes, picked_up: bool) -> bool:
-        return await self._hand_off.release(list(tickets_of(ticket).values()), picked_up)
+        return await self._connector.release(list(tickets_of(ticket).values()), picked_up)
 
     async def check(self) -> None:
         """Not every model takes every kind of request, so the first to be answered counts."""
@@ -138,7 +139,7 @@ class Sidecar(Engine):
             raise Failure(error.REASON_UNAVAILABLE, trouble.message)  # The request would hang.
         if trouble and not self._dialect.models:
             raise trouble
-        if not self._hand_off.works_alone:
+        if not self._connector.works_alone:
             await self._dialect.check_split()
             return
         model = own_name(min(self._dialect.models, key=lambda each: each.cold))
@@ -197,7 +198,7 @@ class Sidecar(Engine):
         await self._dialect.configure_shards(shards)
 
     async def close(self) -> None:
-        await self._upstream.close()
+        self._upstream.close()
 
     async def _probe(self) -> None:
         try:
@@ -223,9 +224,9 @@ class Sidecar(Engine):
             if refuses_key(failure):
                 raise
         _check_models(self._dialect)
-        await self._report_news()
+        await self._report_state()
 
-    async def _report_news(self) -> None:
+    async def _report_state(self) -> None:
         load = await self._read_load()  # First, since it may show the engine's ranks.
         self._report_profile()
         if load and self._report:
@@ -257,9 +258,9 @@ class Sidecar(Engine):
         )
 
     def _current_profile(self) -> Profile:
-        dialect, hand_off = self._dialect, self._hand_off
+        dialect, connector = self._dialect, self._connector
         split = self._role in ("prefill", "decode")
-        can_tokenize = hand_off.works_alone or not dialect.tokenizes_by_generating
+        can_tokenize = connector.works_alone or not dialect.tokenizes_by_generating
         return Profile(
             name=self._upstream.address.engine_name,
             kind=dialect.name,
@@ -267,13 +268,14 @@ class Sidecar(Engine):
             capacity=dialect.capacity,
             ranks=dialect.ranks,
             weights_version=self._registration.weights_version if self._registration else "",
-            transfers=hand_off.transfers(self._role == "prefill") if split else (),
+            transfers=connector.transfers(self._role == "prefill") if split else (),
             abilities=Abilities(
                 resumes=dialect.resumes and can_tokenize,
                 embeds=True,
+                reads_json_messages=True,
                 relay_paths=RELAYED,
                 silent_when_plain=True,
-                works_alone=hand_off.works_alone,
+                works_alone=connector.works_alone,
             ),
         )
 

@@ -1,7 +1,7 @@
 """Server-sent events, however the network cuts their bytes."""
 
+from data_plane.contract.failure import Failure
 from data_plane.sidecar.replies import garbage
-from data_plane.transport.failure import Failure
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
 
 DONE = b"[DONE]"
@@ -16,6 +16,10 @@ class EventSplitter:
         self.rest = bytearray()
         self._limit = limit
         self._after_cr = False
+
+    @property
+    def is_between_events(self) -> bool:
+        return not (self.rest or self._after_cr)
 
     def feed(self, data: bytes) -> list[bytes]:
         if self._after_cr or b"\r" in data:

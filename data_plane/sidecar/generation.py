@@ -7,21 +7,21 @@ from typing import Any
 
 import msgspec
 
+from data_plane.apis.embeddings import is_binary
 from data_plane.codec.jsontext import Object, dump
-from data_plane.codec.relay import is_binary
 from data_plane.codec.requests import request_json
+from data_plane.contract.failure import Failure
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar import usage
 from data_plane.sidecar.answer import Answer
-from data_plane.sidecar.call import Call, fan_out, whole_call, yield_to_clients_rank
+from data_plane.sidecar.connectors.fields import drop_hand_off_fields
+from data_plane.sidecar.connectors.shared import KvConnector
 from data_plane.sidecar.dialects.openai import Dialect
-from data_plane.sidecar.handoffs.fields import drop_hand_off_fields
-from data_plane.sidecar.handoffs.shared import HandOff
 from data_plane.sidecar.large import media_bytes, off_loop_if_large, prompt_bytes
 from data_plane.sidecar.reader import Reader
-from data_plane.sidecar.resumption import resume
-from data_plane.sidecar.seam import cannot_resume
-from data_plane.transport.failure import Failure
+from data_plane.sidecar.request import UpstreamRequest, fan_out, request_of, yield_to_clients_rank
+from data_plane.sidecar.resuming.rewrite import resume
+from data_plane.sidecar.splice import cannot_resume
 from tokenplane.v1.engine_pb2 import Leg
 from tokenplane.v1.error_pb2 import REASON_CONTEXT_EXCEEDED, REASON_INVALID_REQUEST
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL
@@ -30,9 +30,9 @@ _REFUSALS = (REASON_INVALID_REQUEST, REASON_CONTEXT_EXCEEDED)
 
 
 class Generation:
-    def __init__(self, dialect: Dialect, hand_off: HandOff, attempt: Attempt) -> None:
+    def __init__(self, dialect: Dialect, connector: KvConnector, attempt: Attempt) -> None:
         self._dialect = dialect
-        self._hand_off = hand_off
+        self._connector = connector
         self._attempt = attempt
         self._leg = attempt.leg
         self._resume = attempt.resume
@@ -54,10 +54,11 @@ class Generation:
                 raise
             # An engine that does not know one of those fields is asked again without it.
             self._refused.update(refused)
+            self._attempt.count_retry()
             await self.run()
 
     async def _run(self) -> None:
-        attempt, whole = self._attempt, await self._whole_call()
+        attempt, whole = self._attempt, await self._upstream_request()
         if self._leg is not None and self._dialect.needs_one_engine(whole):
             if self._leg.role == ROLE_PREFILL:
                 return
@@ -83,19 +84,19 @@ class Generation:
         if leg is not None and leg.role == ROLE_PREFILL:
             await self._prefill(leg, [call for call in calls if not _is_over(call)])
             return
-        if leg is not None and not self._hand_off.together:
+        if leg is not None and not self._connector.together:
             answer.cached_tokens = leg.prefill_usage.cached_tokens
-        await _together(self._generate(answer, call) for call in calls)
+        await _together([self._generate(answer, call) for call in calls])
         await answer.end()
 
-    async def _whole_call(self) -> Call:
+    async def _upstream_request(self) -> UpstreamRequest:
         attempt, dialect = self._attempt, self._dialect
         if is_binary(attempt.request.embedding.encoding_format):
             raise Failure.invalid("embeddings as bytes come only over HTTP", "encoding_format")
         size = prompt_bytes(attempt)
-        body = await off_loop_if_large(size, request_json, attempt.request)
+        body = await off_loop_if_large(size, request_json, attempt.request, bool(self._resume))
         drop_hand_off_fields(body)
-        whole = whole_call(attempt, body, size + media_bytes(body))
+        whole = request_of(attempt, body, size + media_bytes(body))
         yield_to_clients_rank(attempt, whole, dialect.rank_field)
         await dialect.adapt(whole, attempt.model)
         fields = dialect.count_fields(whole) if attempt.request.stream else {}
@@ -103,7 +104,7 @@ class Generation:
         body |= {key: fields[key] for key in self._added}
         return whole
 
-    async def _generate(self, answer: Answer, call: Call) -> None:
+    async def _generate(self, answer: Answer, call: UpstreamRequest) -> None:
         attempt, leg = self._attempt, self._leg
         if _is_over(call):
             self._close(answer, call)
@@ -111,47 +112,49 @@ class Generation:
         handed_over = (
             nullcontext()
             if leg is None
-            else self._hand_off.decode(attempt, call, leg, tickets_of(leg.ticket).get(call.index))
+            else self._connector.decode(attempt, call, leg, tickets_of(leg.ticket).get(call.index))
         )
         async with (
             handed_over,
-            await self._dialect.upstream.call(call, call.body, leg is not None) as reply,
+            await self._dialect.upstream.call(
+                call, call.body, leg is not None, attempt.count_retry
+            ) as reply,
         ):
-            if leg is not None and self._hand_off.brings_logprobs(call):
+            if leg is not None and self._connector.brings_logprobs(call):
                 call.prompt_logprobs = tickets_of(await attempt.ticket()).get(call.index)
             reader = Reader(self._dialect, answer, call)
             if not attempt.request.stream:
-                await reader.read_plain(reply)
+                await reader.read_unary(reply)
                 return
             if leg is None and not answer.joined:  # Otherwise another call may yet be refused.
                 attempt.accept()
             await reader.read_stream(reply)
-        if (seam := call.seam) and seam.finish:
+        if (splice := call.splice) and splice.finish:
             # The engine knew of no stop, and ran on. Only the text up to it counts.
-            tokens = len(await self._dialect.tokenize(attempt.model, seam.written))
-            answer.count(call, usage.counts(seam.context_tokens, max(tokens - seam.tokens, 1)))
+            tokens = len(await self._dialect.tokenize(attempt.model, splice.written))
+            answer.count(call, usage.counts(splice.context_tokens, max(tokens - splice.tokens, 1)))
 
-    def _close(self, answer: Answer, call: Call) -> None:
+    def _close(self, answer: Answer, call: UpstreamRequest) -> None:
         """Count a resumed choice that has no token left, and end it if the first engine did not."""
-        assert call.seam and self._resume
-        seam = call.seam
-        answer.count(call, usage.counts(seam.context_tokens, 0))
+        assert call.splice and self._resume
+        splice = call.splice
+        answer.count(call, usage.counts(splice.context_tokens, 0))
         if not any(each.finish_reason for each in self._resume.choices if each.index == call.index):
-            answer.finish(call, seam.pass_on("", last=True), seam.finish)
+            answer.finish(call, splice.pass_on("", last=True), splice.finish)
 
-    async def _prefill(self, leg: Leg, calls: list[Call]) -> None:
+    async def _prefill(self, leg: Leg, calls: list[UpstreamRequest]) -> None:
         tickets: dict[int, Object] = {}
         total: Object = {}
 
-        async def prefill(call: Call) -> None:
-            ticket, counts = await self._hand_off.prefill(call, leg)
+        async def prefill(call: UpstreamRequest) -> None:
+            ticket, counts = await self._connector.prefill(call, leg)
             self._dialect.upstream.heard = True
             usage.add(total, usage.share_of(call, counts))
             if ticket is None:
                 return
             tickets[call.index] = ticket
-            if not self._hand_off.together:  # Held at once, to be released if another call fails.
-                self._attempt.hold(dump(tickets), self._hand_off.expiry)
+            if not self._connector.together:  # Held at once, to be released if another call fails.
+                self._attempt.hold(dump(tickets), self._connector.expiry)
 
         await _together(map(prefill, calls))
         if tickets:
@@ -164,8 +167,8 @@ def tickets_of(ticket: bytes) -> dict[int, Object]:
     return msgspec.json.decode(ticket or b"{}", type=dict[int, Object])
 
 
-def _is_over(call: Call) -> bool:
-    return call.seam is not None and bool(call.seam.finish)
+def _is_over(call: UpstreamRequest) -> bool:
+    return call.splice is not None and bool(call.splice.finish)
 
 
 async def _together(work: Iterable[Coroutine[Any, Any, None]]) -> None:

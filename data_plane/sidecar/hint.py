@@ -31,3 +31,19 @@ class Hint(msgspec.Struct, omit_defaults=True):
 def digest_of(token_ids: list[int]) -> int:
     """0 for no ids."""
     return xxhash.xxh3_64_intdigest(dump(token_ids)) if token_ids else 0
+
+
+def cut_prompt_ids(data: bytes, field: str) -> tuple[bytes, int]:
+    """Put null for the prompt's ids in a chunk's JSON, and give their digest, or 0 if not found.
+
+    An agent's prompt has tens of thousands of ids, and parsing them would cost more than all else
+    that its request does. Written without spaces, they are already what `digest_of` hashes.
+    """
+    key = b'"%b":[' % field.encode()
+    if (at := data.find(key)) < 1 or data[at - 1] not in b",{":
+        return data, 0
+    start = at + len(key) - 1
+    ids = data[start : (end := data.find(b"]", start) + 1)]
+    if len(ids) < 3 or b" " in ids or b"[" in ids[1:] or b'"' in ids:
+        return data, 0
+    return b"%bnull%b" % (data[:start], data[end:]), xxhash.xxh3_64_intdigest(ids)

@@ -1,7 +1,7 @@
 """Large bodies, handled so that running streams get their turns meanwhile."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from data_plane.codec.jsontext import Object, dump
@@ -16,6 +16,8 @@ _Result = TypeVar("_Result")
 
 def prompt_bytes(attempt: Attempt) -> int:
     """From the router's estimate, since measuring a request costs as much as writing it."""
+    if attempt.request.HasField("json_messages") and attempt.resume is None:
+        return 0  # They are only copied.
     return (attempt.start.active_tokens - (attempt.max_tokens or 0)) * _BYTES_PER_TOKEN
 
 
@@ -65,11 +67,3 @@ def _json_pieces(value: object, depth: int) -> Iterator[bytes]:
         yield b"]"
     else:
         yield dump(value)
-
-
-async def slices_of(body: bytes) -> AsyncIterator[memoryview]:
-    """Written whole, a body would be copied to join its headers, and again to wait its turn."""
-    view = memoryview(body)
-    for start in range(0, len(body), LARGE_BYTES):
-        yield view[start : start + LARGE_BYTES]
-        await asyncio.sleep(0)

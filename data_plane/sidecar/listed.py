@@ -5,13 +5,13 @@ import contextlib
 import logging
 from collections.abc import Callable
 
+from data_plane.contract.failure import Failure, StartupError
+from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.engine import Sidecar
 from data_plane.sidecar.settings import SidecarSettings
-from data_plane.transport.failure import Failure, StartupError
-from data_plane.transport.settings import ProcessSettings
-from data_plane.transport.stream import Dialer
+from data_plane.wire.stream import Dialer
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
 from tokenplane.v1.profile_pb2 import Profile
 

@@ -7,38 +7,40 @@ import msgspec
 
 from data_plane.codec.jsontext import Object, dump, load_object
 from data_plane.sdk.attempt import Attempt
-from data_plane.sidecar.call import Call, headers_of, yield_to_clients_rank
-from data_plane.sidecar.handoffs.concurrent import Concurrent
-from data_plane.sidecar.handoffs.fields import drop_hand_off_fields
+from data_plane.sidecar.connectors.concurrent import Concurrent
+from data_plane.sidecar.connectors.fields import drop_hand_off_fields
 from data_plane.sidecar.large import off_loop_if_large
 from data_plane.sidecar.relay import pass_reply
 from data_plane.sidecar.replies import parse
+from data_plane.sidecar.request import UpstreamRequest, headers_of, yield_to_clients_rank
 from data_plane.sidecar.usage import count
 from tokenplane.v1.engine_pb2 import Leg
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL
 
 
-async def generate_on_a_pair(hand_off: Concurrent, attempt: Attempt, leg: Leg) -> None:
-    asked, rank_field = attempt.request.relay, hand_off.dialect.rank_field
+async def generate_on_a_pair(connector: Concurrent, attempt: Attempt, leg: Leg) -> None:
+    asked, rank_field = attempt.request.relay, connector.dialect.rank_field
     data = asked.body
     body = await off_loop_if_large(len(data), load_object, data)
     drop_hand_off_fields(body)
-    call = Call("completion", body, headers_of(attempt), len(data), native_path=asked.path)
+    call = UpstreamRequest(
+        "completion", body, headers_of(attempt), len(data), native_path=asked.path
+    )
     yield_to_clients_rank(attempt, call, rank_field)
     wants_logprobs = bool(body.get("return_logprob"))
 
     if leg.role == ROLE_PREFILL:
-        replies = await hand_off.prefill_replies(call, leg)
+        replies = await connector.prefill_replies(call, leg)
         if wants_logprobs:
             attempt.ending.ticket = dump(_prompt_logprobs(replies))
         return
     async with (
-        hand_off.decode(attempt, call, leg, None),
-        await hand_off.upstream.call(call, call.body, leg=True) as reply,
+        connector.decode(attempt, call, leg, None),
+        await connector.upstream.call(call, call.body, leg=True) as reply,
     ):
         ticket = await attempt.ticket() if wants_logprobs else b""
         amend = _adding(parse(ticket)) if ticket else None
-        await pass_reply(hand_off.upstream, attempt, reply, amend=amend)
+        await pass_reply(connector.upstream, attempt, reply, amend=amend)
 
 
 def _prompt_logprobs(replies: list[Object]) -> Object:

@@ -2,21 +2,22 @@
 
 from copy import deepcopy
 
-from aiohttp import ClientError, ClientResponse
-
 from data_plane.codec.jsontext import Object, dump
+from data_plane.contract.deltas import TEXT
+from data_plane.contract.failure import Failure
 from data_plane.sidecar import usage
 from data_plane.sidecar.additions import Additions, index_of
 from data_plane.sidecar.answer import Answer
-from data_plane.sidecar.call import Call
 from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.events import DONE, EventSplitter, data_of
-from data_plane.sidecar.hint import Hint, digest_of
+from data_plane.sidecar.hint import Hint, cut_prompt_ids, digest_of
+from data_plane.sidecar.http.errors import ConnectionBroke
+from data_plane.sidecar.http.response import Response
 from data_plane.sidecar.replies import garbage, parse, parse_any_size, raise_if_error
-from data_plane.sidecar.resumption import follow_on, text_place
-from data_plane.sidecar.seam import Seam, cannot_resume
-from data_plane.sidecar.template import Template, is_plain_delta
-from data_plane.transport.failure import Failure
+from data_plane.sidecar.request import UpstreamRequest
+from data_plane.sidecar.resuming.rewrite import follow_on, text_place
+from data_plane.sidecar.splice import Splice, cannot_resume
+from data_plane.sidecar.template import EVENT_END, Shape, Template, shape_of
 from tokenplane.v1.error_pb2 import (
     REASON_BUSY,
     REASON_ENGINE_FAILED,
@@ -24,8 +25,10 @@ from tokenplane.v1.error_pb2 import (
     HttpReply,
 )
 
-# An engine that stamps each chunk with the time fits no template, so the search for one stops.
-_UNUSED_TEMPLATES = 4
+# After so many templates that nothing fitted, one is made only of every so many chunks.
+_UNUSED_TEMPLATES, _TEMPLATE_PAUSE = 4, 32
+# A longer chunk may hold the prompt's ids.
+_LONG_CHUNK_BYTES = 1024
 
 
 class Aborted(Failure):
@@ -40,7 +43,7 @@ def cut_short() -> Failure:
 
 
 class Reader:
-    def __init__(self, dialect: Dialect, answer: Answer, call: Call) -> None:
+    def __init__(self, dialect: Dialect, answer: Answer, call: UpstreamRequest) -> None:
         self._dialect = dialect
         self._answer = answer
         self._call = call
@@ -54,7 +57,7 @@ class Reader:
         self._hints: dict[int, bytes] = {}
         self._usage: Object | None = None
 
-    async def read_plain(self, reply: ClientResponse) -> None:
+    async def read_unary(self, reply: Response) -> None:
         data = await self._dialect.upstream.read(reply)
         self._dialect.upstream.heard = True
         value = await parse_any_size(data)
@@ -64,12 +67,12 @@ class Reader:
         self._choices(value)
         if counts := self._dialect.usage_of(value):
             self._answer.count(self._call, counts)
-        self._answer.plain(self._call, value, len(data))
+        self._answer.unary(self._call, value, len(data))
 
-    async def read_stream(self, reply: ClientResponse) -> None:
+    async def read_stream(self, reply: Response) -> None:
         try:
             done = await self._read_events(reply)
-        except ClientError:
+        except ConnectionBroke:
             if not self._complete():
                 raise
             done = False
@@ -81,26 +84,38 @@ class Reader:
         if self._usage:
             self._answer.count(self._call, self._usage)
 
-    async def _read_events(self, reply: ClientResponse) -> bool:
+    async def _read_events(self, reply: Response) -> bool:
         """Say whether the stream was brought to its end, and did not just stop."""
         attempt, upstream = self._answer.attempt, self._dialect.upstream
         splitter = EventSplitter(upstream.settings.max_reply_bytes)
-        read, feed, unsent_ids = reply.content.readany, splitter.feed, self._additions.unsent_ids
-        while data := await read():
+        unsent_ids, shortcut = self._additions.unsent_ids, None
+        while data := await reply.read_some(shortcut):
             upstream.heard = True
-            for event in feed(data):
-                template = self._template
-                if template is not None and not unsent_ids and template.send(event, attempt):
+            for event in splitter.feed(data):
+                template = None if unsent_ids else self._template
+                if template is not None and template.send(event + EVENT_END, attempt):
                     continue
                 if await self._take(event):
+                    if data_of(event) == DONE:
+                        reply.linger()
                     return True
             if attempt.paused:
                 await attempt.unpaused()
+            is_steady = self._template and splitter.is_between_events and not unsent_ids
+            shortcut = self._send_delta if is_steady else None
         rest = bytes(splitter.rest).strip()
         if rest.startswith(b"data:") and not rest.endswith((DONE, b"}")):
             return False
         # An unknown engine may just close its stream, with neither the usage nor [DONE].
         return await self._take(rest) or (self._finished() and not self._dialect.always_finishes)
+
+    def _send_delta(self, piece: bytes) -> bool:
+        """The path of nearly every token. It runs in the socket's callback."""
+        attempt, template = self._answer.attempt, self._template
+        if attempt.paused or template is None:
+            return False
+        self._dialect.upstream.heard = True
+        return template.send(piece, attempt)
 
     def _finished(self) -> bool:
         return sum(self._ended.values()) >= self._call.choices
@@ -112,7 +127,10 @@ class Reader:
         """Pass on an event that fits no template. Say whether it is the last."""
         if not (data := data_of(event)) or data == DONE:
             return bool(data)
-        answer, seam, additions = self._answer, self._call.seam, self._additions
+        answer, splice, additions = self._answer, self._call.splice, self._additions
+        digest = 0
+        if len(data) > _LONG_CHUNK_BYTES and answer.own_ids:
+            data, digest = cut_prompt_ids(data, self._dialect.prompt_id_fields[0])
         chunk = parse(data)
         raise_if_error(chunk, data)
         begun = len(self._ended)
@@ -122,21 +140,22 @@ class Reader:
             return False
         own_ids = [_token_ids(self._dialect, choice) for choice in choices]
         if len(self._ended) > begun:  # A choice's first chunk may show the prompt's ids.
-            self._note_prompt(chunk, choices[0])
+            self._note_prompt(chunk, choices[0], digest)
+        hidden_keys = self._hidden_keys(choices)
         if additions.hide_ids(chunk, choices, own_ids):
             return False
         ids = additions.with_unsent(choices, own_ids)
-        if seam is not None and choices:
-            await follow_on(self._dialect, answer.attempt.model, seam, choices[0], ids[0])
-        template = self._template_of(event, choices, own_ids)
-        if seam is not None and choices:
-            self._cross(seam, choices[0])
+        if splice is not None and choices:
+            await follow_on(self._dialect, answer.attempt.model, splice, choices[0], ids[0])
+        template = self._template_of(event, choices, own_ids, hidden_keys)
+        if splice is not None and choices:
+            self._cross(splice, choices[0])
             if self._call.kind != answer.kind:
                 _rewrite_as_chat(chunk)
         hints = [self._hints.pop(index_of(each), b"") for each in choices] if self._hints else []
-        additions.send(chunk, ids if seam is None or seam.exact else [], hints, bool(template))
+        additions.send(chunk, ids if splice is None or splice.exact else [], hints, template)
         self._template = template or self._template
-        return seam is not None and bool(seam.finish)
+        return splice is not None and bool(splice.finish)
 
     def _choices(self, value: Object) -> list[Object]:
         """Check the choices, number them as the client does, and note which have ended."""
@@ -171,52 +190,65 @@ class Reader:
             self._usage = self._usage or {}
             usage.add(self._usage, deepcopy(counts) if is_first else usage.without_prompt(counts))
 
-    def _note_prompt(self, chunk: Object, choice: Object) -> None:
+    def _note_prompt(self, chunk: Object, choice: Object, digest: int) -> None:
         """Leave a hint for an engine that may continue this choice, or check a continuation."""
         dialect = self._dialect
         if not dialect.resumes:
             return
         field = dialect.prompt_id_fields[0]
         shown = chunk.get(field) or dialect.id_holders(choice)[0].get(field)
-        digest = digest_of(shown) if type(shown) is list else 0
-        if (seam := self._call.seam) is None:
+        digest = digest_of(shown) if type(shown) is list else digest
+        if (splice := self._call.splice) is None:
             self._hints[index_of(choice)] = Hint(dialect.name, digest).encode()
-        elif digest and seam.prompt_digest not in (0, digest):
+        elif digest and splice.prompt_digest not in (0, digest):
             raise cannot_resume("the engine made another prompt of the continuation")
 
+    def _hidden_keys(self, choices: list[Object]) -> list[str]:
+        """The fields in which an engine that was asked for ids also gives them as text."""
+        fields = self._dialect.answer_id_fields[1:]
+        if not (fields and choices and self._answer.own_ids):
+            return []
+        holder = self._dialect.id_holders(choices[0])[0]
+        return [field for field in fields if type(holder.get(field)) is str]
+
     def _template_of(
-        self, event: bytes, choices: list[Object], ids: list[list[int]]
+        self, event: bytes, choices: list[Object], ids: list[list[int]], hidden_keys: list[str]
     ) -> Template | None:
-        seam = self._call.seam
-        if len(choices) != 1 or len(ids[0]) > 1 or not is_plain_delta(choices[0]):
+        dialect, splice = self._dialect, self._call.splice
+        if len(choices) != 1 or len(ids[0]) > 1 or (shape := shape_of(choices[0])) is None:
             return None
-        if seam is not None and (seam.open or (ids[0] and not seam.exact)):
+        if splice is not None and (splice.open or (ids[0] and not splice.exact)):
             return None
         if ids[0] and not self._answer.own_ids:
             return None
+        timestamp_key = dialect.timestamp_field if choices[0].get(dialect.timestamp_field) else ""
+        if (shape.kind != TEXT or timestamp_key) and not self._answer.attempt.typed_deltas:
+            return None
         if self._template is not None and self._template.used:
             self._unused_templates = 0
-        if self._unused_templates == _UNUSED_TEMPLATES:
-            return None
         self._unused_templates += 1
-        return Template.of(event, self._call.kind == "chat", with_id=bool(ids[0]))
+        if self._unused_templates > _UNUSED_TEMPLATES and self._unused_templates % _TEMPLATE_PAUSE:
+            return None
+        id_key = dialect.answer_id_fields[0] if ids[0] else ""
+        shape = Shape(shape.kind, shape.text_keys, id_key, timestamp_key, hidden_keys)
+        return Template.of(event, shape)
 
-    def _cross(self, seam: Seam, choice: Object) -> None:
+    def _cross(self, splice: Splice, choice: Object) -> None:
         """Make a choice of a resumed call follow on from what the client has."""
         logprobs = choice.get("logprobs")
         if type(logprobs) is dict and (offsets := logprobs.get("text_offset")):
             logprobs["text_offset"] = [
-                at + len(seam.delivered) if at >= 0 else at  # SGLang writes -1 for each.
+                at + len(splice.delivered) if at >= 0 else at  # SGLang writes -1 for each.
                 for at in offsets
             ]
-        if not seam.open:
+        if not splice.open:
             return
         holder, key = text_place(choice)
         text = holder.get(key) or ""
-        if (ready := seam.pass_on(text, last=bool(choice.get("finish_reason")))) or text:
+        if (ready := splice.pass_on(text, last=bool(choice.get("finish_reason")))) or text:
             holder[key] = ready
-        if seam.finish:
-            choice["finish_reason"] = seam.finish
+        if splice.finish:
+            choice["finish_reason"] = splice.finish
             self._ended[0] = True
             self._usage = None
 

@@ -3,24 +3,23 @@
 import asyncio
 import ipaddress
 import logging
-import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from aiohttp import ThreadedResolver
-from aiohttp.abc import AbstractResolver, ResolveResult
+from aiohappyeyeballs import AddrInfoType
 from msgspec.structs import replace
 
+from data_plane.contract.failure import Failure, StartupError
+from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.address import Address
 from data_plane.sidecar.engine import Sidecar
+from data_plane.sidecar.http.dialer import resolve
 from data_plane.sidecar.registration import Registration, port_of
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.sidecar.upstream import Dormant
-from data_plane.transport.failure import Failure, StartupError
-from data_plane.transport.settings import ProcessSettings
-from data_plane.transport.stream import Dialer
+from data_plane.wire.stream import Dialer
 from tokenplane.v1.error_pb2 import REASON_OVER_LIMIT, REASON_SHUTTING_DOWN
 
 log = logging.getLogger("tokenplane.sidecar")
@@ -30,7 +29,7 @@ MAX_ENGINES = 4096
 _CHECK_SECONDS = 4.0
 
 
-class AllowedResolver(AbstractResolver):
+class AllowedResolver:
     """Checks a name each time that it is resolved, since its addresses can change."""
 
     def __init__(self, networks: Sequence[str]) -> None:
@@ -41,19 +40,14 @@ class AllowedResolver(AbstractResolver):
                 f"--allow-register takes networks like 10.0.0.0/8: {problem}"
             ) from None
 
-    async def resolve(
-        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_UNSPEC
-    ) -> list[ResolveResult]:
-        found = await ThreadedResolver().resolve(host, port, family)
-        if not (allowed := [each for each in found if self._allows(each["host"])]):
+    async def __call__(self, host: str, port: int) -> Sequence[AddrInfoType]:
+        found = await resolve(host, port)
+        if not (allowed := [each for each in found if self._allows(str(each[4][0]))]):
             raise PermissionError(0, "it is outside the networks of --allow-register")
         return allowed
 
     def _allows(self, host: str) -> bool:
         return any(ipaddress.ip_address(host) in network for network in self._networks)
-
-    async def close(self) -> None:
-        pass
 
 
 @dataclass
@@ -129,8 +123,8 @@ class Registrar:
     async def _check(self, address: Address, sidecar: Sidecar) -> None:
         try:
             async with asyncio.timeout(_CHECK_SECONDS):
-                # The HTTP client does not resolve a numeric address, so that is checked here.
-                await self._resolver.resolve(address.url.host or "")
+                # The sidecar would refuse it too, but the caller is to be told why.
+                await self._resolver(address.url.host or "", address.url.port or 0)
                 await sidecar.meet()
         except TimeoutError:
             raise Failure.invalid(f"the engine at {address} does not answer") from None

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from yarl import URL
 
 from data_plane.codec.jsontext import Object
+from data_plane.contract.failure import Failure, StartupError
 from data_plane.sidecar.address import Address
-from data_plane.transport.failure import Failure, StartupError
 
 Role = Literal["mixed", "prefill", "decode"]
 _ROLES: dict[str, Role] = {"mixed": "mixed", "prefill": "prefill", "decode": "decode"}

@@ -4,26 +4,27 @@ import re
 from collections.abc import Callable
 
 import msgspec
-from aiohttp import ClientResponse
 
-from data_plane.codec.errors import JSON
-from data_plane.codec.jsontext import dump
-from data_plane.codec.relay import API_HEADERS, BINARY_HEADERS, BINARY_PATH, RELAY_PATHS
+from data_plane.apis.catalog import RELAY_PATHS
+from data_plane.apis.embeddings import Embeddings
+from data_plane.apis.relay import API_HEADERS, REPLY_HEADERS
+from data_plane.codec.jsontext import JSON, dump
+from data_plane.contract.failure import Failure
+from data_plane.contract.steering import RANK_HEADER
 from data_plane.sdk.attempt import Attempt
-from data_plane.sidecar.call import NATIVE_PATH, NATIVE_RANK_FIELD, header_value, headers_of
+from data_plane.sidecar.connectors.fields import drop_hand_off_fields
 from data_plane.sidecar.dialects.openai import UNNAMED_MODEL
 from data_plane.sidecar.events import EventSplitter, data_of
-from data_plane.sidecar.handoffs.fields import drop_hand_off_fields
+from data_plane.sidecar.http.response import Response
 from data_plane.sidecar.large import off_loop_if_large
 from data_plane.sidecar.reader import cut_short
 from data_plane.sidecar.replies import garbage
+from data_plane.sidecar.request import NATIVE_PATH, NATIVE_RANK_FIELD, header_value, headers_of
 from data_plane.sidecar.upstream import Upstream
-from data_plane.transport.failure import Failure
-from data_plane.transport.requests import RANK_HEADER
 from tokenplane.v1.error_pb2 import REASON_UNSUPPORTED
 from tokenplane.v1.output_pb2 import Output
 
-RELAYED = (*RELAY_PATHS, BINARY_PATH)
+RELAYED = (*RELAY_PATHS, Embeddings.path)
 _EVENT_STREAM = "text/event-stream"
 _BINARY = "application/octet-stream"
 _RESPONSES = "/v1/responses"
@@ -39,7 +40,7 @@ class _Identified(msgspec.Struct):
 
 
 class _ResponseReply(_Identified):
-    """A plain reply has the id itself, and an event has it in its response."""
+    """A unary reply has the id itself, and an event has it in its response."""
 
     response: _Identified | None = None
 
@@ -62,8 +63,10 @@ async def relay(upstream: Upstream, attempt: Attempt, holds: Callable[[str], Non
 
     body = asked.body  # Each read of the field is a copy.
     body = await off_loop_if_large(len(body), _rewritten, body, attempt, headers.get(RANK_HEADER))
-    async with upstream.request("POST", asked.path, body, headers) as reply:
-        if asked.path == BINARY_PATH and reply.content_type == _BINARY:
+    async with upstream.request(
+        "POST", asked.path, body, headers, True, attempt.count_retry
+    ) as reply:
+        if asked.path == Embeddings.path and reply.content_type == _BINARY:
             await _pass_bytes(upstream, attempt, reply)
         else:
             await pass_reply(upstream, attempt, reply, note_response)
@@ -72,7 +75,7 @@ async def relay(upstream: Upstream, attempt: Attempt, holds: Callable[[str], Non
 async def pass_reply(
     upstream: Upstream,
     attempt: Attempt,
-    reply: ClientResponse,
+    reply: Response,
     note: Callable[[bytes], bool] = bool,
     amend: Callable[[bytes], bytes] | None = None,
 ) -> None:
@@ -89,10 +92,10 @@ async def pass_reply(
     attempt.output(Output(raw=amend(data) if amend else data))
 
 
-async def _pass_bytes(upstream: Upstream, attempt: Attempt, reply: ClientResponse) -> None:
+async def _pass_bytes(upstream: Upstream, attempt: Attempt, reply: Response) -> None:
     data = await upstream.read(reply)
     upstream.heard = True
-    headers = {name: reply.headers[name] for name in BINARY_HEADERS if name in reply.headers}
+    headers = {name: value for name in REPLY_HEADERS if (value := reply.header(name)) is not None}
     attempt.accept(reply.status, _BINARY)
     attempt.output(Output(raw=data, http_headers=headers))
 
@@ -100,7 +103,7 @@ async def _pass_bytes(upstream: Upstream, attempt: Attempt, reply: ClientRespons
 async def _relay_events(
     upstream: Upstream,
     attempt: Attempt,
-    reply: ClientResponse,
+    reply: Response,
     note: Callable[[bytes], bool],
     amend: Callable[[bytes], bytes] | None,
 ) -> None:
@@ -116,7 +119,7 @@ async def _relay_events(
                     events[place] = b"data: " + amend(data)
         attempt.output(Output(raw=b"\n\n".join([*events, b""])))
 
-    while data := await reply.content.readany():
+    while data := await reply.read_some():
         upstream.heard = True
         if events := splitter.feed(data):
             send(events)

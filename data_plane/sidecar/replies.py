@@ -7,10 +7,9 @@ from typing import Any
 
 import msgspec
 
-from data_plane.codec.errors import JSON
-from data_plane.codec.jsontext import Object
+from data_plane.codec.jsontext import JSON, Object
+from data_plane.contract.failure import Failure
 from data_plane.sidecar.large import LARGE_BYTES
-from data_plane.transport.failure import Failure
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.error_pb2 import HttpReply, Reason
 

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from data_plane.transport.settings import SECRET
+from data_plane.runtime.settings import SECRET
 
 
 class SidecarSettings(Struct, frozen=True):

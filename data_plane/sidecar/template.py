@@ -1,75 +1,145 @@
-"""The per-token path: a chunk that differs from an earlier one only in its text is not parsed."""
+"""Templates: a chunk that differs from an earlier one only in its token is not parsed.
 
+Nearly all chunks of a stream are the same bytes around a few values: the token's text, perhaps its
+id, perhaps the time. The first such chunk is parsed, and goes to the client as an `Output` that is
+marked as a template. Its bytes are also cut at those values, which leaves literals and slots:
+
+    data: {"id":"x","choices":[{"delta":{"reasoning":  TEXT  },"token_ids":[  ID  ]}]}
+
+A later event fits if it has the same literals, and a value of the right form in each slot. Then
+only those values travel, as a delta, and the facade puts them into its copy of the marked chunk
+(`apis/generation.py`). An event with any other difference fits nothing, so it is parsed, and may
+become the next template. A template can therefore cost time, but cannot change an answer.
+"""
+
+import functools
 import re
-from typing import Self
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import msgspec
 
 from data_plane.codec.jsontext import Object
+from data_plane.codec.outputs import REASONING_KEYS
+from data_plane.contract.deltas import NO_TOKEN, REASONING, TEXT, TOOL_ARGUMENTS
 from data_plane.sdk.attempt import Attempt
-from data_plane.transport.seam import NO_TOKEN
 
-_STRING = rb'("(?:[^"\\]|\\.)*")'
-_CHAT_TEXT = re.compile(rb'"content": ?' + _STRING)
-_COMPLETION_TEXT = re.compile(rb'"text": ?' + _STRING)
-_TOKEN_ID = re.compile(rb'"token_ids": ?\[(\d+)\]')
+EVENT_END = b"\n\n"
+_STRING = rb'"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
+# What may stand in each kind of slot. "copy" is the text once more, and "hidden" is not passed on.
+_VALUES = {
+    "text": _STRING,
+    "copy": _STRING,
+    "hidden": _STRING,
+    "id": rb"\d{1,9}",
+    "time": rb"\d{1,18}\.\d+(?:e-\d{1,3})?|\de-\d{1,3}",
+}
 _LONGEST_EVENT = 4096
-_ID_DIGITS = 9
+_MOST_TOOL_CALLS = 1 << 20
 _read_string = msgspec.json.Decoder(str).decode
 
 
+class Shape(NamedTuple):
+    """Which delta a chunk holds, and under which keys."""
+
+    kind: int
+    text_keys: Sequence[str]
+    id_key: str = ""
+    timestamp_key: str = ""
+    #: Keys whose strings change with each token, and that the client does not see.
+    hidden_keys: Sequence[str] = ()
+
+
+def shape_of(choice: Object) -> Shape | None:
+    """None unless a chunk's choice brings a delta of choice 0, and no other news."""
+    if choice.get("index") or choice.get("finish_reason") or choice.get("logprobs"):
+        return None
+    if type(delta := choice.get("delta")) is not dict:
+        return Shape(TEXT, ("text",)) if choice.get("text") else None
+    keys = [key for key, value in delta.items() if value and key != "role"]
+    if keys == ["content"]:
+        return Shape(TEXT, keys)
+    if keys and all(key in REASONING_KEYS and delta[key] == delta[keys[0]] for key in keys):
+        return Shape(REASONING, keys)
+    match delta:
+        case {"tool_calls": [{"index": int(index), "function": {"arguments": str(text)}}]} if (
+            text and len(keys) == 1 and 0 <= index < _MOST_TOOL_CALLS
+        ):
+            return Shape(TOOL_ARGUMENTS + index, ("arguments",))
+    return None
+
+
 class Template:
-    """An event as `prefix TEXT suffix`, or as `prefix TEXT middle ID suffix`."""
+    """The literals before the first slot and after the last are compared as bytes.
 
-    __slots__ = ("_end", "_middle", "_prefix", "_start", "_suffix", "used")
+    They hold what differs between streams. What lies between them is the same for all streams of
+    an engine, so it is a regular expression that is compiled once.
+    """
 
-    def __init__(self, prefix: bytes, middle: bytes, suffix: bytes) -> None:
-        self._prefix, self._middle, self._suffix = prefix, middle, suffix
-        self._start, self._end = len(prefix), -len(suffix)
+    __slots__ = ("_has_id", "_match", "_prefix", "_suffix", "kind", "timestamp_key", "used")
+
+    def __init__(self, shape: Shape, literals: Sequence[bytes], slots: Sequence[str]) -> None:
+        self.kind, self.timestamp_key = shape.kind, shape.timestamp_key
         self.used = False
+        self._has_id = bool(shape.id_key)
+        self._prefix, self._suffix = literals[0], literals[-1] + EVENT_END
+        self._match = _middle_pattern(tuple(literals[1:-1]), tuple(slots)).fullmatch
 
     @classmethod
-    def of(cls, event: bytes, chat: bool, with_id: bool) -> Self | None:
-        """`event` must be a plain delta. A key that it holds twice leaves the text in doubt."""
-        key, pattern = (b'"content"', _CHAT_TEXT) if chat else (b'"text"', _COMPLETION_TEXT)
-        if len(event) > _LONGEST_EVENT or event.count(key) != 1:
+    def of(cls, event: bytes, shape: Shape) -> Self | None:
+        """None if a value cannot be placed beyond doubt, as when its key stands twice."""
+        if len(event) > _LONGEST_EVENT:
             return None
-        if not (text := pattern.search(event)):
-            return None
-        prefix = event[: text.start(1)]
-        if not with_id:
-            return cls(prefix, b"", event[text.end() :])
-        if event.count(b'"token_ids"') != 1 or not (token := _TOKEN_ID.search(event, text.end())):
-            return None
-        return cls(prefix, event[text.end() : token.start(1)], event[token.end(1) :])
+        wanted = [(key, "text") for key in shape.text_keys]
+        wanted += [(shape.id_key, "id"), (shape.timestamp_key, "time")]
+        wanted += [(key, "hidden") for key in shape.hidden_keys]
+        spans = []
+        for key, slot in wanted:
+            if not key:
+                continue
+            found = _value_pattern(key, slot).search(event)
+            if found is None or event.count(b'"%b"' % key.encode()) != 1:
+                return None
+            spans.append((*found.span(1), slot))
+        literals, slots, at = [], list[str](), 0
+        for start, end, slot in sorted(spans):
+            literals.append(event[at:start])
+            slots.append("copy" if slot == "text" and slot in slots else slot)
+            at = end
+        return cls(shape, [*literals, event[at:]], slots)
 
     def send(self, event: bytes, attempt: Attempt) -> bool:
-        """Send the event as a plain delta, if it fits."""
-        if not (event.startswith(self._prefix) and event.endswith(self._suffix)):
+        """Send an event, which ends with its blank line, as a delta if it fits."""
+        prefix, suffix = self._prefix, self._suffix
+        if not (event.startswith(prefix) and event.endswith(suffix)):
             return False
-        inner = event[self._start : self._end]
-        token_id = NO_TOKEN
-        if self._middle:
-            inner, _, digits = inner.rpartition(self._middle)
-            if not digits.isdigit() or len(digits) > _ID_DIGITS:
-                return False
-            token_id = int(digits)
+        if (found := self._match(event, len(prefix), len(event) - len(suffix))) is None:
+            return False
         try:
-            text = _read_string(inner)  # It fails unless all that differs is one string.
+            text = _read_string(found["text"])
         except (msgspec.DecodeError, UnicodeError):
             return False
         if not text:
             return False
-        attempt.text(text, token_id)
+        token_id = int(found["id"]) if self._has_id else NO_TOKEN
+        attempt.delta(
+            text, token_id, self.kind, float(found["time"]) if self.timestamp_key else 0.0
+        )
         self.used = True
         return True
 
 
-def is_plain_delta(choice: Object) -> bool:
-    """Whether a choice of a chunk brings text for choice 0, and no other news."""
-    if choice.get("index") or choice.get("finish_reason") or choice.get("logprobs"):
-        return False
-    if type(delta := choice.get("delta")) is not dict:
-        return bool(choice.get("text"))
-    news = {key for key, value in delta.items() if value}
-    return news - {"role"} == {"content"}
+@functools.lru_cache(maxsize=64)
+def _value_pattern(key: str, slot: str) -> re.Pattern[bytes]:
+    value = rb"\[(%b)\]" if slot == "id" else rb"(%b)(?=[,} ])"
+    return re.compile(b'"%b": ?' % re.escape(key.encode()) + value % _VALUES[slot])
+
+
+@functools.lru_cache(maxsize=256)
+def _middle_pattern(literals: tuple[bytes, ...], slots: tuple[str, ...]) -> re.Pattern[bytes]:
+    special = {"copy": b"(?P=text)", "hidden": _STRING}
+    parts = [special.get(slot) or b"(?P<%b>%b)" % (slot.encode(), _VALUES[slot]) for slot in slots]
+    between = map(re.escape, (*literals, b""))
+    return re.compile(
+        b"".join(part + literal for part, literal in zip(parts, between, strict=True))
+    )

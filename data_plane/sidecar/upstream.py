@@ -3,35 +3,39 @@
 import asyncio
 import os
 import ssl
-import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from types import SimpleNamespace
+from typing import NamedTuple
 
-import aiohttp
-from aiohttp.abc import AbstractResolver
-from aiohttp.http_exceptions import HttpProcessingError
-from yarl import URL
-
-from data_plane.codec.errors import JSON
-from data_plane.codec.jsontext import Object, dump
+from data_plane.codec.jsontext import JSON, Object, dump
+from data_plane.contract.failure import Failure, StartupError
+from data_plane.contract.steering import RANK_HEADER
 from data_plane.sidecar.address import Address
-from data_plane.sidecar.call import NATIVE_RANK_FIELD, Call
 from data_plane.sidecar.events import too_large
-from data_plane.sidecar.large import LARGE_BYTES, dump_any_size, slices_of
+from data_plane.sidecar.http.client import Client
+from data_plane.sidecar.http.dialer import Dialer, Resolver, resolve
+from data_plane.sidecar.http.errors import ConnectFailed, ConnectTimeout, HttpError, NotHttp
+from data_plane.sidecar.http.response import Response
+from data_plane.sidecar.large import dump_any_size
 from data_plane.sidecar.replies import parse, refusal
+from data_plane.sidecar.request import NATIVE_RANK_FIELD, UpstreamRequest
 from data_plane.sidecar.settings import SidecarSettings
-from data_plane.transport.failure import Failure, StartupError
-from data_plane.transport.requests import RANK_HEADER
 from tokenplane.v1 import error_pb2 as error
 
-# Below the five seconds after which uvicorn and llama-server close an idle connection.
-_KEEPALIVE_SECONDS = 4.0
-# A pooled connection that fails later than this was open when the request went out.
-_STALE_SECONDS = 2.0
 _ERROR_BYTES = 1 << 20
-# vLLM describes each vector of a binary embeddings reply in one header.
-_HEADER_BYTES = 1 << 20
+
+
+class OtherPort(NamedTuple):
+    """A route on another port of the engine's host."""
+
+    port: int
+    path: str
+
+    def __str__(self) -> str:
+        return f"{self.path} on port {self.port}"
+
+
+Route = str | OtherPort
 
 
 class Unreachable(Failure):
@@ -46,10 +50,8 @@ class Dormant(Failure):
 
 
 class Upstream:
-    """Proxy variables, redirects, cookies and the pool's cap are all off."""
-
     def __init__(
-        self, address: Address, settings: SidecarSettings, resolver: AbstractResolver | None = None
+        self, address: Address, settings: SidecarSettings, resolver: Resolver = resolve
     ) -> None:
         self.address = address
         self.settings = settings
@@ -58,60 +60,71 @@ class Upstream:
         #: Called when a connection is refused or breaks.
         self.on_lost: Callable[[Failure], None] = lambda failure: None
         self._resolver = resolver
-        self._tls = _tls_context(settings) if address.url.scheme == "https" else True
+        self._tls = _tls_context(settings) if address.url.scheme == "https" else None
         key = settings.upstream_api_key or os.environ.get("OPENAI_API_KEY", "")
-        self._key_header = _key_header(key, "--upstream-api-key")
+        self._headers = {"Content-Type": JSON, "Accept-Encoding": "identity"}
+        self._headers |= {"User-Agent": "tokenplane"} | _key_header(key, "--upstream-api-key")
         #: What an operator's command adds to the usual headers.
         self.admin_headers = _key_header(settings.upstream_admin_key, "--upstream-admin-key")
-        self._sessions: dict[bool, aiohttp.ClientSession] = {}
-        self._urls: dict[str, URL] = {}
+        #: By port. 0 is the engine's own.
+        self._clients: dict[int, Client] = {}
 
     @asynccontextmanager
     async def request(
         self,
         method: str,
-        path: str | URL,
+        route: Route,
         body: bytes | None = None,
         headers: Mapping[str, str] | None = None,
         pooled: bool = True,
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        on_resend: Callable[[], None] | None = None,
+    ) -> AsyncIterator[Response]:
         """A reply with a good status. Leaving early hangs up, which aborts the work.
 
         A request on a pooled connection may be sent twice, which a one-use handle must not be.
         """
+        port, path = (0, route) if isinstance(route, str) else route
+        client = self._clients.get(port) or self._new_client(port)
         try:
-            async with await self._send(method, self._url(path), body, headers, pooled) as reply:
+            reply = await client.request(method, path, body, headers, pooled, on_resend)
+            try:
                 if not 200 <= reply.status < 300:
                     raise refusal(reply.status, await self.read(reply, _ERROR_BYTES))
                 yield reply
-        except (aiohttp.ClientResponseError, HttpProcessingError) as problem:
-            message = f"the engine's reply is not HTTP: {problem.message[:200]!r}"
+            finally:
+                reply.close()
+        except NotHttp as problem:
+            message = f"the engine's reply is not HTTP: {problem}"
             raise Failure(error.REASON_ENGINE_FAILED, message) from None
-        except aiohttp.ClientError as problem:
+        except HttpError as problem:
             failure = _lost(problem)
-            if isinstance(path, str):  # Another port's silence says nothing of the engine.
+            if not port:  # Another port's silence says nothing of the engine.
                 self.on_lost(failure)
             raise failure from None
 
     async def call(
-        self, call: Call, body: Object, leg: bool
-    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        self,
+        call: UpstreamRequest,
+        body: Object,
+        leg: bool,
+        on_resend: Callable[[], None] | None = None,
+    ) -> AbstractAsyncContextManager[Response]:
         """Send `body` as a call, which may be a leg of a hand-off."""
         if call.native_path and RANK_HEADER in call.headers:
             body = body | {NATIVE_RANK_FIELD: int(call.headers[RANK_HEADER])}
         data = await dump_any_size(body, call.size)
-        return self.request("POST", call.path, data, call.headers, pooled=not leg)
+        return self.request("POST", call.path, data, call.headers, not leg, on_resend)
 
-    async def read(self, reply: aiohttp.ClientResponse, limit: int = 0) -> bytes:
+    async def read(self, reply: Response, limit: int = 0) -> bytes:
         limit = limit or self.settings.max_reply_bytes
         pieces, size = [], 0
-        while piece := await reply.content.readany():
+        while piece := await reply.read_some():
             pieces.append(piece)
             if (size := size + len(piece)) > limit:
                 raise too_large(limit)
         return b"".join(pieces)
 
-    async def get(self, path: str | URL) -> bytes:
+    async def get(self, path: Route) -> bytes:
         """A probe: it raises Failure with REASON_TIMEOUT if the engine takes too long."""
         try:
             async with asyncio.timeout(self.settings.probe_timeout):
@@ -132,84 +145,26 @@ class Upstream:
         return {}
 
     async def post(
-        self, path: str | URL, body: Object | None = None, headers: Mapping[str, str] | None = None
+        self, path: Route, body: Object | None = None, headers: Mapping[str, str] | None = None
     ) -> bytes:
         async with self.request("POST", path, dump(body or {}), headers) as reply:
             return await self.read(reply)
 
-    def on_port(self, port: int, path: str) -> str | URL:
-        """A route on another port of the engine's host. Port 0 is the usual one."""
-        return self.address.url.with_port(port).with_path(path) if port else path
+    def close(self) -> None:
+        for client in self._clients.values():
+            client.close()
 
-    async def close(self) -> None:
-        for session in self._sessions.values():
-            await session.close()
+    def _new_client(self, port: int) -> Client:
+        address, timeout = self.address, self.settings.connect_timeout
+        url = address.url.with_port(port).with_path("") if port else address.url
+        dialer = Dialer(url, timeout, address.socket_path, self._tls, self._resolver)
+        client = self._clients[port] = Client(dialer, self._headers)
+        return client
 
-    def _url(self, path: str | URL) -> URL:
-        if isinstance(path, URL):
-            return path
-        if (url := self._urls.get(path)) is None:
-            url = URL(str(self.address.url).rstrip("/") + path)
-            if not url.query_string:  # A query may hold a model's name, and those come and go.
-                self._urls[path] = url
-        return url
 
-    async def _send(
-        self,
-        method: str,
-        url: URL,
-        body: bytes | None,
-        headers: Mapping[str, str] | None,
-        pooled: bool,
-    ) -> aiohttp.ClientResponse:
-        """The engine may close a pooled connection just as it is taken. Then a new one is tried."""
-        began = time.monotonic()
-        large = body if body and len(body) > LARGE_BYTES else None
-        if large:
-            headers = {**(headers or {}), "Content-Length": str(len(large))}
-        while True:
-            reused: list[bool] = []
-            try:
-                return await self._session(pooled).request(
-                    method,
-                    url,
-                    data=slices_of(large) if large else body,
-                    headers=headers,
-                    allow_redirects=False,
-                    trace_request_ctx={"reused": reused},
-                )
-            except aiohttp.ClientConnectionError:
-                if not (pooled and reused) or time.monotonic() - began > _STALE_SECONDS:
-                    raise
-            pooled = False
-
-    def _session(self, pooled: bool) -> aiohttp.ClientSession:
-        if pooled not in self._sessions:
-            trace = aiohttp.TraceConfig()
-            trace.on_connection_reuseconn.append(_note_reuse)
-            self._sessions[pooled] = aiohttp.ClientSession(
-                connector=self._connector(pooled),
-                max_field_size=_HEADER_BYTES,
-                headers={"Content-Type": JSON, "Accept-Encoding": "identity"} | self._key_header,
-                timeout=aiohttp.ClientTimeout(total=None, connect=self.settings.connect_timeout),
-                cookie_jar=aiohttp.DummyCookieJar(),
-                trace_configs=[trace],
-            )
-        return self._sessions[pooled]
-
-    def _connector(self, pooled: bool) -> aiohttp.BaseConnector:
-        keepalive = _KEEPALIVE_SECONDS if pooled else None
-        if path := self.address.socket_path:
-            return aiohttp.UnixConnector(
-                path, limit=0, force_close=not pooled, keepalive_timeout=keepalive
-            )
-        return aiohttp.TCPConnector(
-            limit=0,
-            force_close=not pooled,
-            keepalive_timeout=keepalive,
-            ssl=self._tls,
-            resolver=self._resolver,
-        )
+def on_port(port: int, path: str) -> Route:
+    """Port 0 is the engine's usual one."""
+    return OtherPort(port, path) if port else path
 
 
 def refuses_key(failure: Failure) -> bool:
@@ -222,19 +177,15 @@ def _key_header(key: str, flag: str) -> dict[str, str]:
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 
-async def _note_reuse(_session: object, context: SimpleNamespace, _params: object) -> None:
-    context.trace_request_ctx["reused"].append(True)
-
-
-def _lost(problem: aiohttp.ClientError) -> Failure:
-    if isinstance(problem, aiohttp.ClientConnectorError):
+def _lost(problem: HttpError) -> Failure:
+    if isinstance(problem, ConnectFailed):
         return Unreachable(error.REASON_ENGINE_LOST, f"the engine cannot be reached: {problem}")
-    if isinstance(problem, aiohttp.ConnectionTimeoutError):
+    if isinstance(problem, ConnectTimeout):
         return Failure(error.REASON_ENGINE_LOST, "the engine took no connection in time")
     return Failure(error.REASON_ENGINE_LOST, "the connection to the engine broke")
 
 
-def _tls_context(settings: SidecarSettings) -> ssl.SSLContext | bool:
+def _tls_context(settings: SidecarSettings) -> ssl.SSLContext:
     try:
         context = ssl.create_default_context(cafile=settings.upstream_tls_ca or None)
         if settings.upstream_tls_cert:

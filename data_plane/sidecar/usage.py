@@ -3,7 +3,7 @@
 from copy import deepcopy
 
 from data_plane.codec.jsontext import Object
-from data_plane.sidecar.call import Call
+from data_plane.sidecar.request import UpstreamRequest
 
 _DETAILS = "prompt_tokens_details"
 
@@ -13,11 +13,11 @@ def count(value: object) -> int:
     return value if type(value) is int and 0 <= value < 1 << 32 else 0
 
 
-def share_of(call: Call, usage: Object) -> Object:
+def share_of(call: UpstreamRequest, usage: Object) -> Object:
     """What a call adds to the usage of its attempt."""
     prompt, completion = count(usage.get("prompt_tokens")), count(usage.get("completion_tokens"))
-    if call.seam:  # The engine took the earlier tokens for part of the prompt.
-        prompt, completion = max(prompt - call.seam.tokens, 0), completion + call.seam.tokens
+    if call.splice:  # The engine took the earlier tokens for part of the prompt.
+        prompt, completion = max(prompt - call.splice.tokens, 0), completion + call.splice.tokens
     share = usage | counts(prompt, completion)
     if not call.counts_prompt:
         return without_prompt(share)

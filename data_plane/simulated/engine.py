@@ -5,14 +5,14 @@ import logging
 import secrets
 import time
 
+from data_plane.contract.failure import Failure
+from data_plane.contract.requests import choice_count
 from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.engine import Engine, Report
 from data_plane.sdk.ranges import check_ranges
 from data_plane.simulated.cache import BlockCache
 from data_plane.simulated.job import Job, prompts_of
 from data_plane.simulated.settings import SimulatedSettings
-from data_plane.transport.failure import Failure
-from data_plane.transport.requests import choice_count
 from tokenplane.v1.error_pb2 import REASON_CONTEXT_EXCEEDED
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL, Abilities, Model, Profile, Transfer
 

@@ -12,11 +12,11 @@ import aiohttp
 import psutil
 from aiohttp import web
 
+from data_plane.contract.failure import Failure
+from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.engine import Engine
 from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
-from data_plane.transport.failure import Failure
-from data_plane.transport.settings import ProcessSettings
 from tests.harness.processes import free_port
 from tests.harness.waiting import PATIENCE, until
 from tokenplane.v1.error_pb2 import REASON_INVALID_REQUEST

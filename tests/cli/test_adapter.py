@@ -2,7 +2,7 @@
 
 import json
 
-from data_plane.transport.failure import Failure
+from data_plane.contract.failure import Failure
 from tests.cli.rig import SteeredEngine
 
 

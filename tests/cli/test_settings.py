@@ -7,14 +7,15 @@ import pytest
 
 from control_plane.routing.settings import RoutingSettings
 from control_plane.settings import ControlSettings
+from data_plane.access.keys import Access, Caller
+from data_plane.access.settings import AccessSettings
+from data_plane.contract.steering import PRIORITIES
 from data_plane.embedded.settings import EmbeddedSettings
 from data_plane.facade.settings import FacadeSettings
+from data_plane.runtime.options import UsageError
 from data_plane.simulated.settings import SimulatedSettings
-from data_plane.transport.access import PRIORITIES, Access, Caller
-from data_plane.transport.settings import AccessSettings
 from tokenplane.cli.commands import COMMANDS
 from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.options import UsageError
 from tokenplane.cli.settings import UpstreamSettings
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "version-1.toml"

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from data_plane.codec.jsontext import MAX_NESTING
 from data_plane.codec.requests import decode_request, request_json, request_schema
-from data_plane.transport.failure import Failure
+from data_plane.contract.failure import Failure
 from tests.codec.strategies import anything, floats, integers, objects, same, some, texts
 from tokenplane.v1.error_pb2 import REASON_INVALID_REQUEST
 from tokenplane.v1.request_pb2 import Request

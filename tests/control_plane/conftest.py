@@ -21,10 +21,10 @@ async def start():
 
 
 @pytest.fixture(params=["direct", "grpc"])
-def seam(request):
-    """Gives a fleet's Inference seam, over each transport in turn."""
+def interface(request):
+    """Gives a fleet's Inference interface, over each transport in turn."""
 
-    async def seam(fleet):
+    async def interface(fleet):
         return fleet.server.inference if request.param == "direct" else await fleet.remote()
 
-    return seam
+    return interface

@@ -7,12 +7,12 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from msgspec.structs import replace
 
+from data_plane.access.keys import Access, bearer
+from data_plane.access.settings import AccessSettings
+from data_plane.contract.failure import StartupError
 from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
-from data_plane.transport.access import Access, bearer
-from data_plane.transport.channels import check_tls, open_channel
-from data_plane.transport.failure import StartupError
-from data_plane.transport.settings import AccessSettings
+from data_plane.wire.channels import check_tls, open_channel
 from tests.harness.scripted import Asked, Scripted, chat, hang
 from tests.harness.waiting import until
 from tokenplane.v1.admin_pb2 import ListEnginesRequest, ListRequestsRequest
@@ -46,14 +46,14 @@ async def test_each_secret_opens_only_its_own_service(start):
     assert health.status == HealthCheckResponse.SERVING
 
 
-async def test_a_named_key_has_its_own_priority_and_limits(start, seam):
+async def test_a_named_key_has_its_own_priority_and_limits(start, interface):
     keys = (
         "name=batch,key=b,priority=low,max_concurrency=1",
         "name=app,key=a,requests_per_minute=2",
     )
     fleet, engine = await start(api_key=keys), Scripted(hang)
     await fleet.add(engine)
-    inference, eager = await seam(fleet), chat()
+    inference, eager = await interface(fleet), chat()
     eager.priority = PRIORITY_HIGH
     held = [Asked(inference, eager, "b"), Asked(inference, None, "a"), Asked(inference, None, "a")]
     assert "'batch' may have 1 at once" in (await Asked(inference, None, "b")).failure.message

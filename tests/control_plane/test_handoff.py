@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from data_plane.transport.failure import Failure
+from data_plane.contract.failure import Failure
 from tests.harness.scripted import Asked, Scripted, greet, hang, raising
 from tests.harness.waiting import until
 from tokenplane.v1.admin_pb2 import ListEnginesRequest

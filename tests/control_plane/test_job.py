@@ -7,8 +7,8 @@ from random import Random
 import grpc
 import pytest
 
-from control_plane.job import Job
-from data_plane.transport.failure import Failure
+from control_plane.jobs.job import Job
+from data_plane.contract.failure import Failure
 from tests.harness.scripted import Asked, Scripted, chat, counted, counting, greet, hang, raising
 from tests.harness.waiting import until
 from tokenplane.v1.engine_pb2 import Heartbeat
@@ -17,10 +17,10 @@ from tokenplane.v1.profile_pb2 import Abilities, Load, Model, Profile
 
 
 @pytest.mark.parametrize("stream", [True, False])
-async def test_a_cancel_reaches_a_silent_engine(start, seam, stream):
+async def test_a_cancel_reaches_a_silent_engine(start, interface, stream):
     fleet, engine = await start(), Scripted(hang)
     await fleet.add(engine, name="e")
-    asked = Asked(await seam(fleet), chat(stream=stream))
+    asked = Asked(await interface(fleet), chat(stream=stream))
     await until(lambda: engine.running)
     asked.call.cancel()
     await until(lambda: not engine.running)
@@ -28,11 +28,11 @@ async def test_a_cancel_reaches_a_silent_engine(start, seam, stream):
     assert (len(engine.attempts), asked.ending) == (1, None)
 
 
-async def test_a_deadline_reaches_a_silent_engine(start, seam):
+async def test_a_deadline_reaches_a_silent_engine(start, interface):
     fleet, engine, request = await start(), Scripted(hang), chat(stream=False)
     await fleet.add(engine)
     request.timeout.FromMilliseconds(300)
-    assert (await Asked(await seam(fleet), request)).outcome == "timeout"
+    assert (await Asked(await interface(fleet), request)).outcome == "timeout"
     await until(lambda: not engine.running)
 
 
@@ -106,10 +106,10 @@ async def test_a_slow_reader_pauses_only_its_own_request(start):
     await until(lambda: not engine.running)
 
 
-async def test_a_pause_crosses_both_hops_and_ends_at_its_limit(start, seam):
+async def test_a_pause_crosses_both_hops_and_ends_at_its_limit(start, interface):
     fleet, engine = await start(pause_timeout=1), Scripted(counting(stop_at=1))
     await fleet.add(engine)
-    asked = Asked(await seam(fleet))
+    asked = Asked(await interface(fleet))
     await asked.says(counted(1))
     for step, paused in ((asked.call.pause, True), (asked.call.unpause, False)):
         step()
@@ -118,10 +118,10 @@ async def test_a_pause_crosses_both_hops_and_ends_at_its_limit(start, seam):
     assert "--pause-timeout" in (await asked).failure.message
 
 
-async def test_past_max_concurrency_a_request_is_refused_at_once(start, seam):
+async def test_past_max_concurrency_a_request_is_refused_at_once(start, interface):
     fleet, engine = await start(max_concurrency=2), Scripted(hang)
     await fleet.add(engine)
-    inference = await seam(fleet)
+    inference = await interface(fleet)
     held = [Asked(inference) for _ in range(2)]
     assert "--max-concurrency" in (await Asked(inference)).failure.message
     await until(lambda: engine.running == 2)
@@ -131,7 +131,7 @@ async def test_past_max_concurrency_a_request_is_refused_at_once(start, seam):
     held[1].call.cancel()
 
 
-async def test_after_any_mix_of_endings_all_counts_are_zero(start, seam):
+async def test_after_any_mix_of_endings_all_counts_are_zero(start, interface):
     scripts = {
         "fine": counting(),
         "refused": raising(Failure.invalid("no")),
@@ -144,7 +144,7 @@ async def test_after_any_mix_of_endings_all_counts_are_zero(start, seam):
     engines = [Scripted(lambda each: scripts[each.prompt_text](each), capacity=8) for _ in range(2)]
     for engine in engines:
         await fleet.add(engine)
-    inference = await seam(fleet)
+    inference = await interface(fleet)
     requests = [chat(rng.choice(list(scripts)), rng.random() < 0.5) for _ in range(200)]
     for asked in [Asked(inference, request) for request in requests]:
         await asyncio.sleep(rng.random() * 0.002)  # Spreads the cancels over the phases.
@@ -157,7 +157,9 @@ async def test_after_any_mix_of_endings_all_counts_are_zero(start, seam):
     def kept():
         gc.collect()
         return [
-            each for each in gc.get_objects() if type(each) is Job and each.plane is fleet.plane
+            each
+            for each in gc.get_objects()
+            if type(each) is Job and each._context is fleet.plane._context
         ]
 
     assert len(kept()) <= 2  # The two that this function still names.

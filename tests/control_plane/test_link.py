@@ -8,8 +8,8 @@ import aiohttp
 import grpc
 import pytest
 
-from data_plane.transport import channels
-from data_plane.transport.failure import StartupError
+from data_plane.contract.failure import StartupError
+from data_plane.wire import channels
 from tests.harness.fleet import Fleet
 from tests.harness.processes import ROOT, free_port
 from tests.harness.relay import Relay
@@ -152,7 +152,7 @@ async def test_a_frozen_engine_is_noticed_by_heartbeat_and_returns(start, proces
     assert await echo.exited() == 0
 
 
-async def test_large_requests_and_replies_pass_beside_a_running_stream(start, seam):
+async def test_large_requests_and_replies_pass_beside_a_running_stream(start, interface):
     go_on = asyncio.Event()
 
     async def script(attempt):
@@ -164,7 +164,7 @@ async def test_large_requests_and_replies_pass_beside_a_running_stream(start, se
 
     fleet, big = await start(), "é" * (5 << 20)
     await fleet.add(Scripted(script))
-    inference = await seam(fleet)
+    inference = await interface(fleet)
     small = Asked(inference, chat("small"))
     for asked in [Asked(inference, chat(big, stream)) for stream in (True, False) * 3]:
         assert (await asked).said == f"<{big}>"

@@ -5,9 +5,9 @@ from random import Random
 
 import pytest
 
-from control_plane.breaker import RetryBudget
-from data_plane.transport.backoff import JitteredBackoff
-from data_plane.transport.failure import Failure
+from control_plane.jobs.retry_budget import RetryBudget
+from data_plane.contract.failure import Failure
+from data_plane.runtime.backoff import Backoff, JitteredWait
 from tests.harness.scripted import Asked, Scripted, chat, counted, counting, greet, hang, raising
 from tests.harness.waiting import until
 from tokenplane.v1 import error_pb2 as error
@@ -38,41 +38,47 @@ async def begun_on(fleet, inference, first, *others, request=None, **first_setti
     return asked, host
 
 
-async def test_a_retry_goes_to_another_engine(start, seam):
+async def test_a_retry_goes_to_another_engine(start, interface):
     fleet, bad = await start(), Scripted(raising(BROKEN))
-    asked, _ = await begun_on(fleet, await seam(fleet), bad, Scripted())
+    asked, _ = await begun_on(fleet, await interface(fleet), bad, Scripted())
     await asked
     assert (asked.said, asked.origin.engine, len(bad.attempts)) == ("hello", "other0", 1)
 
 
-async def test_with_no_other_engine_the_same_one_is_tried_up_to_the_limit(start, seam):
+async def test_with_no_other_engine_the_same_one_is_tried_up_to_the_limit(start, interface):
     fleet, bad = await start(max_retries=4, retry_delay=0.001), Scripted(raising(BROKEN))
     await fleet.add(bad)
-    asked = await Asked(await seam(fleet))
+    asked = await Asked(await interface(fleet))
     assert (asked.failure.message, len(bad.attempts), asked.origin) == ("out of memory", 4, None)
 
 
 def test_backoff_doubles_with_jitter():
-    backoff = JitteredBackoff(1, 6, Random(1))
+    wait, runs = JitteredWait(1, 6, Random(1)), [[] for _ in range(20)]
+    for slept in runs:
+        backoff = Backoff(wait, slept.append)
+        for _ in range(9):
+            backoff.failed(BROKEN)
     for failures, ceiling in ((1, 1), (2, 2), (3, 4), (4, 6), (9, 6)):
-        waits = {backoff.after(failures) for _ in range(20)}
+        waits = {slept[failures - 1] for slept in runs}
         assert len(waits) == 20
         assert all(ceiling / 2 <= wait <= ceiling for wait in waits)
 
 
-async def test_a_clients_error_is_never_retried_and_keeps_the_engines_reply(start, seam):
+async def test_a_clients_error_is_never_retried_and_keeps_the_engines_reply(start, interface):
     reply = HttpReply(status=422, body=b'{"detail": "no"}')
     picky = Scripted(raising(Failure(error.REASON_INVALID_REQUEST, "no", "top_k", reply)))
     fleet = await start()
     await fleet.add(picky)
-    asked = await Asked(await seam(fleet))
+    asked = await Asked(await interface(fleet))
     assert (asked.failure.param, asked.failure.http, len(picky.attempts)) == ("top_k", reply, 1)
 
 
-async def test_a_plain_request_is_retried_whole_after_half_an_answer(start, seam):
+async def test_a_plain_request_is_retried_whole_after_half_an_answer(start, interface):
     fleet, half = await start(), Scripted(counting(stop_at=5, then=raising(BROKEN)))
     whole = Scripted(counting())
-    asked, _ = await begun_on(fleet, await seam(fleet), half, whole, request=chat(stream=False))
+    asked, _ = await begun_on(
+        fleet, await interface(fleet), half, whole, request=chat(stream=False)
+    )
     await asked
     assert (asked.said, len(asked.outputs), asked.origin.engine) == (counted(), 1, "other0")
 
@@ -138,11 +144,11 @@ async def test_a_storm_of_failures_is_not_tripled(start):
 
 
 @pytest.mark.parametrize("death", ["dies", "stalls", "fails", "shuts down"])
-async def test_an_answer_survives_its_engine(start, seam, death):
+async def test_an_answer_survives_its_engine(start, interface, death):
     fleet = await start(idle_timeout=1 if death == "stalls" else 100)
     first = Scripted(counting(stop_at=5, then=raising(BROKEN) if death == "fails" else hang))
     second = Scripted(counting())
-    asked, host = await begun_on(fleet, await seam(fleet), first, second)
+    asked, host = await begun_on(fleet, await interface(fleet), first, second)
     await until(lambda: asked.said.startswith(counted(5)))
     if death == "dies":
         host.task.cancel()

@@ -1,4 +1,4 @@
-"""Several control planes, and a facade's seam that moves between them."""
+"""Several control planes, and a facade's interface that moves between them."""
 
 import asyncio
 import signal
@@ -6,11 +6,14 @@ from contextlib import asynccontextmanager
 
 import pytest
 
+from data_plane.access.settings import AccessSettings
+from data_plane.facade.replicas import client
+from data_plane.facade.replicas import request as remote_request
+from data_plane.facade.replicas import stream as replica_stream
+from data_plane.facade.replicas.client import RemoteInference
 from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
-from data_plane.transport import remote, replicas, trunk
-from data_plane.transport.remote import RemoteInference
-from data_plane.transport.settings import AccessSettings
+from data_plane.wire import replicas
 from tests.harness.processes import free_port
 from tests.harness.scripted import Asked, Scripted, chat, counted, counting, greet, hang
 from tests.harness.waiting import until
@@ -124,7 +127,7 @@ async def test_a_stopping_replica_lets_running_requests_end(start):
 async def test_a_stream_survives_the_death_of_its_control_plane(
     processes, monkeypatch, blow, flags, said
 ):
-    monkeypatch.setattr(trunk, "PATIENCE_SECONDS", 4)
+    monkeypatch.setattr(replica_stream, "PATIENCE_SECONDS", 4)
     ports = [free_port(), free_port()]
     addresses = tuple(f"127.0.0.1:{port}" for port in ports)
     planes = [
@@ -152,7 +155,7 @@ async def test_a_stream_survives_the_death_of_its_control_plane(
 
 
 async def test_with_no_replica_a_request_fails_with_the_cause(monkeypatch):
-    monkeypatch.setattr(remote, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(client, "PATIENCE_SECONDS", 0.2)
     async with RemoteInference([f"127.0.0.1:{free_port()}"], AccessSettings()) as inference:
         assert "no control plane is reachable" in (await Asked(inference)).failure.message
 
@@ -173,7 +176,7 @@ async def test_a_moved_answer_waits_for_its_own_model(start):
         other = Scripted(model="other")
         await new.add(other)
         await old.server.stop()
-        await until(lambda: new.plane.lobby.waiting)
+        await until(lambda: new.plane.model_wait.waiting)
         await new.add(Scripted(counting()))
         assert ((await asked).said, other.attempts) == (counted(), [])
 
@@ -193,7 +196,7 @@ async def test_an_answer_that_makes_progress_may_move_any_number_of_times(start,
         said = len(attempt.resume.choices[0].token_ids) if attempt.resume else 0
         await counting(total=4, stop_at=said + 1)(attempt)
 
-    monkeypatch.setattr(trunk, "_MOST_MOVES", 1)
+    monkeypatch.setattr(remote_request, "_MOST_MOVES", 1)
     fleet = await start()
     await fleet.add(Scripted(one_more))
     asked = Asked(await fleet.remote())

@@ -2,10 +2,10 @@ import contextlib
 
 import pytest
 
+from data_plane.access.settings import AccessSettings
 from data_plane.embedded.engine import EmbeddedEngine
 from data_plane.embedded.settings import EmbeddedSettings
 from data_plane.sdk.settings import LinkSettings
-from data_plane.transport.settings import AccessSettings
 from tests.harness.driver import driven
 from tests.harness.model import tiny_model
 

@@ -9,8 +9,8 @@ import weakref
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from data_plane.contract.failure import Failure, StartupError
 from data_plane.embedded.vocabulary import Vocabulary
-from data_plane.transport.failure import Failure, StartupError
 from tests.harness.model import tiny_model
 from tests.harness.processes import free_port
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED, REASON_INVALID_REQUEST

@@ -1,6 +1,6 @@
 import pytest
 
-from data_plane.transport.failure import Failure
+from data_plane.contract.failure import Failure
 from tests.harness.model import TINY_END, TINY_START
 from tokenplane.v1.error_pb2 import REASON_CONTEXT_EXCEEDED, REASON_INVALID_REQUEST
 

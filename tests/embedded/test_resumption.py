@@ -2,7 +2,7 @@
 
 import pytest
 
-from data_plane.transport.failure import Failure
+from data_plane.contract.failure import Failure
 from tests.harness.driver import resume_after
 from tests.harness.model import TINY_END
 from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME

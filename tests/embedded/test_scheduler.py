@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
+from data_plane.contract.failure import Failure
 from data_plane.embedded.llama import Llama
-from data_plane.transport.failure import Failure
 from tests.harness.waiting import until
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
 

@@ -5,10 +5,10 @@ import asyncio
 import pytest
 import trustme
 
+from data_plane.access.settings import AccessSettings
+from data_plane.contract.failure import StartupError
 from data_plane.embedded import transfer
 from data_plane.embedded.llama import Llama
-from data_plane.transport.failure import StartupError
-from data_plane.transport.settings import AccessSettings
 from tests.harness.driver import resume_after
 from tests.harness.model import tiny_model
 from tests.harness.waiting import until

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from data_plane.codec.relay import RELAY_PATHS
+from data_plane.apis.catalog import RELAY_PATHS
 from data_plane.sdk.engine import Engine
 from tokenplane.v1.profile_pb2 import Profile
 

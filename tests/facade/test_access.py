@@ -7,14 +7,14 @@ import openai
 import pytest
 import trustme
 
-from data_plane.facade.inference import KINDS
-from data_plane.transport.failure import StartupError
+from data_plane.apis.catalog import APIS
+from data_plane.contract.failure import StartupError
 from tests.facade.engines import Obedient, Scripted
 from tests.facade.wire import ASK, CHAT, post
 
 SECRETS = {"api_key": ("name=team,key=client",), "admin_secret": "admin"}
 CLIENT_ROUTES = [
-    *(("POST", path) for path in KINDS),
+    *(("POST", path) for path in APIS),
     ("GET", "/v1/models"),
     ("GET", "/v1/models/org/model"),
 ]

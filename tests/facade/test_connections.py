@@ -11,10 +11,10 @@ import weakref
 
 import pytest
 
+from data_plane.contract.failure import StartupError
 from data_plane.facade import sink
 from data_plane.facade.settings import FacadeSettings
 from data_plane.facade.sockets import bind
-from data_plane.transport.failure import StartupError
 from tests.facade.engines import Scripted, accept_and_stay_silent, greet, stay_silent
 from tests.facade.wire import ASK, ASK_STREAM, CHAT, post
 from tests.harness.waiting import until

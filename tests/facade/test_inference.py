@@ -6,10 +6,10 @@ import json
 import openai
 import pytest
 
+from data_plane.apis.catalog import RELAY_PATHS
 from data_plane.codec.outputs import decode_output
-from data_plane.codec.relay import RELAY_PATHS
 from data_plane.codec.requests import request_json
-from data_plane.transport.failure import Failure
+from data_plane.contract.failure import Failure
 from tests.facade.engines import Scripted, stay_silent
 from tests.facade.wire import ASK, ASK_STREAM, CHAT
 from tests.harness.waiting import until

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from data_plane.transport.failure import Failure
+from data_plane.contract.failure import Failure
 from tests.facade.engines import Obedient, Scripted, stay_silent
 from tests.facade.wire import ASK, CHAT
 from tests.harness.waiting import until

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from data_plane.transport.failure import failure_of
+from data_plane.contract.failure import failure_of
 from tests.faults.engine import token
 from tokenplane.v1.request_pb2 import Request
 
@@ -34,7 +34,7 @@ class Client:
         assert self.origin is None, f"one ending: {self.name} was accepted twice"
         self.origin = origin
 
-    def text(self, text, token_id):
+    def delta(self, text, token_id, kind=0, timestamp=0.0):
         self.take(0, text, [token_id])
 
     def output(self, output):

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from data_plane.transport.failure import Failure
+from data_plane.contract.failure import Failure
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import AttachRequest, AttachResponse, Hello
 from tokenplane.v1.output_pb2 import Choice, Output
@@ -72,6 +72,7 @@ class FaultyEngine:
         self.link = world.plane.attach(
             AttachRequest(hello=Hello(protocol_version=1, profile=profile))
         )
+        self.seen_as = world.plane.registry.engines[name]
         self.up, self.down = Wire(world, self.link.receive), Wire(world, self.receive)
         self.flush()
         world.clock.call_later(world.rng.uniform(0, STEP), self.step)

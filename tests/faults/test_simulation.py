@@ -1,12 +1,12 @@
 import pytest
 
-from control_plane import engine
-from control_plane.attempt import Attempt
-from control_plane.handoff import Handoff
-from control_plane.job import Job
-from control_plane.link import Link
+from control_plane.fleet import engine
+from control_plane.fleet.link import Link
+from control_plane.jobs.attempt import Attempt
+from control_plane.jobs.job import Job
+from control_plane.jobs.split_attempt import SplitAttempt
 from control_plane.routing.scheduler import Scheduler
-from data_plane.transport.transcript import Transcript
+from data_plane.answers.transcript import Transcript
 from tests.faults.world import World
 
 
@@ -60,7 +60,7 @@ def do_nothing(_):
         (Transcript, "write_resume", forget_a_token, "tokens"),
         (Job, "fail", end_twice, "one ending"),
         (Scheduler, "release", keep_failed_leases, "leases|progress"),
-        (Handoff, "_release", do_nothing, "held KV"),
+        (SplitAttempt, "_release", do_nothing, "held KV"),
         (Link, "cancel", do_nothing, "leases|held KV|progress"),
         (engine, "_halt_of", do_nothing, "drain"),
         (Link, "check", do_nothing, "progress"),

@@ -2,12 +2,12 @@
 
 from random import Random
 
-from control_plane.observer import Observer
+from control_plane.jobs.observer import Observer
 from control_plane.plane import ControlPlane
 from control_plane.routing.settings import RoutingSettings
 from control_plane.settings import ControlSettings
 from control_plane.simulator.clock import VirtualClock
-from data_plane.transport.failure import Failure
+from data_plane.contract.failure import Failure
 from tests.faults.client import Client
 from tests.faults.engine import FaultyEngine
 from tokenplane.v1 import error_pb2 as error
@@ -167,7 +167,7 @@ class World(Observer):
             assert client.outcome == "ok" or not client.calm, f"progress: {client.outcome} in calm"
         assert not self.plane.jobs, "leases: requests remain"
         for life in self.lives:
-            engine = life.link.engine
+            engine = life.seen_as
             assert (engine.leases, engine.active_tokens) == (0, 0), f"leases: on {engine.name}"
             assert not life.link.attempts, f"leases: attempts remain on {engine.name}"
             if life.alive and not life.link.ending:

@@ -5,8 +5,8 @@ import contextlib
 import json
 
 from data_plane.codec.requests import decode_request
+from data_plane.contract.requests import generation_of
 from data_plane.sdk.attempt import Attempt
-from data_plane.transport.requests import generation_of
 from tokenplane.v1.engine_pb2 import Start
 from tokenplane.v1.output_pb2 import Choice
 from tokenplane.v1.request_pb2 import Progress, Resume
@@ -107,7 +107,7 @@ class _Outbox:
     def accepted(self, id, origin):
         self._reply.was_accepted = True
 
-    def text(self, id, text, token_id):
+    def delta(self, id, text, token_id, kind, timestamp):
         self._reply.deltas.append(Choice(index=0, text=text, token_ids=[token_id]))
 
     def output(self, id, output):

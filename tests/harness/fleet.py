@@ -13,12 +13,13 @@ from control_plane.plane import ControlPlane
 from control_plane.routing.settings import RoutingSettings
 from control_plane.services.server import ControlPlaneServer
 from control_plane.settings import ControlSettings
+from data_plane.access.settings import AccessSettings
+from data_plane.facade.replicas.client import RemoteInference
+from data_plane.runtime.clock import LoopClock
+from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
-from data_plane.transport.channels import open_channel
-from data_plane.transport.clock import LoopClock
-from data_plane.transport.remote import RemoteInference
-from data_plane.transport.settings import AccessSettings, ProcessSettings
+from data_plane.wire.channels import open_channel
 from tests.harness.processes import free_port
 from tests.harness.waiting import until
 from tokenplane.v1.admin_pb2_grpc import AdminServiceStub
@@ -75,11 +76,11 @@ class Fleet:
         return host
 
     async def remote(self, *others):
-        """The gRPC seam, connected to this replica and to the other fleets'."""
+        """The gRPC interface, connected to this replica and to the other fleets'."""
         fleets = (self, *others)
         remote = RemoteInference([fleet.address for fleet in fleets], self.access)
         await self._stack.enter_async_context(remote)
-        await until(lambda: len(remote._trunks) == len(fleets))
+        await until(lambda: len(remote._streams) == len(fleets))
         return remote
 
     async def facade(self, transport="direct", **settings):

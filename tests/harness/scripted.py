@@ -2,8 +2,8 @@
 
 import asyncio
 
+from data_plane.contract.failure import failure_of
 from data_plane.sdk.engine import Engine
-from data_plane.transport.failure import failure_of
 from tests.harness.waiting import until
 from tokenplane.v1.profile_pb2 import Abilities, Model, Profile
 from tokenplane.v1.request_pb2 import Request
@@ -80,7 +80,7 @@ def chat(content="hi", stream=True, model=None, **fields):
 
 
 class Asked:
-    """Starts a request on an `Inference` seam. Awaiting it waits for the ending."""
+    """Starts a request on an `Inference` interface. Awaiting it waits for the ending."""
 
     def __init__(self, inference, request=None, api_key=""):
         self.origin = self.ending = self.failure = None
@@ -92,7 +92,7 @@ class Asked:
         assert self.origin is None
         self.origin = origin
 
-    def text(self, text, token_id):
+    def delta(self, text, token_id, kind=0, timestamp=0.0):
         self.said += text
 
     def output(self, output):

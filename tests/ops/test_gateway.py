@@ -18,11 +18,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from starlette.datastructures import QueryParams
 
+from data_plane.access.settings import AccessSettings
+from data_plane.contract.failure import Failure
 from data_plane.facade.gateway.binding import bindings
 from data_plane.facade.gateway.routes import include_gateway
-from data_plane.transport.channels import open_channel
-from data_plane.transport.failure import Failure
-from data_plane.transport.settings import AccessSettings
+from data_plane.wire.channels import open_channel
 from tests.harness.processes import ROOT
 from tests.harness.waiting import until
 from tokenplane.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc

@@ -11,7 +11,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from control_plane.telemetry.settings import TelemetrySettings
 from control_plane.telemetry.telemetry import Telemetry
-from data_plane.transport.failure import StartupError
+from data_plane.contract.failure import StartupError
 from tests.harness.fleet import Fleet
 from tests.ops.scripted import Scripted, ask
 from tests.ops.served import CLIENT_KEY, Served, chat

@@ -3,12 +3,13 @@
 from collections import Counter
 from random import Random
 
+from control_plane.jobs.records import State
 from control_plane.plane import ControlPlane
 from control_plane.routing.settings import RoutingSettings
 from control_plane.settings import ControlSettings
 from control_plane.simulator.clock import VirtualClock
-from data_plane.transport.access import ANONYMOUS
-from data_plane.transport.failure import Failure, failure_of
+from data_plane.access.keys import ANONYMOUS
+from data_plane.contract.failure import Failure, failure_of
 from tokenplane.v1.engine_pb2 import AttachRequest, Heartbeat, Hello
 from tokenplane.v1.error_pb2 import REASON_ENGINE_LOST
 from tokenplane.v1.output_pb2 import Usage
@@ -44,11 +45,15 @@ class Sent:
         return self.job.engine_name
 
     @property
+    def has_ended(self):
+        return self.job.state is State.ENDED
+
+    @property
     def pair(self):
         return self.job.running.prefill.engine.name, self.engine
 
     def first_token(self):
-        self.job.running.text("x", 1)
+        self.job.running.delta("x", 1, 0, 0.0)
         return self
 
     def finish(self, **usage):
@@ -64,7 +69,7 @@ class Sent:
     def accepted(self, *_):
         pass
 
-    text = output = accepted
+    delta = output = accepted
 
 
 class Rig:
@@ -82,6 +87,10 @@ class Rig:
         hello = Hello(protocol_version=1, profile=Profile(name=name, models=models, **profile))
         self.links[name] = self.plane.attach(AttachRequest(hello=hello))
 
+    @property
+    def engines(self):
+        return self.plane.registry.engines
+
     def remove(self, name):
         self.links.pop(name).close(Failure(REASON_ENGINE_LOST, "gone"))
 
@@ -96,7 +105,7 @@ class Rig:
 
     def demand(self, request):
         pool = self.plane.registry.pools[MODEL]
-        return self.plane.demand_of(request, pool, ANONYMOUS, self.clock.now())
+        return self.plane.scheduler.demand_of(request, pool, ANONYMOUS, self.clock.now())
 
     def explain(self, request):
         return self.scheduler.explain(self.demand(request))

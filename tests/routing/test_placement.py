@@ -3,7 +3,7 @@ from typing import get_args
 import pytest
 
 from control_plane.routing.settings import PolicyName
-from data_plane.transport.failure import Failure
+from data_plane.contract.failure import Failure
 from tests.routing.rig import Rig, ask, text
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED, REASON_UNSUPPORTED
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_PREFILL
@@ -55,7 +55,7 @@ def test_a_pair_shares_weights_group_and_method():
     assert not sent.engine and not rig.plane.status().ready
     rig.add("d", **side(ROLE_DECODE, "y"))
     assert sent.pair == ("p", "d")
-    alone = {name for name, link in rig.links.items() if rig.scheduler.without_partner(link.engine)}
+    alone = {name for name, engine in rig.engines.items() if rig.scheduler.without_partner(engine)}
     assert alone == {"weights", "group", "method"}
 
 
@@ -71,7 +71,7 @@ def test_no_prefill_starts_without_room_on_a_decode_engine():
     rig = Rig()
     rig.add("p", **side(ROLE_PREFILL)), rig.add("d", **side(ROLE_DECODE, capacity=1))
     assert rig.spread([ask(), ask()]) == {"d": 1, "": 1}
-    assert rig.links["p"].engine.leases == 1
+    assert rig.engines["p"].leases == 1
 
 
 def test_little_uncached_prompt_goes_to_a_mixed_engine_and_so_does_what_no_pair_can_take():
@@ -87,7 +87,7 @@ def test_prefill_is_skipped_only_below_the_setting(local, leases):
     rig = Rig(local_prefill_tokens=local)
     rig.add("p", **side(ROLE_PREFILL)), rig.add("d", **side(ROLE_DECODE, alone=True))
     assert rig.spread([ask(), ask(LONG)]) == {"d": 2}
-    assert rig.links["p"].engine.leases == leases
+    assert rig.engines["p"].leases == leases
 
 
 def test_a_decode_engine_works_alone_when_no_prefill_is_left_but_not_after_one_fault():

@@ -45,7 +45,7 @@ def test_least_tokens_counts_half_of_max_tokens_or_all_with_ignore_eos():
     rig, endless = Rig("ab", policy="least_tokens"), ask(max_tokens=600)
     endless.completion.sampling.ignore_eos = True
     rig.send(endless), rig.send(ask(max_tokens=1000))
-    assert [link.engine.active_tokens for link in rig.links.values()] == [601, 501]
+    assert [engine.active_tokens for engine in rig.engines.values()] == [601, 501]
     assert rig.send().engine == "b"
 
 

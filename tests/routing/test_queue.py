@@ -1,4 +1,4 @@
-from data_plane.transport.access import Caller
+from data_plane.access.keys import Caller
 from tests.routing.rig import Rig, ask, text
 from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_OVER_LIMIT, REASON_UNAVAILABLE
 from tokenplane.v1.request_pb2 import PRIORITY_HIGH, PRIORITY_LOW
@@ -50,7 +50,7 @@ def test_short_prefills_go_first_but_only_for_a_while():
 def test_the_lowest_class_is_served_under_an_endless_stream_of_the_highest():
     rig, running = one_slot()
     low = rig.send(ask(priority=PRIORITY_LOW))
-    while not low.job.done and not low.engine:
+    while not low.has_ended and not low.engine:
         following = rig.send(ask(priority=PRIORITY_HIGH))
         rig.clock.advance(0.5)
         running.finish()
@@ -120,7 +120,7 @@ def test_holding_does_not_throttle_a_quick_engine_that_is_far_away():
                 running.add(sent)
                 rig.clock.call_later(0.1, sent.finish)
         rig.clock.advance(0.02)
-    assert all(sent.job.done for sent in waiting)
+    assert all(sent.has_ended for sent in waiting)
 
 
 def test_a_hold_never_fails_a_request():

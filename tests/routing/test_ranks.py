@@ -85,7 +85,7 @@ def test_the_number_of_ranks_may_change_under_running_requests():
     rig.add("a", ranks=2, capacity=2)
     running = [rig.send() for _ in range(2)]
     profile = Profile()
-    profile.CopyFrom(rig.links["a"].engine.profile)
+    profile.CopyFrom(rig.engines["a"].profile)
     profile.ranks = 1
     rig.beat("a", profile=profile)
     waiting = rig.send()

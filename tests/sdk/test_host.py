@@ -4,9 +4,9 @@ import json
 import pytest
 
 import tokenplane.sdk
+from data_plane.contract.failure import StartupError
 from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
-from data_plane.transport.failure import StartupError
 from tests.harness.fleet import Fleet
 from tests.harness.scripted import Asked, Scripted, chat, counted, counting, hang
 from tests.harness.waiting import until

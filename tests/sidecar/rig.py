@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import aiohttp
 
-from control_plane.observer import Observer
+from control_plane.jobs.observer import Observer
 from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.engine import Sidecar
 from data_plane.sidecar.settings import SidecarSettings
@@ -103,7 +103,7 @@ class Rig:
 
     def seen_as(self, engine):
         """The control plane's entry for an attached engine."""
-        return self.fleet.plane.registry.engines[engine.host.news.current.name]
+        return self.fleet.plane.registry.engines[engine.host.state.current.name]
 
     def open(self, path=CHAT, engine=None, headers=None, **body):
         """Ask the facade, or `engine` directly."""

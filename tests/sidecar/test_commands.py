@@ -3,7 +3,7 @@
 import pytest
 from aiohttp import web
 
-from data_plane.transport.failure import Failure
+from data_plane.contract.failure import Failure
 from tests.harness.waiting import until
 from tests.sidecar.mocks.fastdeploy import FastDeployMock
 from tests.sidecar.mocks.openai import MODEL, OpenAiMock, forever
@@ -79,9 +79,9 @@ async def test_fastdeploy_is_cleared_before_it_is_updated_and_is_well_right_afte
     engine, sidecar = await attach(rig, FastDeployMock(), probe_interval=0.02)
     await sidecar.update_weights("")
     await sidecar.clear_weights()
-    await until(lambda: engine.host.news.condition.trouble)
+    await until(lambda: engine.host.state.condition.trouble)
     await sidecar.update_weights("")
-    assert (engine.loads, engine.host.news.condition.trouble) == (2, "")
+    assert (engine.loads, engine.host.state.condition.trouble) == (2, "")
 
 
 async def test_fastdeploys_controller_is_called_on_its_own_port(rig):

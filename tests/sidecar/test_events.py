@@ -6,22 +6,27 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from data_plane.contract.deltas import TEXT
 from data_plane.sidecar.events import EventSplitter, data_of
-from data_plane.sidecar.seam import Seam
-from data_plane.sidecar.template import Template
+from data_plane.sidecar.splice import Splice
+from data_plane.sidecar.template import Shape, Template
 
 STREAM = ': hello\n\ndata: {"a":"é"}\n\nevent: x\ndata:{"b":\ndata: 2}\n\n\ndata: [DONE]\n\n'
 
 
 class Deltas(list):
-    def text(self, text, token_id):
+    def delta(self, text, token_id, kind=0, timestamp=0.0):
         self.append((text, token_id))
+
+
+def template_of(event, with_id):
+    return Template.of(event.strip(), Shape(TEXT, ["content"], "token_ids" if with_id else ""))
 
 
 def delta(text, token_id=None, **fields):
     ids = {} if token_id is None else {"token_ids": [token_id]}
     choice = {"delta": {"content": text} | fields, "finish_reason": None} | ids
-    return b"data: " + json.dumps({"id": "x", "choices": [choice]}).encode()
+    return b"data: " + json.dumps({"id": "x", "choices": [choice]}).encode() + b"\n\n"
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
@@ -37,7 +42,7 @@ def test_the_events_are_the_same_however_the_bytes_are_cut(line_end):
 @given(st.text(min_size=1), st.text(min_size=1), st.none() | st.integers(0, 300_000))
 def test_a_template_reads_the_text_and_id_that_a_parser_would(first, text, token_id):
     with_id = token_id is not None
-    template, sent = Template.of(delta(first, 7 if with_id else None), True, with_id), Deltas()
+    template, sent = template_of(delta(first, 7 if with_id else None), with_id), Deltas()
     assert template.send(delta(text, token_id), sent)
     assert sent == [(text, token_id if with_id else -1)]
 
@@ -55,20 +60,20 @@ def test_a_template_reads_the_text_and_id_that_a_parser_would(first, text, token
 )
 def test_a_chunk_with_any_other_news_fits_no_template(other):
     sent = Deltas()
-    assert not Template.of(delta("a", 1), True, True).send(other, sent)
+    assert not template_of(delta("a", 1), True).send(other, sent)
     assert not sent
 
 
 @given(st.data(), st.text("ab", min_size=1, max_size=12), st.text("ab", min_size=1, max_size=4))
-def test_a_seam_stops_where_one_engine_would_have(data, text, stop):
+def test_a_splice_stops_where_one_engine_would_have(data, text, stop):
     """The first engine held back what might begin the stop string."""
     end = text.find(stop) if stop in text else len(text)
     broke = data.draw(st.integers(0, min(end + len(stop), len(text)) - 1))
     sent = max(broke - len(stop) + 1, 0)
-    seam, got = Seam(text[:sent], text[sent:broke], [stop], keep_stop=False), text[:sent]
+    splice, got = Splice(text[:sent], text[sent:broke], [stop], keep_stop=False), text[:sent]
     rest = text[broke:].split(stop)[0] if end >= broke else text[broke:]
     for at, character in enumerate(rest or [""]):
-        got += seam.pass_on(character, last=at >= len(rest) - 1) if seam.open else character
-        if seam.finish:
+        got += splice.pass_on(character, last=at >= len(rest) - 1) if splice.open else character
+        if splice.finish:
             break
     assert got == text[:end]

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from data_plane.transport.failure import StartupError
+from data_plane.contract.failure import StartupError
 from tests.harness.waiting import until
 from tests.sidecar.mocks.fastdeploy import FastDeployMock
 from tests.sidecar.mocks.openai import Refusal, forever, hang_up

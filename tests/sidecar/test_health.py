@@ -8,9 +8,9 @@ import pytest
 import trustme
 from aiohttp import web
 
+from data_plane.contract.failure import StartupError
 from data_plane.sidecar.address import Address
 from data_plane.sidecar.dialects.sglang import Sglang
-from data_plane.transport.failure import StartupError
 from tests.harness.processes import free_port
 from tests.harness.waiting import until
 from tests.sidecar.mocks.fastdeploy import FastDeployMock

@@ -5,11 +5,11 @@ import asyncio
 import pytest
 from aiohttp import web
 
+from data_plane.contract.failure import Failure
+from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.registrar import Registrar
 from data_plane.sidecar.settings import SidecarSettings
-from data_plane.transport.failure import Failure
-from data_plane.transport.settings import ProcessSettings
 from tests.harness.waiting import until
 from tests.sidecar.mocks.fastdeploy import FastDeployMock
 from tests.sidecar.mocks.rooms import Rooms

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from data_plane.codec.relay import RELAY_PATHS
-from data_plane.transport.failure import Failure
+from data_plane.apis.catalog import RELAY_PATHS
+from data_plane.contract.failure import Failure
 from tests.harness.waiting import until
 from tests.sidecar.mocks.openai import MODEL, OpenAiMock, forever, open_stream
 from tokenplane.v1.request_pb2 import RelayRequest, Request

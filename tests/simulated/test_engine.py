@@ -2,10 +2,10 @@ import asyncio
 
 import pytest
 
+from data_plane.contract.failure import Failure
 from data_plane.simulated.engine import SimulatedEngine
 from data_plane.simulated.settings import SimulatedSettings
 from data_plane.simulated.text import VOCABULARY, answer, answer_text
-from data_plane.transport.failure import Failure
 from tests.harness.driver import driven, resume_after
 from tests.harness.waiting import until
 from tokenplane.v1.engine_pb2 import Leg

@@ -1,6 +1,6 @@
 """`tokenplane adapter load` and `unload`: LoRA adapters on the engines of a model."""
 
-from data_plane.transport.failure import StartupError
+from data_plane.contract.failure import StartupError
 from tokenplane.cli.admin import Admin, print_json
 from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.settings import (

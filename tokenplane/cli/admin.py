@@ -9,12 +9,12 @@ import grpc
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
-from data_plane.transport.access import Access, bearer
-from data_plane.transport.channels import check_tls, open_channel, split_address
-from data_plane.transport.failure import Failure, StartupError
-from data_plane.transport.settings import AccessSettings
+from data_plane.access.keys import Access, bearer
+from data_plane.access.settings import AccessSettings
+from data_plane.contract.failure import Failure, StartupError
+from data_plane.runtime.options import UsageError
+from data_plane.wire.channels import check_tls, open_channel, split_address
 from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.options import UsageError
 from tokenplane.cli.settings import ReplicaSettings
 from tokenplane.v1.admin_pb2 import ListEnginesRequest, ListEnginesResponse, Outcome
 from tokenplane.v1.admin_pb2_grpc import AdminServiceStub

@@ -1,4 +1,4 @@
-"""Child processes that are kept running. tether.py holds the child's side."""
+"""Child processes that are kept running. parent_pipe.py holds the child's side."""
 
 import asyncio
 import contextlib
@@ -12,8 +12,8 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 
-from data_plane.transport.failure import StartupError
-from tokenplane.cli.tether import TETHER_VARIABLE
+from data_plane.contract.failure import StartupError
+from tokenplane.cli.parent_pipe import PIPE_VARIABLE
 
 log = logging.getLogger("tokenplane.children")
 
@@ -87,15 +87,15 @@ class Child:
             return f"{self.name} was ended by signal {-status} ({signal.strsignal(-status)})"
         return f"{self.name} exited with status {status}"
 
-    def _spawn(self, tether: int) -> subprocess.Popen[bytes]:
+    def _spawn(self, pipe: int) -> subprocess.Popen[bytes]:
         # The child must import what this process did, not a namesake in the working directory.
         safe_path = () if os.getcwd() in sys.path else ("-P",)
         # Not the event loop's subprocess: uvloop forks, which is unsafe beside gRPC's threads.
         return subprocess.Popen(
             [sys.executable, *safe_path, "-m", "tokenplane", *self._arguments],
             stdin=subprocess.DEVNULL,
-            env={**os.environ, TETHER_VARIABLE: str(tether)},
-            pass_fds=(tether, *self._fds.values()),
+            env={**os.environ, PIPE_VARIABLE: str(pipe)},
+            pass_fds=(pipe, *self._fds.values()),
             # Ctrl-C must reach the parent alone, which stops its children in order.
             process_group=0,
         )

@@ -8,14 +8,15 @@ from control_plane.routing.settings import RoutingSettings
 from control_plane.settings import ControlSettings
 from control_plane.simulator.settings import SimulateSettings
 from control_plane.telemetry.settings import TelemetrySettings
+from data_plane.access.settings import AccessSettings
 from data_plane.embedded.settings import EmbeddedSettings
 from data_plane.facade.settings import FacadeSettings
+from data_plane.runtime.options import Group, Option
+from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.simulated.settings import SimulatedSettings
-from data_plane.transport.settings import AccessSettings, ProcessSettings
 from tokenplane.cli import settings
-from tokenplane.cli.options import Group, Option
 
 
 @dataclass(frozen=True)

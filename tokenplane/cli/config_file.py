@@ -10,8 +10,8 @@ import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 
+from data_plane.runtime.options import UsageError, suggestion
 from tokenplane.cli.commands import FIRST_WORDS, Command, known_keys
-from tokenplane.cli.options import UsageError, suggestion
 
 FORMAT_VERSION = 1
 

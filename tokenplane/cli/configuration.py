@@ -5,10 +5,10 @@ from typing import Self, TypeVar
 
 from msgspec import Struct
 
+from data_plane.runtime.options import UsageError
 from tokenplane.cli.commands import Command
 from tokenplane.cli.config_file import read_config_file
 from tokenplane.cli.flags import read_flags
-from tokenplane.cli.options import UsageError
 from tokenplane.cli.variables import read_variables
 
 Settings = TypeVar("Settings", bound=Struct)

@@ -1,14 +1,15 @@
 """`tokenplane engine` and `tokenplane attach`: one engine, joined to the fleet by the SDK."""
 
+from data_plane.access.keys import Access
+from data_plane.access.settings import AccessSettings
+from data_plane.contract.failure import StartupError
 from data_plane.embedded.settings import EmbeddedSettings
+from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.engine import Engine
 from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.simulated.settings import SimulatedSettings
-from data_plane.transport.access import Access
-from data_plane.transport.failure import StartupError
-from data_plane.transport.settings import AccessSettings, ProcessSettings
 from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.lifetime import Lifetime
 from tokenplane.cli.settings import AttachSettings, EngineSettings

@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 
+from data_plane.access.settings import AccessSettings
+from data_plane.contract.failure import Failure
+from data_plane.facade.replicas.client import RemoteInference
 from data_plane.facade.server import FacadeServer
 from data_plane.facade.settings import FacadeSettings
-from data_plane.transport.failure import Failure
-from data_plane.transport.remote import RemoteInference
-from data_plane.transport.settings import AccessSettings, ProcessSettings
+from data_plane.runtime.settings import ProcessSettings
 from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.http_ports import bind_http, http_url
 from tokenplane.cli.lifetime import Lifetime

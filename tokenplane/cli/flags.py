@@ -7,8 +7,8 @@ a flag that takes several values would swallow the URL in `attach --control-plan
 import re
 from collections.abc import Sequence
 
+from data_plane.runtime.options import Option, UsageError, suggestion
 from tokenplane.cli.commands import COMMANDS, Command
-from tokenplane.cli.options import Option, UsageError, suggestion
 
 
 def read_flags(command: Command, words: Sequence[str]) -> dict[str, object]:

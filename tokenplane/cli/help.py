@@ -3,8 +3,8 @@
 import shutil
 import textwrap
 
+from data_plane.runtime.options import Group, Option, UsageError, suggestion
 from tokenplane.cli.commands import COMMANDS, Command
-from tokenplane.cli.options import Group, Option, UsageError, suggestion
 
 _FLAG_COLUMN = 32
 

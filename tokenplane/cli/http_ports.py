@@ -2,11 +2,11 @@
 
 import socket
 
+from data_plane.access.keys import Access
+from data_plane.access.settings import AccessSettings
 from data_plane.facade.settings import FacadeSettings
 from data_plane.facade.sockets import bind
-from data_plane.transport.access import Access
-from data_plane.transport.channels import join_address
-from data_plane.transport.settings import AccessSettings
+from data_plane.wire.channels import join_address
 from tokenplane.cli.configuration import Configuration
 
 

@@ -14,12 +14,14 @@ from typing import Self
 
 import uvloop
 
-from data_plane.transport.channels import check_tls
-from data_plane.transport.settings import AccessSettings, ProcessSettings
+from data_plane.access.settings import AccessSettings
+from data_plane.runtime.race import first_to_end
+from data_plane.runtime.settings import ProcessSettings
+from data_plane.wire.channels import check_tls
 from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.logs import set_up_logging
+from tokenplane.cli.parent_pipe import Parent
 from tokenplane.cli.settings import LogSettings
-from tokenplane.cli.tether import Parent
 
 log = logging.getLogger("tokenplane.process")
 
@@ -91,12 +93,7 @@ class Lifetime:
 
     async def unless_stopping(self, work: Coroutine[object, object, object]) -> bool:
         """Wait for a step of the start, and say whether the process is still to go on."""
-        tasks = [asyncio.create_task(work), asyncio.create_task(self._stopping.wait())]
-        done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        for task in pending:
-            task.cancel()
-        for task in done:
-            task.result()
+        await first_to_end(work, self._stopping.wait())
         return not self.is_stopping
 
     def _on_signal(self, number: signal.Signals) -> None:

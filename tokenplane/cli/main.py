@@ -11,13 +11,13 @@ import sys
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
-from data_plane.transport.failure import StartupError
+from data_plane.contract.failure import StartupError
+from data_plane.runtime.options import UsageError, suggestion
 from tokenplane.cli import help as help_text
 from tokenplane.cli.commands import COMMANDS, FIRST_WORDS, Command
 from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.options import UsageError, suggestion
+from tokenplane.cli.parent_pipe import Parent
 from tokenplane.cli.terminal import printable
-from tokenplane.cli.tether import Parent
 
 
 def main() -> None:

@@ -12,10 +12,10 @@ from collections.abc import Iterable, Sequence
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from data_plane.transport.failure import Failure, StartupError
+from data_plane.contract.failure import Failure, StartupError
+from data_plane.runtime.options import UsageError
 from tokenplane.cli.admin import Admin, print_json
 from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.options import UsageError
 from tokenplane.cli.settings import ModelSettings, OutputSettings, RolloutSettings
 from tokenplane.cli.tables import cell, counted
 from tokenplane.cli.terminal import printable

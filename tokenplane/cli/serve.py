@@ -13,10 +13,11 @@ from control_plane.services.server import ControlPlaneServer
 from control_plane.settings import ControlSettings
 from control_plane.telemetry.settings import TelemetrySettings
 from control_plane.telemetry.telemetry import Telemetry
+from data_plane.access.settings import AccessSettings
 from data_plane.facade.settings import FacadeSettings
-from data_plane.transport.channels import join_address, open_channel
-from data_plane.transport.clock import LoopClock
-from data_plane.transport.settings import AccessSettings, ProcessSettings
+from data_plane.runtime.clock import LoopClock
+from data_plane.runtime.settings import ProcessSettings
+from data_plane.wire.channels import join_address, open_channel
 from tokenplane.cli.children import Child
 from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.http_ports import bind_http, http_url

@@ -17,9 +17,9 @@ from control_plane.simulator.replay import Replay
 from control_plane.simulator.report import FleetSize, Result
 from control_plane.simulator.settings import SimulateSettings
 from control_plane.simulator.trace import TracedRequest, TraceError, read_trace
-from data_plane.transport.failure import StartupError
+from data_plane.contract.failure import StartupError
+from data_plane.runtime.options import UsageError
 from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.options import UsageError
 from tokenplane.cli.settings import OutputSettings
 from tokenplane.cli.terminal import printable
 

@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Iterable
 
+from data_plane.runtime.options import UsageError, suggestion
 from tokenplane.cli.admin import Admin, print_json, raise_failed
 from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.options import UsageError, suggestion
 from tokenplane.cli.settings import DrainSettings, ModelSettings, OutputSettings, ResumeSettings
 from tokenplane.cli.tables import counted
 from tokenplane.cli.terminal import printable

@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from data_plane.transport.failure import Failure
+from data_plane.contract.failure import Failure
 from tokenplane.cli.admin import Admin, print_json
 from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.settings import OutputSettings, TopSettings

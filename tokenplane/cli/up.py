@@ -6,14 +6,14 @@ import shlex
 from collections.abc import Mapping
 
 from control_plane.settings import ControlSettings
+from data_plane.access.settings import AccessSettings
 from data_plane.embedded.settings import EmbeddedSettings
+from data_plane.runtime.options import UsageError
 from data_plane.sdk.settings import LinkSettings
-from data_plane.transport.settings import AccessSettings
 from tokenplane.cli.admin import Admin
 from tokenplane.cli.children import Child
 from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.lifetime import Lifetime
-from tokenplane.cli.options import UsageError
 from tokenplane.cli.serve import Router
 from tokenplane.cli.settings import EngineSettings, ServeSettings, UpSettings
 from tokenplane.cli.terminal import printable

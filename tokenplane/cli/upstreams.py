@@ -6,15 +6,15 @@ from msgspec.structs import replace
 
 from control_plane.settings import ControlSettings
 from data_plane.facade.settings import FacadeSettings
+from data_plane.runtime.options import UsageError
+from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.address import Address
 from data_plane.sidecar.settings import SidecarSettings
-from data_plane.transport.channels import join_address
-from data_plane.transport.settings import ProcessSettings
-from data_plane.transport.stream import Dialer
+from data_plane.wire.channels import join_address
+from data_plane.wire.stream import Dialer
 from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.lifetime import Lifetime
-from tokenplane.cli.options import UsageError
 from tokenplane.cli.settings import UpstreamSettings
 
 

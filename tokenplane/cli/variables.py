@@ -1,12 +1,11 @@
 """Settings from TOKENPLANE_* variables."""
 
-import json
 import re
 import sys
 from collections.abc import Mapping
 
+from data_plane.runtime.options import VARIABLE_PREFIX, UsageError, suggestion
 from tokenplane.cli.commands import Command, known_keys
-from tokenplane.cli.options import VARIABLE_PREFIX, Option, UsageError, suggestion
 
 # Kubernetes sets these in every pod for each service whose name begins with "tokenplane".
 _SERVICE_NAME = re.compile(r"_SERVICE_(HOST|PORT)(_|$)|_PORT_\d+_(TCP|UDP|SCTP)")
@@ -23,9 +22,7 @@ def read_variables(command: Command, environment: Mapping[str, str]) -> dict[str
             _check_name(name)
         # Compose files and shell scripts pass an unset variable on as an empty one.
         elif text:
-            values[option.key] = option.convert(
-                _items(option, text) if option.repeats else text, name
-            )
+            values[option.key] = option.from_variable(text)
     return values
 
 
@@ -45,13 +42,3 @@ def _check_name(name: str) -> None:
             f"{name} is not a setting{hint.replace('mean ', 'mean ' + VARIABLE_PREFIX)}"
         )
     print(f"tokenplane: ignoring {name}, which is not a setting", file=sys.stderr)
-
-
-def _items(option: Option, text: str) -> object:
-    if text.lstrip().startswith(('["', "[]", "[ ")) or re.fullmatch(r"\s*\[[\d.,\s]*\]\s*", text):
-        try:
-            return json.loads(text)
-        except ValueError:
-            raise UsageError(f"{option.variable} begins like a JSON array but is not one") from None
-    # Commas belong to the syntax of a client key.
-    return (text if option.secret else text.replace(",", " ")).split()

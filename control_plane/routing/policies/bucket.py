@@ -41,7 +41,7 @@ class Bucket(Policy):
     def scores(self, offer: Offer, accounts: Iterable[Account]) -> list[float]:
         """Active tokens. Those of the other group count on top of all in the chosen one."""
         group = self._group(offer)
-        detour = offer.fleet.tally(Account.active_tokens).total(group) + 1
+        detour = offer.targets.tally(Account.active_tokens).total(group) + 1
         return [each.active_tokens() + (0 if each.bit & group else detour) for each in accounts]
 
     def fleet_changed(self) -> None:
@@ -54,15 +54,15 @@ class Bucket(Policy):
         role = offer.next_of(offer.free).engine.role
         key = offer.demand.pool.name, role
         if key not in self._groups:
-            pool, listed = offer.demand.pool, offer.fleet.listed_names
+            pool, listed = offer.demand.pool, offer.targets.listed_names
             engines = sorted(
                 (engine for engine in pool.by_role[role] if not engine.halted),
                 key=lambda e: (context_limit(e, pool), listed.get(e.name, len(listed)), e.name),
             )
-            half, members = (len(engines) + 1) // 2, offer.fleet.members
+            half, members = (len(engines) + 1) // 2, offer.targets.members
             self._groups[key] = members(engines[:half]), members(engines[half:])
         short, long = groups = self._groups[key]
-        load = offer.fleet.tally(_prompt_tokens).total
+        load = offer.targets.tally(_prompt_tokens).total
         return groups[self.group_for(offer.demand.prompt_tokens, (load(short), load(long)))]
 
 

@@ -41,16 +41,16 @@ class CacheAware(Policy):
         self._regrets: OrderedDict[int, float] = OrderedDict()
 
     def choose(self, offer: Offer) -> Account:
-        fleet, hashes, free = offer.fleet, offer.demand.prefix_hashes, offer.free
-        ready = free & ~fleet.behind
+        targets, hashes, free = offer.targets, offer.demand.prefix_hashes, offer.free
+        ready = free & ~targets.behind
         candidates = ready or free
         numbers = in_turn(candidates, offer.last, _SAMPLE if ready else 2 * _SAMPLE)
-        blocks, holders = fleet.index.longest(hashes, free)
+        blocks, holders = targets.index.longest(hashes, free)
         if blocks:
-            if ready_holders := holders & ready or fleet.index.longest(hashes, ready)[1]:
+            if ready_holders := holders & ready or targets.index.longest(hashes, ready)[1]:
                 numbers += in_turn(ready_holders, offer.last, _SAMPLE)
             numbers += in_turn(holders & ~ready, offer.last, _SAMPLE)
-        accounts = [fleet.by_number[number] for number in dict.fromkeys(numbers)]
+        accounts = [targets.by_number[number] for number in dict.fromkeys(numbers)]
         loads, repeats = self._costs(offer, accounts, blocks)
         if not any(repeats):
             return accounts[loads.index(min(loads))]
@@ -67,7 +67,7 @@ class CacheAware(Policy):
 
     def scores(self, offer: Offer, accounts: Iterable[Account]) -> list[float]:
         hashes = offer.demand.prefix_hashes
-        blocks, _ = offer.fleet.index.longest(hashes, offer.free)
+        blocks, _ = offer.targets.index.longest(hashes, offer.free)
         loads, repeats = self._costs(offer, list(accounts), blocks)
         return self._scores(loads, repeats, hashes[blocks - 1]) if blocks else loads
 

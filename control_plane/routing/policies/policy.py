@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from random import Random
 
 from control_plane.routing.demand import Demand
-from control_plane.routing.fleet import Fleet
 from control_plane.routing.ledger import Account
 from control_plane.routing.members import Members, in_turn, nth
+from control_plane.routing.targets import Targets
 
 
 @dataclass(slots=True)
 class Offer:
     """One choice to make. No method here scans the fleet."""
 
-    fleet: Fleet
+    targets: Targets
     demand: Demand
     #: The engines that could serve the request, with or without room.
     eligible: Members
@@ -30,13 +30,13 @@ class Offer:
 
     def next_of(self, members: Members) -> Account:
         """Ties take turns."""
-        return self.fleet.by_number[in_turn(members, self.last, 1)[0]]
+        return self.targets.by_number[in_turn(members, self.last, 1)[0]]
 
     def any_of(self, members: Members) -> Account:
-        return self.fleet.by_number[nth(members, self.rng.randrange(members.bit_count()))]
+        return self.targets.by_number[nth(members, self.rng.randrange(members.bit_count()))]
 
     def least_tokens(self, members: Members) -> Account:
-        return self.next_of(self.fleet.tally(Account.active_tokens).least(members))
+        return self.next_of(self.targets.tally(Account.active_tokens).least(members))
 
 
 class Policy(ABC):

@@ -26,7 +26,7 @@ class Session(Policy):
 
     def choose(self, offer: Offer) -> Account:
         if offer.demand.session:
-            running = offer.fleet.tally(Account.running).total(offer.eligible)
+            running = offer.targets.tally(Account.running).total(offer.eligible)
             bound = _LOAD_FACTOR * running / offer.eligible.bit_count() + _LOAD_SLACK
             for account in islice(self._walk(offer), _LONGEST_WALK):
                 if account.bit & offer.free and account.running() < bound:
@@ -47,12 +47,12 @@ class Session(Policy):
         if (ring := self._rings.get(offer.eligible)) is None:
             ring = self._rings[offer.eligible] = sorted(
                 (xxh3_64_intdigest(account.engine.name.encode(), point), account.number)
-                for account in offer.fleet.listed(offer.eligible)
+                for account in offer.targets.listed(offer.eligible)
                 for point in _points_of(account)
             )
         start = bisect(ring, (xxh3_64_intdigest(offer.demand.session.encode()), 0))
         for at in range(start, start + len(ring)):
-            yield offer.fleet.by_number[ring[at % len(ring)][1]]
+            yield offer.targets.by_number[ring[at % len(ring)][1]]
 
 
 def _points_of(account: Account) -> range:

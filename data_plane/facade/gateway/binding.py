@@ -12,21 +12,11 @@ from google.protobuf.descriptor import FieldDescriptor, MethodDescriptor, Servic
 from google.protobuf.message import Message
 from starlette.datastructures import Headers, QueryParams
 
-from data_plane.transport.failure import Failure
+from data_plane.contract.failure import Failure
+from data_plane.contract.steering import STEERING
 
 METADATA_PREFIX = "grpc-metadata-"
-_FORWARDED = frozenset(
-    (
-        "authorization",
-        "traceparent",
-        "tracestate",
-        "x-api-key",
-        "x-data-parallel-rank",
-        "x-priority",
-        "x-request-id",
-        "x-session-id",
-    )
-)
+_FORWARDED = frozenset(("authorization", "x-api-key", "x-request-id", *STEERING))
 # The parser's messages quote the value at fault, which may be as long as the body.
 _LONGEST_COMPLAINT = 400
 _TIMEOUT_UNITS = {"H": 3600.0, "M": 60.0, "S": 1.0, "m": 1e-3, "u": 1e-6, "n": 1e-9}

@@ -1,7 +1,7 @@
 """One HTTP request, carried out as one gRPC call."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +14,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from data_plane.contract.failure import Failure
 from data_plane.facade.gateway.binding import Binding, metadata_of, timeout_of
 from data_plane.facade.gateway.replies import error_of, headers_of, json_of
 from data_plane.facade.headers import HeaderList, error_headers
 from data_plane.facade.incoming import read_body, unless_disconnected
-from data_plane.transport.failure import Failure
+from data_plane.runtime.race import first_to_end, raise_after
 from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN, Reason
 
 # Proto3 JSON is converted in Python. Above this size that would hold up running streams.
@@ -62,7 +63,8 @@ class Exchange(Response):
         streams = self._binding.method.server_streaming
         relay = self._stream(call, send) if streams else self._unary(call, send)
         if streams and self._backend.stopping:
-            relay = _unless_stopping(self._backend.stopping, relay)
+            stopped = Failure(REASON_SHUTTING_DOWN, "the facade is stopping")
+            relay = first_to_end(relay, raise_after(self._backend.stopping.wait, stopped))
         try:
             await unless_disconnected(receive, relay)
         except (Failure, grpc.aio.AioRpcError) as error:
@@ -112,18 +114,6 @@ class Exchange(Response):
             headers = [*headers, framing, (b"content-type", b"application/json")]
             await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": line, "more_body": more})
-
-
-async def _unless_stopping(stopping: asyncio.Event, relay: Coroutine[Any, Any, None]) -> None:
-    relaying, waiting = asyncio.create_task(relay), asyncio.create_task(stopping.wait())
-    try:
-        await asyncio.wait((relaying, waiting), return_when=asyncio.FIRST_COMPLETED)
-        if not relaying.done():
-            raise Failure(REASON_SHUTTING_DOWN, "the facade is stopping")
-        relaying.result()
-    finally:
-        relaying.cancel()
-        waiting.cancel()
 
 
 async def _off_loop_if_large(size: int, convert: Callable[[], Any]) -> Any:

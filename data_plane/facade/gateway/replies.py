@@ -10,10 +10,10 @@ from google.rpc import code_pb2 as code
 from google.rpc.status_pb2 import Status
 from grpc_status import rpc_status
 
-from data_plane.codec.errors import status_of
+from data_plane.apis.errors import status_of
+from data_plane.contract.failure import Failure
 from data_plane.facade.gateway.binding import METADATA_PREFIX
 from data_plane.facade.headers import HeaderList
-from data_plane.transport.failure import Failure
 
 _HTTP_STATUS = {
     code.CANCELLED: 499,

@@ -11,11 +11,11 @@ from fastapi.responses import JSONResponse, Response
 from starlette.routing import compile_path
 from starlette.types import Scope
 
+from data_plane.contract.failure import Failure
 from data_plane.facade.gateway.binding import Binding, bindings
 from data_plane.facade.gateway.exchange import Backend, Exchange
 from data_plane.facade.gateway.openapi import Schemas
 from data_plane.facade.gateway.replies import error_of
-from data_plane.transport.failure import Failure
 from tokenplane.v1 import admin_pb2, inference_pb2
 from tokenplane.v1.error_pb2 import REASON_NOT_FOUND, REASON_UNSUPPORTED, Reason
 

@@ -7,11 +7,9 @@ UNSUPPORTED and INVALID_REQUEST to mean that. After any other, the weights count
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from yarl import URL
-
 from data_plane.codec.jsontext import Object
-from data_plane.sidecar.upstream import Unreachable, Upstream, refuses_key
-from data_plane.transport.failure import Failure
+from data_plane.contract.failure import Failure
+from data_plane.sidecar.upstream import Route, Unreachable, Upstream, refuses_key
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED, REASON_UNSUPPORTED
 
 # What FastAPI says of a route that it lacks. A route that exists has its own words for a 404.
@@ -26,14 +24,14 @@ class Commands:
     def cannot(self, what: str) -> Failure:
         return Failure(REASON_UNSUPPORTED, f"this engine ({self._dialect}) cannot {what}")
 
-    async def post(self, path: str | URL, body: Object | None = None, needs: str = "") -> bytes:
+    async def post(self, path: Route, body: Object | None = None, needs: str = "") -> bytes:
         """`needs` is what turns the route on, if it can be off."""
         try:
             return await self._upstream.post(path, body, self._upstream.admin_headers)
         except Failure as failure:
             raise self.verdict(path, failure, needs) from None
 
-    def verdict(self, path: str | URL, failure: Failure, needs: str = "") -> Failure:
+    def verdict(self, path: Route, failure: Failure, needs: str = "") -> Failure:
         """What the failure of a call means for the command."""
         if refuses_key(failure):
             return Failure.invalid(

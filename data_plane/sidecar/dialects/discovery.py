@@ -1,6 +1,7 @@
 """Finding out which engine listens at an address."""
 
 from data_plane.codec.jsontext import Object
+from data_plane.contract.failure import Failure
 from data_plane.sidecar.dialects.fastdeploy import FastDeploy
 from data_plane.sidecar.dialects.llamacpp import LlamaCpp
 from data_plane.sidecar.dialects.ollama import Ollama
@@ -8,7 +9,6 @@ from data_plane.sidecar.dialects.openai import Dialect, entries_of
 from data_plane.sidecar.dialects.sglang import Sglang
 from data_plane.sidecar.dialects.vllm import Vllm
 from data_plane.sidecar.upstream import Upstream
-from data_plane.transport.failure import Failure
 from tokenplane.v1.error_pb2 import REASON_ENGINE_LOST, REASON_TIMEOUT
 
 DIALECTS = (Vllm, Sglang, FastDeploy, LlamaCpp, Ollama, Dialect)

@@ -1,15 +1,13 @@
 """FastDeploy."""
 
-from yarl import URL
-
 from data_plane.codec.jsontext import Object
-from data_plane.sidecar.call import Call
+from data_plane.contract.failure import Failure
 from data_plane.sidecar.dialects.commands import weights_touched
 from data_plane.sidecar.dialects.openai import Dialect, entries_of
 from data_plane.sidecar.fields.engines import FASTDEPLOY
 from data_plane.sidecar.gauges import Gauges
-from data_plane.sidecar.upstream import Dormant
-from data_plane.transport.failure import Failure
+from data_plane.sidecar.request import UpstreamRequest
+from data_plane.sidecar.upstream import Dormant, Route, on_port
 from tokenplane.v1.engine_pb2 import Shards
 from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_ENGINE_FAILED, REASON_UNSUPPORTED
 
@@ -25,18 +23,19 @@ _PROMPT_KEYS = (
 
 class FastDeploy(Dialect):
     name = owner = "fastdeploy"
-    hand_offs = ("flat", "nested", "shared")
+    connectors = ("flat", "nested", "shared")
     gauges = Gauges(
         "fastdeploy:num_requests_running",
         "fastdeploy:num_requests_waiting",
         "fastdeploy:gpu_cache_usage_perc",
     )
+    timestamp_field = "arrival_time"
     usage_by_choice = ("completion",)
     gives_token_ids = ("chat", "completion")
     # The ids, then their text under its present name and its older one.
     prompt_id_fields = ("prompt_token_ids", "prompt_tokens", "text_after_process")
     answer_id_fields = ("completion_token_ids", "completion_tokens", "raw_prediction")
-    resumes = always_finishes = spells_afresh = tokenizes_by_generating = True
+    resumes = always_finishes = detokenizes_afresh = tokenizes_by_generating = True
     fields = FASTDEPLOY
     failed_finishes = ("pd_reschedule", "recover_stop")
     limit_keys = ("max_tokens", "max_completion_tokens")
@@ -83,7 +82,7 @@ class FastDeploy(Dialect):
         choice = await self._one_token("/v1/chat/completions", asked)
         return list((choice.get("message") or {}).get("prompt_token_ids") or ())
 
-    def prompt_with_ids(self, call: Call, ids: list[int]) -> None:
+    def prompt_with_ids(self, call: UpstreamRequest, ids: list[int]) -> None:
         """Not as `completion_token_ids`, which older engines ignore, and so would start again."""
         if call.kind == "chat":
             call.body |= {"messages": [], "prompt_token_ids": ids, "disable_chat_template": True}
@@ -131,5 +130,5 @@ class FastDeploy(Dialect):
             needs = "" if "timeout" in failure.message.lower() else "--dynamic-load-weight"
             raise self.commands.verdict(path, failure, needs) from None
 
-    def _controller(self, path: str) -> str | URL:
-        return self.upstream.on_port(self.upstream.settings.upstream_controller_port, path)
+    def _controller(self, path: str) -> Route:
+        return on_port(self.upstream.settings.upstream_controller_port, path)

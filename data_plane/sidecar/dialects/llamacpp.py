@@ -3,13 +3,13 @@
 from urllib.parse import quote
 
 from data_plane.codec.jsontext import Object
+from data_plane.contract.failure import Failure
 from data_plane.sidecar import usage
-from data_plane.sidecar.call import Call
 from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.fields.engines import LLAMACPP
 from data_plane.sidecar.gauges import Gauges, total_of
+from data_plane.sidecar.request import UpstreamRequest
 from data_plane.sidecar.upstream import Upstream
-from data_plane.transport.failure import Failure
 from tokenplane.v1.error_pb2 import REASON_INVALID_REQUEST
 from tokenplane.v1.profile_pb2 import Load, Model
 
@@ -20,7 +20,7 @@ class LlamaCpp(Dialect):
     """In router mode the server loads models on demand, each with slots and metrics of its own."""
 
     name = owner = "llamacpp"
-    hand_offs = ("slots",)
+    connectors = ("slots",)
     gauges = _GAUGES
     resumes = always_finishes = needs_truncation = True
     fields = LLAMACPP
@@ -67,13 +67,13 @@ class LlamaCpp(Dialect):
         load.ClearField("ranks")
         return load
 
-    async def known_fields(self, call: Call) -> Object | None:
+    async def known_fields(self, call: UpstreamRequest) -> Object | None:
         """The server has no schema, but lists its sampling parameters."""
         props = self._props.get(call.body.get("model", "")) or {}
         params = (props.get("default_generation_settings") or {}).get("params")
         return params if type(params) is dict else None
 
-    def count_fields(self, call: Call) -> Object:
+    def count_fields(self, call: UpstreamRequest) -> Object:
         """`timings` has the counts. Asking would move it to a chunk that the client never sees."""
         return {}
 

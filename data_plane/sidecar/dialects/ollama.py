@@ -1,16 +1,16 @@
 """Ollama."""
 
 from data_plane.codec.jsontext import Object
-from data_plane.sidecar.call import Call, prompts_of
 from data_plane.sidecar.dialects.commands import weights_touched
 from data_plane.sidecar.dialects.openai import Dialect, entries_of
+from data_plane.sidecar.request import UpstreamRequest, prompts_of
 from data_plane.sidecar.usage import count
 from tokenplane.v1.profile_pb2 import Model
 
 
 class Ollama(Dialect):
     name = "ollama"
-    hand_offs = ()
+    connectors = ()
     always_finishes = True
     _unloaded: tuple[str, ...] = ()
 
@@ -34,7 +34,7 @@ class Ollama(Dialect):
             # The limit shows only while the model is loaded.
             model.context_limit = loaded.get(model.name) or self.context_limit(model.name)
 
-    async def adapt(self, call: Call, model: str) -> None:
+    async def adapt(self, call: UpstreamRequest, model: str) -> None:
         await super().adapt(call, model)
         if call.kind == "completion" and len(prompts := prompts_of(call.body)) == 1:
             call.body["prompt"] = prompts[0]  # A gRPC client's prompt is always in a list.

@@ -3,16 +3,16 @@
 from typing import Any, ClassVar
 
 from data_plane.codec.jsontext import Object
-from data_plane.sidecar.call import Call, prompts_of
+from data_plane.contract.failure import Failure
 from data_plane.sidecar.dialects.commands import Commands
 from data_plane.sidecar.fields.classes import FieldClasses
 from data_plane.sidecar.fields.engines import OPENAI
 from data_plane.sidecar.fields.schema import fields_in
 from data_plane.sidecar.gauges import Gauges
 from data_plane.sidecar.replies import parse, parse_any_size
-from data_plane.sidecar.upstream import Upstream
+from data_plane.sidecar.request import UpstreamRequest, prompts_of
+from data_plane.sidecar.upstream import Upstream, on_port
 from data_plane.sidecar.usage import count
-from data_plane.transport.failure import Failure
 from tokenplane.v1.engine_pb2 import Shards
 from tokenplane.v1.error_pb2 import (
     REASON_ENGINE_FAILED,
@@ -36,7 +36,7 @@ class Dialect:
     #: `owned_by` in the engine's model list, in lower case.
     owner: ClassVar[str] = ""
     #: The values of --kv-transfer that the engine takes, its default first.
-    hand_offs: ClassVar[tuple[str, ...]] = ("shared", "nixl", "bootstrap")
+    connectors: ClassVar[tuple[str, ...]] = ("shared", "nixl", "bootstrap")
     gauges: ClassVar[Gauges | None] = None
     #: The field in which a request's body can name a data-parallel rank.
     rank_field: ClassVar[str] = ""
@@ -45,6 +45,8 @@ class Dialect:
     #: What asking for them adds to a chunk, about the prompt and about the answer. Ids come first.
     prompt_id_fields: ClassVar[tuple[str, ...]] = ("prompt_token_ids",)
     answer_id_fields: ClassVar[tuple[str, ...]] = ("token_ids",)
+    #: The field of a chunk's choice in which the engine writes the time of each token.
+    timestamp_field: ClassVar[str] = ""
     #: The kinds of stream whose chunks have `"usage": null` even if no one asks for usage.
     null_usage: ClassVar[tuple[str, ...]] = ()
     #: The kinds of stream that end each choice with a usage chunk of its own.
@@ -57,7 +59,7 @@ class Dialect:
     writes_past_the_end: ClassVar[bool] = True
     #: Whether the engine turns its tokens into text without regard to the prompt's. Then the
     #: first of them may lose its space, and only their ids can show how the texts join.
-    spells_afresh: ClassVar[bool] = False
+    detokenizes_afresh: ClassVar[bool] = False
     #: Whether tokenising takes a generation, which half of a pair cannot run.
     tokenizes_by_generating: ClassVar[bool] = False
     #: Whether a choice that ends without a finish reason was cut short.
@@ -128,12 +130,12 @@ class Dialect:
         """The engine's own measure of its work. Raises Failure if its metrics are off."""
         if self.gauges is None:
             return None
-        route = self.upstream.on_port(self.upstream.settings.upstream_metrics_port, "/metrics")
+        route = on_port(self.upstream.settings.upstream_metrics_port, "/metrics")
         return self.gauges.read((await self.upstream.get(route)).decode(errors="replace"))
 
     # Requests and replies.
 
-    async def adapt(self, call: Call, model: str) -> None:
+    async def adapt(self, call: UpstreamRequest, model: str) -> None:
         """Write the client's body in the engine's terms."""
         if model != UNNAMED_MODEL:
             call.body["model"] = model
@@ -148,7 +150,7 @@ class Dialect:
                 cut = [each[-count(kept) :] for each in ids]
                 call.body["prompt"] = cut if len(cut) > 1 else cut[0]
 
-    def count_fields(self, call: Call) -> Object:
+    def count_fields(self, call: UpstreamRequest) -> Object:
         """The fields that ask a stream for usage and token ids, where the client has not."""
         body, fields = call.body, dict[str, Any]()
         options = body.get("stream_options") or {}
@@ -158,7 +160,7 @@ class Dialect:
             fields["return_token_ids"] = True
         return fields
 
-    def needs_one_engine(self, call: Call) -> bool:
+    def needs_one_engine(self, call: UpstreamRequest) -> bool:
         """Whether a hand-off, with its call for each choice, would change the answer."""
         return False
 
@@ -186,7 +188,7 @@ class Dialect:
 
     # Resumption.
 
-    async def known_fields(self, call: Call) -> Object | None:
+    async def known_fields(self, call: UpstreamRequest) -> Object | None:
         """The fields that the engine reads on a call's route, with their defaults, if it says."""
         if self._openapi is None:
             try:
@@ -211,7 +213,7 @@ class Dialect:
             return await self.tokenize(model, prompt, special)
         return prompt if type(prompt) is list else []
 
-    def prompt_with_ids(self, call: Call, ids: list[int]) -> None:
+    def prompt_with_ids(self, call: UpstreamRequest, ids: list[int]) -> None:
         """Make `ids` the whole prompt of a call."""
         for key in _TEMPLATE_KEYS if call.kind == "chat" else ["truncate_prompt_tokens"]:
             call.body.pop(key, None)

@@ -4,15 +4,15 @@ import asyncio
 import contextlib
 
 from data_plane.codec.jsontext import Object
-from data_plane.sidecar.call import NATIVE_RANK_FIELD
+from data_plane.contract.failure import Failure
 from data_plane.sidecar.dialects.commands import weights_touched
 from data_plane.sidecar.dialects.openai import Dialect, entries_of
 from data_plane.sidecar.fields.engines import SGLANG
 from data_plane.sidecar.gauges import Gauges
 from data_plane.sidecar.replies import parse
+from data_plane.sidecar.request import NATIVE_RANK_FIELD
 from data_plane.sidecar.upstream import Dormant, Upstream
 from data_plane.sidecar.usage import count
-from data_plane.transport.failure import Failure
 from tokenplane.v1.error_pb2 import (
     REASON_BUSY,
     REASON_ENGINE_FAILED,
@@ -37,7 +37,7 @@ _UNREADABLE_SOURCE = "Failed to get weights iterator"
 
 class Sglang(Dialect):
     name = owner = "sglang"
-    hand_offs = ("bootstrap", "shared")
+    connectors = ("bootstrap", "shared")
     gauges = Gauges(
         "sglang[:_]num_running_reqs",
         "sglang[:_]num_queue_reqs",

@@ -1,15 +1,15 @@
 """vLLM, with its Python frontend or its Rust one."""
 
 from data_plane.codec.jsontext import Object
-from data_plane.sidecar.call import Call
+from data_plane.contract.failure import Failure
 from data_plane.sidecar.dialects.commands import weights_touched
 from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.fields.classes import is_on
 from data_plane.sidecar.fields.engines import VLLM
 from data_plane.sidecar.gauges import Gauges
 from data_plane.sidecar.replies import parse
+from data_plane.sidecar.request import UpstreamRequest
 from data_plane.sidecar.upstream import Dormant
-from data_plane.transport.failure import Failure
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
 from tokenplane.v1.profile_pb2 import Load, Model
 
@@ -28,7 +28,7 @@ _PROMPT_KEYS = (
 
 class Vllm(Dialect):
     name = owner = "vllm"
-    hand_offs = ("nixl", "mooncake", "shared")
+    connectors = ("nixl", "mooncake", "shared")
     gauges = Gauges(
         "vllm:num_requests_running",
         "vllm:num_requests_waiting",
@@ -59,7 +59,7 @@ class Vllm(Dialect):
             self.ranks = len(load.ranks) or 1
         return load
 
-    def count_fields(self, call: Call) -> Object:
+    def count_fields(self, call: UpstreamRequest) -> Object:
         fields = super().count_fields(call)
         if call.kind == "completion" and call.body.get("echo"):
             fields.pop("return_token_ids", None)  # With it, the echo would have no text.
@@ -67,7 +67,7 @@ class Vllm(Dialect):
             fields.pop("return_token_ids", None)  # With it, the pieces of one token share a chunk.
         return fields
 
-    def needs_one_engine(self, call: Call) -> bool:
+    def needs_one_engine(self, call: UpstreamRequest) -> bool:
         body = call.body
         if body.get("use_beam_search"):
             return True

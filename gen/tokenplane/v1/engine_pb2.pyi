@@ -325,6 +325,7 @@ class Start(google.protobuf.message.Message):
     PREFILL_TOKENS_FIELD_NUMBER: builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
     RANK_FIELD_NUMBER: builtins.int
+    TYPED_DELTAS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Names the attempt on this link."""
     model: builtins.str
@@ -339,6 +340,8 @@ class Start(google.protobuf.message.Message):
     """The weights that the router chose. An engine that has changed them since answers busy."""
     rank: builtins.int
     """The data-parallel rank that the router chose, if the engine has several."""
+    typed_deltas: builtins.bool
+    """Whether the attempt may use `Step.kinds` and `Step.timestamps`. If not, it sends outputs."""
     @property
     def request(self) -> tokenplane.v1.request_pb2.Request:
         """What the client sent."""
@@ -366,9 +369,10 @@ class Start(google.protobuf.message.Message):
         prefill_tokens: builtins.int = ...,
         weights_version: builtins.str = ...,
         rank: builtins.int | None = ...,
+        typed_deltas: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_rank", b"_rank", "leg", b"leg", "rank", b"rank", "request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "active_tokens", b"active_tokens", "id", b"id", "leg", b"leg", "model", b"model", "prefill_tokens", b"prefill_tokens", "prefix_hashes", b"prefix_hashes", "rank", b"rank", "request", b"request", "seed", b"seed", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "active_tokens", b"active_tokens", "id", b"id", "leg", b"leg", "model", b"model", "prefill_tokens", b"prefill_tokens", "prefix_hashes", b"prefix_hashes", "rank", b"rank", "request", b"request", "seed", b"seed", "typed_deltas", b"typed_deltas", "weights_version", b"weights_version"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 global___Start = Start

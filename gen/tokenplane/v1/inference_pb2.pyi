@@ -181,10 +181,13 @@ class MultiplexResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     STOPPING_FIELD_NUMBER: builtins.int
+    READS_JSON_MESSAGES_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     FRAGMENT_FIELD_NUMBER: builtins.int
     stopping: builtins.bool
     """The replica is stopping: begin new calls elsewhere."""
+    reads_json_messages: builtins.bool
+    """The replica reads `Request.json_messages`. Set in the first frame."""
     @property
     def step(self) -> tokenplane.v1.step_pb2.Step:
         """News of calls."""
@@ -197,10 +200,11 @@ class MultiplexResponse(google.protobuf.message.Message):
         self,
         *,
         stopping: builtins.bool = ...,
+        reads_json_messages: builtins.bool = ...,
         step: tokenplane.v1.step_pb2.Step | None = ...,
         fragment: tokenplane.v1.step_pb2.Fragment | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fragment", b"fragment", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fragment", b"fragment", "step", b"step", "stopping", b"stopping"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fragment", b"fragment", "reads_json_messages", b"reads_json_messages", "step", b"step", "stopping", b"stopping"]) -> None: ...
 
 global___MultiplexResponse = MultiplexResponse

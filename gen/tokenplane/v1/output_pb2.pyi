@@ -44,6 +44,8 @@ class Output(google.protobuf.message.Message):
     ORIGIN_FIELD_NUMBER: builtins.int
     VERBATIM_FIELD_NUMBER: builtins.int
     TEMPLATE_FIELD_NUMBER: builtins.int
+    TEMPLATE_KIND_FIELD_NUMBER: builtins.int
+    TIMESTAMP_KEY_FIELD_NUMBER: builtins.int
     HTTP_HEADERS_FIELD_NUMBER: builtins.int
     EXTRA_JSON_FIELD_NUMBER: builtins.int
     SPELLING_FIELD_NUMBER: builtins.int
@@ -56,7 +58,13 @@ class Output(google.protobuf.message.Message):
     verbatim: builtins.bool
     """Whether this was converted from an engine's JSON. If so, a facade adds no field to it."""
     template: builtins.bool
-    """Whether the plain deltas that follow stand for copies of this output with their own text."""
+    """Whether the deltas of `template_kind` that follow stand for copies of this output, each with
+    its own text.
+    """
+    template_kind: builtins.int
+    """One of the values of `Step.kinds`."""
+    timestamp_key: builtins.str
+    """The key in a template's choice that takes each delta's value of `Step.timestamps`, if any."""
     extra_json: builtins.str
     """Further top-level fields, as a JSON object."""
     @property
@@ -95,12 +103,14 @@ class Output(google.protobuf.message.Message):
         origin: global___Origin | None = ...,
         verbatim: builtins.bool = ...,
         template: builtins.bool = ...,
+        template_kind: builtins.int = ...,
+        timestamp_key: builtins.str = ...,
         http_headers: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         extra_json: builtins.str = ...,
         spelling: tokenplane.v1.request_pb2.Spelling | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_created", b"_created", "_id", b"_id", "created", b"created", "id", b"id", "origin", b"origin", "spelling", b"spelling", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_created", b"_created", "_id", b"_id", "choices", b"choices", "created", b"created", "embeddings", b"embeddings", "extra_json", b"extra_json", "http_headers", b"http_headers", "id", b"id", "origin", b"origin", "raw", b"raw", "spelling", b"spelling", "template", b"template", "usage", b"usage", "verbatim", b"verbatim"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_created", b"_created", "_id", b"_id", "choices", b"choices", "created", b"created", "embeddings", b"embeddings", "extra_json", b"extra_json", "http_headers", b"http_headers", "id", b"id", "origin", b"origin", "raw", b"raw", "spelling", b"spelling", "template", b"template", "template_kind", b"template_kind", "timestamp_key", b"timestamp_key", "usage", b"usage", "verbatim", b"verbatim"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_created", b"_created"]) -> typing.Literal["created"] | None: ...
     @typing.overload
@@ -120,6 +130,8 @@ class Origin(google.protobuf.message.Message):
     SEED_FIELD_NUMBER: builtins.int
     HTTP_STATUS_FIELD_NUMBER: builtins.int
     CONTENT_TYPE_FIELD_NUMBER: builtins.int
+    ANSWER_ID_FIELD_NUMBER: builtins.int
+    CREATED_FIELD_NUMBER: builtins.int
     engine: builtins.str
     """The engine's name."""
     model: builtins.str
@@ -132,6 +144,10 @@ class Origin(google.protobuf.message.Message):
     """The HTTP status of a relayed reply."""
     content_type: builtins.str
     """The content type of a relayed reply."""
+    answer_id: builtins.str
+    """The id of a streamed answer, unless its first output brings one."""
+    created: builtins.int
+    """The time that goes with that id, in seconds since 1970."""
     def __init__(
         self,
         *,
@@ -141,8 +157,10 @@ class Origin(google.protobuf.message.Message):
         seed: builtins.int = ...,
         http_status: builtins.int = ...,
         content_type: builtins.str = ...,
+        answer_id: builtins.str = ...,
+        created: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content_type", b"content_type", "engine", b"engine", "http_status", b"http_status", "model", b"model", "seed", b"seed", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answer_id", b"answer_id", "content_type", b"content_type", "created", b"created", "engine", b"engine", "http_status", b"http_status", "model", b"model", "seed", b"seed", "weights_version", b"weights_version"]) -> None: ...
 
 global___Origin = Origin
 

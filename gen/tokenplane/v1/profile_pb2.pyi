@@ -172,6 +172,7 @@ class Abilities(google.protobuf.message.Message):
     REPORTS_CACHE_FIELD_NUMBER: builtins.int
     SILENT_WHEN_PLAIN_FIELD_NUMBER: builtins.int
     WORKS_ALONE_FIELD_NUMBER: builtins.int
+    READS_JSON_MESSAGES_FIELD_NUMBER: builtins.int
     resumes: builtins.bool
     """It continues answers from a `Resume`."""
     embeds: builtins.bool
@@ -182,6 +183,8 @@ class Abilities(google.protobuf.message.Message):
     """It says nothing during a plain request, so only the total time limit applies to one."""
     works_alone: builtins.bool
     """Though its role is prefill or decode, it can serve a whole request."""
+    reads_json_messages: builtins.bool
+    """It reads `Request.json_messages`. Any other engine gets `ChatRequest.messages`."""
     @property
     def relay_paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The HTTP paths that it relays."""
@@ -195,8 +198,9 @@ class Abilities(google.protobuf.message.Message):
         reports_cache: builtins.bool = ...,
         silent_when_plain: builtins.bool = ...,
         works_alone: builtins.bool = ...,
+        reads_json_messages: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["embeds", b"embeds", "relay_paths", b"relay_paths", "reports_cache", b"reports_cache", "resumes", b"resumes", "silent_when_plain", b"silent_when_plain", "works_alone", b"works_alone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["embeds", b"embeds", "reads_json_messages", b"reads_json_messages", "relay_paths", b"relay_paths", "reports_cache", b"reports_cache", "resumes", b"resumes", "silent_when_plain", b"silent_when_plain", "works_alone", b"works_alone"]) -> None: ...
 
 global___Abilities = Abilities
 

@@ -72,6 +72,9 @@ class Request(google.protobuf.message.Message):
     TIMEOUT_FIELD_NUMBER: builtins.int
     WANTS_JSON_FIELD_NUMBER: builtins.int
     RANK_FIELD_NUMBER: builtins.int
+    TYPED_DELTAS_FIELD_NUMBER: builtins.int
+    JSON_MESSAGES_FIELD_NUMBER: builtins.int
+    MOVED_FIELD_NUMBER: builtins.int
     stream: builtins.bool
     """Whether the client takes the answer piece by piece. If not, the request is "plain"."""
     request_id: builtins.str
@@ -90,6 +93,10 @@ class Request(google.protobuf.message.Message):
     """
     rank: builtins.int
     """The data-parallel rank that the client asks for, from its X-Data-Parallel-Rank."""
+    typed_deltas: builtins.bool
+    """The caller reads `Step.kinds` and `Step.timestamps`. Otherwise it gets only text as deltas."""
+    moved: builtins.bool
+    """A facade has sent this request to another replica before, so it counts as a retry."""
     @property
     def chat(self) -> global___ChatRequest:
         """The next turn of a conversation."""
@@ -110,6 +117,10 @@ class Request(google.protobuf.message.Message):
     def timeout(self) -> google.protobuf.duration_pb2.Duration:
         """The time after which the client no longer wants the answer."""
 
+    @property
+    def json_messages(self) -> global___JsonMessages:
+        """Stands in for `ChatRequest.messages`. Send it only to a peer that has said that it reads it."""
+
     def __init__(
         self,
         *,
@@ -126,15 +137,40 @@ class Request(google.protobuf.message.Message):
         timeout: google.protobuf.duration_pb2.Duration | None = ...,
         wants_json: builtins.bool = ...,
         rank: builtins.int | None = ...,
+        typed_deltas: builtins.bool = ...,
+        json_messages: global___JsonMessages | None = ...,
+        moved: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_rank", b"_rank", "body", b"body", "chat", b"chat", "completion", b"completion", "embedding", b"embedding", "rank", b"rank", "relay", b"relay", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "body", b"body", "chat", b"chat", "completion", b"completion", "embedding", b"embedding", "priority", b"priority", "rank", b"rank", "relay", b"relay", "request_id", b"request_id", "session", b"session", "stream", b"stream", "timeout", b"timeout", "traceparent", b"traceparent", "tracestate", b"tracestate", "wants_json", b"wants_json"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_rank", b"_rank", "body", b"body", "chat", b"chat", "completion", b"completion", "embedding", b"embedding", "json_messages", b"json_messages", "rank", b"rank", "relay", b"relay", "timeout", b"timeout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "body", b"body", "chat", b"chat", "completion", b"completion", "embedding", b"embedding", "json_messages", b"json_messages", "moved", b"moved", "priority", b"priority", "rank", b"rank", "relay", b"relay", "request_id", b"request_id", "session", b"session", "stream", b"stream", "timeout", b"timeout", "traceparent", b"traceparent", "tracestate", b"tracestate", "typed_deltas", b"typed_deltas", "wants_json", b"wants_json"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["chat", "completion", "embedding", "relay"] | None: ...
 
 global___Request = Request
+
+@typing.final
+class JsonMessages(google.protobuf.message.Message):
+    """A chat's messages as the JSON that a sidecar will send, which spares each hop a conversion."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JSON_FIELD_NUMBER: builtins.int
+    PROMPT_FIELD_NUMBER: builtins.int
+    json: builtins.bytes
+    """The JSON array, of at most 2 MiB."""
+    prompt: builtins.bytes
+    """What a chat template reads of the tools and the messages, in order. Only routing reads this."""
+    def __init__(
+        self,
+        *,
+        json: builtins.bytes = ...,
+        prompt: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["json", b"json", "prompt", b"prompt"]) -> None: ...
+
+global___JsonMessages = JsonMessages
 
 @typing.final
 class ChatRequest(google.protobuf.message.Message):
@@ -801,6 +837,8 @@ class Progress(google.protobuf.message.Message):
     DELTAS_FIELD_NUMBER: builtins.int
     FINISH_REASON_FIELD_NUMBER: builtins.int
     RESUME_HINT_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_JSON_FIELD_NUMBER: builtins.int
     index: builtins.int
     """The choice."""
     text: builtins.str
@@ -811,6 +849,10 @@ class Progress(google.protobuf.message.Message):
     """Set if the choice has ended."""
     resume_hint: builtins.bytes
     """The choice's latest `Choice.resume_hint`, if it had one."""
+    reasoning: builtins.str
+    """All the reasoning delivered. An answer that has some cannot be resumed."""
+    tool_calls_json: builtins.str
+    """The JSON array of the tool calls delivered, the last perhaps in part. Likewise."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """All the ids delivered. They can run ahead of the text. Empty if any text came without ids."""
@@ -824,7 +866,9 @@ class Progress(google.protobuf.message.Message):
         deltas: builtins.int = ...,
         finish_reason: builtins.str = ...,
         resume_hint: builtins.bytes = ...,
+        reasoning: builtins.str = ...,
+        tool_calls_json: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["deltas", b"deltas", "finish_reason", b"finish_reason", "index", b"index", "resume_hint", b"resume_hint", "text", b"text", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["deltas", b"deltas", "finish_reason", b"finish_reason", "index", b"index", "reasoning", b"reasoning", "resume_hint", b"resume_hint", "text", b"text", "token_ids", b"token_ids", "tool_calls_json", b"tool_calls_json"]) -> None: ...
 
 global___Progress = Progress

@@ -18,8 +18,9 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 class Step(google.protobuf.message.Message):
     """All that is ready for all requests of a stream. A sender never waits to fill a step.
 
-    A plain delta is text for choice 0 and at most one token id. Those travel in the three parallel
-    lists; all else is an event. News for an id that is not open on this stream is dropped.
+    A delta is a piece of choice 0's text, reasoning or tool arguments, with at most one token id.
+    Deltas travel in the parallel lists; all else is an event. News for an id that is not open on
+    this stream is dropped.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -27,18 +28,30 @@ class Step(google.protobuf.message.Message):
     IDS_FIELD_NUMBER: builtins.int
     TEXTS_FIELD_NUMBER: builtins.int
     TOKEN_IDS_FIELD_NUMBER: builtins.int
+    KINDS_FIELD_NUMBER: builtins.int
+    TIMESTAMPS_FIELD_NUMBER: builtins.int
     EVENTS_FIELD_NUMBER: builtins.int
     @property
     def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """For each plain delta, the attempt or call that it belongs to."""
+        """For each delta, the attempt or call that it belongs to."""
 
     @property
     def texts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """For each plain delta, its text, which may be empty."""
+        """For each delta, its text, which may be empty."""
 
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """For each plain delta, its token id, or -1 if that is not known."""
+        """For each delta, its token id, or -1 if that is not known."""
+
+    @property
+    def kinds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """For each delta, its kind: 0 is text, 1 is reasoning, and 2 + i is the arguments of the tool
+        call with index i. Empty if all are text. Other kinds need `Start.typed_deltas`.
+        """
+
+    @property
+    def timestamps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]:
+        """For each delta, the number that goes under its template's `timestamp_key`. Empty if all are 0."""
 
     @property
     def events(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Event]:
@@ -50,9 +63,11 @@ class Step(google.protobuf.message.Message):
         ids: collections.abc.Iterable[builtins.int] | None = ...,
         texts: collections.abc.Iterable[builtins.str] | None = ...,
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        kinds: collections.abc.Iterable[builtins.int] | None = ...,
+        timestamps: collections.abc.Iterable[builtins.float] | None = ...,
         events: collections.abc.Iterable[global___Event] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["events", b"events", "ids", b"ids", "texts", b"texts", "token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["events", b"events", "ids", b"ids", "kinds", b"kinds", "texts", b"texts", "timestamps", b"timestamps", "token_ids", b"token_ids"]) -> None: ...
 
 global___Step = Step
 
@@ -71,7 +86,7 @@ class Event(google.protobuf.message.Message):
     id: builtins.int
     """The attempt or call."""
     position: builtins.int
-    """How many of the step's plain deltas come before this event."""
+    """How many of the step's deltas come before this event."""
     @property
     def accepted(self) -> tokenplane.v1.output_pb2.Origin:
         """The request will not be refused. Any output says so too. An engine fills in only the HTTP
@@ -129,12 +144,15 @@ class End(google.protobuf.message.Message):
     TICKET_FIELD_NUMBER: builtins.int
     KV_BYTES_FIELD_NUMBER: builtins.int
     KV_FAILED_FIELD_NUMBER: builtins.int
+    RETRIES_FIELD_NUMBER: builtins.int
     ticket: builtins.bytes
     """From a prefill leg: what the decode leg needs to fetch the KV. Only engines read it."""
     kv_bytes: builtins.int
     """From a decode leg: how many bytes of KV it received, if it knows."""
     kv_failed: builtins.bool
     """From a decode leg: the transfer failed, so it computed the prompt itself."""
+    retries: builtins.int
+    """How often a sidecar sent the request to its engine again within this attempt."""
     @property
     def error(self) -> google.rpc.status_pb2.Status:
         """Unset on success."""
@@ -151,9 +169,10 @@ class End(google.protobuf.message.Message):
         ticket: builtins.bytes = ...,
         kv_bytes: builtins.int = ...,
         kv_failed: builtins.bool = ...,
+        retries: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "kv_bytes", b"kv_bytes", "kv_failed", b"kv_failed", "ticket", b"ticket", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "kv_bytes", b"kv_bytes", "kv_failed", b"kv_failed", "retries", b"retries", "ticket", b"ticket", "usage", b"usage"]) -> None: ...
 
 global___End = End
 

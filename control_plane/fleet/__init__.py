@@ -1,0 +1,1 @@
+"""The lowest floor: the attached engines, their links and their health."""

@@ -1,0 +1,139 @@
+"""The control plane's end of one engine's link: frames in, frames out, and no I/O."""
+
+import itertools
+from collections.abc import Callable
+from typing import Protocol
+
+from google.protobuf.message import DecodeError
+
+from data_plane.contract.failure import Failure
+from data_plane.contract.inference import Sink
+from data_plane.wire.outbox import Assembler
+from data_plane.wire.request_outbox import RequestOutbox
+from data_plane.wire.steps import deliver
+from tokenplane.v1 import error_pb2 as error
+from tokenplane.v1.engine_pb2 import (
+    AttachRequest,
+    AttachResponse,
+    Command,
+    Heartbeat,
+    Release,
+    Ticket,
+    Welcome,
+)
+
+_BEATS_PER_TIMEOUT = 4
+
+
+class AttemptSink(Sink, Protocol):
+    """Takes what an engine sends about one attempt."""
+
+    def reserved(self) -> None:
+        """The engine has set a slot aside for it."""
+
+    def lost(self, failure: Failure) -> None:
+        """The link has ended."""
+
+
+class Link:
+    """Everything that an engine is given belongs to its link, and ends with it.
+
+    Attempt ids are looked up in this link alone, so an engine cannot write into another's
+    requests, and the late frames of an old attempt find no one.
+    """
+
+    def __init__(self, engine_name: str, heartbeat_timeout: float) -> None:
+        self.outbox = RequestOutbox(AttachResponse)
+        self.attempts: dict[int, AttemptSink] = {}
+        #: Why the link ended. Its outbox closes at the same time.
+        self.ending: Failure | None = None
+        self.replaced = False
+        #: It may raise Failure, which ends the link.
+        self.on_heartbeat: Callable[[Heartbeat], None] = lambda beat: None
+        #: Called before the attempts hear of the end.
+        self.on_close: Callable[[Failure], None] = lambda why: None
+        self._engine_name = engine_name
+        self._ids = itertools.count(1)
+        self._commands: dict[int, Callable[[Failure | None], object]] = {}
+        self._fragments = Assembler()
+        self._silence = 0.0
+        self._timeout = heartbeat_timeout
+        welcome = Welcome()
+        welcome.heartbeat_interval.FromNanoseconds(int(self._timeout / _BEATS_PER_TIMEOUT * 1e9))
+        self.outbox.control(AttachResponse(welcome=welcome))
+
+    # To the engine
+
+    def open(self, attempt: AttemptSink) -> int:
+        id = next(self._ids)
+        self.attempts[id] = attempt
+        return id
+
+    def cancel(self, id: int) -> None:
+        self._fragments.discard(id)
+        self.outbox.cancel(id)
+
+    def release(self, id: int, picked_up: bool) -> None:
+        self.outbox.control(AttachResponse(releases=[Release(id=id, picked_up=picked_up)]))
+
+    def pass_ticket(self, id: int, ticket: bytes) -> None:
+        self.outbox.control(AttachResponse(tickets=[Ticket(id=id, ticket=ticket)]))
+
+    def command(self, command: Command, done: Callable[[Failure | None], object]) -> None:
+        if self.ending:
+            done(self.ending)
+            return
+        frame = AttachResponse(commands=[command])
+        frame.commands[0].id = id = next(self._ids)
+        self._commands[id] = done
+        self.outbox.control(frame)
+
+    # From the engine
+
+    def receive(self, data: bytes) -> None:
+        """Take a frame. A malformed one ends this link."""
+        try:
+            self.handle(AttachRequest.FromString(data))
+        except DecodeError as problem:
+            self.close(Failure.invalid(f"malformed frame: {problem}"))
+        except Failure as failure:
+            self.close(failure)
+
+    def handle(self, frame: AttachRequest) -> None:
+        if self.ending:
+            return
+        self._silence = 0.0
+        if frame.HasField("heartbeat"):
+            self.on_heartbeat(frame.heartbeat)
+        for result in frame.results:
+            if done := self._commands.pop(result.id, None):
+                done(Failure.from_status(result.error) if result.error.code else None)
+        if frame.HasField("step"):
+            deliver(frame.step, self.attempts, lambda id: self.attempts[id].reserved())
+        if frame.HasField("fragment") and frame.fragment.id in self.attempts:
+            whole = self._fragments.add(frame.fragment)
+            if whole is not None:
+                self.handle(AttachRequest(step=AttachRequest.FromString(whole).step))
+
+    # The end
+
+    def check(self, elapsed: float) -> None:
+        """Silence is counted in sweeps, so a control plane that was frozen blames no engine."""
+        self._silence += elapsed
+        if self._silence > self._timeout:
+            self.close(Failure(error.REASON_TIMEOUT, f"no heartbeat for {self._timeout:g} s"))
+
+    def close(self, why: Failure) -> None:
+        if self.ending:
+            return
+        self.ending = why
+        self.outbox.close()
+        self.on_close(why)
+        lost = Failure(
+            error.REASON_ENGINE_LOST, f"engine {self._engine_name!r} was lost: {why.message}"
+        )
+        for attempt in list(self.attempts.values()):
+            attempt.lost(lost)
+        commands, self._commands = self._commands, {}
+        for done in commands.values():
+            done(lost)

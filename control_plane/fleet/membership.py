@@ -1,0 +1,121 @@
+"""Engines joining the fleet, telling of themselves in heartbeats, and leaving."""
+
+import logging
+from functools import partial
+from typing import Protocol
+
+from control_plane.fleet.engine import Engine
+from control_plane.fleet.link import Link
+from control_plane.fleet.registry import Registry
+from control_plane.settings import ControlSettings
+from data_plane.contract.failure import Failure
+from data_plane.contract.names import LONGEST_NAME, check_name, rename_models
+from data_plane.wire.steps import PROTOCOL_VERSION
+from tokenplane.v1.engine_pb2 import AttachRequest, CacheChanges, Heartbeat
+from tokenplane.v1.error_pb2 import REASON_CANCELLED
+from tokenplane.v1.profile_pb2 import ROLE_MIXED, ROLE_UNSPECIFIED, Profile, Role
+
+_MOST_RANKS = 1024
+
+log = logging.getLogger("tokenplane.control")
+
+
+class FleetListener(Protocol):
+    """How the floors above hear of the fleet. The registry is up to date at each call."""
+
+    def engine_joined(self, engine: Engine) -> None: ...
+
+    def engine_changed(self, engine: Engine) -> None: ...
+
+    def engine_left(self, engine: Engine) -> None: ...
+
+    def cache_changed(self, engine: Engine, changes: CacheChanges) -> None: ...
+
+    def kv_stranded(self, count: int) -> None: ...
+
+
+class Membership:
+    """The settings that it reads cannot be changed while running."""
+
+    def __init__(
+        self, registry: Registry, settings: ControlSettings, listener: FleetListener
+    ) -> None:
+        self._registry = registry
+        self._settings = settings
+        self._listener = listener
+
+    def attach(self, first: AttachRequest, now: float) -> Link:
+        """Open a link with an engine's first frame, or raise Failure."""
+        if (version := first.hello.protocol_version) != PROTOCOL_VERSION:
+            raise Failure.invalid(
+                f"the first frame must be a hello with protocol_version {PROTOCOL_VERSION}, "
+                f"not {version}"
+            )
+        profile = self._checked(first.hello.profile)
+        link = Link(profile.name, self._settings.heartbeat_timeout)
+        engine = Engine(profile, link, now)
+        engine.set_condition(first.heartbeat.condition)
+        link.on_heartbeat = partial(self._take_heartbeat, engine)
+        link.on_close = partial(self._remove, engine)
+        if holder := self._registry.engines.get(engine.name):
+            holder.link.replaced = True
+            holder.link.close(Failure(REASON_CANCELLED, "another engine took its name"))
+        self._registry.add(engine)
+        self._listener.engine_joined(engine)
+        log.info("engine %r attached with %s", engine.name, ", ".join(engine.models) or "no model")
+        try:
+            self._take_heartbeat(engine, first.heartbeat)
+        except Failure as failure:
+            link.close(failure)
+            raise
+        self._listener.engine_changed(engine)
+        return link
+
+    def _remove(self, engine: Engine, why: Failure) -> None:
+        self._registry.remove(engine)
+        self._listener.engine_left(engine)
+        log.info("engine %r left: %s", engine.name, why.message)
+
+    def _take_heartbeat(self, engine: Engine, beat: Heartbeat) -> None:
+        registry, listener = self._registry, self._listener
+        if beat.HasField("profile"):
+            beat.profile.name = engine.name
+            profile = self._checked(beat.profile)
+            registry.remove(engine)
+            engine.set_profile(profile)
+            registry.add(engine)
+        if beat.HasField("condition"):
+            before = engine.halted
+            engine.set_condition(beat.condition)
+            if engine.halted != before:
+                trouble = f": {beat.condition.trouble!r}" if beat.condition.trouble else ""
+                log.info("engine %r is %s%s", engine.name, engine.state, trouble)
+        if beat.HasField("load"):
+            engine.load.CopyFrom(beat.load)
+        if beat.HasField("elsewhere"):
+            engine.set_elsewhere(beat.elsewhere)
+        if beat.HasField("cache"):
+            listener.cache_changed(engine, beat.cache)
+        for key in beat.state_keys:
+            registry.note_state(key[:LONGEST_NAME], engine)
+        if beat.stranded:
+            listener.kv_stranded(beat.stranded)
+        if beat.HasField("profile") or beat.HasField("condition") or beat.HasField("elsewhere"):
+            listener.engine_changed(engine)
+
+    def _checked(self, profile: Profile) -> Profile:
+        for name in (profile.name, *(model.name for model in profile.models)):
+            check_name(name)
+        if profile.ranks > _MOST_RANKS:
+            raise Failure.invalid(f"an engine may have {_MOST_RANKS} ranks, not {profile.ranks}")
+        if profile.role not in Role.values():
+            raise Failure.invalid(f"unknown role {profile.role}")
+        settings = self._settings
+        if settings.splitwise and profile.role in (ROLE_UNSPECIFIED, ROLE_MIXED):
+            raise Failure.invalid("this control plane runs with --splitwise; give a --role")
+        # A copy, so that the profile does not keep its whole frame in memory.
+        checked = Profile()
+        checked.CopyFrom(profile)
+        checked.role = profile.role or ROLE_MIXED
+        rename_models(checked, settings.served_model_name)
+        return checked

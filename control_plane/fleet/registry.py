@@ -1,0 +1,123 @@
+"""Which engines are attached, by name, model and role."""
+
+from collections import OrderedDict
+from weakref import WeakValueDictionary
+
+from control_plane.fleet.engine import Engine
+from data_plane.contract.names import LONGEST_NAME
+from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL, Model, Role
+
+_MOST_AWAY_MODELS = 1000
+_MOST_STATE_KEYS = 200_000
+
+
+class Pool:
+    """The engines of one model. It stays, empty, while they are all away."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.engines: list[Engine] = []
+        self.by_role: dict[Role.ValueType, list[Engine]] = {
+            role: [] for role in (ROLE_MIXED, ROLE_PREFILL, ROLE_DECODE)
+        }
+        #: How many engines have each context limit. 0 is "unknown".
+        self.context_limits: dict[int, int] = {}
+        self.is_adapter = False
+        self.last_to_leave = ""
+
+    def add(self, engine: Engine) -> None:
+        model = engine.models[self.name]
+        self.engines.append(engine)
+        self.by_role[engine.role].append(engine)
+        self.context_limits[model.context_limit] = (
+            self.context_limits.get(model.context_limit, 0) + 1
+        )
+        self.is_adapter = bool(model.parent)
+
+    def remove(self, engine: Engine) -> None:
+        limit = engine.models[self.name].context_limit
+        self.engines.remove(engine)
+        self.by_role[engine.role].remove(engine)
+        self.context_limits[limit] -= 1
+        if not self.context_limits[limit]:
+            del self.context_limits[limit]
+        self.last_to_leave = engine.name
+
+    def describe(self) -> Model:
+        models = [engine.models[self.name] for engine in self.engines]
+        return Model(
+            name=self.name,
+            context_limit=max(self.context_limits),
+            aliases=dict.fromkeys(alias for model in models for alias in model.aliases),
+            hidden_aliases=dict.fromkeys(name for model in models for name in model.hidden_aliases),
+            parent=models[0].parent,
+            cold=all(model.cold for model in models),
+            ignores_case=any(model.ignores_case for model in models),
+        )
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.engines: dict[str, Engine] = {}
+        self.pools: dict[str, Pool] = {}
+        self._aliases: dict[str, Pool] = {}
+        #: The names, in lower case, of the models that answer to any letter case.
+        self._caseless: dict[str, Pool] = {}
+        self._away: dict[str, Pool] = {}
+        #: Also the pools that are gone, for as long as a request waits in one.
+        self._in_use: WeakValueDictionary[str, Pool] = WeakValueDictionary()
+        self._holders: OrderedDict[str, str] = OrderedDict()
+
+    def add(self, engine: Engine) -> None:
+        self.engines[engine.name] = engine
+        for name, model in engine.models.items():
+            pool = self.pools[name] = self._in_use.setdefault(name, Pool(name))
+            pool.add(engine)
+            self._away.pop(name, None)
+            self._aliases.update(dict.fromkeys((*model.aliases, *model.hidden_aliases), pool))
+            if model.ignores_case:
+                names = (name, *model.aliases, *model.hidden_aliases)
+                self._caseless.update(dict.fromkeys(map(str.lower, names), pool))
+        # A model is not away but gone if its last engine is back without it.
+        for pool in [pool for pool in self._away.values() if pool.last_to_leave == engine.name]:
+            self._forget(pool)
+
+    def remove(self, engine: Engine) -> None:
+        del self.engines[engine.name]
+        for name in engine.models:
+            pool = self.pools[name]
+            pool.remove(engine)
+            if not pool.engines:
+                self._away[name] = pool
+        while len(self._away) > _MOST_AWAY_MODELS:
+            self._forget(next(iter(self._away.values())))
+
+    def find(self, model: str) -> Pool | None:
+        """The pool for a name or an alias. No name, or "default", means the only model."""
+        pool = self.pools.get(model)
+        if pool is None or not pool.engines:
+            pool = self._aliases.get(model, pool)
+        if pool is None and len(model) <= LONGEST_NAME:
+            pool = self._caseless.get(model.lower())
+        if pool is None and model in ("", "default"):
+            live = [each for each in self.pools.values() if each.engines and not each.is_adapter]
+            return live[0] if len(live) == 1 else None
+        return pool
+
+    def models(self) -> list[Model]:
+        return [pool.describe() for _, pool in sorted(self.pools.items()) if pool.engines]
+
+    def note_state(self, key: str, engine: Engine) -> None:
+        # By name: the engine behind a sidecar keeps its state when the link is made anew.
+        self._holders[key] = engine.name
+        if len(self._holders) > _MOST_STATE_KEYS:
+            self._holders.popitem(last=False)
+
+    def holder(self, key: str) -> str:
+        """The name of the engine that holds a state key, or ""."""
+        return self._holders.get(key, "")
+
+    def _forget(self, pool: Pool) -> None:
+        del self.pools[pool.name], self._away[pool.name]
+        self._aliases = {name: kept for name, kept in self._aliases.items() if kept is not pool}
+        self._caseless = {name: kept for name, kept in self._caseless.items() if kept is not pool}

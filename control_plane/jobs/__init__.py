@@ -1,0 +1,1 @@
+"""The top floor: each request, from its admission to its end."""

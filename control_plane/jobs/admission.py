@@ -1,0 +1,92 @@
+"""Whether a request is let in: its form, and the limits of the replica and of its caller."""
+
+from collections import Counter
+
+from control_plane.fleet.registry import Pool
+from control_plane.settings import ControlSettings
+from data_plane.access.keys import Caller
+from data_plane.answers.transcript import Transcript
+from data_plane.codec.messages import check_json_messages
+from data_plane.contract.failure import Failure
+from data_plane.contract.requests import choice_count, sampling_of
+from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME, REASON_OVER_LIMIT
+from tokenplane.v1.request_pb2 import Request
+
+
+class Admission:
+    """Counts each admitted request until it leaves."""
+
+    def __init__(self) -> None:
+        self._total = 0
+        self._running: Counter[str] = Counter()
+        self._allowances: dict[str, tuple[float, float]] = {}
+
+    def enter(self, caller: Caller, settings: ControlSettings, now: float) -> None:
+        if self._total >= settings.max_concurrency:
+            raise _over(f"the router has {self._total} requests at once (--max-concurrency)")
+        if 0 < caller.max_concurrency <= self._running[caller.name]:
+            raise _over(f"the key {caller.name!r} may have {caller.max_concurrency} at once")
+        if rate := caller.requests_per_minute:
+            allowance, since = self._allowances.get(caller.name, (rate, now))
+            allowance = min(allowance + (now - since) * rate / 60, rate)
+            if allowance < 1:
+                raise _over(f"the key {caller.name!r} may send {rate} a minute")
+            self._allowances[caller.name] = (allowance - 1, now)
+        self._total += 1
+        self._running[caller.name] += 1
+
+    def leave(self, caller: Caller) -> None:
+        self._total -= 1
+        self._running[caller.name] -= 1
+
+
+def check_form(request: Request, settings: ControlSettings) -> str:
+    """Refuse what no engine could take, and give the name of the model asked for."""
+    kind = request.WhichOneof("body")
+    if kind is None:
+        raise Failure.invalid("the request has no body")
+    if not (request.request_id + request.traceparent + request.tracestate).isprintable():
+        raise Failure.invalid("the request id or trace context has a control character")
+    if request.HasField("json_messages"):
+        check_json_messages(request)
+    body = getattr(request, kind)
+    if kind in ("chat", "completion"):
+        choices = choice_count(request)
+        if choices > settings.max_choices:
+            raise Failure.invalid(
+                f"the request asks for {choices} choices; the limit is {settings.max_choices}", "n"
+            )
+        if body.HasField("resume"):
+            if any(each.index >= choices for each in body.resume.choices):
+                raise Failure.invalid("resume names a choice that the request lacks", "resume")
+            if not request.stream:
+                raise Failure.invalid("only a streamed call can be resumed", "resume")
+    model: str = body.model
+    return model
+
+
+def check_truncation(request: Request, pool: Pool) -> None:
+    body = request.embedding if request.HasField("embedding") else sampling_of(request)
+    if keep := body.truncate_prompt_tokens:
+        limits = pool.context_limits
+        if limits and 0 not in limits and keep > max(limits):
+            raise Failure.invalid(
+                f"truncate_prompt_tokens is {keep}, above the model's limit of {max(limits)}; "
+                "-1 means that limit",
+                "truncate_prompt_tokens",
+            )
+
+
+def check_resumption(transcript: Transcript, pool: Pool, settings: ControlSettings) -> None:
+    """For an answer that a facade or a gRPC client brings from another replica."""
+    if not transcript.begun:
+        return
+    transcript.resume()
+    if not settings.resume:
+        raise Failure(REASON_CANNOT_RESUME, "the answer was cut off, and resumption is off")
+    if pool.engines and not any(engine.abilities.resumes for engine in pool.engines):
+        raise Failure(REASON_CANNOT_RESUME, "the answer was cut off, and no engine can resume it")
+
+
+def _over(why: str) -> Failure:
+    return Failure(REASON_OVER_LIMIT, f"too many requests: {why}; try again shortly")

@@ -1,0 +1,24 @@
+"""What all jobs of a replica share."""
+
+from dataclasses import dataclass
+from random import Random
+
+from control_plane.fleet.registry import Registry
+from control_plane.jobs.observer import Observer, Totals
+from control_plane.jobs.retry_budget import RetryBudget
+from control_plane.routing.scheduler import Scheduler
+from control_plane.settings import ControlSettings
+from data_plane.runtime.clock import Clock
+
+
+@dataclass(slots=True)
+class JobContext:
+    #: An operator can replace these while jobs run.
+    settings: ControlSettings
+    clock: Clock
+    rng: Random
+    registry: Registry
+    scheduler: Scheduler
+    retry_budget: RetryBudget
+    totals: Totals
+    observers: list[Observer]

@@ -1,0 +1,283 @@
+"""A request's life after its admission: choose, lease, relay, retry, end."""
+
+import logging
+from collections.abc import Callable
+from typing import TypeVarTuple
+
+from control_plane.fleet.registry import Pool
+from control_plane.jobs import recovery
+from control_plane.jobs.admission import check_resumption, check_truncation
+from control_plane.jobs.attempt import Attempt
+from control_plane.jobs.context import JobContext
+from control_plane.jobs.records import JobRecord, State
+from control_plane.jobs.recovery import Retry, Situation
+from control_plane.jobs.split_attempt import SplitAttempt
+from control_plane.routing.demand import Demand
+from control_plane.routing.ledger import Route
+from data_plane.access.keys import Caller
+from data_plane.answers.transcript import Transcript
+from data_plane.answers.unary import UnaryCollector
+from data_plane.contract.failure import Failure
+from data_plane.contract.inference import Sink
+from data_plane.contract.requests import generation_of, resume_of, sampling_of
+from data_plane.runtime.backoff import Backoff, JitteredWait
+from data_plane.runtime.clock import Timer
+from tokenplane.v1 import error_pb2 as error
+from tokenplane.v1.request_pb2 import Request
+from tokenplane.v1.step_pb2 import End
+
+Arguments = TypeVarTuple("Arguments")
+
+_LONGEST_BACKOFF = 5.0
+
+log = logging.getLogger("tokenplane.control")
+
+
+class Job(JobRecord):
+    """It is also its client's `RequestHandle`. `on_end` is called before the client hears."""
+
+    demand: Demand
+
+    def __init__(
+        self,
+        context: JobContext,
+        request: Request,
+        caller: Caller,
+        sink: Sink,
+        on_end: Callable[["Job", Failure | None], None],
+    ) -> None:
+        self.transcript = Transcript(request, sink) if request.stream else None
+        super().__init__(request, caller, self.transcript or sink, context.clock.now())
+        #: Set while the state is RUNNING.
+        self.running: Attempt | SplitAttempt | None = None
+        self._context = context
+        self._sink = sink
+        self._on_end = on_end
+        self._failures = self._breaks = self._counted_tokens = 0
+        self._backoff: Backoff | None = None
+        self._deadline: Timer | None = None
+        self._next_try: Timer | None = None
+
+    @property
+    def deltas(self) -> int:
+        running = self.running
+        return self.past_deltas + (running.deltas if running and running.open else 0)
+
+    @property
+    def is_bound_to_weights(self) -> bool:
+        """Whether the client has been told whose answer this is, here or on another replica."""
+        return self.transcript is not None and self.transcript.weights_version is not None
+
+    def guard(self, step: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
+        """Run a step of this job, so that a bug in it fails no other job of the same caller."""
+        try:
+            step(*arguments)
+        except Exception:
+            log.exception("the router failed request %r", self.request.request_id)
+            self.fail(Failure(error.REASON_INTERNAL, "the router failed; its log has the cause"))
+
+    def admitted(self) -> None:
+        context, request = self._context, self.request
+        if request.moved:
+            context.retry_budget.charge(self.arrived_at)
+            self._count_retry(self.transcript is not None and self.transcript.begun)
+        if request.HasField("timeout"):
+            longest = context.settings.request_timeout_secs
+            seconds = min(request.timeout.ToNanoseconds() / 1e9, longest)
+            late = Failure(error.REASON_TIMEOUT, f"the deadline of {seconds:.3g} s has passed")
+            self._deadline = context.clock.call_later(max(seconds, 0), lambda: self.fail(late))
+
+    # Choose
+
+    def route(self, pool: Pool) -> None:
+        """Its model has been found."""
+        context, request, transcript = self._context, self.request, self.transcript
+        self.demand = context.scheduler.demand_of(request, pool, self.caller, self.arrived_at)
+        self.model = pool.name
+        # Only routing reads these.
+        if request.HasField("json_messages"):
+            request.json_messages.ClearField("prompt")
+        elif request.HasField("relay"):
+            request.relay.ClearField("prompt")
+        sampling = sampling_of(request)
+        self.seed = sampling.seed if sampling.HasField("seed") else context.rng.getrandbits(63)
+        try:
+            check_truncation(request, pool)
+            if transcript and self.is_bound_to_weights:
+                self.seed = transcript.seed
+                check_resumption(transcript, pool, context.settings)
+        except Failure as failure:
+            self.fail(failure)
+            return
+        self._submit()
+
+    def _submit(self) -> None:
+        self.move_to(State.QUEUED)
+        self._next_try = None
+        if (transcript := self.transcript) and self.is_bound_to_weights:
+            self.demand.weights_version = transcript.weights_version
+            self.demand.resumes = transcript.begun
+            if not transcript.begun and resume_of(self.request) is not None:
+                generation_of(self.request).ClearField("resume")
+        self._context.scheduler.submit(self)
+
+    # Lease and relay
+
+    def launch(self, route: Route) -> None:
+        """The scheduler has chosen, and has made the leases."""
+        context = self._context
+        self.move_to(State.RUNNING)
+        self.tries += 1
+        self.engine_name = route.lease.engine.name
+        if not self.streamed:
+            self.answer = UnaryCollector(self._sink)
+        if route.prefill is None:
+            self.running = Attempt(context, self, route.lease, self._attempt_ended, self.guard)
+        else:
+            self.running = SplitAttempt(context, self, route, self._attempt_ended, self.guard)
+        if self.launched_at is None:
+            self.launched_at = context.clock.now()
+        self.running.start()
+
+    def pause(self) -> None:
+        if self.paused_at is None:
+            self.paused_at = self._context.clock.now()
+            if self.running:
+                self.running.pause(True)
+
+    def unpause(self) -> None:
+        if self.paused_at is not None:
+            self.paused_at = None
+            if self.running:
+                self.running.pause(False)
+
+    def check(self, now: float) -> None:
+        """The sweep: time limits need no timer for each request or token."""
+        settings = self._context.settings
+        self._count_tokens(self.deltas)
+        if now - self.arrived_at > (limit := settings.request_timeout_secs):
+            why = f"the request took over {limit:g} s (--request-timeout-secs)"
+            self.fail(Failure(error.REASON_TIMEOUT, why))
+        elif self.paused_at is not None and now - self.paused_at > settings.pause_timeout:
+            why = f"the client did not read for {settings.pause_timeout:g} s (--pause-timeout)"
+            self.fail(Failure(error.REASON_CANCELLED, why))
+        elif self.running:
+            self.running.check(now)
+
+    # Retry
+
+    def _attempt_ended(self, attempt: Attempt, failure: Failure | None) -> None:
+        self.running = None
+        if self.state is State.ENDED:
+            return
+        if failure is None or (self.transcript and self.transcript.complete):
+            if attempt.deltas or attempt.announce():
+                self._end(attempt.ending if attempt.ending and not failure else End(), None)
+            return
+        situation = self._situation(attempt, failure)
+        decision = recovery.decide(situation, self._context.settings)
+        if isinstance(decision, Failure):
+            self.fail(decision)
+        elif obstacle := self._prepare(decision, attempt, situation):
+            self.fail(obstacle)
+        else:
+            self._retry(decision, situation)
+
+    def _situation(self, attempt: Attempt, failure: Failure) -> Situation:
+        context, engine = self._context, attempt.engine
+        model = engine.models.get(self.model)
+        longest = context.scheduler.settings.max_waiting_time
+        overdue = 0 <= longest < context.clock.now() - self.demand.waiting_since
+        return Situation(
+            failure,
+            mid_answer=self.transcript is not None and self.transcript.begun,
+            progressed=attempt.deltas > 0,
+            failures=self._failures,
+            breaks=self._breaks,
+            again=engine in self.demand.avoided,
+            context_limit=model.context_limit if model else 0,
+            overdue_after=longest if overdue and not engine.halted else None,
+        )
+
+    def _prepare(self, retry: Retry, attempt: Attempt, situation: Situation) -> Failure | None:
+        """Narrow the choice of engines, and write the resume. Gives what stands in the way."""
+        context, demand, engine = self._context, self.demand, attempt.engine
+        failure, can_serve = situation.failure, context.scheduler.can_serve
+        demand.avoided.add(engine)
+        if retry.bars_engine:
+            demand.barred.add(engine)
+        demand.least_context = max(demand.least_context, retry.least_context)
+        if retry.needs_another_engine and not can_serve(demand, even_halted=False):
+            return failure
+        if self.transcript:
+            try:
+                self.transcript.write_resume()
+            except Failure as obstacle:
+                return Failure(obstacle.reason, f"{failure.message}; {obstacle.message}")
+        if self.transcript and situation.mid_answer:
+            demand.resumes, demand.weights_version = True, self.transcript.weights_version
+            leaves = engine.link.ending is not None or engine.condition.stopping
+            may_come_back = leaves and engine.abilities.resumes
+            if not (may_come_back or can_serve(demand, even_halted=True)):
+                return recovery.given_up(failure, "no other engine can continue the answer")
+        if not retry.needs_budget:
+            context.retry_budget.charge(context.clock.now())
+        elif not context.retry_budget.withdraw(context.clock.now()):
+            return failure
+        return None
+
+    def _retry(self, retry: Retry, situation: Situation) -> None:
+        context = self._context
+        self.move_to(State.BACKING_OFF)
+        self._count_retry(situation.mid_answer and situation.progressed)
+        self._failures += retry.is_failure
+        self._breaks += retry.is_break
+        if retry.restarts_wait:
+            self.demand.waiting_since = context.clock.now()
+        if not retry.is_failure:
+            self._submit_after(0)
+            return
+        if self._backoff is None:
+            wait = JitteredWait(context.settings.retry_delay, _LONGEST_BACKOFF, context.rng)
+            self._backoff = Backoff(wait, self._submit_after)
+        self._backoff.failed(situation.failure)
+
+    def _submit_after(self, seconds: float) -> None:
+        self._next_try = self._context.clock.call_later(seconds, lambda: self.guard(self._submit))
+
+    def _count_retry(self, is_resumption: bool) -> None:
+        if is_resumption:
+            self.resumptions += 1
+        else:
+            self.retries += 1
+
+    # End
+
+    def fail(self, failure: Failure) -> None:
+        self._end(failure.end(), failure)
+
+    def cancel(self) -> None:
+        if self.state is not State.ENDED:
+            self._end(None, Failure(error.REASON_CANCELLED, "the client left"))
+
+    def _end(self, ending: End | None, failure: Failure | None) -> None:
+        if self.state is State.ENDED:
+            return
+        self.move_to(State.ENDED)
+        running, self.running, self._backoff = self.running, None, None
+        if running:
+            running.cancel()
+        for timer in (self._deadline, self._next_try):
+            if timer:
+                timer.cancel()
+        if ending is not None and ending.HasField("usage"):
+            self.usage = ending.usage
+        self._count_tokens(self.usage.completion_tokens if self.usage else self.past_deltas)
+        self._on_end(self, failure)
+        if ending is not None:
+            self.answer.end(ending)
+
+    def _count_tokens(self, tokens: int) -> None:
+        if tokens > self._counted_tokens:
+            self._context.totals.output_tokens += tokens - self._counted_tokens
+            self._counted_tokens = tokens

@@ -1,0 +1,82 @@
+"""The facts of a job and of an attempt. Attempts, metrics, logs and traces read these."""
+
+import enum
+
+from control_plane.fleet.engine import Engine
+from control_plane.routing.ledger import Lease
+from data_plane.access.keys import Caller
+from data_plane.contract.inference import Sink
+from tokenplane.v1.output_pb2 import Usage
+from tokenplane.v1.request_pb2 import Request
+from tokenplane.v1.step_pb2 import End
+
+
+class State(enum.Enum):
+    ARRIVED = enum.auto()
+    WAITING_FOR_MODEL = enum.auto()
+    QUEUED = enum.auto()
+    RUNNING = enum.auto()
+    BACKING_OFF = enum.auto()
+    ENDED = enum.auto()
+
+    __hash__ = object.__hash__  # Enum's own is written in Python, and each request pays for it.
+
+
+#: The states that may follow each state.
+TRANSITIONS = {
+    State.ARRIVED: (State.WAITING_FOR_MODEL, State.QUEUED, State.ENDED),
+    State.WAITING_FOR_MODEL: (State.QUEUED, State.ENDED),
+    State.QUEUED: (State.RUNNING, State.ENDED),
+    State.RUNNING: (State.BACKING_OFF, State.ENDED),
+    State.BACKING_OFF: (State.QUEUED, State.ENDED),
+    State.ENDED: (),
+}
+
+
+class JobRecord:
+    def __init__(self, request: Request, caller: Caller, answer: Sink, now: float) -> None:
+        self.state = State.ARRIVED
+        self.request = request
+        self.caller = caller
+        self.streamed = request.stream
+        #: Where the running attempt's output goes.
+        self.answer = answer
+        self.seed = 0
+        self.asked_model = ""
+        #: The model's public name, or "" if no such model was found.
+        self.model = ""
+        #: The engine that was last given the answer to write.
+        self.engine_name = ""
+        self.usage: Usage | None = None
+
+        self.arrived_at = now
+        self.launched_at: float | None = None
+        self.first_token_at: float | None = None
+        self.paused_at: float | None = None
+        #: How often it was sent to an engine or a pair.
+        self.tries = 0
+        #: How often it was sent again. It is a resumption if the last try added to the answer.
+        self.retries = self.resumptions = 0
+        #: The deltas of the attempts that have ended.
+        self.past_deltas = 0
+        #: The engines that answered 500, while it is open whether the request was at fault.
+        self.suspects: list[Engine] = []
+
+    def move_to(self, state: State) -> None:
+        if state not in TRANSITIONS[self.state]:
+            raise RuntimeError(f"a job cannot go from {self.state.name} to {state.name}")
+        self.state = state
+
+
+class AttemptRecord:
+    __slots__ = ("deltas", "ending", "engine", "job", "lease", "traceparent")
+
+    def __init__(self, job: JobRecord, lease: Lease) -> None:
+        self.job = job
+        self.lease = lease
+        self.engine = lease.engine
+        #: How many deltas and outputs with tokens have come.
+        self.deltas = 0
+        #: The engine's `End`, if it sent one.
+        self.ending: End | None = None
+        self.traceparent = ""

@@ -1,0 +1,36 @@
+"""The bound on all retries of a replica, so that failing engines do not multiply the load."""
+
+_MOST = 100.0
+# The retries that cannot be refused leave this many for those that can.
+_RESERVE = 50.0
+_PER_REQUEST, _PER_SECOND = 0.2, 10
+
+
+class RetryBudget:
+    """Keeps retries to a fifth of the requests plus ten a second, with a hundred in hand."""
+
+    def __init__(self, now: float) -> None:
+        self._balance = _MOST
+        self._filled_at = now
+
+    def deposit(self) -> None:
+        if self._balance < _MOST:
+            self._balance += _PER_REQUEST
+
+    def withdraw(self, now: float) -> bool:
+        """Whether a retry may be made."""
+        self._refill(now)
+        if self._balance < 1:
+            return False
+        self._balance -= 1
+        return True
+
+    def charge(self, now: float, retries: int = 1) -> None:
+        """Count retries that are made in any case, such as those after the loss of an engine."""
+        self._refill(now)
+        if self._balance > _RESERVE:
+            self._balance = max(self._balance - retries, _RESERVE)
+
+    def _refill(self, now: float) -> None:
+        self._balance = min(self._balance + _PER_SECOND * (now - self._filled_at), _MOST)
+        self._filled_at = now

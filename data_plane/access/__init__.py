@@ -1,0 +1,1 @@
+"""Who may call: client keys, secrets and the TLS settings."""

@@ -1,0 +1,1 @@
+"""An answer's continuity over several attempts, and the joining of a unary one."""

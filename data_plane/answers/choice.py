@@ -1,0 +1,132 @@
+"""What a client has received of one choice."""
+
+from array import array
+from collections import defaultdict
+from typing import Any
+
+import msgspec
+
+from data_plane.contract.deltas import REASONING, TEXT, TOOL_ARGUMENTS
+from tokenplane.v1.output_pb2 import Choice
+from tokenplane.v1.request_pb2 import Progress
+
+
+class _Function(msgspec.Struct, omit_defaults=True):
+    name: str | None = None
+    arguments: str | None = None
+
+
+class _ToolCall(msgspec.Struct, omit_defaults=True):
+    index: int = 0
+    id: str | None = None
+    type: str | None = None
+    function: _Function | None = None
+
+
+_read_calls = msgspec.json.Decoder(list[_ToolCall] | None).decode
+_read_extras = msgspec.json.Decoder(dict[str, Any] | None).decode
+
+
+class ReceivedChoice:
+    """Bytes and an array take a tenth of the memory of lists of objects."""
+
+    __slots__ = (
+        "_calls",
+        "deltas",
+        "finish_reason",
+        "has_all_ids",
+        "has_role",
+        "has_unknown_output",
+        "hint",
+        "parts",
+        "token_ids",
+    )
+
+    def __init__(self) -> None:
+        #: By kind of delta: the text, the reasoning, and the arguments of each tool call.
+        self.parts: defaultdict[int, bytearray] = defaultdict(bytearray)
+        self.token_ids = array("i")
+        self.deltas = 0
+        self.finish_reason = ""
+        self.hint = b""
+        self.has_all_ids = True
+        self.has_role = False
+        #: Whether the message had something that is none of those parts, such as audio.
+        self.has_unknown_output = False
+        #: The id, type and name of each tool call, by its index.
+        self._calls: dict[int, _ToolCall] = {}
+
+    @property
+    def begun(self) -> bool:
+        has_news = self.token_ids or self.finish_reason or self._calls or self.has_unknown_output
+        return bool(has_news) or any(self.parts.values())
+
+    def add(self, choice: Choice) -> None:
+        self.hint = choice.resume_hint or self.hint
+        self.finish_reason = choice.finish_reason or self.finish_reason
+        text, reasoning, token_ids = choice.text, choice.reasoning_content, choice.token_ids[:]
+        calls, extras = choice.tool_calls_json, choice.message_extra_json
+        has_calls = False
+        try:
+            if extras:
+                reasoning = self._reasoning_in(extras) or reasoning
+            has_calls = bool(calls) and self._add_calls(calls)
+        except (msgspec.DecodeError, RecursionError):
+            self.has_unknown_output = True
+        if text:
+            self.parts[TEXT] += text.encode()
+        if reasoning:
+            self.parts[REASONING] += reasoning.encode()
+        if text or reasoning or has_calls or token_ids:
+            self.token_ids.extend(token_ids)
+            self.has_all_ids &= bool(token_ids)
+            self.deltas += 1
+
+    def restore(self, progress: Progress) -> None:
+        """Begin with what a client brings from another replica."""
+        self.add(
+            Choice(
+                text=progress.text,
+                reasoning_content=progress.reasoning,
+                tool_calls_json=progress.tool_calls_json,
+                token_ids=progress.token_ids,
+                finish_reason=progress.finish_reason,
+                resume_hint=progress.resume_hint,
+            )
+        )
+        self.deltas = progress.deltas
+
+    def progress(self, index: int) -> Progress:
+        texts = {kind: part.decode() for kind, part in self.parts.items()}
+        calls = []
+        with_arguments = {kind - TOOL_ARGUMENTS for kind in texts if kind >= TOOL_ARGUMENTS}
+        for number in sorted(with_arguments | self._calls.keys()):
+            head = self._calls.get(number) or _ToolCall()
+            name = head.function.name if head.function else None
+            function = _Function(name, texts.get(TOOL_ARGUMENTS + number, ""))
+            calls.append(_ToolCall(number, head.id, head.type, function))
+        return Progress(
+            index=index,
+            text=texts.get(TEXT, ""),
+            reasoning=texts.get(REASONING, ""),
+            tool_calls_json=msgspec.json.encode(calls).decode() if calls else "",
+            token_ids=self.token_ids if self.has_all_ids else (),
+            deltas=min(self.deltas, 2**32 - 1),
+            finish_reason=self.finish_reason,
+            resume_hint=self.hint,
+        )
+
+    def _reasoning_in(self, extras_json: str) -> str:
+        """vLLM has its own key for reasoning, which is among the message's further fields."""
+        extras = _read_extras(extras_json) or {}
+        reasoning = extras.pop("reasoning") if type(extras.get("reasoning")) is str else ""
+        self.has_unknown_output |= any(extras.values())
+        return reasoning
+
+    def _add_calls(self, pieces_json: str) -> bool:
+        pieces = _read_calls(pieces_json) or []
+        for piece in pieces:
+            self._calls.setdefault(index := max(piece.index, 0), piece)
+            if piece.function and piece.function.arguments:
+                self.parts[TOOL_ARGUMENTS + index] += piece.function.arguments.encode()
+        return bool(pieces)

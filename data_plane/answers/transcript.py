@@ -1,0 +1,159 @@
+"""The one owner of a streamed answer's continuity.
+
+Several attempts, on several engines, may write one answer. Their deltas and outputs all pass
+through its transcript, which does three things:
+
+- It makes them one answer: the client is told once who answers, every chunk has the first one's
+  id and time, and each choice says its role once.
+- It keeps what the client has received, so that the next attempt can go on from there.
+- It says whether that can be done at all. Whether an engine can do it is routing's question.
+
+The control plane has a transcript for the death of an engine, and a separate facade has another
+for the death of a control plane.
+"""
+
+import random
+import time
+
+from data_plane.answers.choice import ReceivedChoice
+from data_plane.contract.failure import Failure
+from data_plane.contract.inference import Sink
+from data_plane.contract.requests import choice_count, generation_of, resume_of
+from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME
+from tokenplane.v1.output_pb2 import Origin, Output
+from tokenplane.v1.request_pb2 import Request, Resume
+from tokenplane.v1.step_pb2 import End
+
+
+def new_answer_id(is_chat: bool) -> str:
+    return f"{'chatcmpl' if is_chat else 'cmpl'}-{random.getrandbits(128):032x}"
+
+
+class Transcript:
+    """A sink that stands before the client's."""
+
+    __slots__ = (
+        "_choices",
+        "_first",
+        "_head",
+        "_interrupted",
+        "_model",
+        "_own_head",
+        "_relayed",
+        "_request",
+        "_sink",
+        "_usage_sent",
+        "seed",
+        "weights_version",
+    )
+
+    def __init__(self, request: Request, sink: Sink) -> None:
+        self._request = request
+        self._sink = sink
+        self._first = ReceivedChoice()
+        self._choices = {0: self._first}
+        #: The id and time that the client has seen, and those for an engine that gives none.
+        self._head: tuple[str, int] | None = None
+        self._own_head: tuple[str, int] | None = None
+        self._model = ""
+        self._usage_sent = self._interrupted = self._relayed = False
+        #: The weights that the answer is bound to, once the client has been told of them.
+        self.weights_version: str | None = None
+        self.seed = 0
+        if resume := resume_of(request):
+            for progress in resume.choices:
+                self._choice(progress.index).restore(progress)
+            self.weights_version, self.seed = resume.weights_version, resume.seed
+
+    def accepted(self, origin: Origin) -> None:
+        if self._own_head is not None:
+            return
+        if not origin.answer_id:
+            origin.answer_id = new_answer_id(self._request.HasField("chat"))
+            origin.created = int(time.time())
+        self._own_head, self._model = (origin.answer_id, origin.created), origin.model
+        self.weights_version, self.seed = origin.weights_version, origin.seed
+        self._sink.accepted(origin)
+
+    def delta(self, text: str, token_id: int, kind: int, timestamp: float) -> None:
+        first = self._first
+        first.parts[kind] += text.encode()
+        first.deltas += 1
+        if token_id >= 0:
+            first.token_ids.append(token_id)
+        elif text:
+            first.has_all_ids = False
+        if self._head is None:
+            self._head = self._own_head
+        self._sink.delta(text, token_id, kind, timestamp)
+
+    def output(self, output: Output) -> None:
+        if id := output.id:
+            if self._head is None:
+                self._head = (id, output.created)
+            elif id != self._head[0]:
+                output.id, output.created = self._head
+        elif self._head is None and not output.verbatim:
+            self._head = self._own_head
+        for choice in output.choices[:]:
+            received = self._choice(choice.index)
+            if choice.role:
+                if self._interrupted and (received.has_role or received.deltas):
+                    choice.ClearField("role")
+                received.has_role = True
+            received.add(choice)
+        if output.raw:
+            self._relayed = True
+        if output.HasField("usage") and self._all_finished():
+            self._usage_sent = True
+        self._sink.output(output)
+
+    def end(self, end: End) -> None:
+        self._sink.end(end)
+
+    @property
+    def begun(self) -> bool:
+        """Whether the client has something that a fresh start would repeat."""
+        return self._relayed or any(choice.begun for choice in self._choices.values())
+
+    @property
+    def deltas(self) -> int:
+        return sum(choice.deltas for choice in self._choices.values())
+
+    @property
+    def complete(self) -> bool:
+        """Whether the client has all that it asked for, so that a lost ending does not matter."""
+        wants_usage = generation_of(self._request).stream_options.include_usage
+        return self._all_finished() and (self._usage_sent or not wants_usage)
+
+    def resume(self) -> Resume:
+        """What the client has. Raises Failure if no engine could go on from there."""
+        if self._relayed:
+            raise Failure(REASON_CANNOT_RESUME, "a relayed stream cannot be resumed")
+        resume = Resume(weights_version=self.weights_version or "", seed=self.seed)
+        for index, choice in sorted(self._choices.items()) if self.begun else ():
+            progress = choice.progress(index)
+            # No engine is asked to put its parsers back into the middle of these.
+            if progress.reasoning or progress.tool_calls_json or choice.has_unknown_output:
+                what = "an answer with reasoning, tool calls or other parsed output"
+                raise Failure(REASON_CANNOT_RESUME, f"{what} cannot be resumed")
+            resume.choices.append(progress)
+        return resume
+
+    def write_resume(self) -> None:
+        """Put into the request what its next attempt must not send again, or raise Failure."""
+        self._interrupted = True
+        request, resume = self._request, self.resume()
+        if self._model:  # On another replica, "default" or an alias may mean another model.
+            getattr(request, request.WhichOneof("body") or "").model = self._model
+        if self.weights_version is not None and not request.HasField("relay"):
+            generation_of(request).resume.CopyFrom(resume)
+
+    def _choice(self, index: int) -> ReceivedChoice:
+        if (choice := self._choices.get(index)) is None:
+            choice = self._choices[index] = ReceivedChoice()
+        return choice
+
+    def _all_finished(self) -> bool:
+        finished = sum(bool(choice.finish_reason) for choice in self._choices.values())
+        return finished >= choice_count(self._request)

@@ -1,0 +1,1 @@
+"""One object for each HTTP API: it reads requests, and writes answers and errors."""

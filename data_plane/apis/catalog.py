@@ -1,0 +1,58 @@
+"""The APIs that engines answer, by their paths."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+
+from data_plane.apis.api import Api, Errors
+from data_plane.apis.chat import Chat
+from data_plane.apis.completions import Completions
+from data_plane.apis.embeddings import Embeddings
+from data_plane.apis.messages import Messages
+from data_plane.apis.relay import Relay
+from data_plane.apis.responses import Responses
+
+# Counting tokens computes no prompt, and must work on one that fits no context. So the routes
+# that do it have no prompt keys.
+_RELAYED = (
+    Responses(
+        "/v1/responses",
+        "OpenAI's Responses API",
+        ("tools", "instructions", "input"),
+        lambda question: {"input": question},
+    ),
+    Messages(
+        "/v1/messages",
+        "Anthropic's Messages API",
+        ("tools", "system", "messages"),
+        lambda question: {"messages": [{"role": "user", "content": question}], "max_tokens": 32},
+    ),
+    Messages(
+        "/v1/messages/count_tokens",
+        "Count the tokens of a message",
+        (),
+        lambda question: {"messages": [{"role": "user", "content": question}]},
+    ),
+    Relay(
+        "/v1/rerank",
+        "Rank documents",
+        ("query", "documents"),
+        lambda question: {"query": question, "documents": ["Paris", "Rome"]},
+    ),
+    Relay("/tokenize", "Tokenize", (), lambda question: {"prompt": question}),
+    Relay(
+        "/generate",
+        "SGLang's native API",
+        ("text", "input_ids"),
+        lambda question: {"text": question},
+    ),
+)
+APIS: Mapping[str, Api] = MappingProxyType(
+    {api.path: api for api in (Chat(), Completions(), Embeddings(), *_RELAYED)}
+)
+RELAY_PATHS = tuple(api.path for api in _RELAYED)
+
+
+def errors_at(path: str) -> Errors:
+    """A path without an API has the errors of the nearest one above it, or else OpenAI's."""
+    above = [known for known in APIS if path.startswith(known)]
+    return APIS[max(above, key=len)] if above else Errors()

@@ -1,0 +1,175 @@
+"""What chat and completions share: an answer as chunks of choices, or whole.
+
+A verbatim output keeps what its engine wrote, but for the model's name. Any other output is bare,
+and gets the fields of OpenAI's API here.
+
+Most chunks are written from a template, without building or encoding an object. The template of a
+kind of delta is an earlier chunk of that kind, cut where its text stood, so a token costs one JSON
+string and one join. A sidecar marks that chunk itself (`sidecar/template.py` has the other half).
+For an engine that sends bare deltas, it is made here.
+"""
+
+import secrets
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+
+from data_plane.answers.transcript import new_answer_id
+from data_plane.apis.api import Api, WholeReply, Writer, event_of
+from data_plane.apis.verbatim import renamed, verbatim_body
+from data_plane.codec.jsontext import Object, dump
+from data_plane.codec.outputs import output_json, usage_json
+from data_plane.codec.requests import Kind, request_schema
+from data_plane.contract.deltas import NO_TOKEN, as_output
+from data_plane.contract.requests import generation_of
+from tokenplane.v1.output_pb2 import Origin, Output, Usage
+from tokenplane.v1.request_pb2 import Request
+from tokenplane.v1.step_pb2 import End
+
+_DONE = b"data: [DONE]\n\n"
+# These stand in a template for a delta's values. No engine or client can know them.
+_TEXT_MARK, _TIME_MARK = secrets.token_hex(), secrets.token_hex()
+_TEXT_MARK_JSON, _TIME_MARK_JSON = dump(_TEXT_MARK), dump(_TIME_MARK)
+
+
+class GenerationApi(Api):
+    kind: Kind
+    #: The value of `object` in a whole answer, and in a chunk.
+    whole_object: str
+    chunk_object: str
+
+    def writer(self, request: Request) -> Writer:
+        return ChoicesWriter(self, generation_of(request).stream_options.include_usage)
+
+    def schema(self) -> Object:
+        return request_schema(self.kind)
+
+    @abstractmethod
+    def whole_choice(self, bare: Object) -> Object:
+        """A choice of a whole answer, with the fields that an engine has left out."""
+
+    @abstractmethod
+    def chunk_choice(self, bare: Object, is_first: bool) -> Object:
+        """The same for a chunk, which may be the first of its choice."""
+
+    @abstractmethod
+    def put_text(self, choice: Object, kind: int, text: str) -> None:
+        """Replace the text of a chunk's choice that holds a delta of this kind."""
+
+
+class ChoicesWriter(Writer):
+    __slots__ = (
+        "_api",
+        "_begun_choices",
+        "_ends_verbatim",
+        "_has_chunk",
+        "_has_timestamps",
+        "_heading",
+        "_include_usage",
+        "_marked",
+        "_templates",
+        "_usage",
+        "_usage_sent",
+    )
+
+    def __init__(self, api: GenerationApi, include_usage: bool) -> None:
+        self._api, self._include_usage = api, include_usage
+
+    def whole(self, origin: Origin, outputs: Sequence[Output], end: End) -> WholeReply:
+        api, output = self._api, outputs[-1] if outputs else Output()
+        if output.verbatim:
+            return WholeReply(verbatim_body(api.kind, output, origin.model))
+        value = output_json(api.kind, output, streamed=False)
+        choices = [api.whole_choice(choice) for choice in value.pop("choices", ())]
+        if "usage" not in value and end.HasField("usage"):
+            value["usage"] = usage_json(end.usage)
+        id, now = new_answer_id(api.kind == "chat"), int(time.time())
+        heading = {"id": id, "object": api.whole_object, "created": now, "model": origin.model}
+        return WholeReply(dump(heading | {"choices": choices} | value))
+
+    def begin(self, origin: Origin) -> None:
+        #: What a bare chunk begins with.
+        self._heading: Object = {
+            "id": origin.answer_id,
+            "object": self._api.chunk_object,
+            "created": origin.created,
+            "model": origin.model,
+        }
+        self._begun_choices: set[int] = set()
+        self._has_chunk = self._has_timestamps = self._ends_verbatim = self._usage_sent = False
+        self._usage: Usage | None = None
+        #: By kind of delta: a chunk that the engine has marked, until it is cut into a template.
+        self._marked: dict[int, tuple[Object, str]] = {}
+        self._templates: dict[int, list[bytes]] = {}
+
+    def delta(self, text: str, kind: int, timestamp: float) -> bytes:
+        if not (text or self._ends_verbatim):
+            return b""  # It is only a token id, whose text is still to come.
+        if (template := self._templates.get(kind) or self._new_template(kind)) is None:
+            return self.output(as_output(text, NO_TOKEN, kind))
+        event = dump(text).join(template)
+        return event.replace(_TIME_MARK_JSON, dump(timestamp)) if self._has_timestamps else event
+
+    def output(self, output: Output) -> bytes:
+        value = output_json(self._api.kind, output, streamed=True)
+        self._ends_verbatim = output.verbatim
+        if not self._has_chunk and output.id:
+            self._heading["id"] = output.id
+            self._heading["created"] = value.get("created", self._heading["created"])
+            self._has_chunk = True
+        if not output.verbatim:
+            if value.pop("usage", None):
+                self._usage = output.usage
+            chunk = self._bare_chunk(value)
+            return event_of(chunk) if chunk["choices"] else b""
+        for choice in output.choices[:]:
+            self._begun_choices.add(choice.index)
+        if "usage" in value and output.usage.total_tokens:
+            self._usage_sent = True
+        if output.template and output.choices:
+            self._marked[output.template_kind] = value, output.timestamp_key
+            self._templates.pop(output.template_kind, None)
+        return event_of(renamed(value, self._heading["model"]))
+
+    def ending(self, end: End) -> bytes:
+        if not self._include_usage or self._usage_sent or self._ends_verbatim:
+            return _DONE
+        if (usage := end.usage if end.HasField("usage") else self._usage) is None:
+            return _DONE
+        return event_of(self._bare_chunk({"usage": usage_json(usage)})) + _DONE
+
+    def _bare_chunk(self, value: Object) -> Object:
+        choices = []
+        for choice in filter(_has_news, value.pop("choices", ())):
+            index = choice.get("index", 0)
+            choices.append(self._api.chunk_choice(choice, index not in self._begun_choices))
+            self._begun_choices.add(index)
+            self._has_chunk = True
+        chunk = self._heading | {"choices": choices}
+        if self._include_usage:
+            chunk["usage"] = None
+        return chunk | value
+
+    def _new_template(self, kind: int) -> list[bytes] | None:
+        """None for a choice's first chunk, which differs from the others."""
+        if kind in self._marked:
+            chunk, timestamp_key = self._marked.pop(kind)
+            self._api.put_text(chunk["choices"][0], kind, _TEXT_MARK)
+            if timestamp_key:
+                chunk["choices"][0][timestamp_key] = _TIME_MARK
+                self._has_timestamps = True
+        elif 0 in self._begun_choices:
+            bare = output_json(self._api.kind, as_output(_TEXT_MARK, NO_TOKEN, kind), streamed=True)
+            if not (chunk := self._bare_chunk(bare))["choices"]:
+                return None  # The API has no place for this kind.
+        else:
+            return None
+        template = self._templates[kind] = event_of(chunk).split(_TEXT_MARK_JSON)
+        return template
+
+
+def _has_news(choice: Object) -> bool:
+    """Whether there is more than a token id whose text is still to come."""
+    return any(
+        value not in ("", {"content": ""}) for key, value in choice.items() if key != "index"
+    )

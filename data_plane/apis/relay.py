@@ -1,0 +1,123 @@
+"""Requests that go to an engine as they are. Only what routing needs is read from them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import xxhash
+
+from data_plane.apis.api import Api, Headers, WholeReply, Writer
+from data_plane.codec.forms import BOOLEAN, STRING, Form, integer
+from data_plane.codec.jsontext import JSON, Object, load_object
+from data_plane.codec.shape import Misfit
+from tokenplane.v1.output_pb2 import Origin, Output
+from tokenplane.v1.request_pb2 import RelayRequest, Request
+from tokenplane.v1.step_pb2 import End
+
+#: The headers of a request that reach the engine, and those of a reply that reach the client.
+API_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
+REPLY_HEADERS = ("metadata",)
+# Clients move cache marks from turn to turn, and wrap a text in a typed part to carry one.
+_NOT_IN_THE_PROMPT = frozenset(("cache_control", "type"))
+_MEDIA_KEYS = frozenset(("data", "file_data", "image_url", "url"))
+# About a million tokens. The prompt travels beside the body, so it is not left to grow with it.
+MAX_PROMPT_BYTES = 4 << 20
+_TOKEN_COUNT = integer(0)
+
+
+class Relay(Api):
+    """`prompt_keys` make up the prompt, in the order in which engines lay them out."""
+
+    tag = "Relayed"
+
+    def __init__(
+        self, path: str, summary: str, prompt_keys: Sequence[str], example: Callable[[str], Object]
+    ) -> None:
+        self.path, self.summary = path, summary
+        self._prompt_keys, self._example = prompt_keys, example
+
+    def example(self, question: str) -> Object:
+        return self._example(question)
+
+    def schema(self) -> Object:
+        return {"type": "object", "properties": {"model": {"type": "string"}}}
+
+    def read(self, body: bytes, headers: Headers) -> Request:
+        return relay_request(self.path, body, headers, self._prompt_keys)
+
+    def writer(self, request: Request) -> Writer:
+        return RelayWriter()
+
+
+class RelayWriter(Writer):
+    def whole(self, origin: Origin, outputs: Sequence[Output], end: End) -> WholeReply:
+        headers = [
+            (name, output.http_headers[name])
+            for output in outputs
+            for name in REPLY_HEADERS
+            if name in output.http_headers
+        ]
+        body = b"".join(output.raw for output in outputs)
+        return WholeReply(body, origin.content_type.strip() or JSON, headers)
+
+    def output(self, output: Output) -> bytes:
+        return output.raw
+
+
+def relay_request(
+    path: str, body: bytes, headers: Headers, prompt_keys: Sequence[str] = ()
+) -> Request:
+    """Raises Failure for a body that cannot be routed."""
+    value = load_object(body)
+    prompt = bytearray()
+    for key in prompt_keys:
+        _flatten(value.get(key), prompt)
+    relay = RelayRequest(
+        model=_read(value, "model", STRING),
+        path=path,
+        body=body,
+        headers={
+            name: given.decode("latin-1")
+            for name in API_HEADERS
+            if (given := headers.get(name.encode())) is not None
+        },
+        prompt=bytes(prompt[:MAX_PROMPT_BYTES]),
+        max_tokens=_max_tokens(value),
+        state_key=_read(value, "previous_response_id", STRING),
+        cache_salt=STRING.read(value.get("cache_salt")),
+    )
+    stream = _read(value, "stream", BOOLEAN)
+    return Request(relay=relay, stream=stream, session=STRING.read(value.get("user")))
+
+
+def _read(value: Object, key: str, form: Form) -> Any:
+    if (item := value.get(key)) is not None and form.read(item) is None:
+        raise Misfit(key, form.expected).failure()
+    return item
+
+
+def _max_tokens(value: Object) -> int | None:
+    sampling = value.get("sampling_params")
+    native = sampling.get("max_new_tokens") if type(sampling) is dict else None
+    limit: int | None = _TOKEN_COUNT.read(
+        value.get("max_tokens") or value.get("max_output_tokens") or native
+    )
+    return limit
+
+
+def _flatten(value: Any, prompt: bytearray) -> None:
+    """Append the leaves and no brackets, so that a conversation that grows keeps its prefix."""
+    if type(value) is str:
+        prompt += value[:MAX_PROMPT_BYTES].encode()
+    elif type(value) is int:  # A token id. Routing takes four bytes for a token.
+        prompt += (value & 0xFFFFFFFF).to_bytes(4)
+    elif type(value) is list:
+        for item in value:
+            if len(prompt) >= MAX_PROMPT_BYTES:
+                break
+            _flatten(item, prompt)
+    elif type(value) is dict:
+        for key, item in value.items():
+            if key in _MEDIA_KEYS and type(item) is str:  # Its length says nothing of its tokens.
+                prompt += xxhash.xxh3_128_digest(item.encode())
+            elif key not in _NOT_IN_THE_PROMPT:
+                _flatten(item, prompt)

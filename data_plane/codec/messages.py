@@ -1,0 +1,74 @@
+"""A chat's messages, in their two forms: typed, and as JSON.
+
+A sidecar sends the messages on as JSON, and routing reads only their text. So the facade leaves
+them as JSON, in `Request.json_messages`. They are typed only for a peer that does not read that.
+"""
+
+from typing import Any
+
+from data_plane.codec.forms import STRING, any_of, json_text
+from data_plane.codec.jsontext import Object, dump, load_field
+from data_plane.codec.prompts import json_prompt
+from data_plane.codec.shape import Fields, Key, Misfit, Shape
+from data_plane.contract.failure import Failure
+from tokenplane.v1.request_pb2 import ChatRequest, ContentPart, Message, Request
+
+#: Longer ones are typed at once, in a thread, since that would hold up a control plane.
+MOST_JSON_BYTES = 2 << 20
+
+
+def _read_message(value: Object) -> Fields:
+    if type(value.get("role")) is not str:
+        raise Misfit(".role", "a string")
+    # Most messages are already what the constructor takes, and a conversation has many.
+    if len(value) == 2 and type(value.get("content")) is str and next(iter(value)) == "role":
+        return value
+    return _MESSAGE.read(value)
+
+
+_PART = Shape(Key("type", STRING), Key("text", STRING), of=[ContentPart], strict=True)
+_PARTS = _PART.list_form(
+    "a string or a list of parts",
+    tolerates=lambda value: type(value) is list and all(map(any_of(str, dict), value)),
+)
+_MESSAGE = Shape(
+    Key("role", STRING),
+    Key("content", STRING),
+    Key("content", _PARTS, "parts"),
+    Key("name", STRING),
+    Key("tool_calls", json_text("a list", list), "tool_calls_json"),
+    Key("tool_call_id", STRING),
+    of=[Message],
+    strict=True,
+)
+TYPED_MESSAGES = _MESSAGE.list_form(read=_read_message)
+
+
+def as_json_messages(messages: Any, tools_json: str) -> Fields | None:
+    """The fields of a `JsonMessages`, or None if these have to be typed, or to be refused."""
+    if type(messages) is not list or not messages:
+        return None
+    if (prompt := json_prompt(tools_json, messages)) is None:
+        return None
+    json = dump(messages)
+    return {"json": json, "prompt": prompt} if len(json) <= MOST_JSON_BYTES else None
+
+
+def check_json_messages(request: Request) -> None:
+    """Any gRPC client can set the field."""
+    if not request.HasField("chat") or request.chat.messages:
+        raise Failure.invalid("json_messages is for a chat without messages", "json_messages")
+    if len(request.json_messages.json) > MOST_JSON_BYTES:
+        raise Failure.invalid(f"json_messages is over {MOST_JSON_BYTES} bytes", "json_messages")
+
+
+def type_messages(request: Request) -> None:
+    """Replace `json_messages` by the typed ones. Raises Failure if they are no messages."""
+    try:
+        messages = TYPED_MESSAGES.read(load_field(request.json_messages.json, "json_messages"))
+        if messages is None:
+            raise Misfit("", TYPED_MESSAGES.expected)
+    except Misfit as misfit:
+        raise Misfit(f"messages{misfit.path}", misfit.expected).failure() from None
+    request.ClearField("json_messages")
+    request.chat.MergeFrom(ChatRequest(messages=messages))

@@ -1,0 +1,1 @@
+"""What the protos mean in Python: requests, deltas, failures and the inference interface."""

@@ -1,0 +1,42 @@
+"""Names of engines and models: which are valid, and the public ones of --served-model-name."""
+
+from collections.abc import Sequence
+
+from data_plane.contract.failure import Failure
+from tokenplane.v1.profile_pb2 import Profile
+
+LONGEST_NAME = 256
+
+
+def check_name(name: str) -> None:
+    if not 0 < len(name) <= LONGEST_NAME or not name.isprintable():
+        raise Failure.invalid(
+            f"an engine and its models need names of 1 to {LONGEST_NAME} printable "
+            f"characters, not {name[:LONGEST_NAME]!r}"
+        )
+
+
+def rename_models(profile: Profile, specs: Sequence[str]) -> None:
+    """Apply PUBLIC=LOCAL, or PUBLIC for the first model. The old name keeps working, unlisted.
+
+    A model's first public name becomes its name, and the others its aliases.
+    """
+    renamed: set[str] = set()
+    for spec in specs:
+        public, _, local = (part.strip() for part in spec.partition("="))
+        for model in profile.models:
+            names = (model.name, *model.aliases, *model.hidden_aliases)
+            if local in names if local else not model.parent:
+                break
+        else:
+            continue
+        if model.name in renamed:
+            model.aliases.append(public)
+            continue
+        renamed.add(public)
+        for adapter in profile.models:
+            if adapter.parent == model.name:
+                adapter.parent = public
+        model.local_name = model.local_name or model.name
+        model.hidden_aliases.append(model.name)
+        model.name = public

@@ -1,0 +1,32 @@
+"""Reading the fields that several kinds of request share."""
+
+from tokenplane.v1.request_pb2 import ChatRequest, CompletionRequest, Request, Resume, Sampling
+
+
+def generation_of(request: Request) -> ChatRequest | CompletionRequest:
+    """The chat or completion body. For another kind it is an empty one, to be read only."""
+    return request.chat if request.HasField("chat") else request.completion
+
+
+def sampling_of(request: Request) -> Sampling:
+    return generation_of(request).sampling
+
+
+def resume_of(request: Request) -> Resume | None:
+    body = generation_of(request)
+    return body.resume if body.HasField("resume") else None
+
+
+def max_tokens_of(request: Request) -> int | None:
+    if request.HasField("relay"):
+        return request.relay.max_tokens if request.relay.HasField("max_tokens") else None
+    sampling = sampling_of(request)
+    if sampling.HasField("max_completion_tokens"):
+        return sampling.max_completion_tokens
+    return sampling.max_tokens if sampling.HasField("max_tokens") else None
+
+
+def choice_count(request: Request) -> int:
+    if request.HasField("chat"):
+        return max(request.chat.sampling.n, 1)
+    return max(request.completion.sampling.n, 1) * max(len(request.completion.prompts), 1)

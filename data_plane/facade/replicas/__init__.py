@@ -1,0 +1,1 @@
+"""A separate facade's client of the control plane's replicas."""

@@ -1,0 +1,142 @@
+"""The engine's state, which every replica is told of."""
+
+from array import array
+from collections import defaultdict, deque
+from collections.abc import Iterable
+
+from data_plane.contract.names import rename_models
+from data_plane.sdk.heart import Heart
+from data_plane.sdk.settings import LinkSettings
+from data_plane.wire.steps import PROTOCOL_VERSION
+from tokenplane.v1.engine_pb2 import AttachRequest, Heartbeat, Hello
+from tokenplane.v1.profile_pb2 import Condition, Load, Profile, Role
+
+# Two megabytes of the latest prompts, in which each prompt counts as some hashes more.
+_MOST_SENT_HASHES, _PROMPT_OVERHEAD = 262_144, 12
+_MOST_STATE_KEYS = 4096
+
+
+class EngineState:
+    """It is the `Report` that an engine is given."""
+
+    def __init__(self, settings: LinkSettings, name: str, profile: Profile) -> None:
+        self.hearts: list[Heart] = []
+        #: Whether any replica has ever welcomed the engine.
+        self.has_attached = False
+        self.condition = Condition()
+        #: The version that a command set, which wins over the setting and the engine's own.
+        self.commanded_version: str | None = None
+        self._settings = settings
+        self._name = name
+        self._load = Load()
+        #: By rank, the hashes that the engine has reported, the most recently used last.
+        self._cache: defaultdict[int, dict[int, None]] = defaultdict(dict)
+        #: The rank and the hashes of the latest prompts, if the engine reports no cache.
+        self._prompts: deque[tuple[int, array[int]]] = deque()
+        self._prompts_size = 0
+        self._state_keys: dict[str, None] = {}
+        self.profile(profile)
+
+    def introduce(self, heart: Heart) -> AttachRequest:
+        """A new link's first frame. Its first heartbeat tells the rest of what the others know."""
+        heart.pending = Heartbeat(load=self._load, state_keys=self._state_keys)
+        for rank, hashes in (*self._cache.items(), *self._prompts):
+            stored = heart.cache[rank]
+            for each in hashes:
+                stored.pop(each, None)
+                stored[each] = True
+        self.hearts.append(heart)
+        return AttachRequest(
+            hello=Hello(protocol_version=PROTOCOL_VERSION, profile=self.current),
+            heartbeat=Heartbeat(condition=self.condition),
+        )
+
+    # Report
+
+    def profile(self, profile: Profile) -> None:
+        settings, current = self._settings, Profile()
+        current.CopyFrom(profile)
+        current.name = self._name
+        current.capacity = settings.capacity or profile.capacity
+        current.kv_group = settings.kv_group or profile.kv_group
+        if settings.role:
+            current.role = Role.Value(f"ROLE_{settings.role.upper()}")
+        self.started_with = settings.weights_version or profile.weights_version
+        commanded = self.commanded_version
+        current.weights_version = self.started_with if commanded is None else commanded
+        rename_models(current, settings.served_model_name)
+        self._own_profile = profile
+        #: The profile as the fleet sees it.
+        self.current = current
+        self._tell_now(Heartbeat(profile=current))
+
+    def health(self, trouble: str) -> None:
+        self.set_condition(trouble=trouble[:1000].encode(errors="replace").decode())
+
+    def load(self, load: Load) -> None:
+        self._load = load
+        for heart in self.hearts:
+            heart.pending.load.CopyFrom(load)
+
+    def stored(self, hashes: Iterable[int], rank: int = 0) -> None:
+        fresh, cache = dict.fromkeys(hashes, True), self._cache[rank]
+        for each in fresh:
+            cache.pop(each, None)
+            cache[each] = None
+        self._tell_cache(fresh, rank)
+
+    def evicted(self, hashes: Iterable[int], rank: int = 0) -> None:
+        gone, cache = dict.fromkeys(hashes, False), self._cache[rank]
+        for each in gone:
+            cache.pop(each, None)
+        self._tell_cache(gone, rank)
+
+    def holds(self, state_key: str) -> None:
+        self._state_keys[state_key] = None
+        if len(self._state_keys) > _MOST_STATE_KEYS:
+            del self._state_keys[next(iter(self._state_keys))]
+        self._tell_now(Heartbeat(state_keys=[state_key]))
+
+    # The host's own news
+
+    def set_condition(self, **fields: bool | str) -> None:
+        if any(getattr(self.condition, name) != value for name, value in fields.items()):
+            for name, value in fields.items():
+                setattr(self.condition, name, value)
+            self._tell_now(Heartbeat(condition=self.condition))
+
+    def sent(self, hashes: list[int], rank: int, known_to: Heart) -> None:
+        """A replica has sent this prompt to an engine that does not report its cache."""
+        self._prompts.append((rank, array("Q", hashes)))
+        self._prompts_size += len(hashes) + _PROMPT_OVERHEAD
+        while self._prompts_size > _MOST_SENT_HASHES:
+            self._prompts_size -= len(self._prompts.popleft()[1]) + _PROMPT_OVERHEAD
+        if len(self.hearts) > 1:
+            self._tell_cache(dict.fromkeys(hashes, True), rank, but=known_to)
+
+    def set_version(self, version: str | None) -> None:
+        self.commanded_version = version
+        self.profile(self._own_profile)
+
+    def cache_cleared(self) -> None:
+        self._cache.clear()
+        self._prompts.clear()
+        self._prompts_size = 0
+        for heart in self.hearts:
+            heart.cache.clear()
+            heart.pending.cache.cleared = True
+            heart.beat()
+
+    def _tell_cache(self, changes: dict[int, bool], rank: int, but: Heart | None = None) -> None:
+        for heart in self.hearts:
+            if heart is not but and changes:
+                heart.cache[rank].update(changes)
+                heart.beat_soon()
+
+    def _tell_now(self, news: Heartbeat) -> None:
+        for heart in self.hearts:
+            for field, _ in news.ListFields():
+                if field.message_type:  # A newer profile or condition replaces the older.
+                    heart.pending.ClearField(field.name)  # type: ignore[arg-type]
+            heart.pending.MergeFrom(news)
+            heart.beat()

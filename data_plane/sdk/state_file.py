@@ -1,0 +1,51 @@
+"""What an operator told an engine, kept in a file so that it outlasts a restart."""
+
+import logging
+import os
+from pathlib import Path
+from urllib.parse import quote
+
+import msgspec
+import xxhash
+
+log = logging.getLogger("tokenplane.engine")
+
+
+class SavedState(msgspec.Struct, omit_defaults=True):
+    """The file's format. A later release may add fields, but reads these."""
+
+    drained: bool = False
+    drain_reason: str = ""
+    paused: bool = False
+    #: The version that a command set, and the one that the engine had been started with. Starting
+    #: it with another one overrules the command.
+    weights_version: str | None = None
+    started_with: str = ""
+
+
+class StateFile:
+    def __init__(self, folder: str, name: str) -> None:
+        home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
+        stem = f"{quote(name, safe='')[:100]}-{xxhash.xxh32_hexdigest(name.encode())}"
+        self._path = Path(folder or Path(home, "tokenplane")) / f"{stem}.json"
+
+    def read(self) -> SavedState:
+        try:
+            return msgspec.json.decode(self._path.read_bytes(), type=SavedState)
+        except FileNotFoundError:
+            return SavedState()
+        except (OSError, msgspec.DecodeError) as problem:
+            log.warning("ignoring %s: %s", self._path, problem)
+            return SavedState()
+
+    def write(self, state: SavedState) -> None:
+        try:
+            if state == SavedState():
+                self._path.unlink(missing_ok=True)
+                return
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            draft = self._path.with_suffix(".new")
+            draft.write_bytes(msgspec.json.encode(state))
+            draft.replace(self._path)
+        except OSError as problem:
+            log.warning("this will not outlast a restart (%s); set --state-dir", problem)

@@ -1,0 +1,88 @@
+"""The work that an engine has, over all its links. One capacity holds for all of it."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any
+
+from data_plane.sdk.attempt import Attempt
+from data_plane.sdk.heart import Heart
+from tokenplane.v1.engine_pb2 import Elsewhere
+
+
+class LinkWork:
+    """The work that one replica has given."""
+
+    def __init__(self, heart: Heart) -> None:
+        self.heart = heart
+        self.running: dict[int, tuple[Attempt, asyncio.Task[None]]] = {}
+        self.reservations: dict[int, asyncio.TimerHandle] = {}
+        self.holds: dict[int, tuple[bytes, asyncio.TimerHandle]] = {}
+        #: The attempts and the active tokens on each rank. An engine without ranks has only 0.
+        self.attempts_on: Counter[int] = Counter()
+        self.tokens_on: Counter[int] = Counter()
+        #: The running attempts that may have no output yet.
+        self.fresh: dict[int, Attempt] = {}
+
+    def unanswered(self) -> Iterable[Attempt]:
+        self.fresh = {id: attempt for id, attempt in self.fresh.items() if not attempt.answered}
+        return self.fresh.values()
+
+
+class Workload:
+    def __init__(self) -> None:
+        self.links: list[LinkWork] = []
+        #: The tasks that use the engine's weights or KV.
+        self.tasks: set[asyncio.Task[None]] = set()
+        self._changed = asyncio.Event()
+
+    @property
+    def slots_taken(self) -> int:
+        return sum(len(link.running) + len(link.reservations) for link in self.links)
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """The engine is not idle until this task is done, even if it was cancelled."""
+        task = asyncio.create_task(work)
+        self.tasks.add(task)
+        task.add_done_callback(self._task_done)
+        return task
+
+    def changed(self, source: LinkWork | None = None) -> None:
+        """Tell the other replicas, and whoever waits."""
+        self._changed.set()
+        for link in self.links:
+            if link is not source:
+                link.heart.beat_soon()
+
+    async def until(self, reached: Callable[[], bool]) -> None:
+        while not reached():
+            self._changed.clear()
+            await self._changed.wait()
+
+    def is_idle(self) -> bool:
+        """Whether no replica has an attempt, a reservation or held KV here."""
+        return not (self.tasks or any(link.reservations or link.holds for link in self.links))
+
+    def elsewhere(self, own: LinkWork, ranks: int) -> Elsewhere:
+        """The work of all links but one."""
+        others = [link for link in self.links if link is not own]
+        prefill_on: Counter[int] = Counter()
+        for link in others:
+            for attempt in link.unanswered():
+                prefill_on[attempt.start.rank] += attempt.start.prefill_tokens
+        work = Elsewhere(
+            attempts=sum(len(link.running) + len(link.reservations) for link in others),
+            active_tokens=sum(link.tokens_on.total() for link in others),
+            prefill_tokens=prefill_on.total(),
+        )
+        for rank in range(ranks) if others and ranks > 1 else ():
+            work.ranks.add(
+                attempts=sum(link.attempts_on[rank] for link in others),
+                active_tokens=sum(link.tokens_on[rank] for link in others),
+                prefill_tokens=prefill_on[rank],
+            )
+        return work
+
+    def _task_done(self, task: asyncio.Task[None]) -> None:
+        self.tasks.discard(task)
+        self._changed.set()

@@ -1,0 +1,108 @@
+"""One HTTP request to the engine. An attempt makes one, or one for each choice."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, cast
+from urllib.parse import quote
+
+from data_plane.codec.jsontext import Object
+from data_plane.codec.requests import Kind
+from data_plane.contract.requests import choice_count
+from data_plane.contract.steering import RANK_HEADER
+from data_plane.sdk.attempt import Attempt
+from data_plane.sidecar.splice import Splice
+
+PATH_OF = {
+    "chat": "/v1/chat/completions",
+    "completion": "/v1/completions",
+    "embedding": "/v1/embeddings",
+}
+#: SGLang's own route. It reads a rank from this field of the body, and not from the header.
+NATIVE_PATH, NATIVE_RANK_FIELD = "/generate", "routed_dp_rank"
+_PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
+
+
+@dataclass(slots=True)
+class UpstreamRequest:
+    #: The route to call. A chat that is resumed from token ids calls the completion route.
+    kind: Kind
+    body: Object
+    headers: dict[str, str]
+    #: About how many bytes the prompt is.
+    size: int
+    #: Which of the attempt's choices the engine's choice 0 is.
+    index: int = 0
+    #: How many choices the engine is asked for.
+    choices: int = 1
+    #: False for a prompt's further samples, since usage counts a prompt once.
+    counts_prompt: bool = True
+    #: Set if the call continues a choice that was cut off.
+    splice: Splice | None = None
+    #: For a decode leg: the prompt's logprobs, which only the prefill engine has.
+    prompt_logprobs: Object | None = None
+    #: Set for a route that is not one of OpenAI's.
+    native_path: str = ""
+
+    @property
+    def path(self) -> str:
+        return self.native_path or PATH_OF[self.kind]
+
+
+def request_of(attempt: Attempt, body: Object, size: int) -> UpstreamRequest:
+    request = attempt.request
+    kind = cast(Kind, request.WhichOneof("body"))
+    return UpstreamRequest(kind, body, headers_of(attempt), size, choices=choice_count(request))
+
+
+def headers_of(attempt: Attempt) -> dict[str, str]:
+    request, rank = attempt.request, attempt.rank
+    if rank is None and request.HasField(
+        "rank"
+    ):  # The engine judges a rank that the router cannot.
+        rank = request.rank
+    values = {
+        RANK_HEADER: "" if rank is None else str(rank),
+        "X-Request-Id": request.request_id,
+        "traceparent": request.traceparent,
+        "tracestate": request.tracestate,
+    }
+    return {name: header_value(value) for name, value in values.items() if value}
+
+
+def yield_to_clients_rank(attempt: Attempt, call: UpstreamRequest, field: str) -> None:
+    """A client may name a rank in its body, which the header of the router's choice would beat."""
+    if field and call.body.get(field) is not None and not attempt.request.HasField("rank"):
+        call.headers.pop(RANK_HEADER, None)
+
+
+def header_value(text: str) -> str:
+    """A gRPC client can put any text into what becomes a header."""
+    return quote(text, safe=_PRINTABLE)
+
+
+def fan_out(call: UpstreamRequest, samples: int) -> Iterator[UpstreamRequest]:
+    """One call for each sample of each prompt."""
+    if call.choices == 1:
+        yield call
+        return
+    for index in range(call.choices):
+        prompt, sample = divmod(index, samples)
+        body, headers = dict(call.body), dict(call.headers)
+        body.pop("n", None)
+        if call.choices > samples:
+            body["prompt"] = call.body["prompt"][prompt]
+        if type(seed := body.get("seed")) is int and seed != -1:  # -1 asks for a random seed.
+            body["seed"] = seed + sample if seed < 1 << 62 else seed - sample
+        # vLLM names its work after this header, and FastDeploy after the field.
+        if "X-Request-Id" in headers:
+            headers["X-Request-Id"] += f"-{index}"
+        for key in ("request_id", "rid"):
+            if type(body.get(key)) is str:
+                body[key] += f"-{index}"
+        yield UpstreamRequest(call.kind, body, headers, call.size, index, counts_prompt=sample == 0)
+
+
+def prompts_of(body: Object) -> list[Any]:
+    """The prompts of a completion, each a text or a list of token ids."""
+    prompt = body.get("prompt")
+    return prompt if type(prompt) is list and prompt and type(prompt[0]) is not int else [prompt]

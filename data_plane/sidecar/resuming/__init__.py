@@ -1,0 +1,1 @@
+"""Continuing an answer that another engine began."""

@@ -1,0 +1,70 @@
+"""Continuing a choice from its text, where its token ids are not known or cannot be used."""
+
+from data_plane.codec.jsontext import Object
+from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.request import UpstreamRequest, prompts_of
+from data_plane.sidecar.splice import cannot_resume
+
+
+async def prompt_ids(dialect: Dialect, model: str, call: UpstreamRequest) -> list[int]:
+    """A call's prompt as this engine reads it, before any truncation. Empty if it cannot say."""
+    if call.kind == "chat":
+        return await dialect.chat_ids(call.body)
+    special = call.body.get("add_special_tokens") is not False
+    return await dialect.ids_of(model, prompts_of(call.body)[0], special)
+
+
+async def text_after(dialect: Dialect, model: str, ids: list[int], start: str) -> str | None:
+    """The text of `ids` after `start`, or None if the engine cannot say.
+
+    Raises Failure if they do not begin with it.
+    """
+    if (text := await dialect.detokenize(model, ids)) is None:
+        return None
+    # Some tokenizers drop the first token's space when it has nothing before it.
+    for candidate in (text, f" {text}"):
+        if candidate.startswith(start):
+            return candidate[len(start) :]
+    raise cannot_resume("the answer's tokens do not give the text that the client has")
+
+
+async def append_text(
+    dialect: Dialect, model: str, call: UpstreamRequest, text: str, prompt: list[int]
+) -> list[int]:
+    """Make `text` the end of the call's prompt, whose ids were `prompt`.
+
+    Gives the new prompt's ids, or none if the engine cannot say. A chat template may write earlier
+    messages differently once another follows them, and a tokenizer may join the text's beginning
+    to the prompt's end. The engine would then continue another answer, so that raises Failure.
+    """
+    body = call.body
+    if call.kind == "chat":
+        await _append_to_chat(dialect, body, text)
+    elif type(own := prompts_of(body)[0]) is str:
+        body["prompt"] = own + text
+    elif type(own) is list and (ids := await dialect.tokenize(model, text)):
+        body["prompt"] = own + ids
+    else:
+        raise cannot_resume("the prompt is token ids, and the engine has no tokenise route")
+    if not prompt:
+        return []
+    longer = await prompt_ids(dialect, model, call)
+    if longer[: len(prompt)] != prompt:
+        raise cannot_resume("with the answer's text after it, the prompt is no longer the same")
+    if await text_after(dialect, model, longer[len(prompt) :], text):
+        raise cannot_resume("the engine puts something after the answer's text")
+    return longer
+
+
+async def _append_to_chat(dialect: Dialect, body: Object, text: str) -> None:
+    *earlier, last = body["messages"]
+    if last.get("role") == "assistant" and dialect.continues_last_message(body):
+        content = last.get("content") or ""
+        part = {"type": "text", "text": text}
+        longer = [*content, part] if type(content) is list else f"{content}{text}"
+        body["messages"] = [*earlier, last | {"content": longer}]
+    else:
+        answer = {"role": "assistant", "content": text}
+        body["messages"] = [*earlier, dialect.as_rendered(last), answer]
+    if not await dialect.leave_last_message_open(body, text):
+        raise cannot_resume("the engine does not continue an assistant's message")

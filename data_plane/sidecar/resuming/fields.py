@@ -1,0 +1,30 @@
+"""Whether a request's fields let another engine continue its answer."""
+
+from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.fields.classes import is_on
+from data_plane.sidecar.fields.engines import BY_DIALECT
+from data_plane.sidecar.request import UpstreamRequest
+from data_plane.sidecar.splice import cannot_resume
+
+_LONGEST_QUOTED_NAME = 100
+
+
+async def check_fields(dialect: Dialect, first_dialect: str, call: UpstreamRequest) -> None:
+    """Raise Failure for a field that is unsafe on this engine, or on the one that began."""
+    body = call.body
+    # If it is not known what began the answer, any of the engines may have.
+    earlier = [BY_DIALECT[first_dialect]] if first_dialect in BY_DIALECT else BY_DIALECT.values()
+    for classes in (dialect.fields, *earlier):
+        if field := classes.unsafe_in(body):
+            raise cannot_resume(f"the engine's state for {field} is lost")
+
+    unclassed = [key for key in body if key not in dialect.fields and body[key] is not None]
+    known = await dialect.known_fields(call) if unclassed else {}
+    for field in unclassed:
+        name = field[:_LONGEST_QUOTED_NAME]
+        if known is None:
+            raise cannot_resume(f"the engine does not say whether it reads the field {name!r}")
+        if field in known and is_on(body[field], off=(known[field],)):
+            raise cannot_resume(
+                f"it is not known what the engine's field {name!r} does to an answer"
+            )

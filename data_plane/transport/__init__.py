@@ -1,1 +1,0 @@
-"""What both planes share: frames, streams, errors, secrets and channels."""

@@ -1,0 +1,1 @@
+"""gRPC streams that carry many requests: channels, frames, and the dialling of replicas."""

@@ -1,0 +1,136 @@
+"""gRPC channels and servers, with the options and the TLS that every link needs."""
+
+import asyncio
+import socket
+import ssl
+from pathlib import Path
+
+import grpc
+
+from data_plane.access.settings import AccessSettings
+from data_plane.contract.failure import StartupError
+
+# Replies and fragments are not bounded by --max-body-bytes, so they have a bound of their own.
+MAX_MESSAGE_BYTES = 1 << 30
+
+_KEEPALIVE = (
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+_CHANNEL = (
+    *_KEEPALIVE,
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_retries", 0),
+    # A shared subchannel would carry its reconnection backoff over to a fresh channel.
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+)
+_SERVER = (
+    ("grpc.so_reuseport", 0),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+    ("grpc.http2.max_ping_strikes", 0),
+    # A fleet that reconnects at once must not be turned away at the door.
+    ("grpc.server.max_pending_requests", 100_000),
+    ("grpc.server.max_pending_requests_hard_limit", 100_000),
+)
+
+
+def open_channel(address: str, access: AccessSettings, name: str = "") -> grpc.aio.Channel:
+    """Dial HOST:PORT or unix:PATH. `name` is the host that `address` was resolved from.
+
+    File permissions guard a unix socket, so it never has TLS.
+    """
+    if address.startswith("unix:") or not (access.tls_ca or access.tls_cert):
+        return grpc.aio.insecure_channel(address, _CHANNEL)
+    credentials = grpc.ssl_channel_credentials(
+        _read(access.tls_ca), _read(access.tls_key), _read(access.tls_cert)
+    )
+    name = access.tls_server_name or name
+    expected = (("grpc.ssl_target_name_override", name),) if name else ()
+    return grpc.aio.secure_channel(address, credentials, (*_CHANNEL, *expected))
+
+
+def new_server(max_message_bytes: int) -> grpc.aio.Server:
+    limit = ("grpc.max_receive_message_length", max_message_bytes)
+    return grpc.aio.server(options=(*_SERVER, *_KEEPALIVE, limit))
+
+
+def listen(server: grpc.aio.Server, address: str, access: AccessSettings, flag: str) -> int:
+    """Bind HOST:PORT or unix:PATH and return the port. `flag` is how the user picks another."""
+    try:
+        _probe(address)
+        if address.startswith("unix:") or not access.tls_cert:
+            return server.add_insecure_port(address)
+        credentials = grpc.ssl_server_credentials(
+            [(Path(access.tls_key).read_bytes(), Path(access.tls_cert).read_bytes())],
+            _read(access.tls_client_ca),
+            require_client_auth=bool(access.tls_client_ca),
+        )
+        return server.add_secure_port(address, credentials)
+    except (OSError, RuntimeError) as problem:
+        cause = problem.strerror if isinstance(problem, OSError) else "the address cannot be bound"
+        raise StartupError(f"cannot listen on {address}: {cause}; choose another {flag}") from None
+
+
+def check_tls(access: AccessSettings) -> None:
+    """Name a missing or unreadable TLS file now. gRPC would only fail each handshake."""
+    if bool(access.tls_cert) != bool(access.tls_key):
+        raise StartupError("--tls-cert and --tls-key go together; give both")
+    if access.tls_client_ca and not access.tls_cert:
+        raise StartupError("--tls-client-ca needs --tls-cert and --tls-key")
+    context, flag = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "--tls-cert with --tls-key"
+    try:
+        if access.tls_cert:
+            context.load_cert_chain(access.tls_cert, access.tls_key, password="")
+        for name, path in (("--tls-ca", access.tls_ca), ("--tls-client-ca", access.tls_client_ca)):
+            flag = name
+            if path:
+                context.load_verify_locations(path)
+    except OSError as problem:
+        raise StartupError(f"cannot use {flag}: {problem.strerror}; give PEM files") from None
+
+
+def join_address(host: str, port: int | str) -> str:
+    return f"[{host}]:{port}" if ":" in host and host[0] != "[" else f"{host}:{port}"
+
+
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or int(port) > 65535:
+        raise StartupError(f"{address!r} is not an address; write HOST:PORT or unix:PATH")
+    return host.strip("[]"), int(port)
+
+
+async def resolve(address: str) -> list[str]:
+    """Every address behind a name: one for each replica of a headless service.
+
+    A replica with both kinds of address must count once, so IPv6 is used only if there is no IPv4.
+    """
+    if address.startswith("unix:"):
+        return [address]
+    host, port = split_address(address)
+    found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    found = [entry for entry in found if entry[0] == socket.AF_INET] or found
+    return sorted({join_address(str(entry[4][0]), port) for entry in found})
+
+
+def _probe(address: str) -> None:
+    """Raise the OSError that gRPC would only log. It would also take over a live unix socket."""
+    if address.startswith("unix:"):
+        with socket.socket(socket.AF_UNIX) as probe:
+            if probe.connect_ex(address.removeprefix("unix:")) == 0:
+                raise OSError(0, "Address already in use")
+        return
+    host, port = split_address(address)
+    with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        probe.bind((host, port))
+
+
+def _read(path: str) -> bytes | None:
+    return Path(path).read_bytes() if path else None

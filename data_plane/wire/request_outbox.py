@@ -1,0 +1,93 @@
+"""Starts, cancels and pauses on a multiplexed stream, batched into frames."""
+
+from collections import deque
+
+from data_plane.wire.outbox import FRAME_BYTES, Outbox
+from tokenplane.v1.engine_pb2 import AttachResponse, Start
+from tokenplane.v1.inference_pb2 import Call, MultiplexRequest
+from tokenplane.v1.request_pb2 import Request
+from tokenplane.v1.step_pb2 import Fragment
+
+Frame = AttachResponse | MultiplexRequest
+
+# The wire's tags for field 3, `starts` of both frames, and field 2, `request` of Start and Call.
+_STARTS_TAG, _REQUEST_TAG = b"\x1a", b"\x12"
+
+
+class RequestOutbox(Outbox):
+    """Serialized frames merge when they are joined, so a batch costs no further copy.
+
+    Cancels and pauses overtake the starts that are waiting, but never their own.
+    """
+
+    def __init__(self, frame_type: type[Frame]) -> None:
+        super().__init__()
+        self._frame_type = frame_type
+        self._starts: dict[int, bytes] = {}
+        self._control: deque[bytes] = deque()
+        self._cancels: list[int] = []
+        self._paused: dict[int, bool] = {}
+
+    def start(self, start: Start | Call, request: Request) -> None:
+        """Send a start. Its request is put in as bytes, which spares a copy of the prompt."""
+        body = request.SerializeToString()
+        head = start.SerializeToString() + _REQUEST_TAG + _varint(len(body))
+        head = _STARTS_TAG + _varint(len(head) + len(body)) + head
+        if len(body) > FRAME_BYTES:
+            self._queue_in_lane(start.id, head, body)
+        else:
+            self._starts[start.id] = head + body
+        self._wake()
+
+    def control(self, frame: Frame) -> None:
+        """Send a frame that holds only entries of repeated fields, or the welcome."""
+        self._control.append(frame.SerializeToString())
+        self._wake()
+
+    def cancel(self, id: int) -> None:
+        self._starts.pop(id, None)
+        self._lanes.pop(id, None)
+        self._paused.pop(id, None)
+        self._cancels.append(id)
+        self._wake()
+
+    def pause(self, id: int, paused: bool) -> None:
+        self._paused[id] = paused
+        self._wake()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._starts or self._control or self._cancels or self._paused or self._lanes)
+
+    def _take_small(self) -> bytes | None:
+        if not (self._starts or self._control or self._cancels or self._paused):
+            return None
+        parts = list(self._control)
+        self._control.clear()
+        size = 0
+        while self._starts and size < FRAME_BYTES:
+            parts.append(self._starts.pop(next(iter(self._starts))))
+            size += len(parts[-1])
+        if self._cancels or self._paused:
+            frame = self._frame_type(cancels=self._cancels)
+            self._cancels = []
+            for id in [id for id in self._paused if id not in self._starts]:
+                if id not in self._lanes:
+                    (frame.pauses if self._paused.pop(id) else frame.unpauses).append(id)
+            parts.append(frame.SerializeToString())
+        return b"".join(parts) or None
+
+    def _take_from_lane(self) -> bytes | None:
+        # The peer must discard a cancelled frame's pieces before another frame takes its place.
+        return None if self._cancels else super()._take_from_lane()
+
+    def _wrap(self, fragment: Fragment) -> bytes:
+        return self._frame_type(fragment=fragment).SerializeToString()
+
+
+def _varint(number: int) -> bytes:
+    digits = []
+    while number > 0x7F:
+        digits.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes((*digits, number))
