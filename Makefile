@@ -1,23 +1,32 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := -m pip install --quiet --disable-pip-version-check
+UV_INSTALL = $(BIN)/uv pip install --quiet --python $(@D)/bin/python
 STUBS := .build/stubs-venv/bin/python
 RELEASED := proto/released.binpb
 ENGINES := vllm sglang llamacpp ollama
 # A CPU build, where pip is set up to find one. The engines' shims rely on these exact versions.
 TORCH := torch==2.13.0
+# The release whose processes must work beside these, and the newest Python that we test on.
+RELEASE_COMMIT := 7e2ec6d
+NEWEST_PYTHON := 3.15
+PRODUCT := pyproject.toml $(shell find control_plane data_plane gen tokenplane -name '*.py')
 CONDA := micromamba create --yes --quiet --channel conda-forge --prefix
 # Outside programs that .ci/run installs are found before the system's.
 export PATH := $(CURDIR)/.build/tools/bin:$(PATH)
 
-.PHONY: run test test-engines lint baseline stubs protos bench pins
+.PHONY: run test test-compat test-engines lint baseline stubs protos bench pins
 
 ## Start a control plane, a facade and an embedded engine. ARGS="--engines 2" adds flags.
 run: .venv/.run
 	exec $(BIN)/tokenplane up $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/engines $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/compat --ignore tests/engines $(ARGS)
+
+## Test beside release 0.1.0, with the lowest declared versions, and on the newest Python.
+test-compat: .venv/.dev .build/release-0.1.0/.done .build/lowest/.done .build/newest-python/.done
+	$(BIN)/pytest -n 2 tests/compat $(ARGS)
 
 ## Install vLLM, SGLang, llama.cpp and Ollama into .build (7 GB), and test against them on the CPU.
 test-engines: .venv/.dev $(ENGINES:%=.build/%/.done)
@@ -73,6 +82,23 @@ $(BIN)/python:
 	$(PYTHON) -m venv .build/stubs-venv
 	$(STUBS) $(PIP) -r requirements/stubs.txt
 	touch $@
+
+.build/release-0.1.0/.done: | .venv/.dev
+	$(PYTHON) -m venv --without-pip $(@D)
+	mkdir -p $(@D)/source && git archive $(RELEASE_COMMIT) | tar -x -C $(@D)/source
+	$(UV_INSTALL) -c $(@D)/source/requirements/pins.txt $(@D)/source
+	touch $@
+
+.build/lowest/.done: $(PRODUCT) | .venv/.dev
+	$(PYTHON) -m venv --clear --without-pip $(@D)
+	$(UV_INSTALL) --resolution lowest-direct --reinstall-package tokenplane '.[engine]'
+	touch $@
+
+.build/newest-python/.done: $(PRODUCT) | .venv/.dev
+	@if command -v micromamba >/dev/null; then \
+	  { test -x $(@D)/bin/python || $(CONDA) $(CURDIR)/$(@D) python=$(NEWEST_PYTHON); } && \
+	  $(UV_INSTALL) --reinstall-package tokenplane . && touch $@; \
+	else echo "Without micromamba, Python $(NEWEST_PYTHON) is not installed."; fi
 
 .build/vllm/.done: $(wildcard tests/engines/shims/vllm/*.*)
 .build/vllm/.done: SHIM := tests/engines/shims/vllm
