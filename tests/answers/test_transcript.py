@@ -1,0 +1,47 @@
+import json
+from unittest.mock import Mock
+
+import pytest
+
+from data_plane.answers.choice import ReceivedChoice
+from data_plane.answers.transcript import Transcript
+from data_plane.codec.outputs import decode_output
+from data_plane.contract.deltas import REASONING, TEXT, TOOL_ARGUMENTS
+from data_plane.contract.failure import Failure
+from tests.harness.scripted import chat
+from tests.sidecar.mocks import agent
+from tokenplane.v1.output_pb2 import Origin
+
+
+def transcript():
+    made = Transcript(chat(), Mock())
+    made.accepted(Origin())
+    return made
+
+
+@pytest.mark.parametrize("style", agent.STYLES)
+def test_every_part_of_an_answer_is_kept(style):
+    kept = transcript()
+    for chunk in agent.chunks(style, with_ids=False):
+        kept.output(decode_output("chat", chunk, streamed=True))
+    for kind in (TEXT, REASONING, TOOL_ARGUMENTS + 1):
+        kept.delta("!", 1, kind, 0.0)
+    progress = kept._first.progress(0)
+    assert progress.text == progress.reasoning == agent.TEXT + "!"
+    calls = json.loads(progress.tool_calls_json)
+    assert [(call["id"], *call["function"].values()) for call in calls] == [
+        ("call_0", "first", agent.TEXT),
+        ("call_1", "second", agent.TEXT + "!"),
+    ]
+    restored = ReceivedChoice()
+    restored.restore(progress)
+    assert restored.progress(0) == progress
+
+
+@pytest.mark.parametrize("kind", [REASONING, TOOL_ARGUMENTS])
+def test_a_delta_of_parsed_output_is_never_spliced(kind):
+    kept = transcript()
+    kept.delta("a", 1, kind, 0.0)
+    assert kept.begun
+    with pytest.raises(Failure, match="reasoning, tool calls"):
+        kept.write_resume()
