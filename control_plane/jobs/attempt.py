@@ -27,6 +27,7 @@ class Attempt(AttemptRecord):
     """The sink for what its engine sends. However it ends, it goes through `_close`, once."""
 
     __slots__ = (
+        "_answer",
         "_checked_deltas",
         "_context",
         "_guard",
@@ -57,6 +58,7 @@ class Attempt(AttemptRecord):
         self._quiet_since = now = context.clock.now()
         self._context, self._on_end, self._guard = context, on_end, guard
         self._http_head = (0, "")
+        self._answer = job.answer
         self._openings: tuple[Output, ...] = ()
         self._checked_deltas = 0
         engine.breaker.tried(now)
@@ -121,7 +123,7 @@ class Attempt(AttemptRecord):
         if not self.deltas and not self._first_token():
             return
         self.deltas += 1
-        self.job.answer.delta(text, token_id, kind, timestamp)
+        self._answer.delta(text, token_id, kind, timestamp)
 
     def output(self, output: Output) -> None:
         if self.deltas:
@@ -135,7 +137,7 @@ class Attempt(AttemptRecord):
             self.deltas = 1
         else:
             return
-        self.job.answer.output(output)
+        self._answer.output(output)
 
     def end(self, end: End) -> None:
         self.ending = end
@@ -160,10 +162,10 @@ class Attempt(AttemptRecord):
         )
         if self._http_head[0]:
             origin.http_status, origin.content_type = self._http_head
-        job.answer.accepted(origin)
+        self._answer.accepted(origin)
         openings, self._openings = self._openings, ()
         for opening in openings:
-            job.answer.output(opening)
+            self._answer.output(opening)
         return job.state is not State.ENDED
 
     def _first_token(self) -> bool:

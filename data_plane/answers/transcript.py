@@ -37,11 +37,15 @@ class Transcript:
         "_first",
         "_head",
         "_interrupted",
+        "_kind",
         "_model",
+        "_new_deltas",
         "_own_head",
+        "_part",
         "_relayed",
         "_request",
         "_sink",
+        "_token_ids",
         "_usage_sent",
         "seed",
         "weights_version",
@@ -52,6 +56,9 @@ class Transcript:
         self._sink = sink
         self._first = ReceivedChoice()
         self._choices = {0: self._first}
+        # What a delta adds to, at hand: the first choice's part of the latest kind, and its ids.
+        self._kind, self._part, self._token_ids = -1, bytearray(), self._first.token_ids
+        self._new_deltas = 0
         #: The id and time that the client has seen, and those for an engine that gives none.
         self._head: tuple[str, int] | None = None
         self._own_head: tuple[str, int] | None = None
@@ -76,18 +83,19 @@ class Transcript:
         self._sink.accepted(origin)
 
     def delta(self, text: str, token_id: int, kind: int, timestamp: float) -> None:
-        first = self._first
-        first.parts[kind] += text.encode()
-        first.deltas += 1
+        if kind != self._kind:
+            self._kind, self._part = kind, self._first.parts[kind]
+            self._head = self._head or self._own_head
+        self._part += text.encode()
+        self._new_deltas += 1
         if token_id >= 0:
-            first.token_ids.append(token_id)
+            self._token_ids.append(token_id)
         elif text:
-            first.has_all_ids = False
-        if self._head is None:
-            self._head = self._own_head
+            self._first.has_all_ids = False
         self._sink.delta(text, token_id, kind, timestamp)
 
     def output(self, output: Output) -> None:
+        self._count_deltas()
         if id := output.id:
             if self._head is None:
                 self._head = (id, output.created)
@@ -118,6 +126,7 @@ class Transcript:
 
     @property
     def deltas(self) -> int:
+        self._count_deltas()
         return sum(choice.deltas for choice in self._choices.values())
 
     @property
@@ -130,6 +139,7 @@ class Transcript:
         """What the client has. Raises Failure if no engine could go on from there."""
         if self._relayed:
             raise Failure(REASON_CANNOT_RESUME, "a relayed stream cannot be resumed")
+        self._count_deltas()
         resume = Resume(weights_version=self.weights_version or "", seed=self.seed)
         for index, choice in sorted(self._choices.items()) if self.begun else ():
             progress = choice.progress(index)
@@ -148,6 +158,10 @@ class Transcript:
             getattr(request, request.WhichOneof("body") or "").model = self._model
         if self.weights_version is not None and not request.HasField("relay"):
             generation_of(request).resume.CopyFrom(resume)
+
+    def _count_deltas(self) -> None:
+        self._first.deltas += self._new_deltas
+        self._new_deltas = 0
 
     def _choice(self, index: int) -> ReceivedChoice:
         if (choice := self._choices.get(index)) is None:

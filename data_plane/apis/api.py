@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from data_plane.apis.errors import HttpError, engines_error, openai_error, status_of
+from data_plane.apis.event_template import EventTemplate
 from data_plane.codec.jsontext import JSON, Object, dump
 from data_plane.contract.failure import Failure
 from tokenplane.v1.output_pb2 import Origin, Output
@@ -36,8 +37,12 @@ class Writer(ABC):
         """An engine has accepted the stream."""
 
     def delta(self, text: str, kind: int, timestamp: float) -> bytes:
-        """The events of a delta, which may be none. This runs for every token."""
+        """The events of a delta, which may be none."""
         return b""
+
+    def template(self, kind: int) -> EventTemplate | None:
+        """One that writes what `delta` would, for any text but "", until the next `output`."""
+        return None
 
     def output(self, output: Output) -> bytes:
         """The events of any other output."""

@@ -3,19 +3,17 @@
 A verbatim output keeps what its engine wrote, but for the model's name. Any other output is bare,
 and gets the fields of OpenAI's API here.
 
-Most chunks are written from a template, without building or encoding an object. The template of a
-kind of delta is an earlier chunk of that kind, cut where its text stood, so a token costs one JSON
-string and one join. A sidecar marks that chunk itself (`sidecar/template.py` has the other half).
-For an engine that sends bare deltas, it is made here.
+Most chunks are written from a template (`event_template.py`). A sidecar marks the chunk that is to
+be one. For an engine that sends bare deltas, it is made here.
 """
 
-import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Sequence
 
 from data_plane.answers.transcript import new_answer_id
 from data_plane.apis.api import Api, WholeReply, Writer, event_of
+from data_plane.apis.event_template import TEXT_MARK, TIME_MARK, EventTemplate, template_of
 from data_plane.apis.verbatim import renamed, verbatim_body
 from data_plane.codec.jsontext import Object, dump
 from data_plane.codec.outputs import output_json, usage_json
@@ -27,9 +25,6 @@ from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.step_pb2 import End
 
 _DONE = b"data: [DONE]\n\n"
-# These stand in a template for a delta's values. No engine or client can know them.
-_TEXT_MARK, _TIME_MARK = secrets.token_hex(), secrets.token_hex()
-_TEXT_MARK_JSON, _TIME_MARK_JSON = dump(_TEXT_MARK), dump(_TIME_MARK)
 
 
 class GenerationApi(Api):
@@ -63,7 +58,6 @@ class ChoicesWriter(Writer):
         "_begun_choices",
         "_ends_verbatim",
         "_has_chunk",
-        "_has_timestamps",
         "_heading",
         "_include_usage",
         "_marked",
@@ -96,19 +90,21 @@ class ChoicesWriter(Writer):
             "model": origin.model,
         }
         self._begun_choices: set[int] = set()
-        self._has_chunk = self._has_timestamps = self._ends_verbatim = self._usage_sent = False
+        self._has_chunk = self._ends_verbatim = self._usage_sent = False
         self._usage: Usage | None = None
         #: By kind of delta: a chunk that the engine has marked, until it is cut into a template.
         self._marked: dict[int, tuple[Object, str]] = {}
-        self._templates: dict[int, list[bytes]] = {}
+        self._templates: dict[int, EventTemplate] = {}
 
     def delta(self, text: str, kind: int, timestamp: float) -> bytes:
         if not (text or self._ends_verbatim):
             return b""  # It is only a token id, whose text is still to come.
         if (template := self._templates.get(kind) or self._new_template(kind)) is None:
             return self.output(as_output(text, NO_TOKEN, kind))
-        event = dump(text).join(template)
-        return event.replace(_TIME_MARK_JSON, dump(timestamp)) if self._has_timestamps else event
+        return template.fill(text, timestamp)
+
+    def template(self, kind: int) -> EventTemplate | None:
+        return self._templates.get(kind)
 
     def output(self, output: Output) -> bytes:
         value = output_json(self._api.kind, output, streamed=True)
@@ -150,21 +146,20 @@ class ChoicesWriter(Writer):
             chunk["usage"] = None
         return chunk | value
 
-    def _new_template(self, kind: int) -> list[bytes] | None:
+    def _new_template(self, kind: int) -> EventTemplate | None:
         """None for a choice's first chunk, which differs from the others."""
         if kind in self._marked:
             chunk, timestamp_key = self._marked.pop(kind)
-            self._api.put_text(chunk["choices"][0], kind, _TEXT_MARK)
+            self._api.put_text(chunk["choices"][0], kind, TEXT_MARK)
             if timestamp_key:
-                chunk["choices"][0][timestamp_key] = _TIME_MARK
-                self._has_timestamps = True
+                chunk["choices"][0][timestamp_key] = TIME_MARK
         elif 0 in self._begun_choices:
-            bare = output_json(self._api.kind, as_output(_TEXT_MARK, NO_TOKEN, kind), streamed=True)
+            bare = output_json(self._api.kind, as_output(TEXT_MARK, NO_TOKEN, kind), streamed=True)
             if not (chunk := self._bare_chunk(bare))["choices"]:
                 return None  # The API has no place for this kind.
         else:
             return None
-        template = self._templates[kind] = event_of(chunk).split(_TEXT_MARK_JSON)
+        template = self._templates[kind] = template_of(event_of(chunk))
         return template
 
 

@@ -14,17 +14,17 @@ CORKED = "tokenplane.corked"
 class Corks:
     """Flushes the corked transports of one server, with one callback for all."""
 
+    __slots__ = ("_call_soon", "waiting")
+
     def __init__(self) -> None:
         self._call_soon = asyncio.get_running_loop().call_soon
-        self._waiting: list[Corked] = []
+        self.waiting: list[Corked] = []
 
-    def flush_soon(self, transport: "Corked") -> None:
-        if not self._waiting:
-            self._call_soon(self._flush)
-        self._waiting.append(transport)
+    def flush_soon(self) -> None:
+        self._call_soon(self._flush)
 
     def _flush(self) -> None:
-        waiting, self._waiting = self._waiting, []
+        waiting, self.waiting = self.waiting, []
         for transport in waiting:
             transport.flush()
 
@@ -32,24 +32,40 @@ class Corks:
 class Corked:
     """A transport whose writes wait for the end of the turn. The rest is the real one's."""
 
-    __slots__ = ("_corks", "_pieces", "_transport", "is_behind", "is_closing")
+    __slots__ = ("_corks", "_first", "_others", "_transport", "is_behind", "is_closing")
 
     def __init__(self, transport: asyncio.Transport, corks: Corks) -> None:
         self._transport, self._corks = transport, corks
-        self._pieces: list[bytes] = []
+        # A token is usually its turn's only write, and then needs no list.
+        self._first: bytes | None = None
+        self._others: list[bytes] | None = None
         self.is_closing = transport.is_closing
         #: Whether the client has not read what was written, and no more should be.
         self.is_behind = False
 
     def write(self, data: bytes) -> None:
-        if not self._pieces:
-            self._corks.flush_soon(self)
-        self._pieces.append(data)
+        if self._first is None:
+            self._first, waiting = data, self._corks.waiting
+            if not waiting:
+                self._corks.flush_soon()
+            waiting.append(self)
+        elif self._others is None:
+            self._others = [self._first, data]
+        else:
+            self._others.append(data)
+
+    def write_chunk(self, data: bytes) -> bool:
+        """Add to a chunked body, unless the client is behind. `data` must not be empty."""
+        if self.is_behind:
+            return False
+        self.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
 
     def flush(self) -> None:
-        data = b"".join(self._pieces)
-        self._pieces.clear()
-        if data and not self.is_closing():
+        data, self._first = self._first, None
+        if self._others is not None:
+            data, self._others = b"".join(self._others), None
+        if data and not self._transport.is_closing():
             self._transport.write(data)
 
     def close(self) -> None:

@@ -51,13 +51,15 @@ class Reply:
     def begin(self, status: int, headers: HeaderList) -> None:
         self._push({"type": "http.response.start", "status": status, "headers": headers})
 
+    @property
+    def connection(self) -> Corked | None:
+        """Where a stream's events can be written directly, until the next call of a method here."""
+        return self._corked if self._backlog is None and not self._over else None
+
     def write(self, events: bytes) -> None:
         """Add to a reply that has begun without a length. `events` must not be empty."""
-        corked = self._corked
-        if corked is None or corked.is_behind or self._backlog is not None or self._over:
+        if (connection := self.connection) is None or not connection.write_chunk(events):
             self._push({"type": "http.response.body", "body": events, "more_body": True})
-        else:
-            corked.write(b"%x\r\n%b\r\n" % (len(events), events))
 
     def flush(self) -> None:
         """Write now what would wait for the end of the event loop's turn."""

@@ -3,7 +3,9 @@
 import logging
 
 from data_plane.apis.api import Api
+from data_plane.apis.event_template import EventTemplate
 from data_plane.contract.failure import Failure, failure_of
+from data_plane.facade.cork import Corked
 from data_plane.facade.headers import (
     HeaderList,
     error_headers,
@@ -21,6 +23,7 @@ log = logging.getLogger("tokenplane.facade")
 
 # What was under way when a call was paused still arrives. This is far more than that.
 MAX_UNSENT_BYTES = 32 << 20
+_NO_KIND = -1
 _EVENTS = "text/event-stream"
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -37,6 +40,7 @@ class HttpSink:
 
     __slots__ = (
         "_api",
+        "_connection",
         "_ended",
         "_has_events",
         "_headers",
@@ -45,6 +49,8 @@ class HttpSink:
         "_quiet",
         "_reply",
         "_streaming",
+        "_template",
+        "_template_kind",
         "_wants_stream",
         "_writer",
     )
@@ -56,6 +62,10 @@ class HttpSink:
         self._origin: Origin | None = None
         self._outputs: list[Output] = []
         self._streaming = self._has_events = self._quiet = self._ended = False
+        # Deltas of this kind go from the template to the connection, past the writer and the reply.
+        self._template_kind = _NO_KIND
+        self._template: EventTemplate
+        self._connection: Corked
 
     def accepted(self, origin: Origin) -> None:
         if self._ended:
@@ -70,11 +80,19 @@ class HttpSink:
         self._reply.begin(_status_of(origin), [*self._headers, *_STREAM_HEADERS])
 
     def delta(self, text: str, token_id: int, kind: int, timestamp: float) -> None:
-        if self._streaming:
-            try:
-                self._send(self._writer.delta(text, kind, timestamp))
-            except Exception as problem:
-                self.fail(_unreadable(problem))
+        if kind == self._template_kind and text:
+            self._quiet = False
+            if self._connection.write_chunk(self._template.fill(text, timestamp)):
+                return
+        if not self._streaming:
+            return
+        try:
+            self._send(self._writer.delta(text, kind, timestamp))
+        except Exception as problem:
+            self.fail(_unreadable(problem))
+        template, connection = self._writer.template(kind), self._reply.connection
+        if self._streaming and template is not None and connection is not None:
+            self._template_kind, self._template, self._connection = kind, template, connection
 
     def output(self, output: Output) -> None:
         if self._streaming:
@@ -97,14 +115,14 @@ class HttpSink:
                 self._send_whole(end)
         except Exception as problem:
             self.fail(_unreadable(problem))
-        self._ended, self._streaming = True, False
+        self._ended, self._streaming, self._template_kind = True, False, _NO_KIND
 
     def fail(self, failure: Failure) -> None:
         """End the reply with an error."""
         if self._ended:
             return
         was_streaming = self._streaming
-        self._ended, self._streaming = True, False
+        self._ended, self._streaming, self._template_kind = True, False, _NO_KIND
         self._reply.cancel_call()
         if was_streaming:
             self._reply.end(self._api.error_event(failure))
@@ -116,11 +134,12 @@ class HttpSink:
     def keep_alive(self) -> None:
         """Send a comment if nothing went out since the last call."""
         if self._quiet and self._streaming and not self._reply.unsent:
+            self._template_kind = _NO_KIND
             self._reply.write(b": keep-alive\n\n")
         self._quiet = True
 
     def _send(self, events: bytes) -> None:
-        reply = self._reply
+        reply, self._template_kind = self._reply, _NO_KIND
         if reply.unsent > MAX_UNSENT_BYTES:
             self.fail(Failure(REASON_CANCELLED, "the client fell too far behind the answer"))
         elif events:

@@ -2,7 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from operator import index
 
 import msgspec
@@ -147,6 +148,10 @@ class Attempt:
             self._outbox.delta(self._id, text, token_id, kind, float(timestamp))
         else:
             self._put(as_output(text, token_id, kind), 0)
+
+    def unchecked_deltas(self) -> Callable[[str, int, int, float], None]:
+        """`delta` without its checks, for one who has sent output and heeds `typed_deltas`."""
+        return partial(self._outbox.delta, self._id)
 
     def output(self, output: Output) -> None:
         """Send anything else without waiting: logprobs, whole tool calls, vectors."""

@@ -148,7 +148,7 @@ class Generation:
 
         async def prefill(call: UpstreamRequest) -> None:
             ticket, counts = await self._connector.prefill(call, leg)
-            self._dialect.upstream.heard = True
+            self._dialect.upstream.progress.note()
             usage.add(total, usage.share_of(call, counts))
             if ticket is None:
                 return

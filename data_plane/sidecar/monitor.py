@@ -62,7 +62,7 @@ class Monitor:
             else:
                 self._misses = 0
                 self.declare(None)
-            self._upstream.heard = False
+            self._upstream.progress.forget()
 
     @contextlib.asynccontextmanager
     async def suspended(self) -> AsyncIterator[None]:
@@ -77,7 +77,7 @@ class Monitor:
         overloaded = failure.http is not None and failure.http.status == 429
         if isinstance(failure, Unreachable | Dormant):
             self.declare(failure)
-        elif self._upstream.heard or overloaded:
+        elif self._upstream.progress.made or overloaded:
             self._misses = 0
         elif failure.reason in (REASON_TIMEOUT, REASON_ENGINE_LOST):
             self._misses += 1

@@ -59,7 +59,7 @@ class Reader:
 
     async def read_unary(self, reply: Response) -> None:
         data = await self._dialect.upstream.read(reply)
-        self._dialect.upstream.heard = True
+        self._dialect.upstream.progress.note()
         value = await parse_any_size(data)
         raise_if_error(value, data)
         if type(value.get("data" if self._call.kind == "embedding" else "choices")) is not list:
@@ -88,12 +88,12 @@ class Reader:
         """Say whether the stream was brought to its end, and did not just stop."""
         attempt, upstream = self._answer.attempt, self._dialect.upstream
         splitter = EventSplitter(upstream.settings.max_reply_bytes)
-        unsent_ids, shortcut = self._additions.unsent_ids, None
-        while data := await reply.read_some(shortcut):
-            upstream.heard = True
+        unsent_ids, steady = self._additions.unsent_ids, None
+        while data := await self._read_some(reply, steady):
+            upstream.progress.note()
             for event in splitter.feed(data):
                 template = None if unsent_ids else self._template
-                if template is not None and template.send(event + EVENT_END, attempt):
+                if template and template.send(event + EVENT_END, 0, len(event) + len(EVENT_END)):
                     continue
                 if await self._take(event):
                     if data_of(event) == DONE:
@@ -101,21 +101,19 @@ class Reader:
                     return True
             if attempt.paused:
                 await attempt.unpaused()
-            is_steady = self._template and splitter.is_between_events and not unsent_ids
-            shortcut = self._send_delta if is_steady else None
+            steady = self._template if splitter.is_between_events and not unsent_ids else None
         rest = bytes(splitter.rest).strip()
         if rest.startswith(b"data:") and not rest.endswith((DONE, b"}")):
             return False
         # An unknown engine may just close its stream, with neither the usage nor [DONE].
         return await self._take(rest) or (self._finished() and not self._dialect.always_finishes)
 
-    def _send_delta(self, piece: bytes) -> bool:
-        """The path of nearly every token. It runs in the socket's callback."""
-        attempt, template = self._answer.attempt, self._template
-        if attempt.paused or template is None:
-            return False
-        self._dialect.upstream.heard = True
-        return template.send(piece, attempt)
+    async def _read_some(self, reply: Response, template: Template | None) -> bytes:
+        """Meanwhile, the events that fit the template go on from the socket's callback."""
+        if template is None:
+            return await reply.read_some()
+        with self._dialect.upstream.progress.watching(template):
+            return await reply.read_some(template.send)
 
     def _finished(self) -> bool:
         return sum(self._ended.values()) >= self._call.choices
@@ -224,14 +222,14 @@ class Reader:
         timestamp_key = dialect.timestamp_field if choices[0].get(dialect.timestamp_field) else ""
         if (shape.kind != TEXT or timestamp_key) and not self._answer.attempt.typed_deltas:
             return None
-        if self._template is not None and self._template.used:
+        if self._template is not None and self._template.sent:
             self._unused_templates = 0
         self._unused_templates += 1
         if self._unused_templates > _UNUSED_TEMPLATES and self._unused_templates % _TEMPLATE_PAUSE:
             return None
         id_key = dialect.answer_id_fields[0] if ids[0] else ""
         shape = Shape(shape.kind, shape.text_keys, id_key, timestamp_key, hidden_keys)
-        return Template.of(event, shape)
+        return Template.of(event, shape, self._answer.attempt)
 
     def _cross(self, splice: Splice, choice: Object) -> None:
         """Make a choice of a resumed call follow on from what the client has."""

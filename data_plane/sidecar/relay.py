@@ -85,7 +85,7 @@ async def pass_reply(
         await _relay_events(upstream, attempt, reply, note, amend)
         return
     data = await upstream.read(reply)
-    upstream.heard = True
+    upstream.progress.note()
     await off_loop_if_large(len(data), _require_json, data)
     note(data)
     attempt.accept(reply.status, JSON)
@@ -94,7 +94,7 @@ async def pass_reply(
 
 async def _pass_bytes(upstream: Upstream, attempt: Attempt, reply: Response) -> None:
     data = await upstream.read(reply)
-    upstream.heard = True
+    upstream.progress.note()
     headers = {name: value for name in REPLY_HEADERS if (value := reply.header(name)) is not None}
     attempt.accept(reply.status, _BINARY)
     attempt.output(Output(raw=data, http_headers=headers))
@@ -120,7 +120,7 @@ async def _relay_events(
         attempt.output(Output(raw=b"\n\n".join([*events, b""])))
 
     while data := await reply.read_some():
-        upstream.heard = True
+        upstream.progress.note()
         if events := splitter.feed(data):
             send(events)
             await attempt.unpaused()

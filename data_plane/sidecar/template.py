@@ -14,7 +14,7 @@ become the next template. A template can therefore cost time, but cannot change 
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import msgspec
@@ -35,6 +35,7 @@ _VALUES = {
     "time": rb"\d{1,18}\.\d+(?:e-\d{1,3})?|\de-\d{1,3}",
 }
 _LONGEST_EVENT = 4096
+_EVENTS_PER_LOOK = 16
 _MOST_TOOL_CALLS = 1 << 20
 _read_string = msgspec.json.Decoder(str).decode
 
@@ -76,17 +77,31 @@ class Template:
     an engine, so it is a regular expression that is compiled once.
     """
 
-    __slots__ = ("_has_id", "_match", "_prefix", "_suffix", "kind", "timestamp_key", "used")
+    __slots__ = (
+        "_attempt",
+        "_has_id",
+        "_match",
+        "_prefix",
+        "_send",
+        "_suffix",
+        "kind",
+        "sent",
+        "timestamp_key",
+    )
 
-    def __init__(self, shape: Shape, literals: Sequence[bytes], slots: Sequence[str]) -> None:
+    def __init__(
+        self, shape: Shape, literals: Sequence[bytes], slots: Sequence[str], attempt: Attempt
+    ) -> None:
         self.kind, self.timestamp_key = shape.kind, shape.timestamp_key
-        self.used = False
+        #: How many events have fitted.
+        self.sent = 0
         self._has_id = bool(shape.id_key)
-        self._prefix, self._suffix = literals[0], literals[-1] + EVENT_END
-        self._match = _middle_pattern(tuple(literals[1:-1]), tuple(slots)).fullmatch
+        self._prefix, self._suffix = literals[0], _shared(literals[-1] + EVENT_END)
+        self._match = _middle_matcher(tuple(literals[1:-1]), tuple(slots))
+        self._attempt, self._send = attempt, attempt.unchecked_deltas()
 
     @classmethod
-    def of(cls, event: bytes, shape: Shape) -> Self | None:
+    def of(cls, event: bytes, shape: Shape, attempt: Attempt) -> Self | None:
         """None if a value cannot be placed beyond doubt, as when its key stands twice."""
         if len(event) > _LONGEST_EVENT:
             return None
@@ -106,27 +121,37 @@ class Template:
             literals.append(event[at:start])
             slots.append("copy" if slot == "text" and slot in slots else slot)
             at = end
-        return cls(shape, [*literals, event[at:]], slots)
+        return cls(shape, [*literals, event[at:]], slots, attempt)
 
-    def send(self, event: bytes, attempt: Attempt) -> bool:
-        """Send an event, which ends with its blank line, as a delta if it fits."""
+    def send(self, data: bytes, start: int, end: int) -> bool:
+        """Send the event between two offsets, with its blank line, as a delta if it fits.
+
+        This is the path of nearly every token. Its cost is mostly that of the objects that it
+        touches, since with hundreds of streams none of them is in the processor's cache.
+        """
         prefix, suffix = self._prefix, self._suffix
-        if not (event.startswith(prefix) and event.endswith(suffix)):
+        if not (data.startswith(prefix, start) and data.endswith(suffix, start, end)):
             return False
-        if (found := self._match(event, len(prefix), len(event) - len(suffix))) is None:
+        if (found := self._match(data, start + len(prefix), end - len(suffix))) is None:
             return False
         try:
             text = _read_string(found["text"])
         except (msgspec.DecodeError, UnicodeError):
             return False
-        if not text:
+        sent = self.sent + 1
+        # An event that is turned down reaches the reader's task, which waits while it is paused.
+        if not text or (not sent % _EVENTS_PER_LOOK and self._attempt.paused):
             return False
+        self.sent = sent
         token_id = int(found["id"]) if self._has_id else NO_TOKEN
-        attempt.delta(
-            text, token_id, self.kind, float(found["time"]) if self.timestamp_key else 0.0
-        )
-        self.used = True
+        self._send(text, token_id, self.kind, float(found["time"]) if self.timestamp_key else 0.0)
         return True
+
+
+@functools.lru_cache(maxsize=64)
+def _shared(literal: bytes) -> bytes:
+    """One copy for all streams that have this literal."""
+    return literal
 
 
 @functools.lru_cache(maxsize=64)
@@ -136,10 +161,12 @@ def _value_pattern(key: str, slot: str) -> re.Pattern[bytes]:
 
 
 @functools.lru_cache(maxsize=256)
-def _middle_pattern(literals: tuple[bytes, ...], slots: tuple[str, ...]) -> re.Pattern[bytes]:
+def _middle_matcher(
+    literals: tuple[bytes, ...], slots: tuple[str, ...]
+) -> Callable[[bytes, int, int], re.Match[bytes] | None]:
     special = {"copy": b"(?P=text)", "hidden": _STRING}
     parts = [special.get(slot) or b"(?P<%b>%b)" % (slot.encode(), _VALUES[slot]) for slot in slots]
     between = map(re.escape, (*literals, b""))
     return re.compile(
         b"".join(part + literal for part, literal in zip(parts, between, strict=True))
-    )
+    ).fullmatch

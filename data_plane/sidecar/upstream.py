@@ -17,6 +17,7 @@ from data_plane.sidecar.http.dialer import Dialer, Resolver, resolve
 from data_plane.sidecar.http.errors import ConnectFailed, ConnectTimeout, HttpError, NotHttp
 from data_plane.sidecar.http.response import Response
 from data_plane.sidecar.large import dump_any_size
+from data_plane.sidecar.progress import Progress
 from data_plane.sidecar.replies import parse, refusal
 from data_plane.sidecar.request import NATIVE_RANK_FIELD, UpstreamRequest
 from data_plane.sidecar.settings import SidecarSettings
@@ -55,8 +56,7 @@ class Upstream:
     ) -> None:
         self.address = address
         self.settings = settings
-        #: Set whenever the engine gets on with an answer. The monitor clears it.
-        self.heard = False
+        self.progress = Progress()
         #: Called when a connection is refused or breaks.
         self.on_lost: Callable[[Failure], None] = lambda failure: None
         self._resolver = resolver

@@ -26,6 +26,7 @@ def test_every_part_of_an_answer_is_kept(style):
         kept.output(decode_output("chat", chunk, streamed=True))
     for kind in (TEXT, REASONING, TOOL_ARGUMENTS + 1):
         kept.delta("!", 1, kind, 0.0)
+    assert kept.deltas == 37
     progress = kept._first.progress(0)
     assert progress.text == progress.reasoning == agent.TEXT + "!"
     calls = json.loads(progress.tool_calls_json)

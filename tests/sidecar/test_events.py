@@ -15,12 +15,17 @@ STREAM = ': hello\n\ndata: {"a":"é"}\n\nevent: x\ndata:{"b":\ndata: 2}\n\n\ndat
 
 
 class Deltas(list):
-    def delta(self, text, token_id, kind=0, timestamp=0.0):
-        self.append((text, token_id))
+    """The attempt that a template of `first` sends to."""
 
+    def __init__(self, first, with_id):
+        shape = Shape(TEXT, ["content"], "token_ids" if with_id else "")
+        self._template = Template.of(first.strip(), shape, self)
 
-def template_of(event, with_id):
-    return Template.of(event.strip(), Shape(TEXT, ["content"], "token_ids" if with_id else ""))
+    def unchecked_deltas(self):
+        return lambda text, token_id, kind, timestamp: self.append((text, token_id))
+
+    def offer(self, event):
+        return self._template.send(b"before%bafter" % event, 6, 6 + len(event))
 
 
 def delta(text, token_id=None, **fields):
@@ -42,8 +47,8 @@ def test_the_events_are_the_same_however_the_bytes_are_cut(line_end):
 @given(st.text(min_size=1), st.text(min_size=1), st.none() | st.integers(0, 300_000))
 def test_a_template_reads_the_text_and_id_that_a_parser_would(first, text, token_id):
     with_id = token_id is not None
-    template, sent = template_of(delta(first, 7 if with_id else None), with_id), Deltas()
-    assert template.send(delta(text, token_id), sent)
+    sent = Deltas(delta(first, 7 if with_id else None), with_id)
+    assert sent.offer(delta(text, token_id))
     assert sent == [(text, token_id if with_id else -1)]
 
 
@@ -59,8 +64,8 @@ def test_a_template_reads_the_text_and_id_that_a_parser_would(first, text, token
     ],
 )
 def test_a_chunk_with_any_other_news_fits_no_template(other):
-    sent = Deltas()
-    assert not template_of(delta("a", 1), True).send(other, sent)
+    sent = Deltas(delta("a", 1), True)
+    assert not sent.offer(other)
     assert not sent
 
 

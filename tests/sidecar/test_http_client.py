@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import re
 
 import pytest
 import uvloop
@@ -93,7 +94,7 @@ def chunk(data):
 def responses(draw, framings=("length", "chunked", "close")):
     """The framing, the status, the body, and the response's bytes."""
     framing, status = draw(st.sampled_from(framings)), draw(st.sampled_from([200, 404, 503]))
-    pieces = draw(st.lists(st.binary(min_size=1, max_size=30), max_size=5))
+    pieces = draw(st.lists(st.binary(min_size=1, max_size=30) | st.just(chunk(b"a")), max_size=5))
     body = b"".join(pieces)
     head = draw(st.sampled_from([b"", b"HTTP/1.1 103 Early Hints\r\nContent-Length: 0\r\n\r\n"]))
     head += b"HTTP/1.1 %d X\r\n" % status
@@ -106,13 +107,16 @@ def responses(draw, framings=("length", "chunked", "close")):
 
 
 def cut(draw, data):
-    places = sorted(draw(st.sets(st.integers(0, len(data)), max_size=6)) | {0, len(data)})
+    """Engines cut their streams at the ends of lines, and networks cut them anywhere."""
+    line_ends = [found.end() for found in re.finditer(b"\r\n", data)]
+    places = draw(st.sets(st.integers(0, len(data)), max_size=4))
+    places = sorted({0, len(data), *places, *(at for at in line_ends if draw(st.booleans()))})
     return [data[start:end] for start, end in itertools.pairwise(places)]
 
 
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
 @given(data=st.data(), sent=st.lists(responses(), min_size=1, max_size=4))
-@settings(max_examples=60)
+@settings(max_examples=150)
 def test_responses_arrive_whole_however_they_are_framed_cut_and_taken(run, data, sent):
     scripts = [
         cut(data.draw, wire) + [HANG_UP] * (framing == "close") for framing, _, _, wire in sent
@@ -124,8 +128,8 @@ def test_responses_arrive_whole_however_they_are_framed_cut_and_taken(run, data,
             for _, status, body, _ in sent:
                 got = []
 
-                def shortcut(piece, got=got):
-                    return next(takes) and not got.append(piece)
+                def shortcut(data, start, end, got=got):
+                    return next(takes) and not got.append(data[start:end])
 
                 assert await fetch(client, got, shortcut) == (status, body)
             assert len(server.writers) == 1 + sum(each[0] == "close" for each in sent[:-1])
@@ -252,7 +256,7 @@ async def test_an_error_in_a_shortcut_reaches_the_reader():
         response = await client.request("GET", "/")
         waits.set()
         with pytest.raises(ZeroDivisionError):
-            await response.read_some(lambda piece: 1 / 0)
+            await response.read_some(lambda *piece: 1 / 0)
 
 
 async def test_an_idle_connection_is_closed(monkeypatch):

@@ -7,7 +7,7 @@ from typing import cast
 import httptools
 
 from data_plane.sidecar.http.errors import ConnectionBroke, NotHttp
-from data_plane.sidecar.http.response import Response
+from data_plane.sidecar.http.response import Response, Shortcut
 
 # vLLM describes each vector of a binary embeddings reply in one header.
 MOST_HEAD_BYTES = 1 << 20
@@ -18,11 +18,30 @@ SLICE_BYTES = 256 << 10
 class Connection(asyncio.Protocol):
     """`on_idle` is called when it could take another request."""
 
+    __slots__ = (
+        "_between_chunks",
+        "_framing_bytes",
+        "_is_writing",
+        "_loop",
+        "_on_idle",
+        "_parser",
+        "_read_paused",
+        "_response",
+        "_transport",
+        "_write_paused",
+        "idle_since",
+        "is_open",
+        "shortcut",
+    )
+
     _transport: asyncio.Transport
 
     def __init__(self, on_idle: Callable[["Connection"], None]) -> None:
         self.is_open = False
         self.idle_since = 0.0
+        self.shortcut: Shortcut | None = None
+        #: Whether the next byte begins a chunk of a chunked body.
+        self._between_chunks = False
         self._on_idle = on_idle
         self._loop = asyncio.get_running_loop()
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
@@ -73,12 +92,17 @@ class Connection(asyncio.Protocol):
         self._fail(ConnectionBroke())
 
     def _fail(self, error: Exception) -> None:
-        response, self._response = self._response, None
+        response = self._detach()
         if self.is_open:
             self.is_open = False
             self._transport.abort()
         if response is not None:
             response.end(error)
+
+    def _detach(self) -> Response | None:
+        response, self._response = self._response, None
+        self.shortcut, self._between_chunks, self._framing_bytes = None, False, 0
+        return response
 
     # From the event loop
 
@@ -87,8 +111,7 @@ class Connection(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.is_open, self._parser = False, None  # The parser holds this object in a cycle.
-        response, self._response = self._response, None
-        if response is not None:
+        if (response := self._detach()) is not None:
             response.end(None if exc is None and _ends_with_close(response) else ConnectionBroke())
 
     def pause_writing(self) -> None:
@@ -100,16 +123,33 @@ class Connection(asyncio.Protocol):
             self._response.wake()
 
     def data_received(self, data: bytes) -> None:
+        shortcut = self.shortcut
+        if shortcut is not None and self._between_chunks:
+            # Engines write each event as a chunk. A whole chunk leaves the parser as it was, so
+            # one that the shortcut takes need not pass through it.
+            start, end = data.find(b"\n") + 1, len(data) - 2
+            if data[:start] == b"%x\r\n" % (end - start) and data[end:] == b"\r\n" and end > start:
+                try:
+                    if shortcut(data, start, end):
+                        return
+                except Exception as problem:
+                    self._fail(problem)
+                self.shortcut = None
+        self._parse(data)
+
+    def _parse(self, data: bytes) -> None:
         if self._response is None or self._parser is None:
             self.abort()
             return
         self._framing_bytes += len(data)
+        self._between_chunks = False
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserCallbackError as problem:  # A shortcut has raised.
             self._fail(cast(Exception, problem.__context__ or problem))
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as problem:
             self._fail(NotHttp(f"{problem}, in {data[:100]!r}"))
+        self._between_chunks &= data.endswith(b"\r\n")
         if self._framing_bytes > MOST_HEAD_BYTES:
             self._fail(NotHttp(f"its headers are over {MOST_HEAD_BYTES} bytes"))
 
@@ -138,13 +178,20 @@ class Connection(asyncio.Protocol):
         self._framing_bytes = 0
         if (response := self._response) is None:
             return
-        if (shortcut := response.shortcut) is None or not shortcut(piece):
+        if (shortcut := self.shortcut) is None or not shortcut(piece, 0, len(piece)):
+            self.shortcut = None  # The next piece must not overtake this one.
             response.add(piece)
+
+    def on_chunk_header(self) -> None:
+        self._between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self._between_chunks = True
 
     def on_message_complete(self) -> None:
         if (response := self._response) is None or not response.status or self._parser is None:
             return
-        self._response, self._framing_bytes = None, 0
+        self._detach()
         response.end()
         is_sent = not (self._is_writing or self._transport.get_write_buffer_size())
         if is_sent and self._parser.should_keep_alive():

@@ -9,12 +9,15 @@ _MOST_UNREAD_BYTES = 128 << 10
 # For the end of a body whose content has all come. It is usually in the next packet.
 _LINGER_SECONDS = 1.0
 
-#: Is offered a piece of the body, and says whether it has dealt with it.
-Shortcut = Callable[[bytes], bool]
+#: Is offered the piece of the body that lies between two offsets, and says whether it has taken it.
+Shortcut = Callable[[bytes, int, int], bool]
 
 
 class Source(Protocol):
     """The connection, for as long as it has more of the response to read."""
+
+    #: Set only while the reader waits, and so has dealt with all earlier pieces.
+    shortcut: Shortcut | None
 
     def pause_reading(self) -> None: ...
 
@@ -36,7 +39,6 @@ class Response:
         "_waiter",
         "has_bytes",
         "raw_headers",
-        "shortcut",
         "status",
     )
 
@@ -46,8 +48,6 @@ class Response:
         self.raw_headers: list[tuple[bytes, bytes]] = []
         #: Whether the server has sent anything at all.
         self.has_bytes = False
-        #: Set only while the reader waits, and so has dealt with all earlier pieces.
-        self.shortcut: Shortcut | None = None
         self._source: Source | None = source
         self._loop = loop
         self._pieces: list[bytes] = []
@@ -88,11 +88,12 @@ class Response:
                 raise self._error
             if self._source is None:
                 return b""
-            self.shortcut = shortcut
+            self._source.shortcut = shortcut
             try:
                 await self.changed()
             finally:
-                self.shortcut = None
+                if self._source is not None:
+                    self._source.shortcut = None
         data = b"".join(self._pieces)
         self._pieces.clear()
         if self._unread > _MOST_UNREAD_BYTES and self._source is not None:
@@ -131,6 +132,6 @@ class Response:
         self.wake()
 
     def wake(self) -> None:
-        waiter, self._waiter, self.shortcut = self._waiter, None, None
+        waiter, self._waiter = self._waiter, None
         if waiter is not None and not waiter.done():
             waiter.set_result(None)

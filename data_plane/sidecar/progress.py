@@ -1,0 +1,34 @@
+"""Whether an engine gets on with its answers. One that does is not out for a slow probe."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from data_plane.sidecar.template import Template
+
+
+class Progress:
+    """Tokens that fit a template pass no code but the template's, so its count is read here."""
+
+    def __init__(self) -> None:
+        self._noted = False
+        self._counts: dict[Template, int] = {}
+
+    def note(self) -> None:
+        self._noted = True
+
+    @contextmanager
+    def watching(self, template: Template) -> Iterator[None]:
+        self._counts[template] = template.sent
+        try:
+            yield
+        finally:
+            self._noted |= template.sent != self._counts.pop(template)
+
+    @property
+    def made(self) -> bool:
+        """Since the last `forget`."""
+        return self._noted or any(each.sent != seen for each, seen in self._counts.items())
+
+    def forget(self) -> None:
+        self._noted = False
+        self._counts = {template: template.sent for template in self._counts}
