@@ -8,6 +8,7 @@ from control_plane.jobs.recovery import FAULTS
 from control_plane.jobs.suspects import blame, may_be_the_requests_fault
 from control_plane.routing.ledger import Lease
 from data_plane.codec.messages import type_messages
+from data_plane.contract.deltas import is_only_a_role
 from data_plane.contract.failure import Failure, failure_of
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import AttachResponse, Leg, Start
@@ -128,7 +129,7 @@ class Attempt(AttemptRecord):
     def output(self, output: Output) -> None:
         if self.deltas:
             self.deltas += 1
-        elif _is_only_a_role(output):
+        elif is_only_a_role(output):
             if not self.may_announce:
                 self._openings += (output,)
             if not (self.may_announce and self.announce()):
@@ -249,17 +250,3 @@ class Attempt(AttemptRecord):
             and self.engine.abilities.silent_when_plain
             and self.lease.role != ROLE_PREFILL
         )
-
-
-def _is_only_a_role(output: Output) -> bool:
-    """Some engines open a chat stream before they have computed the prompt."""
-    if len(output.choices) != 1:
-        return False
-    choice = output.choices[0]
-    return bool(choice.role) and not (
-        choice.finish_reason
-        or choice.text
-        or choice.token_ids
-        or choice.reasoning_content
-        or choice.tool_calls_json
-    )

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import NamedTuple
 
 from control_plane.routing.members import Members
@@ -89,7 +90,8 @@ class Cache:
             if end - begin >= _LEAST_CLAIM_BLOCKS:
                 claim = Claim(begin, end, self._written - used)
         self._written += len(hashes) - matched
-        self._store(hashes[::-1], self._written)
+        self._store(hashes[end:][::-1], self._written, trim=False)
+        self._touch(hashes[:end][::-1])
         return claim
 
     def settle(self, added: Sequence[int], computed: bool, now: float) -> None:
@@ -130,8 +132,7 @@ class Cache:
 
     def resize(self, blocks: int) -> None:
         self._limit = blocks if self.exact else min(blocks, _MOST_ESTIMATED_BLOCKS)
-        if len(self._entries) > self._limit:
-            self._store((), 0)
+        self._trim()
 
     def clear(self) -> None:
         self._drop(list(self._entries))
@@ -145,7 +146,18 @@ class Cache:
             hashes, True, 1, key=lambda hash: (used := find(hash)) is None or used < since
         )
 
-    def _store(self, hashes: Iterable[int], used: int) -> None:
+    def _touch(self, hashes: Sequence[int]) -> None:
+        """Note the use of entries that are there. It runs in C, and leaves the index alone."""
+        entries = self._entries
+        try:
+            deque(map(entries.move_to_end, hashes), maxlen=0)
+        except KeyError:  # A failed attempt has taken a block out of the middle.
+            self._store(hashes, self._written)
+        else:
+            entries.update(zip(hashes, repeat(self._written)))
+            self._trim()
+
+    def _store(self, hashes: Iterable[int], used: int, trim: bool = True) -> None:
         entries, holders, bit = self._entries, self._holders, self._bit
         for hash in hashes:
             if hash in entries:
@@ -153,6 +165,11 @@ class Cache:
             else:
                 holders[hash] = holders[hash] | bit if hash in holders else bit
             entries[hash] = used
+        if trim:
+            self._trim()
+
+    def _trim(self) -> None:
+        entries, holders, bit = self._entries, self._holders, self._bit
         for _ in range(len(entries) - self._limit):
             hash = entries.popitem(False)[0]
             if (members := holders.pop(hash)) != bit:

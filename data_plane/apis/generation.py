@@ -34,7 +34,9 @@ class GenerationApi(Api):
     chunk_object: str
 
     def writer(self, request: Request) -> Writer:
-        return ChoicesWriter(self, generation_of(request).stream_options.include_usage)
+        return ChoicesWriter(
+            self, request.stream and generation_of(request).stream_options.include_usage
+        )
 
     def schema(self) -> Object:
         return request_schema(self.kind)

@@ -1,13 +1,9 @@
 """An HTTP engine's own JSON, which reaches the client unchanged but for the model's name."""
 
-import msgspec
-
-from data_plane.codec.jsontext import Object, dump
+from data_plane.codec.jsontext import Object, dump, split_object
 from data_plane.codec.outputs import output_json
 from data_plane.codec.requests import Kind
 from tokenplane.v1.output_pb2 import Output
-
-_read_top_level = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def verbatim_body(kind: Kind, output: Output, model: str) -> bytes:
@@ -16,7 +12,7 @@ def verbatim_body(kind: Kind, output: Output, model: str) -> bytes:
     if is_typed or output.HasField("usage") or output.HasField("id") or output.HasField("created"):
         return dump(renamed(output_json(kind, output, streamed=False), model))
     # The engine has heeded `Request.wants_json`, so nothing below the top level is parsed.
-    return dump(renamed(_read_top_level(output.extra_json or "{}"), model))
+    return dump(renamed(split_object(output.extra_json or "{}"), model))
 
 
 def renamed(value: Object, model: str) -> Object:

@@ -1,5 +1,6 @@
 """JSON as text: reading what clients send, within a limit on nesting."""
 
+import gc
 import json
 from typing import Any
 
@@ -14,24 +15,33 @@ Object = dict[str, Any]
 # Far below the interpreter's recursion limit, so whatever is let in can be written on every hop.
 MAX_NESTING = 200
 _TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep"
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _LONGEST_TO_SEARCH = 1 << 20
 
 dump = msgspec.json.encode
+_split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
 
 
 def load_object(body: bytes) -> Object:
     """Parse a request's body. Raises Failure, naming the field where it can."""
     try:
-        value = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
+        value = msgspec.json.decode(body.removeprefix(_BYTE_ORDER_MARK))
     except RecursionError:
         raise Failure.invalid(f"the body {_TOO_DEEP}") from None
     except (msgspec.DecodeError, UnicodeError) as problem:
         raise _name_field(body) or Failure.invalid(f"the body is not JSON: {problem}") from None
     if type(value) is not dict:
         raise Failure.invalid("the body must be a JSON object")
-    _check_nesting(value)
+    if _is_too_deep(value, MAX_NESTING):
+        key = next(key for key, item in value.items() if _is_too_deep(item, MAX_NESTING - 1))
+        raise Failure.invalid(f"{key} {_TOO_DEEP}", key)
     return value
+
+
+def split_object(text: str | bytes) -> dict[str, msgspec.Raw]:
+    """An object's values as they are written, which is much quicker than parsing them."""
+    return _split(text.removeprefix(_BYTE_ORDER_MARK) if isinstance(text, bytes) else text)
 
 
 def load_field(text: str | bytes, name: str) -> Any:
@@ -50,21 +60,13 @@ def unparsed_field(text: str | bytes, name: str) -> msgspec.Raw:
         raise Failure.invalid(f"{name} is not JSON: {problem}", name) from None
 
 
-def _check_nesting(body: Object) -> None:
-    for key, value in body.items():
-        if type(value) is not dict and type(value) is not list:
-            continue
-        level, depth = [value], 2
-        while level and depth <= MAX_NESTING:
-            depth += 1
-            level = [
-                child
-                for parent in level
-                for child in (parent.values() if type(parent) is dict else parent)
-                if type(child) is dict or type(child) is list
-            ]
-        if level:
-            raise Failure.invalid(f"{key} {_TOO_DEEP}", key)
+def _is_too_deep(value: object, most: int) -> bool:
+    """The garbage collector lists what lies in a level's lists and objects, in one call into C."""
+    level = [value]
+    for _ in range(most):
+        if not (level := gc.get_referents(*level)):
+            return False
+    return any(type(item) is dict or type(item) is list for item in level)
 
 
 def _name_field(body: bytes) -> Failure | None:

@@ -7,7 +7,7 @@ them as JSON, in `Request.json_messages`. They are typed only for a peer that do
 from typing import Any
 
 from data_plane.codec.forms import STRING, any_of, json_text
-from data_plane.codec.jsontext import Object, dump, load_field
+from data_plane.codec.jsontext import Object, load_field, split_object
 from data_plane.codec.prompts import json_prompt
 from data_plane.codec.shape import Fields, Key, Misfit, Shape
 from data_plane.contract.failure import Failure
@@ -44,14 +44,13 @@ _MESSAGE = Shape(
 TYPED_MESSAGES = _MESSAGE.list_form(read=_read_message)
 
 
-def as_json_messages(messages: Any, tools_json: str) -> Fields | None:
-    """The fields of a `JsonMessages`, or None if these have to be typed, or to be refused."""
-    if type(messages) is not list or not messages:
+def as_json_messages(body: bytes, messages: Any, tools_json: str) -> Fields | None:
+    """The fields of a `JsonMessages`, or None if the body's messages must be typed or refused."""
+    if len(body) > MOST_JSON_BYTES or type(messages) is not list or not messages:
         return None
     if (prompt := json_prompt(tools_json, messages)) is None:
         return None
-    json = dump(messages)
-    return {"json": json, "prompt": prompt} if len(json) <= MOST_JSON_BYTES else None
+    return {"json": bytes(split_object(body)["messages"]), "prompt": prompt}
 
 
 def check_json_messages(request: Request) -> None:

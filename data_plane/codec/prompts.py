@@ -57,7 +57,7 @@ def json_prompt(tools_json: str, messages: list[Any]) -> bytes | None:
             return None
         content = message.get("content")
         if len(message) == 2 and type(content) is str:
-            pieces += "\0", role, "\0\0", content
+            pieces += f"\0{role}\0\0", content
             continue
         name, calls = message.get("name"), message.get("tool_calls")
         if not (_is_text(name) and _is_text(message.get("tool_call_id"))):
@@ -80,7 +80,8 @@ def json_prompt(tools_json: str, messages: list[Any]) -> bytes | None:
             add(_without_cache_control(dump(calls).decode()) if calls else "")
         elif calls is not None:
             return None
-    return "".join(pieces).encode() if len(pieces) < MOST_PIECES else None
+    # Joined as text, all would be widened to the widest character of any piece.
+    return b"".join(map(str.encode, pieces)) if len(pieces) < MOST_PIECES else None
 
 
 def _is_text(value: object) -> bool:

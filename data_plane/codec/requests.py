@@ -24,7 +24,7 @@ from data_plane.codec.forms import (
     schema_of,
 )
 from data_plane.codec.jsontext import Object, load_field, load_object, unparsed_field
-from data_plane.codec.messages import MOST_JSON_BYTES, TYPED_MESSAGES, as_json_messages
+from data_plane.codec.messages import TYPED_MESSAGES, as_json_messages
 from data_plane.codec.shape import Fields, Key, Misfit, Shape
 from data_plane.contract.failure import Failure
 from tokenplane.v1.request_pb2 import (
@@ -205,10 +205,10 @@ def decode_request(kind: Kind, body: bytes, json_messages: bool = False) -> Requ
     keys = _PROMPT_KEYS[kind]
     if value.get(keys[0]) in (None, []) and not any(value.get(key) for key in keys[1:]):
         raise Failure.invalid(f"{keys[0]} is required and must not be empty", keys[0])
-    if json_messages and len(body) <= MOST_JSON_BYTES:
+    if json_messages:
         if tools := _TOOLS.read(value.get("tools")):
             value["tools"] = (tools,)
-        if messages := as_json_messages(value.get("messages"), tools or ""):
+        if messages := as_json_messages(body, value.get("messages"), tools or ""):
             value["messages"] = (messages,)
     try:
         fields = _SHAPES[kind].read(value)
@@ -220,7 +220,8 @@ def decode_request(kind: Kind, body: bytes, json_messages: bool = False) -> Requ
     if kind != "embedding" and (names := _SAMPLING_FIELDS.intersection(fields)):
         fields["sampling"] = {name: fields.pop(name) for name in names}
     arguments: Fields = {kind: fields, "stream": stream}
-    arguments["json_messages"] = fields.pop("json_messages", None)
+    if "json_messages" in fields:
+        arguments["json_messages"] = fields.pop("json_messages")
     return Request(**arguments)
 
 

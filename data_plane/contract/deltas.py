@@ -31,3 +31,17 @@ def as_output(text: str, token_id: int, kind: int, index: int = 0) -> Output:
     """A delta for a peer that does not take it as one."""
     token_ids = [] if token_id == NO_TOKEN else [token_id]
     return Output(choices=[as_choice(text, token_ids, kind, index)])
+
+
+def is_only_a_role(output: Output) -> bool:
+    """Some engines open a chat stream before they have computed the prompt."""
+    if len(output.choices) != 1:
+        return False
+    choice = output.choices[0]
+    return bool(choice.role) and not (
+        choice.finish_reason
+        or choice.text
+        or choice.token_ids
+        or choice.reasoning_content
+        or choice.tool_calls_json
+    )

@@ -15,7 +15,7 @@ from data_plane.codec.forms import INT32_MAX
 from data_plane.codec.jsontext import load_object
 from data_plane.contract.failure import Failure
 from data_plane.facade.guard import Guard
-from data_plane.facade.incoming import read_body, secret_of, unless_disconnected
+from data_plane.facade.incoming import headers_of, read_body, secret_of, unless_disconnected
 from data_plane.facade.openapi import json_body
 from tokenplane.v1 import admin_pb2 as admin
 from tokenplane.v1.admin_pb2_grpc import AdminServiceStub
@@ -158,7 +158,7 @@ class AdminRoutes:
 
 
 async def _body_of(request: Request) -> bytes:
-    return await read_body(request.scope, request.receive, MAX_ADMIN_BODY_BYTES)
+    return await read_body(headers_of(request.scope), request.receive, MAX_ADMIN_BODY_BYTES)
 
 
 def _success(outcomes: Sequence[admin.Outcome]) -> Response:

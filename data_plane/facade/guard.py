@@ -10,7 +10,7 @@ from data_plane.access.keys import Access, is_loopback
 from data_plane.access.settings import AccessSettings
 from data_plane.apis.errors import refusal
 from data_plane.contract.failure import Failure, StartupError
-from data_plane.facade.incoming import header, headers_of, secret_of
+from data_plane.facade.incoming import Headers, header, headers_of, secret_in, secret_of
 
 
 class Guard:
@@ -24,7 +24,10 @@ class Guard:
 
     def client(self, scope: Scope) -> str:
         """The caller's key. A facade without keys passes it on for its control plane to check."""
-        key = secret_of(scope)
+        return self.client_with(headers_of(scope))
+
+    def client_with(self, headers: Headers) -> str:
+        key = secret_in(headers)
         self._access.client(key)
         return key
 

@@ -23,13 +23,16 @@ def header(headers: Headers, name: bytes) -> str:
 
 
 def secret_of(scope: Scope) -> str:
-    headers = headers_of(scope)
+    return secret_in(headers_of(scope))
+
+
+def secret_in(headers: Headers) -> str:
     return shown_secret(header(headers, b"authorization"), header(headers, b"x-api-key"))
 
 
-async def read_body(scope: Scope, receive: Receive, limit: int) -> bytes:
+async def read_body(headers: Headers, receive: Receive, limit: int) -> bytes:
     """Raises Failure as soon as the body is known to be over the limit, or if the client leaves."""
-    length = headers_of(scope).get(b"content-length", b"")
+    length = headers.get(b"content-length", b"")
     if length.isdigit() and int(length) > limit:
         raise _too_large(limit)
     pieces, size = [], 0

@@ -4,18 +4,16 @@ import asyncio
 
 from starlette.types import Receive, Scope, Send
 
-from data_plane.apis.api import Api
 from data_plane.apis.catalog import APIS
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import Inference
 from data_plane.facade.cork import CORKED
 from data_plane.facade.guard import Guard
 from data_plane.facade.headers import request_id_of, steer
-from data_plane.facade.incoming import Headers, headers_of, read_body
+from data_plane.facade.incoming import headers_of, read_body
 from data_plane.facade.refusals import error_response
 from data_plane.facade.reply import Reply
 from data_plane.facade.sink import HttpSink
-from tokenplane.v1.request_pb2 import Request
 
 # A larger body is decoded in a thread, so that running streams get their turns meanwhile.
 _LARGE_BODY = 256 << 10
@@ -33,8 +31,13 @@ class InferenceRoutes:
         request_id = request_id_of(headers)
         id_header = (b"x-request-id", request_id)
         try:
-            key = self._guard.client(scope)
-            request = await self._read(api, scope, receive, headers)
+            key = self._guard.client_with(headers)
+            body = await read_body(headers, receive, self._max_body_bytes)
+            if len(body) > _LARGE_BODY:
+                request = await asyncio.to_thread(api.read, body, headers)
+            else:
+                request = api.read(body, headers)
+            steer(request, headers)
         except Failure as failure:
             self._inference.refused(failure.reason)
             response = error_response(failure, scope)
@@ -46,7 +49,7 @@ class InferenceRoutes:
         reply = Reply(send, scope.get(CORKED))
         sink = HttpSink(api, request, reply, [id_header])
         call = self._inference.start(request, key, sink)
-        del request  # It may be large, and the answer long.
+        del request, body  # They may be large, and the answer long.
         self._open.add(sink)
         try:
             await reply.wait(receive, call)
@@ -61,12 +64,3 @@ class InferenceRoutes:
     def fail_all(self, failure: Failure) -> None:
         for sink in list(self._open):
             sink.fail(failure)
-
-    async def _read(self, api: Api, scope: Scope, receive: Receive, headers: Headers) -> Request:
-        body = await read_body(scope, receive, self._max_body_bytes)
-        if len(body) > _LARGE_BODY:
-            request = await asyncio.to_thread(api.read, body, headers)
-        else:
-            request = api.read(body, headers)
-        steer(request, headers)
-        return request

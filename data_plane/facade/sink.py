@@ -4,6 +4,7 @@ import logging
 
 from data_plane.apis.api import Api
 from data_plane.apis.event_template import EventTemplate
+from data_plane.contract.deltas import is_only_a_role
 from data_plane.contract.failure import Failure, failure_of
 from data_plane.facade.cork import Corked
 from data_plane.facade.headers import (
@@ -42,7 +43,7 @@ class HttpSink:
         "_api",
         "_connection",
         "_ended",
-        "_has_events",
+        "_has_token",
         "_headers",
         "_origin",
         "_outputs",
@@ -61,7 +62,7 @@ class HttpSink:
         self._wants_stream = request.stream
         self._origin: Origin | None = None
         self._outputs: list[Output] = []
-        self._streaming = self._has_events = self._quiet = self._ended = False
+        self._streaming = self._has_token = self._quiet = self._ended = False
         # Deltas of this kind go from the template to the connection, past the writer and the reply.
         self._template_kind = _NO_KIND
         self._template: EventTemplate
@@ -87,7 +88,7 @@ class HttpSink:
         if not self._streaming:
             return
         try:
-            self._send(self._writer.delta(text, kind, timestamp))
+            self._send(self._writer.delta(text, kind, timestamp), is_token=True)
         except Exception as problem:
             self.fail(_unreadable(problem))
         template, connection = self._writer.template(kind), self._reply.connection
@@ -97,7 +98,9 @@ class HttpSink:
     def output(self, output: Output) -> None:
         if self._streaming:
             try:
-                self._send(self._writer.output(output))
+                self._send(
+                    self._writer.output(output), self._has_token or not is_only_a_role(output)
+                )
             except Exception as problem:
                 self.fail(_unreadable(problem))
         elif not self._ended:
@@ -138,15 +141,17 @@ class HttpSink:
             self._reply.write(b": keep-alive\n\n")
         self._quiet = True
 
-    def _send(self, events: bytes) -> None:
+    def _send(self, events: bytes, is_token: bool) -> None:
         reply, self._template_kind = self._reply, _NO_KIND
         if reply.unsent > MAX_UNSENT_BYTES:
             self.fail(Failure(REASON_CANCELLED, "the client fell too far behind the answer"))
         elif events:
             self._quiet = False
             reply.write(events)
-            if not self._has_events:  # The first token does not wait for the rest of its step.
-                self._has_events = True
+            if (
+                is_token and not self._has_token
+            ):  # The first does not wait for the rest of its step.
+                self._has_token = True
                 reply.flush()
 
     def _send_whole(self, end: End) -> None:

@@ -25,7 +25,9 @@ class Attempt:
     """
 
     #: The kinds that `delta` takes.
-    TEXT, REASONING, TOOL_ARGUMENTS = TEXT, REASONING, TOOL_ARGUMENTS
+    TEXT = TEXT
+    REASONING = REASONING
+    TOOL_ARGUMENTS = TOOL_ARGUMENTS
 
     def __init__(self, start: Start, outbox: StepOutbox) -> None:
         #: The message that began the attempt.
@@ -47,7 +49,8 @@ class Attempt:
         self._outbox = outbox
         self._unpaused: asyncio.Event | None = None
         self._hold: tuple[bytes, float] | None = None
-        self._ticket_came = asyncio.Event() if start.leg.ticket_follows else None
+        awaits_ticket = start.HasField("leg") and start.leg.ticket_follows
+        self._ticket_came = asyncio.Event() if awaits_ticket else None
 
     @property
     def model(self) -> str:

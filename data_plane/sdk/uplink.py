@@ -68,6 +68,15 @@ class Uplink(LinkWork):
 
     def _receive(self, data: bytes) -> None:
         frame = AttachResponse.FromString(data)
+        # Most frames have only starts, and reading an empty field costs as much as a full one.
+        fields = frame.ListFields()
+        if len(fields) == 1 and fields[0][0].name == "starts":
+            for start in fields[0][1][:]:
+                self._start(start)
+        else:
+            self._handle(frame)
+
+    def _handle(self, frame: AttachResponse) -> None:
         if frame.HasField("welcome"):
             self.welcomed = self._state.has_attached = True
             self.heart.start(frame.welcome.heartbeat_interval.ToNanoseconds() / 1e9)
@@ -165,11 +174,12 @@ class Uplink(LinkWork):
         if attempt._hold is not None:
             ticket, expiry = attempt._hold
             self.holds[id] = (ticket, self._loop.call_later(expiry, self._release, id, False))
-        ending.retries = attempt.ending.retries
+        if ending is not attempt.ending:
+            ending.retries = attempt.ending.retries
         wanted = self._forget(id) is not None
         if wanted:
             self.outbox.end(id, ending)
-        if not wanted or ending.error.code:
+        if attempt._hold is not None and (not wanted or ending.error.code):
             self._release(id, False)
 
     def _forget(self, id: int) -> asyncio.Task[None] | None:

@@ -7,7 +7,7 @@ makes one answer of them (`data_plane/answers`). Only the usage is summed here.
 from collections.abc import Sequence
 
 from data_plane.codec.jsontext import Object, dump
-from data_plane.codec.outputs import decode_output, decode_usage
+from data_plane.codec.outputs import decode_output
 from data_plane.codec.requests import Kind
 from data_plane.contract.requests import generation_of
 from data_plane.sdk.attempt import Attempt
@@ -30,7 +30,8 @@ class Answer:
         self.own_ids = "return_token_ids" in added
         #: The same for the usage.
         self.own_usage = "stream_options" in added
-        self.wants_usage = generation_of(attempt.request).stream_options.include_usage
+        request = attempt.request
+        self.wants_usage = request.stream and generation_of(request).stream_options.include_usage
         #: For a decode leg, the prefill engine's cache hits. Decode counts the moved KV as its own.
         self.cached_tokens: int | None = None
         self._head: Object = {}
@@ -65,7 +66,10 @@ class Answer:
 
     def count(self, call: UpstreamRequest, counts: Object) -> None:
         """Take a call's final usage."""
-        usage.add(self._usage, usage.share_of(call, counts) if self.joined else counts)
+        if self.joined:
+            usage.add(self._usage, usage.share_of(call, counts))
+        else:
+            self._usage = counts
 
     def finish(self, call: UpstreamRequest, text: str, reason: str) -> None:
         """End a choice for which no engine is called."""
@@ -85,7 +89,7 @@ class Answer:
         """Send what had to wait for all calls."""
         if self._usage:
             self.correct(self._usage)
-            self.attempt.ending.usage.CopyFrom(decode_usage(self._usage))
+            usage.report(self._usage, self.attempt.ending.usage)
         if self._replies:
             await self._send_replies()
         elif self.joined and self.wants_usage and self._usage:

@@ -16,6 +16,7 @@ from data_plane.sidecar.connectors.concurrent import Concurrent
 from data_plane.sidecar.connectors.shared import KvConnector
 from data_plane.sidecar.dialects.discovery import discover
 from data_plane.sidecar.dialects.openai import Dialect, entries_of, own_name
+from data_plane.sidecar.exchange import Unreachable
 from data_plane.sidecar.generation import Generation, tickets_of
 from data_plane.sidecar.http.dialer import Resolver, resolve
 from data_plane.sidecar.monitor import Monitor
@@ -26,7 +27,7 @@ from data_plane.sidecar.relay import RELAYED, relay
 from data_plane.sidecar.replies import parse, raise_if_error
 from data_plane.sidecar.request import NATIVE_PATH, PATH_OF
 from data_plane.sidecar.settings import SidecarSettings
-from data_plane.sidecar.upstream import Dormant, Unreachable, Upstream, refuses_key
+from data_plane.sidecar.upstream import Dormant, Upstream, refuses_key
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import Shards
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL, Abilities, Load, Profile

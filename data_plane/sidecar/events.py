@@ -27,14 +27,17 @@ class EventSplitter:
         if rest := self.rest:
             searched = len(rest) - 1
             rest += data
-            if rest.find(b"\n\n", searched) < 0:
+            if _find_end(rest, searched) < 0:
                 if len(rest) > self._limit:
                     raise too_large(self._limit)
                 return []
             data = bytes(rest)
             rest.clear()
-        events = data.split(b"\n\n")
-        rest += events.pop()
+        events, start = [], 0
+        while (end := _find_end(data, start)) >= 0:
+            events.append(data[start:end])
+            start = end + 2
+        rest += data[start:]
         return events
 
     def _with_line_feeds(self, data: bytes) -> bytes:
@@ -42,6 +45,12 @@ class EventSplitter:
             data = data.removeprefix(b"\n")
         self._after_cr = data.endswith(b"\r")
         return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+
+
+def _find_end(data: bytes | bytearray, start: int) -> int:
+    """Where the next event ends. A search for one byte is many times quicker than for two."""
+    at = data.find(b"\n", start)
+    return at if at < 0 or data.startswith(b"\n\n", at) else data.find(b"\n\n", at)
 
 
 def data_of(event: bytes) -> bytes:

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Coroutine, Iterable
-from contextlib import nullcontext
 from typing import Any
 
 import msgspec
@@ -86,22 +85,31 @@ class Generation:
             return
         if leg is not None and not self._connector.together:
             answer.cached_tokens = leg.prefill_usage.cached_tokens
-        await _together([self._generate(answer, call) for call in calls])
+        if len(calls) == 1:
+            await self._generate(answer, calls[0])
+        else:
+            await _together(self._generate(answer, call) for call in calls)
         await answer.end()
 
     async def _upstream_request(self) -> UpstreamRequest:
-        attempt, dialect = self._attempt, self._dialect
-        if is_binary(attempt.request.embedding.encoding_format):
+        attempt, dialect, request = self._attempt, self._dialect, self._attempt.request
+        if request.HasField("embedding") and is_binary(request.embedding.encoding_format):
             raise Failure.invalid("embeddings as bytes come only over HTTP", "encoding_format")
-        size = prompt_bytes(attempt)
-        body = await off_loop_if_large(size, request_json, attempt.request, bool(self._resume))
+        if request.HasField("json_messages") and self._resume is None:
+            size, body = 0, request_json(request, False)  # The messages are only copied.
+        else:
+            body = await off_loop_if_large(size := prompt_bytes(attempt), request_json, request)
+            size += media_bytes(body)
         drop_hand_off_fields(body)
-        whole = request_of(attempt, body, size + media_bytes(body))
+        whole = request_of(attempt, body, size)
         yield_to_clients_rank(attempt, whole, dialect.rank_field)
         await dialect.adapt(whole, attempt.model)
-        fields = dialect.count_fields(whole) if attempt.request.stream else {}
-        self._added = [key for key in fields if key not in self._refused]
-        body |= {key: fields[key] for key in self._added}
+        if request.stream:
+            fields = dialect.count_fields(whole)
+            for key in self._refused:
+                fields.pop(key, None)
+            self._added = list(fields)
+            body |= fields
         return whole
 
     async def _generate(self, answer: Answer, call: UpstreamRequest) -> None:
@@ -109,17 +117,20 @@ class Generation:
         if _is_over(call):
             self._close(answer, call)
             return
-        handed_over = (
-            nullcontext()
-            if leg is None
-            else self._connector.decode(attempt, call, leg, tickets_of(leg.ticket).get(call.index))
-        )
-        async with (
-            handed_over,
-            await self._dialect.upstream.call(
-                call, call.body, leg is not None, attempt.count_retry
-            ) as reply,
-        ):
+        if leg is None:
+            await self._read(answer, call)
+        else:
+            ticket = tickets_of(leg.ticket).get(call.index)
+            async with self._connector.decode(attempt, call, leg, ticket):
+                await self._read(answer, call)
+        if (splice := call.splice) and splice.finish:
+            # The engine knew of no stop, and ran on. Only the text up to it counts.
+            tokens = len(await self._dialect.tokenize(attempt.model, splice.written))
+            answer.count(call, usage.counts(splice.context_tokens, max(tokens - splice.tokens, 1)))
+
+    async def _read(self, answer: Answer, call: UpstreamRequest) -> None:
+        attempt, leg, upstream = self._attempt, self._leg, self._dialect.upstream
+        async with upstream.call(call, call.body, leg is not None, attempt.count_retry) as reply:
             if leg is not None and self._connector.brings_logprobs(call):
                 call.prompt_logprobs = tickets_of(await attempt.ticket()).get(call.index)
             reader = Reader(self._dialect, answer, call)
@@ -129,10 +140,6 @@ class Generation:
             if leg is None and not answer.joined:  # Otherwise another call may yet be refused.
                 attempt.accept()
             await reader.read_stream(reply)
-        if (splice := call.splice) and splice.finish:
-            # The engine knew of no stop, and ran on. Only the text up to it counts.
-            tokens = len(await self._dialect.tokenize(attempt.model, splice.written))
-            answer.count(call, usage.counts(splice.context_tokens, max(tokens - splice.tokens, 1)))
 
     def _close(self, answer: Answer, call: UpstreamRequest) -> None:
         """Count a resumed choice that has no token left, and end it if the first engine did not."""

@@ -16,8 +16,6 @@ _Result = TypeVar("_Result")
 
 def prompt_bytes(attempt: Attempt) -> int:
     """From the router's estimate, since measuring a request costs as much as writing it."""
-    if attempt.request.HasField("json_messages") and attempt.resume is None:
-        return 0  # They are only copied.
     return (attempt.start.active_tokens - (attempt.max_tokens or 0)) * _BYTES_PER_TOKEN
 
 

@@ -6,7 +6,8 @@ import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from data_plane.contract.failure import Failure
-from data_plane.sidecar.upstream import Dormant, Unreachable, Upstream
+from data_plane.sidecar.exchange import Unreachable
+from data_plane.sidecar.upstream import Dormant, Upstream
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED, REASON_ENGINE_LOST, REASON_TIMEOUT
 
 log = logging.getLogger("tokenplane.sidecar")

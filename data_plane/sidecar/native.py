@@ -36,7 +36,7 @@ async def generate_on_a_pair(connector: Concurrent, attempt: Attempt, leg: Leg) 
         return
     async with (
         connector.decode(attempt, call, leg, None),
-        await connector.upstream.call(call, call.body, leg=True) as reply,
+        connector.upstream.call(call, call.body, leg=True) as reply,
     ):
         ticket = await attempt.ticket() if wants_logprobs else b""
         amend = _adding(parse(ticket)) if ticket else None

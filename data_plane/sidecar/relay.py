@@ -8,7 +8,7 @@ import msgspec
 from data_plane.apis.catalog import RELAY_PATHS
 from data_plane.apis.embeddings import Embeddings
 from data_plane.apis.relay import API_HEADERS, REPLY_HEADERS
-from data_plane.codec.jsontext import JSON, dump
+from data_plane.codec.jsontext import JSON, dump, split_object
 from data_plane.contract.failure import Failure
 from data_plane.contract.steering import RANK_HEADER
 from data_plane.sdk.attempt import Attempt
@@ -63,9 +63,7 @@ async def relay(upstream: Upstream, attempt: Attempt, holds: Callable[[str], Non
 
     body = asked.body  # Each read of the field is a copy.
     body = await off_loop_if_large(len(body), _rewritten, body, attempt, headers.get(RANK_HEADER))
-    async with upstream.request(
-        "POST", asked.path, body, headers, True, attempt.count_retry
-    ) as reply:
+    async with upstream.request("POST", asked.path, body, headers, attempt.count_retry) as reply:
         if asked.path == Embeddings.path and reply.content_type == _BINARY:
             await _pass_bytes(upstream, attempt, reply)
         else:
@@ -141,9 +139,7 @@ def _rewritten(body: bytes, attempt: Attempt, rank: str | None) -> bytes:
     """The client's bytes, unless hand-off fields, the model's name or a rank call for a change."""
     path, own_model = attempt.request.relay.path, attempt.model
     try:
-        fields = msgspec.json.decode(
-            body.removeprefix(b"\xef\xbb\xbf"), type=dict[str, msgspec.Raw]
-        )
+        fields = split_object(body)
         changed = drop_hand_off_fields(fields)
         model = msgspec.json.decode(fields.get("model", b"null"))
     except (msgspec.DecodeError, RecursionError, UnicodeError) as problem:

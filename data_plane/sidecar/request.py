@@ -56,17 +56,17 @@ def request_of(attempt: Attempt, body: Object, size: int) -> UpstreamRequest:
 
 def headers_of(attempt: Attempt) -> dict[str, str]:
     request, rank = attempt.request, attempt.rank
-    if rank is None and request.HasField(
-        "rank"
-    ):  # The engine judges a rank that the router cannot.
+    # The engine judges a rank that the router cannot.
+    if rank is None and request.HasField("rank"):
         rank = request.rank
-    values = {
-        RANK_HEADER: "" if rank is None else str(rank),
-        "X-Request-Id": request.request_id,
-        "traceparent": request.traceparent,
-        "tracestate": request.tracestate,
-    }
-    return {name: header_value(value) for name, value in values.items() if value}
+    headers = {} if rank is None else {RANK_HEADER: str(rank)}
+    if request_id := request.request_id:
+        headers["X-Request-Id"] = header_value(request_id)
+    if traceparent := request.traceparent:
+        headers["traceparent"] = header_value(traceparent)
+    if tracestate := request.tracestate:
+        headers["tracestate"] = header_value(tracestate)
+    return headers
 
 
 def yield_to_clients_rank(attempt: Attempt, call: UpstreamRequest, field: str) -> None:
@@ -77,7 +77,7 @@ def yield_to_clients_rank(attempt: Attempt, call: UpstreamRequest, field: str) -
 
 def header_value(text: str) -> str:
     """A gRPC client can put any text into what becomes a header."""
-    return quote(text, safe=_PRINTABLE)
+    return text if text.isascii() and text.isprintable() else quote(text, safe=_PRINTABLE)
 
 
 def fan_out(call: UpstreamRequest, samples: int) -> Iterator[UpstreamRequest]:

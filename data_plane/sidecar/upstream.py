@@ -3,27 +3,23 @@
 import asyncio
 import os
 import ssl
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from data_plane.codec.jsontext import JSON, Object, dump
 from data_plane.contract.failure import Failure, StartupError
 from data_plane.contract.steering import RANK_HEADER
 from data_plane.sidecar.address import Address
-from data_plane.sidecar.events import too_large
+from data_plane.sidecar.exchange import Exchange, read_body
 from data_plane.sidecar.http.client import Client
 from data_plane.sidecar.http.dialer import Dialer, Resolver, resolve
-from data_plane.sidecar.http.errors import ConnectFailed, ConnectTimeout, HttpError, NotHttp
 from data_plane.sidecar.http.response import Response
 from data_plane.sidecar.large import dump_any_size
 from data_plane.sidecar.progress import Progress
-from data_plane.sidecar.replies import parse, refusal
+from data_plane.sidecar.replies import parse
 from data_plane.sidecar.request import NATIVE_RANK_FIELD, UpstreamRequest
 from data_plane.sidecar.settings import SidecarSettings
 from tokenplane.v1 import error_pb2 as error
-
-_ERROR_BYTES = 1 << 20
 
 
 class OtherPort(NamedTuple):
@@ -37,10 +33,6 @@ class OtherPort(NamedTuple):
 
 
 Route = str | OtherPort
-
-
-class Unreachable(Failure):
-    """Nothing takes connections at the engine's address."""
 
 
 class Dormant(Failure):
@@ -69,60 +61,39 @@ class Upstream:
         #: By port. 0 is the engine's own.
         self._clients: dict[int, Client] = {}
 
-    @asynccontextmanager
-    async def request(
+    def request(
         self,
         method: str,
         route: Route,
         body: bytes | None = None,
         headers: Mapping[str, str] | None = None,
-        pooled: bool = True,
         on_resend: Callable[[], None] | None = None,
-    ) -> AsyncIterator[Response]:
-        """A reply with a good status. Leaving early hangs up, which aborts the work.
-
-        A request on a pooled connection may be sent twice, which a one-use handle must not be.
-        """
+    ) -> Exchange:
         port, path = (0, route) if isinstance(route, str) else route
-        client = self._clients.get(port) or self._new_client(port)
-        try:
-            reply = await client.request(method, path, body, headers, pooled, on_resend)
-            try:
-                if not 200 <= reply.status < 300:
-                    raise refusal(reply.status, await self.read(reply, _ERROR_BYTES))
-                yield reply
-            finally:
-                reply.close()
-        except NotHttp as problem:
-            message = f"the engine's reply is not HTTP: {problem}"
-            raise Failure(error.REASON_ENGINE_FAILED, message) from None
-        except HttpError as problem:
-            failure = _lost(problem)
-            if not port:  # Another port's silence says nothing of the engine.
-                self.on_lost(failure)
-            raise failure from None
+        sending = self._client(port).request(method, path, body, headers, True, on_resend)
+        # Another port's silence says nothing of the engine.
+        return Exchange(sending, None if port else self.on_lost)
 
-    async def call(
+    def call(
         self,
         call: UpstreamRequest,
         body: Object,
         leg: bool,
         on_resend: Callable[[], None] | None = None,
-    ) -> AbstractAsyncContextManager[Response]:
-        """Send `body` as a call, which may be a leg of a hand-off."""
+    ) -> Exchange:
+        """Send `body` as a call. The leg of a hand-off has a handle that must be sent only once."""
+
+        async def send() -> Response:
+            data = await dump_any_size(body, call.size)
+            client = self._client(0)
+            return await client.request("POST", call.path, data, call.headers, not leg, on_resend)
+
         if call.native_path and RANK_HEADER in call.headers:
             body = body | {NATIVE_RANK_FIELD: int(call.headers[RANK_HEADER])}
-        data = await dump_any_size(body, call.size)
-        return self.request("POST", call.path, data, call.headers, not leg, on_resend)
+        return Exchange(send(), self.on_lost)
 
-    async def read(self, reply: Response, limit: int = 0) -> bytes:
-        limit = limit or self.settings.max_reply_bytes
-        pieces, size = [], 0
-        while piece := await reply.read_some():
-            pieces.append(piece)
-            if (size := size + len(piece)) > limit:
-                raise too_large(limit)
-        return b"".join(pieces)
+    async def read(self, reply: Response) -> bytes:
+        return await read_body(reply, self.settings.max_reply_bytes)
 
     async def get(self, path: Route) -> bytes:
         """A probe: it raises Failure with REASON_TIMEOUT if the engine takes too long."""
@@ -154,7 +125,9 @@ class Upstream:
         for client in self._clients.values():
             client.close()
 
-    def _new_client(self, port: int) -> Client:
+    def _client(self, port: int) -> Client:
+        if port in self._clients:
+            return self._clients[port]
         address, timeout = self.address, self.settings.connect_timeout
         url = address.url.with_port(port).with_path("") if port else address.url
         dialer = Dialer(url, timeout, address.socket_path, self._tls, self._resolver)
@@ -175,14 +148,6 @@ def _key_header(key: str, flag: str) -> dict[str, str]:
     if not (key := key.strip()).isprintable():
         raise StartupError(f"the engine's key holds a control character: fix {flag}")
     return {"Authorization": f"Bearer {key}"} if key else {}
-
-
-def _lost(problem: HttpError) -> Failure:
-    if isinstance(problem, ConnectFailed):
-        return Unreachable(error.REASON_ENGINE_LOST, f"the engine cannot be reached: {problem}")
-    if isinstance(problem, ConnectTimeout):
-        return Failure(error.REASON_ENGINE_LOST, "the engine took no connection in time")
-    return Failure(error.REASON_ENGINE_LOST, "the connection to the engine broke")
 
 
 def _tls_context(settings: SidecarSettings) -> ssl.SSLContext:

@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from data_plane.wire.fields import field_head
 from data_plane.wire.outbox import FRAME_BYTES, Outbox
 from tokenplane.v1.engine_pb2 import AttachResponse, Start
 from tokenplane.v1.inference_pb2 import Call, MultiplexRequest
@@ -10,8 +11,8 @@ from tokenplane.v1.step_pb2 import Fragment
 
 Frame = AttachResponse | MultiplexRequest
 
-# The wire's tags for field 3, `starts` of both frames, and field 2, `request` of Start and Call.
-_STARTS_TAG, _REQUEST_TAG = b"\x1a", b"\x12"
+# The same in both frames, and in both Start and Call.
+_STARTS, _REQUEST = AttachResponse.STARTS_FIELD_NUMBER, Start.REQUEST_FIELD_NUMBER
 
 
 class RequestOutbox(Outbox):
@@ -31,8 +32,8 @@ class RequestOutbox(Outbox):
     def start(self, start: Start | Call, request: Request) -> None:
         """Send a start. Its request is put in as bytes, which spares a copy of the prompt."""
         body = request.SerializeToString()
-        head = start.SerializeToString() + _REQUEST_TAG + _varint(len(body))
-        head = _STARTS_TAG + _varint(len(head) + len(body)) + head
+        head = start.SerializeToString() + field_head(_REQUEST, len(body))
+        head = field_head(_STARTS, len(head) + len(body)) + head
         if len(body) > FRAME_BYTES:
             self._queue_in_lane(start.id, head, body)
         else:
@@ -83,11 +84,3 @@ class RequestOutbox(Outbox):
 
     def _wrap(self, fragment: Fragment) -> bytes:
         return self._frame_type(fragment=fragment).SerializeToString()
-
-
-def _varint(number: int) -> bytes:
-    digits = []
-    while number > 0x7F:
-        digits.append(number & 0x7F | 0x80)
-        number >>= 7
-    return bytes((*digits, number))

@@ -4,10 +4,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice, repeat
 
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from data_plane.contract.deltas import TEXT
 from data_plane.contract.inference import Sink
+from data_plane.wire.fields import field_head, number_field
 from data_plane.wire.outbox import FRAME_BYTES, Outbox
 from tokenplane.v1.engine_pb2 import AttachRequest
 from tokenplane.v1.inference_pb2 import MultiplexResponse
@@ -16,6 +17,7 @@ from tokenplane.v1.step_pb2 import End, Event, Fragment, Reserved, Step
 
 PROTOCOL_VERSION = 1
 _DELTA_BYTES = 20  # About what the other values and the tags add to a text.
+_EVENT_BYTES = 16
 _LONG_TEXT = FRAME_BYTES // 4  # Characters that may be over FRAME_BYTES as UTF-8.
 #: The id of an attempt or call, and the four values of its delta.
 _Delta = tuple[int, str, int, int, float]
@@ -47,9 +49,7 @@ class StepOutbox(Outbox):
     def delta(self, id: int, text: str, token_id: int, kind: int, timestamp: float) -> None:
         size = len(text)
         if size > _LONG_TEXT or (self._lanes and id in self._lanes):
-            step = Step()
-            _pack([(id, text, token_id, kind, timestamp)], step)
-            self._send_apart(id, step)
+            self._send_apart(id, _packed([(id, text, token_id, kind, timestamp)]))
             return
         self._deltas.append((id, text, token_id, kind, timestamp))
         self._size = size = self._size + size + _DELTA_BYTES
@@ -59,54 +59,59 @@ class StepOutbox(Outbox):
             self._wake()
 
     def accepted(self, id: int, origin: Origin) -> None:
-        self._event(Event(id=id, accepted=origin))
+        self._event(id, Event.ACCEPTED_FIELD_NUMBER, origin)
 
     def output(self, id: int, output: Output) -> None:
-        self._event(Event(id=id, output=output))
+        self._event(id, Event.OUTPUT_FIELD_NUMBER, output)
 
     def end(self, id: int, end: End) -> None:
-        self._event(Event(id=id, end=end))
+        self._event(id, Event.END_FIELD_NUMBER, end)
 
     def reserved(self, id: int) -> None:
-        self._event(Event(id=id, reserved=Reserved()))
+        self._event(id, Event.RESERVED_FIELD_NUMBER, Reserved())
 
     def drop(self, id: int) -> None:
         """Stop sending the large frames of a request that the peer has cancelled."""
         self._lanes.pop(id, None)
 
-    def _event(self, event: Event) -> None:
-        size = event.ByteSize()
-        if size > FRAME_BYTES or event.id in self._lanes:
-            self._send_apart(event.id, Step(events=[event]))
-            return
-        if self._size and self._size + size > FRAME_BYTES:
+    def _event(self, id: int, kind: int, message: Message) -> None:
+        data = message.SerializeToString()
+        size = len(data) + _EVENT_BYTES
+        apart = size > FRAME_BYTES or id in self._lanes
+        if not apart and self._size and self._size + size > FRAME_BYTES:
             self._full.append(self._seal())
-        event.position = len(self._deltas)
-        self._events.append(event)
-        self._size += size + 1
+        head = number_field(Event.ID_FIELD_NUMBER, id)
+        if self._deltas and not apart:
+            head += number_field(Event.POSITION_FIELD_NUMBER, len(self._deltas))
+        head += field_head(kind, len(data))
+        head = field_head(Step.EVENTS_FIELD_NUMBER, len(head) + len(data)) + head
+        if apart:
+            self._send_apart(id, head + data)
+            return
+        self._events += head, data
+        self._size += size
         self._wake()
 
-    def _send_apart(self, id: int, step: Step) -> None:
+    def _send_apart(self, id: int, step: bytes) -> None:
         # What the request sent before must arrive first, so the lane waits for the sealed frames.
         if self._size and id not in self._lanes:
             self._full.append(self._seal())
-        self._queue_in_lane(id, self._frame_type(step=step).SerializeToString())
+        self._queue_in_lane(id, field_head(self._frame_type.STEP_FIELD_NUMBER, len(step)) + step)
         self._wake()
 
     def _begin(self) -> None:
         self._deltas: list[_Delta] = []
-        self._events: list[Event] = []
+        #: The bytes of the step's events.
+        self._events: list[bytes] = []
         self._size = 0
 
     def _seal(self) -> bytes:
-        frame = self._frame_type()
-        step = frame.step
+        parts = self._events
         if self._deltas:
-            _pack(self._deltas, step)
-        if self._events:
-            step.events.extend(self._events)
+            parts.append(_packed(self._deltas))
         self._begin()
-        return frame.SerializeToString()
+        step = b"".join(parts)
+        return field_head(self._frame_type.STEP_FIELD_NUMBER, len(step)) + step
 
     @property
     def is_empty(self) -> bool:
@@ -126,7 +131,8 @@ class StepOutbox(Outbox):
         return self._frame_type(fragment=fragment).SerializeToString()
 
 
-def _pack(deltas: list[_Delta], step: Step) -> None:
+def _packed(deltas: list[_Delta]) -> bytes:
+    step = Step()
     ids, texts, token_ids, kinds, timestamps = zip(*deltas, strict=True)
     step.ids.extend(ids)
     step.token_ids.extend(token_ids)
@@ -139,11 +145,14 @@ def _pack(deltas: list[_Delta], step: Step) -> None:
         step.kinds.extend(kinds)
     if any(timestamps):
         step.timestamps.extend(timestamps)
+    return step.SerializeToString()
 
 
 def _unpack(step: Step) -> tuple[int, Iterator[_Delta]]:
     # A slice copies a repeated field in one call; iterating over it costs a call for each item.
-    ids, texts, token_ids = step.ids[:], step.texts[:], step.token_ids[:]
+    if not (ids := step.ids[:]):
+        return 0, iter(())
+    texts, token_ids = step.texts[:], step.token_ids[:]
     kinds, timestamps, count = step.kinds[:], step.timestamps[:], len(ids)
     if {len(texts), len(token_ids), len(kinds) or count, len(timestamps) or count} != {count}:
         raise DecodeError("a step's lists of deltas differ in length")

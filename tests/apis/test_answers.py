@@ -27,7 +27,9 @@ class Chunks:
     """An API's writer behind a transcript, as in a facade. Each method gives the events."""
 
     def __init__(self, kind, model, include_usage):
-        request = Request(**{kind: {"stream_options": {"include_usage": include_usage}}})
+        request = Request(
+            **{kind: {"stream_options": {"include_usage": include_usage}}}, stream=True
+        )
         writer, self._written = APIS[PATH_OF[kind]].writer(request), []
         sink = SimpleNamespace(
             accepted=writer.begin,

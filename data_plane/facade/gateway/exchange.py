@@ -79,7 +79,7 @@ class Exchange(Response):
         binding, backend, request = self._binding, self._backend, Request(scope)
         backend.admit(scope)
         metadata, timeout = metadata_of(request.headers), timeout_of(request.headers)
-        body = await read_body(scope, receive, backend.max_body_bytes)
+        body = await read_body(dict(scope["headers"]), receive, backend.max_body_bytes)
         message = await _off_loop_if_large(
             len(body), lambda: binding.message(request.path_params, request.query_params, body)
         )

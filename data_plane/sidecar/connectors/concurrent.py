@@ -41,7 +41,7 @@ class Concurrent(KvConnector, ABC):
         The reply is read to its end, since a hang-up would abort the transfer.
         """
         body = call.body | self.meeting(call, leg, self.contact(), parse(leg.partner.encode()))
-        async with await self.upstream.call(call, body, leg=True) as reply:
+        async with self.upstream.call(call, body, leg=True) as reply:
             splitter = EventSplitter(self.upstream.settings.max_reply_bytes)
             replies = []
             # An error is raised as it comes, so that the decode leg does not wait for the end.

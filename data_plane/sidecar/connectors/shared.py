@@ -67,7 +67,7 @@ class KvConnector:
         for key in (*self.dialect.limit_keys, "min_tokens"):
             if body.get(key):
                 body[key] = 1
-        async with await self.upstream.call(call, body, leg=True) as reply:
+        async with self.upstream.call(call, body, leg=True) as reply:
             data = await self.upstream.read(reply)
         value = parse(data)
         raise_if_error(value, data)

@@ -23,6 +23,7 @@ class Client:
         self._dialer = dialer
         self._base_path = dialer.url.raw_path.rstrip("/")
         self._headers = {"Host": dialer.url.raw_authority, **headers}
+        self._usual_lines = _lines(self._headers)
         #: The most recently used last.
         self._idle: deque[Connection] = deque()
         self._expiry: asyncio.TimerHandle | None = None
@@ -67,13 +68,14 @@ class Client:
     def _head(
         self, method: str, path: str, body: bytes | None, headers: Mapping[str, str] | None
     ) -> bytes:
-        lines = [f"{method} {self._base_path}{path} HTTP/1.1"]
-        lines += map(": ".join, {**self._headers, **(headers or {})}.items())
-        if body is not None:
-            lines.append(f"Content-Length: {len(body)}")
-        if " " in path or not "".join(lines).isprintable():
-            raise ValueError("a request's path or header has a character that HTTP forbids")
-        return "\r\n".join([*lines, "", ""]).encode()
+        if " " in path or not path.isprintable():
+            raise ValueError("a request's path has a character that HTTP forbids")
+        if not headers or self._headers.keys().isdisjoint(headers):
+            lines = self._usual_lines + _lines(headers or {})
+        else:
+            lines = _lines({**self._headers, **headers})
+        length = "" if body is None else f"Content-Length: {len(body)}\r\n"
+        return f"{method} {self._base_path}{path} HTTP/1.1\r\n{lines}{length}\r\n".encode()
 
     def _take_idle(self) -> Connection | None:
         while self._idle:
@@ -101,6 +103,15 @@ class Client:
             self._idle.popleft().abort()
         if self._idle:
             self._expire_later()
+
+
+def _lines(headers: Mapping[str, str]) -> str:
+    lines = ""
+    for name, value in headers.items():
+        if not value.isprintable():
+            raise ValueError(f"the header {name} has a character that HTTP forbids")
+        lines += f"{name}: {value}\r\n"
+    return lines
 
 
 async def _with_head(response: Response) -> Response:
