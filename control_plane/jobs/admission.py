@@ -8,7 +8,7 @@ from data_plane.access.keys import Caller
 from data_plane.answers.transcript import Transcript
 from data_plane.codec.messages import check_json_messages
 from data_plane.contract.failure import Failure
-from data_plane.contract.requests import choice_count, sampling_of
+from data_plane.contract.requests import choice_count
 from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME, REASON_OVER_LIMIT
 from tokenplane.v1.request_pb2 import Request
 
@@ -65,9 +65,8 @@ def check_form(request: Request, settings: ControlSettings) -> str:
     return model
 
 
-def check_truncation(request: Request, pool: Pool) -> None:
-    body = request.embedding if request.HasField("embedding") else sampling_of(request)
-    if keep := body.truncate_prompt_tokens:
+def check_truncation(keep: int, pool: Pool) -> None:
+    if keep:
         limits = pool.context_limits
         if limits and 0 not in limits and keep > max(limits):
             raise Failure.invalid(

@@ -19,7 +19,7 @@ from data_plane.answers.transcript import Transcript
 from data_plane.answers.unary import UnaryCollector
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import Sink
-from data_plane.contract.requests import generation_of, resume_of, sampling_of
+from data_plane.contract.requests import generation_of, resume_of
 from data_plane.runtime.backoff import Backoff, JitteredWait
 from data_plane.runtime.clock import Timer
 from tokenplane.v1 import error_pb2 as error
@@ -99,10 +99,10 @@ class Job(JobRecord):
             request.json_messages.ClearField("prompt")
         elif request.HasField("relay"):
             request.relay.ClearField("prompt")
-        sampling = sampling_of(request)
+        sampling = self.demand.sampling
         self.seed = sampling.seed if sampling.HasField("seed") else context.rng.getrandbits(63)
         try:
-            check_truncation(request, pool)
+            check_truncation(self.demand.kept_tokens, pool)
             if transcript and self.is_bound_to_weights:
                 self.seed = transcript.seed
                 check_resumption(transcript, pool, context.settings)

@@ -18,21 +18,23 @@ class Demand:
         #: "" for chat and completions, "embedding", or the path of a relayed request.
         self.route = _route_of(request)
         self.prompt_tokens, self._longest, self.prefix_hashes = digest_of(request, pool.name)
-        sampling = sampling_of(request)
-        self._keep = (
+        self.sampling = sampling = sampling_of(request)
+        #: `truncate_prompt_tokens`
+        self.kept_tokens = (
             request.embedding if self.route == "embedding" else sampling
         ).truncate_prompt_tokens
-        if 0 < self._keep < self._longest:
+        if 0 < self.kept_tokens < self._longest:
             # The engine drops the beginning, which is what the hashes stand for.
-            self.prompt_tokens = self.prompt_tokens * self._keep // self._longest
+            self.prompt_tokens = self.prompt_tokens * self.kept_tokens // self._longest
             self.prefix_hashes = []
         self._max_tokens = limit = max(max_tokens_of(request) or _DEFAULT_MAX_TOKENS, 0)
         self.output_tokens = (limit if sampling.ignore_eos else limit // 2) * max(sampling.n, 1)
         #: The tokens of an answer that is being resumed. They are computed like a prompt.
         self.resumed_tokens = 0
         # A request can lower the class of its key. Without keys it may choose any.
-        classes = [each for each in (request.priority, caller.priority) if each]
-        self.priority: int = min(classes, default=PRIORITY_NORMAL)
+        asked, allowed = request.priority, caller.priority
+        lowest = min(asked, allowed) if asked and allowed else asked or allowed
+        self.priority: int = lowest or PRIORITY_NORMAL
         #: The data-parallel rank that the client asks for.
         self.rank = request.rank if request.HasField("rank") else None
 
@@ -58,8 +60,8 @@ class Demand:
     def context_tokens(self) -> int:
         """A context that surely holds it: dense text has as few as three bytes to a token."""
         prompt = self._longest * 4 // 3
-        if self._keep:
-            prompt = min(prompt, max(self._keep, 0))
+        if self.kept_tokens:
+            prompt = min(prompt, max(self.kept_tokens, 0))
         return prompt + self._max_tokens
 
     @property

@@ -90,8 +90,9 @@ class Cache:
             if end - begin >= _LEAST_CLAIM_BLOCKS:
                 claim = Claim(begin, end, self._written - used)
         self._written += len(hashes) - matched
-        self._store(hashes[end:][::-1], self._written, trim=False)
-        self._touch(hashes[:end][::-1])
+        self._store(hashes[end:][::-1], self._written, trim=not end)
+        if end:
+            self._touch(hashes[:end][::-1])
         return claim
 
     def settle(self, added: Sequence[int], computed: bool, now: float) -> None:

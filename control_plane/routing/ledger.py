@@ -1,5 +1,6 @@
 """The ledger: an account for each rank of each engine, and a lease for each attempt on it."""
 
+import math
 from typing import NamedTuple
 
 from control_plane.fleet.engine import Engine
@@ -29,6 +30,8 @@ class Account:
         self.bit = 1 << number
         self.cache = Cache(index, self.bit)
         self.backlog = Backlog()
+        #: When `Targets` will next see whether the backlog has run down.
+        self.next_look = math.inf
         self.leases = self.leased_tokens = self.prompt_tokens = 0
         self.attempts_elsewhere = self.tokens_elsewhere = self.prefill_tokens_elsewhere = 0
         self.gives_cached_tokens = False
@@ -37,7 +40,7 @@ class Account:
         self._profile, self._halted = engine.profile, engine.halted
 
     def catch_up(self) -> bool:
-        """Take in the engine's news, and say whether it bears on who is eligible."""
+        """Take in what the engine has reported, and say whether it bears on who is eligible."""
         engine, before = self.engine, self._profile
         elsewhere = engine.elsewhere
         if self.rank is not None:

@@ -86,7 +86,7 @@ class Targets:
             self.measured ^= bit
         if backlog.tokens and (opens_at := backlog.opens_at) > now:
             self.behind |= bit
-            heapq.heappush(self._openings, (opens_at, account.number))
+            self._look_again_at(opens_at, account)
         elif self.behind & bit:
             self.behind ^= bit
         if engine.busy_until > now or engine.breaker.tripped:
@@ -98,9 +98,14 @@ class Targets:
         """Apply what time alone has changed."""
         openings = self._openings
         while openings and openings[0][0] <= now:
-            account = self.by_number.get(heapq.heappop(openings)[1])
-            if account and account.backlog.opens_at <= now:
+            due, number = heapq.heappop(openings)
+            if (account := self.by_number.get(number)) is None or account.next_look != due:
+                continue
+            account.next_look = math.inf
+            if (opens_at := account.backlog.opens_at) <= now:
                 self.behind &= ~account.bit
+            else:
+                self._look_again_at(opens_at, account)
         self.busy = self.resting = 0
         for account in self.listed(self._troubled) if self._troubled else ():
             if not account.engine.breaker.admits(now):
@@ -110,8 +115,14 @@ class Targets:
             elif not account.engine.breaker.tripped:
                 self._troubled ^= account.bit
 
+    def _look_again_at(self, moment: float, account: Account) -> None:
+        """An earlier look will plan the next one, so most requests add nothing to the heap."""
+        if moment < account.next_look:
+            account.next_look = moment
+            heapq.heappush(self._openings, (moment, account.number))
+
     def next_change(self, now: float) -> float:
-        """When `advance` may next find news."""
+        """When `advance` may next change a set."""
         opening = self._openings[0][0] if self._openings else math.inf
         return min(opening, now + _LOOK_AGAIN_SECONDS) if self._troubled else opening
 
