@@ -3,7 +3,7 @@ modules:
   - path: proto
     lint:
       use: [STANDARD, COMMENTS]
-      # A plain and a streamed call take the same request, and every call answers in Outputs.
+      # A unary and a streamed call take the same request, and every call answers in Outputs.
       ignore_only:
         RPC_REQUEST_RESPONSE_UNIQUE: [proto/tokenplane/v1/inference.proto]
         RPC_REQUEST_STANDARD_NAME: [proto/tokenplane/v1/inference.proto]

@@ -2,7 +2,7 @@
 
 python -m benchmarks.http_engine PORT STEP_SECONDS [vllm|fastdeploy]
 
-A prompt takes no time: a plain answer, or a stream's first token, goes out at once. Streams then
+A prompt takes no time: a unary answer, or a stream's first token, goes out at once. Streams then
 get a token each per step, in a write of its own. As FastDeploy, it stamps each chunk with the time.
 """
 

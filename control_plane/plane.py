@@ -1,4 +1,7 @@
-"""The control plane: its three floors, joined. It does no I/O, and is given time and chance."""
+"""The control plane: it joins the fleet, routing and jobs.
+
+It does no I/O. Its clock and its random numbers are passed in, so that a simulation can run it.
+"""
 
 from collections.abc import Sequence
 from random import Random

@@ -47,7 +47,7 @@ class HttpEngine:
         self._clock = clock
         self._requests: list[TracedRequest] = []
         self._repeats: set[int] = set()
-        self._news: dict[int, asyncio.Queue[str | Usage]] = {}
+        self._outputs: dict[int, asyncio.Queue[str | Usage]] = {}
         rate = settings.prefill_rate[0]
         self._engine = VirtualEngine(settings, rate, self._requests, clock.virtual)
         self._engine.send = self._hand_out
@@ -81,14 +81,14 @@ class HttpEngine:
         self._requests.append(self._read(body["prompt"], body["max_tokens"]))
         if body.get("user") == "again":
             self._repeats.add(id)
-        news = self._news[id] = asyncio.Queue()
+        outputs = self._outputs[id] = asyncio.Queue()
         frame = AttachResponse()
         frame.starts.add(id=id).request.request_id = str(id)
         self._clock.catch_up()
         self._engine.receive(frame)
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
-        while isinstance(item := await news.get(), str):
+        while isinstance(item := await outputs.get(), str):
             await response.write(_event(id, choices=[{"index": 0, "text": item}]))
         ending = _event(id, choices=[{"index": 0, "text": "", "finish_reason": "length"}])
         ending += _event(id, choices=[], usage=_usage_json(item))
@@ -104,9 +104,9 @@ class HttpEngine:
 
     def _hand_out(self, frame: AttachRequest) -> None:
         for id, text in zip(frame.step.ids, frame.step.texts, strict=True):
-            self._news[id].put_nowait(text)
+            self._outputs[id].put_nowait(text)
         for event in frame.step.events:
-            self._news.pop(event.id).put_nowait(event.end.usage)
+            self._outputs.pop(event.id).put_nowait(event.end.usage)
 
 
 def _event(id: int, **fields: Any) -> bytes:

@@ -78,7 +78,8 @@ class Registry:
             if model.ignores_case:
                 names = (name, *model.aliases, *model.hidden_aliases)
                 self._caseless.update(dict.fromkeys(map(str.lower, names), pool))
-        # A model is not away but gone if its last engine is back without it.
+        # Requests wait for a model whose engines have all left. If the last of them returns without
+        # that model, nobody is left to wait for.
         for pool in [pool for pool in self._away.values() if pool.last_to_leave == engine.name]:
             self._forget(pool)
 

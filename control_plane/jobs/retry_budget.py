@@ -7,7 +7,7 @@ _PER_REQUEST, _PER_SECOND = 0.2, 10
 
 
 class RetryBudget:
-    """Keeps retries to a fifth of the requests plus ten a second, with a hundred in hand."""
+    """A token bucket of 100 retries. Each request adds a fifth of one, and each second ten."""
 
     def __init__(self, now: float) -> None:
         self._balance = _MOST

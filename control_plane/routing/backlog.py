@@ -36,9 +36,9 @@ class Backlog:
     def __init__(self) -> None:
         self.tokens = 0
         self.speed = DEFAULT_SPEED
-        #: Until then `speed` counts as known. An engine that was slow once thus gets a new chance.
+        #: When the measured speed expires, so that an engine that was slow once is tried again.
         self.known_until = -math.inf
-        #: When all should be computed. The backlog runs down with the clock, without any news.
+        #: When all its prompts should be computed. So the backlog shrinks as time passes.
         self.clear_at = 0.0
         #: The tokens of each, and when it was sent.
         self._prompts: dict[Hashable, tuple[int, float]] = {}
@@ -79,7 +79,7 @@ class Backlog:
             seconds = now - self._first_began_at
             self._learn(tokens, seconds, now)
         else:
-            # Those before it give no first token (plain requests), or were computed beside it.
+            # Those before it give no first token (unary requests), or were computed beside it.
             for earlier in list(self._prompts):
                 if earlier is key:
                     break

@@ -22,7 +22,11 @@ _UNCONFIRMED = -1
 
 
 class Claim(NamedTuple):
-    """Blocks `begin` to `end` of a prompt were last sent to an engine `age` new blocks ago."""
+    """A test of an engine's cache size, which the cached tokens in its answer will decide.
+
+    Blocks `begin` to `end` of a prompt were sent there before, and `age` new blocks have followed.
+    A hit on them shows that the cache holds more than `age` blocks, and a miss that it holds fewer.
+    """
 
     begin: int
     end: int
@@ -79,7 +83,7 @@ class Cache:
         return self._used_since(hashes, -math.inf)
 
     def expect(self, hashes: Sequence[int], matched: int) -> Claim | None:
-        """A prompt is on its way to the engine. Gives what its answer will put to the test."""
+        """Record a prompt that is sent to the engine. Gives a claim if the prompt makes one."""
         if self.exact:
             self._store(hashes[matched:][::-1], _UNCONFIRMED)
             return None
@@ -110,7 +114,10 @@ class Cache:
             self._drop([hash for hash in awaited.popleft()[1] if find(hash) == _UNCONFIRMED])
 
     def learn(self, claim: Claim, hit: bool) -> None:
-        """Move the horizon halfway to a surprise, so that one odd answer does little harm."""
+        """Correct a horizon that foretold the wrong result.
+
+        It moves only halfway to the claim's age, so that one odd answer does little harm.
+        """
         if hit and claim.age > self.horizon:
             self.horizon = math.sqrt(self.horizon * claim.age) + 1
         elif not hit and claim.age < self.horizon:
@@ -125,7 +132,8 @@ class Cache:
         if self.exact:
             self._store(stored, 0)
             return
-        # Prompts that other replicas sent, or after a restart all. Their order is their age.
+        # These are the prompts that other replicas sent or, after this replica's restart, all that
+        # the engine has seen. They come oldest first, and are aged as if they were sent from here.
         for at in range(0, len(stored), _REPORT_BATCH):
             batch, oldest = stored[at : at + _REPORT_BATCH], self._written - self.horizon
             self._written += sum(self._entries.get(hash, -math.inf) <= oldest for hash in batch)

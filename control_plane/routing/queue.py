@@ -39,7 +39,8 @@ class Queue(Generic[Item]):
         self._lanes: dict[Lane, list[_Entry[Item]]] = {}
         self._removed = 0
         self._order = itertools.count()
-        #: Tokens served, by class and caller. A caller that begins to wait starts level.
+        #: Tokens served, by class and caller. A caller that begins to wait starts at its class's
+        #: `_level`, the count of the caller served last, so that being idle saves up no credit.
         self._served: dict[tuple[int, str], int] = {}
         self._level: dict[int, int] = {}
         self._aged_went_last = False

@@ -71,7 +71,7 @@ class VirtualEngine:
 
     def receive(self, frame: AttachResponse) -> None:
         for reserve in frame.reserves:
-            self._news().step.events.add(id=reserve.id).reserved.SetInParent()
+            self._open_frame().step.events.add(id=reserve.id).reserved.SetInParent()
         for start in frame.starts:
             job = _Job(start, self._trace[int(start.request.request_id)])
             if start.leg.role == ROLE_DECODE:
@@ -158,18 +158,18 @@ class VirtualEngine:
             evicted += cache.popitem(last=False)[1]
         if self._settings.cache_reports == "exact":
             # Evictions are read first, so what is gone again must not be listed as stored.
-            gone, changes = set(evicted), self._news().heartbeat.cache
+            gone, changes = set(evicted), self._open_frame().heartbeat.cache
             changes.stored[:] = [h for h in (*changes.stored, *hashes[::-1]) if h not in gone]
             changes.evicted.extend(evicted)
 
     def _say(self, job: _Job, text: str) -> None:
-        step = self._news().step
+        step = self._open_frame().step
         step.ids.append(job.start.id)
         step.texts.append(text)
         step.token_ids.append(NO_TOKEN)
 
     def _end(self, job: _Job) -> None:
-        step = self._news().step
+        step = self._open_frame().step
         end = step.events.add(id=job.start.id, position=len(step.ids)).end
         end.usage.prompt_tokens = job.request.prompt_tokens
         if self._settings.cache_reports != "none":
@@ -179,7 +179,7 @@ class VirtualEngine:
         else:
             end.usage.completion_tokens = job.request.output_tokens
 
-    def _news(self) -> AttachRequest:
+    def _open_frame(self) -> AttachRequest:
         if self._frame is None:
             self._frame = AttachRequest()
         return self._frame

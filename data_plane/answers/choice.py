@@ -58,8 +58,8 @@ class ReceivedChoice:
 
     @property
     def begun(self) -> bool:
-        has_news = self.token_ids or self.finish_reason or self._calls or self.has_unknown_output
-        return bool(has_news) or any(self.parts.values())
+        has_output = self.token_ids or self.finish_reason or self._calls or self.has_unknown_output
+        return bool(has_output) or any(self.parts.values())
 
     def add(self, choice: Choice) -> None:
         self.hint = choice.resume_hint or self.hint

@@ -138,7 +138,7 @@ class ChoicesWriter(Writer):
 
     def _bare_chunk(self, value: Object) -> Object:
         choices = []
-        for choice in filter(_has_news, value.pop("choices", ())):
+        for choice in filter(_has_output, value.pop("choices", ())):
             index = choice.get("index", 0)
             choices.append(self._api.chunk_choice(choice, index not in self._begun_choices))
             self._begun_choices.add(index)
@@ -165,7 +165,7 @@ class ChoicesWriter(Writer):
         return template
 
 
-def _has_news(choice: Object) -> bool:
+def _has_output(choice: Object) -> bool:
     """Whether there is more than a token id whose text is still to come."""
     return any(
         value not in ("", {"content": ""}) for key, value in choice.items() if key != "index"

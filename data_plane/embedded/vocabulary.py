@@ -30,11 +30,11 @@ class Vocabulary:
         #: The model's, which can be larger than the tokenizer's.
         self.size = size
         self._bytes = [b""] * size
-        spell = _spelling(json.dumps(json.loads(path.read_bytes()).get("decoder")))
+        to_bytes = _byte_decoder(json.dumps(json.loads(path.read_bytes()).get("decoder")))
         added = self._tokenizer.added_tokens
         for name, token in self._tokenizer.get_vocab().items():
             if token < size:
-                self._bytes[token] = name.encode() if token in added else spell(name)
+                self._bytes[token] = name.encode() if token in added else to_bytes(name)
         self._special = {token for token, entry in added.items() if entry.special}
         #: No token stands for more characters than this.
         self.longest_token = max(map(len, self._bytes))
@@ -45,7 +45,7 @@ class Vocabulary:
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
     def encode_answer(self, text: str) -> list[int] | None:
-        """Tokens that spell exactly `text`, if the tokenizer finds any."""
+        """Tokens that detokenize to exactly `text`, if the tokenizer finds any."""
         # SentencePiece models put a space of their own in front.
         for form in (text, text.removeprefix(" ")):
             encoding = self._tokenizer.encode(
@@ -65,7 +65,7 @@ class Vocabulary:
         return b"" if token in self._special else self._bytes[token]
 
 
-def _spelling(decoder: str) -> Callable[[str], bytes]:
+def _byte_decoder(decoder: str) -> Callable[[str], bytes]:
     """How the names of tokens stand for bytes. The library decodes only whole characters."""
     if "ByteLevel" not in decoder:
         return _sentencepiece_bytes

@@ -1,7 +1,7 @@
-"""An HTTP reply that is written from plain calls, so that a token costs no task switch.
+"""An HTTP reply that is written by direct calls, so that a token costs no task switch.
 
 ASGI's `send` is a coroutine, but it only waits when the client is behind. So it is stepped here and
-now, and only a send that does wait gets a task. The call is paused for as long as that task lives.
+now, and only a send that does wait gets a task. The request is paused while that task lives.
 
 While the client keeps up, a stream's events skip `send` and go straight to the connection.
 """
@@ -27,9 +27,9 @@ class Reply:
 
     __slots__ = (
         "_backlog",
-        "_call",
         "_catching_up",
         "_corked",
+        "_handle",
         "_over",
         "_send",
         "_waiter",
@@ -42,7 +42,7 @@ class Reply:
         #: The bytes that wait for a client who is behind.
         self.unsent = 0
         self._send = send
-        self._call: RequestHandle | None = None
+        self._handle: RequestHandle | None = None
         self._backlog: deque[Message] | None = None
         self._catching_up: asyncio.Task[None] | None = None
         self._waiter: asyncio.Task[Any] | None = None
@@ -74,26 +74,26 @@ class Reply:
         self.begin(status, [*headers, (b"content-type", content_type), (b"content-length", length)])
         self.end(body)
 
-    def cancel_call(self) -> None:
+    def cancel_request(self) -> None:
         """Stop the work now: a client who is behind may never let the reply complete."""
-        if self._call is not None:
-            self._call.cancel()
+        if self._handle is not None:
+            self._handle.cancel()
 
-    async def wait(self, receive: Receive, call: RequestHandle) -> None:
-        """Wait until the reply is complete or cannot be. However this ends, the call is over."""
-        self._call = call
+    async def wait(self, receive: Receive, handle: RequestHandle) -> None:
+        """Wait until the reply is complete or cannot be. However this ends, the request is over."""
+        self._handle = handle
         self._waiter = waiter = asyncio.current_task()
         try:
             if self._backlog is not None:
-                call.pause()
+                handle.pause()
             if not self._over:
                 await disconnected(receive)
         except asyncio.CancelledError:
             if not (self._over and waiter is not None and waiter.uncancel() == 0):
                 raise
         finally:
-            self._over, self._call, self._waiter = True, None, None
-            call.cancel()
+            self._over, self._handle, self._waiter = True, None, None
+            handle.cancel()
             if self._catching_up is not None:
                 self._catching_up.cancel()
 
@@ -113,12 +113,12 @@ class Reply:
     def _fall_behind(self, sending: Sending, awaited: Any) -> None:
         self._backlog = deque()
         self._catching_up = asyncio.create_task(self._catch_up(sending, awaited, self._backlog))
-        if self._call is not None:
-            self._call.pause()
+        if self._handle is not None:
+            self._handle.pause()
 
     async def _catch_up(self, sending: Sending, awaited: Any, backlog: deque[Message]) -> None:
         try:
-            await _resume(sending, awaited)
+            await _go_on(sending, awaited)
             while backlog:
                 message = backlog.popleft()
                 self.unsent -= len(message.get("body", b""))
@@ -126,8 +126,8 @@ class Reply:
         except (Exception, asyncio.CancelledError):
             self._give_up()
         self._backlog = self._catching_up = None
-        if self._call is not None and not self._over:
-            self._call.unpause()
+        if self._handle is not None and not self._over:
+            self._handle.unpause()
 
     def _give_up(self) -> None:
         """A send failed: the connection is gone, whether or not `receive` will ever say so."""
@@ -138,7 +138,7 @@ class Reply:
 
 
 @types.coroutine
-def _resume(sending: Sending, awaited: Any) -> Sending:
+def _go_on(sending: Sending, awaited: Any) -> Sending:
     """Go on with a coroutine that was stepped by hand as far as its first wait."""
     yield awaited
     yield from sending

@@ -126,7 +126,7 @@ class HttpSink:
             return
         was_streaming = self._streaming
         self._ended, self._streaming, self._template_kind = True, False, _NO_KIND
-        self._reply.cancel_call()
+        self._reply.cancel_request()
         if was_streaming:
             self._reply.end(self._api.error_event(failure))
         else:

@@ -12,7 +12,7 @@ from tokenplane.v1.profile_pb2 import Load, Profile
 
 
 class Report(Protocol):
-    """Takes an engine's news to every control plane. Call it from the event loop's thread."""
+    """Takes an engine's state to every control plane. Call it from the event loop's thread."""
 
     def profile(self, profile: Profile) -> None:
         """The models, limits or abilities have changed."""
@@ -56,7 +56,7 @@ class Engine(ABC):
         """
 
     async def watch(self, report: Report) -> None:  # noqa: B027
-        """Report news. Started after `describe` and before any attempt; cancelled at the end."""
+        """Report changes. Started after `describe` and before any attempt; cancelled at the end."""
 
     async def release(self, ticket: bytes, picked_up: bool) -> bool:
         """Free the KV of a prefill leg, and say whether it is gone.

@@ -14,7 +14,7 @@ _HASHES_PER_FRAME = 16_384
 
 
 class Heart:
-    """Sends one link's heartbeats: soon when there is news, and at the interval in any case."""
+    """Sends one link's heartbeats: soon after a change, and at the interval in any case."""
 
     def __init__(self, outbox: StepOutbox, elsewhere: Callable[[], Elsewhere]) -> None:
         self.pending = Heartbeat()

@@ -97,7 +97,7 @@ class EngineState:
             del self._state_keys[next(iter(self._state_keys))]
         self._tell_now(Heartbeat(state_keys=[state_key]))
 
-    # The host's own news
+    # What the host itself reports
 
     def set_condition(self, **fields: bool | str) -> None:
         if any(getattr(self.condition, name) != value for name, value in fields.items()):
@@ -133,10 +133,10 @@ class EngineState:
                 heart.cache[rank].update(changes)
                 heart.beat_soon()
 
-    def _tell_now(self, news: Heartbeat) -> None:
+    def _tell_now(self, changes: Heartbeat) -> None:
         for heart in self.hearts:
-            for field, _ in news.ListFields():
+            for field, _ in changes.ListFields():
                 if field.message_type:  # A newer profile or condition replaces the older.
                     heart.pending.ClearField(field.name)  # type: ignore[arg-type]
-            heart.pending.MergeFrom(news)
+            heart.pending.MergeFrom(changes)
             heart.beat()

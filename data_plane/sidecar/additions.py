@@ -22,12 +22,12 @@ class _Held(NamedTuple):
 
 
 class Additions:
-    """For the stream of one call."""
+    """For the stream of one upstream request."""
 
-    def __init__(self, dialect: Dialect, answer: Answer, call: UpstreamRequest) -> None:
+    def __init__(self, dialect: Dialect, answer: Answer, request: UpstreamRequest) -> None:
         self._dialect = dialect
         self._answer = answer
-        self._call = call
+        self._request = request
         #: By choice, the ids of hidden chunks. They go out with the choice's next chunk.
         self.unsent_ids: dict[int, list[int]] = {}
         self._held: list[_Held] = []
@@ -57,7 +57,7 @@ class Additions:
             return True
         if own_ids:
             dialect.remove_ids(chunk, dialect.answer_id_fields)
-        if own_ids or self._call.splice is not None:  # A resumed call's prompt is not the client's.
+        if own_ids or self._request.splice is not None:  # A resumed prompt is not the client's.
             dialect.remove_ids(chunk, dialect.prompt_id_fields)
         return False
 

@@ -1,6 +1,6 @@
-"""The answer that the client gets, out of the replies to one or more calls.
+"""The answer that the client gets, out of the replies to one or more upstream requests.
 
-The calls' chunks keep their own ids here, and their unary replies stay apart. The control plane
+Their chunks keep their own ids here, and their unary replies stay apart. The control plane
 makes one answer of them (`data_plane/answers`). Only the usage is summed here.
 """
 
@@ -37,7 +37,7 @@ class Answer:
         self._head: Object = {}
         self._usage: Object = {}
         self._beside_usage: Object = {}
-        #: By call, each unary reply and its size.
+        #: By request, each unary reply and its size.
         self._replies: dict[int, tuple[Object, int]] = {}
 
     def chunk(
@@ -60,21 +60,21 @@ class Answer:
             output.timestamp_key = template.timestamp_key
         self.attempt.output(output)
 
-    def unary(self, call: UpstreamRequest, reply: Object, size: int) -> None:
-        """Take the reply to a call that is not streamed."""
-        self._replies[call.index] = reply, size
+    def unary(self, request: UpstreamRequest, reply: Object, size: int) -> None:
+        """Take the reply to a request that is not streamed."""
+        self._replies[request.index] = reply, size
 
-    def count(self, call: UpstreamRequest, counts: Object) -> None:
-        """Take a call's final usage."""
+    def count(self, request: UpstreamRequest, counts: Object) -> None:
+        """Take a request's final usage."""
         if self.joined:
-            usage.add(self._usage, usage.share_of(call, counts))
+            usage.add(self._usage, usage.share_of(request, counts))
         else:
             self._usage = counts
 
-    def finish(self, call: UpstreamRequest, text: str, reason: str) -> None:
+    def finish(self, request: UpstreamRequest, text: str, reason: str) -> None:
         """End a choice for which no engine is called."""
-        news: Object = {"delta": {"content": text}} if self.kind == "chat" else {"text": text}
-        choice = {"index": call.index} | news | {"finish_reason": reason}
+        content: Object = {"delta": {"content": text}} if self.kind == "chat" else {"text": text}
+        choice = {"index": request.index} | content | {"finish_reason": reason}
         self.chunk(self._new_chunk() | {"choices": [choice]})
 
     def keep_for_usage_chunk(self, fields: Object) -> None:
@@ -86,7 +86,7 @@ class Answer:
             usage.set_cached_tokens(counts, self.cached_tokens)
 
     async def end(self) -> None:
-        """Send what had to wait for all calls."""
+        """Send what had to wait for all requests."""
         if self._usage:
             self.correct(self._usage)
             usage.report(self._usage, self.attempt.ending.usage)
@@ -98,7 +98,7 @@ class Answer:
             )
 
     async def _send_replies(self) -> None:
-        """Of the fields that all have, the last output's count. So the first call's goes last."""
+        """The first choice's reply goes last: where replies share a field, the last one wins."""
         indexes = sorted(self._replies, reverse=True)
         for index in indexes:
             reply, size = self._replies.pop(index)

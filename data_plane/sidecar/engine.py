@@ -135,9 +135,10 @@ class Sidecar(Engine):
         return await self._connector.release(list(tickets_of(ticket).values()), picked_up)
 
     async def check(self) -> None:
-        """Not every model takes every kind of request, so the first to be answered counts."""
+        """Ask for a completion, a chat and embeddings in turn. A model need answer only one."""
         if isinstance(trouble := self._monitor.trouble, Dormant):
-            raise Failure(error.REASON_UNAVAILABLE, trouble.message)  # The request would hang.
+            # An engine that is asleep or paused would keep the test request waiting for ever.
+            raise Failure(error.REASON_UNAVAILABLE, trouble.message)
         if trouble and not self._dialect.models:
             raise trouble
         if not self._connector.works_alone:
@@ -287,5 +288,6 @@ def _check_models(dialect: Dialect) -> None:
     try:
         for model in dialect.models:
             check_name(model.name)
-    except Failure as failure:  # The control plane would end the link.
+    except Failure as failure:
+        # The control plane closes the link of an engine with such a name, so say why here.
         raise StartupError(failure.message) from None

@@ -66,8 +66,8 @@ class Generation:
 
         # A hand-off has one consumer, and each resumed choice has a prompt of its own.
         split = leg is not None or self._resume is not None
-        calls = list(fan_out(whole, max(attempt.sampling.n, 1))) if split else [whole]
-        joined = len(calls) > 1 or self._resume is not None
+        requests = list(fan_out(whole, max(attempt.sampling.n, 1))) if split else [whole]
+        joined = len(requests) > 1 or self._resume is not None
         answer = Answer(attempt, whole.kind, joined, self._added)
         if self._resume:
             begun = {
@@ -76,19 +76,19 @@ class Generation:
                 if progress.text or progress.token_ids or progress.finish_reason
             }
             await _together(
-                resume(self._dialect, attempt, call, begun[call.index])
-                for call in calls
-                if call.index in begun
+                resume(self._dialect, attempt, request, begun[request.index])
+                for request in requests
+                if request.index in begun
             )
         if leg is not None and leg.role == ROLE_PREFILL:
-            await self._prefill(leg, [call for call in calls if not _is_over(call)])
+            await self._prefill(leg, [request for request in requests if not _is_over(request)])
             return
         if leg is not None and not self._connector.together:
             answer.cached_tokens = leg.prefill_usage.cached_tokens
-        if len(calls) == 1:
-            await self._generate(answer, calls[0])
+        if len(requests) == 1:
+            await self._generate(answer, requests[0])
         else:
-            await _together(self._generate(answer, call) for call in calls)
+            await _together(self._generate(answer, request) for request in requests)
         await answer.end()
 
     async def _upstream_request(self) -> UpstreamRequest:
@@ -112,58 +112,64 @@ class Generation:
             body |= fields
         return whole
 
-    async def _generate(self, answer: Answer, call: UpstreamRequest) -> None:
+    async def _generate(self, answer: Answer, request: UpstreamRequest) -> None:
         attempt, leg = self._attempt, self._leg
-        if _is_over(call):
-            self._close(answer, call)
+        if _is_over(request):
+            self._close(answer, request)
             return
         if leg is None:
-            await self._read(answer, call)
+            await self._read(answer, request)
         else:
-            ticket = tickets_of(leg.ticket).get(call.index)
-            async with self._connector.decode(attempt, call, leg, ticket):
-                await self._read(answer, call)
-        if (splice := call.splice) and splice.finish:
+            ticket = tickets_of(leg.ticket).get(request.index)
+            async with self._connector.decode(attempt, request, leg, ticket):
+                await self._read(answer, request)
+        if (splice := request.splice) and splice.finish:
             # The engine knew of no stop, and ran on. Only the text up to it counts.
             tokens = len(await self._dialect.tokenize(attempt.model, splice.written))
-            answer.count(call, usage.counts(splice.context_tokens, max(tokens - splice.tokens, 1)))
+            answer.count(
+                request, usage.counts(splice.context_tokens, max(tokens - splice.tokens, 1))
+            )
 
-    async def _read(self, answer: Answer, call: UpstreamRequest) -> None:
+    async def _read(self, answer: Answer, request: UpstreamRequest) -> None:
         attempt, leg, upstream = self._attempt, self._leg, self._dialect.upstream
-        async with upstream.call(call, call.body, leg is not None, attempt.count_retry) as reply:
-            if leg is not None and self._connector.brings_logprobs(call):
-                call.prompt_logprobs = tickets_of(await attempt.ticket()).get(call.index)
-            reader = Reader(self._dialect, answer, call)
+        async with upstream.send(
+            request, request.body, leg is not None, attempt.count_retry
+        ) as reply:
+            if leg is not None and self._connector.brings_logprobs(request):
+                request.prompt_logprobs = tickets_of(await attempt.ticket()).get(request.index)
+            reader = Reader(self._dialect, answer, request)
             if not attempt.request.stream:
                 await reader.read_unary(reply)
                 return
-            if leg is None and not answer.joined:  # Otherwise another call may yet be refused.
+            if leg is None and not answer.joined:  # Otherwise another request may yet be refused.
                 attempt.accept()
             await reader.read_stream(reply)
 
-    def _close(self, answer: Answer, call: UpstreamRequest) -> None:
+    def _close(self, answer: Answer, request: UpstreamRequest) -> None:
         """Count a resumed choice that has no token left, and end it if the first engine did not."""
-        assert call.splice and self._resume
-        splice = call.splice
-        answer.count(call, usage.counts(splice.context_tokens, 0))
-        if not any(each.finish_reason for each in self._resume.choices if each.index == call.index):
-            answer.finish(call, splice.pass_on("", last=True), splice.finish)
+        assert request.splice and self._resume
+        splice = request.splice
+        answer.count(request, usage.counts(splice.context_tokens, 0))
+        if not any(
+            each.finish_reason for each in self._resume.choices if each.index == request.index
+        ):
+            answer.finish(request, splice.pass_on("", last=True), splice.finish)
 
-    async def _prefill(self, leg: Leg, calls: list[UpstreamRequest]) -> None:
+    async def _prefill(self, leg: Leg, requests: list[UpstreamRequest]) -> None:
         tickets: dict[int, Object] = {}
         total: Object = {}
 
-        async def prefill(call: UpstreamRequest) -> None:
-            ticket, counts = await self._connector.prefill(call, leg)
+        async def prefill(request: UpstreamRequest) -> None:
+            ticket, counts = await self._connector.prefill(request, leg)
             self._dialect.upstream.progress.note()
-            usage.add(total, usage.share_of(call, counts))
+            usage.add(total, usage.share_of(request, counts))
             if ticket is None:
                 return
-            tickets[call.index] = ticket
-            if not self._connector.together:  # Held at once, to be released if another call fails.
+            tickets[request.index] = ticket
+            if not self._connector.together:  # Held now, so a sibling's failure releases it.
                 self._attempt.hold(dump(tickets), self._connector.expiry)
 
-        await _together(map(prefill, calls))
+        await _together(map(prefill, requests))
         if tickets:
             self._attempt.ending.ticket = dump(tickets)
         self._attempt.usage(total.get("prompt_tokens", 0), 0, usage.cached_tokens(total))
@@ -174,8 +180,8 @@ def tickets_of(ticket: bytes) -> dict[int, Object]:
     return msgspec.json.decode(ticket or b"{}", type=dict[int, Object])
 
 
-def _is_over(call: UpstreamRequest) -> bool:
-    return call.splice is not None and bool(call.splice.finish)
+def _is_over(request: UpstreamRequest) -> bool:
+    return request.splice is not None and bool(request.splice.finish)
 
 
 async def _together(work: Iterable[Coroutine[Any, Any, None]]) -> None:

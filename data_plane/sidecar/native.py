@@ -23,20 +23,20 @@ async def generate_on_a_pair(connector: Concurrent, attempt: Attempt, leg: Leg) 
     data = asked.body
     body = await off_loop_if_large(len(data), load_object, data)
     drop_hand_off_fields(body)
-    call = UpstreamRequest(
+    request = UpstreamRequest(
         "completion", body, headers_of(attempt), len(data), native_path=asked.path
     )
-    yield_to_clients_rank(attempt, call, rank_field)
+    yield_to_clients_rank(attempt, request, rank_field)
     wants_logprobs = bool(body.get("return_logprob"))
 
     if leg.role == ROLE_PREFILL:
-        replies = await connector.prefill_replies(call, leg)
+        replies = await connector.prefill_replies(request, leg)
         if wants_logprobs:
             attempt.ending.ticket = dump(_prompt_logprobs(replies))
         return
     async with (
-        connector.decode(attempt, call, leg, None),
-        connector.upstream.call(call, call.body, leg=True) as reply,
+        connector.decode(attempt, request, leg, None),
+        connector.upstream.send(request, request.body, leg=True) as reply,
     ):
         ticket = await attempt.ticket() if wants_logprobs else b""
         amend = _adding(parse(ticket)) if ticket else None

@@ -1,4 +1,4 @@
-"""Reading the engine's reply to one call into the answer."""
+"""Reading the engine's reply to one upstream request into the answer."""
 
 from copy import deepcopy
 
@@ -43,11 +43,11 @@ def cut_short() -> Failure:
 
 
 class Reader:
-    def __init__(self, dialect: Dialect, answer: Answer, call: UpstreamRequest) -> None:
+    def __init__(self, dialect: Dialect, answer: Answer, request: UpstreamRequest) -> None:
         self._dialect = dialect
         self._answer = answer
-        self._call = call
-        self._additions = Additions(dialect, answer, call)
+        self._request = request
+        self._additions = Additions(dialect, answer, request)
         self._template: Template | None = None
         self._unused_templates = 0
         #: For each choice that has begun, whether it has ended.
@@ -62,12 +62,12 @@ class Reader:
         self._dialect.upstream.progress.note()
         value = await parse_any_size(data)
         raise_if_error(value, data)
-        if type(value.get("data" if self._call.kind == "embedding" else "choices")) is not list:
+        if type(value.get("data" if self._request.kind == "embedding" else "choices")) is not list:
             raise garbage(data)
         self._choices(value)
         if counts := self._dialect.usage_of(value):
-            self._answer.count(self._call, counts)
-        self._answer.unary(self._call, value, len(data))
+            self._answer.count(self._request, counts)
+        self._answer.unary(self._request, value, len(data))
 
     async def read_stream(self, reply: Response) -> None:
         try:
@@ -82,7 +82,7 @@ class Reader:
             raise cut_short()
         self._additions.send_held()
         if self._usage:
-            self._answer.count(self._call, self._usage)
+            self._answer.count(self._request, self._usage)
 
     async def _read_events(self, reply: Response) -> bool:
         """Say whether the stream was brought to its end, and did not just stop."""
@@ -116,7 +116,7 @@ class Reader:
             return await reply.read_some(template.send)
 
     def _finished(self) -> bool:
-        return sum(self._ended.values()) >= self._call.choices
+        return sum(self._ended.values()) >= self._request.choices
 
     def _complete(self) -> bool:
         return self._finished() and (self._usage is not None or not self._answer.wants_usage)
@@ -125,7 +125,7 @@ class Reader:
         """Pass on an event that fits no template. Say whether it is the last."""
         if not (data := data_of(event)) or data == DONE:
             return bool(data)
-        answer, splice, additions = self._answer, self._call.splice, self._additions
+        answer, splice, additions = self._answer, self._request.splice, self._additions
         digest = 0
         if len(data) > _LONG_CHUNK_BYTES and answer.own_ids:
             data, digest = cut_prompt_ids(data, self._dialect.prompt_id_fields[0])
@@ -148,7 +148,7 @@ class Reader:
         template = self._template_of(event, choices, own_ids, hidden_keys)
         if splice is not None and choices:
             self._cross(splice, choices[0])
-            if self._call.kind != answer.kind:
+            if self._request.kind != answer.kind:
                 _rewrite_as_chat(chunk)
         hints = [self._hints.pop(index_of(each), b"") for each in choices] if self._hints else []
         additions.send(chunk, ids if splice is None or splice.exact else [], hints, template)
@@ -169,18 +169,18 @@ class Reader:
             if reason:
                 self._last_to_end = index
             self._ended[index] = bool(reason) or self._ended.get(index, False)
-            if self._call.index:
-                choice["index"] = self._call.index + index
-            if self._call.prompt_logprobs is not None:
-                _prepend_logprobs(choice, self._call.prompt_logprobs)
-                self._call.prompt_logprobs = None
+            if self._request.index:
+                choice["index"] = self._request.index + index
+            if self._request.prompt_logprobs is not None:
+                _prepend_logprobs(choice, self._request.prompt_logprobs)
+                self._request.prompt_logprobs = None
         return choices
 
     def _note_usage(self, chunk: Object) -> None:
         if not (counts := self._dialect.usage_of(chunk)):
             return
         self._answer.correct(counts)
-        if self._call.kind not in self._dialect.usage_by_choice or self._call.choices == 1:
+        if self._request.kind not in self._dialect.usage_by_choice or self._request.choices == 1:
             self._usage = counts
         elif not chunk.get("choices"):
             # It follows the end of its choice. Of a prompt's samples, the first counts the prompt.
@@ -196,7 +196,7 @@ class Reader:
         field = dialect.prompt_id_fields[0]
         shown = chunk.get(field) or dialect.id_holders(choice)[0].get(field)
         digest = digest_of(shown) if type(shown) is list else digest
-        if (splice := self._call.splice) is None:
+        if (splice := self._request.splice) is None:
             self._hints[index_of(choice)] = Hint(dialect.name, digest).encode()
         elif digest and splice.prompt_digest not in (0, digest):
             raise cannot_resume("the engine made another prompt of the continuation")
@@ -212,7 +212,7 @@ class Reader:
     def _template_of(
         self, event: bytes, choices: list[Object], ids: list[list[int]], hidden_keys: list[str]
     ) -> Template | None:
-        dialect, splice = self._dialect, self._call.splice
+        dialect, splice = self._dialect, self._request.splice
         if len(choices) != 1 or len(ids[0]) > 1 or (shape := shape_of(choices[0])) is None:
             return None
         if splice is not None and (splice.open or (ids[0] and not splice.exact)):
@@ -232,7 +232,7 @@ class Reader:
         return Template.of(event, shape, self._answer.attempt)
 
     def _cross(self, splice: Splice, choice: Object) -> None:
-        """Make a choice of a resumed call follow on from what the client has."""
+        """Make a choice of a resumed request follow on from what the client has."""
         logprobs = choice.get("logprobs")
         if type(logprobs) is dict and (offsets := logprobs.get("text_offset")):
             logprobs["text_offset"] = [

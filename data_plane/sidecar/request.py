@@ -36,7 +36,7 @@ class UpstreamRequest:
     choices: int = 1
     #: False for a prompt's further samples, since usage counts a prompt once.
     counts_prompt: bool = True
-    #: Set if the call continues a choice that was cut off.
+    #: Set if the request continues a choice that was cut off.
     splice: Splice | None = None
     #: For a decode leg: the prompt's logprobs, which only the prefill engine has.
     prompt_logprobs: Object | None = None
@@ -56,7 +56,7 @@ def request_of(attempt: Attempt, body: Object, size: int) -> UpstreamRequest:
 
 def headers_of(attempt: Attempt) -> dict[str, str]:
     request, rank = attempt.request, attempt.rank
-    # The engine judges a rank that the router cannot.
+    # If the router knows no ranks here, the client's own rank goes on for the engine to check.
     if rank is None and request.HasField("rank"):
         rank = request.rank
     headers = {} if rank is None else {RANK_HEADER: str(rank)}
@@ -69,10 +69,10 @@ def headers_of(attempt: Attempt) -> dict[str, str]:
     return headers
 
 
-def yield_to_clients_rank(attempt: Attempt, call: UpstreamRequest, field: str) -> None:
+def yield_to_clients_rank(attempt: Attempt, request: UpstreamRequest, field: str) -> None:
     """A client may name a rank in its body, which the header of the router's choice would beat."""
-    if field and call.body.get(field) is not None and not attempt.request.HasField("rank"):
-        call.headers.pop(RANK_HEADER, None)
+    if field and request.body.get(field) is not None and not attempt.request.HasField("rank"):
+        request.headers.pop(RANK_HEADER, None)
 
 
 def header_value(text: str) -> str:
@@ -80,17 +80,17 @@ def header_value(text: str) -> str:
     return text if text.isascii() and text.isprintable() else quote(text, safe=_PRINTABLE)
 
 
-def fan_out(call: UpstreamRequest, samples: int) -> Iterator[UpstreamRequest]:
-    """One call for each sample of each prompt."""
-    if call.choices == 1:
-        yield call
+def fan_out(request: UpstreamRequest, samples: int) -> Iterator[UpstreamRequest]:
+    """One request for each sample of each prompt."""
+    if request.choices == 1:
+        yield request
         return
-    for index in range(call.choices):
+    for index in range(request.choices):
         prompt, sample = divmod(index, samples)
-        body, headers = dict(call.body), dict(call.headers)
+        body, headers = dict(request.body), dict(request.headers)
         body.pop("n", None)
-        if call.choices > samples:
-            body["prompt"] = call.body["prompt"][prompt]
+        if request.choices > samples:
+            body["prompt"] = request.body["prompt"][prompt]
         if type(seed := body.get("seed")) is int and seed != -1:  # -1 asks for a random seed.
             body["seed"] = seed + sample if seed < 1 << 62 else seed - sample
         # vLLM names its work after this header, and FastDeploy after the field.
@@ -99,7 +99,9 @@ def fan_out(call: UpstreamRequest, samples: int) -> Iterator[UpstreamRequest]:
         for key in ("request_id", "rid"):
             if type(body.get(key)) is str:
                 body[key] += f"-{index}"
-        yield UpstreamRequest(call.kind, body, headers, call.size, index, counts_prompt=sample == 0)
+        yield UpstreamRequest(
+            request.kind, body, headers, request.size, index, counts_prompt=sample == 0
+        )
 
 
 def prompts_of(body: Object) -> list[Any]:

@@ -83,5 +83,5 @@ class SidecarSettings(Struct, frozen=True):
         Meta(ge=1, description="probes in a row that time out on a silent engine before it is out"),
     ] = 3
     max_reply_bytes: Annotated[
-        int, Meta(ge=1024, description="the largest plain reply or stream event from the engine")
+        int, Meta(ge=1024, description="the largest unary reply or stream event from the engine")
     ] = 64 << 20

@@ -52,7 +52,7 @@ class Shape(NamedTuple):
 
 
 def shape_of(choice: Object) -> Shape | None:
-    """None unless a chunk's choice brings a delta of choice 0, and no other news."""
+    """None unless a chunk's choice brings a delta of choice 0, and nothing else."""
     if choice.get("index") or choice.get("finish_reason") or choice.get("logprobs"):
         return None
     if type(delta := choice.get("delta")) is not dict:

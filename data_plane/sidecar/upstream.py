@@ -74,23 +74,25 @@ class Upstream:
         # Another port's silence says nothing of the engine.
         return Exchange(sending, None if port else self.on_lost)
 
-    def call(
+    def send(
         self,
-        call: UpstreamRequest,
+        request: UpstreamRequest,
         body: Object,
         leg: bool,
         on_resend: Callable[[], None] | None = None,
     ) -> Exchange:
-        """Send `body` as a call. The leg of a hand-off has a handle that must be sent only once."""
+        """Send `body` to the route of `request`. A leg is never resent: its handle works once."""
 
-        async def send() -> Response:
-            data = await dump_any_size(body, call.size)
+        async def post() -> Response:
+            data = await dump_any_size(body, request.size)
             client = self._client(0)
-            return await client.request("POST", call.path, data, call.headers, not leg, on_resend)
+            return await client.request(
+                "POST", request.path, data, request.headers, not leg, on_resend
+            )
 
-        if call.native_path and RANK_HEADER in call.headers:
-            body = body | {NATIVE_RANK_FIELD: int(call.headers[RANK_HEADER])}
-        return Exchange(send(), self.on_lost)
+        if request.native_path and RANK_HEADER in request.headers:
+            body = body | {NATIVE_RANK_FIELD: int(request.headers[RANK_HEADER])}
+        return Exchange(post(), self.on_lost)
 
     async def read(self, reply: Response) -> bytes:
         return await read_body(reply, self.settings.max_reply_bytes)

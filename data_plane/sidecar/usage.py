@@ -14,13 +14,16 @@ def count(value: object) -> int:
     return value if type(value) is int and 0 <= value < 1 << 32 else 0
 
 
-def share_of(call: UpstreamRequest, usage: Object) -> Object:
-    """What a call adds to the usage of its attempt."""
+def share_of(request: UpstreamRequest, usage: Object) -> Object:
+    """What a request adds to the usage of its attempt."""
     prompt, completion = count(usage.get("prompt_tokens")), count(usage.get("completion_tokens"))
-    if call.splice:  # The engine took the earlier tokens for part of the prompt.
-        prompt, completion = max(prompt - call.splice.tokens, 0), completion + call.splice.tokens
+    if request.splice:  # The engine took the earlier tokens for part of the prompt.
+        prompt, completion = (
+            max(prompt - request.splice.tokens, 0),
+            completion + request.splice.tokens,
+        )
     share = usage | counts(prompt, completion)
-    if not call.counts_prompt:
+    if not request.counts_prompt:
         return without_prompt(share)
     if cached_tokens(share) > prompt:
         set_cached_tokens(share, prompt)

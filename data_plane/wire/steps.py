@@ -24,7 +24,7 @@ _Delta = tuple[int, str, int, int, float]
 
 
 class StepOutbox(Outbox):
-    """Joins the news of all requests into one frame."""
+    """Joins the deltas and events of all requests into one frame."""
 
     def __init__(self, frame_type: type[AttachRequest] | type[MultiplexResponse]) -> None:
         super().__init__()

@@ -93,7 +93,7 @@ class Link {
     this.attempts.set(id, { words, limit, said, finished: Boolean(finishReason) });
   }
 
-  // One frame holds the news of all attempts.
+  // One frame holds the deltas and events of all attempts.
   step() {
     const step = { ids: [], texts: [], tokenIds: [], events: [] };
     for (const [id, attempt] of this.attempts) {

@@ -76,9 +76,9 @@ class Child:
             handed = {"name": self.name, "settings": self._settings, "sockets": self._fds}
             writer.write(json.dumps(handed).encode() + b"\n")
             async for line in reader:
-                news = json.loads(line)
-                failure = news.get("failure", "")
-                if news.get("ready"):
+                status = json.loads(line)
+                failure = status.get("failure", "")
+                if status.get("ready"):
                     self.ready.set()
         status = await asyncio.to_thread(process.wait)
         if failure:

@@ -44,9 +44,9 @@ class Parent:
     def tell_failure(self, line: str) -> None:
         self._tell({"failure": line})
 
-    def _tell(self, news: dict[str, object]) -> None:
+    def _tell(self, status: dict[str, object]) -> None:
         with contextlib.suppress(OSError):
-            self._pipe.sendall(json.dumps(news).encode() + b"\n")
+            self._pipe.sendall(json.dumps(status).encode() + b"\n")
 
     def _follow(self) -> None:
         """End this process once the parent is gone, even if the event loop is stuck."""

@@ -8,7 +8,8 @@ from data_plane.sidecar.request import UpstreamRequest
 from tokenplane.v1.engine_pb2 import Leg
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL, Transfer
 
-# In a decode engine's contact. The sidecars of release 0.1.0 look for KV on any prefill rank.
+# A decode sidecar sets this key in its contact to say that it fetches KV from the prefill rank that
+# it is told. One of release 0.1.0 does not: it expects the rank that the room's number gives.
 _FOLLOWS_RANKS = "follows_ranks"
 
 
@@ -23,31 +24,33 @@ class Bootstrap(Concurrent):
         host, port = self.bootstrap
         return {"bootstrap_host": host, "bootstrap_port": port}
 
-    def meeting(self, call: UpstreamRequest, leg: Leg, prefill: Object, decode: Object) -> Object:
-        fields = prefill | {"bootstrap_room": (leg.handle + call.index) % (1 << 63)}
+    def meeting(
+        self, request: UpstreamRequest, leg: Leg, prefill: Object, decode: Object
+    ) -> Object:
+        fields = prefill | {"bootstrap_room": (leg.handle + request.index) % (1 << 63)}
         if leg.role == ROLE_PREFILL and not decode.get(_FOLLOWS_RANKS):
-            call.headers.pop(RANK_HEADER, None)  # The room's number then decides the rank.
-        elif (rank := self._prefill_rank(call, leg)) is not None:
+            request.headers.pop(RANK_HEADER, None)  # The room's number then decides the rank.
+        elif (rank := self._prefill_rank(request, leg)) is not None:
             fields["disagg_prefill_dp_rank"] = rank
         return fields
 
-    def brings_logprobs(self, call: UpstreamRequest) -> bool:
-        body = call.body
-        return call.kind == "completion" and bool(body.get("echo") and body.get("logprobs"))
+    def brings_logprobs(self, request: UpstreamRequest) -> bool:
+        body = request.body
+        return request.kind == "completion" and bool(body.get("echo") and body.get("logprobs"))
 
-    def ticket_of(self, call: UpstreamRequest, replies: list[Object]) -> Object | None:
+    def ticket_of(self, request: UpstreamRequest, replies: list[Object]) -> Object | None:
         """The prefill engine's logprobs end with its one new token, which decode has too."""
         choices = [choice for reply in replies for choice in entries_of(reply, "choices")]
-        logprobs = choices[0].get("logprobs") if choices and self.brings_logprobs(call) else None
+        logprobs = choices[0].get("logprobs") if choices and self.brings_logprobs(request) else None
         if type(logprobs) is not dict:
             return None
         return {key: column[:-1] for key, column in logprobs.items() if type(column) is list}
 
-    def _prefill_rank(self, call: UpstreamRequest, leg: Leg) -> object:
+    def _prefill_rank(self, request: UpstreamRequest, leg: Leg) -> object:
         """Both legs must name the rank that holds the KV."""
-        own = call.body.get(self.dialect.rank_field)
-        if own is not None and RANK_HEADER not in call.headers:
+        own = request.body.get(self.dialect.rank_field)
+        if own is not None and RANK_HEADER not in request.headers:
             return own
         if leg.role == ROLE_PREFILL:
-            return int(call.headers[RANK_HEADER]) if RANK_HEADER in call.headers else None
+            return int(request.headers[RANK_HEADER]) if RANK_HEADER in request.headers else None
         return leg.partner_rank if leg.HasField("partner_rank") else None

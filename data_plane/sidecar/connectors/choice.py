@@ -1,4 +1,4 @@
-"""Which hand-off an engine uses."""
+"""Which KV connector an engine uses."""
 
 from data_plane.contract.failure import StartupError
 from data_plane.sidecar.connectors.bootstrap import Bootstrap

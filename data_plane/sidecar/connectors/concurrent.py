@@ -1,4 +1,4 @@
-"""Hand-offs in which both engines get the same body at once, and meet by themselves."""
+"""KV connectors in which both engines get the same body at once, and meet by themselves."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
@@ -23,25 +23,29 @@ class Concurrent(KvConnector, ABC):
         """What a partner must know of this engine."""
 
     @abstractmethod
-    def meeting(self, call: UpstreamRequest, leg: Leg, prefill: Object, decode: Object) -> Object:
+    def meeting(
+        self, request: UpstreamRequest, leg: Leg, prefill: Object, decode: Object
+    ) -> Object:
         """The fields that both legs add to the body, from the two engines' contacts."""
 
-    async def prefill(self, call: UpstreamRequest, leg: Leg) -> Prefilled:
-        replies = await self.prefill_replies(call, leg)
+    async def prefill(self, request: UpstreamRequest, leg: Leg) -> Prefilled:
+        replies = await self.prefill_replies(request, leg)
         counts = next(filter(None, map(self.usage_of, reversed(replies))), {})
-        return Prefilled(self.ticket_of(call, replies), counts)
+        return Prefilled(self.ticket_of(request, replies), counts)
 
-    def ticket_of(self, call: UpstreamRequest, replies: list[Object]) -> Object | None:
+    def ticket_of(self, request: UpstreamRequest, replies: list[Object]) -> Object | None:
         """What the decode leg needs of the prefill engine's reply."""
         return None
 
-    async def prefill_replies(self, call: UpstreamRequest, leg: Leg) -> list[Object]:
+    async def prefill_replies(self, request: UpstreamRequest, leg: Leg) -> list[Object]:
         """The prefill engine's events, or its whole reply, or one for each prompt of a batch.
 
         The reply is read to its end, since a hang-up would abort the transfer.
         """
-        body = call.body | self.meeting(call, leg, self.contact(), parse(leg.partner.encode()))
-        async with self.upstream.call(call, body, leg=True) as reply:
+        body = request.body | self.meeting(
+            request, leg, self.contact(), parse(leg.partner.encode())
+        )
+        async with self.upstream.send(request, body, leg=True) as reply:
             splitter = EventSplitter(self.upstream.settings.max_reply_bytes)
             replies = []
             # An error is raised as it comes, so that the decode leg does not wait for the end.
@@ -52,9 +56,9 @@ class Concurrent(KvConnector, ABC):
 
     @asynccontextmanager
     async def decode(
-        self, attempt: Attempt, call: UpstreamRequest, leg: Leg, ticket: Object | None
+        self, attempt: Attempt, request: UpstreamRequest, leg: Leg, ticket: Object | None
     ) -> AsyncIterator[None]:
-        call.body |= self.meeting(call, leg, parse(leg.partner.encode()), self.contact())
+        request.body |= self.meeting(request, leg, parse(leg.partner.encode()), self.contact())
         yield
 
 

@@ -29,14 +29,16 @@ class Disaggregate(Concurrent):
     def contact(self) -> Object:
         return self._registration.instance_info()
 
-    def meeting(self, call: UpstreamRequest, leg: Leg, prefill: Object, decode: Object) -> Object:
+    def meeting(
+        self, request: UpstreamRequest, leg: Leg, prefill: Object, decode: Object
+    ) -> Object:
         ipc = (
             prefill["host_ip"] == decode["host_ip"]
             and all("ipc" in each["transfer_protocol"] for each in (prefill, decode))
             and prefill.get("tp_size", 1) == decode.get("tp_size", 1)
         )
         # The engines pair the legs by this id, so even a client's own must be new for each pair.
-        own, unique = call.body.get("request_id"), transfer_uuid(leg, call)
+        own, unique = request.body.get("request_id"), transfer_uuid(leg, request)
         return {
             "disaggregate_info": self.info(prefill, decode, "ipc" if ipc else "rdma"),
             "request_id": f"{own}-{unique}" if own else str(unique),

@@ -18,14 +18,14 @@ class Mooncake(Nixl):
     name = "mooncake"
     expiry = KvConnector.expiry
 
-    async def prefill(self, call: UpstreamRequest, leg: Leg) -> Prefilled:
+    async def prefill(self, request: UpstreamRequest, leg: Leg) -> Prefilled:
         host, port = self.bootstrap
         ranks = await self._ranks(port)
-        if (rank := call.headers.get(RANK_HEADER, "")) not in ranks:
-            rank = sorted(ranks)[(leg.handle + call.index) % len(ranks)]
-        transfer = {"transfer_id": f"xfer-{transfer_uuid(leg, call)}"}
-        call.headers[RANK_HEADER] = rank
-        reply = await self.prefill_for_decode(call, transfer)
+        if (rank := request.headers.get(RANK_HEADER, "")) not in ranks:
+            rank = sorted(ranks)[(leg.handle + request.index) % len(ranks)]
+        transfer = {"transfer_id": f"xfer-{transfer_uuid(leg, request)}"}
+        request.headers[RANK_HEADER] = rank
+        reply = await self.prefill_for_decode(request, transfer)
         ticket = {"do_remote_decode": False, "do_remote_prefill": True} | transfer
         address = URL.build(scheme="http", host=host, port=port)
         where = {"remote_engine_id": ranks[rank], "remote_bootstrap_addr": str(address)}

@@ -16,20 +16,20 @@ class Nixl(KvConnector):
     name = "nixl"
     expiry = 30.0  # vLLM's kv_lease_duration, after which it frees the blocks by itself.
 
-    async def prefill(self, call: UpstreamRequest, leg: Leg) -> Prefilled:
-        reply = await self.prefill_for_decode(call, dict.fromkeys(_REMOTE_KEYS))
+    async def prefill(self, request: UpstreamRequest, leg: Leg) -> Prefilled:
+        reply = await self.prefill_for_decode(request, dict.fromkeys(_REMOTE_KEYS))
         return Prefilled(reply.get("kv_transfer_params") or None, self.usage_of(reply))
 
-    async def prefill_for_decode(self, call: UpstreamRequest, params: Object) -> Object:
+    async def prefill_for_decode(self, request: UpstreamRequest, params: Object) -> Object:
         params = {"do_remote_decode": True, "do_remote_prefill": False} | params
-        return await self.one_token(call, {"kv_transfer_params": params, "ignore_eos": True})
+        return await self.one_token(request, {"kv_transfer_params": params, "ignore_eos": True})
 
     @asynccontextmanager
     async def decode(
-        self, attempt: Attempt, call: UpstreamRequest, leg: Leg, ticket: Object | None
+        self, attempt: Attempt, request: UpstreamRequest, leg: Leg, ticket: Object | None
     ) -> AsyncIterator[None]:
         if ticket is None:
             attempt.ending.kv_failed = True
         else:
-            call.body["kv_transfer_params"] = ticket
+            request.body["kv_transfer_params"] = ticket
         yield

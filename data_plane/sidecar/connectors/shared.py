@@ -1,6 +1,6 @@
 """One token on the prefill engine, then the request on the decode engine.
 
-That is all that engines with a shared KV store need. The other hand-offs add to it.
+That is all that engines with a shared KV store need. The other connectors add to it.
 """
 
 import uuid
@@ -24,11 +24,11 @@ class Prefilled(NamedTuple):
 
 
 class KvConnector:
-    """Each call has one prompt and one sample."""
+    """Each upstream request has one prompt and one sample."""
 
     name: ClassVar[str] = "shared"
     together: ClassVar[bool] = False
-    #: Whether an engine that is set up for this hand-off can also serve a whole request.
+    #: Whether an engine that is set up for this connector can also serve a whole request.
     works_alone: ClassVar[bool] = True
     #: Seconds for which a ticket is good.
     expiry: ClassVar[float] = 60.0
@@ -40,18 +40,18 @@ class KvConnector:
     def transfers(self, prefill: bool) -> list[Transfer]:
         return [Transfer(method=self.name, together=self.together)]
 
-    async def prefill(self, call: UpstreamRequest, leg: Leg) -> Prefilled:
-        reply = await self.one_token(call)
+    async def prefill(self, request: UpstreamRequest, leg: Leg) -> Prefilled:
+        reply = await self.one_token(request)
         return Prefilled(None, self.usage_of(reply))
 
     @asynccontextmanager
     async def decode(
-        self, attempt: Attempt, call: UpstreamRequest, leg: Leg, ticket: Object | None
+        self, attempt: Attempt, request: UpstreamRequest, leg: Leg, ticket: Object | None
     ) -> AsyncIterator[None]:
-        """Make `call` use the prefill leg's KV. It is sent inside the block."""
+        """Make `request` use the prefill leg's KV. It is sent inside the block."""
         yield
 
-    def brings_logprobs(self, call: UpstreamRequest) -> bool:
+    def brings_logprobs(self, request: UpstreamRequest) -> bool:
         """Whether the prefill leg's ticket has the prompt's logprobs, which decode lacks."""
         return False
 
@@ -59,15 +59,15 @@ class KvConnector:
         """Say whether the KV is gone. With no route to free it, only the engine's timer does."""
         return picked_up
 
-    async def one_token(self, call: UpstreamRequest, fields: Object | None = None) -> Object:
+    async def one_token(self, request: UpstreamRequest, fields: Object | None = None) -> Object:
         """Compute the prompt. Some connectors hand KV on only if the answer ends on length."""
-        body = call.body | {"stream": False, "max_tokens": 1} | (fields or {})
+        body = request.body | {"stream": False, "max_tokens": 1} | (fields or {})
         for key in ("stream_options", "stop", "stop_token_ids", "return_token_ids"):
             body.pop(key, None)
         for key in (*self.dialect.limit_keys, "min_tokens"):
             if body.get(key):
                 body[key] = 1
-        async with self.upstream.call(call, body, leg=True) as reply:
+        async with self.upstream.send(request, body, leg=True) as reply:
             data = await self.upstream.read(reply)
         value = parse(data)
         raise_if_error(value, data)
@@ -84,6 +84,6 @@ class KvConnector:
         return host, settings.bootstrap_port or self.dialect.bootstrap_port or 8998
 
 
-def transfer_uuid(leg: Leg, call: UpstreamRequest) -> uuid.UUID:
+def transfer_uuid(leg: Leg, request: UpstreamRequest) -> uuid.UUID:
     """An id that both legs work out alike, and that is new for each pair and choice."""
-    return uuid.uuid5(uuid.NAMESPACE_OID, f"{leg.handle}.{call.index}")
+    return uuid.uuid5(uuid.NAMESPACE_OID, f"{leg.handle}.{request.index}")

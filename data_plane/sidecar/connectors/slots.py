@@ -35,9 +35,9 @@ class Slots(KvConnector):
             self._free.put_nowait(slot)
         self._files: set[str] = set()
 
-    async def prefill(self, call: UpstreamRequest, leg: Leg) -> Prefilled:
+    async def prefill(self, request: UpstreamRequest, leg: Leg) -> Prefilled:
         async with self._slot() as slot:
-            counts = self.usage_of(await self.one_token(call, {"id_slot": slot}))
+            counts = self.usage_of(await self.one_token(request, {"id_slot": slot}))
             ticket, saved = {"filename": self._take_file()}, {}
             try:
                 saved = await self.dialect.ask(f"/slots/{slot}?action=save", ticket)
@@ -50,7 +50,7 @@ class Slots(KvConnector):
 
     @asynccontextmanager
     async def decode(
-        self, attempt: Attempt, call: UpstreamRequest, leg: Leg, ticket: Object | None
+        self, attempt: Attempt, request: UpstreamRequest, leg: Leg, ticket: Object | None
     ) -> AsyncIterator[None]:
         async with self._slot() as slot:
             route = f"/slots/{slot}?action=restore"
@@ -58,7 +58,7 @@ class Slots(KvConnector):
                 attempt.ending.kv_bytes += count(restored.get("n_read"))
             else:
                 attempt.ending.kv_failed = True
-            call.body["id_slot"] = slot
+            request.body["id_slot"] = slot
             yield
 
     async def release(self, tickets: list[Object], picked_up: bool) -> bool:

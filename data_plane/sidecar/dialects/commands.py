@@ -33,7 +33,7 @@ class Commands:
             raise self.verdict(path, failure, needs) from None
 
     def verdict(self, path: Route, failure: Failure, needs: str = "") -> Failure:
-        """What the failure of a call means for the command."""
+        """What the failure of an HTTP request means for the command."""
         if refuses_key(failure):
             return Failure.invalid(
                 f"the engine refuses {path}: {failure.message.rstrip('.')}. "

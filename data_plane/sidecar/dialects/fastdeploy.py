@@ -55,9 +55,9 @@ class FastDeploy(Dialect):
 
     def is_only_for_ids(self, choice: Object) -> bool:
         holder = self.id_holders(choice)[0]
-        news = ("role", "content", "text", "reasoning_content", "tool_calls", "multimodal_content")
+        keys = ("role", "content", "text", "reasoning_content", "tool_calls", "multimodal_content")
         return bool(holder.get("completion_token_ids")) and not (
-            choice.get("finish_reason") or choice.get("logprobs") or any(map(holder.get, news))
+            choice.get("finish_reason") or choice.get("logprobs") or any(map(holder.get, keys))
         )
 
     def id_holders(self, choice: Object) -> list[Object]:
@@ -82,12 +82,12 @@ class FastDeploy(Dialect):
         choice = await self._one_token("/v1/chat/completions", asked)
         return list((choice.get("message") or {}).get("prompt_token_ids") or ())
 
-    def prompt_with_ids(self, call: UpstreamRequest, ids: list[int]) -> None:
+    def prompt_with_ids(self, request: UpstreamRequest, ids: list[int]) -> None:
         """Not as `completion_token_ids`, which older engines ignore, and so would start again."""
-        if call.kind == "chat":
-            call.body |= {"messages": [], "prompt_token_ids": ids, "disable_chat_template": True}
+        if request.kind == "chat":
+            request.body |= {"messages": [], "prompt_token_ids": ids, "disable_chat_template": True}
         else:
-            super().prompt_with_ids(call, ids)
+            super().prompt_with_ids(request, ids)
 
     async def clear_cache(self) -> None:
         """The engine's reset is passed on, though it leaves the cache alone."""

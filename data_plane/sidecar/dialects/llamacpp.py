@@ -67,13 +67,13 @@ class LlamaCpp(Dialect):
         load.ClearField("ranks")
         return load
 
-    async def known_fields(self, call: UpstreamRequest) -> Object | None:
+    async def known_fields(self, request: UpstreamRequest) -> Object | None:
         """The server has no schema, but lists its sampling parameters."""
-        props = self._props.get(call.body.get("model", "")) or {}
+        props = self._props.get(request.body.get("model", "")) or {}
         params = (props.get("default_generation_settings") or {}).get("params")
         return params if type(params) is dict else None
 
-    def count_fields(self, call: UpstreamRequest) -> Object:
+    def count_fields(self, request: UpstreamRequest) -> Object:
         """`timings` has the counts. Asking would move it to a chunk that the client never sees."""
         return {}
 

@@ -34,12 +34,12 @@ class Ollama(Dialect):
             # The limit shows only while the model is loaded.
             model.context_limit = loaded.get(model.name) or self.context_limit(model.name)
 
-    async def adapt(self, call: UpstreamRequest, model: str) -> None:
-        await super().adapt(call, model)
-        if call.kind == "completion" and len(prompts := prompts_of(call.body)) == 1:
-            call.body["prompt"] = prompts[0]  # A gRPC client's prompt is always in a list.
-        if (limit := call.body.get("max_completion_tokens")) is not None:
-            call.body["max_tokens"] = limit
+    async def adapt(self, request: UpstreamRequest, model: str) -> None:
+        await super().adapt(request, model)
+        if request.kind == "completion" and len(prompts := prompts_of(request.body)) == 1:
+            request.body["prompt"] = prompts[0]  # A gRPC client's prompt is always in a list.
+        if (limit := request.body.get("max_completion_tokens")) is not None:
+            request.body["max_tokens"] = limit
 
     async def clear_weights(self) -> None:
         loaded = tuple(await self._loaded())

@@ -135,33 +135,33 @@ class Dialect:
 
     # Requests and replies.
 
-    async def adapt(self, call: UpstreamRequest, model: str) -> None:
+    async def adapt(self, request: UpstreamRequest, model: str) -> None:
         """Write the client's body in the engine's terms."""
         if model != UNNAMED_MODEL:
-            call.body["model"] = model
-        kept = call.body.get("truncate_prompt_tokens")
+            request.body["model"] = model
+        kept = request.body.get("truncate_prompt_tokens")
         if type(kept) is int and kept < 0:
-            call.body["truncate_prompt_tokens"] = -1
+            request.body["truncate_prompt_tokens"] = -1
             kept = self.context_limit(model)
-        if self.needs_truncation and call.kind == "completion" and count(kept):
-            prompts = prompts_of(call.body)
+        if self.needs_truncation and request.kind == "completion" and count(kept):
+            prompts = prompts_of(request.body)
             ids = [await self.ids_of(model, prompt) for prompt in prompts]
             if all(ids) and max(map(len, ids)) > count(kept):
                 cut = [each[-count(kept) :] for each in ids]
-                call.body["prompt"] = cut if len(cut) > 1 else cut[0]
+                request.body["prompt"] = cut if len(cut) > 1 else cut[0]
 
-    def count_fields(self, call: UpstreamRequest) -> Object:
+    def count_fields(self, request: UpstreamRequest) -> Object:
         """The fields that ask a stream for usage and token ids, where the client has not."""
-        body, fields = call.body, dict[str, Any]()
+        body, fields = request.body, dict[str, Any]()
         options = body.get("stream_options") or {}
         if not (options.get("include_usage") or options.get("continuous_usage_stats")):
             fields["stream_options"] = options | {"include_usage": True}
-        if call.kind in self.gives_token_ids and not body.get("return_token_ids"):
+        if request.kind in self.gives_token_ids and not body.get("return_token_ids"):
             fields["return_token_ids"] = True
         return fields
 
-    def needs_one_engine(self, call: UpstreamRequest) -> bool:
-        """Whether a hand-off, with its call for each choice, would change the answer."""
+    def needs_one_engine(self, request: UpstreamRequest) -> bool:
+        """Whether a hand-off, with its request for each choice, would change the answer."""
         return False
 
     def is_only_for_ids(self, choice: Object) -> bool:
@@ -188,14 +188,14 @@ class Dialect:
 
     # Resumption.
 
-    async def known_fields(self, call: UpstreamRequest) -> Object | None:
-        """The fields that the engine reads on a call's route, with their defaults, if it says."""
+    async def known_fields(self, request: UpstreamRequest) -> Object | None:
+        """The fields that the engine reads on a request's route, with their defaults, if known."""
         if self._openapi is None:
             try:
                 self._openapi = await parse_any_size(await self.upstream.get("/openapi.json"))
             except Failure:
                 return None
-        return fields_in(self._openapi, call.path)
+        return fields_in(self._openapi, request.path)
 
     async def tokenize(self, model: str, text: str, special: bool = False) -> list[int]:
         """Empty if the engine cannot. `special` adds the tokens that begin a prompt."""
@@ -213,12 +213,12 @@ class Dialect:
             return await self.tokenize(model, prompt, special)
         return prompt if type(prompt) is list else []
 
-    def prompt_with_ids(self, call: UpstreamRequest, ids: list[int]) -> None:
-        """Make `ids` the whole prompt of a call."""
-        for key in _TEMPLATE_KEYS if call.kind == "chat" else ["truncate_prompt_tokens"]:
-            call.body.pop(key, None)
-        call.kind = "completion"
-        call.body["prompt"] = ids
+    def prompt_with_ids(self, request: UpstreamRequest, ids: list[int]) -> None:
+        """Make `ids` the whole prompt of a request."""
+        for key in _TEMPLATE_KEYS if request.kind == "chat" else ["truncate_prompt_tokens"]:
+            request.body.pop(key, None)
+        request.kind = "completion"
+        request.body["prompt"] = ids
 
     def continues_last_message(self, body: Object) -> bool:
         """Whether the client's own trailing assistant message is being continued."""

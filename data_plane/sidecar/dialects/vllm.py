@@ -59,16 +59,16 @@ class Vllm(Dialect):
             self.ranks = len(load.ranks) or 1
         return load
 
-    def count_fields(self, call: UpstreamRequest) -> Object:
-        fields = super().count_fields(call)
-        if call.kind == "completion" and call.body.get("echo"):
+    def count_fields(self, request: UpstreamRequest) -> Object:
+        fields = super().count_fields(request)
+        if request.kind == "completion" and request.body.get("echo"):
             fields.pop("return_token_ids", None)  # With it, the echo would have no text.
-        if self._rust_frontend and call.body.get("tools"):
+        if self._rust_frontend and request.body.get("tools"):
             fields.pop("return_token_ids", None)  # With it, the pieces of one token share a chunk.
         return fields
 
-    def needs_one_engine(self, call: UpstreamRequest) -> bool:
-        body = call.body
+    def needs_one_engine(self, request: UpstreamRequest) -> bool:
+        body = request.body
         if body.get("use_beam_search"):
             return True
         # The prompt's logprobs come only from the engine that computes the prompt.

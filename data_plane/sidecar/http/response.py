@@ -102,7 +102,7 @@ class Response:
         return data
 
     def changed(self) -> asyncio.Future[None]:
-        """Done at the next news from the connection."""
+        """Done when the connection next brings data, ends or fails."""
         self._waiter = waiter = self._loop.create_future()
         return waiter
 

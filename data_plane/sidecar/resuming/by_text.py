@@ -6,12 +6,12 @@ from data_plane.sidecar.request import UpstreamRequest, prompts_of
 from data_plane.sidecar.splice import cannot_resume
 
 
-async def prompt_ids(dialect: Dialect, model: str, call: UpstreamRequest) -> list[int]:
-    """A call's prompt as this engine reads it, before any truncation. Empty if it cannot say."""
-    if call.kind == "chat":
-        return await dialect.chat_ids(call.body)
-    special = call.body.get("add_special_tokens") is not False
-    return await dialect.ids_of(model, prompts_of(call.body)[0], special)
+async def prompt_ids(dialect: Dialect, model: str, request: UpstreamRequest) -> list[int]:
+    """A request's prompt as this engine reads it, before any truncation. Empty if it cannot say."""
+    if request.kind == "chat":
+        return await dialect.chat_ids(request.body)
+    special = request.body.get("add_special_tokens") is not False
+    return await dialect.ids_of(model, prompts_of(request.body)[0], special)
 
 
 async def text_after(dialect: Dialect, model: str, ids: list[int], start: str) -> str | None:
@@ -29,16 +29,16 @@ async def text_after(dialect: Dialect, model: str, ids: list[int], start: str) -
 
 
 async def append_text(
-    dialect: Dialect, model: str, call: UpstreamRequest, text: str, prompt: list[int]
+    dialect: Dialect, model: str, request: UpstreamRequest, text: str, prompt: list[int]
 ) -> list[int]:
-    """Make `text` the end of the call's prompt, whose ids were `prompt`.
+    """Make `text` the end of the request's prompt, whose ids were `prompt`.
 
     Gives the new prompt's ids, or none if the engine cannot say. A chat template may write earlier
     messages differently once another follows them, and a tokenizer may join the text's beginning
     to the prompt's end. The engine would then continue another answer, so that raises Failure.
     """
-    body = call.body
-    if call.kind == "chat":
+    body = request.body
+    if request.kind == "chat":
         await _append_to_chat(dialect, body, text)
     elif type(own := prompts_of(body)[0]) is str:
         body["prompt"] = own + text
@@ -48,7 +48,7 @@ async def append_text(
         raise cannot_resume("the prompt is token ids, and the engine has no tokenise route")
     if not prompt:
         return []
-    longer = await prompt_ids(dialect, model, call)
+    longer = await prompt_ids(dialect, model, request)
     if longer[: len(prompt)] != prompt:
         raise cannot_resume("with the answer's text after it, the prompt is no longer the same")
     if await text_after(dialect, model, longer[len(prompt) :], text):

@@ -9,9 +9,9 @@ from data_plane.sidecar.splice import cannot_resume
 _LONGEST_QUOTED_NAME = 100
 
 
-async def check_fields(dialect: Dialect, first_dialect: str, call: UpstreamRequest) -> None:
+async def check_fields(dialect: Dialect, first_dialect: str, request: UpstreamRequest) -> None:
     """Raise Failure for a field that is unsafe on this engine, or on the one that began."""
-    body = call.body
+    body = request.body
     # If it is not known what began the answer, any of the engines may have.
     earlier = [BY_DIALECT[first_dialect]] if first_dialect in BY_DIALECT else BY_DIALECT.values()
     for classes in (dialect.fields, *earlier):
@@ -19,7 +19,7 @@ async def check_fields(dialect: Dialect, first_dialect: str, call: UpstreamReque
             raise cannot_resume(f"the engine's state for {field} is lost")
 
     unclassed = [key for key in body if key not in dialect.fields and body[key] is not None]
-    known = await dialect.known_fields(call) if unclassed else {}
+    known = await dialect.known_fields(request) if unclassed else {}
     for field in unclassed:
         name = field[:_LONGEST_QUOTED_NAME]
         if known is None:

@@ -1,4 +1,4 @@
-"""Turning a call into one that continues a choice which another engine began.
+"""Turning a request into one that continues a choice which another engine began.
 
 The new prompt is the old one with the answer so far. It is made of token ids where they are known
 and say all that the engine needs, and else of text. Either way it is checked against the prompt
@@ -22,21 +22,21 @@ _HALF_A_CHARACTER = "\ufffd"
 
 
 async def resume(
-    dialect: Dialect, attempt: Attempt, call: UpstreamRequest, progress: Progress
+    dialect: Dialect, attempt: Attempt, request: UpstreamRequest, progress: Progress
 ) -> None:
-    """Rewrite `call`. If nothing is left to generate, its splice has the finish reason."""
+    """Rewrite `request`. If nothing is left to generate, its splice has the finish reason."""
     hint, goes_on = Hint.parse(progress.resume_hint), not progress.finish_reason
     # Also for a choice that has ended: an unsafe field may hide tokens, which the usage must count.
-    await check_fields(dialect, hint.dialect, call)
+    await check_fields(dialect, hint.dialect, request)
     if goes_on:
-        _check_ids_suffice(dialect, attempt, call, progress)
-    whole_prompt = await prompt_ids(dialect, attempt.model, call)
-    prompt = whole_prompt[-_kept_tokens(dialect, attempt, call) :]
+        _check_ids_suffice(dialect, attempt, request, progress)
+    whole_prompt = await prompt_ids(dialect, attempt.model, request)
+    prompt = whole_prompt[-_kept_tokens(dialect, attempt, request) :]
     if goes_on and prompt and hint.prompt not in (0, digest_of(prompt)):
         raise cannot_resume("this engine makes another prompt of the request than the first did")
 
-    splice = call.splice = await _splice_of(
-        dialect, attempt, call, progress, bool(prompt) and goes_on
+    splice = request.splice = await _splice_of(
+        dialect, attempt, request, progress, bool(prompt) and goes_on
     )
     longer = []
     if splice.exact:
@@ -44,7 +44,7 @@ async def resume(
     elif goes_on and progress.text:
         if dialect.detokenizes_afresh:
             raise cannot_resume("the token ids cannot be shown to end where the text does")
-        longer = await append_text(dialect, attempt.model, call, progress.text, whole_prompt)
+        longer = await append_text(dialect, attempt.model, request, progress.text, whole_prompt)
         longer = longer[len(whole_prompt) - len(prompt) :]
     splice.prompt_digest = digest_of(longer)
     splice.tokens = (
@@ -52,16 +52,16 @@ async def resume(
     )
     splice.context_tokens = len(prompt) + splice.tokens
 
-    context, limit = dialect.context_limit(attempt.model), _limit_of(dialect, call)
+    context, limit = dialect.context_limit(attempt.model), _limit_of(dialect, request)
     room = context - splice.context_tokens if context and prompt else None
     left = room if limit is None else limit - splice.tokens
     if not goes_on or (left is not None and left <= 0):
         splice.finish = progress.finish_reason or "length"
         return
 
-    body, sampling = call.body, attempt.sampling
+    body, sampling = request.body, attempt.sampling
     if splice.exact:
-        dialect.prompt_with_ids(call, longer)
+        dialect.prompt_with_ids(request, longer)
     if limit is not None or splice.exact:
         keys = [key for key in dialect.limit_keys if body.get(key) is not None]
         body |= dict.fromkeys(keys or ["max_tokens"], left)
@@ -102,36 +102,42 @@ def text_place(choice: Object) -> tuple[Object, str]:
 
 
 def _check_ids_suffice(
-    dialect: Dialect, attempt: Attempt, call: UpstreamRequest, progress: Progress
+    dialect: Dialect, attempt: Attempt, request: UpstreamRequest, progress: Progress
 ) -> None:
     if not progress.text:
         return
-    if dialect.detokenizes_afresh and not (progress.token_ids and _runs_as_completion(call)):
+    if dialect.detokenizes_afresh and not (progress.token_ids and _runs_as_completion(request)):
         raise cannot_resume("the engine goes on only from token ids, without tools or images")
     if dialect.writes_past_the_end and attempt.sampling.ignore_eos and not progress.token_ids:
         raise cannot_resume("with ignore_eos, the text does not show all of the answer's tokens")
 
 
-def _kept_tokens(dialect: Dialect, attempt: Attempt, call: UpstreamRequest) -> int:
+def _kept_tokens(dialect: Dialect, attempt: Attempt, request: UpstreamRequest) -> int:
     """How many tokens at the prompt's end the engine reads. 0 stands for all."""
-    if dialect.needs_truncation and call.kind == "chat":  # Neither it nor the sidecar cuts a chat.
-        return 0
+    if dialect.needs_truncation and request.kind == "chat":
+        return 0  # Neither the engine nor the sidecar cuts a chat.
     kept = attempt.sampling.truncate_prompt_tokens
     return kept if kept >= 0 else dialect.context_limit(attempt.model)
 
 
 async def _splice_of(
-    dialect: Dialect, attempt: Attempt, call: UpstreamRequest, progress: Progress, may_use_ids: bool
+    dialect: Dialect,
+    attempt: Attempt,
+    request: UpstreamRequest,
+    progress: Progress,
+    may_use_ids: bool,
 ) -> Splice:
     """The ids may run ahead of the text, by what the first engine held back for a stop string."""
     held, stops = None, attempt.sampling.stop
     # Ids without any text may be a parser's markup, such as the start of reasoning.
     if may_use_ids and progress.text and progress.token_ids:
         ahead = await text_after(dialect, attempt.model, list(progress.token_ids), progress.text)
-        if ahead is not None and _runs_as_completion(call):
+        if ahead is not None and _runs_as_completion(request):
             ends_whole = not (progress.text + ahead).endswith(_HALF_A_CHARACTER)
             held = ahead if ends_whole and len(ahead) <= max(map(len, stops), default=0) else None
-    keep_stop = bool(call.body.get("include_stop_str_in_output") or call.body.get("no_stop_trim"))
+    keep_stop = bool(
+        request.body.get("include_stop_str_in_output") or request.body.get("no_stop_trim")
+    )
     splice = Splice(progress.text, held or "", stops, keep_stop)
     splice.exact = held is not None
     if splice.exact and dialect.detokenizes_afresh:
@@ -148,20 +154,20 @@ async def _count(dialect: Dialect, attempt: Attempt, progress: Progress) -> int:
     return len(await dialect.tokenize(attempt.model, progress.text)) or progress.deltas
 
 
-def _limit_of(dialect: Dialect, call: UpstreamRequest) -> int | None:
+def _limit_of(dialect: Dialect, request: UpstreamRequest) -> int | None:
     for key in dialect.limit_keys:
-        if type(limit := call.body.get(key)) is int:
+        if type(limit := request.body.get(key)) is int:
             return limit if limit >= 0 else None  # -1 is llama.cpp's way to say that there is none.
-    by_default = call.kind == "completion" and "max_tokens" not in call.body
+    by_default = request.kind == "completion" and "max_tokens" not in request.body
     return dialect.default_completion_tokens if by_default else None
 
 
-def _runs_as_completion(call: UpstreamRequest) -> bool:
+def _runs_as_completion(request: UpstreamRequest) -> bool:
     """Whether the prompt's ids say all that the engine needs. Those of an image do not."""
-    if call.kind != "chat":
+    if request.kind != "chat":
         return True
-    contents = [message.get("content") for message in call.body.get("messages") or ()]
+    contents = [message.get("content") for message in request.body.get("messages") or ()]
     parts = [part for content in contents if type(content) is list for part in content]
     if any(type(part) is not dict or part.get("type") != "text" for part in parts):
         return False
-    return not any(call.body.get(key) for key in _NEEDS_CHAT_KEYS)
+    return not any(request.body.get(key) for key in _NEEDS_CHAT_KEYS)

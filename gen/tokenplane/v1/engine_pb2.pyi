@@ -35,7 +35,7 @@ class AttachRequest(google.protobuf.message.Message):
 
     @property
     def heartbeat(self) -> global___Heartbeat:
-        """Due every `Welcome.heartbeat_interval`, and whenever there is news."""
+        """Due every `Welcome.heartbeat_interval`, and whenever the engine's state changes."""
 
     @property
     def results(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___CommandResult]:
@@ -43,7 +43,7 @@ class AttachRequest(google.protobuf.message.Message):
 
     @property
     def step(self) -> tokenplane.v1.step_pb2.Step:
-        """News of attempts."""
+        """Deltas and events of attempts."""
 
     @property
     def fragment(self) -> tokenplane.v1.step_pb2.Fragment:
@@ -188,7 +188,7 @@ global___Welcome = Welcome
 
 @typing.final
 class Heartbeat(google.protobuf.message.Message):
-    """Shows that an engine lives, and carries its news. An empty one is valid."""
+    """Shows that an engine lives, and carries changes of its state. An empty one is valid."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -190,7 +190,7 @@ class MultiplexResponse(google.protobuf.message.Message):
     """The replica reads `Request.json_messages`. Set in the first frame."""
     @property
     def step(self) -> tokenplane.v1.step_pb2.Step:
-        """News of calls."""
+        """Deltas and events of calls."""
 
     @property
     def fragment(self) -> tokenplane.v1.step_pb2.Fragment:

@@ -15,7 +15,7 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class Output(google.protobuf.message.Message):
-    """A piece of a streamed answer, or the whole of a plain one."""
+    """A piece of a streamed answer, or the whole of a unary one."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -69,7 +69,7 @@ class Output(google.protobuf.message.Message):
     """Further top-level fields, as a JSON object."""
     @property
     def choices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Choice]:
-        """The choices that have news."""
+        """The choices that this piece adds to."""
 
     @property
     def usage(self) -> global___Usage:
@@ -166,7 +166,7 @@ global___Origin = Origin
 
 @typing.final
 class Choice(google.protobuf.message.Message):
-    """News of one choice."""
+    """What an output adds to one choice."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

@@ -180,7 +180,7 @@ class Abilities(google.protobuf.message.Message):
     reports_cache: builtins.bool
     """Its cache reports are exact and include evictions. Otherwise the router estimates."""
     silent_when_plain: builtins.bool
-    """It says nothing during a plain request, so only the total time limit applies to one."""
+    """It says nothing during a unary request, so only the total time limit applies to one."""
     works_alone: builtins.bool
     """Though its role is prefill or decode, it can serve a whole request."""
     reads_json_messages: builtins.bool

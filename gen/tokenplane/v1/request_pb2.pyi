@@ -76,7 +76,7 @@ class Request(google.protobuf.message.Message):
     JSON_MESSAGES_FIELD_NUMBER: builtins.int
     MOVED_FIELD_NUMBER: builtins.int
     stream: builtins.bool
-    """Whether the client takes the answer piece by piece. If not, the request is "plain"."""
+    """Whether the client takes the answer piece by piece. If not, the request is unary."""
     request_id: builtins.str
     """The client's X-Request-Id, or a generated one. It need not be unique."""
     traceparent: builtins.str
@@ -88,7 +88,7 @@ class Request(google.protobuf.message.Message):
     priority: global___Priority.ValueType
     """The class in the queue. It can lower the class of the client's key, never raise it."""
     wants_json: builtins.bool
-    """The caller only turns the answer into JSON. An engine that has a plain answer as JSON may then
+    """The caller only turns the answer into JSON. An engine that has a unary answer as JSON may then
     put all of it into `Output.extra_json`, which spares both a conversion.
     """
     rank: builtins.int

@@ -19,7 +19,7 @@ class Step(google.protobuf.message.Message):
     """All that is ready for all requests of a stream. A sender never waits to fill a step.
 
     A delta is a piece of choice 0's text, reasoning or tool arguments, with at most one token id.
-    Deltas travel in the parallel lists; all else is an event. News for an id that is not open on
+    Deltas travel in the parallel lists; all else is an event. Anything for an id that is not open on
     this stream is dropped.
     """
 
@@ -73,7 +73,7 @@ global___Step = Step
 
 @typing.final
 class Event(google.protobuf.message.Message):
-    """News of one attempt or call."""
+    """Something that happened to one attempt or call."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
