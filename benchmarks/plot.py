@@ -14,7 +14,7 @@ from benchmarks.shapes import OURS
 PANELS = {
     "streams": "per token, 512 streams",
     "requests": "per request, 1 KB prompt",
-    "long-prompts": "per request, 50 KB prompt",
+    "agents-turns": "per agent's request, 100 KB",
 }
 OUR_COLOUR, SIDECAR_COLOUR, PEER_COLOUR = "#1f6fb2", "#a9cbe8", "#8a8a8a"
 
@@ -33,19 +33,19 @@ def draw(axes: Axes, result: Result) -> None:
     ]
     axes.bar_label(bars, texts, padding=3, fontsize=8)
     axes.set_xlim(0, 1.25 * max(map(sum, zip(router, sidecar, strict=True))))
+    axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
 
 
 def main(results: Path, picture: Path) -> None:
-    figure = Figure(figsize=(12, 3.6), layout="constrained")
-    panels = figure.subplots(1, len(PANELS), sharey=True)
+    figure = Figure(figsize=(13, 3.6), layout="constrained")
+    panels = figure.subplots(1, len(PANELS))
     for axes, (name, title) in zip(panels, PANELS.items(), strict=True):
         path = results / f"{name}.json"
         if not path.exists():
             sys.exit(f"{path} is missing: run `python -m benchmarks {name}` first")
         draw(axes, msgspec.json.decode(path.read_bytes(), type=Result))
         axes.set_xlabel(f"µs of CPU {title}")
-    panels[0].invert_yaxis()
     panels[0].legend(loc="center right", frameon=False)
     picture.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(picture, dpi=110)

@@ -1,1 +1,1 @@
-"""All that carries tokens: transport, OpenAI codec, facade, engine SDK, sidecar and engines."""
+"""All that carries tokens: the wire, the HTTP APIs, facade, engine SDK, sidecar and engines."""

@@ -22,7 +22,7 @@ from tokenplane.v1.step_pb2 import End
 
 log = logging.getLogger("tokenplane.facade")
 
-# What was under way when a call was paused still arrives. This is far more than that.
+# What was under way when a request was paused still arrives. This is far more than that.
 MAX_UNSENT_BYTES = 32 << 20
 _NO_KIND = -1
 _EVENTS = "text/event-stream"
@@ -148,9 +148,8 @@ class HttpSink:
         elif events:
             self._quiet = False
             reply.write(events)
-            if (
-                is_token and not self._has_token
-            ):  # The first does not wait for the rest of its step.
+            # The first token does not wait for the rest of its step.
+            if is_token and not self._has_token:
                 self._has_token = True
                 reply.flush()
 
