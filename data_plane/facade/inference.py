@@ -48,11 +48,11 @@ class InferenceRoutes:
         request.wants_json = request.typed_deltas = True
         reply = Reply(send, scope.get(CORKED))
         sink = HttpSink(api, request, reply, [id_header])
-        call = self._inference.start(request, key, sink)
+        handle = self._inference.start(request, key, sink)
         del request, body  # They may be large, and the answer long.
         self._open.add(sink)
         try:
-            await reply.wait(receive, call)
+            await reply.wait(receive, handle)
         finally:
             self._open.discard(sink)
 

@@ -42,7 +42,7 @@ class Additions:
             answer.keep_for_usage_chunk(moved)
             self.send_held(moved)
             return True
-        if answer.kind in self._dialect.null_usage and "usage" in chunk:
+        if self._dialect.null_usage and "usage" in chunk:
             chunk["usage"] = None
         else:
             chunk.pop("usage", None)

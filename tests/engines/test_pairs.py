@@ -102,7 +102,8 @@ async def test_the_kv_really_moves_over_nixl(rig, nixl):
 async def test_a_pair_holds_no_kv_after_its_client_has_left(rig, engine, half):
     await engine.attach(rig)
     await until(lambda: holds_no_kv(engine))
-    body = long_prompt(f"The {half}") | {"max_tokens": 300, "stream": True}
+    hero = {"prefill": "Carl", "decode": "Dora"}[half]  # A longer name would overflow the context.
+    body = long_prompt(hero) | {"max_tokens": 300, "stream": True}
     async with rig.asking("/v1/completions", **body) as client:
         if half == "decode":
             await until(lambda: rig.fleet.plane.jobs and next(iter(rig.fleet.plane.jobs)).deltas)

@@ -47,8 +47,8 @@ class Dialect:
     answer_id_fields: ClassVar[tuple[str, ...]] = ("token_ids",)
     #: The field of a chunk's choice in which the engine writes the time of each token.
     timestamp_field: ClassVar[str] = ""
-    #: The kinds of stream whose chunks have `"usage": null` even if no one asks for usage.
-    null_usage: ClassVar[tuple[str, ...]] = ()
+    #: Whether a chunk with `"usage": null` would have it even if no one had asked for usage.
+    null_usage: ClassVar[bool] = False
     #: The kinds of stream that end each choice with a usage chunk of its own.
     usage_by_choice: ClassVar[tuple[str, ...]] = ()
     #: The fields that asking for usage moves from each choice's last chunk to the usage chunk.

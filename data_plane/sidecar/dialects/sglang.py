@@ -46,7 +46,7 @@ class Sglang(Dialect):
     )
     rank_field = NATIVE_RANK_FIELD
     gives_token_ids = ("completion",)  # A streamed chat refuses the field.
-    null_usage = ("completion",)
+    null_usage = True
     resumes = always_finishes = needs_truncation = True
     fields = SGLANG
 
