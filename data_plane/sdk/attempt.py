@@ -2,8 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from operator import index
 
 import msgspec
@@ -152,9 +151,12 @@ class Attempt:
         else:
             self._put(as_output(text, token_id, kind), 0)
 
-    def unchecked_deltas(self) -> Callable[[str, int, int, float], None]:
-        """`delta` without its checks, for one who has sent output and heeds `typed_deltas`."""
-        return partial(self._outbox.delta, self._id)
+    def unchecked_deltas(self) -> tuple[StepOutbox, int]:
+        """The outbox and the id with which to send deltas past the checks of `delta`.
+
+        It is for a caller that has sent output already, and that heeds `typed_deltas`.
+        """
+        return self._outbox, self._id
 
     def output(self, output: Output) -> None:
         """Send anything else without waiting: logprobs, whole tool calls, vectors."""

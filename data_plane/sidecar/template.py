@@ -80,9 +80,10 @@ class Template:
     __slots__ = (
         "_attempt",
         "_has_id",
+        "_id",
         "_match",
+        "_outbox",
         "_prefix",
-        "_send",
         "_suffix",
         "kind",
         "sent",
@@ -98,7 +99,8 @@ class Template:
         self._has_id = bool(shape.id_key)
         self._prefix, self._suffix = literals[0], _shared(literals[-1] + EVENT_END)
         self._match = _middle_matcher(tuple(literals[1:-1]), tuple(slots))
-        self._attempt, self._send = attempt, attempt.unchecked_deltas()
+        self._attempt = attempt
+        self._outbox, self._id = attempt.unchecked_deltas()
 
     @classmethod
     def of(cls, event: bytes, shape: Shape, attempt: Attempt) -> Self | None:
@@ -144,7 +146,8 @@ class Template:
             return False
         self.sent = sent
         token_id = int(found["id"]) if self._has_id else NO_TOKEN
-        self._send(text, token_id, self.kind, float(found["time"]) if self.timestamp_key else 0.0)
+        timestamp = float(found["time"]) if self.timestamp_key else 0.0
+        self._outbox.delta(self._id, text, token_id, self.kind, timestamp)
         return True
 
 

@@ -22,7 +22,10 @@ class Deltas(list):
         self._template = Template.of(first.strip(), shape, self)
 
     def unchecked_deltas(self):
-        return lambda text, token_id, kind, timestamp: self.append((text, token_id))
+        return self, 1
+
+    def delta(self, id, text, token_id, kind, timestamp):
+        self.append((text, token_id))
 
     def offer(self, event):
         return self._template.send(b"before%bafter" % event, 6, 6 + len(event))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import re
+import socket
 
 import pytest
 import uvloop
@@ -279,3 +280,16 @@ async def test_a_refused_connection_names_its_address():
     port = free_port()
     with pytest.raises(ConnectFailed, match=f"127.0.0.1:{port}"):
         await fetch(Client(Dialer(URL(f"http://127.0.0.1:{port}"), 10), {}))
+
+
+@pytest.mark.skipif(not hasattr(socket, "TCP_QUICKACK"), reason="only Linux can delay its ACKs")
+async def test_a_steady_stream_has_its_acks_delayed():
+    async with serving([CHUNKED]) as (_, client):
+        response = await client.request("POST", "/x", b"{}")
+        own = response._source._transport.get_extra_info("socket")
+        own.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
+        reading = asyncio.create_task(response.read_some(lambda *piece: True))
+        await until(lambda: not own.getsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK), timeout=5)
+        assert not reading.done()
+        reading.cancel()
+        response.close()

@@ -1,6 +1,8 @@
 """One connection, which carries one request at a time."""
 
 import asyncio
+import contextlib
+import socket
 from collections.abc import Callable
 from typing import cast
 
@@ -87,6 +89,16 @@ class Connection(asyncio.Protocol):
         if self.is_open and self._read_paused:
             self._read_paused = False
             self._transport.resume_reading()
+
+    def delay_acks(self) -> None:
+        """Have Linux acknowledge every other packet. An ACK costs about a tenth of a token's CPU.
+
+        The kernel ends this by itself once a packet has waited 40 ms for the next. So a server that
+        holds its writes until the last is acknowledged (Nagle's rule) is kept waiting once at most.
+        """
+        with contextlib.suppress(AttributeError, OSError):  # Another system, or a unix socket.
+            own = self._transport.get_extra_info("socket")
+            own.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
 
     def abort(self) -> None:
         self._fail(ConnectionBroke())

@@ -23,6 +23,8 @@ class Source(Protocol):
 
     def resume_reading(self) -> None: ...
 
+    def delay_acks(self) -> None: ...
+
     def abort(self) -> None: ...
 
 
@@ -31,6 +33,7 @@ class Response:
 
     __slots__ = (
         "_error",
+        "_is_steady",
         "_linger",
         "_loop",
         "_pieces",
@@ -52,6 +55,8 @@ class Response:
         self._loop = loop
         self._pieces: list[bytes] = []
         self._unread = 0
+        #: Whether it has had a shortcut, which shows a stream of many small pieces.
+        self._is_steady = False
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._linger: asyncio.TimerHandle | None = None
@@ -88,6 +93,9 @@ class Response:
                 raise self._error
             if self._source is None:
                 return b""
+            if shortcut is not None and not self._is_steady:
+                self._is_steady = True
+                self._source.delay_acks()
             self._source.shortcut = shortcut
             try:
                 await self.changed()
