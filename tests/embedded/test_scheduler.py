@@ -64,10 +64,14 @@ async def test_paused_requests_pause_alone_and_keep_no_memory_from_others(embedd
     driver = await embedded(kv_memory_mb=1)
     body = {"max_tokens": 100, "ignore_eos": True}
     paused = [driver.ask(letter * 900, **body) for letter in "ab"]
-    for reply in paused:
+
+    async def pause_at_first_token(reply):
         while not reply.deltas:
             await asyncio.sleep(0)
         reply.attempt.paused = True
+
+    # Prompts are tokenized in threads, so either request may reach the scheduler first.
+    await asyncio.gather(*map(pause_at_first_token, paused))
     await driver.ask("c" * 900, **body)
     assert all(len(reply.deltas) <= 3 for reply in paused)
     for letter, reply in zip("ab", paused, strict=True):
