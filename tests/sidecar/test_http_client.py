@@ -186,6 +186,8 @@ async def test_a_header_cannot_forge_another():
     async with serving() as (server, client):
         with pytest.raises(ValueError, match="forbids"):
             await fetch(client, headers={"X-Request-Id": "a\r\nX-Admin: 1"})
+        with pytest.raises(ValueError, match="forbids"):
+            await fetch(client, headers={"X-Admin: 1\r\nX-Request-Id": "a"})
         assert not server.writers
 
 

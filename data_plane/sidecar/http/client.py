@@ -108,8 +108,8 @@ class Client:
 def _lines(headers: Mapping[str, str]) -> str:
     lines = ""
     for name, value in headers.items():
-        if not value.isprintable():
-            raise ValueError(f"the header {name} has a character that HTTP forbids")
+        if not (name.isprintable() and value.isprintable()):
+            raise ValueError(f"the header {name!r} has a character that HTTP forbids")
         lines += f"{name}: {value}\r\n"
     return lines
 
