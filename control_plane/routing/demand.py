@@ -32,9 +32,8 @@ class Demand:
         #: The tokens of an answer that is being resumed. They are computed like a prompt.
         self.resumed_tokens = 0
         # A request can lower the class of its key. Without keys it may choose any.
-        asked, allowed = request.priority, caller.priority
-        lowest = min(asked, allowed) if asked and allowed else asked or allowed
-        self.priority: int = lowest or PRIORITY_NORMAL
+        classes = filter(None, (request.priority, caller.priority))
+        self.priority: int = min(classes, default=PRIORITY_NORMAL)
         #: The data-parallel rank that the client asks for.
         self.rank = request.rank if request.HasField("rank") else None
 

@@ -86,6 +86,7 @@ class Cache:
         """Record a prompt that is sent to the engine. Gives a claim if the prompt makes one."""
         if self.exact:
             self._store(hashes[matched:][::-1], _UNCONFIRMED)
+            self._trim()
             return None
         claim = None
         if (end := self.known(hashes)) >= _LEAST_CLAIM_BLOCKS:
@@ -94,9 +95,10 @@ class Cache:
             if end - begin >= _LEAST_CLAIM_BLOCKS:
                 claim = Claim(begin, end, self._written - used)
         self._written += len(hashes) - matched
-        self._store(hashes[end:][::-1], self._written, trim=not end)
+        self._store(hashes[end:][::-1], self._written)
         if end:
             self._touch(hashes[:end][::-1])
+        self._trim()
         return claim
 
     def settle(self, added: Sequence[int], computed: bool, now: float) -> None:
@@ -131,6 +133,7 @@ class Cache:
         stored = changes.stored[:]
         if self.exact:
             self._store(stored, 0)
+            self._trim()
             return
         # These are the prompts that other replicas sent or, after this replica's restart, all that
         # the engine has seen. They come oldest first, and are aged as if they were sent from here.
@@ -138,6 +141,7 @@ class Cache:
             batch, oldest = stored[at : at + _REPORT_BATCH], self._written - self.horizon
             self._written += sum(self._entries.get(hash, -math.inf) <= oldest for hash in batch)
             self._store(batch, self._written)
+            self._trim()
 
     def resize(self, blocks: int) -> None:
         self._limit = blocks if self.exact else min(blocks, _MOST_ESTIMATED_BLOCKS)
@@ -164,9 +168,8 @@ class Cache:
             self._store(hashes, self._written)
         else:
             entries.update(zip(hashes, repeat(self._written)))
-            self._trim()
 
-    def _store(self, hashes: Iterable[int], used: int, trim: bool = True) -> None:
+    def _store(self, hashes: Iterable[int], used: int) -> None:
         entries, holders, bit = self._entries, self._holders, self._bit
         for hash in hashes:
             if hash in entries:
@@ -174,8 +177,6 @@ class Cache:
             else:
                 holders[hash] = holders[hash] | bit if hash in holders else bit
             entries[hash] = used
-        if trim:
-            self._trim()
 
     def _trim(self) -> None:
         entries, holders, bit = self._entries, self._holders, self._bit

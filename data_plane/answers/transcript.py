@@ -18,7 +18,7 @@ import time
 from data_plane.answers.choice import ReceivedChoice
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import Sink
-from data_plane.contract.requests import choice_count, generation_of, resume_of
+from data_plane.contract.requests import choice_count, generation_of, resume_of, wants_usage
 from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME
 from tokenplane.v1.output_pb2 import Origin, Output
 from tokenplane.v1.request_pb2 import Request, Resume
@@ -132,8 +132,7 @@ class Transcript:
     @property
     def complete(self) -> bool:
         """Whether the client has all that it asked for, so that a lost ending does not matter."""
-        wants_usage = generation_of(self._request).stream_options.include_usage
-        return self._all_finished() and (self._usage_sent or not wants_usage)
+        return self._all_finished() and (self._usage_sent or not wants_usage(self._request))
 
     def resume(self) -> Resume:
         """What the client has. Raises Failure if no engine could go on from there."""

@@ -19,7 +19,7 @@ from data_plane.codec.jsontext import Object, dump
 from data_plane.codec.outputs import output_json, usage_json
 from data_plane.codec.requests import Kind, request_schema
 from data_plane.contract.deltas import NO_TOKEN, as_output
-from data_plane.contract.requests import generation_of
+from data_plane.contract.requests import wants_usage
 from tokenplane.v1.output_pb2 import Origin, Output, Usage
 from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.step_pb2 import End
@@ -34,9 +34,7 @@ class GenerationApi(Api):
     chunk_object: str
 
     def writer(self, request: Request) -> Writer:
-        return ChoicesWriter(
-            self, request.stream and generation_of(request).stream_options.include_usage
-        )
+        return ChoicesWriter(self, wants_usage(request))
 
     def schema(self) -> Object:
         return request_schema(self.kind)

@@ -17,6 +17,11 @@ def resume_of(request: Request) -> Resume | None:
     return body.resume if body.HasField("resume") else None
 
 
+def wants_usage(request: Request) -> bool:
+    """Whether it is a stream that is to end with a usage chunk."""
+    return request.stream and generation_of(request).stream_options.include_usage
+
+
 def max_tokens_of(request: Request) -> int | None:
     if request.HasField("relay"):
         return request.relay.max_tokens if request.relay.HasField("max_tokens") else None

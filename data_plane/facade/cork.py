@@ -58,12 +58,7 @@ class Corked:
         """Add to a chunked body, unless the client is behind. `data` must not be empty."""
         if self.is_behind:
             return False
-        data, waiting = b"%x\r\n%b\r\n" % (len(data), data), self._corks.waiting
-        if waiting and self._first is None:  # As for nearly every token, so it is spared a call.
-            self._first = data
-            waiting.append(self)
-        else:
-            self.write(data)
+        self.write(b"%x\r\n%b\r\n" % (len(data), data))
         return True
 
     def flush(self) -> None:

@@ -7,9 +7,9 @@ makes one answer of them (`data_plane/answers`). Only the usage is summed here.
 from collections.abc import Sequence
 
 from data_plane.codec.jsontext import Object, dump
-from data_plane.codec.outputs import decode_output
+from data_plane.codec.outputs import decode_output, decode_usage
 from data_plane.codec.requests import Kind
-from data_plane.contract.requests import generation_of
+from data_plane.contract.requests import wants_usage
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar import usage
 from data_plane.sidecar.large import off_loop_if_large
@@ -30,8 +30,7 @@ class Answer:
         self.own_ids = "return_token_ids" in added
         #: The same for the usage.
         self.own_usage = "stream_options" in added
-        request = attempt.request
-        self.wants_usage = request.stream and generation_of(request).stream_options.include_usage
+        self.wants_usage = wants_usage(attempt.request)
         #: For a decode leg, the prefill engine's cache hits. Decode counts the moved KV as its own.
         self.cached_tokens: int | None = None
         self._head: Object = {}
@@ -89,7 +88,7 @@ class Answer:
         """Send what had to wait for all requests."""
         if self._usage:
             self.correct(self._usage)
-            usage.report(self._usage, self.attempt.ending.usage)
+            self.attempt.ending.usage.CopyFrom(decode_usage(self._usage))
         if self._replies:
             await self._send_replies()
         elif self.joined and self.wants_usage and self._usage:

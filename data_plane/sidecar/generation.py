@@ -85,10 +85,7 @@ class Generation:
             return
         if leg is not None and not self._connector.together:
             answer.cached_tokens = leg.prefill_usage.cached_tokens
-        if len(requests) == 1:
-            await self._generate(answer, requests[0])
-        else:
-            await _together(self._generate(answer, request) for request in requests)
+        await _together(self._generate(answer, request) for request in requests)
         await answer.end()
 
     async def _upstream_request(self) -> UpstreamRequest:

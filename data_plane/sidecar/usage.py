@@ -4,7 +4,6 @@ from copy import deepcopy
 
 from data_plane.codec.jsontext import Object
 from data_plane.sidecar.request import UpstreamRequest
-from tokenplane.v1.output_pb2 import Usage
 
 _DETAILS = "prompt_tokens_details"
 
@@ -50,15 +49,6 @@ def add(total: Object, share: Object) -> None:
             add(total[key], value)
         elif total.get(key) is None:
             total[key] = value
-
-
-def report(usage: Object, counts: Usage) -> None:
-    """Set the counts that the control plane reads. The client has the rest in its last chunk."""
-    counts.prompt_tokens = count(usage.get("prompt_tokens"))
-    counts.completion_tokens = count(usage.get("completion_tokens"))
-    counts.total_tokens = count(usage.get("total_tokens"))
-    if usage.get(_DETAILS):
-        counts.cached_tokens = cached_tokens(usage)
 
 
 def cached_tokens(usage: Object) -> int:

@@ -76,9 +76,9 @@ class Child:
             handed = {"name": self.name, "settings": self._settings, "sockets": self._fds}
             writer.write(json.dumps(handed).encode() + b"\n")
             async for line in reader:
-                status = json.loads(line)
-                failure = status.get("failure", "")
-                if status.get("ready"):
+                report = json.loads(line)
+                failure = report.get("failure", "")
+                if report.get("ready"):
                     self.ready.set()
         status = await asyncio.to_thread(process.wait)
         if failure:
