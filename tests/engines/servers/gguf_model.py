@@ -1,4 +1,4 @@
-"""SmolLM2 converted to GGUF, the format that llama-server and Ollama read."""
+"""A model with SmolLM2's tokenizer converted to GGUF, the format that llama-server and Ollama read."""
 
 import json
 
@@ -24,7 +24,7 @@ def convert(folder, target):
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    for name, tensor in bfloat16_tensors(folder / "model.safetensors"):
+    for name, tensor in float32_tensors(folder / "model.safetensors"):
         if count := heads.get(name.split(".")[-2]):
             # llama.cpp rotates adjacent rows of a head; the checkpoint pairs its two halves.
             halves = tensor.reshape(count, 2, -1, tensor.shape[1])
@@ -40,12 +40,15 @@ def add_tokenizer(writer, folder, config):
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
     vocabulary, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
     tokens = sorted(vocabulary, key=vocabulary.get)
-    special = {token["content"] for token in tokenizer["added_tokens"] if token["special"]}
     kinds = gguf.TokenType
+    added = {
+        token["content"]: kinds.CONTROL if token["special"] else kinds.USER_DEFINED
+        for token in tokenizer["added_tokens"]
+    }
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("smollm")
     writer.add_token_list(tokens)
-    writer.add_token_types([kinds.CONTROL if t in special else kinds.NORMAL for t in tokens])
+    writer.add_token_types([added.get(token, kinds.NORMAL) for token in tokens])
     writer.add_token_merges([m if isinstance(m, str) else " ".join(m) for m in merges])
     writer.add_bos_token_id(config["bos_token_id"])
     writer.add_eos_token_id(config["eos_token_id"])
@@ -54,11 +57,14 @@ def add_tokenizer(writer, folder, config):
     writer.add_chat_template(template)
 
 
-def bfloat16_tensors(path):
+def float32_tensors(path):
+    """The file has bfloat16, which numpy lacks, or float32."""
     raw = np.memmap(path, mode="r")
     start = 8 + int(raw[:8].view("<u8")[0])
     for name, entry in json.loads(raw[8:start].tobytes()).items():
         if name != "__metadata__":
             first, last = entry["data_offsets"]
-            upper_halves = raw[start + first : start + last].view("<u2").astype(np.uint32)
-            yield name, np.array(upper_halves << 16).view(np.float32).reshape(entry["shape"])
+            words = raw[start + first : start + last]
+            if entry["dtype"] == "BF16":
+                words = words.view("<u2").astype(np.uint32) << 16
+            yield name, np.array(words).view(np.float32).reshape(entry["shape"])

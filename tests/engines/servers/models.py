@@ -11,21 +11,15 @@ import numpy as np
 from huggingface_hub import snapshot_download
 from safetensors.numpy import save_file
 
-from tests.engines.servers.gguf_model import bfloat16_tensors, convert
+from tests.engines.servers.gguf_model import float32_tensors, convert
 from tests.harness.processes import ROOT
+from tests.harness.scripted_model import with_markers
 
 #: The name under which every engine serves its model.
 MODEL = "smol"
 _CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _EMBEDDING_MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 _FILES = ["*.json", "*.txt", "model.safetensors"]
-# Four tokens that SmolLM2 has no use for become the markers that Qwen3's parsers look for.
-_MARKERS = {
-    "<repo_name>": "<think>",
-    "<reponame>": "</think>",
-    "<file_sep>": "<tool_call>",
-    "<filename>": "</tool_call>",
-}
 
 
 def chat_model():
@@ -52,19 +46,13 @@ def model_with_markers(folder):
     for name in ("config.json", "generation_config.json", "model.safetensors"):
         (folder / name).symlink_to((source / name).resolve())
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        text = (source / name).read_text()
-        for old, new in _MARKERS.items():
-            text = text.replace(f'"{old}"', f'"{new}"')
-        content = json.loads(text)
-        for token in content.get("added_tokens") or content["added_tokens_decoder"].values():
-            token["special"] &= token["content"] not in _MARKERS.values()
-        (folder / name).write_text(json.dumps(content))
+        (folder / name).write_text(json.dumps(with_markers(name)))
     return folder
 
 
 def write_other_weights(path):
     """Write SmolLM2's weights with its last layers spoilt, so that it gives other answers."""
-    tensors = dict(bfloat16_tensors(chat_model() / "model.safetensors"))
+    tensors = dict(float32_tensors(chat_model() / "model.safetensors"))
     for layer in range(20, 30):
         tensors[f"model.layers.{layer}.mlp.down_proj.weight"] *= -1
     path.unlink(missing_ok=True)  # It may be a link to the download.

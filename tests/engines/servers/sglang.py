@@ -11,7 +11,7 @@ CONTEXT = 1024
 ADMIN_KEY = "sglang-admin-key"
 
 
-def sglang(processes, *flags, role="", ranks=1):
+def sglang(processes, *flags, role="", ranks=1, model=None):
     """Start a server without waiting for it. The process's `url` says where it listens."""
     venv, port = installed("sglang"), port_block()
     env = {
@@ -31,7 +31,8 @@ def sglang(processes, *flags, role="", ranks=1):
         flags += ("--dp-size", ranks)
         env["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(map(str, range(ranks)))
     process = processes.start(
-        *(venv / "bin" / "python", "-m", "sglang.launch_server", "--model-path", chat_model()),
+        *(venv / "bin" / "python", "-m", "sglang.launch_server"),
+        *("--model-path", model or chat_model()),
         *("--served-model-name", MODEL, "--host", "127.0.0.1", "--port", port),
         *("--nccl-port", port + 1, "--device", "cpu", "--dtype", "float32"),
         *("--attention-backend", "torch_native", "--sampling-backend", "pytorch"),
