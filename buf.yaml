@@ -3,11 +3,12 @@ modules:
   - path: proto
     lint:
       use: [STANDARD, COMMENTS]
-      # A unary and a streamed call take the same request, and every call answers in Outputs.
+      # A unary and a streamed call take the same request, every call answers in Outputs, and a
+      # stored response goes in as it comes out.
       ignore_only:
-        RPC_REQUEST_RESPONSE_UNIQUE: [proto/tokenplane/v1/inference.proto]
-        RPC_REQUEST_STANDARD_NAME: [proto/tokenplane/v1/inference.proto]
-        RPC_RESPONSE_STANDARD_NAME: [proto/tokenplane/v1/inference.proto]
+        RPC_REQUEST_RESPONSE_UNIQUE: [proto/tokenplane/v1/inference.proto, proto/tokenplane/v1/response.proto]
+        RPC_REQUEST_STANDARD_NAME: [proto/tokenplane/v1/inference.proto, proto/tokenplane/v1/response.proto]
+        RPC_RESPONSE_STANDARD_NAME: [proto/tokenplane/v1/inference.proto, proto/tokenplane/v1/response.proto]
     breaking:
       use: [FILE]
   # Google's protos, staged from googleapis-common-protos by `make stubs`.

@@ -10,7 +10,7 @@ from control_plane.fleet.engine import Engine
 from control_plane.fleet.link import Link
 from control_plane.fleet.membership import Membership
 from control_plane.fleet.registry import Registry
-from control_plane.jobs.admission import Admission, check_form
+from control_plane.jobs.admission import Admission, check_form, check_state
 from control_plane.jobs.context import JobContext
 from control_plane.jobs.job import Job
 from control_plane.jobs.model_wait import ModelWait
@@ -20,6 +20,7 @@ from control_plane.jobs.retry_budget import RetryBudget
 from control_plane.routing.scheduler import Scheduler
 from control_plane.routing.settings import RoutingSettings
 from control_plane.settings import ControlSettings
+from control_plane.store.memory import MemoryStore
 from data_plane.access.keys import ANONYMOUS, Caller
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import Sink
@@ -47,6 +48,9 @@ class ControlPlane:
         self.stopping = False
         #: The admitted requests, oldest first.
         self.jobs: dict[Job, None] = {}
+        #: Those among them that have a `Request.response_id`, by that.
+        self.responses: dict[str, Job] = {}
+        self.store = MemoryStore(clock, lambda: self.settings)
         self.totals = Totals()
         self.registry = Registry()
         self.scheduler = Scheduler(routing, self.registry, clock, rng)
@@ -92,6 +96,8 @@ class ControlPlane:
         settings = self._context.settings
         try:
             job.asked_model = check_form(job.request, settings)
+            if job.request.relay.state_key:
+                job.asked_model = check_state(job.request, job.caller, self.registry)
             if self.stopping:
                 raise _shut_down()
             self._admission.enter(job.caller, settings, job.arrived_at)
@@ -99,6 +105,8 @@ class ControlPlane:
             job.fail(failure)
             return
         self.jobs[job] = None
+        if response_id := job.request.response_id:
+            self.responses[response_id] = job
         self._context.retry_budget.deposit()
         job.admitted()
         self.model_wait.enter(job)
@@ -106,6 +114,8 @@ class ControlPlane:
     def _leave(self, job: Job, failure: Failure | None) -> None:
         if job in self.jobs:
             del self.jobs[job]
+            if self.responses and self.responses.get(job.request.response_id) is job:
+                del self.responses[job.request.response_id]
             self._admission.leave(job.caller)
             if failure is not None:
                 self.model_wait.leave(job)

@@ -23,6 +23,10 @@ class ControlSettings(Struct, frozen=True):
     resume: Annotated[
         bool, Meta(description="continue an answer on another engine when its engine dies")
     ] = True
+    hold_tool_calls: Annotated[
+        bool,
+        Meta(description="stream a tool call only once it is whole, so that it survives a break"),
+    ] = True
     max_resumptions: Annotated[
         int, Meta(ge=0, description="how many engines may fail an answer that has begun")
     ] = 5
@@ -49,6 +53,12 @@ class ControlSettings(Struct, frozen=True):
     breaker_failures: Annotated[
         int, Meta(ge=1, description="faults in a row after which an engine only gets probes")
     ] = 5
+    store_memory_mb: Annotated[
+        int, Meta(ge=1, description="MiB of memory for stored responses; the oldest make room")
+    ] = 256
+    store_max_age: Annotated[
+        float, Meta(gt=0, description="seconds for which a response stays stored")
+    ] = 86_400.0
     splitwise: Annotated[
         bool, Meta(description="take only prefill and decode engines, and refuse mixed ones")
     ] = False

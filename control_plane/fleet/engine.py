@@ -2,6 +2,7 @@
 
 from control_plane.fleet.breaker import Breaker
 from control_plane.fleet.link import Link
+from data_plane.contract.reach import reach_of
 from tokenplane.v1.engine_pb2 import Elsewhere
 from tokenplane.v1.profile_pb2 import ROLE_MIXED, Condition, Load, Profile
 
@@ -36,6 +37,7 @@ class Engine:
         self.ranks = profile.ranks
         self.weights_version = profile.weights_version
         self.abilities = profile.abilities
+        self.reach = reach_of(profile.abilities)
         self.models = {model.name: model for model in profile.models}
 
     def set_condition(self, condition: Condition) -> None:

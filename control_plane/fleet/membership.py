@@ -6,7 +6,7 @@ from typing import Protocol
 
 from control_plane.fleet.engine import Engine
 from control_plane.fleet.link import Link
-from control_plane.fleet.registry import Registry
+from control_plane.fleet.registry import Holder, Registry
 from control_plane.settings import ControlSettings
 from data_plane.contract.failure import Failure
 from data_plane.contract.names import LONGEST_NAME, check_name, rename_models
@@ -97,7 +97,8 @@ class Membership:
         if beat.HasField("cache"):
             listener.cache_changed(engine, beat.cache)
         for key in beat.state_keys:
-            registry.note_state(key[:LONGEST_NAME], engine)
+            owner = beat.state_owners.get(key, "")[:LONGEST_NAME]
+            registry.note_state(key[:LONGEST_NAME], Holder(engine.name, owner))
         if beat.stranded:
             listener.kv_stranded(beat.stranded)
         if beat.HasField("profile") or beat.HasField("condition") or beat.HasField("elsewhere"):

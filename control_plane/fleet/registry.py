@@ -1,6 +1,7 @@
 """Which engines are attached, by name, model and role."""
 
 from collections import OrderedDict
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from control_plane.fleet.engine import Engine
@@ -9,6 +10,15 @@ from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL, Mod
 
 _MOST_AWAY_MODELS = 1000
 _MOST_STATE_KEYS = 200_000
+_RESPONSES = "/v1/responses"
+
+
+class Holder(NamedTuple):
+    """Who has some state. By name, since a sidecar's engine keeps it when the link is made anew."""
+
+    engine_name: str = ""
+    #: The caller that made it, if the engine has said.
+    owner: str = ""
 
 
 class Pool:
@@ -53,6 +63,10 @@ class Pool:
             parent=models[0].parent,
             cold=all(model.cold for model in models),
             ignores_case=any(model.ignores_case for model in models),
+            stores_no_responses=all(
+                model.stores_no_responses or _RESPONSES not in engine.abilities.relay_paths
+                for engine, model in zip(self.engines, models, strict=True)
+            ),
         )
 
 
@@ -66,7 +80,7 @@ class Registry:
         self._away: dict[str, Pool] = {}
         #: Also the pools that are gone, for as long as a request waits in one.
         self._in_use: WeakValueDictionary[str, Pool] = WeakValueDictionary()
-        self._holders: OrderedDict[str, str] = OrderedDict()
+        self._holders: OrderedDict[str, Holder] = OrderedDict()
 
     def add(self, engine: Engine) -> None:
         self.engines[engine.name] = engine
@@ -108,15 +122,13 @@ class Registry:
     def models(self) -> list[Model]:
         return [pool.describe() for _, pool in sorted(self.pools.items()) if pool.engines]
 
-    def note_state(self, key: str, engine: Engine) -> None:
-        # By name: the engine behind a sidecar keeps its state when the link is made anew.
-        self._holders[key] = engine.name
+    def note_state(self, key: str, holder: Holder) -> None:
+        self._holders[key] = holder
         if len(self._holders) > _MOST_STATE_KEYS:
             self._holders.popitem(last=False)
 
-    def holder(self, key: str) -> str:
-        """The name of the engine that holds a state key, or ""."""
-        return self._holders.get(key, "")
+    def holder(self, key: str) -> Holder:
+        return self._holders.get(key, Holder())
 
     def _forget(self, pool: Pool) -> None:
         del self.pools[pool.name], self._away[pool.name]

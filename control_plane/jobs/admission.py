@@ -2,13 +2,14 @@
 
 from collections import Counter
 
-from control_plane.fleet.registry import Pool
+from control_plane.fleet.registry import Pool, Registry
 from control_plane.settings import ControlSettings
 from data_plane.access.keys import Caller
 from data_plane.answers.transcript import Transcript
 from data_plane.codec.messages import check_json_messages
 from data_plane.contract.failure import Failure
 from data_plane.contract.requests import choice_count
+from data_plane.contract.responses import no_such_response
 from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME, REASON_OVER_LIMIT
 from tokenplane.v1.request_pb2 import Request
 
@@ -65,6 +66,20 @@ def check_form(request: Request, settings: ControlSettings) -> str:
     return model
 
 
+def check_state(request: Request, caller: Caller, registry: Registry) -> str:
+    """Refuse another caller's response on an engine, and give the name of the model to ask for."""
+    relay = request.relay
+    holder = registry.holder(relay.state_key)
+    if not relay.method:
+        if holder.owner not in ("", caller.name):
+            raise no_such_response(relay.state_key, "previous_response_id")
+        return relay.model
+    engine = registry.engines.get(holder.engine_name)
+    if engine is None or holder.owner != caller.name:
+        raise no_such_response(relay.state_key)
+    return next(iter(engine.models), "")
+
+
 def check_truncation(keep: int, pool: Pool) -> None:
     if keep:
         limits = pool.context_limits
@@ -76,15 +91,10 @@ def check_truncation(keep: int, pool: Pool) -> None:
             )
 
 
-def check_resumption(transcript: Transcript, pool: Pool, settings: ControlSettings) -> None:
+def check_resumption(transcript: Transcript, settings: ControlSettings) -> None:
     """For an answer that a facade or a gRPC client brings from another replica."""
-    if not transcript.begun:
-        return
-    transcript.resume()
-    if not settings.resume:
+    if transcript.begun and not settings.resume:
         raise Failure(REASON_CANNOT_RESUME, "the answer was cut off, and resumption is off")
-    if pool.engines and not any(engine.abilities.resumes for engine in pool.engines):
-        raise Failure(REASON_CANNOT_RESUME, "the answer was cut off, and no engine can resume it")
 
 
 def _over(why: str) -> Failure:

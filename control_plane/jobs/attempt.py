@@ -8,7 +8,7 @@ from control_plane.jobs.recovery import FAULTS
 from control_plane.jobs.suspects import blame, may_be_the_requests_fault
 from control_plane.routing.ledger import Lease
 from data_plane.codec.messages import type_messages
-from data_plane.contract.deltas import is_only_a_role
+from data_plane.contract.deltas import is_opening
 from data_plane.contract.failure import Failure, failure_of
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import AttachResponse, Leg, Start
@@ -89,6 +89,8 @@ class Attempt(AttemptRecord):
             rank=lease.account.rank,
             typed_deltas=request.typed_deltas or not job.streamed,
         )
+        if request.HasField("relay"):
+            start.caller = job.caller.name
         if request.HasField("json_messages") and not self.engine.abilities.reads_json_messages:
             try:
                 type_messages(request)
@@ -129,7 +131,7 @@ class Attempt(AttemptRecord):
     def output(self, output: Output) -> None:
         if self.deltas:
             self.deltas += 1
-        elif is_only_a_role(output):
+        elif is_opening(output):
             if not self.may_announce:
                 self._openings += (output,)
             if not (self.may_announce and self.announce()):

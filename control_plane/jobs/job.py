@@ -4,11 +4,13 @@ import logging
 from collections.abc import Callable
 from typing import TypeVarTuple
 
+from control_plane.fleet.engine import Engine
 from control_plane.fleet.registry import Pool
 from control_plane.jobs import recovery
 from control_plane.jobs.admission import check_resumption, check_truncation
 from control_plane.jobs.attempt import Attempt
 from control_plane.jobs.context import JobContext
+from control_plane.jobs.continuity import MOST_REFUSALS, Continuity
 from control_plane.jobs.records import JobRecord, State
 from control_plane.jobs.recovery import Retry, Situation
 from control_plane.jobs.split_attempt import SplitAttempt
@@ -19,7 +21,8 @@ from data_plane.answers.transcript import Transcript
 from data_plane.answers.unary import UnaryCollector
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import Sink
-from data_plane.contract.requests import generation_of, resume_of
+from data_plane.contract.reach import NO_REACH
+from data_plane.contract.requests import may_call_tools
 from data_plane.runtime.backoff import Backoff, JitteredWait
 from data_plane.runtime.clock import Timer
 from tokenplane.v1 import error_pb2 as error
@@ -54,6 +57,7 @@ class Job(JobRecord):
         self._sink = sink
         self._on_end = on_end
         self._failures = self._breaks = self._counted_tokens = 0
+        self._continuity: Continuity | None = None
         self._backoff: Backoff | None = None
         self._deadline: Timer | None = None
         self._next_try: Timer | None = None
@@ -105,7 +109,12 @@ class Job(JobRecord):
             check_truncation(self.demand.kept_tokens, pool)
             if transcript and self.is_bound_to_weights:
                 self.seed = transcript.seed
-                check_resumption(transcript, pool, context.settings)
+                check_resumption(transcript, context.settings)
+                self._note_break(transcript)
+                if transcript.begun:
+                    self._ask_for_reach(None)
+            elif transcript and may_call_tools(request):
+                self._continuity = Continuity(request, transcript)
         except Failure as failure:
             self.fail(failure)
             return
@@ -114,11 +123,6 @@ class Job(JobRecord):
     def _submit(self) -> None:
         self.move_to(State.QUEUED)
         self._next_try = None
-        if (transcript := self.transcript) and self.is_bound_to_weights:
-            self.demand.weights_version = transcript.weights_version
-            self.demand.resumes = transcript.begun
-            if not transcript.begun and resume_of(self.request) is not None:
-                generation_of(self.request).ClearField("resume")
         self._context.scheduler.submit(self)
 
     # Lease and relay
@@ -131,6 +135,11 @@ class Job(JobRecord):
         self.engine_name = route.lease.engine.name
         if not self.streamed:
             self.answer = UnaryCollector(self._sink)
+        elif continuity := self._continuity:
+            reach = min(lease.engine.reach for lease in (route.lease, route.prefill) if lease)
+            self.answer = continuity.join(
+                reach, context.settings, lambda: self.fail(continuity.difference())
+            )
         if route.prefill is None:
             self.running = Attempt(context, self, route.lease, self._attempt_ended, self.guard)
         else:
@@ -170,6 +179,9 @@ class Job(JobRecord):
         self.running = None
         if self.state is State.ENDED:
             return
+        if failure is None and self._continuity and self._continuity.is_behind:
+            self.fail(self._continuity.difference())
+            return
         if failure is None or (self.transcript and self.transcript.complete):
             if attempt.deltas or attempt.announce():
                 self._end(attempt.ending if attempt.ending and not failure else End(), None)
@@ -207,24 +219,52 @@ class Job(JobRecord):
         if retry.bars_engine:
             demand.barred.add(engine)
         demand.least_context = max(demand.least_context, retry.least_context)
-        if retry.needs_another_engine and not can_serve(demand, even_halted=False):
-            return failure
         if self.transcript:
             try:
-                self.transcript.write_resume()
+                self._note_break(self.transcript)
             except Failure as obstacle:
                 return Failure(obstacle.reason, f"{failure.message}; {obstacle.message}")
-        if self.transcript and situation.mid_answer:
-            demand.resumes, demand.weights_version = True, self.transcript.weights_version
-            leaves = engine.link.ending is not None or engine.condition.stopping
-            may_come_back = leaves and engine.abilities.resumes
-            if not (may_come_back or can_serve(demand, even_halted=True)):
+        if situation.mid_answer:
+            self._note_refusal(engine, failure)
+            if not self._ask_for_reach(None if retry.needs_another_engine else engine):
                 return recovery.given_up(failure, "no other engine can continue the answer")
+        if retry.needs_another_engine and not can_serve(demand, even_halted=False):
+            return failure
         if not retry.needs_budget:
             context.retry_budget.charge(context.clock.now())
         elif not context.retry_budget.withdraw(context.clock.now()):
             return failure
         return None
+
+    def _note_break(self, transcript: Transcript) -> None:
+        """Raises Failure if no engine could finish the answer."""
+        self._continuity = self._continuity or Continuity(self.request, transcript)
+        self._continuity.note_break()
+        self.demand.weights_version = transcript.weights_version
+        self.demand.resumes = transcript.begun
+
+    def _note_refusal(self, engine: Engine, failure: Failure) -> None:
+        continuity = self._continuity
+        if continuity and failure.reason == error.REASON_CANNOT_RESUME and not continuity.afresh:
+            continuity.refusers.add(engine)
+            continuity.refusal = failure.message
+
+    def _ask_for_reach(self, lost: Engine | None) -> bool:
+        """Ask for an engine that can go on, or else for any. False if none is there or expected."""
+        continuity, demand = self._continuity, self.demand
+        assert continuity is not None
+        can_serve = self._context.scheduler.can_serve
+        demand.reach = continuity.reach_needed
+        has_heir = can_serve(demand, even_halted=not continuity.refusers)
+        if has_heir and len(continuity.refusers) < MOST_REFUSALS:
+            return True
+        if continuity.refusers:  # They cannot go on, but they can answer afresh.
+            demand.barred -= continuity.refusers
+            continuity.refusers.clear()
+            continuity.afresh = True
+        demand.reach = NO_REACH
+        may_come_back = lost and (lost.link.ending is not None or lost.condition.stopping)
+        return bool(may_come_back) or can_serve(demand, even_halted=True)
 
     def _retry(self, retry: Retry, situation: Situation) -> None:
         context = self._context

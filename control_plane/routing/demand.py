@@ -4,9 +4,12 @@ from control_plane.fleet.engine import Engine
 from control_plane.fleet.registry import Pool
 from control_plane.routing.prompt import BLOCK_TOKENS, BYTES_PER_TOKEN, digest_of
 from data_plane.access.keys import Caller
+from data_plane.contract.reach import NO_REACH
 from data_plane.contract.requests import generation_of, max_tokens_of, sampling_of
 from tokenplane.v1.request_pb2 import PRIORITY_NORMAL, Request
 
+#: The route of a chat whose tokens are only counted.
+COUNTING = "counting"
 _DEFAULT_MAX_TOKENS = 16
 
 
@@ -15,9 +18,11 @@ class Demand:
         self.request = request
         self.pool = pool
         self.caller = caller
-        #: "" for chat and completions, "embedding", or the path of a relayed request.
+        #: "" for chat and completions, "embedding", COUNTING, or the path of a relayed request.
         self.route = _route_of(request)
         self.prompt_tokens, self._longest, self.prefix_hashes = digest_of(request, pool.name)
+        if self.route == COUNTING:  # It computes no prompt, and may have one that fits no context.
+            self.prompt_tokens, self._longest, self.prefix_hashes = 1, 1, []
         self.sampling = sampling = sampling_of(request)
         #: `truncate_prompt_tokens`
         self.kept_tokens = (
@@ -50,8 +55,10 @@ class Demand:
         self.engine_name = ""
         #: Only engines with these weights will do, if set.
         self.weights_version: str | None = None
-        #: Only engines that can resume will do.
+        #: Whether a client is waiting in mid-answer.
         self.resumes = False
+        #: Only engines with at least this reach will do.
+        self.reach: int = NO_REACH
         #: Only engines with a context limit of at least this will do.
         self.least_context = 0
 
@@ -74,7 +81,8 @@ class Demand:
 
     def count_resumed_tokens(self) -> None:
         self.resumed_tokens = sum(
-            len(choice.token_ids) or len(choice.text) // BYTES_PER_TOKEN
+            len(choice.token_ids)
+            or len(choice.reasoning + choice.text + choice.tool_calls_json) // BYTES_PER_TOKEN
             for choice in generation_of(self.request).resume.choices
         )
 
@@ -82,4 +90,6 @@ class Demand:
 def _route_of(request: Request) -> str:
     if request.HasField("relay"):
         return request.relay.path or "/"
-    return "embedding" if request.HasField("embedding") else ""
+    if request.HasField("embedding"):
+        return "embedding"
+    return COUNTING if request.count_tokens else ""

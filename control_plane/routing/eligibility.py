@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from control_plane.fleet.engine import Engine
 from control_plane.fleet.registry import Pool
-from control_plane.routing.demand import Demand
+from control_plane.routing.demand import COUNTING, Demand
 from control_plane.routing.members import Members
 from control_plane.routing.targets import Targets
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL
@@ -25,7 +25,7 @@ class Need(NamedTuple):
     pool: Pool
     route: str = ""
     weights_version: str | None = None
-    resumes: bool = False
+    reach: int = 0
     engine_name: str = ""
     least_context: int = 0
     #: The smallest of the pool's context limits that surely holds the request.
@@ -63,7 +63,7 @@ def need_of(demand: Demand) -> Need:
         demand.pool,
         demand.route,
         demand.weights_version,
-        demand.resumes,
+        demand.reach,
         demand.engine_name,
         demand.least_context,
         wanted,
@@ -74,7 +74,7 @@ def need_of(demand: Demand) -> Need:
 def serves_route(engine: Engine, route: str) -> bool:
     if route == "embedding":
         return engine.abilities.embeds
-    return not route or route in engine.abilities.relay_paths
+    return route in ("", COUNTING) or route in engine.abilities.relay_paths
 
 
 def objection(engine: Engine, need: Need) -> str:
@@ -87,8 +87,8 @@ def objection(engine: Engine, need: Need) -> str:
         return "another engine holds the request's state"
     if need.weights_version not in (None, engine.weights_version):
         return "has other weights than the answer so far"
-    if need.resumes and not engine.abilities.resumes:
-        return "cannot resume an answer"
+    if engine.reach < need.reach:
+        return "cannot go on from where the answer stands"
     if context_limit(engine, need.pool) < need.least_context:
         return "its context is too small"
     if need.rank is not None and 0 < engine.ranks <= need.rank:

@@ -67,7 +67,7 @@ class Scheduler:
     def demand_of(self, request: Request, pool: Pool, caller: Caller, now: float) -> Demand:
         demand = Demand(request, pool, caller, now)
         if request.HasField("relay") and request.relay.state_key:
-            demand.engine_name = self._registry.holder(request.relay.state_key)
+            demand.engine_name = self._registry.holder(request.relay.state_key).engine_name
         return demand
 
     def submit(self, waiter: Waiter) -> None:

@@ -1,6 +1,7 @@
 """InferenceService as plain calls: what the gRPC methods and a facade in `serve` use."""
 
 from control_plane.plane import ControlPlane
+from control_plane.services.responses import DirectResponses
 from data_plane.access.keys import Access
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import RequestHandle, Sink
@@ -14,6 +15,7 @@ class DirectInference:
     def __init__(self, plane: ControlPlane, access: Access) -> None:
         self._plane = plane
         self._access = access
+        self.responses = DirectResponses(plane, access, plane.store)
 
     def start(self, request: Request, api_key: str, sink: Sink) -> RequestHandle:
         try:

@@ -3,6 +3,7 @@
 import asyncio
 
 from control_plane.services.direct import DirectInference
+from data_plane.access.keys import both
 from data_plane.contract.deltas import TEXT, as_output
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import RequestHandle
@@ -27,7 +28,7 @@ class Multiplex:
         # A facade has held the body to the limit. A relayed one comes with a copy of its prompt.
         self._largest_call = 2 * max_body_bytes + (4 << 20)
         self._fragments = Assembler()
-        self.outbox.control(MultiplexResponse(reads_json_messages=True))
+        self.outbox.control(MultiplexResponse(reads_json_messages=True, resumes_parsed_output=True))
 
     async def run(self, stream: Stream) -> None:
         try:
@@ -60,7 +61,8 @@ class Multiplex:
             if len(data) > self._largest_call:
                 self._inference.refuse(Failure(REASON_TOO_LARGE, "the request is too large"), sink)
                 continue
-            call = self._inference.start(start.request, start.api_key or self._api_key, sink)
+            api_key = both(start.api_key, start.other_api_key) or self._api_key
+            call = self._inference.start(start.request, api_key, sink)
             if start.id in self.calls:
                 self.calls[start.id] = call
         for id in frame.pauses:

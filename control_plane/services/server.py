@@ -1,4 +1,4 @@
-"""The control plane's gRPC server: the three services, health and reflection."""
+"""The control plane's gRPC server: the services, health and reflection."""
 
 import asyncio
 import contextlib
@@ -13,11 +13,12 @@ from control_plane.services.direct import DirectInference
 from control_plane.services.engines import EngineService
 from control_plane.services.handlers import handlers
 from control_plane.services.inference import InferenceService
+from control_plane.services.responses import ResponseService
 from data_plane.access.keys import Access
 from data_plane.access.settings import AccessSettings
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.wire import channels
-from tokenplane.v1 import admin_pb2, engine_pb2, inference_pb2
+from tokenplane.v1 import admin_pb2, engine_pb2, inference_pb2, response_pb2
 
 # What a message may carry beside a body of the largest size.
 _ENVELOPE_BYTES = 1 << 20
@@ -54,6 +55,7 @@ class ControlPlaneServer:
         for module, servicer, check_secret in (
             (engine_pb2, engines, secrets.engine),
             (inference_pb2, self._calls, secrets.client),
+            (response_pb2, ResponseService(self.inference.responses), secrets.client),
             (admin_pb2, admin, secrets.admin),
         ):
             (service,) = module.DESCRIPTOR.services_by_name.values()

@@ -54,8 +54,12 @@ class Access:
         if not self._callers:
             return ANONYMOUS
         # Every key is compared, so the time says nothing about which one matched.
-        shown = _digest(secret)
-        found = [caller for digest, caller in self._callers if hmac.compare_digest(digest, shown)]
+        found = [
+            caller
+            for shown in map(_digest, secrets_in(secret))
+            for digest, caller in self._callers
+            if hmac.compare_digest(digest, shown)
+        ]
         if not found:
             raise _refusal("API key", secret)
         return found[0]
@@ -84,9 +88,22 @@ def is_loopback(host: str) -> bool:
 
 
 def shown_secret(authorization: str, api_key: str) -> str:
-    """The secret in the values of the Authorization and X-Api-Key headers."""
+    """The secret in the values of the Authorization and X-Api-Key headers.
+
+    Anthropic's clients may send both, with a placeholder in one. Then either may be the right one,
+    and the two stand on a line each. No secret has a line break.
+    """
     scheme, _, secret = authorization.partition(" ")
-    return secret.strip() if scheme.lower() == "bearer" else api_key
+    return both(secret.strip() if scheme.lower() == "bearer" else "", api_key)
+
+
+def both(first: str, second: str) -> str:
+    return f"{first}\n{second}" if first and second else first or second
+
+
+def secrets_in(shown: str) -> list[str]:
+    """The reverse of `both`."""
+    return shown.split("\n", 1)
 
 
 def secret_in(metadata: Iterable[tuple[str, str | bytes]] | None) -> str:
@@ -96,7 +113,9 @@ def secret_in(metadata: Iterable[tuple[str, str | bytes]] | None) -> str:
 
 def bearer(secret: str) -> tuple[tuple[str, str], ...]:
     """The gRPC metadata that shows a secret."""
-    return (("authorization", f"Bearer {secret}"),) if secret else ()
+    first, *others = secrets_in(secret)
+    shown = ("authorization", f"Bearer {first}"), *(("x-api-key", other) for other in others)
+    return shown if secret else ()
 
 
 def _digest(secret: str) -> bytes:
@@ -104,7 +123,8 @@ def _digest(secret: str) -> bytes:
 
 
 def _check(what: str, expected: str, shown: str) -> None:
-    if expected and not hmac.compare_digest(_digest(expected), _digest(shown)):
+    digests = map(_digest, secrets_in(shown))
+    if expected and not any(hmac.compare_digest(_digest(expected), each) for each in digests):
         raise _refusal(what, shown)
 
 

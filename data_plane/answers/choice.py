@@ -6,24 +6,11 @@ from typing import Any
 
 import msgspec
 
+from data_plane.contract.calls import Function, ToolCall, read_calls, write_calls
 from data_plane.contract.deltas import REASONING, TEXT, TOOL_ARGUMENTS
 from tokenplane.v1.output_pb2 import Choice
 from tokenplane.v1.request_pb2 import Progress
 
-
-class _Function(msgspec.Struct, omit_defaults=True):
-    name: str | None = None
-    arguments: str | None = None
-
-
-class _ToolCall(msgspec.Struct, omit_defaults=True):
-    index: int = 0
-    id: str | None = None
-    type: str | None = None
-    function: _Function | None = None
-
-
-_read_calls = msgspec.json.Decoder(list[_ToolCall] | None).decode
 _read_extras = msgspec.json.Decoder(dict[str, Any] | None).decode
 
 
@@ -54,7 +41,7 @@ class ReceivedChoice:
         #: Whether the message had something that is none of those parts, such as audio.
         self.has_unknown_output = False
         #: The id, type and name of each tool call, by its index.
-        self._calls: dict[int, _ToolCall] = {}
+        self._calls: dict[int, ToolCall] = {}
 
     @property
     def begun(self) -> bool:
@@ -71,7 +58,7 @@ class ReceivedChoice:
             if extras:
                 reasoning = self._reasoning_in(extras) or reasoning
             has_calls = bool(calls) and self._add_calls(calls)
-        except (msgspec.DecodeError, RecursionError):
+        except (ValueError, msgspec.DecodeError, RecursionError):
             self.has_unknown_output = True
         if text:
             self.parts[TEXT] += text.encode()
@@ -101,15 +88,14 @@ class ReceivedChoice:
         calls = []
         with_arguments = {kind - TOOL_ARGUMENTS for kind in texts if kind >= TOOL_ARGUMENTS}
         for number in sorted(with_arguments | self._calls.keys()):
-            head = self._calls.get(number) or _ToolCall()
-            name = head.function.name if head.function else None
-            function = _Function(name, texts.get(TOOL_ARGUMENTS + number, ""))
-            calls.append(_ToolCall(number, head.id, head.type, function))
+            head = self._calls.get(number) or ToolCall()
+            function = Function(head.name or None, texts.get(TOOL_ARGUMENTS + number, ""))
+            calls.append(ToolCall(number, head.id, head.type, function))
         return Progress(
             index=index,
             text=texts.get(TEXT, ""),
             reasoning=texts.get(REASONING, ""),
-            tool_calls_json=msgspec.json.encode(calls).decode() if calls else "",
+            tool_calls_json=write_calls(calls),
             token_ids=self.token_ids if self.has_all_ids else (),
             deltas=min(self.deltas, 2**32 - 1),
             finish_reason=self.finish_reason,
@@ -124,9 +110,11 @@ class ReceivedChoice:
         return reasoning
 
     def _add_calls(self, pieces_json: str) -> bool:
-        pieces = _read_calls(pieces_json) or []
+        pieces = read_calls(pieces_json)
         for piece in pieces:
-            self._calls.setdefault(index := max(piece.index, 0), piece)
-            if piece.function and piece.function.arguments:
-                self.parts[TOOL_ARGUMENTS + index] += piece.function.arguments.encode()
+            head = self._calls.setdefault(piece.number, piece)
+            if piece.name and not head.name:
+                head.function = piece.function
+            if piece.arguments:
+                self.parts[TOOL_ARGUMENTS + piece.number] += piece.arguments.encode()
         return bool(pieces)

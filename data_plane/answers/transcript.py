@@ -141,22 +141,21 @@ class Transcript:
         self._count_deltas()
         resume = Resume(weights_version=self.weights_version or "", seed=self.seed)
         for index, choice in sorted(self._choices.items()) if self.begun else ():
-            progress = choice.progress(index)
-            # No engine is asked to put its parsers back into the middle of these.
-            if progress.reasoning or progress.tool_calls_json or choice.has_unknown_output:
-                what = "an answer with reasoning, tool calls or other parsed output"
+            if choice.has_unknown_output:
+                what = "an answer with other output than text, reasoning and tool calls"
                 raise Failure(REASON_CANNOT_RESUME, f"{what} cannot be resumed")
-            resume.choices.append(progress)
+            resume.choices.append(choice.progress(index))
         return resume
 
-    def write_resume(self) -> None:
-        """Put into the request what its next attempt must not send again, or raise Failure."""
+    def write_resume(self) -> Resume:
+        """Put into the request what the client has, and give that. Raises Failure as `resume`."""
         self._interrupted = True
         request, resume = self._request, self.resume()
         if self._model:  # On another replica, "default" or an alias may mean another model.
             getattr(request, request.WhichOneof("body") or "").model = self._model
         if self.weights_version is not None and not request.HasField("relay"):
             generation_of(request).resume.CopyFrom(resume)
+        return resume
 
     def _count_deltas(self) -> None:
         self._first.deltas += self._new_deltas

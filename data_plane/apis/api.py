@@ -10,6 +10,7 @@ from data_plane.codec.jsontext import JSON, Object, dump
 from data_plane.contract.failure import Failure
 from tokenplane.v1.output_pb2 import Origin, Output
 from tokenplane.v1.request_pb2 import Request
+from tokenplane.v1.response_pb2 import StoredResponse
 from tokenplane.v1.step_pb2 import End
 
 #: A request's headers, with their names in lower case.
@@ -30,11 +31,15 @@ class Writer(ABC):
 
     __slots__ = ()
 
+    #: What a quiet stream is sent, so that no one on the way takes it for dead.
+    keep_alive = b": keep-alive\n\n"
+
     @abstractmethod
     def whole(self, origin: Origin, outputs: Sequence[Output], end: End) -> WholeReply: ...
 
-    def begin(self, origin: Origin) -> None:  # noqa: B027
-        """An engine has accepted the stream."""
+    def begin(self, origin: Origin) -> bytes:
+        """The events with which a stream begins, when an engine has accepted it."""
+        return b""
 
     def delta(self, text: str, kind: int, timestamp: float) -> bytes:
         """The events of a delta, which may be none."""
@@ -51,6 +56,18 @@ class Writer(ABC):
     def ending(self, end: End) -> bytes:
         """The last events of an answer that went well."""
         return b""
+
+    def reworded(self, failure: Failure) -> Failure:
+        """A failure as this request's client is to hear of it."""
+        return failure
+
+    def failed(self, failure: Failure) -> bytes:
+        """The last events of a stream that went wrong, if they are not just the API's error."""
+        return b""
+
+    def record(self) -> StoredResponse | None:
+        """What is to be stored of an answer whose last bytes have been written."""
+        return None
 
 
 class Errors:
@@ -77,6 +94,10 @@ class Errors:
 
 class Api(Errors, ABC):
     path: str
+    #: Whether it is a `TranslatedApi`.
+    is_translated = False
+    #: The headers of a reply that have the request's id.
+    id_headers: Sequence[bytes] = (b"x-request-id",)
     #: For the OpenAPI page.
     tag = "OpenAI"
     summary: str

@@ -7,9 +7,9 @@ from data_plane.apis.api import Api, Errors
 from data_plane.apis.chat import Chat
 from data_plane.apis.completions import Completions
 from data_plane.apis.embeddings import Embeddings
-from data_plane.apis.messages import Messages
+from data_plane.apis.messages.api import Messages, MessageTokens
 from data_plane.apis.relay import Relay
-from data_plane.apis.responses import Responses
+from data_plane.apis.responses.api import Compaction, InputTokens, Responses
 
 # Counting tokens computes no prompt, and must work on one that fits no context. So the routes
 # that do it have no prompt keys.
@@ -20,13 +20,25 @@ _RELAYED = (
         ("tools", "instructions", "input"),
         lambda question: {"input": question},
     ),
+    InputTokens(
+        "/v1/responses/input_tokens",
+        "Count the tokens of an input",
+        (),
+        lambda question: {"input": question},
+    ),
+    Compaction(
+        "/v1/responses/compact",
+        "Compact a conversation",
+        ("tools", "instructions", "input"),
+        lambda question: {"input": question},
+    ),
     Messages(
         "/v1/messages",
         "Anthropic's Messages API",
         ("tools", "system", "messages"),
         lambda question: {"messages": [{"role": "user", "content": question}], "max_tokens": 32},
     ),
-    Messages(
+    MessageTokens(
         "/v1/messages/count_tokens",
         "Count the tokens of a message",
         (),

@@ -81,7 +81,7 @@ class ChoicesWriter(Writer):
         heading = {"id": id, "object": api.whole_object, "created": now, "model": origin.model}
         return WholeReply(dump(heading | {"choices": choices} | value))
 
-    def begin(self, origin: Origin) -> None:
+    def begin(self, origin: Origin) -> bytes:
         #: What a bare chunk begins with.
         self._heading: Object = {
             "id": origin.answer_id,
@@ -95,6 +95,7 @@ class ChoicesWriter(Writer):
         #: By kind of delta: a chunk that the engine has marked, until it is cut into a template.
         self._marked: dict[int, tuple[Object, str]] = {}
         self._templates: dict[int, EventTemplate] = {}
+        return b""
 
     def delta(self, text: str, kind: int, timestamp: float) -> bytes:
         if not (text or self._ends_verbatim):

@@ -8,7 +8,10 @@ import xxhash
 from data_plane.apis.api import Api, Headers, WholeReply, Writer
 from data_plane.codec.forms import BOOLEAN, STRING, Form, integer
 from data_plane.codec.jsontext import JSON, Object, load_object
+from data_plane.codec.prompts import BILLING_BLOCK
 from data_plane.codec.shape import Misfit
+from data_plane.contract.failure import Failure
+from tokenplane.v1.error_pb2 import REASON_UNSUPPORTED
 from tokenplane.v1.output_pb2 import Origin, Output
 from tokenplane.v1.request_pb2 import RelayRequest, Request
 from tokenplane.v1.step_pb2 import End
@@ -44,11 +47,18 @@ class Relay(Api):
     def read(self, body: bytes, headers: Headers) -> Request:
         return relay_request(self.path, body, headers, self._prompt_keys)
 
-    def writer(self, request: Request) -> Writer:
+    def writer(self, request: Request) -> "RelayWriter":
         return RelayWriter()
 
 
 class RelayWriter(Writer):
+    def __init__(self) -> None:
+        #: The error for a fleet that lacks the route, if the client need not have known of it.
+        self.if_unsupported: Failure | None = None
+
+    def reworded(self, failure: Failure) -> Failure:
+        return (failure.reason == REASON_UNSUPPORTED and self.if_unsupported) or failure
+
     def whole(self, origin: Origin, outputs: Sequence[Output], end: End) -> WholeReply:
         headers = [
             (name, output.http_headers[name])
@@ -86,7 +96,14 @@ def relay_request(
         cache_salt=STRING.read(value.get("cache_salt")),
     )
     stream = _read(value, "stream", BOOLEAN)
-    return Request(relay=relay, stream=stream, session=STRING.read(value.get("user")))
+    return Request(relay=relay, stream=stream, session=_session_of(value))
+
+
+def _session_of(value: Object) -> str:
+    metadata = value.get("metadata")
+    user_id = metadata.get("user_id") if type(metadata) is dict else None
+    keys = (value.get("prompt_cache_key"), value.get("user"), user_id)
+    return next((key for key in keys if key and type(key) is str), "")
 
 
 def _read(value: Object, key: str, form: Form) -> Any:
@@ -115,7 +132,7 @@ def _flatten(value: Any, prompt: bytearray) -> None:
             if len(prompt) >= MAX_PROMPT_BYTES:
                 break
             _flatten(item, prompt)
-    elif type(value) is dict:
+    elif type(value) is dict and not str(value.get("text")).startswith(BILLING_BLOCK):
         for key, item in value.items():
             if key in _MEDIA_KEYS and type(item) is str:  # Its length says nothing of its tokens.
                 prompt += xxhash.xxh3_128_digest(item.encode())

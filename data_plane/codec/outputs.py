@@ -128,3 +128,9 @@ def decode_usage(value: Object) -> Usage:
 
 def usage_json(usage: Usage) -> Object:
     return _USAGE.json(usage)
+
+
+def stop_string_in(choice: Object) -> str:
+    """The stop string that ended a choice, which vLLM and SGLang each name under their own key."""
+    named = choice.get("stop_reason") or choice.get("matched_stop")
+    return named if type(named) is str else ""

@@ -14,6 +14,9 @@ from xxhash import xxh3_128_hexdigest
 from data_plane.codec.jsontext import Object, dump
 from tokenplane.v1.request_pb2 import ChatRequest, ContentPart
 
+#: Claude Code's first system block begins so. It differs in every request, and is not for the
+#: model.
+BILLING_BLOCK = "x-anthropic-billing-header:"
 MOST_BYTES = 4 << 20
 MOST_PIECES = 20_000
 # An image or a sound takes about 512 tokens of a context, however many bytes it has.

@@ -23,7 +23,7 @@ from data_plane.codec.forms import (
     read_number,
     schema_of,
 )
-from data_plane.codec.jsontext import Object, load_field, load_object, unparsed_field
+from data_plane.codec.jsontext import Object, dump, load_field, load_object, unparsed_field
 from data_plane.codec.messages import TYPED_MESSAGES, as_json_messages
 from data_plane.codec.shape import Fields, Key, Misfit, Shape
 from data_plane.contract.failure import Failure
@@ -201,11 +201,20 @@ _PROMPT_KEYS = {
 
 def decode_request(kind: Kind, body: bytes, json_messages: bool = False) -> Request:
     """Raises Failure, with the field named, for a body that no engine would accept."""
-    value = load_object(body)
+    return _request_of(kind, load_object(body), body if json_messages else None)
+
+
+def chat_request(value: Object) -> Request:
+    """The same for a chat's body that was made here."""
+    return _request_of("chat", value, dump({"messages": value["messages"]}))
+
+
+def _request_of(kind: Kind, value: Object, body: bytes | None) -> Request:
+    """If there is a `body`, the messages may stay as they are written in it."""
     keys = _PROMPT_KEYS[kind]
     if value.get(keys[0]) in (None, []) and not any(value.get(key) for key in keys[1:]):
         raise Failure.invalid(f"{keys[0]} is required and must not be empty", keys[0])
-    if json_messages:
+    if body is not None:
         if tools := _TOOLS.read(value.get("tools")):
             value["tools"] = (tools,)
         if messages := as_json_messages(body, value.get("messages"), tools or ""):
@@ -220,6 +229,8 @@ def decode_request(kind: Kind, body: bytes, json_messages: bool = False) -> Requ
     if kind != "embedding" and (names := _SAMPLING_FIELDS.intersection(fields)):
         fields["sampling"] = {name: fields.pop(name) for name in names}
     arguments: Fields = {kind: fields, "stream": stream}
+    if type(session := value.get("prompt_cache_key")) is str:
+        arguments["session"] = session
     if "json_messages" in fields:
         arguments["json_messages"] = fields.pop("json_messages")
     return Request(**arguments)

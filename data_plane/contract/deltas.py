@@ -33,10 +33,10 @@ def as_output(text: str, token_id: int, kind: int, index: int = 0) -> Output:
     return Output(choices=[as_choice(text, token_ids, kind, index)])
 
 
-def is_only_a_role(output: Output) -> bool:
-    """Some engines open a chat stream before they have computed the prompt."""
+def is_opening(output: Output) -> bool:
+    """Whether it has no token. Some engines open a stream before they have computed the prompt."""
     if len(output.choices) != 1:
-        return False
+        return output.opening
     choice = output.choices[0]
     return bool(choice.role) and not (
         choice.finish_reason

@@ -6,6 +6,7 @@ may block or raise.
 
 from typing import Protocol
 
+from data_plane.contract.responses import Responses
 from tokenplane.v1.error_pb2 import Reason
 from tokenplane.v1.inference_pb2 import GetStatusResponse
 from tokenplane.v1.output_pb2 import Origin, Output
@@ -44,6 +45,9 @@ class RequestHandle(Protocol):
 
 class Inference(Protocol):
     """InferenceService as a facade sees it: in the same process, or over gRPC."""
+
+    @property
+    def responses(self) -> Responses: ...
 
     def start(self, request: Request, api_key: str, sink: Sink) -> RequestHandle:
         """Begin a request, which the callee now owns. The sink may end before this returns."""

@@ -35,3 +35,11 @@ def choice_count(request: Request) -> int:
     if request.HasField("chat"):
         return max(request.chat.sampling.n, 1)
     return max(request.completion.sampling.n, 1) * max(len(request.completion.prompts), 1)
+
+
+def may_call_tools(request: Request) -> bool:
+    return request.chat.HasField("tools_json") and request.chat.tool_choice_json != '"none"'
+
+
+def forces_a_call(request: Request) -> bool:
+    return may_call_tools(request) and request.chat.tool_choice_json not in ("", '"auto"')

@@ -45,6 +45,12 @@ def _rank(request: Request, value: str) -> None:
     request.rank = int(value)
 
 
+def _hold(request: Request, value: str) -> None:
+    if value.lower() not in ("true", "false"):
+        raise Failure.invalid("x-hold-tool-calls must be true or false", "x-hold-tool-calls")
+    request.hold_tool_calls = value.lower() == "true"
+
+
 def _traceparent(request: Request, value: str) -> None:
     request.traceparent = value[:_TRACE_CHARACTERS]
 
@@ -65,6 +71,10 @@ STEERING: Mapping[str, Steering] = MappingProxyType(
             "Seconds after which the answer is no longer wanted.", _timeout
         ),
         RANK_HEADER: Steering("The rank that is to answer, on an engine that has several.", _rank),
+        "x-hold-tool-calls": Steering(
+            "false streams a tool call's arguments as they come, at a cost to their survival.",
+            _hold,
+        ),
         "traceparent": Steering("The W3C trace context.", _traceparent),
         "tracestate": Steering("The W3C trace state.", _tracestate),
     }

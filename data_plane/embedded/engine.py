@@ -20,7 +20,7 @@ from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.engine import Engine, Report
 from data_plane.sdk.settings import LinkSettings
 from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_ENGINE_FAILED
-from tokenplane.v1.profile_pb2 import ROLE_PREFILL, Abilities, Profile
+from tokenplane.v1.profile_pb2 import REACH_INSIDE_CALLS, ROLE_PREFILL, Abilities, Profile
 
 log = logging.getLogger("tokenplane.embedded")
 
@@ -40,7 +40,9 @@ class EmbeddedEngine(Engine):
         self._profile = Profile(
             kind="embedded",
             capacity=_CAPACITY,
-            abilities=Abilities(resumes=True, reports_cache=True, works_alone=True),
+            abilities=Abilities(
+                resumes=True, reach=REACH_INSIDE_CALLS, reports_cache=True, works_alone=True
+            ),
         )
         self._profile.models.add(name=settings.model)
         self._model: Model | None = None
@@ -63,7 +65,9 @@ class EmbeddedEngine(Engine):
         self._start_worker()
 
     async def generate(self, attempt: Attempt) -> None:
-        if self.kv_server and attempt.start.leg.role == ROLE_PREFILL:
+        if attempt.request.count_tokens:
+            await self._working().count(attempt)
+        elif self.kv_server and attempt.start.leg.role == ROLE_PREFILL:
             await self._working().prefill(attempt, self.kv_server)
         else:
             await self._working().answer(attempt)

@@ -3,9 +3,15 @@
 import asyncio
 from typing import NamedTuple
 
+import numpy as np
+
+from data_plane.codec.jsontext import dump
+from data_plane.contract.calls import new_call_id, write_calls
+from data_plane.contract.deltas import REASONING, TEXT, TOOL_ARGUMENTS
 from data_plane.contract.failure import Failure
 from data_plane.contract.requests import generation_of
-from data_plane.embedded.answer import Answer
+from data_plane.embedded.answer import Answer, Form, Pieces
+from data_plane.embedded.calls import CallSplitter
 from data_plane.embedded.config import Floats
 from data_plane.embedded.kv import Kv
 from data_plane.embedded.model import Model
@@ -63,10 +69,14 @@ class Job:
         self._vocabulary = vocabulary
         self._parameters = read_parameters(request, vocabulary.size, vocabulary.end_tokens)
         self.sequences: list[Sequence] = []
-        for prompt in read_prompts(request, self._parameters, model):
+        prompts, agent = read_prompts(request, self._parameters, model), self._parameters.agent
+        guide = model.grammars.guide(agent) if agent.has_grammar else None
+        for prompt in prompts:
             max_tokens = self._parameters.max_tokens or model.context - len(prompt)
             for _ in range(self._parameters.n):
-                answer = Answer(self._parameters, vocabulary, max_tokens)
+                splitter = CallSplitter(model.call_format) if agent.callable else None
+                form = Form(*self._reasoning_after(prompt), guide and guide.copy(), splitter)
+                answer = Answer(self._parameters, vocabulary, max_tokens, form)
                 self.sequences.append(Sequence(self, len(self.sequences), prompt, answer))
         self._ending_unsent = self._resume()
 
@@ -83,15 +93,17 @@ class Job:
     def send_resumed_endings(self) -> None:
         """End the choices whose last token reached the client while their ending did not."""
         for sequence in self._ending_unsent:
-            if text := sequence.answer.take_text():
-                self.attempt.output(Output(choices=[Choice(index=sequence.index, text=text)]))
-            self.attempt.finish(sequence.answer.finish_reason, sequence.index)
+            if any(pieces := sequence.answer.take()):
+                self.attempt.output(Output(choices=[_choice_of(pieces, sequence.index)]))
+            self._finish(sequence)
 
     def pick(self, sequence: Sequence, logits: Floats) -> Pick:
         """Choose a sequence's next token. It changes nothing, and runs in the model's thread."""
         parameters, position = self._parameters, len(sequence.answer.tokens)
-        seed = self.attempt.seed
-        token = sample(logits, sequence.tokens, position, parameters, seed, sequence.index)
+        seed, scores = self.attempt.seed, logits
+        if (allowed := sequence.answer.allowed()) is not None:
+            scores = np.where(allowed, logits, -np.inf)
+        token = sample(scores, sequence.tokens, position, parameters, seed, sequence.index)
         if parameters.logprobs is None:
             return Pick(token, [])
         return Pick(token, log_probabilities(logits, token, parameters.logprobs))
@@ -100,9 +112,14 @@ class Job:
         """Add a token to a sequence, and tell the client."""
         answer, offset = sequence.answer, len(sequence.answer.text)
         answer.add(pick.token)
-        text = answer.take_text()
-        if sequence.index or pick.logprobs or self._parameters.running_usage:
-            choice = Choice(index=sequence.index, text=text, token_ids=[pick.token])
+        if failure := answer.guide and answer.guide.failure:
+            self.failure, answer.finish_reason = failure, "error"
+            return
+        pieces = answer.take()
+        delta = _delta_of(pieces)
+        if delta is None or sequence.index or pick.logprobs or self._parameters.running_usage:
+            choice = _choice_of(pieces, sequence.index)
+            choice.token_ids.append(pick.token)
             if pick.logprobs:
                 choice.logprobs.append(self._logprob(pick, offset))
             usage = None
@@ -111,9 +128,9 @@ class Job:
                 usage = self.attempt.ending.usage
             self.attempt.output(Output(choices=[choice], usage=usage))
         else:
-            self.attempt.text(text, pick.token)
+            self.attempt.delta(delta[0], pick.token, delta[1])
         if answer.finish_reason:
-            self.attempt.finish(answer.finish_reason, sequence.index)
+            self._finish(sequence)
 
     def count_usage(self) -> None:
         """Set the attempt's usage. A prompt counts once, however many samples it has."""
@@ -124,6 +141,27 @@ class Job:
             sum(len(sequence.answer.tokens) for sequence in self.sequences),
             leg.prefill_usage.cached_tokens if leg.HasField("prefill_usage") else cached,
         )
+        if reasoning := sum(sequence.answer.reasoning_tokens for sequence in self.sequences):
+            details = {"completion_tokens_details": {"reasoning_tokens": reasoning}}
+            self.attempt.ending.usage.extra_json = dump(details).decode()
+
+    def _finish(self, sequence: Sequence) -> None:
+        """A stop string is named as vLLM names it."""
+        choice = Choice(index=sequence.index, finish_reason=sequence.answer.finish_reason)
+        if stop := sequence.answer.stop_string:
+            choice.extra_json = dump({"stop_reason": stop}).decode()
+        self.attempt.output(Output(choices=[choice]))
+
+    def _reasoning_after(self, prompt: list[int]) -> tuple[bool, bool]:
+        """Whether the answer may open reasoning, and whether the template has opened it."""
+        marks = self._vocabulary.reasoning_marks
+        if (
+            not (marks and self.attempt.request.HasField("chat"))
+            or self._parameters.agent.continues
+        ):
+            return False, False
+        last = next((id for id in reversed(prompt) if self._vocabulary.bytes_of(id).strip()), -1)
+        return last not in marks, last == marks[0]
 
     def _resume(self) -> list[Sequence]:
         """Replay what the client has. Gives the sequences that only lack their ending."""
@@ -149,3 +187,27 @@ class Job:
         if self.attempt.request.HasField("completion"):
             chosen.text_offset = offset
         return chosen
+
+
+def _delta_of(pieces: Pieces) -> tuple[str, int] | None:
+    """The text and kind of the one delta that says it all, if there is one.
+
+    A token's pieces travel together, so that no break falls between them.
+    """
+    deltas = [each for each in ((pieces.reasoning, REASONING), (pieces.text, TEXT)) if each[0]]
+    deltas += [(call.arguments, TOOL_ARGUMENTS + call.number) for call in pieces.calls]
+    if len(deltas) > 1 or any(call.name for call in pieces.calls):
+        return None
+    return deltas[0] if deltas else ("", TEXT)
+
+
+def _choice_of(pieces: Pieces, index: int) -> Choice:
+    for call in pieces.calls:
+        if call.name:
+            call.id, call.type = new_call_id(), "function"
+    return Choice(
+        index=index,
+        text=pieces.text or (None if any(pieces) else ""),
+        reasoning_content=pieces.reasoning or None,
+        tool_calls_json=write_calls(pieces.calls) or None,
+    )

@@ -4,10 +4,12 @@ from pathlib import Path
 
 from data_plane.contract.failure import StartupError
 from data_plane.embedded.config import read_config
+from data_plane.embedded.grammar import Grammars
 from data_plane.embedded.kv import BLOCK_TOKENS
 from data_plane.embedded.llama import Llama
 from data_plane.embedded.settings import EmbeddedSettings
 from data_plane.embedded.template import ChatTemplate
+from data_plane.embedded.tools import HERMES, format_of
 from data_plane.embedded.vocabulary import Vocabulary
 from data_plane.embedded.weights import Weights
 
@@ -24,6 +26,16 @@ class Model:
         self.context = _context(settings, config.max_position_embeddings, self.kv_tokens)
         self.vocabulary = Vocabulary(folder, config.vocab_size)
         self.template = ChatTemplate(folder)
+        end_marks = [
+            self.vocabulary.bytes_of(id).decode(errors="replace")
+            for id in self.vocabulary.end_tokens
+        ]
+        own_format = format_of(self.template, list(filter(None, end_marks)))
+        #: Whether the template writes the tools and their calls into the prompt.
+        self.template_knows_tools = own_format is not None
+        self.call_format = own_format or HERMES
+        self.vocabulary.show_those_in(self.call_format.write("", {}))
+        self.grammars = Grammars(self.vocabulary, self.call_format)
         self.llama = Llama(config, Weights(folder), self.context, settings.thread_count())
 
 

@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
+from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
 from data_plane.contract.requests import generation_of, max_tokens_of
+from data_plane.embedded.agent import FIELDS as AGENT_FIELDS
+from data_plane.embedded.agent import AgentOptions, read_agent_options
 from data_plane.sdk.ranges import check_range, check_ranges
 from tokenplane.v1.request_pb2 import Request, Sampling
 
@@ -19,7 +22,7 @@ _COMPLETION_TOKENS = 16  # OpenAI's default for completions.
 # Fields that say nothing about the answer, at any level of a request.
 _HARMLESS = frozenset(
     {
-        *("cache_control", "include_obfuscation", "metadata", "parallel_tool_calls"),
+        *("cache_control", "include_obfuscation", "metadata", "parsed"),
         *("prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier"),
         *("store", "stream", "user"),
     }
@@ -64,6 +67,7 @@ class Parameters:
     logprobs: int | None
     #: Whether each delta carries the usage so far.
     running_usage: bool
+    agent: AgentOptions
 
 
 def read_parameters(request: Request, vocabulary: int, end_tokens: frozenset[int]) -> Parameters:
@@ -73,7 +77,12 @@ def read_parameters(request: Request, vocabulary: int, end_tokens: frozenset[int
     options = _parse(body.stream_options.extra_json, "stream_options") or {}
     running_usage = isinstance(options, dict) and options.pop("continuous_usage_stats", 0) is True
     _refuse_fields(options, "stream_options.")
-    _refuse_features(request)
+    refuse_extras(body.extra_json, known=AGENT_FIELDS if request.HasField("chat") else ())
+    if request.completion.echo:
+        raise unsupported("echo")
+    agent = read_agent_options(request.chat)
+    if agent.has_grammar and (sampling.ignore_eos or sampling.min_tokens):
+        raise unsupported("ignore_eos" if sampling.ignore_eos else "min_tokens")
     check_ranges(sampling)
     max_tokens = max_tokens_of(request)
     if max_tokens is None and request.HasField("completion"):
@@ -99,6 +108,7 @@ def read_parameters(request: Request, vocabulary: int, end_tokens: frozenset[int
         ),
         logprobs=_logprobs(request),
         running_usage=running_usage and request.stream,
+        agent=agent,
     )
 
 
@@ -107,9 +117,14 @@ def check_tokens(tokens: list[int], vocabulary: int, name: str) -> None:
         raise Failure.invalid(f"{name} has a token id outside 0 to {vocabulary - 1}", name)
 
 
-def refuse_extras(extra_json: str, where: str = "") -> None:
-    """Refuse the first untyped field that would change the answer. `where` goes before its name."""
-    _refuse_fields(_parse(extra_json, where or "extra_json") or {}, where)
+def refuse_extras(extra_json: str, where: str = "", known: Collection[str] = ()) -> Object:
+    """Refuse the first untyped field that would change the answer, or else give them all.
+
+    `where` goes before the field's name. The `known` ones are the caller's to read.
+    """
+    fields: Object = _parse(extra_json, where or "extra_json") or {}
+    _refuse_fields(fields, where, known)
+    return fields
 
 
 def unsupported(name: str) -> Failure:
@@ -117,26 +132,13 @@ def unsupported(name: str) -> Failure:
     return Failure.invalid(f"the embedded engine cannot honour {name} as given", name)
 
 
-def _refuse_fields(fields: Any, where: str) -> None:
+def _refuse_fields(fields: Any, where: str, known: Collection[str] = ()) -> None:
     if not isinstance(fields, dict):
         raise Failure.invalid("extra_json must be a JSON object", f"{where}extra_json")
     for name, value in fields.items():
-        if name not in _HARMLESS and value not in (None, "", [], {}, _NEUTRAL.get(name)):
+        is_neutral = value in (None, "", [], {}, _NEUTRAL.get(name))
+        if not (is_neutral or name in _HARMLESS or name in known):
             raise unsupported(where + name)
-
-
-def _refuse_features(request: Request) -> None:
-    refuse_extras(generation_of(request).extra_json)
-    if request.completion.echo:
-        raise unsupported("echo")
-    chat = request.chat
-    tool_choice = _parse(chat.tool_choice_json, "tool_choice")
-    if _parse(chat.tools_json, "tools") and tool_choice != "none":
-        raise unsupported("tools")
-    if tool_choice not in (None, "none", "auto"):
-        raise unsupported("tool_choice")
-    if _parse(chat.response_format_json, "response_format") not in (None, {"type": "text"}):
-        raise unsupported("response_format")
 
 
 def _parse(text: str, name: str) -> Any:

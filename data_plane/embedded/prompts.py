@@ -2,12 +2,12 @@
 
 from data_plane.contract.failure import Failure
 from data_plane.contract.requests import sampling_of
+from data_plane.embedded.agent import read_agent_options
+from data_plane.embedded.conversation import render_chat
 from data_plane.embedded.model import Model
-from data_plane.embedded.parameters import Parameters, check_tokens, refuse_extras, unsupported
+from data_plane.embedded.parameters import Parameters, check_tokens
 from tokenplane.v1.error_pb2 import REASON_CONTEXT_EXCEEDED
-from tokenplane.v1.request_pb2 import Message, Request
-
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+from tokenplane.v1.request_pb2 import Request
 
 
 def read_prompts(request: Request, parameters: Parameters, model: Model) -> list[list[int]]:
@@ -18,8 +18,8 @@ def read_prompts(request: Request, parameters: Parameters, model: Model) -> list
         prompt.text if prompt.HasField("text") else list(prompt.token_ids)
         for prompt in request.completion.prompts
     ]
-    if messages := [_message(*numbered) for numbered in enumerate(request.chat.messages)]:
-        sources = [model.template.render(messages)]
+    if request.chat.messages:
+        sources = [render_chat(request.chat, parameters.agent, model)]
     answer = parameters.max_tokens or max(parameters.min_tokens, 1)
     keep = _tokens_to_keep(request, model.context, answer)
     prompts = [_tokens(source, chat, model)[-keep:] for source in sources]
@@ -35,22 +35,12 @@ def read_prompts(request: Request, parameters: Parameters, model: Model) -> list
     return prompts
 
 
-def _message(number: int, message: Message) -> dict[str, str]:
-    where = f"messages[{number}]."
-    refuse_extras(message.extra_json, where)
-    if message.role not in _ROLES:
-        raise Failure.invalid(f"{where}role must be one of {', '.join(_ROLES)}", f"{where}role")
-    if message.tool_calls_json not in ("", "[]", "null"):
-        raise unsupported(f"{where}tool_calls")
-    for at, part in enumerate(message.parts):
-        if part.type != "text":
-            raise unsupported(f"{where}content[{at}].type")
-        refuse_extras(part.extra_json, f"{where}content[{at}].")
-    turn = {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": message.content + "\n".join(part.text for part in message.parts),
-    }
-    return turn | {"name": message.name} if message.name else turn
+def count_prompt(request: Request, model: Model) -> int:
+    """The tokens of a chat's prompt, which need not fit the context."""
+    if not request.chat.messages:
+        raise Failure.invalid("messages must not be empty", "messages")
+    text = render_chat(request.chat, read_agent_options(request.chat), model)
+    return len(model.vocabulary.encode(text))
 
 
 def _tokens_to_keep(request: Request, context: int, answer: int) -> int:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure, StartupError
 from data_plane.embedded.config import read_json
 
@@ -26,15 +27,23 @@ class ChatTemplate:
             if key.endswith("_token") and token
         }
 
-    def render(self, messages: list[dict[str, str]]) -> str:
+    def render(
+        self, messages: list[Object], tools: list[Object], arguments: Object | None = None
+    ) -> str:
         """The prompt that asks for the assistant's next turn."""
         if self._template is None:
             raise Failure.invalid("this model has no chat template; use completions", "messages")
         try:
-            return self._template.render(
-                messages=messages, tools=None, add_generation_prompt=True, **self._special_tokens
-            )
-        except (TemplateError, TypeError, ValueError) as problem:
+            own = {"messages": messages, "tools": tools or None, "add_generation_prompt": True}
+            return self._template.render((arguments or {}) | self._special_tokens | own)
+        except (
+            ArithmeticError,
+            LookupError,
+            RecursionError,
+            TemplateError,
+            TypeError,
+            ValueError,
+        ) as problem:
             message = f"the model's chat template refuses these messages: {problem}"
             raise Failure.invalid(message, "messages") from None
 

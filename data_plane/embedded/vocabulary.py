@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 from data_plane.contract.failure import StartupError
 from data_plane.embedded.config import read_json
 
+_REASONING_MARKS = (b"<think>", b"</think>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -36,6 +37,10 @@ class Vocabulary:
             if token < size:
                 self._bytes[token] = name.encode() if token in added else to_bytes(name)
         self._special = {token for token, entry in added.items() if entry.special}
+        named = {self._bytes[token]: token for token in added if token < size}
+        marks = [named[mark] for mark in _REASONING_MARKS if mark in named]
+        #: The tokens that open and close reasoning, if the model has both.
+        self.reasoning_marks = marks if len(marks) == len(_REASONING_MARKS) else []
         #: No token stands for more characters than this.
         self.longest_token = max(map(len, self._bytes))
         #: The tokens with which the model ends an answer.
@@ -55,6 +60,10 @@ class Vocabulary:
             if known and b"".join(map(self.shown, encoding.ids)) == text.encode():
                 return encoding.ids
         return None
+
+    def show_those_in(self, text: str) -> None:
+        """Special tokens that are a part of this text are shown in answers from now on."""
+        self._special = {id for id in self._special if self._bytes[id] not in text.encode()}
 
     def bytes_of(self, token: int) -> bytes:
         """A token's bytes, which can be part of a character."""

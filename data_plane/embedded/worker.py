@@ -14,11 +14,13 @@ from data_plane.embedded.job import Job
 from data_plane.embedded.kv import KvPool, room_for
 from data_plane.embedded.llama import Span
 from data_plane.embedded.model import Model
+from data_plane.embedded.prompts import count_prompt
 from data_plane.embedded.scheduler import Scheduler
 from data_plane.embedded.transfer import Held, KvFetch, KvServer
 from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.engine import Report
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
+from tokenplane.v1.output_pb2 import Output, Usage
 
 log = logging.getLogger("tokenplane.embedded")
 
@@ -41,6 +43,10 @@ class Worker:
         finally:
             self._scheduler.free(job.sequences)
         job.count_usage()
+
+    async def count(self, attempt: Attempt) -> None:
+        tokens = await asyncio.to_thread(count_prompt, attempt.request, self._model)
+        attempt.output(Output(usage=Usage(prompt_tokens=tokens)))
 
     async def prefill(self, attempt: Attempt, server: KvServer) -> None:
         """Serve a prefill leg: compute its KV, and hold it under a ticket."""

@@ -21,12 +21,13 @@ from data_plane.facade.admin import AdminRoutes
 from data_plane.facade.dashboard.routes import router as dashboard_routes
 from data_plane.facade.gateway.routes import include_gateway
 from data_plane.facade.guard import Guard
-from data_plane.facade.headers import request_id_of
+from data_plane.facade.headers import is_anthropics, request_id_of
 from data_plane.facade.incoming import headers_of
 from data_plane.facade.inference import InferenceRoutes
 from data_plane.facade.models import model_routes
 from data_plane.facade.probes import probe_routes
 from data_plane.facade.refusals import error_response
+from data_plane.facade.responses import response_routes
 from data_plane.facade.settings import FacadeSettings
 from data_plane.runtime.settings import ProcessSettings
 
@@ -44,7 +45,10 @@ class App(FastAPI):
             if message["type"] == "http.response.start":
                 headers = list(message.get("headers", ()))
                 if b"x-request-id" not in dict(headers):
-                    headers.append((b"x-request-id", request_id_of(headers_of(scope))))
+                    asked = headers_of(scope)
+                    headers.append((b"x-request-id", request_id := request_id_of(asked)))
+                    if is_anthropics(asked):
+                        headers.append((b"request-id", request_id))
                 message["headers"] = headers
             await send(message)
 
@@ -68,9 +72,12 @@ class Facade(App):
         #: The app of each listener, this one among them.
         self.apps = {name: self if name == "port" else App() for name in settings.listeners()}
         guard = Guard(access, settings.allow_register)
-        self.inference = InferenceRoutes(inference, guard, process.max_body_bytes)
+        self.inference = InferenceRoutes(
+            inference, guard, process.max_body_bytes, settings.agent_apis
+        )
         self.router.routes += [Route(path, self.inference, methods=["POST"]) for path in APIS]
         self.include_router(model_routes(inference, guard))
+        self.include_router(response_routes(inference, guard))
         self.include_router(probe_routes(inference, guard))
         admin = AdminRoutes(channel, guard, access.admin_secret)
         self.include_router(admin.fleet)

@@ -27,6 +27,11 @@ def request_id_of(headers: Headers) -> bytes:
     return b"%032x" % random.getrandbits(128)
 
 
+def is_anthropics(headers: Headers) -> bool:
+    """Whether the client speaks Anthropic's API, on a route that OpenAI's has too."""
+    return b"anthropic-version" in headers
+
+
 def steer(request: Request, headers: Headers) -> None:
     """Copy into the request what its headers ask. Raises Failure for a bad value."""
     for name in _STEERING.keys() & headers.keys():

@@ -1,6 +1,7 @@
 """The model list."""
 
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -8,6 +9,8 @@ from fastapi import APIRouter, Request
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import Inference
 from data_plane.facade.guard import Guard
+from data_plane.facade.headers import is_anthropics
+from data_plane.facade.incoming import headers_of
 from tokenplane.v1.error_pb2 import REASON_UNKNOWN_MODEL
 from tokenplane.v1.profile_pb2 import Model
 
@@ -16,8 +19,8 @@ def model_routes(inference: Inference, guard: Guard) -> APIRouter:
     router = APIRouter(tags=["OpenAI"])
     created = int(time.time())
 
-    def card(name: str, model: Model) -> dict[str, Any]:
-        return {
+    def card(request: Request, name: str, model: Model) -> dict[str, Any]:
+        fields = {
             "id": name,
             "object": "model",
             "created": created,
@@ -25,6 +28,11 @@ def model_routes(inference: Inference, guard: Guard) -> APIRouter:
             "parent": model.parent or None,
             "max_model_len": model.context_limit or None,
         }
+        if is_anthropics(headers_of(request.scope)):
+            fields |= {"type": "model", "display_name": name, "lifecycle": "active"}
+            fields["created_at"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created))
+            fields["max_input_tokens"] = fields["max_model_len"]
+        return fields
 
     @router.get("/v1/models")
     async def list_models(request: Request) -> dict[str, Any]:
@@ -32,16 +40,29 @@ def model_routes(inference: Inference, guard: Guard) -> APIRouter:
         guard.client(request.scope)
         models = await inference.models()
         named = {name: model for model in models for name in (model.name, *model.aliases)}
-        return {"object": "list", "data": [card(*each) for each in named.items()]}
+        page: dict[str, Any] = {
+            "object": "list",
+            "data": [card(request, *x) for x in named.items()],
+        }
+        if is_anthropics(headers_of(request.scope)):
+            first, last = next(iter(named), None), next(reversed(named), None)
+            page |= {"has_more": False, "first_id": first, "last_id": last}
+        return page
 
     @router.get("/v1/models/{name:path}")
     async def get_model(request: Request, name: str) -> dict[str, Any]:
         """One model. Its name may hold slashes."""
         guard.client(request.scope)
-        for model in await inference.models():
-            names = (model.name, *model.aliases, *model.hidden_aliases)
-            if name in names or (model.ignores_case and name.lower() in map(str.lower, names)):
-                return card(name, model)
-        raise Failure(REASON_UNKNOWN_MODEL, f"no engine serves the model {name!r}", "model")
+        if (model := find_model(await inference.models(), name)) is None:
+            raise Failure(REASON_UNKNOWN_MODEL, f"no engine serves the model {name!r}", "model")
+        return card(request, name, model)
 
     return router
+
+
+def find_model(models: Iterable[Model], name: str) -> Model | None:
+    for model in models:
+        names = (model.name, *model.aliases, *model.hidden_aliases)
+        if name in names or (model.ignores_case and name.lower() in map(str.lower, names)):
+            return model
+    return None

@@ -6,6 +6,8 @@ from data_plane.codec.jsontext import Object
 from data_plane.contract.steering import STEERING
 
 _QUESTION = "What is the capital of France?"
+_PASSED_ON = "Fields that are not listed reach the engine as they were sent."
+_TRANSLATED = "It is translated into chat. With a field that chat cannot carry, it is relayed."
 _HEADERS = {"x-request-id": "Names the request in logs, at the engine and in the reply."} | {
     name: steering.description for name, steering in STEERING.items()
 }
@@ -40,7 +42,7 @@ def _operation(api: Api) -> Object:
     return {
         "tags": [api.tag],
         "summary": api.summary,
-        "description": "Fields that are not listed reach the engine as they were sent.",
+        "description": _TRANSLATED if api.is_translated else _PASSED_ON,
         "operationId": api.path.strip("/").replace("/", "_"),
         "parameters": [
             {"name": name, "in": "header", "description": text, "schema": {"type": "string"}}

@@ -5,12 +5,15 @@ from starlette.types import Scope
 
 from data_plane.apis.catalog import errors_at
 from data_plane.contract.failure import Failure
-from data_plane.facade.headers import error_headers, header_safe
+from data_plane.facade.headers import error_headers, header_safe, is_anthropics
 from data_plane.facade.incoming import headers_of
 
 
 def error_response(failure: Failure, scope: Scope) -> Response:
-    status, body, content_type = errors_at(scope["path"]).error_reply(failure)
+    path = scope["path"]
+    if path.startswith("/v1/models") and is_anthropics(headers_of(scope)):
+        path = "/v1/messages"
+    status, body, content_type = errors_at(path).error_reply(failure)
     response = Response(body, status, media_type=header_safe(content_type).decode())
     response.raw_headers += error_headers(status)
     if b"expect" in headers_of(scope):

@@ -1,6 +1,6 @@
 """Settings of the HTTP facade."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
@@ -23,6 +23,10 @@ class FacadeSettings(Struct, frozen=True):
         tuple[str, ...],
         Meta(description="a network (CIDR) whose engines may POST /register, and be dialled"),
     ] = ()
+    agent_apis: Annotated[
+        Literal["auto", "translate", "relay"],
+        Meta(description="how Responses and Messages reach engines: as chat, or as they are"),
+    ] = "auto"
     header_timeout: Annotated[
         float, Meta(gt=0, description="seconds that a client gets to send its request's headers")
     ] = 30.0

@@ -2,9 +2,9 @@
 
 import logging
 
-from data_plane.apis.api import Api
+from data_plane.apis.api import Api, Writer
 from data_plane.apis.event_template import EventTemplate
-from data_plane.contract.deltas import is_only_a_role
+from data_plane.contract.deltas import is_opening
 from data_plane.contract.failure import Failure, failure_of
 from data_plane.facade.cork import Corked
 from data_plane.facade.headers import (
@@ -17,7 +17,6 @@ from data_plane.facade.headers import (
 from data_plane.facade.reply import Reply
 from tokenplane.v1.error_pb2 import REASON_CANCELLED, REASON_ENGINE_FAILED
 from tokenplane.v1.output_pb2 import Origin, Output
-from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.step_pb2 import End
 
 log = logging.getLogger("tokenplane.facade")
@@ -56,10 +55,12 @@ class HttpSink:
         "_writer",
     )
 
-    def __init__(self, api: Api, request: Request, reply: Reply, headers: HeaderList) -> None:
+    def __init__(
+        self, api: Api, writer: Writer, wants_stream: bool, reply: Reply, headers: HeaderList
+    ) -> None:
         self._api, self._reply, self._headers = api, reply, headers
-        self._writer = api.writer(request)
-        self._wants_stream = request.stream
+        self._writer = writer
+        self._wants_stream = wants_stream
         self._origin: Origin | None = None
         self._outputs: list[Output] = []
         self._streaming = self._has_token = self._quiet = self._ended = False
@@ -77,8 +78,9 @@ class HttpSink:
             self._origin = origin
             return
         self._streaming = True
-        self._writer.begin(origin)
         self._reply.begin(_status_of(origin), [*self._headers, *_STREAM_HEADERS])
+        if events := self._writer.begin(origin):
+            self._reply.write(events)
 
     def delta(self, text: str, token_id: int, kind: int, timestamp: float) -> None:
         if kind == self._template_kind and text:
@@ -98,9 +100,7 @@ class HttpSink:
     def output(self, output: Output) -> None:
         if self._streaming:
             try:
-                self._send(
-                    self._writer.output(output), self._has_token or not is_only_a_role(output)
-                )
+                self._send(self._writer.output(output), self._has_token or not is_opening(output))
             except Exception as problem:
                 self.fail(_unreadable(problem))
         elif not self._ended:
@@ -124,21 +124,21 @@ class HttpSink:
         """End the reply with an error."""
         if self._ended:
             return
-        was_streaming = self._streaming
+        was_streaming, failure = self._streaming, self._writer.reworded(failure)
         self._ended, self._streaming, self._template_kind = True, False, _NO_KIND
         self._reply.cancel_request()
         if was_streaming:
-            self._reply.end(self._api.error_event(failure))
+            self._reply.end(self._writer.failed(failure) or self._api.error_event(failure))
         else:
             status, body, content_type = self._api.error_reply(failure)
             headers = self._headers + error_headers(status)
             self._reply.whole(status, headers, header_safe(content_type), body)
 
     def keep_alive(self) -> None:
-        """Send a comment if nothing went out since the last call."""
+        """Show life if nothing went out since the last call."""
         if self._quiet and self._streaming and not self._reply.unsent:
             self._template_kind = _NO_KIND
-            self._reply.write(b": keep-alive\n\n")
+            self._reply.write(self._writer.keep_alive)
         self._quiet = True
 
     def _send(self, events: bytes, is_token: bool) -> None:

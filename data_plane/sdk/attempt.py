@@ -1,12 +1,12 @@
 """One try of one request on this engine: what was asked, and the way to answer."""
 
 import asyncio
-import secrets
 from collections.abc import Sequence
 from operator import index
 
 import msgspec
 
+from data_plane.contract.calls import new_call_id, read_calls
 from data_plane.contract.deltas import NO_TOKEN, REASONING, TEXT, TOOL_ARGUMENTS, as_output
 from data_plane.contract.requests import max_tokens_of, resume_of, sampling_of
 from data_plane.wire.steps import StepOutbox
@@ -43,8 +43,11 @@ class Attempt:
         #: Whether the client takes reasoning and tool arguments as deltas, which are cheap.
         self.typed_deltas = start.typed_deltas
         self._may_leave_finish_unsaid = True
-        #: By choice, how many tool calls `send_tool_call` has begun.
+        #: By choice, how many tool calls have begun, here or before a break.
         self._tool_calls: dict[int, int] = {}
+        if resume := self.resume:
+            earlier = {each.index: read_calls(each.tool_calls_json) for each in resume.choices}
+            self._tool_calls = {choice: len(calls) for choice, calls in earlier.items() if calls}
         self._outbox = outbox
         self._unpaused: asyncio.Event | None = None
         self._hold: tuple[bytes, float] | None = None
@@ -77,7 +80,7 @@ class Attempt:
 
     @property
     def resume(self) -> Resume | None:
-        """What the client already has. Set only if the profile says `abilities.resumes`."""
+        """What the client already has. It ends within `abilities.reach`, if the engine resumes."""
         return resume_of(self.request)
 
     @property
@@ -119,7 +122,7 @@ class Attempt:
         """Begin the next tool call. Without an `id` it gets a random one."""
         number = self._tool_calls.get(choice, 0)
         self._tool_calls[choice] = number + 1
-        call = {"index": number, "id": id or f"call_{secrets.token_hex(12)}", "type": "function"}
+        call = {"index": number, "id": id or new_call_id(), "type": "function"}
         piece = msgspec.json.encode([call | {"function": {"name": name, "arguments": ""}}])
         self._put(Output(choices=[Choice(index=choice, tool_calls_json=piece.decode())]), choice)
         await self._yield()

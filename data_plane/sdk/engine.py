@@ -29,8 +29,11 @@ class Report(Protocol):
     def evicted(self, hashes: Iterable[int], rank: int = 0) -> None:
         """These are no longer cached."""
 
-    def holds(self, state_key: str) -> None:
-        """Requests that build on this key (a previous_response_id) must come here."""
+    def holds(self, state_key: str, owner: str = "") -> None:
+        """Requests that build on this key (a previous_response_id) must come here.
+
+        With the `Start.caller` of the attempt that made it, other callers cannot use it.
+        """
 
 
 class Engine(ABC):

@@ -34,12 +34,15 @@ class EngineState:
         #: The rank and the hashes of the latest prompts, if the engine reports no cache.
         self._prompts: deque[tuple[int, array[int]]] = deque()
         self._prompts_size = 0
-        self._state_keys: dict[str, None] = {}
+        #: The owner of each state key.
+        self._state_keys: dict[str, str] = {}
         self.profile(profile)
 
     def introduce(self, heart: Heart) -> AttachRequest:
         """A new link's first frame. Its first heartbeat tells the rest of what the others know."""
-        heart.pending = Heartbeat(load=self._load, state_keys=self._state_keys)
+        heart.pending = Heartbeat(
+            load=self._load, state_keys=self._state_keys, state_owners=self._state_keys
+        )
         for rank, hashes in (*self._cache.items(), *self._prompts):
             stored = heart.cache[rank]
             for each in hashes:
@@ -91,11 +94,11 @@ class EngineState:
             cache.pop(each, None)
         self._tell_cache(gone, rank)
 
-    def holds(self, state_key: str) -> None:
-        self._state_keys[state_key] = None
+    def holds(self, state_key: str, owner: str = "") -> None:
+        self._state_keys[state_key] = owner
         if len(self._state_keys) > _MOST_STATE_KEYS:
             del self._state_keys[next(iter(self._state_keys))]
-        self._tell_now(Heartbeat(state_keys=[state_key]))
+        self._tell_now(Heartbeat(state_keys=[state_key], state_owners={state_key: owner}))
 
     # What the host itself reports
 

@@ -8,6 +8,7 @@ undone here, so that the client gets the chunks that it would have got from the 
 from typing import NamedTuple
 
 from data_plane.codec.jsontext import Object
+from data_plane.codec.outputs import REASONING_KEYS
 from data_plane.sidecar import usage
 from data_plane.sidecar.answer import Answer
 from data_plane.sidecar.dialects.openai import Dialect
@@ -51,6 +52,9 @@ class Additions:
     def hide_ids(self, chunk: Object, choices: list[Object], ids: list[list[int]]) -> bool:
         """Take out the token ids that the client did not ask for. True if no chunk is left."""
         dialect, own_ids = self._dialect, self._answer.own_ids
+        for choice in choices if self._request.hides_reasoning else ():
+            for key in REASONING_KEYS:
+                choice.get("delta", {}).pop(key, None)
         if own_ids and len(choices) == 1 and dialect.is_only_for_ids(choices[0]):
             if ids[0]:
                 self.unsent_ids.setdefault(index_of(choices[0]), []).extend(ids[0])

@@ -21,6 +21,7 @@ from data_plane.sidecar.generation import Generation, tickets_of
 from data_plane.sidecar.http.dialer import Resolver, resolve
 from data_plane.sidecar.monitor import Monitor
 from data_plane.sidecar.native import generate_on_a_pair
+from data_plane.sidecar.probing import find_out_more
 from data_plane.sidecar.reader import Aborted
 from data_plane.sidecar.registration import Registration
 from data_plane.sidecar.relay import RELAYED, relay
@@ -30,7 +31,7 @@ from data_plane.sidecar.settings import SidecarSettings
 from data_plane.sidecar.upstream import Dormant, Upstream, refuses_key
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import Shards
-from tokenplane.v1.profile_pb2 import ROLE_PREFILL, Abilities, Load, Profile
+from tokenplane.v1.profile_pb2 import ROLE_PREFILL, Abilities, Load, Profile, Reach
 
 log = logging.getLogger("tokenplane.sidecar")
 
@@ -58,7 +59,7 @@ class Sidecar(Engine):
         self._dialect = Dialect(self._upstream)
         self._connector = KvConnector(self._dialect)
         self._profile: Profile | None = None
-        self._has_metrics = True
+        self._has_metrics = self._stores_responses = True
         self._was_away = False
         self._report: Report | None = None
 
@@ -88,6 +89,7 @@ class Sidecar(Engine):
             dormant = failure
         await dialect.refresh()
         _check_models(dialect)
+        self._stores_responses = await find_out_more(dialect)
         split = self._role in ("prefill", "decode")
         self._connector = (
             choose_connector(dialect, self._registration) if split else KvConnector(dialect)
@@ -263,6 +265,8 @@ class Sidecar(Engine):
         dialect, connector = self._dialect, self._connector
         split = self._role in ("prefill", "decode")
         can_tokenize = connector.works_alone or not dialect.tokenizes_by_generating
+        for model in dialect.models:
+            model.stores_no_responses = not self._stores_responses
         return Profile(
             name=self._upstream.address.engine_name,
             kind=dialect.name,
@@ -272,7 +276,8 @@ class Sidecar(Engine):
             weights_version=self._registration.weights_version if self._registration else "",
             transfers=connector.transfers(self._role == "prefill") if split else (),
             abilities=Abilities(
-                resumes=dialect.resumes and can_tokenize,
+                resumes=bool(dialect.reach) and can_tokenize,
+                reach=Reach.ValueType(dialect.reach),
                 embeds=True,
                 reads_json_messages=True,
                 relay_paths=RELAYED,

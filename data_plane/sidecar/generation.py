@@ -10,6 +10,7 @@ from data_plane.apis.embeddings import is_binary
 from data_plane.codec.jsontext import Object, dump
 from data_plane.codec.requests import request_json
 from data_plane.contract.failure import Failure
+from data_plane.contract.reach import has_begun
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar import usage
 from data_plane.sidecar.answer import Answer
@@ -22,8 +23,13 @@ from data_plane.sidecar.request import UpstreamRequest, fan_out, request_of, yie
 from data_plane.sidecar.resuming.rewrite import resume
 from data_plane.sidecar.splice import cannot_resume
 from tokenplane.v1.engine_pb2 import Leg
-from tokenplane.v1.error_pb2 import REASON_CONTEXT_EXCEEDED, REASON_INVALID_REQUEST
-from tokenplane.v1.profile_pb2 import ROLE_PREFILL
+from tokenplane.v1.error_pb2 import (
+    REASON_CONTEXT_EXCEEDED,
+    REASON_INVALID_REQUEST,
+    REASON_UNSUPPORTED,
+)
+from tokenplane.v1.output_pb2 import Output, Usage
+from tokenplane.v1.profile_pb2 import REACH_REASONING, ROLE_PREFILL
 
 _REFUSALS = (REASON_INVALID_REQUEST, REASON_CONTEXT_EXCEEDED)
 
@@ -58,6 +64,8 @@ class Generation:
 
     async def _run(self) -> None:
         attempt, whole = self._attempt, await self._upstream_request()
+        if attempt.request.count_tokens and await self._count(whole):
+            return
         if self._leg is not None and self._dialect.needs_one_engine(whole):
             if self._leg.role == ROLE_PREFILL:
                 return
@@ -71,9 +79,7 @@ class Generation:
         answer = Answer(attempt, whole.kind, joined, self._added)
         if self._resume:
             begun = {
-                progress.index: progress
-                for progress in self._resume.choices
-                if progress.text or progress.token_ids or progress.finish_reason
+                progress.index: progress for progress in self._resume.choices if has_begun(progress)
             }
             await _together(
                 resume(self._dialect, attempt, request, begun[request.index])
@@ -103,11 +109,31 @@ class Generation:
         await dialect.adapt(whole, attempt.model)
         if request.stream:
             fields = dialect.count_fields(whole)
+            if self._may_be_written_again(whole, fields):
+                fields["seed"] = attempt.seed % (1 << 31)
             for key in self._refused:
                 fields.pop(key, None)
             self._added = list(fields)
             body |= fields
+            whole.hides_reasoning = "include_reasoning" in fields
         return whole
+
+    def _may_be_written_again(self, request: UpstreamRequest, added: Object) -> bool:
+        """Whether a break would have it sampled afresh, which gives the same only under a seed."""
+        body, dialect = request.body | added, self._dialect
+        if body.get("seed") is not None or body.get("temperature") == 0 or request.choices > 1:
+            return False
+        return dialect.reach < REACH_REASONING or bool(dialect.fields.unsafe_in(body))
+
+    async def _count(self, request: UpstreamRequest) -> bool:
+        """Say whether the prompt's tokens could be counted without generating."""
+        dialect, works_alone = self._dialect, self._connector.works_alone
+        if not dialect.tokenizes_by_generating and (ids := await dialect.chat_ids(request.body)):
+            self._attempt.output(Output(usage=Usage(prompt_tokens=len(ids))))
+            return True
+        if not works_alone:
+            raise Failure(REASON_UNSUPPORTED, "this engine cannot count tokens without a partner")
+        return False
 
     async def _generate(self, answer: Answer, request: UpstreamRequest) -> None:
         attempt, leg = self._attempt, self._leg
@@ -123,9 +149,8 @@ class Generation:
         if (splice := request.splice) and splice.finish:
             # The engine knew of no stop, and ran on. Only the text up to it counts.
             tokens = len(await self._dialect.tokenize(attempt.model, splice.written))
-            answer.count(
-                request, usage.counts(splice.context_tokens, max(tokens - splice.tokens, 1))
-            )
+            new = max(tokens + splice.reasoning_tokens - splice.tokens, 1)
+            answer.count(request, usage.counts(splice.context_tokens, new))
 
     async def _read(self, answer: Answer, request: UpstreamRequest) -> None:
         attempt, leg, upstream = self._attempt, self._leg, self._dialect.upstream

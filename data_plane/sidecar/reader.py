@@ -191,7 +191,7 @@ class Reader:
     def _note_prompt(self, chunk: Object, choice: Object, digest: int) -> None:
         """Leave a hint for an engine that may continue this choice, or check a continuation."""
         dialect = self._dialect
-        if not dialect.resumes:
+        if not dialect.reach:
             return
         field = dialect.prompt_id_fields[0]
         shown = chunk.get(field) or dialect.id_holders(choice)[0].get(field)
@@ -216,6 +216,8 @@ class Reader:
         if len(choices) != 1 or len(ids[0]) > 1 or (shape := shape_of(choices[0])) is None:
             return None
         if splice is not None and (splice.open or (ids[0] and not splice.exact)):
+            return None
+        if splice is not None and splice.sequel and splice.sequel.watches(shape.kind == TEXT):
             return None
         if ids[0] and not self._answer.own_ids:
             return None
@@ -247,6 +249,8 @@ class Reader:
             holder[key] = ready
         if splice.finish:
             choice["finish_reason"] = splice.finish
+            if splice.stop and self._dialect.stop_string_field:
+                choice[self._dialect.stop_string_field] = splice.stop
             self._ended[0] = True
             self._usage = None
 

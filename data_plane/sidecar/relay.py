@@ -2,21 +2,24 @@
 
 import re
 from collections.abc import Callable
+from urllib.parse import quote
 
 import msgspec
 
 from data_plane.apis.catalog import RELAY_PATHS
 from data_plane.apis.embeddings import Embeddings
 from data_plane.apis.relay import API_HEADERS, REPLY_HEADERS
+from data_plane.apis.responses.api import CANCEL_PATH, STORED_PATH
 from data_plane.codec.jsontext import JSON, dump, split_object
 from data_plane.contract.failure import Failure
 from data_plane.contract.steering import RANK_HEADER
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar.connectors.fields import drop_hand_off_fields
 from data_plane.sidecar.dialects.openai import UNNAMED_MODEL
-from data_plane.sidecar.events import EventSplitter, data_of
+from data_plane.sidecar.events import DONE, EventSplitter, data_of
 from data_plane.sidecar.http.response import Response
 from data_plane.sidecar.large import off_loop_if_large
+from data_plane.sidecar.meter import is_opening, note_usage
 from data_plane.sidecar.reader import cut_short
 from data_plane.sidecar.replies import garbage
 from data_plane.sidecar.request import NATIVE_PATH, NATIVE_RANK_FIELD, header_value, headers_of
@@ -24,7 +27,8 @@ from data_plane.sidecar.upstream import Upstream
 from tokenplane.v1.error_pb2 import REASON_UNSUPPORTED
 from tokenplane.v1.output_pb2 import Output
 
-RELAYED = (*RELAY_PATHS, Embeddings.path)
+RELAYED = (*RELAY_PATHS, Embeddings.path, STORED_PATH, CANCEL_PATH)
+_METHODS = {STORED_PATH: ("GET", "DELETE"), CANCEL_PATH: ("POST",)}
 _EVENT_STREAM = "text/event-stream"
 _BINARY = "application/octet-stream"
 _RESPONSES = "/v1/responses"
@@ -45,11 +49,14 @@ class _ResponseReply(_Identified):
     response: _Identified | None = None
 
 
-async def relay(upstream: Upstream, attempt: Attempt, holds: Callable[[str], None]) -> None:
-    """`holds` is told the id of each response that the engine may have stored."""
+async def relay(upstream: Upstream, attempt: Attempt, holds: Callable[[str, str], None]) -> None:
+    """`holds` is told the id and the owner of each response that the engine may have stored."""
     asked = attempt.request.relay
     if asked.path not in RELAYED:
         raise Failure(REASON_UNSUPPORTED, f"the sidecar does not relay {asked.path[:100]!r}")
+    if asked.path in _METHODS:
+        await _reach_stored(upstream, attempt)
+        return
     headers = headers_of(attempt) | {
         name: header_value(value) for name, value in asked.headers.items() if name in API_HEADERS
     }
@@ -58,7 +65,7 @@ async def relay(upstream: Upstream, attempt: Attempt, holds: Callable[[str], Non
         if asked.path != _RESPONSES:
             return True
         if response_id := _response_id(data):
-            holds(response_id)
+            holds(response_id, attempt.start.caller)
         return bool(response_id)
 
     body = asked.body  # Each read of the field is a copy.
@@ -68,6 +75,19 @@ async def relay(upstream: Upstream, attempt: Attempt, holds: Callable[[str], Non
             await _pass_bytes(upstream, attempt, reply)
         else:
             await pass_reply(upstream, attempt, reply, note_response)
+
+
+async def _reach_stored(upstream: Upstream, attempt: Attempt) -> None:
+    """A control plane that names no caller has not checked whose response it is."""
+    asked = attempt.request.relay
+    if asked.method not in _METHODS[asked.path] or not (asked.state_key and attempt.start.caller):
+        raise Failure(REASON_UNSUPPORTED, "the sidecar does not relay this call")
+    path = asked.path.format(id=quote(asked.state_key, safe=""))
+    body = b"{}" if asked.method == "POST" else None
+    async with upstream.request(asked.method, path, body, headers_of(attempt)) as reply:
+        data = await upstream.read(reply) or b"{}"
+    await off_loop_if_large(len(data), _require_json, data)
+    attempt.output(Output(raw=data))
 
 
 async def pass_reply(
@@ -86,6 +106,7 @@ async def pass_reply(
     upstream.progress.note()
     await off_loop_if_large(len(data), _require_json, data)
     note(data)
+    await off_loop_if_large(len(data), note_usage, data, attempt.ending.usage)
     attempt.accept(reply.status, JSON)
     attempt.output(Output(raw=amend(data) if amend else data))
 
@@ -106,16 +127,20 @@ async def _relay_events(
     amend: Callable[[bytes], bytes] | None,
 ) -> None:
     splitter = EventSplitter(upstream.settings.max_reply_bytes)
-    noted, last = False, b""
+    noted, opening, last = False, True, b""
 
     def send(events: list[bytes]) -> None:
-        nonlocal noted, last
+        nonlocal noted, opening, last
+        opening = opening and all(map(is_opening, events))
         for place, event in enumerate(events):
             if data := data_of(event):
+                # SGLang's own route has its counts in each event, and ends with [DONE].
+                if b'"usage"' in data or data == DONE:
+                    note_usage(data_of(last) if data == DONE else data, attempt.ending.usage)
                 noted, last = noted or note(data), event
                 if amend:
                     events[place] = b"data: " + amend(data)
-        attempt.output(Output(raw=b"\n\n".join([*events, b""])))
+        attempt.output(Output(raw=b"\n\n".join([*events, b""]), opening=opening))
 
     while data := await reply.read_some():
         upstream.progress.note()

@@ -1,7 +1,7 @@
 """One HTTP request to the engine. An attempt makes one, or one for each choice."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 from urllib.parse import quote
 
@@ -42,6 +42,10 @@ class UpstreamRequest:
     prompt_logprobs: Object | None = None
     #: Set for a route that is not one of OpenAI's.
     native_path: str = ""
+    #: Whether the engine is asked for reasoning that the client does not want, for its token ids.
+    hides_reasoning: bool = False
+    #: Joins `kv_transfer_params` when the body is sent, since a KV connector replaces that field.
+    transfer_params: Object | None = None
 
     @property
     def path(self) -> str:
@@ -99,8 +103,8 @@ def fan_out(request: UpstreamRequest, samples: int) -> Iterator[UpstreamRequest]
         for key in ("request_id", "rid"):
             if type(body.get(key)) is str:
                 body[key] += f"-{index}"
-        yield UpstreamRequest(
-            request.kind, body, headers, request.size, index, counts_prompt=sample == 0
+        yield replace(
+            request, body=body, headers=headers, index=index, choices=1, counts_prompt=sample == 0
         )
 
 
@@ -108,3 +112,18 @@ def prompts_of(body: Object) -> list[Any]:
     """The prompts of a completion, each a text or a list of token ids."""
     prompt = body.get("prompt")
     return prompt if type(prompt) is list and prompt and type(prompt[0]) is not int else [prompt]
+
+
+def has_media(body: Object) -> bool:
+    """Whether a chat has an image or the like, of which token ids do not say all."""
+    contents = [message.get("content") for message in body.get("messages") or ()]
+    parts = [part for content in contents if type(content) is list for part in content]
+    return any(type(part) is not dict or part.get("type") != "text" for part in parts)
+
+
+def has_format(body: Object) -> bool:
+    return body.get("response_format") not in (None, {}, {"type": "text"})
+
+
+def is_forced(body: Object) -> bool:
+    return body.get("tool_choice") not in (None, "auto", "none")

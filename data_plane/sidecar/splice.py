@@ -10,7 +10,9 @@ engine's chunks pass untouched.
 """
 
 from collections.abc import Sequence
+from typing import Protocol
 
+from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
 from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME
 
@@ -19,10 +21,25 @@ def cannot_resume(why: str) -> Failure:
     return Failure(REASON_CANNOT_RESUME, f"the answer was cut off and cannot be continued: {why}")
 
 
+class Sequel(Protocol):
+    """Looks after the continuation of an answer that has more than text."""
+
+    def watches(self, is_text: bool) -> bool:
+        """Whether it must see further chunks of this kind, so that they may fit no template."""
+
+    def follow(self, choice: Object, holder: Object, key: str) -> None:
+        """Amend a chunk's choice, whose text is `holder[key]`. Raises Failure if it is wrong."""
+
+
 class Splice:
     def __init__(self, delivered: str, held: str, stops: Sequence[str], keep_stop: bool) -> None:
         #: Tokens generated before the break.
         self.tokens = 0
+        #: Those of them that the engine counts as reasoning, and where its usage has that count.
+        self.reasoning_tokens = 0
+        self.reasoning_count_places: Sequence[str] = ()
+        self.is_in_reasoning = False
+        self.sequel: Sequel | None = None
         #: Whether the new token ids follow on from those that the client has.
         self.exact = False
         #: Those and the prompt's tokens, for an answer that ends without the engine's usage.
@@ -34,8 +51,8 @@ class Splice:
         self.delivered, self.held = delivered, held
         #: All of the choice's ids, while the new engine's first text is still to be checked.
         self.unchecked: list[int] | None = None
-        #: Once a stop string is complete: all of the choice's text, with that string.
-        self.written = ""
+        #: Once a stop string is complete: that string, and all of the choice's text with it.
+        self.stop = self.written = ""
         self._stops = [stop for stop in stops if stop]
         self._keep_stop = keep_stop
         reach = max(map(len, self._stops), default=0)
@@ -54,7 +71,7 @@ class Splice:
         for start in range(self._break):
             for stop in self._stops:
                 if start + len(stop) > self._break and whole.startswith(stop, start):
-                    self.finish, self.open = "stop", False
+                    self.finish, self.stop, self.open = "stop", stop, False
                     self.written = self.delivered + whole[self._tail : start + len(stop)]
                     return whole[self._sent : start + len(stop) if self._keep_stop else start]
                 if not (last or self.open) and stop.startswith(whole[start:]):

@@ -92,6 +92,9 @@ class Upstream:
 
         if request.native_path and RANK_HEADER in request.headers:
             body = body | {NATIVE_RANK_FIELD: int(request.headers[RANK_HEADER])}
+        if request.transfer_params:
+            params = (body.get("kv_transfer_params") or {}) | request.transfer_params
+            body = body | {"kv_transfer_params": params}
         return Exchange(post(), self.on_lost)
 
     async def read(self, reply: Response) -> bytes:

@@ -4,6 +4,7 @@ from copy import deepcopy
 
 from data_plane.codec.jsontext import Object
 from data_plane.sidecar.request import UpstreamRequest
+from data_plane.sidecar.splice import Splice
 
 _DETAILS = "prompt_tokens_details"
 
@@ -22,11 +23,23 @@ def share_of(request: UpstreamRequest, usage: Object) -> Object:
             completion + request.splice.tokens,
         )
     share = usage | counts(prompt, completion)
+    if request.splice:
+        _add_earlier_reasoning(share, request.splice)
     if not request.counts_prompt:
         return without_prompt(share)
     if cached_tokens(share) > prompt:
         set_cached_tokens(share, prompt)
     return share
+
+
+def _add_earlier_reasoning(usage: Object, splice: Splice) -> None:
+    """An engine that did not see the reasoning end may have counted all of its tokens."""
+    for place in splice.reasoning_count_places:
+        holder = usage
+        if place:
+            holder = usage[place] = dict(usage.get(place) or {})
+        own = count(holder.get("reasoning_tokens")) if splice.is_in_reasoning else 0
+        holder["reasoning_tokens"] = splice.reasoning_tokens + own
 
 
 def without_prompt(usage: Object) -> Object:

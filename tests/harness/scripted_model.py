@@ -80,7 +80,9 @@ def _write_tokenizer(folder):
     tokenizer, config = with_markers("tokenizer.json"), with_markers("tokenizer_config.json")
     model = tokenizer["model"]
     model["vocab"] = kept = {name: id for name, id in model["vocab"].items() if id < _VOCABULARY}
-    model["merges"] = [merge for merge in model["merges"] if "".join(merge).replace(" ", "") in kept]
+    model["merges"] = [
+        merge for merge in model["merges"] if "".join(merge).replace(" ", "") in kept
+    ]
     config["chat_template"] = Path(__file__).with_name("chat_template.jinja").read_text()
     config["additional_special_tokens"] = []
     config.pop("vocab_size", None)

@@ -13,11 +13,15 @@ def _call(name, arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
-def _thinking(reasoning, rest):
-    return f"<think>\n{reasoning}\n</think>\n\n{rest}"
+def _thinking(reasoning, rest, blanks="\n\n"):
+    return f"<think>\n{reasoning}\n</think>{blanks}{rest}"
 
 
-TOOLS = [_tool("air", city={"type": "string"}), _tool("time", zone={"type": "integer"})]
+TOOLS = [
+    _tool("air", city={"type": "string"}),
+    _tool("time", zone={"type": "integer"}),
+    _tool("go", city={"type": "string"}),
+]
 CALLS = [("air", {"city": "Oslo"}), ("time", {"zone": 12})]
 _BOTH_CALLS = "\n".join(_call(*call) for call in CALLS)
 
@@ -51,7 +55,11 @@ SCHEMA = {
         }
     },
 }
-FILLED = {"name": 'An "oak"', "tree": {"age": 120, "parts": [{"age": 7, "parts": []}]}, "kind": "old"}
+FILLED = {
+    "name": 'An "oak"',
+    "tree": {"age": 120, "parts": [{"age": 7, "parts": []}]},
+    "kind": "old",
+}
 #: Reasoning, text and a call, each with a choice of words that sampling makes.
 GUESS = "Guess"
 GUESSES = [
@@ -64,8 +72,11 @@ GUESSES = [
 SCRIPTS = [
     (PLAN, _thinking(PLAN_REASONING, f"{PLAN_TEXT}\n{_BOTH_CALLS}")),
     (NOON, _thinking("Now I know.", LAST_WORDS)),
-    (ACT, _thinking("No words now.", _call("time", {"zone": 3}))),
+    (ACT, _thinking("No words now.", _call("time", {"zone": 12}))),
     (TALK, _thinking(TALK_REASONING, TALK_TEXT)),
     (FILL, _thinking("Keep to the form.", json.dumps(FILLED))),
-    *((GUESS, _thinking(why, f"{text}\n{_call('air', city)}")) for why, text, city in GUESSES),
+    # Some engines' grammars allow no blanks after the reasoning.
+    (ACT, _thinking("No words now.", _call("time", {"zone": 12}), blanks="")),
+    (FILL, _thinking("Keep to the form.", json.dumps(FILLED), blanks="")),
+    *((GUESS, _thinking(why, f"{text}\n{_call('go', city)}")) for why, text, city in GUESSES),
 ]

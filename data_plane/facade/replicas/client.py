@@ -13,6 +13,7 @@ from data_plane.access.settings import AccessSettings
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import Sink
 from data_plane.facade.replicas.request import RemoteRequest
+from data_plane.facade.replicas.responses import RemoteResponses
 from data_plane.facade.replicas.stream import PATIENCE_SECONDS, ReplicaStream
 from data_plane.runtime.race import first_to_end
 from data_plane.wire.replicas import Replicas
@@ -41,6 +42,7 @@ class RemoteInference:
     def __init__(self, addresses: Sequence[str], access: AccessSettings) -> None:
         self._replicas = Replicas(addresses, access, self._session)
         self._metadata = bearer(Access(access).first_key)
+        self.responses = RemoteResponses(self._channels, Access(access).first_key)
         self._streams: list[ReplicaStream] = []
         self._stranded: dict[RemoteRequest, asyncio.TimerHandle] = {}
         self._problem = "none has answered yet"
@@ -74,12 +76,19 @@ class RemoteInference:
 
     def channel(self) -> grpc.aio.Channel:
         """The channel of the replica that has been there longest. Raises Failure if none is."""
+        return self._channels()[0]
+
+    def _channels(self) -> list[grpc.aio.Channel]:
+        """Those of replicas that are stopping come last."""
         if not self._streams:
             raise self._unreachable()
-        return min(self._streams, key=lambda stream: stream.stopping).channel
+        return [each.channel for each in sorted(self._streams, key=lambda each: each.stopping)]
 
     def place(self, call: RemoteRequest) -> None:
         if open_streams := [stream for stream in self._streams if not stream.stopping]:
+            if call.has_parsed_output:
+                able = [stream for stream in open_streams if stream.resumes_parsed_output]
+                open_streams = able or open_streams
             call.send(min(open_streams, key=lambda stream: len(stream.calls)))
         else:
             loop = asyncio.get_running_loop()

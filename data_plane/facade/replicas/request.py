@@ -3,6 +3,7 @@
 import time
 from typing import Protocol
 
+from data_plane.access.keys import secrets_in
 from data_plane.answers.transcript import Transcript
 from data_plane.answers.unary import UnaryCollector
 from data_plane.codec.messages import type_messages
@@ -65,7 +66,17 @@ class RemoteRequest:
         if request.HasField("timeout"):
             self._deadline = time.monotonic_ns() + request.timeout.ToNanoseconds()
 
+    @property
+    def has_parsed_output(self) -> bool:
+        """Whether the client had reasoning or tool calls when the request last moved."""
+        choices = self._request.chat.resume.choices
+        return any(each.reasoning or each.tool_calls_json for each in choices)
+
     def send(self, stream: ReplicaStream) -> None:
+        if self.has_parsed_output and not stream.resumes_parsed_output:
+            why = "the control plane was lost, and the next is too old to resume this answer"
+            self.finish(Failure(error.REASON_CANNOT_RESUME, why).end())
+            return
         self._stream, self._id = stream, next(stream.ids)
         stream.calls[self._id] = self
         self._answer = self._transcript or UnaryCollector(self._sink)
@@ -73,7 +84,9 @@ class RemoteRequest:
             self._request.timeout.FromNanoseconds(max(self._deadline - time.monotonic_ns(), 0))
         if self._request.HasField("json_messages") and not stream.reads_json_messages:
             type_messages(self._request)
-        stream.outbox.start(Call(id=self._id, api_key=self._api_key), self._request)
+        first, *others = secrets_in(self._api_key)
+        call = Call(id=self._id, api_key=first, other_api_key="".join(others))
+        stream.outbox.start(call, self._request)
         if self._paused:
             stream.outbox.pause(self._id, True)
 

@@ -32,7 +32,7 @@ class ReplicaStream:
         self.calls: dict[int, MovableSink] = {}
         self.ids = itertools.count(1)
         self.fragments = Assembler()
-        self.stopping = self.reads_json_messages = False
+        self.stopping = self.reads_json_messages = self.resumes_parsed_output = False
         self._silent_seconds = 0
 
     def receive(self, data: bytes) -> None:
@@ -40,6 +40,7 @@ class ReplicaStream:
         frame = MultiplexResponse.FromString(data)
         self.stopping |= frame.stopping
         self.reads_json_messages |= frame.reads_json_messages
+        self.resumes_parsed_output |= frame.resumes_parsed_output
         if frame.HasField("step"):
             deliver(frame.step, self.calls)
         elif frame.fragment.id in self.calls and (whole := self.fragments.add(frame.fragment)):

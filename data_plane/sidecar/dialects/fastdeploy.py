@@ -10,6 +10,7 @@ from data_plane.sidecar.request import UpstreamRequest
 from data_plane.sidecar.upstream import Dormant, Route, on_port
 from tokenplane.v1.engine_pb2 import Shards
 from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_ENGINE_FAILED, REASON_UNSUPPORTED
+from tokenplane.v1.profile_pb2 import REACH_TEXT
 
 _CONTROLLER = "--controller-port on the engine and --upstream-controller-port here"
 # The status with which the engine refuses to clear weights while it loads them, and the reverse.
@@ -35,7 +36,8 @@ class FastDeploy(Dialect):
     # The ids, then their text under its present name and its older one.
     prompt_id_fields = ("prompt_token_ids", "prompt_tokens", "text_after_process")
     answer_id_fields = ("completion_token_ids", "completion_tokens", "raw_prediction")
-    resumes = always_finishes = detokenizes_afresh = tokenizes_by_generating = True
+    reach = REACH_TEXT
+    always_finishes = detokenizes_afresh = tokenizes_by_generating = True
     fields = FASTDEPLOY
     failed_finishes = ("pd_reschedule", "recover_stop")
     limit_keys = ("max_tokens", "max_completion_tokens")
@@ -52,6 +54,9 @@ class FastDeploy(Dialect):
                 raise Dormant("the engine's weights are out") from None
             raise
         self._weights_out = False
+
+    async def stores_responses(self, model: str) -> bool:
+        return False
 
     def is_only_for_ids(self, choice: Object) -> bool:
         holder = self.id_holders(choice)[0]

@@ -11,7 +11,7 @@ from data_plane.sidecar.gauges import Gauges, total_of
 from data_plane.sidecar.request import UpstreamRequest
 from data_plane.sidecar.upstream import Upstream
 from tokenplane.v1.error_pb2 import REASON_INVALID_REQUEST
-from tokenplane.v1.profile_pb2 import Load, Model
+from tokenplane.v1.profile_pb2 import REACH_REASONING, Load, Model
 
 _GAUGES = Gauges("llamacpp:requests_processing", "llamacpp:requests_deferred")
 
@@ -22,7 +22,8 @@ class LlamaCpp(Dialect):
     name = owner = "llamacpp"
     connectors = ("slots",)
     gauges = _GAUGES
-    resumes = always_finishes = needs_truncation = True
+    reach = REACH_REASONING
+    always_finishes = needs_truncation = repeats_earlier_calls = True
     fields = LLAMACPP
     writes_past_the_end = False
     limit_keys = ("n_predict", *Dialect.limit_keys)
@@ -67,6 +68,9 @@ class LlamaCpp(Dialect):
         load.ClearField("ranks")
         return load
 
+    async def stores_responses(self, model: str) -> bool:
+        return False
+
     async def known_fields(self, request: UpstreamRequest) -> Object | None:
         """The server has no schema, but lists its sampling parameters."""
         props = self._props.get(request.body.get("model", "")) or {}
@@ -90,6 +94,18 @@ class LlamaCpp(Dialect):
     async def tokenize(self, model: str, text: str, special: bool = False) -> list[int]:
         body = {"model": model, "content": text, "add_special": special}
         return list((await self.ask("/tokenize", body)).get("tokens", ()))
+
+    async def detokenize(self, model: str, ids: list[int]) -> str | None:
+        return (await self.ask("/detokenize", {"model": model, "tokens": ids})).get("content")
+
+    def grammar_fields(self, gbnf: str) -> Object:
+        return {"grammar": gbnf}
+
+    def open_message(self, raw: str, reasoning: str, rest: str) -> Object:
+        """The server writes the markers itself, with the blanks around them."""
+        if not reasoning:
+            return {"content": raw}
+        return {"reasoning_content": reasoning.rstrip() if rest else reasoning, "content": rest}
 
     async def chat_ids(self, body: Object) -> list[int]:
         prompt = await self._render(body)

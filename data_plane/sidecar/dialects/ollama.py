@@ -1,6 +1,6 @@
 """Ollama."""
 
-from data_plane.codec.jsontext import Object
+from data_plane.codec.jsontext import Object, dump, load_field
 from data_plane.sidecar.dialects.commands import weights_touched
 from data_plane.sidecar.dialects.openai import Dialect, entries_of
 from data_plane.sidecar.request import UpstreamRequest, prompts_of
@@ -34,12 +34,19 @@ class Ollama(Dialect):
             # The limit shows only while the model is loaded.
             model.context_limit = loaded.get(model.name) or self.context_limit(model.name)
 
+    async def stores_responses(self, model: str) -> bool:
+        return False
+
     async def adapt(self, request: UpstreamRequest, model: str) -> None:
         await super().adapt(request, model)
         if request.kind == "completion" and len(prompts := prompts_of(request.body)) == 1:
             request.body["prompt"] = prompts[0]  # A gRPC client's prompt is always in a list.
         if (limit := request.body.get("max_completion_tokens")) is not None:
             request.body["max_tokens"] = limit
+        if request.kind == "chat" and b'"reasoning_content"' in (
+            data := dump(request.body.get("messages"))
+        ):
+            request.body["messages"] = list(map(_with_own_key, load_field(data, "messages")))
 
     async def clear_weights(self) -> None:
         loaded = tuple(await self._loaded())
@@ -59,3 +66,10 @@ class Ollama(Dialect):
     async def _loaded(self) -> dict[str, int]:
         running = entries_of(await self.upstream.find("/api/ps"), "models")
         return {str(each.get("name")): count(each.get("context_length")) for each in running}
+
+
+def _with_own_key(message: object) -> object:
+    """Ollama reads an earlier turn's reasoning only under `reasoning`."""
+    if isinstance(message, dict) and message.get("reasoning_content"):
+        return {"reasoning": message["reasoning_content"]} | message
+    return message

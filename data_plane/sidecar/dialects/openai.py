@@ -1,9 +1,11 @@
 """Any server with OpenAI's API. The other dialects say where their engines differ from it."""
 
+import re
 from typing import Any, ClassVar
 
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
+from data_plane.contract.reach import NO_REACH
 from data_plane.sidecar.dialects.commands import Commands
 from data_plane.sidecar.fields.classes import FieldClasses
 from data_plane.sidecar.fields.engines import OPENAI
@@ -28,7 +30,10 @@ _TEMPLATE_KEYS = (
     *("messages", "chat_template", "chat_template_kwargs", "add_generation_prompt"),
     *("continue_final_message", "logprobs", "top_logprobs", "tools", "tool_choice"),
     *("parallel_tool_calls", "max_completion_tokens", "truncate_prompt_tokens"),
+    *("reasoning_effort", "documents"),
 )
+_UNKNOWN_RESPONSE = "resp_tokenplane_probe"
+_LOOKED_FOR_IT = re.compile(rf"{_UNKNOWN_RESPONSE}|response(?!s).{{0,40}}not found", re.I)
 
 
 class Dialect:
@@ -53,7 +58,19 @@ class Dialect:
     usage_by_choice: ClassVar[tuple[str, ...]] = ()
     #: The fields that asking for usage moves from each choice's last chunk to the usage chunk.
     moved_to_usage: ClassVar[tuple[str, ...]] = ()
-    resumes: ClassVar[bool] = False
+    #: How far into an answer it can take over. The sidecar finds out if it can do so between calls.
+    reach: int = NO_REACH
+    #: The field in which a choice names the stop string that ended it.
+    stop_string_field: ClassVar[str] = ""
+    #: The objects in its usage that have `reasoning_tokens`. "" is the usage itself.
+    reasoning_count_places: ClassVar[tuple[str, ...]] = ()
+    counts_reasoning_markers: ClassVar[bool] = False
+    #: Whether `chat_with_ids` suits any continuation, and leaves the engine's parsers at work.
+    takes_chat_ids = False
+    #: Whether it holds a grammar back for the end of reasoning that has ended in the prompt.
+    misses_closed_reasoning: ClassVar[bool] = False
+    #: Whether a continuation's stream has the calls of the message that it continues.
+    repeats_earlier_calls: ClassVar[bool] = False
     fields: ClassVar[FieldClasses] = OPENAI
     #: Whether `ignore_eos` lets the model write end tokens, of which the text shows nothing.
     writes_past_the_end: ClassVar[bool] = True
@@ -132,6 +149,21 @@ class Dialect:
             return None
         route = on_port(self.upstream.settings.upstream_metrics_port, "/metrics")
         return self.gauges.read((await self.upstream.get(route)).decode(errors="replace"))
+
+    async def stores_responses(self, model: str) -> bool:
+        """Whether it keeps responses for a later `previous_response_id`. Raises Failure."""
+        return await self.looks_for_a_response({"model": model})
+
+    async def looks_for_a_response(self, body: Object) -> bool:
+        """Name one that does not exist. Only an engine that keeps them says that it is missing."""
+        asked = {"input": "Hi", "max_output_tokens": 16, "previous_response_id": _UNKNOWN_RESPONSE}
+        try:
+            await self.upstream.post("/v1/responses", asked | body)
+        except Failure as failure:
+            if failure.reason not in (REASON_UNSUPPORTED, REASON_INVALID_REQUEST):
+                raise
+            return bool(_LOOKED_FOR_IT.search(failure.message))
+        return False
 
     # Requests and replies.
 
@@ -219,6 +251,18 @@ class Dialect:
             request.body.pop(key, None)
         request.kind = "completion"
         request.body["prompt"] = ids
+
+    def chat_with_ids(self, request: UpstreamRequest, ids: list[int]) -> None:
+        """The same, on the chat route."""
+        raise NotImplementedError
+
+    def grammar_fields(self, gbnf: str) -> Object:
+        """The fields that hold an answer to a grammar."""
+        raise NotImplementedError
+
+    def open_message(self, raw: str, reasoning: str, rest: str) -> Object:
+        """The fields of an assistant's message that is to go on after `raw`, with those parts."""
+        return {"content": raw}
 
     def continues_last_message(self, body: Object) -> bool:
         """Whether the client's own trailing assistant message is being continued."""

@@ -10,7 +10,7 @@ from data_plane.sidecar.dialects.openai import Dialect, entries_of
 from data_plane.sidecar.fields.engines import SGLANG
 from data_plane.sidecar.gauges import Gauges
 from data_plane.sidecar.replies import parse
-from data_plane.sidecar.request import NATIVE_RANK_FIELD
+from data_plane.sidecar.request import NATIVE_RANK_FIELD, UpstreamRequest
 from data_plane.sidecar.upstream import Dormant, Upstream
 from data_plane.sidecar.usage import count
 from tokenplane.v1.error_pb2 import (
@@ -19,7 +19,7 @@ from tokenplane.v1.error_pb2 import (
     REASON_TIMEOUT,
     REASON_UNSUPPORTED,
 )
-from tokenplane.v1.profile_pb2 import Model
+from tokenplane.v1.profile_pb2 import REACH_REASONING, Model
 
 # What shapes a chat's prompt, and so must go to /tokenize with it.
 _PROMPT_KEYS = (
@@ -47,7 +47,10 @@ class Sglang(Dialect):
     rank_field = NATIVE_RANK_FIELD
     gives_token_ids = ("completion",)  # A streamed chat refuses the field.
     null_usage = True
-    resumes = always_finishes = needs_truncation = True
+    reach = REACH_REASONING
+    stop_string_field = "matched_stop"
+    reasoning_count_places = ("", "completion_tokens_details")
+    always_finishes = needs_truncation = counts_reasoning_markers = misses_closed_reasoning = True
     fields = SGLANG
 
     def __init__(self, upstream: Upstream) -> None:
@@ -89,6 +92,10 @@ class Sglang(Dialect):
         self.bootstrap_port = count(info.get("disaggregation_bootstrap_port"))
         _name_models(models, str(info.get("served_model_name") or ""))
 
+    async def stores_responses(self, model: str) -> bool:
+        """Releases without this setting always do."""
+        return bool((self._server_info or {}).get("enable_response_store", True))
+
     async def tokenize(self, model: str, text: str, special: bool = False) -> list[int]:
         body = {"model": model, "prompt": text, "add_special_tokens": special}
         return list((await self.ask("/tokenize", body)).get("tokens", ()))
@@ -99,6 +106,17 @@ class Sglang(Dialect):
     async def chat_ids(self, body: Object) -> list[int]:
         asked = {key: body[key] for key in _PROMPT_KEYS if key in body}
         return list((await self.ask("/tokenize", asked)).get("tokens", ()))
+
+    def chat_with_ids(self, request: UpstreamRequest, ids: list[int]) -> None:
+        """The ids have closed reasoning, so the parser and the grammar are to expect none."""
+        body, no_thinking = request.body, {"enable_thinking": False, "thinking": False}
+        body["chat_template_kwargs"] = (body.get("chat_template_kwargs") or {}) | no_thinking
+        body["input_ids"] = ids
+        for key in ("reasoning_effort", "thinking"):
+            body.pop(key, None)
+
+    def grammar_fields(self, gbnf: str) -> Object:
+        return {"ebnf": gbnf}
 
     def as_rendered(self, last: Object) -> Object:
         """SGLang gives the user a text with which the assistant ends a chat."""

@@ -8,10 +8,10 @@ from data_plane.sidecar.fields.classes import is_on
 from data_plane.sidecar.fields.engines import VLLM
 from data_plane.sidecar.gauges import Gauges
 from data_plane.sidecar.replies import parse
-from data_plane.sidecar.request import UpstreamRequest
+from data_plane.sidecar.request import UpstreamRequest, has_format, is_forced
 from data_plane.sidecar.upstream import Dormant
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
-from tokenplane.v1.profile_pb2 import Load, Model
+from tokenplane.v1.profile_pb2 import REACH_REASONING, Load, Model
 
 _DEV_MODE = "VLLM_SERVER_DEV_MODE=1"
 _SLEEP_MODE = f"{_DEV_MODE} and --enable-sleep-mode"
@@ -37,7 +37,10 @@ class Vllm(Dialect):
     )
     gives_token_ids = ("chat", "completion")
     moved_to_usage = ("system_fingerprint",)
-    resumes = always_finishes = True
+    reach = REACH_REASONING
+    stop_string_field = "stop_reason"
+    reasoning_count_places = ("completion_tokens_details",)
+    always_finishes = True
     fields = VLLM
     failed_finishes = ("error",)
     _rust_frontend = False
@@ -51,6 +54,7 @@ class Vllm(Dialect):
 
     def model_of(self, entry: Object) -> Model:
         self._rust_frontend = str(entry.get("owned_by")).endswith("-rs")
+        self.takes_chat_ids = not self._rust_frontend
         return super().model_of(entry)
 
     async def load(self) -> Load | None:
@@ -65,7 +69,13 @@ class Vllm(Dialect):
             fields.pop("return_token_ids", None)  # With it, the echo would have no text.
         if self._rust_frontend and request.body.get("tools"):
             fields.pop("return_token_ids", None)  # With it, the pieces of one token share a chunk.
+        if "return_token_ids" in fields and _hides_reasoning(request):
+            fields["include_reasoning"] = True  # Without it, no token's id is shown.
         return fields
+
+    async def stores_responses(self, model: str) -> bool:
+        """Without its store, vLLM refuses the background mode before it looks for a response."""
+        return await self.looks_for_a_response({"model": model, "background": True, "store": True})
 
     def needs_one_engine(self, request: UpstreamRequest) -> bool:
         body = request.body
@@ -108,6 +118,13 @@ class Vllm(Dialect):
     async def chat_ids(self, body: Object) -> list[int]:
         asked = {key: body[key] for key in _PROMPT_KEYS if key in body}
         return list((await self.ask("/tokenize", asked)).get("tokens", ()))
+
+    def chat_with_ids(self, request: UpstreamRequest, ids: list[int]) -> None:
+        """A release that ignores this shows another prompt in its first chunk, which is checked."""
+        request.transfer_params = {"prompt_token_ids": ids}
+
+    def grammar_fields(self, gbnf: str) -> Object:
+        return {"structured_outputs": {"grammar": gbnf}}
 
     async def leave_last_message_open(self, body: Object, text: str) -> bool:
         body |= {"continue_final_message": True, "add_generation_prompt": False}
@@ -153,3 +170,11 @@ class Vllm(Dialect):
         state = await self.upstream.find("/is_sleeping")
         self._can_sleep = bool(state)  # Outside its dev mode, vLLM has neither route.
         return bool(state.get("is_sleeping"))
+
+
+def _hides_reasoning(request: UpstreamRequest) -> bool:
+    """Under a grammar there is none to hide, and logprobs would show it."""
+    body = request.body
+    has_grammar = has_format(body) or is_forced(body) or body.get("structured_outputs")
+    is_hidden = request.kind == "chat" and body.get("include_reasoning") is False
+    return is_hidden and not (has_grammar or body.get("logprobs"))

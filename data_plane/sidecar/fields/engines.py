@@ -17,12 +17,10 @@ OPENAI = FieldClasses(frozenset(), frozenset(), {}).extended(
         model messages prompt tools functions n seed stop stream stream_options logprobs
         top_logprobs max_tokens max_completion_tokens min_tokens ignore_eos truncate_prompt_tokens
         reasoning_effort chat_template_kwargs add_generation_prompt continue_final_message
-        return_token_ids
+        return_token_ids response_format tool_choice
     """,
     unsafe=unless_false("echo suffix")
     | {
-        "response_format": ({"type": "text"}, {}),
-        "tool_choice": ("auto", "none"),
         "function_call": ("auto", "none"),
         # They count the tokens of the answer, and those before the break are now in the prompt.
         "frequency_penalty": (0,),

@@ -29,9 +29,16 @@ async def text_after(dialect: Dialect, model: str, ids: list[int], start: str) -
 
 
 async def append_text(
-    dialect: Dialect, model: str, request: UpstreamRequest, text: str, prompt: list[int]
+    dialect: Dialect,
+    model: str,
+    request: UpstreamRequest,
+    text: str,
+    prompt: list[int],
+    fields: Object | None = None,
 ) -> list[int]:
     """Make `text` the end of the request's prompt, whose ids were `prompt`.
+
+    `fields` are those of a chat's last message, if its content is not to be all of the text.
 
     Gives the new prompt's ids, or none if the engine cannot say. A chat template may write earlier
     messages differently once another follows them, and a tokenizer may join the text's beginning
@@ -39,7 +46,7 @@ async def append_text(
     """
     body = request.body
     if request.kind == "chat":
-        await _append_to_chat(dialect, body, text)
+        await _append_to_chat(dialect, body, text, fields or {"content": text})
     elif type(own := prompts_of(body)[0]) is str:
         body["prompt"] = own + text
     elif type(own) is list and (ids := await dialect.tokenize(model, text)):
@@ -56,7 +63,7 @@ async def append_text(
     return longer
 
 
-async def _append_to_chat(dialect: Dialect, body: Object, text: str) -> None:
+async def _append_to_chat(dialect: Dialect, body: Object, text: str, fields: Object) -> None:
     *earlier, last = body["messages"]
     if last.get("role") == "assistant" and dialect.continues_last_message(body):
         content = last.get("content") or ""
@@ -64,7 +71,7 @@ async def _append_to_chat(dialect: Dialect, body: Object, text: str) -> None:
         longer = [*content, part] if type(content) is list else f"{content}{text}"
         body["messages"] = [*earlier, last | {"content": longer}]
     else:
-        answer = {"role": "assistant", "content": text}
+        answer = {"role": "assistant"} | fields
         body["messages"] = [*earlier, dialect.as_rendered(last), answer]
     if not await dialect.leave_last_message_open(body, text):
         raise cannot_resume("the engine does not continue an assistant's message")

@@ -3,7 +3,7 @@
 from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.fields.classes import is_on
 from data_plane.sidecar.fields.engines import BY_DIALECT
-from data_plane.sidecar.request import UpstreamRequest
+from data_plane.sidecar.request import UpstreamRequest, has_format
 from data_plane.sidecar.splice import cannot_resume
 
 _LONGEST_QUOTED_NAME = 100
@@ -12,6 +12,8 @@ _LONGEST_QUOTED_NAME = 100
 async def check_fields(dialect: Dialect, first_dialect: str, request: UpstreamRequest) -> None:
     """Raise Failure for a field that is unsafe on this engine, or on the one that began."""
     body = request.body
+    if has_format(body) and body.get("include_reasoning") is False:
+        body = body | {"include_reasoning": True}  # vLLM then lets the model write only the JSON.
     # If it is not known what began the answer, any of the engines may have.
     earlier = [BY_DIALECT[first_dialect]] if first_dialect in BY_DIALECT else BY_DIALECT.values()
     for classes in (dialect.fields, *earlier):

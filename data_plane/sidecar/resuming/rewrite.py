@@ -3,16 +3,18 @@
 The new prompt is the old one with the answer so far. It is made of token ids where they are known
 and say all that the engine needs, and else of text. Either way it is checked against the prompt
 that the first engine saw, as far as the engines can show it. The limits are then lowered by the
-tokens that the client has, and a `Splice` joins the two texts.
+tokens that the client has, and a `Splice` joins the two texts. `parsed.py` makes the prompt for an
+answer with reasoning, tool calls or a format.
 """
 
 from data_plane.codec.jsontext import Object
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.hint import Hint, digest_of
-from data_plane.sidecar.request import UpstreamRequest
+from data_plane.sidecar.request import UpstreamRequest, has_media
 from data_plane.sidecar.resuming.by_text import append_text, prompt_ids, text_after
 from data_plane.sidecar.resuming.fields import check_fields
+from data_plane.sidecar.resuming.parsed import is_parsed, resume_parsed
 from data_plane.sidecar.splice import Splice, cannot_resume
 from tokenplane.v1.request_pb2 import Progress
 
@@ -35,11 +37,15 @@ async def resume(
     if goes_on and prompt and hint.prompt not in (0, digest_of(prompt)):
         raise cannot_resume("this engine makes another prompt of the request than the first did")
 
+    kind, limit = request.kind, _limit_of(dialect, request)
+    parsed = await is_parsed(dialect, attempt.model, request, progress)
     splice = request.splice = await _splice_of(
-        dialect, attempt, request, progress, bool(prompt) and goes_on
+        dialect, attempt, request, progress, bool(prompt) and goes_on and not parsed
     )
     longer = []
-    if splice.exact:
+    if parsed:
+        longer = await resume_parsed(dialect, attempt.model, request, progress, prompt, splice)
+    elif splice.exact:
         longer = [*prompt, *progress.token_ids]
     elif goes_on and progress.text:
         if dialect.detokenizes_afresh:
@@ -50,19 +56,22 @@ async def resume(
     splice.tokens = (
         len(longer) - len(prompt) if longer else await _count(dialect, attempt, progress)
     )
+    lacks_end_token = splice.finish or (progress.finish_reason and not progress.token_ids)
+    if parsed and lacks_end_token and progress.finish_reason != "length":
+        splice.tokens += 1
     splice.context_tokens = len(prompt) + splice.tokens
 
-    context, limit = dialect.context_limit(attempt.model), _limit_of(dialect, request)
+    context = dialect.context_limit(attempt.model)
     room = context - splice.context_tokens if context and prompt else None
     left = room if limit is None else limit - splice.tokens
-    if not goes_on or (left is not None and left <= 0):
-        splice.finish = progress.finish_reason or "length"
+    if not goes_on or splice.finish or (left is not None and left <= 0):
+        splice.finish = progress.finish_reason or splice.finish or "length"
         return
 
     body, sampling = request.body, attempt.sampling
-    if splice.exact:
+    if splice.exact and not parsed:
         dialect.prompt_with_ids(request, longer)
-    if limit is not None or splice.exact:
+    if limit is not None or splice.exact or request.kind != kind:
         keys = [key for key in dialect.limit_keys if body.get(key) is not None]
         body |= dict.fromkeys(keys or ["max_tokens"], left)
     if sampling.min_tokens:
@@ -77,6 +86,9 @@ async def follow_on(
 ) -> None:
     """Check that a chunk of the continuation belongs after the client's text."""
     holder, key = text_place(choice)
+    if splice.sequel is not None:
+        splice.sequel.follow(choice, holder, key)
+        return
     reasons = holder.get("reasoning_content") or holder.get("reasoning")
     if (reasons and splice.delivered) or (
         holder.get("tool_calls") and splice.unchecked is not None
@@ -164,10 +176,5 @@ def _limit_of(dialect: Dialect, request: UpstreamRequest) -> int | None:
 
 def _runs_as_completion(request: UpstreamRequest) -> bool:
     """Whether the prompt's ids say all that the engine needs. Those of an image do not."""
-    if request.kind != "chat":
-        return True
-    contents = [message.get("content") for message in request.body.get("messages") or ()]
-    parts = [part for content in contents if type(content) is list for part in content]
-    if any(type(part) is not dict or part.get("type") != "text" for part in parts):
-        return False
-    return not any(request.body.get(key) for key in _NEEDS_CHAT_KEYS)
+    body = request.body
+    return request.kind != "chat" or not (has_media(body) or any(map(body.get, _NEEDS_CHAT_KEYS)))

@@ -192,6 +192,22 @@ class Heartbeat(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class StateOwnersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     PROFILE_FIELD_NUMBER: builtins.int
     CONDITION_FIELD_NUMBER: builtins.int
     LOAD_FIELD_NUMBER: builtins.int
@@ -199,6 +215,7 @@ class Heartbeat(google.protobuf.message.Message):
     CACHE_FIELD_NUMBER: builtins.int
     STATE_KEYS_FIELD_NUMBER: builtins.int
     STRANDED_FIELD_NUMBER: builtins.int
+    STATE_OWNERS_FIELD_NUMBER: builtins.int
     stranded: builtins.int
     """How many held KVs it could not free since the last heartbeat."""
     @property
@@ -225,6 +242,10 @@ class Heartbeat(google.protobuf.message.Message):
     def state_keys(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """New values of `RelayRequest.state_key` that only this engine can serve."""
 
+    @property
+    def state_owners(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """For those of `state_keys` that belong to one caller: the `Start.caller` that made them."""
+
     def __init__(
         self,
         *,
@@ -235,9 +256,10 @@ class Heartbeat(google.protobuf.message.Message):
         cache: global___CacheChanges | None = ...,
         state_keys: collections.abc.Iterable[builtins.str] | None = ...,
         stranded: builtins.int = ...,
+        state_owners: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cache", b"cache", "condition", b"condition", "elsewhere", b"elsewhere", "load", b"load", "profile", b"profile"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache", b"cache", "condition", b"condition", "elsewhere", b"elsewhere", "load", b"load", "profile", b"profile", "state_keys", b"state_keys", "stranded", b"stranded"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache", b"cache", "condition", b"condition", "elsewhere", b"elsewhere", "load", b"load", "profile", b"profile", "state_keys", b"state_keys", "state_owners", b"state_owners", "stranded", b"stranded"]) -> None: ...
 
 global___Heartbeat = Heartbeat
 
@@ -326,6 +348,7 @@ class Start(google.protobuf.message.Message):
     WEIGHTS_VERSION_FIELD_NUMBER: builtins.int
     RANK_FIELD_NUMBER: builtins.int
     TYPED_DELTAS_FIELD_NUMBER: builtins.int
+    CALLER_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Names the attempt on this link."""
     model: builtins.str
@@ -342,6 +365,8 @@ class Start(google.protobuf.message.Message):
     """The data-parallel rank that the router chose, if the engine has several."""
     typed_deltas: builtins.bool
     """Whether the attempt may use `Step.kinds` and `Step.timestamps`. If not, it sends outputs."""
+    caller: builtins.str
+    """For a relayed request: the name of the client's key."""
     @property
     def request(self) -> tokenplane.v1.request_pb2.Request:
         """What the client sent."""
@@ -370,9 +395,10 @@ class Start(google.protobuf.message.Message):
         weights_version: builtins.str = ...,
         rank: builtins.int | None = ...,
         typed_deltas: builtins.bool = ...,
+        caller: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_rank", b"_rank", "leg", b"leg", "rank", b"rank", "request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "active_tokens", b"active_tokens", "id", b"id", "leg", b"leg", "model", b"model", "prefill_tokens", b"prefill_tokens", "prefix_hashes", b"prefix_hashes", "rank", b"rank", "request", b"request", "seed", b"seed", "typed_deltas", b"typed_deltas", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "active_tokens", b"active_tokens", "caller", b"caller", "id", b"id", "leg", b"leg", "model", b"model", "prefill_tokens", b"prefill_tokens", "prefix_hashes", b"prefix_hashes", "rank", b"rank", "request", b"request", "seed", b"seed", "typed_deltas", b"typed_deltas", "weights_version", b"weights_version"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 global___Start = Start

@@ -154,10 +154,13 @@ class Call(google.protobuf.message.Message):
     ID_FIELD_NUMBER: builtins.int
     REQUEST_FIELD_NUMBER: builtins.int
     API_KEY_FIELD_NUMBER: builtins.int
+    OTHER_API_KEY_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Names the call on this stream."""
     api_key: builtins.str
     """The client's key. Empty means the key that opened the stream."""
+    other_api_key: builtins.str
+    """A second key that the client showed, which counts if the first is wrong."""
     @property
     def request(self) -> tokenplane.v1.request_pb2.Request:
         """What the client sent."""
@@ -168,9 +171,10 @@ class Call(google.protobuf.message.Message):
         id: builtins.int = ...,
         request: tokenplane.v1.request_pb2.Request | None = ...,
         api_key: builtins.str = ...,
+        other_api_key: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["api_key", b"api_key", "id", b"id", "request", b"request"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["api_key", b"api_key", "id", b"id", "other_api_key", b"other_api_key", "request", b"request"]) -> None: ...
 
 global___Call = Call
 
@@ -182,12 +186,15 @@ class MultiplexResponse(google.protobuf.message.Message):
 
     STOPPING_FIELD_NUMBER: builtins.int
     READS_JSON_MESSAGES_FIELD_NUMBER: builtins.int
+    RESUMES_PARSED_OUTPUT_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     FRAGMENT_FIELD_NUMBER: builtins.int
     stopping: builtins.bool
     """The replica is stopping: begin new calls elsewhere."""
     reads_json_messages: builtins.bool
     """The replica reads `Request.json_messages`. Set in the first frame."""
+    resumes_parsed_output: builtins.bool
+    """The replica reads the reasoning and the tool calls of a `Resume`. Set in the first frame."""
     @property
     def step(self) -> tokenplane.v1.step_pb2.Step:
         """Deltas and events of calls."""
@@ -201,10 +208,11 @@ class MultiplexResponse(google.protobuf.message.Message):
         *,
         stopping: builtins.bool = ...,
         reads_json_messages: builtins.bool = ...,
+        resumes_parsed_output: builtins.bool = ...,
         step: tokenplane.v1.step_pb2.Step | None = ...,
         fragment: tokenplane.v1.step_pb2.Fragment | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fragment", b"fragment", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fragment", b"fragment", "reads_json_messages", b"reads_json_messages", "step", b"step", "stopping", b"stopping"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["fragment", b"fragment", "reads_json_messages", b"reads_json_messages", "resumes_parsed_output", b"resumes_parsed_output", "step", b"step", "stopping", b"stopping"]) -> None: ...
 
 global___MultiplexResponse = MultiplexResponse

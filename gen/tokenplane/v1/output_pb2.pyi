@@ -46,6 +46,7 @@ class Output(google.protobuf.message.Message):
     TEMPLATE_FIELD_NUMBER: builtins.int
     TEMPLATE_KIND_FIELD_NUMBER: builtins.int
     TIMESTAMP_KEY_FIELD_NUMBER: builtins.int
+    OPENING_FIELD_NUMBER: builtins.int
     HTTP_HEADERS_FIELD_NUMBER: builtins.int
     EXTRA_JSON_FIELD_NUMBER: builtins.int
     SPELLING_FIELD_NUMBER: builtins.int
@@ -65,6 +66,8 @@ class Output(google.protobuf.message.Message):
     """One of the values of `Step.kinds`."""
     timestamp_key: builtins.str
     """The key in a template's choice that takes each delta's value of `Step.timestamps`, if any."""
+    opening: builtins.bool
+    """Whether the events in `raw` only open the answer, and have no token yet."""
     extra_json: builtins.str
     """Further top-level fields, as a JSON object."""
     @property
@@ -105,12 +108,13 @@ class Output(google.protobuf.message.Message):
         template: builtins.bool = ...,
         template_kind: builtins.int = ...,
         timestamp_key: builtins.str = ...,
+        opening: builtins.bool = ...,
         http_headers: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         extra_json: builtins.str = ...,
         spelling: tokenplane.v1.request_pb2.Spelling | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_created", b"_created", "_id", b"_id", "created", b"created", "id", b"id", "origin", b"origin", "spelling", b"spelling", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_created", b"_created", "_id", b"_id", "choices", b"choices", "created", b"created", "embeddings", b"embeddings", "extra_json", b"extra_json", "http_headers", b"http_headers", "id", b"id", "origin", b"origin", "raw", b"raw", "spelling", b"spelling", "template", b"template", "template_kind", b"template_kind", "timestamp_key", b"timestamp_key", "usage", b"usage", "verbatim", b"verbatim"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_created", b"_created", "_id", b"_id", "choices", b"choices", "created", b"created", "embeddings", b"embeddings", "extra_json", b"extra_json", "http_headers", b"http_headers", "id", b"id", "opening", b"opening", "origin", b"origin", "raw", b"raw", "spelling", b"spelling", "template", b"template", "template_kind", b"template_kind", "timestamp_key", b"timestamp_key", "usage", b"usage", "verbatim", b"verbatim"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_created", b"_created"]) -> typing.Literal["created"] | None: ...
     @typing.overload

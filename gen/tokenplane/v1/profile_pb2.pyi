@@ -47,6 +47,41 @@ ROLE_DECODE: Role.ValueType  # 3
 """Receives KV and generates the answer."""
 global___Role = Role
 
+class _Reach:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ReachEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Reach.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    REACH_UNSPECIFIED: _Reach.ValueType  # 0
+    """Not said. With `Abilities.resumes` it means text."""
+    REACH_TEXT: _Reach.ValueType  # 1
+    """In the text of an answer that has no reasoning."""
+    REACH_REASONING: _Reach.ValueType  # 2
+    """Also in reasoning, and in the text after it."""
+    REACH_BETWEEN_CALLS: _Reach.ValueType  # 3
+    """Also after whole tool calls. It numbers its own calls on from those."""
+    REACH_INSIDE_CALLS: _Reach.ValueType  # 4
+    """Also inside a tool call, so its calls are never held back."""
+
+class Reach(_Reach, metaclass=_ReachEnumTypeWrapper):
+    """The last place in an answer from which an engine can go on. The control plane gives it a `Resume`
+    that ends there at the latest. What the client has beyond that, the engine writes again, and the
+    control plane drops it.
+    """
+
+REACH_UNSPECIFIED: Reach.ValueType  # 0
+"""Not said. With `Abilities.resumes` it means text."""
+REACH_TEXT: Reach.ValueType  # 1
+"""In the text of an answer that has no reasoning."""
+REACH_REASONING: Reach.ValueType  # 2
+"""Also in reasoning, and in the text after it."""
+REACH_BETWEEN_CALLS: Reach.ValueType  # 3
+"""Also after whole tool calls. It numbers its own calls on from those."""
+REACH_INSIDE_CALLS: Reach.ValueType  # 4
+"""Also inside a tool call, so its calls are never held back."""
+global___Reach = Reach
+
 @typing.final
 class Profile(google.protobuf.message.Message):
     """What an engine is and can do."""
@@ -124,6 +159,7 @@ class Model(google.protobuf.message.Message):
     PARENT_FIELD_NUMBER: builtins.int
     COLD_FIELD_NUMBER: builtins.int
     IGNORES_CASE_FIELD_NUMBER: builtins.int
+    STORES_NO_RESPONSES_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that clients use."""
     context_limit: builtins.int
@@ -136,6 +172,10 @@ class Model(google.protobuf.message.Message):
     """The engine would have to load the model first, so others are preferred."""
     ignores_case: builtins.bool
     """Its name and aliases also match in other letter cases."""
+    stores_no_responses: builtins.bool
+    """The engine is known not to store responses for a later `previous_response_id`. In a model
+    list: none of the model's engines does.
+    """
     @property
     def aliases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Further names, which the model list shows."""
@@ -155,8 +195,9 @@ class Model(google.protobuf.message.Message):
         parent: builtins.str = ...,
         cold: builtins.bool = ...,
         ignores_case: builtins.bool = ...,
+        stores_no_responses: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "cold", b"cold", "context_limit", b"context_limit", "hidden_aliases", b"hidden_aliases", "ignores_case", b"ignores_case", "local_name", b"local_name", "name", b"name", "parent", b"parent"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "cold", b"cold", "context_limit", b"context_limit", "hidden_aliases", b"hidden_aliases", "ignores_case", b"ignores_case", "local_name", b"local_name", "name", b"name", "parent", b"parent", "stores_no_responses", b"stores_no_responses"]) -> None: ...
 
 global___Model = Model
 
@@ -173,6 +214,7 @@ class Abilities(google.protobuf.message.Message):
     SILENT_WHEN_PLAIN_FIELD_NUMBER: builtins.int
     WORKS_ALONE_FIELD_NUMBER: builtins.int
     READS_JSON_MESSAGES_FIELD_NUMBER: builtins.int
+    REACH_FIELD_NUMBER: builtins.int
     resumes: builtins.bool
     """It continues answers from a `Resume`."""
     embeds: builtins.bool
@@ -185,6 +227,8 @@ class Abilities(google.protobuf.message.Message):
     """Though its role is prefill or decode, it can serve a whole request."""
     reads_json_messages: builtins.bool
     """It reads `Request.json_messages`. Any other engine gets `ChatRequest.messages`."""
+    reach: global___Reach.ValueType
+    """How far into an answer it can take over. It counts only with `resumes`."""
     @property
     def relay_paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The HTTP paths that it relays."""
@@ -199,8 +243,9 @@ class Abilities(google.protobuf.message.Message):
         silent_when_plain: builtins.bool = ...,
         works_alone: builtins.bool = ...,
         reads_json_messages: builtins.bool = ...,
+        reach: global___Reach.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["embeds", b"embeds", "reads_json_messages", b"reads_json_messages", "relay_paths", b"relay_paths", "reports_cache", b"reports_cache", "resumes", b"resumes", "silent_when_plain", b"silent_when_plain", "works_alone", b"works_alone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["embeds", b"embeds", "reach", b"reach", "reads_json_messages", b"reads_json_messages", "relay_paths", b"relay_paths", "reports_cache", b"reports_cache", "resumes", b"resumes", "silent_when_plain", b"silent_when_plain", "works_alone", b"works_alone"]) -> None: ...
 
 global___Abilities = Abilities
 

@@ -75,6 +75,9 @@ class Request(google.protobuf.message.Message):
     TYPED_DELTAS_FIELD_NUMBER: builtins.int
     JSON_MESSAGES_FIELD_NUMBER: builtins.int
     MOVED_FIELD_NUMBER: builtins.int
+    HOLD_TOOL_CALLS_FIELD_NUMBER: builtins.int
+    COUNT_TOKENS_FIELD_NUMBER: builtins.int
+    RESPONSE_ID_FIELD_NUMBER: builtins.int
     stream: builtins.bool
     """Whether the client takes the answer piece by piece. If not, the request is unary."""
     request_id: builtins.str
@@ -97,6 +100,16 @@ class Request(google.protobuf.message.Message):
     """The caller reads `Step.kinds` and `Step.timestamps`. Otherwise it gets only text as deltas."""
     moved: builtins.bool
     """A facade has sent this request to another replica before, so it counts as a retry."""
+    hold_tool_calls: builtins.bool
+    """From X-Hold-Tool-Calls: whether a tool call is held back until it is whole. If unset, the
+    control plane's setting decides.
+    """
+    count_tokens: builtins.bool
+    """The caller wants only a chat's `Usage.prompt_tokens`. An engine that can count without
+    generating sends it in an output, and leaves `End.usage` unset. Any other answers as usual.
+    """
+    response_id: builtins.str
+    """The id under which `ResponseService` finds the request while it runs."""
     @property
     def chat(self) -> global___ChatRequest:
         """The next turn of a conversation."""
@@ -140,9 +153,14 @@ class Request(google.protobuf.message.Message):
         typed_deltas: builtins.bool = ...,
         json_messages: global___JsonMessages | None = ...,
         moved: builtins.bool = ...,
+        hold_tool_calls: builtins.bool | None = ...,
+        count_tokens: builtins.bool = ...,
+        response_id: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_rank", b"_rank", "body", b"body", "chat", b"chat", "completion", b"completion", "embedding", b"embedding", "json_messages", b"json_messages", "rank", b"rank", "relay", b"relay", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "body", b"body", "chat", b"chat", "completion", b"completion", "embedding", b"embedding", "json_messages", b"json_messages", "moved", b"moved", "priority", b"priority", "rank", b"rank", "relay", b"relay", "request_id", b"request_id", "session", b"session", "stream", b"stream", "timeout", b"timeout", "traceparent", b"traceparent", "tracestate", b"tracestate", "typed_deltas", b"typed_deltas", "wants_json", b"wants_json"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_hold_tool_calls", b"_hold_tool_calls", "_rank", b"_rank", "body", b"body", "chat", b"chat", "completion", b"completion", "embedding", b"embedding", "hold_tool_calls", b"hold_tool_calls", "json_messages", b"json_messages", "rank", b"rank", "relay", b"relay", "timeout", b"timeout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_hold_tool_calls", b"_hold_tool_calls", "_rank", b"_rank", "body", b"body", "chat", b"chat", "completion", b"completion", "count_tokens", b"count_tokens", "embedding", b"embedding", "hold_tool_calls", b"hold_tool_calls", "json_messages", b"json_messages", "moved", b"moved", "priority", b"priority", "rank", b"rank", "relay", b"relay", "request_id", b"request_id", "response_id", b"response_id", "session", b"session", "stream", b"stream", "timeout", b"timeout", "traceparent", b"traceparent", "tracestate", b"tracestate", "typed_deltas", b"typed_deltas", "wants_json", b"wants_json"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_hold_tool_calls", b"_hold_tool_calls"]) -> typing.Literal["hold_tool_calls"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
     @typing.overload
@@ -439,10 +457,13 @@ class RelayRequest(google.protobuf.message.Message):
     MAX_TOKENS_FIELD_NUMBER: builtins.int
     STATE_KEY_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
+    METHOD_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The model. Unset or "default" means the fleet's only one."""
     path: builtins.str
-    """The path to POST to. Only engines that list it in `Abilities.relay_paths` get the request."""
+    """The path to call. Only engines that list it in `Abilities.relay_paths` get the request. In
+    it, `{id}` stands for `state_key`.
+    """
     body: builtins.bytes
     """The JSON body."""
     prompt: builtins.bytes
@@ -453,6 +474,8 @@ class RelayRequest(google.protobuf.message.Message):
     """State that the request builds on (previous_response_id). It goes to the engine that holds it."""
     cache_salt: builtins.str
     """Requests with different salts share no cached prefix."""
+    method: builtins.str
+    """For a path with `{id}`: "GET", "DELETE" or "POST". Any other path takes a POST."""
     @property
     def headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Headers that belong to the API, such as anthropic-version. Never credentials."""
@@ -468,9 +491,10 @@ class RelayRequest(google.protobuf.message.Message):
         max_tokens: builtins.int | None = ...,
         state_key: builtins.str = ...,
         cache_salt: builtins.str | None = ...,
+        method: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "_max_tokens", b"_max_tokens", "_model", b"_model", "cache_salt", b"cache_salt", "max_tokens", b"max_tokens", "model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "_max_tokens", b"_max_tokens", "_model", b"_model", "body", b"body", "cache_salt", b"cache_salt", "headers", b"headers", "max_tokens", b"max_tokens", "model", b"model", "path", b"path", "prompt", b"prompt", "state_key", b"state_key"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "_max_tokens", b"_max_tokens", "_model", b"_model", "body", b"body", "cache_salt", b"cache_salt", "headers", b"headers", "max_tokens", b"max_tokens", "method", b"method", "model", b"model", "path", b"path", "prompt", b"prompt", "state_key", b"state_key"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cache_salt", b"_cache_salt"]) -> typing.Literal["cache_salt"] | None: ...
     @typing.overload
@@ -850,9 +874,11 @@ class Progress(google.protobuf.message.Message):
     resume_hint: builtins.bytes
     """The choice's latest `Choice.resume_hint`, if it had one."""
     reasoning: builtins.str
-    """All the reasoning delivered. An answer that has some cannot be resumed."""
+    """All the reasoning delivered."""
     tool_calls_json: builtins.str
-    """The JSON array of the tool calls delivered, the last perhaps in part. Likewise."""
+    """The JSON array of the tool calls delivered, the last perhaps in part. Each has its `index`,
+    `id`, `type`, and a `function` with `name` and `arguments`.
+    """
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """All the ids delivered. They can run ahead of the text. Empty if any text came without ids."""

@@ -1,4 +1,4 @@
-"""A model with SmolLM2's tokenizer converted to GGUF, the format that llama-server and Ollama read."""
+"""A model with SmolLM2's tokenizer as GGUF, the format that llama-server and Ollama read."""
 
 import json
 

@@ -11,7 +11,7 @@ import numpy as np
 from huggingface_hub import snapshot_download
 from safetensors.numpy import save_file
 
-from tests.engines.servers.gguf_model import float32_tensors, convert
+from tests.engines.servers.gguf_model import convert, float32_tensors
 from tests.harness.processes import ROOT
 from tests.harness.scripted_model import with_markers
 

@@ -1,0 +1,70 @@
+"""ResponseService: as plain calls, and over gRPC."""
+
+from control_plane.jobs.job import Job
+from control_plane.plane import ControlPlane
+from control_plane.services.handlers import Context
+from control_plane.store.interface import Store
+from data_plane.access.keys import Access, secret_in
+from data_plane.contract.failure import Failure
+from data_plane.contract.responses import no_such_response
+from tokenplane.v1.error_pb2 import REASON_CANCELLED
+from tokenplane.v1.response_pb2 import ResponseDone, ResponseName, StoredResponse
+
+
+class DirectResponses:
+    def __init__(self, plane: ControlPlane, access: Access, store: Store) -> None:
+        self._plane, self._access, self._store = plane, access, store
+
+    async def put(self, api_key: str, response: StoredResponse) -> None:
+        await self._store.put(self._owner(api_key), response.id, response.SerializeToString())
+
+    async def get(self, api_key: str, id: str) -> StoredResponse | None:
+        if (data := await self._store.get(self._owner(api_key), id)) is not None:
+            return StoredResponse.FromString(data)
+        if (job := self._running(api_key, id)) is None:
+            return None
+        age = self._plane.clock.now() - job.arrived_at
+        return StoredResponse(id=id, model=job.model, age=age)
+
+    async def delete(self, api_key: str, id: str) -> bool:
+        return await self._store.delete(self._owner(api_key), id)
+
+    async def cancel(self, api_key: str, id: str) -> bool:
+        if job := self._running(api_key, id):
+            job.fail(Failure(REASON_CANCELLED, "the response was cancelled"))
+        return job is not None
+
+    def _owner(self, api_key: str) -> str:
+        return self._access.client(api_key).name
+
+    def _running(self, api_key: str, id: str) -> Job | None:
+        owner, job = self._owner(api_key), self._plane.responses.get(id)
+        return job if job and job.caller.name == owner else None
+
+
+class ResponseService:
+    def __init__(self, responses: DirectResponses) -> None:
+        self._responses = responses
+
+    async def put_response(self, response: StoredResponse, context: Context) -> ResponseDone:
+        await self._responses.put(_key_of(context), response)
+        return ResponseDone()
+
+    async def get_response(self, name: ResponseName, context: Context) -> StoredResponse:
+        if (found := await self._responses.get(_key_of(context), name.id)) is None:
+            raise no_such_response(name.id)
+        return found
+
+    async def delete_response(self, name: ResponseName, context: Context) -> ResponseDone:
+        if not await self._responses.delete(_key_of(context), name.id):
+            raise no_such_response(name.id)
+        return ResponseDone()
+
+    async def cancel_response(self, name: ResponseName, context: Context) -> ResponseDone:
+        if not await self._responses.cancel(_key_of(context), name.id):
+            raise no_such_response(name.id)
+        return ResponseDone()
+
+
+def _key_of(context: Context) -> str:
+    return secret_in(context.invocation_metadata())

@@ -1,0 +1,1 @@
+"""What a replica keeps beyond the life of a request."""

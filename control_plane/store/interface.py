@@ -1,0 +1,15 @@
+"""The store: values by owner and key, which it may forget."""
+
+from typing import Protocol
+
+
+class Store(Protocol):
+    """An owner is a caller's name, and sees no other's keys."""
+
+    async def put(self, owner: str, key: str, value: bytes) -> None:
+        """Raises Failure if the value cannot be kept."""
+
+    async def get(self, owner: str, key: str) -> bytes | None: ...
+
+    async def delete(self, owner: str, key: str) -> bool:
+        """Say whether there was a value."""

@@ -1,0 +1,44 @@
+"""The routes of Anthropic's API."""
+
+from data_plane.apis.api import event_of
+from data_plane.apis.errors import status_of, type_of
+from data_plane.apis.messages.request import read
+from data_plane.apis.messages.writer import MessageWriter
+from data_plane.apis.translation.api import (
+    CountWriter,
+    TranslatedApi,
+    Translation,
+    counting_request,
+    request_of,
+)
+from data_plane.codec.jsontext import Object
+from data_plane.contract.failure import Failure
+from tokenplane.v1.response_pb2 import StoredResponse
+
+_TYPE_OF = {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
+
+
+class Messages(TranslatedApi):
+    id_headers = (b"x-request-id", b"request-id")
+
+    def translate(self, body: Object, previous: StoredResponse | None) -> Translation:
+        asked = read(body)
+        if "max_tokens" not in asked.chat:
+            raise Failure.invalid("max_tokens is required", "max_tokens")
+        request = request_of(asked.chat, asked.session)
+        if asked.is_eager:
+            request.hold_tool_calls = False
+        return Translation(request, MessageWriter(asked.display))
+
+    def error_body(self, failure: Failure) -> Object:
+        status = status_of(failure)
+        kind = _TYPE_OF.get(status, type_of(status) if status < 500 else "api_error")
+        return {"type": "error", "error": {"type": kind, "message": failure.message}}
+
+    def frame_error(self, body: Object) -> bytes:
+        return event_of(body, b"error")
+
+
+class MessageTokens(Messages):
+    def translate(self, body: Object, previous: StoredResponse | None) -> Translation:
+        return Translation(counting_request(read(body).chat), CountWriter({}))

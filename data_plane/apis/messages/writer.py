@@ -1,0 +1,126 @@
+"""A chat's answer as a message of Anthropic's API, or as its events."""
+
+import secrets
+
+from data_plane.apis.api import event_of
+from data_plane.apis.event_template import TEXT_MARK, EventTemplate, template_of
+from data_plane.apis.messages.request import Display
+from data_plane.apis.translation.conversation import sealed
+from data_plane.apis.translation.parts import Part, PartsWriter
+from data_plane.codec.jsontext import Object, load_field
+from data_plane.contract.calls import Function, ToolCall
+from data_plane.contract.deltas import REASONING, TEXT
+from data_plane.contract.failure import Failure
+from tokenplane.v1.error_pb2 import REASON_CONTEXT_EXCEEDED, REASON_ENGINE_FAILED
+
+_STOP_REASON_OF = {"length": "max_tokens", "content_filter": "refusal"}
+# By kind of delta: the type of its event, and the key of its text. The last is for tool calls.
+_DELTAS = (
+    ("text_delta", "text"),
+    ("thinking_delta", "thinking"),
+    ("input_json_delta", "partial_json"),
+)
+# Some clients drop a thinking block that has no signature.
+_NO_SIGNATURE = "unsigned"
+
+
+class MessageWriter(PartsWriter):
+    keep_alive = event_of({"type": "ping"}, b"ping")
+
+    def __init__(self, display: Display) -> None:
+        super().__init__()
+        self._display = display
+        self._id = f"msg_{secrets.token_hex(16)}"
+        self._template: EventTemplate | None = None
+
+    def reworded(self, failure: Failure) -> Failure:
+        failure = super().reworded(failure)
+        if failure.reason == REASON_CONTEXT_EXCEEDED:  # Claude Code compacts on these words.
+            failure.message = f"prompt is too long: {failure.message}"
+        return failure
+
+    def delta(self, text: str, kind: int, timestamp: float) -> bytes:
+        if kind == REASONING and self._display == "none":
+            return b""
+        return super().delta(text, kind, timestamp)
+
+    def template(self, kind: int) -> EventTemplate | None:
+        return self._template if self.part and self.part.kind == kind else None
+
+    def answer(self) -> Object:
+        return self._message([self._block(part) for part in self.parts]) | self._outcome()
+
+    def first_events(self) -> bytes:
+        return _event("message_start", message=self._message([]))
+
+    def opened(self, part: Part) -> bytes:
+        self._template = None
+        if part.kind != REASONING or self._display != "omitted":
+            name, key = _DELTAS[min(part.kind, len(_DELTAS) - 1)]
+            self._template = template_of(_delta(part, {"type": name, key: TEXT_MARK}))
+        block = self._block(part) | ({"signature": ""} if part.kind == REASONING else {})
+        return _event("content_block_start", index=part.index, content_block=block)
+
+    def added(self, part: Part, text: str) -> bytes:
+        return self._template.fill(text, 0) if self._template else b""
+
+    def closed(self, part: Part) -> bytes:
+        events = b""
+        if part.kind == REASONING:
+            signature = self._block(part)["signature"]
+            events = _delta(part, {"type": "signature_delta", "signature": signature})
+        return events + _event("content_block_stop", index=part.index)
+
+    def last_events(self) -> bytes:
+        delta = _event("message_delta", delta=self._outcome(), usage=self._usage())
+        return delta + _event("message_stop")
+
+    def _message(self, content: list[Object]) -> Object:
+        heading = {"id": self._id, "type": "message", "role": "assistant", "model": self.model}
+        return heading | {
+            "content": content,
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": self._usage(),
+        }
+
+    def _block(self, part: Part) -> Object:
+        if part.kind == TEXT:
+            return {"type": "text", "text": part.text}
+        if part.kind != REASONING:
+            heading = {"type": "tool_use", "id": part.call_id, "name": part.name}
+            return heading | {"input": self._input_of(part)}
+        if self._display == "omitted":
+            return {"type": "thinking", "thinking": "", "signature": sealed(part.text)}
+        return {"type": "thinking", "thinking": part.text, "signature": _NO_SIGNATURE}
+
+    def _input_of(self, part: Part) -> object:
+        if ToolCall(function=Function(arguments=part.text)).is_whole:
+            return load_field(part.text, "arguments")
+        if part.text.strip() and self.finish_reason != "length":
+            raise Failure(REASON_ENGINE_FAILED, "a tool call's arguments are not a JSON object")
+        return {}
+
+    def _outcome(self) -> Object:
+        usual = "tool_use" if self.has_calls else "end_turn"
+        reason = "stop_sequence" if self.stop_string else usual
+        reason = _STOP_REASON_OF.get(self.finish_reason, reason)
+        return {"stop_reason": reason, "stop_sequence": self.stop_string or None}
+
+    def _usage(self) -> Object:
+        """This API counts the cached tokens apart from the rest of the prompt."""
+        cached = min(self.usage.cached_tokens, self.usage.prompt_tokens)
+        return {
+            "input_tokens": self.usage.prompt_tokens - cached,
+            "cache_creation_input_tokens": 0,
+            "cache_read_input_tokens": cached,
+            "output_tokens": self.usage.completion_tokens,
+        }
+
+
+def _event(name: str, **fields: object) -> bytes:
+    return event_of({"type": name} | fields, name.encode())
+
+
+def _delta(part: Part, delta: Object) -> bytes:
+    return _event("content_block_delta", index=part.index, delta=delta)

@@ -1,0 +1,37 @@
+"""The error event of the Responses API, which has a place in the stream's numbering."""
+
+import re
+
+from data_plane.apis.api import event_of
+from data_plane.apis.errors import engines_error, openai_error
+from data_plane.apis.relay import RelayWriter
+from data_plane.contract.failure import Failure
+from tokenplane.v1.output_pb2 import Output
+
+# Inside a JSON string the quotes would be escaped, so this finds only a key.
+_NUMBER = re.compile(rb'[{, ]"sequence_number": ?(\d{1,9})')
+
+
+def error_event(failure: Failure, sequence_number: int) -> bytes:
+    """This API's fields stand at the top. `error` is there because it makes OpenAI's SDK raise."""
+    error = engines_error(failure) or openai_error(failure)
+    code, message = error.get("code"), str(error.get("message"))
+    fields = {"code": code if code is None else str(code), "message": message}
+    fields |= {"param": error.get("param")}
+    body = {"type": "error", "sequence_number": sequence_number} | fields | {"error": error}
+    return event_of(body, b"error")
+
+
+class RelayedResponseWriter(RelayWriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._latest = b""
+
+    def output(self, output: Output) -> bytes:
+        raw = output.raw
+        if b"sequence_number" in raw:
+            self._latest = raw
+        return raw
+
+    def failed(self, failure: Failure) -> bytes:
+        return error_event(failure, max(map(int, _NUMBER.findall(self._latest)), default=-1) + 1)

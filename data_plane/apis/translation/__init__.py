@@ -1,0 +1,1 @@
+"""What the APIs share that the facade translates into chat: Responses and Messages."""

@@ -1,0 +1,27 @@
+"""The interface to the stored answers of the Responses API."""
+
+from typing import Protocol
+
+from data_plane.contract.failure import Failure
+from tokenplane.v1.error_pb2 import REASON_NOT_FOUND
+from tokenplane.v1.response_pb2 import StoredResponse
+
+
+class Responses(Protocol):
+    """ResponseService as a facade sees it. Each method raises Failure for a wrong key."""
+
+    async def put(self, api_key: str, response: StoredResponse) -> None: ...
+
+    async def get(self, api_key: str, id: str) -> StoredResponse | None:
+        """One that is stored, or still running."""
+
+    async def delete(self, api_key: str, id: str) -> bool:
+        """Say whether it was stored."""
+
+    async def cancel(self, api_key: str, id: str) -> bool:
+        """Say whether it was running."""
+
+
+def no_such_response(id: str, param: str = "") -> Failure:
+    message = f"no response {id[:100]!r} is stored for this key; it may have expired"
+    return Failure(REASON_NOT_FOUND, message, param)

@@ -1,0 +1,110 @@
+"""How a model is told of tools, and how it writes a call.
+
+A chat template that knows tools shows both: it is rendered with a call whose name and arguments are
+marks, and what stands around them is the model's format. For any other model, the tools go into the
+system message, and calls and results into the text of the turns, in the format of Hermes.
+"""
+
+import json
+import re
+from typing import NamedTuple
+
+from data_plane.codec.jsontext import Object
+from data_plane.contract.failure import Failure
+from data_plane.embedded.template import ChatTemplate
+
+_NAME, _ARGUMENTS = "probe_name", {"probe_key": 1}
+_TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
+_INSTRUCTIONS = """You can call these tools:
+{tools}
+
+To call one, write its name and its arguments like this:
+<tool_call>
+{{"name": "NAME", "arguments": {{"KEY": "VALUE"}}}}
+</tool_call>
+You then get its result, from which you answer."""
+
+
+class CallFormat(NamedTuple):
+    """A call is `opening`, the name, `middle`, the arguments as JSON, and `closing`."""
+
+    opening: str
+    middle: str
+    closing: str
+    #: What stands between two calls. None if the model makes one at a time.
+    separator: str | None
+
+    @property
+    def tag(self) -> str:
+        """What tells a call from text. Without one, a call can only begin an answer."""
+        return found[0] if (found := _TAG.match(self.opening)) else ""
+
+    def write(self, name: str, arguments: object) -> str:
+        written = json.dumps(arguments, ensure_ascii=False)
+        return f"{self.opening}{name}{self.middle}{written}{self.closing}"
+
+
+HERMES = CallFormat('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", "\n")
+
+
+def format_of(template: ChatTemplate, end_marks: list[str]) -> CallFormat | None:
+    """None unless the template lists tools and writes calls. `end_marks` end a turn."""
+    if (one := _rendered_calls(template, 1, end_marks)) is None:
+        return None
+    opening, _, rest = one.partition(_NAME)
+    middle, found, closing = rest.partition(json.dumps(_ARGUMENTS))
+    if not (opening and middle and found):
+        return None
+    two = _rendered_calls(template, 2, end_marks) or ""
+    repeats = len(two) >= 2 * len(one) and two.startswith(one) and two.endswith(one)
+    return CallFormat(opening, middle, closing, two[len(one) : -len(one)] if repeats else None)
+
+
+def _rendered_calls(template: ChatTemplate, count: int, end_marks: list[str]) -> str | None:
+    function = {
+        "name": _NAME,
+        "description": "",
+        "parameters": {"type": "object", "properties": {}},
+    }
+    tools: list[Object] = [{"type": "function", "function": function}]
+    call = {
+        "id": "call00001",
+        "type": "function",
+        "function": {"name": _NAME, "arguments": _ARGUMENTS},
+    }
+    question: Object = {"role": "user", "content": "Well?"}
+    answer = {"role": "assistant", "content": "", "tool_calls": [call] * count}
+    result = {"role": "tool", "tool_call_id": "call00001", "content": "0"}
+    try:
+        prompt = template.render([question], tools)
+        whole = template.render([question, answer, result], tools)
+    except Failure:
+        return None
+    if _NAME not in prompt or not whole.startswith(prompt):
+        return None
+    turn = whole[len(prompt) :]
+    ends = [at for mark in end_marks if (at := turn.find(mark)) >= 0]
+    return turn[: min(ends)].strip() if ends else None
+
+
+def with_tools_in_words(messages: list[Object], tools: list[Object]) -> list[Object]:
+    """The same conversation for a template that knows only roles and texts."""
+    turns: list[Object] = []
+    has_tools = bool(tools) or any("tool_calls" in message for message in messages)
+    for message in messages:
+        calls = [HERMES.write(**call["function"]) for call in message.get("tool_calls", ())]
+        if message["role"] == "tool" and has_tools:
+            result = f"<tool_response>\n{message['content']}\n</tool_response>"
+            turns.append({"role": "user", "content": result})
+        elif calls:
+            texts = filter(None, (message["content"], *calls))
+            turns.append({"role": message["role"], "content": "\n".join(texts)})
+        else:
+            turns.append(message)
+    if not tools:
+        return turns
+    listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    text = _INSTRUCTIONS.format(tools=listed)
+    if turns[0]["role"] == "system":
+        text = f"{turns.pop(0)['content']}\n\n{text}"
+    return [{"role": "system", "content": text}, *turns]

@@ -1,0 +1,91 @@
+"""ResponseService over gRPC.
+
+Each replica has a store of its own. A response is put into two, so that a chain outlives the death
+of a replica, and is looked for in all.
+"""
+
+import asyncio
+import random
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+
+from data_plane.access.keys import bearer
+from data_plane.contract.failure import Failure
+from data_plane.facade.replicas.stream import PATIENCE_SECONDS
+from tokenplane.v1.error_pb2 import REASON_NOT_FOUND, REASON_UNAUTHENTICATED, REASON_UNSUPPORTED
+from tokenplane.v1.response_pb2 import ResponseName, StoredResponse
+from tokenplane.v1.response_pb2_grpc import ResponseServiceStub
+
+_COPIES = 2
+# How long the other replicas are waited for, once one has done what was asked.
+_GRACE_SECONDS = 0.5
+
+
+class RemoteResponses:
+    def __init__(self, channels: Callable[[], Sequence[grpc.aio.Channel]], own_key: str) -> None:
+        """`channels` gives those of the replicas, or raises Failure if there is none."""
+        self._channels, self._own_key = channels, own_key
+
+    async def put(self, api_key: str, response: StoredResponse) -> None:
+        channels = list(self._channels())
+        random.shuffle(channels)
+        while channels:
+            chosen, channels = channels[:_COPIES], channels[_COPIES:]
+            if await self._ask(chosen, "PutResponse", response, api_key):
+                return
+        raise Failure(REASON_UNSUPPORTED, "the control plane is too old to store responses")
+
+    async def get(self, api_key: str, id: str) -> StoredResponse | None:
+        found = await self._ask(
+            self._channels(), "GetResponse", ResponseName(id=id), api_key, grace=0
+        )
+        return found[0] if found else None
+
+    async def delete(self, api_key: str, id: str) -> bool:
+        return bool(
+            await self._ask(self._channels(), "DeleteResponse", ResponseName(id=id), api_key)
+        )
+
+    async def cancel(self, api_key: str, id: str) -> bool:
+        return bool(
+            await self._ask(self._channels(), "CancelResponse", ResponseName(id=id), api_key)
+        )
+
+    async def _ask(
+        self,
+        channels: Sequence[grpc.aio.Channel],
+        method: str,
+        message: Message,
+        api_key: str,
+        grace: float = _GRACE_SECONDS,
+    ) -> list[Any]:
+        """The replies of those that could do it. If none could, one's failure is raised."""
+        if not all(each.isascii() and each.isprintable() for each in api_key.split("\n")):
+            raise Failure(REASON_UNAUTHENTICATED, "wrong API key; it must be printable ASCII")
+        metadata, replies, failures = bearer(api_key or self._own_key), [], []
+
+        async def ask(channel: grpc.aio.Channel) -> None:
+            call = getattr(ResponseServiceStub(channel), method)
+            try:
+                replies.append(await call(message, metadata=metadata, timeout=PATIENCE_SECONDS))
+            except grpc.aio.AioRpcError as failed:
+                failure = Failure.from_call(failed)
+                is_old = failed.code() == grpc.StatusCode.UNIMPLEMENTED
+                if failure.reason != REASON_NOT_FOUND and not is_old:
+                    failures.append(failure)
+
+        asking = {asyncio.create_task(ask(channel)) for channel in channels}
+        try:
+            while asking and not replies:
+                _, asking = await asyncio.wait(asking, return_when=asyncio.FIRST_COMPLETED)
+            if asking and grace:
+                await asyncio.wait(asking, timeout=grace)
+        finally:
+            for task in asking:
+                task.cancel()
+        if failures and not replies:
+            raise failures[0]
+        return replies

@@ -1,0 +1,108 @@
+"""The routes of a stored response. One that the router does not have may be on an engine."""
+
+import asyncio
+import time
+
+from fastapi import APIRouter, Request, Response
+
+from data_plane.apis.responses.api import CANCEL_PATH, STORED_PATH
+from data_plane.apis.responses.writer import bare_response
+from data_plane.codec.jsontext import JSON, dump, load_field
+from data_plane.contract.failure import Failure, failure_of
+from data_plane.contract.inference import Inference
+from data_plane.contract.responses import no_such_response
+from data_plane.facade.guard import Guard
+from data_plane.facade.incoming import unless_disconnected
+from tokenplane.v1 import error_pb2 as error
+from tokenplane.v1 import request_pb2
+from tokenplane.v1.output_pb2 import Origin, Output
+from tokenplane.v1.response_pb2 import StoredResponse
+from tokenplane.v1.step_pb2 import End
+
+# The facade that has a cancelled stream stores what there was of it, which takes a moment.
+_STORING_WAITS = (0, 0.02, 0.1, 0.5)
+
+
+def response_routes(inference: Inference, guard: Guard) -> APIRouter:
+    router, responses = APIRouter(tags=["Agents"]), inference.responses
+
+    async def relay(request: Request, key: str, path: str, id: str) -> Response:
+        call = request_pb2.RelayRequest(path=path, method=request.method, state_key=id)
+        reply = _Relayed()
+        handle = inference.start(request_pb2.Request(relay=call), key, reply)
+        try:
+            await unless_disconnected(request.receive, reply.ended.wait())
+        finally:
+            handle.cancel()
+        if (failure := reply.failure) is None:
+            return Response(reply.body, media_type=JSON)
+        # A control plane of 0.1.0 takes it for a request to a model, on a route that none serves.
+        lacks_route = failure.reason == error.REASON_UNSUPPORTED or failure.param == "model"
+        raise no_such_response(id) if lacks_route and failure.http is None else failure
+
+    @router.get(STORED_PATH)
+    async def get_response(request: Request, id: str) -> Response:
+        """A stored response, or the status of one that is still running."""
+        key = guard.client(request.scope)
+        if request.query_params.get("stream", "").lower() == "true":
+            raise Failure.invalid("a stored response cannot be streamed again", "stream")
+        if (found := await responses.get(key, id)) is None:
+            return await relay(request, key, STORED_PATH, id)
+        return _reply_of(found, "in_progress")
+
+    @router.delete(STORED_PATH)
+    async def delete_response(request: Request, id: str) -> Response:
+        """Forget a stored response. Those that were built on it stay whole."""
+        key = guard.client(request.scope)
+        if await responses.delete(key, id):
+            return Response(
+                dump({"id": id, "object": "response", "deleted": True}), media_type=JSON
+            )
+        if await responses.get(key, id) is not None:
+            raise Failure.invalid("the response is still running; cancel it first")
+        return await relay(request, key, STORED_PATH, id)
+
+    @router.post(CANCEL_PATH)
+    async def cancel_response(request: Request, id: str) -> Response:
+        """Stop a response that is still running."""
+        key = guard.client(request.scope)
+        if (found := await responses.get(key, id)) is None:
+            return await relay(request, key, CANCEL_PATH, id)
+        if not found.response_json:
+            await responses.cancel(key, id)
+        for seconds in _STORING_WAITS:
+            if not found.response_json:
+                await asyncio.sleep(seconds)
+                found = await responses.get(key, id) or found
+        status = load_field(found.response_json or "{}", "response").get("status", "cancelled")
+        if status != "cancelled":
+            raise Failure.invalid(f"the response is {status}, and cannot be cancelled any more")
+        return _reply_of(found, "cancelled")
+
+    return router
+
+
+def _reply_of(found: StoredResponse, status: str) -> Response:
+    """`status` is for one that is not stored."""
+    bare = bare_response(found.id, found.model, int(time.time() - found.age), status)
+    return Response(found.response_json or dump(bare), media_type=JSON)
+
+
+class _Relayed:
+    """The sink for an engine's unary reply."""
+
+    def __init__(self) -> None:
+        self.ended = asyncio.Event()
+        self.body = b""
+        self.failure: Failure | None = None
+
+    def accepted(self, origin: Origin) -> None: ...
+
+    def delta(self, text: str, token_id: int, kind: int, timestamp: float) -> None: ...
+
+    def output(self, output: Output) -> None:
+        self.body += output.raw
+
+    def end(self, end: End) -> None:
+        self.failure = failure_of(end)
+        self.ended.set()

@@ -1,0 +1,83 @@
+"""Whether a request to Responses or Messages is translated into chat, or relayed.
+
+Under `--agent-apis auto` it is translated, but for two cases. It has a field that chat cannot
+carry. Or it is a response that is to be stored, and its model's engines store responses themselves:
+such a chain outlives a restart of the router, which one in the router's memory would not.
+"""
+
+import contextlib
+import time
+
+from data_plane.apis.api import Headers
+from data_plane.apis.translation.api import TranslatedApi, Translation
+from data_plane.apis.translation.reading import Untranslatable
+from data_plane.codec.jsontext import load_object
+from data_plane.contract.failure import Failure
+from data_plane.contract.inference import Inference
+from data_plane.contract.responses import no_such_response
+from data_plane.facade.incoming import decoded
+from data_plane.facade.models import find_model
+from tokenplane.v1.profile_pb2 import Model
+from tokenplane.v1.response_pb2 import StoredResponse
+
+_MODELS_SECONDS = 1.0
+
+
+class Translator:
+    def __init__(self, inference: Inference, mode: str) -> None:
+        self._inference, self._mode = inference, mode
+        self._models: list[Model] = []
+        self._listed_at = -_MODELS_SECONDS
+
+    async def read(
+        self, api: TranslatedApi, body: bytes, headers: Headers, key: str
+    ) -> Translation:
+        """Raises Failure."""
+        if self._mode == "relay":
+            return await _relayed(api, body, headers)
+        value = await decoded(len(body), load_object, body)
+        previous_id = api.previous_id(value)
+        previous = await self._previous(key, previous_id) if previous_id else None
+        may_relay = self._mode == "auto" and previous is None
+        if (
+            may_relay
+            and (previous_id or api.stores(value))
+            and await self._engines_store(value.get("model"))
+        ):
+            return await _relayed(api, body, headers)
+        if previous_id and previous is None:
+            raise no_such_response(previous_id, "previous_response_id")
+        size = len(body) + (previous.ByteSize() if previous else 0)
+        try:
+            return await decoded(size, api.translate, value, previous)
+        except Untranslatable as field:
+            if previous is not None:
+                raise field.failure("and no engine has the previous response") from None
+            if not may_relay:
+                raise field.failure("and --agent-apis is translate") from None
+            lacking = field.failure(f"and the model's engines do not serve {api.path} themselves")
+            return await _relayed(api, body, headers, lacking)
+
+    async def _previous(self, key: str, id: str) -> StoredResponse | None:
+        found = await self._inference.responses.get(key, id)
+        if found is not None and not found.response_json:
+            raise Failure.invalid("the previous response is still running", "previous_response_id")
+        return found
+
+    async def _engines_store(self, name: object) -> bool:
+        """A name that is not listed may stand for any model, by default or by --default-model."""
+        if not self._models or time.monotonic() - self._listed_at > _MODELS_SECONDS:
+            self._listed_at = time.monotonic()
+            with contextlib.suppress(Failure):  # The request itself will wait, or be refused.
+                self._models = await self._inference.models() or self._models
+        named = find_model(self._models, name) if isinstance(name, str) else None
+        return not all(model.stores_no_responses for model in ([named] if named else self._models))
+
+
+async def _relayed(
+    api: TranslatedApi, body: bytes, headers: Headers, if_unsupported: Failure | None = None
+) -> Translation:
+    request = await decoded(len(body), api.read, body, headers)
+    writer = api.writer(request)
+    writer.if_unsupported = if_unsupported
+    return Translation(request, writer)

@@ -1,0 +1,163 @@
+"""Continuing a chat in which the engine's parsers or a grammar have a say.
+
+The engine gets the answer as its model wrote it (`written.py`), so that its parsers find their
+place again: in the reasoning, in the text, or after a tool call. JSON that has begun needs no
+parser, and goes on as a completion under the grammar of what is left of its schema.
+"""
+
+from dataclasses import replace
+
+from data_plane.codec.jsontext import Object
+from data_plane.codec.outputs import REASONING_KEYS, stop_string_in
+from data_plane.contract.calls import read_calls
+from data_plane.contract.failure import Failure
+from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.request import UpstreamRequest, has_format, has_media, is_forced
+from data_plane.sidecar.resuming.by_text import append_text
+from data_plane.sidecar.resuming.constraint import (
+    Constraint,
+    take_constraint,
+)
+from data_plane.sidecar.resuming.written import Written, reasoning_tokens, written_of
+from data_plane.sidecar.splice import Splice, cannot_resume
+from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME
+from tokenplane.v1.request_pb2 import Progress
+
+
+async def is_parsed(
+    dialect: Dialect, model: str, request: UpstreamRequest, progress: Progress
+) -> bool:
+    """Whether there is more to the answer than its text."""
+    if progress.reasoning or progress.tool_calls_json or request.hides_reasoning:
+        return True
+    if has_format(request.body) or is_forced(request.body):
+        return True
+    if request.kind != "chat" or not progress.token_ids or dialect.detokenizes_afresh:
+        return False
+    text = await dialect.detokenize(model, list(progress.token_ids))  # Empty reasoning has ids.
+    return text is not None and not text.lstrip().startswith(progress.text.lstrip())
+
+
+async def resume_parsed(
+    dialect: Dialect,
+    model: str,
+    request: UpstreamRequest,
+    progress: Progress,
+    prompt: list[int],
+    splice: Splice,
+) -> list[int]:
+    """Rewrite `request` and fill in `splice`. Gives the ids of the new prompt."""
+    body = request.body
+    if dialect.detokenizes_afresh or not prompt or body.get("truncate_prompt_tokens"):
+        raise cannot_resume("here only text without a response_format or a forced call can go on")
+    if request.kind == "chat":
+        written = await written_of(dialect, model, request, progress)
+    else:
+        ids = list(progress.token_ids) or await dialect.tokenize(model, progress.text)
+        written = Written(progress.text, ids, bool(progress.token_ids), "", progress.text)
+    splice.exact = written.is_exact
+    splice.reasoning_tokens = await reasoning_tokens(dialect, model, written)
+    splice.reasoning_count_places = dialect.reasoning_count_places if written.reasoning else ()
+    splice.is_in_reasoning = written.is_in_reasoning
+    longer = [*prompt, *written.ids]
+    if progress.finish_reason:
+        return longer
+
+    calls = len(read_calls(progress.tool_calls_json))
+    if (is_forced(body) and progress.text.strip()) or (has_format(body) and calls):
+        raise cannot_resume("the engine's state for tool_choice or response_format is lost")
+    constraint = None
+    if has_format(body) and progress.text and not is_forced(body):
+        constraint = await take_constraint(body, progress.text)
+        if not constraint.grammar:
+            splice.finish = "stop"
+            return longer
+        body |= dialect.grammar_fields(constraint.grammar)
+    splice.sequel = _Sequel(dialect, written, calls, constraint)
+    if constraint and not has_media(body) and not (request.kind == "chat" and body.get("logprobs")):
+        dialect.prompt_with_ids(request, longer)
+        return longer
+    needs_grammar = constraint or has_format(body) or is_forced(body)
+    if needs_grammar and written.reasoning and written.rest and dialect.misses_closed_reasoning:
+        _give_ids(dialect, request, longer)
+        return longer
+    return await _append(dialect, model, request, written, prompt, splice)
+
+
+async def _append(
+    dialect: Dialect,
+    model: str,
+    request: UpstreamRequest,
+    written: Written,
+    prompt: list[int],
+    splice: Splice,
+) -> list[int]:
+    """As text, which every release takes. Ids help where the template would rewrite that."""
+    wanted, trial = [*prompt, *written.ids], replace(request, body=dict(request.body))
+    has_choice = dialect.takes_chat_ids and not has_media(request.body)
+    fields = dialect.open_message(written.raw, written.reasoning, written.rest)
+    try:
+        longer = await append_text(dialect, model, trial, written.raw, prompt, fields)
+    except Failure as failure:
+        if not has_choice or failure.reason != REASON_CANNOT_RESUME:
+            raise
+        longer = []
+    if longer != wanted and has_choice:
+        _give_ids(dialect, request, wanted)
+        return wanted
+    splice.exact &= longer == wanted
+    request.body = trial.body
+    return longer
+
+
+def _give_ids(dialect: Dialect, request: UpstreamRequest, ids: list[int]) -> None:
+    if has_media(request.body):
+        raise cannot_resume("the engine goes on from here only without images")
+    dialect.chat_with_ids(request, ids)
+
+
+class _Sequel:
+    """Makes the continuation's chunks follow on from the client's, or raises Failure."""
+
+    def __init__(
+        self, dialect: Dialect, written: Written, calls: int, constraint: Constraint | None
+    ) -> None:
+        self._calls, self._constraint = calls, constraint
+        self._first_index = 0 if dialect.repeats_earlier_calls else calls
+        self._has_left_reasoning = bool(written.rest)
+        self._awaits_call = bool(calls)
+        #: Until new reasoning comes, the engine's parser may not know that it is in the reasoning.
+        self._closing = written.markup.closing.strip() if written.is_in_reasoning else ""
+        self._latest_text = ""
+
+    def watches(self, is_text: bool) -> bool:
+        return is_text and bool(self._closing or self._awaits_call or self._constraint)
+
+    def follow(self, choice: Object, holder: Object, key: str) -> None:
+        if any(map(holder.get, REASONING_KEYS)):
+            if self._has_left_reasoning:
+                raise cannot_resume("the engine's parser takes the rest for reasoning")
+            self._closing = ""
+        text = holder.get(key) or ""
+        if self._closing:
+            self._latest_text = self._latest_text[-len(self._closing) :] + text
+            if self._closing in self._latest_text:
+                raise cannot_resume("the engine's parser took the reasoning for text")
+        if self._awaits_call and text:
+            if text.strip():
+                raise cannot_resume("the engine's parser takes what follows a tool call for text")
+            holder[key] = ""
+        if self._calls and holder.get("tool_calls"):
+            self._renumber(holder)
+        has_stopped = choice.get("finish_reason") == "stop"
+        if self._constraint:
+            self._constraint.check(text, has_stopped and not stop_string_in(choice))
+        if self._calls and has_stopped:
+            choice["finish_reason"] = "tool_calls"
+
+    def _renumber(self, holder: Object) -> None:
+        pieces = holder.pop("tool_calls")
+        for piece in pieces:
+            piece["index"] = (piece.get("index") or 0) + self._first_index
+        if new := [piece for piece in pieces if piece["index"] >= self._calls]:
+            holder["tool_calls"], self._awaits_call = new, False
