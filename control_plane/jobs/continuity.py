@@ -8,7 +8,7 @@ seeing half of one. So an attempt's output passes through up to three sinks:
     attempt -> [Replay] -> [Hold] -> Transcript -> client
 """
 
-from collections.abc import Callable
+from typing import Protocol
 
 import msgspec
 
@@ -30,6 +30,12 @@ from tokenplane.v1.request_pb2 import Progress, Request, Resume
 MOST_REFUSALS = 3
 
 
+class Owner(Protocol):
+    def is_open(self) -> bool: ...
+
+    def fail(self, failure: Failure) -> None: ...
+
+
 class _Options(msgspec.Struct):
     parallel_tool_calls: object = None
 
@@ -37,11 +43,12 @@ class _Options(msgspec.Struct):
 class Continuity:
     """For a job that has been broken off, or whose answer may have tool calls."""
 
-    def __init__(self, request: Request, transcript: Transcript) -> None:
-        self._request, self._transcript = request, transcript
+    def __init__(self, request: Request, transcript: Transcript, job: Owner) -> None:
+        self._request, self._transcript, self._job = request, transcript, job
         #: What the client had at the latest break.
         self._received = Resume()
         self._replay: Replay | None = None
+        self._hold: Hold | None = None
         #: The engines that have said that they cannot go on, and the words of the last.
         self.refusers: set[Engine] = set()
         self.refusal = ""
@@ -57,14 +64,7 @@ class Continuity:
         """The reach that spares an engine the answer's beginning."""
         return NO_REACH if self.afresh else reach_needed(self._received)
 
-    @property
-    def is_behind(self) -> bool:
-        """Whether the latest attempt has not yet written again all that it had to."""
-        return self._replay is not None and self._replay.is_behind
-
-    def join(
-        self, reach: int, settings: ControlSettings, on_difference: Callable[[], None]
-    ) -> Sink:
+    def join(self, reach: int, settings: ControlSettings) -> Sink:
         """Write the request for an engine of this reach, and give the sink for its output."""
         request, received = self._request, self._received
         sink: Sink = self._transcript
@@ -73,8 +73,9 @@ class Continuity:
         holds = settings.hold_tool_calls
         if request.HasField("hold_tool_calls"):
             holds = request.hold_tool_calls
+        self._hold = None
         if holds and settings.resume and reach < REACH_INSIDE_CALLS and may_call_tools(request):
-            sink = Hold(sink, each_call=reach == REACH_BETWEEN_CALLS)
+            sink = self._hold = Hold(sink, reach == REACH_BETWEEN_CALLS, self._job.is_open)
 
         given = Resume(weights_version=received.weights_version, seed=received.seed)
         repeated = list(received.choices)
@@ -85,13 +86,20 @@ class Continuity:
             generation_of(request).resume.CopyFrom(given)
         elif generation_of(request).HasField("resume"):
             generation_of(request).ClearField("resume")
-        self._replay = Replay(sink, repeated, on_difference) if repeated else None
+        self._replay = Replay(sink, repeated, self._differs) if repeated else None
         return self._replay or sink
 
-    def difference(self) -> Failure:
-        """The error for an attempt that did not write again what the client has."""
+    def conclude(self) -> None:
+        """The attempt has ended well, perhaps without ending its choices. This may end the job."""
+        if self._replay is not None and self._replay.is_behind:
+            self._differs()
+        elif self._hold is not None:
+            self._hold.release()
+
+    def _differs(self) -> None:
         why = self.refusal or "the answer was cut off at a point from which no engine can go on"
-        return Failure(REASON_CANNOT_RESUME, f"{why}; written again, it came out differently")
+        message = f"{why}; written again, it came out differently"
+        self._job.fail(Failure(REASON_CANNOT_RESUME, message))
 
 
 def _cut(progress: Progress, reach: int) -> Progress | None:

@@ -72,6 +72,9 @@ class Job(JobRecord):
         """Whether the client has been told whose answer this is, here or on another replica."""
         return self.transcript is not None and self.transcript.weights_version is not None
 
+    def is_open(self) -> bool:
+        return self.state is not State.ENDED
+
     def guard(self, step: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
         """Run a step of this job, so that a bug in it fails no other job of the same caller."""
         try:
@@ -114,7 +117,7 @@ class Job(JobRecord):
                 if transcript.begun:
                     self._ask_for_reach(None)
             elif transcript and may_call_tools(request):
-                self._continuity = Continuity(request, transcript)
+                self._continuity = Continuity(request, transcript, self)
         except Failure as failure:
             self.fail(failure)
             return
@@ -137,9 +140,7 @@ class Job(JobRecord):
             self.answer = UnaryCollector(self._sink)
         elif continuity := self._continuity:
             reach = min(lease.engine.reach for lease in (route.lease, route.prefill) if lease)
-            self.answer = continuity.join(
-                reach, context.settings, lambda: self.fail(continuity.difference())
-            )
+            self.answer = continuity.join(reach, context.settings)
         if route.prefill is None:
             self.running = Attempt(context, self, route.lease, self._attempt_ended, self.guard)
         else:
@@ -177,10 +178,9 @@ class Job(JobRecord):
 
     def _attempt_ended(self, attempt: Attempt, failure: Failure | None) -> None:
         self.running = None
+        if failure is None and self._continuity and self.is_open():
+            self._continuity.conclude()
         if self.state is State.ENDED:
-            return
-        if failure is None and self._continuity and self._continuity.is_behind:
-            self.fail(self._continuity.difference())
             return
         if failure is None or (self.transcript and self.transcript.complete):
             if attempt.deltas or attempt.announce():
@@ -238,7 +238,7 @@ class Job(JobRecord):
 
     def _note_break(self, transcript: Transcript) -> None:
         """Raises Failure if no engine could finish the answer."""
-        self._continuity = self._continuity or Continuity(self.request, transcript)
+        self._continuity = self._continuity or Continuity(self.request, transcript, self)
         self._continuity.note_break()
         self.demand.weights_version = transcript.weights_version
         self.demand.resumes = transcript.begun
@@ -314,8 +314,10 @@ class Job(JobRecord):
             self.usage = ending.usage
         self._count_tokens(self.usage.completion_tokens if self.usage else self.past_deltas)
         self._on_end(self, failure)
+        # These refer to this job, and such a circle would keep its prompt in memory.
+        answer, self.answer, self._continuity = self.answer, self._sink, None
         if ending is not None:
-            self.answer.end(ending)
+            answer.end(ending)
 
     def _count_tokens(self, tokens: int) -> None:
         if tokens > self._counted_tokens:

@@ -6,6 +6,8 @@ an engine could go on between two calls, when the next call begins. If the attem
 waited is dropped, and the client has never seen it.
 """
 
+from collections.abc import Callable
+
 from data_plane.contract.calls import read_calls
 from data_plane.contract.deltas import NO_TOKEN, TOOL_ARGUMENTS
 from data_plane.contract.inference import Sink
@@ -25,10 +27,11 @@ _Delta = tuple[str, int, int, float]
 class Hold:
     """A sink for one attempt."""
 
-    __slots__ = ("_bytes", "_each_call", "_open", "_sink", "_waiting")
+    __slots__ = ("_bytes", "_each_call", "_is_wanted", "_open", "_sink", "_waiting")
 
-    def __init__(self, sink: Sink, each_call: bool) -> None:
-        self._sink, self._each_call = sink, each_call
+    def __init__(self, sink: Sink, each_call: bool, is_wanted: Callable[[], bool]) -> None:
+        """`is_wanted` turns false when the client leaves, which it may do on hearing any piece."""
+        self._sink, self._each_call, self._is_wanted = sink, each_call, is_wanted
         #: By choice, the index of the call that is being written.
         self._open: dict[int, int] = {}
         self._waiting: list[_Delta | Output] = []
@@ -55,7 +58,7 @@ class Hold:
             numbers = _numbers_in(choice.tool_calls_json)
             is_next = numbers and min(numbers) > self._open.get(choice.index, min(numbers))
             if is_next and self._each_call and len(self._open) == 1:
-                self._release()
+                self.release()
             if choice.finish_reason:
                 self._open.pop(choice.index, None)
             elif numbers:
@@ -65,23 +68,24 @@ class Hold:
             data = output.SerializeToString()
             self._keep(Output.FromString(data), len(data))
         else:
-            self._release()
-            self._sink.output(output)
+            self._waiting.append(output)
+            self.release()
 
     def end(self, end: End) -> None:
-        if not end.error.code:
-            self._release()
+        """What still waits is dropped. An attempt that ends well is released first."""
         self._sink.end(end)
 
     def _keep(self, piece: _Delta | Output, size: int) -> None:
         self._waiting.append(piece)
         self._bytes += size + _PIECE_BYTES
         if self._bytes > _MOST_BYTES:
-            self._release()
+            self.release()
 
-    def _release(self) -> None:
+    def release(self) -> None:
         waiting, self._waiting, self._bytes = self._waiting, [], 0
         for piece in waiting:
+            if not self._is_wanted():
+                return
             if isinstance(piece, tuple):
                 self._sink.delta(*piece)
             else:

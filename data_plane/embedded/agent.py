@@ -46,7 +46,7 @@ def read_agent_options(chat: ChatRequest) -> AgentOptions:
         case "auto" | "required":
             pass
         case "none":
-            functions = []
+            tools, functions = [], []
         case {"type": "function", "function": {"name": name}}:
             functions = [each for each in functions if each["name"] == name]
         case _:

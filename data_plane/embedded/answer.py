@@ -1,4 +1,4 @@
-"""One choice's answer: from tokens to the reasoning, text and calls that may be sent, and its end."""
+"""One choice's answer: from tokens to the reasoning, text and calls to send, and to its end."""
 
 import codecs
 from typing import NamedTuple

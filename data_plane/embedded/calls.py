@@ -1,4 +1,4 @@
-"""Taking the tool calls out of an answer's text, as it comes. A grammar has kept them well formed."""
+"""Taking the tool calls out of an answer's text as it comes. A grammar keeps them well formed."""
 
 from data_plane.contract.calls import Function, ToolCall
 from data_plane.embedded.tools import CallFormat
@@ -17,7 +17,7 @@ class CallSplitter:
         self._in_string = self._escaped = False
 
     def feed(self, text: str, is_last: bool) -> tuple[str, list[ToolCall]]:
-        """The text and the pieces of calls that can be sent now. A call's first piece has its name."""
+        """The text and the pieces of calls to send now. A call's first piece has its name."""
         self._waiting += text
         plain, pieces = "" if self._has_begun else self._take_text(is_last), []
         while self._has_begun:

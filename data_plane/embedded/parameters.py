@@ -1,7 +1,7 @@
 """A request's parameters: checked, with defaults, or refused by name."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any

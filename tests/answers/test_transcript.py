@@ -10,7 +10,7 @@ from data_plane.contract.deltas import REASONING, TEXT, TOOL_ARGUMENTS
 from data_plane.contract.failure import Failure
 from tests.harness.scripted import chat
 from tests.sidecar.mocks import agent
-from tokenplane.v1.output_pb2 import Origin
+from tokenplane.v1.output_pb2 import Choice, Origin, Output
 
 
 def transcript():
@@ -39,10 +39,9 @@ def test_every_part_of_an_answer_is_kept(style):
     assert restored.progress(0) == progress
 
 
-@pytest.mark.parametrize("kind", [REASONING, TOOL_ARGUMENTS])
-def test_a_delta_of_parsed_output_is_never_spliced(kind):
+def test_output_that_is_neither_text_reasoning_nor_a_call_is_never_spliced():
     kept = transcript()
-    kept.delta("a", 1, kind, 0.0)
+    kept.output(Output(choices=[Choice(message_extra_json='{"audio": {"data": "AA=="}}')]))
     assert kept.begun
-    with pytest.raises(Failure, match="reasoning, tool calls"):
+    with pytest.raises(Failure, match="other output"):
         kept.write_resume()

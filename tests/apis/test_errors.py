@@ -2,9 +2,10 @@ import json
 
 import pytest
 
-from data_plane.apis.catalog import errors_at
+from data_plane.apis.catalog import APIS, errors_at
 from data_plane.contract.failure import Failure
 from tokenplane.v1 import error_pb2 as error
+from tokenplane.v1.request_pb2 import Request
 
 LOST = Failure(error.REASON_ENGINE_LOST, "it died\n\ndata: [DONE]")
 
@@ -53,5 +54,5 @@ def test_each_api_gets_its_own_error_event():
         [b"event: error"],
         {"type": "error", "error": {"type": "api_error", "message": LOST.message}},
     )
-    lines, value = parse(error_event(LOST, "/v1/responses"))
+    lines, value = parse(APIS["/v1/responses"].writer(Request()).failed(LOST))
     assert (lines, value["type"], value["message"]) == ([b"event: error"], "error", LOST.message)

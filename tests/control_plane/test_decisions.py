@@ -10,7 +10,6 @@ from control_plane.settings import ControlSettings
 from data_plane.contract.failure import Failure
 from tests.harness.scripted import Asked, Scripted, chat, greet, raising
 from tokenplane.v1 import error_pb2 as error
-from tokenplane.v1.request_pb2 import Progress, Resume
 
 MID = {"mid_answer": True, "progressed": True}
 COUNTED = Retry(restarts_wait=True, is_failure=True, needs_budget=True)
@@ -78,11 +77,3 @@ async def test_a_job_passes_its_states_and_every_kind_of_retry_is_counted(start,
     assert ((await asked).said, ended) == ("hello", [(4, 0)])
     again = [State.BACKING_OFF, State.QUEUED, State.RUNNING]
     assert states == [State.WAITING_FOR_MODEL, *again[1:], *again, *again, State.ENDED]
-
-
-async def test_a_clients_resume_with_reasoning_is_refused(start):
-    fleet, engine = await start(), Scripted()
-    await fleet.add(engine)
-    request = chat(resume=Resume(choices=[Progress(text="a", reasoning="b")]))
-    asked = await Asked(fleet.server.inference, request)
-    assert (asked.outcome, engine.attempts) == ("cannot_resume", [])

@@ -192,7 +192,6 @@ async def test_a_resumed_answer_keeps_its_id_and_says_its_role_once(start):
     [
         ({"resume": False}, {}, "resumption is off"),
         ({}, {"weights_version": "v2"}, "no other engine can continue"),
-        ({}, {"abilities": Abilities()}, "no other engine can continue"),
     ],
 )
 async def test_what_cannot_be_resumed_fails_visibly(start, settings, other, why):
@@ -206,13 +205,12 @@ async def test_what_cannot_be_resumed_fails_visibly(start, settings, other, why)
 @pytest.mark.parametrize(
     "output",
     [
-        Output(choices=[Choice(tool_calls_json='[{"index": 0}]')]),
-        Output(choices=[Choice(reasoning_content="hmm")]),
-        Output(choices=[Choice(message_extra_json='{"reasoning": "hmm"}')]),
+        Output(choices=[Choice(tool_calls_json="{")]),
+        Output(choices=[Choice(message_extra_json='{"audio": "hmm"}')]),
         Output(raw=b"data: {}\n\n"),
     ],
 )
-async def test_parsed_output_is_never_spliced(start, output):
+async def test_output_that_cannot_be_compared_is_never_spliced(start, output):
     async def script(attempt):
         attempt.output(output)
         raise BROKEN

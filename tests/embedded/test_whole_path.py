@@ -85,7 +85,7 @@ async def test_the_openai_sdk_gets_the_real_models_answer_from_up(processes):
 
         for body, name in [
             ({"messages": [{"role": "user", "content": "word " * 9000}]}, "messages"),
-            (CAPITAL | {"response_format": {"type": "json_object"}}, "response_format"),
+            (CAPITAL | {"response_format": {"type": "json_schema"}}, "response_format"),
         ]:
             with pytest.raises(openai.BadRequestError) as refused:
                 await router.chat(**body, stream=True)

@@ -1,5 +1,8 @@
 """Relays in front of one server. Each counts as an engine, and can cut a stream after any event."""
 
+import json
+from collections import defaultdict
+
 import aiohttp
 from aiohttp import web
 
@@ -13,11 +16,15 @@ class Breaks:
         self.server = server
         #: The next streams are cut, in turn, after these numbers of events.
         self.after = []
+        #: The same for the streams of single requests, by their ids.
+        self.by_request = {}
+        #: By request id: how many events each of its streams had, and the body that asked for it.
+        self.streams = defaultdict(list)
 
     @classmethod
-    async def attach(cls, rig, server):
+    async def attach(cls, rig, server, relays=2):
         breaks = cls(server)
-        for _ in range(2):
+        for _ in range(relays):
             await rig.attach(_Relay(breaks))
         return breaks
 
@@ -37,9 +44,12 @@ class _Relay(OpenAiMock):
             if reply.content_type != "text/event-stream":
                 data = await reply.read()
                 return web.Response(status=reply.status, body=data, content_type=reply.content_type)
-            left = breaks.after.pop(0) if breaks.after else -1
+            request_id = request.headers.get("x-request-id")
+            cuts = breaks.by_request.get(request_id, breaks.after)
+            left, noted = cuts.pop(0) if cuts else -1, [0, json.loads(body)]
+            breaks.streams[request_id].append(noted)
             stream = await open_stream(request)
             while left and (event := await reply.content.readuntil(b"\n\n")):
                 await stream.write(event)
-                left -= 1
+                left, noted[0] = left - 1, noted[0] + 1
             return stream if left else hang_up(request)

@@ -183,7 +183,9 @@ async def test_a_deadline_gives_504_and_reaches_the_engine(site):
     await until(lambda: not engine.running)
 
 
-async def test_every_relayed_route_passes_its_body_as_it_is(site):
+async def test_every_relayed_route_passes_its_body_as_it_is(start_site):
+    site = await start_site(agent_apis="relay")
+
     async def echo(attempt):
         relay = attempt.request.relay
         attempt.accept(201, "application/x-own")
@@ -198,7 +200,8 @@ async def test_every_relayed_route_passes_its_body_as_it_is(site):
     assert dict(engine.attempts[0].request.relay.headers) == {"anthropic-version": "1"}
 
 
-async def test_a_relayed_stream_fails_in_its_own_apis_form(site):
+async def test_a_relayed_stream_fails_in_its_own_apis_form(start_site):
+    site = await start_site(agent_apis="relay")
     event = b'event: ping\ndata: {"type":"ping"}\n\n'
 
     async def relay(attempt):
@@ -226,7 +229,8 @@ async def test_models_are_listed_with_aliases_and_found_with_slashes(site):
 
 async def test_every_example_of_the_openapi_page_is_answered(site):
     async def answer(attempt):
-        attempt.output(Output())
+        attempt.output(Output(choices=[{"text": "Paris"}]))
+        attempt.usage(3, 1)
 
     await site.add(Scripted(answer))
     assert "swagger" in (await site.get("/docs"))[1]

@@ -1,9 +1,13 @@
 """A client that checks each thing that it is told, as it is told."""
 
+import json
+import re
 from collections import Counter
 
+from data_plane.contract.deltas import REASONING, TEXT, TOOL_ARGUMENTS
 from data_plane.contract.failure import failure_of
-from tests.faults.engine import token
+from tests.faults.answers import Token, answer, take_in
+from tokenplane.v1.profile_pb2 import REACH_INSIDE_CALLS
 from tokenplane.v1.request_pb2 import Request
 
 
@@ -15,12 +19,18 @@ class Client:
         self.calm = not world.stormy
         self.choices, self.length = rng.choice((1, 1, 1, 3)), rng.randint(1, 14)
         self.counts = Counter()
+        #: By choice, the tokens of the answer that its first token belongs to.
+        self.tokens = {}
         self.finished = set()
         self.origin = self.outcome = None
         request = Request(request_id=self.name, stream=rng.random() < 0.75)
         request.chat.messages.add(role="user", content=f"prefix {rng.randrange(4)} " * 300)
         request.chat.sampling.n, request.chat.sampling.max_tokens = self.choices, self.length
         request.chat.stream_options.include_usage = rng.random() < 0.5
+        request.typed_deltas, request.chat.sampling.temperature = True, rng.random() < 0.3
+        if request.stream and rng.random() < 0.6:
+            request.chat.tools_json, request.hold_tool_calls = "[{}]", rng.random() < 0.7
+        self.request = Request.FromString(request.SerializeToString())
         if world.stormy and rng.random() < 0.1:
             request.timeout.FromMilliseconds(rng.randrange(1500))
         self.call = world.plane.start(request, self)
@@ -35,22 +45,30 @@ class Client:
         self.origin = origin
 
     def delta(self, text, token_id, kind=0, timestamp=0.0):
-        self.take(0, text, [token_id])
+        self.take(0, [Token(kind, text)])
 
     def output(self, output):
         for choice in output.choices:
-            self.take(choice.index, choice.text, choice.token_ids)
+            tokens = [Token(REASONING, choice.reasoning_content)]
+            tokens += [Token(TEXT, word) for word in re.findall("<.*?>|.+", choice.text)]
+            for call in json.loads(choice.tool_calls_json or "[]"):
+                kind, function = TOOL_ARGUMENTS + call["index"], call["function"]
+                assert ("id" in call) == ("name" in function), f"tokens: {self.name} got {call}"
+                tokens.append(Token(kind, function.get("name"), is_name=True))
+                tokens.append(Token(kind, function.get("arguments")))
+            self.take(choice.index, [token for token in tokens if token.text])
             if choice.finish_reason:
                 assert choice.index not in self.finished, f"tokens: {self.name} finished twice"
                 self.finished.add(choice.index)
 
-    def take(self, index, text, token_ids):
+    def take(self, index, tokens):
         assert self.outcome is None, f"one ending: {self.name} got output after {self.outcome}"
-        positions = range(self.counts[index], self.counts[index] + len(token_ids))
-        version = self.origin.weights_version
-        expected = "".join(token(self.name, version, index, at) for at in positions)
-        assert text == expected, f"tokens: {self.name} got {text}, not {expected}"
-        self.counts[index] += len(token_ids)
+        if tokens and index not in self.tokens:
+            version, take = self.origin.weights_version, take_in(tokens[0].text)
+            self.tokens[index] = answer(self.request, version, index, take)
+        expected = self.tokens.get(index, [])[self.counts[index] :][: len(tokens)]
+        assert tokens == expected, f"tokens: {self.name} got {tokens}, not {expected}"
+        self.counts[index] += len(tokens)
         if (
             self.world.stormy
             and not self.finished
@@ -64,7 +82,15 @@ class Client:
         failure = failure_of(end)
         self.outcome = failure.label if failure else "ok"
         self.world.history.append((self.world.clock.now(), self.name, self.outcome))
+        if self.request.hold_tool_calls and REACH_INSIDE_CALLS not in self.world.reaches:
+            for index, tokens in self.tokens.items():
+                last = tokens[self.counts[index] - 1]
+                assert last.kind < TOOL_ARGUMENTS or last.text == '"}', (
+                    f"calls: {self.name} has half"
+                )
         if failure is None:
-            whole = dict.fromkeys(range(self.choices), self.length)
+            whole = {
+                index: len(answer(self.request, "", index, 0)) for index in range(self.choices)
+            }
             assert self.counts == whole, f"tokens: {self.name} ended well with {self.counts}"
             assert self.finished == whole.keys(), f"tokens: {self.name} lacks a finish reason"

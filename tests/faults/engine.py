@@ -1,20 +1,27 @@
 """An engine that speaks the link's frames over a wire with delays, and can be made to fail."""
 
+import json
 from collections import deque
 
+from data_plane.contract.deltas import TOOL_ARGUMENTS, as_choice
 from data_plane.contract.failure import Failure
+from tests.faults.answers import answer, position_of, take_in
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import AttachRequest, AttachResponse, Hello
 from tokenplane.v1.output_pb2 import Choice, Output
-from tokenplane.v1.profile_pb2 import ROLE_PREFILL, Abilities, Model, Profile, Transfer
+from tokenplane.v1.profile_pb2 import (
+    REACH_BETWEEN_CALLS,
+    REACH_INSIDE_CALLS,
+    REACH_REASONING,
+    ROLE_PREFILL,
+    Abilities,
+    Model,
+    Profile,
+    Transfer,
+)
 from tokenplane.v1.step_pb2 import End, Event, Reserved, Step
 
 STEP = 0.05
-
-
-def token(request_id, version, choice, position):
-    """Each token says where it belongs, so that any loss, repeat or mix-up shows."""
-    return f"<{request_id} {version} {choice} {position}>"
 
 
 class Wire:
@@ -37,16 +44,34 @@ class Wire:
 
 
 class Work:
-    def __init__(self, start):
+    def __init__(self, start, engine):
         self.start = start
         self.paused = self.stalled = False
         self.prefill_steps = 2
-        body = start.request.chat
-        self.positions = dict.fromkeys(range(body.sampling.n or 1), 0)
+        request, body = start.request, start.request.chat
+        take = engine.world.rng.randrange(10**6) if body.sampling.temperature else 0
+        #: By choice: its tokens, and how many of them are done.
+        self.tokens = {x: answer(request, engine.version, x, take) for x in range(body.sampling.n)}
+        self.positions = dict.fromkeys(self.tokens, 0)
         for progress in body.resume.choices:
-            self.positions[progress.index] = len(progress.token_ids)
+            _check_reach(progress, engine.reach)
+            index, begun_as = progress.index, take_in(str(progress))
+            if begun_as is not None:
+                self.tokens[index] = answer(request, engine.version, index, begun_as)
+            self.positions[index] = position = position_of(progress, self.tokens[index])
+            assert list(progress.token_ids) in ([], list(range(position))), "tokens: wrong ids"
             if progress.finish_reason:
-                del self.positions[progress.index]
+                del self.positions[index]
+
+
+def _check_reach(progress, reach):
+    calls, needed = json.loads(progress.tool_calls_json or "[]"), 1
+    if progress.reasoning:
+        needed = REACH_REASONING
+    if calls and not progress.finish_reason:
+        is_whole = calls[-1]["function"]["arguments"].endswith("}")
+        needed = REACH_BETWEEN_CALLS if is_whole else REACH_INSIDE_CALLS
+    assert needed <= reach, f"tokens: an engine of reach {reach} got {progress}"
 
 
 class FaultyEngine:
@@ -54,6 +79,7 @@ class FaultyEngine:
 
     def __init__(self, world, name, role, version, together):
         self.world, self.name, self.version = world, name, version
+        self.reach = world.rng.choice(world.reaches)
         self.capacity = world.rng.choice((0, 2, 5))
         self.running, self.reserved, self.held = {}, set(), set()
         self.ended = []
@@ -66,7 +92,7 @@ class FaultyEngine:
             models=[Model(name="m")],
             capacity=self.capacity,
             weights_version=version,
-            abilities=Abilities(resumes=True, works_alone=not together),
+            abilities=Abilities(resumes=self.reach > 0, reach=self.reach, works_alone=not together),
             transfers=[Transfer(method="kv", together=together, contact=name)],
         )
         self.link = world.plane.attach(
@@ -113,9 +139,12 @@ class FaultyEngine:
                 self.reserved.add(reserve.id)
                 self.send(step=Step(events=[Event(id=reserve.id, reserved=Reserved())]))
         for start in frame.starts:
-            if start.id in self.reserved or self.admits(start.id):
+            if start.request.chat.HasField("resume") and self.world.rng.random() < 0.1:
                 self.reserved.discard(start.id)
-                self.running[start.id] = Work(start)
+                self.end(start.id, Failure(error.REASON_CANNOT_RESUME, "planted").end())
+            elif start.id in self.reserved or self.admits(start.id):
+                self.reserved.discard(start.id)
+                self.running[start.id] = Work(start, self)
                 self.world.saw_start(start)
                 if self.world.rng.random() < 0.5:
                     self.send(step=Step(events=[Event(id=start.id, accepted={})]))
@@ -156,23 +185,25 @@ class FaultyEngine:
             self.send(heartbeat={})
 
     def decode(self, id, work, step):
-        request = work.start.request
         if not work.positions:
             del self.running[id]
             self.ended.append(id)
             step.events.add(id=id, position=len(step.ids), end=End(usage={"total_tokens": 1}))
         for index, position in list(work.positions.items()):
-            choice = Choice(index=index)
-            if position == request.chat.sampling.max_tokens:
-                choice.finish_reason = "length"
+            if position == len(work.tokens[index]):
                 del work.positions[index]
+                choice = Choice(index=index, finish_reason="length")
             else:
-                choice.text = token(request.request_id, self.version, index, position)
-                choice.token_ids.append(position)
                 work.positions[index] += 1
-            if index or choice.finish_reason:
-                step.events.add(id=id, position=len(step.ids), output=Output(choices=[choice]))
-            else:
-                step.ids.append(id)
-                step.texts.append(choice.text)
-                step.token_ids.append(position)
+                kind, text, is_name = work.tokens[index][position]
+                choice = as_choice(text, [position], kind, index)
+                if is_name:
+                    call = {"index": kind - TOOL_ARGUMENTS, "id": f"{self.name}.{id}"}
+                    choice.tool_calls_json = json.dumps([call | {"function": {"name": text}}])
+                elif not index:
+                    step.ids.append(id)
+                    step.texts.append(text)
+                    step.token_ids.append(position)
+                    step.kinds.append(kind)
+                    continue
+            step.events.add(id=id, position=len(step.ids), output=Output(choices=[choice]))

@@ -6,6 +6,8 @@ from control_plane.jobs.attempt import Attempt
 from control_plane.jobs.job import Job
 from control_plane.jobs.split_attempt import SplitAttempt
 from control_plane.routing.scheduler import Scheduler
+from data_plane.answers import replay
+from data_plane.answers.hold import Hold
 from data_plane.answers.transcript import Transcript
 from tests.faults.world import World
 
@@ -31,9 +33,10 @@ def test_a_seed_replays():
 
 def forget_a_token(write_resume):
     def planted(self):
-        write_resume(self)
-        for progress in self._request.chat.resume.choices:
+        resume = write_resume(self)
+        for progress in resume.choices:
             del progress.token_ids[-1:]
+        return resume
 
     return planted
 
@@ -50,6 +53,18 @@ def end_twice(fail):
     return planted
 
 
+def compare_only_lengths(rest_of):
+    def planted(self, kind, text):
+        old, at = self._texts.get(kind, ("", 0))
+        return rest_of(self, kind, old[at : at + len(text)] + text[len(old) - at :])
+
+    return planted
+
+
+def let_go_at_once(keep):
+    return lambda self, piece, size: keep(self, piece, 1 << 30)
+
+
 def do_nothing(_):
     return lambda *_, **__: ""
 
@@ -58,6 +73,8 @@ def do_nothing(_):
     ("owner", "name", "plant", "broken"),
     [
         (Transcript, "write_resume", forget_a_token, "tokens"),
+        (replay._Expected, "rest_of", compare_only_lengths, "tokens"),
+        (Hold, "_keep", let_go_at_once, "calls"),
         (Job, "fail", end_twice, "one ending"),
         (Scheduler, "release", keep_failed_leases, "leases|progress"),
         (SplitAttempt, "_release", do_nothing, "held KV"),

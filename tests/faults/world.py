@@ -35,6 +35,8 @@ class World(Observer):
         self.plane = ControlPlane(SETTINGS, routing, self.clock, Random(seed), [self])
         self.stormy = True
         self.together = rng.random() < 0.4
+        #: Each life of an engine has one of these.
+        self.reaches = rng.choice(((0, 1, 2, 3, 4), (0, 1, 2, 3), (2, 3), (3,), (4,), (0,)))
         self.roles = {f"e{number}": role for number, role in enumerate(rng.choice(FLEETS))}
         self.lives, self.clients, self.history = [], [], []
         self.engines = {}

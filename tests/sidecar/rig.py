@@ -99,6 +99,7 @@ class Rig:
         engine.host = await self.fleet.add(
             Sidecar(engine.url, sidecar, LinkSettings(**settings)), **settings
         )
+        getattr(engine, "seen", []).clear()  # What the sidecar tried when it met the engine.
         return engine
 
     def seen_as(self, engine):

@@ -44,7 +44,7 @@ def replay(*chunks):
 @pytest.mark.parametrize("kind", [OpenAiMock, FastDeployMock])
 async def test_a_client_gets_what_it_would_get_from_the_engine(rig, kind):
     engine = await rig.attach(kind())
-    for body in REQUESTS:
+    for body in (each | {"temperature": 0} for each in REQUESTS):
         direct, routed = await rig.ask(engine=engine, **body), await rig.ask(**body)
         assert routed.status == 200
         assert routed.headers["content-type"].split(";")[0] in direct.headers["content-type"]

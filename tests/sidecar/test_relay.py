@@ -15,6 +15,11 @@ EVENTS = b'event: message_start\ndata: {"type": "message_start"}\n\n: ping\n\n'
 LAST_EVENT = b'event: message_stop\ndata: {"type": "message_stop"}\n\n'
 
 
+@pytest.fixture
+async def rig(start_rig):
+    return await start_rig(facade={"agent_apis": "relay"})
+
+
 def streams(data):
     async def handler(request):
         stream = await open_stream(request)

@@ -32,6 +32,8 @@ class Mortals:
 
     def __init__(self, rig, engines):
         self.rig, self.engines, self.breaks, self.calls = rig, engines, [], []
+        #: Whether an answer that is begun again comes out differently.
+        self.drifts = False
         for engine in engines:
             engine.on_generate(functools.partial(self._generate, engine))
 
@@ -43,12 +45,13 @@ class Mortals:
         if not (body := await request.json()).get("stream"):  # In place of a tokenise route.
             return await engine.generate(request)
         engine.dies_after = self.breaks.pop(0) if self.breaks else None
+        engine.drift = 1 if self.drifts and body in self.calls else 0
         self.calls.append(body)
         return await engine.generate(request)
 
     async def ask(self, *breaks, **body):
         self.breaks, self.calls = list(breaks), []
-        reply = await self.rig.ask(**WITH_USAGE | body)
+        reply = await self.rig.ask(**WITH_USAGE | {"temperature": 0} | body)
         reply.counted = None if reply.error else self.rig.endings[-1].usage
         return reply
 
@@ -63,8 +66,15 @@ class Mortals:
         assert not resumed.shows_ids
 
     async def check_refusal(self, after, **body):
-        """The client has a start of the answer, and then an error."""
-        undisturbed, broken = await self.ask(**body), await self.ask(after, **body)
+        """No engine is asked to go on, so the answer is written again. Gives the reason for that.
+
+        If it comes out the same, the client has all of it. If not, it has its start and an error.
+        """
+        await self.check(after, **body)
+        assert self.calls[-1] == self.calls[0]
+        undisturbed = await self.ask(**body)
+        self.drifts = True
+        broken = await self.ask(after, **body)
         assert broken.error["code"] == "cannot_resume"
         assert broken.text
         assert undisturbed.text.startswith(broken.text)
@@ -153,16 +163,33 @@ async def test_with_neither_ids_nor_a_tokenise_route_deltas_count_as_tokens(rig)
 )
 async def test_constrained_output_is_never_spliced(rig, body):
     mortals = await Mortals.attach(rig, VllmMock, VllmMock)
-    reply = await mortals.ask(5, **body)
-    assert "cannot be continued" in reply.error["message"]
-    assert [len(each) for each in reply.choices[0]] == [5]
-    assert len(mortals.calls) == 1
+    assert "cannot be continued" in await mortals.check_refusal(5, **body)
 
 
-async def test_a_dialect_that_cannot_continue_fails_visibly(rig):
+async def test_an_engine_that_cannot_continue_answers_afresh(rig):
     mortals = await Mortals.attach(rig, OpenAiMock, OpenAiMock)
-    assert (await mortals.ask(5)).error
-    assert len(mortals.calls) == 1
+    for after in range(23):
+        await mortals.check(after, max_tokens=22)
+    await mortals.check(7, n=3, seed=5)
+    assert "came out differently" in await mortals.check_refusal(5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"), [(OpenAiMock, {}), (VllmMock, {"presence_penalty": 0.5})]
+)
+async def test_a_sampled_answer_gets_a_seed_if_it_may_have_to_be_written_again(rig, kind, body):
+    mortals = await Mortals.attach(rig, kind, kind)
+    reply = await mortals.ask(5, temperature=0.8, **body)
+    first, second = mortals.calls
+    assert reply.error is None and first == second
+    assert reply.choices == (await mortals.ask(seed=first["seed"], **body)).choices
+    assert reply.choices != (await mortals.ask(temperature=0.8, **body)).choices
+
+
+async def test_a_sampled_answer_that_can_be_continued_gets_no_seed(rig):
+    mortals = await Mortals.attach(rig, VllmMock, VllmMock)
+    await mortals.check(5, temperature=0.8)
+    assert not any("seed" in call for call in mortals.calls)
 
 
 async def test_an_engine_that_refuses_the_continuation_does_not_blame_the_client(rig):
@@ -174,7 +201,7 @@ async def test_an_engine_that_refuses_the_continuation_does_not_blame_the_client
 
     for engine in mortals.engines:
         engine.leaves_open = leaves_open
-    assert (await mortals.ask(5)).error["code"] == "cannot_resume"
+    await mortals.check_refusal(5)
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
@@ -240,7 +267,7 @@ async def test_fastdeploy_sends_the_text_that_another_engine_held_back(start_rig
 async def test_fastdeploy_is_not_asked_for_what_ids_cannot_restore(rig, body):
     mortals = await Mortals.attach(rig, FastDeployMock, FastDeployMock)
     await mortals.check_refusal(5, **body)
-    assert sum(len(engine.generations) for engine in mortals.engines) == 2
+    assert all(seen.body["stream"] for engine in mortals.engines for seen in engine.generations)
 
 
 @pytest.mark.parametrize("trait", [{"echoes_text": False}, {"thinks_again": True}])
@@ -264,7 +291,7 @@ async def test_a_client_that_asked_for_ids_is_not_shown_the_longer_prompt(rig):
         (VllmMock, "new_sampler", "on"),
         (VllmMock, "presence_penalty", 0.5),
         (VllmMock, "thinking_token_budget", 0),
-        (VllmMock, "include_reasoning", False),
+        (OldVllmMock, "include_reasoning", False),
         (SglangMock, "repetition_penalty", 1.1),
         (SglangMock, "ignore_eos", True),
         (FastDeployMock, "invented", 1),  # This one does not publish its fields.
@@ -290,17 +317,20 @@ async def test_a_field_that_is_ignored_or_turned_off_does_not_stop_a_splice(rig,
 
 async def test_a_field_that_only_the_first_engine_obeyed_stops_a_splice(rig):
     mortals = await Mortals.attach(rig, SglangMock, VllmMock)
-    reply = await mortals.ask(5, stop_regex="two")
-    assert "stop_regex" in reply.error["message"]
-    assert mortals.engines[0].generations and not mortals.engines[1].generations
+    mortals.engines[1].on_generate(mortals.engines[1].generate)
+    mortals.engines[1].drift = 1
+    assert "stop_regex" in (await mortals.ask(5, stop_regex="two")).error["message"]
+    assert [seen.body["messages"] for seen in mortals.engines[1].generations] == [MESSAGES]
 
 
 async def test_an_engine_with_another_chat_template_does_not_continue(rig):
     mortals = await Mortals.attach(rig, VllmMock, VllmMock)
     other = mortals.engines[1]
     other.routes["/tokenize"] = lambda _: asyncio.sleep(0, web.json_response({"tokens": [1, 2]}))
+    other.on_generate(other.generate)
+    other.drift = 1
     assert "another prompt" in (await mortals.ask(5)).error["message"]
-    assert not other.generations
+    assert [seen.body["messages"] for seen in other.generations] == [MESSAGES]
 
 
 async def test_a_template_that_rewrites_the_chat_for_a_continuation_is_found_out(rig):

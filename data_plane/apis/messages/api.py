@@ -23,8 +23,6 @@ class Messages(TranslatedApi):
 
     def translate(self, body: Object, previous: StoredResponse | None) -> Translation:
         asked = read(body)
-        if "max_tokens" not in asked.chat:
-            raise Failure.invalid("max_tokens is required", "max_tokens")
         request = request_of(asked.chat, asked.session)
         if asked.is_eager:
             request.hold_tool_calls = False

@@ -10,8 +10,11 @@ from tests.engines.servers.models import MODEL, model_with_markers
 from tests.engines.servers.server import installed, port_block
 
 CONTEXT = 1024
-PARSERS = (
+PARSERS_THAT_THINK = (
     *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--reasoning-parser", "qwen3"),
+)
+PARSERS = (
+    *PARSERS_THAT_THINK,
     # Otherwise the parser takes all that comes before a </think> for reasoning.
     *("--default-chat-template-kwargs", '{"enable_thinking": false}'),
 )

@@ -73,6 +73,8 @@ class OpenAiMock:
             self.routes["/openapi.json"] = self.openapi
         #: The connection is cut once this many tokens of a stream have gone out.
         self.dies_after = None
+        #: If set, it stands in for the seed, as on an engine that cannot repeat an answer.
+        self.drift = 0
         self.beside_usage = {}
         self.running = self.aborted = 0
         self.port = 0
@@ -199,7 +201,7 @@ class OpenAiMock:
             self.deltas(tokens, limit, stops)
             for prompt in prompts
             for sample in range(body.get("n", 1))
-            for tokens in [model.continuation(prompt, seed and seed + sample)]
+            for tokens in [model.continuation(prompt, self.drift or (seed and seed + sample))]
         ]
         counts = sum(map(len, prompts)), sum(map(len, choices))
         usage = {"prompt_tokens": counts[0], "completion_tokens": counts[1]}

@@ -1,0 +1,192 @@
+"""Agents' answers survive a break on the real engines, with their own parsers and grammars."""
+
+import asyncio
+import itertools
+import json
+
+import pytest
+from jsonschema import validate
+
+from tests.engines.breaks import Breaks
+from tests.engines.servers.gguf_model import convert
+from tests.engines.servers.llamacpp import llama_server
+from tests.engines.servers.server import ready
+from tests.engines.servers.sglang import sglang
+from tests.engines.servers.vllm import PARSERS_THAT_THINK, vllm
+from tests.harness import scripts
+from tests.harness.agents import APIS, Agents
+from tests.harness.scripted_model import scripted_model
+from tokenplane.v1.profile_pb2 import REACH_BETWEEN_CALLS
+
+ENGINES = ("vllm", "sglang", "llamacpp")
+UNHELD = {"x-hold-tool-calls": "false"}
+PLANNED = (scripts.PLAN_REASONING, scripts.PLAN_TEXT, scripts.CALLS)
+
+
+@pytest.fixture(scope="module")
+def folder(shared):
+    return scripted_model(shared.folder / "scripted", scripts.SCRIPTS)
+
+
+@pytest.fixture(scope="module")
+def on_vllm(shared, folder):
+    return ready(vllm(shared, *PARSERS_THAT_THINK, model=folder))
+
+
+@pytest.fixture(scope="module")
+def on_sglang(shared, folder):
+    parsers = ("--tool-call-parser", "qwen", "--reasoning-parser", "qwen3")
+    return ready(sglang(shared, *parsers, model=folder))
+
+
+@pytest.fixture(scope="module")
+def on_llamacpp(shared, folder):
+    convert(folder, file := shared.folder / "scripted.gguf")
+    return ready(llama_server(shared, "--jinja", file=file, context=1024))
+
+
+class Trial:
+    def __init__(self, rig, breaks, agents):
+        self.rig, self.breaks, self.agents = rig, breaks, agents
+        self._numbers = itertools.count()
+
+    async def ask(self, api, prompt, *cuts, headers=None, **asked):
+        """The answer, and each stream that it took."""
+        self.breaks.by_request[id := f"r{next(self._numbers)}"] = list(cuts)
+        headers = {"x-request-id": id} | (headers or {})
+        try:
+            answer = await self.agents.ask(api, prompt, headers=headers, **asked)
+        except Exception as problem:
+            problem.add_note(f"cut after {cuts}: {self.breaks.streams[id][-1]}")
+            raise
+        return answer, self.breaks.streams[id]
+
+    async def cut_everywhere(self, api, prompt, step=1, **asked):
+        """The undisturbed answer, and by cut the others. All are continued, none begun again."""
+        whole, [(events, first)] = await self.ask(api, prompt, **asked)
+        room = asyncio.Semaphore(4)
+
+        async def cut(after):
+            async with room:
+                answer, streams = await self.ask(api, prompt, after, **asked)
+            return after, answer, streams
+
+        cuts = sorted({*range(1, events, step), *range(events - 3, events)})
+        outcomes = await asyncio.gather(*map(cut, cuts))
+        begun_again = [
+            after for after, _, streams in outcomes if first in (x for _, x in streams[1:])
+        ]
+        assert all(after <= 3 for after in begun_again), begun_again  # Before there is any text.
+        assert sum(len(streams) > 1 for *_, streams in outcomes) > len(cuts) / 2
+        return whole, {after: answer for after, answer, _ in outcomes}
+
+
+@pytest.fixture
+async def trial(request, start_rig):
+    server = request.getfixturevalue(f"on_{request.param}")
+    rig = await start_rig(breaker_failures=1000)
+    breaks = await Breaks.attach(rig, server, relays=3)
+    async with Agents(rig.url) as agents:
+        yield Trial(rig, breaks, agents)
+
+
+def on(*engines):
+    return pytest.mark.parametrize("trial", engines, indirect=True)
+
+
+def without_blanks(value):
+    """Under load SGLang's parser leaves more or fewer blanks before a call, with no break."""
+    if isinstance(value, dict):
+        return {key: without_blanks(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(without_blanks, value))
+    return value.rstrip() if isinstance(value, str) else value
+
+
+@on("vllm")
+@pytest.mark.parametrize("api", APIS)
+async def test_an_agents_answer_survives_a_cut_after_every_event(trial, api):
+    whole, broken = await trial.cut_everywhere(api, scripts.PLAN, tools=scripts.TOOLS)
+    assert whole.said == PLANNED
+    assert {after: x.final for after, x in broken.items() if x.final != whole.final} == {}
+
+
+@on("sglang", "llamacpp")
+@pytest.mark.parametrize("api", APIS)
+async def test_an_agents_answer_survives_cuts_on_the_other_engines(trial, api):
+    step = 4 + APIS.index(api)
+    whole, broken = await trial.cut_everywhere(api, scripts.PLAN, step, tools=scripts.TOOLS)
+    assert whole.said == PLANNED
+    for after, answer in broken.items():
+        assert without_blanks(answer.final) == without_blanks(whole.final), after
+
+
+@on(*ENGINES)
+async def test_json_under_a_nested_schema_survives(trial):
+    for api in APIS:
+        step = 4 + APIS.index(api)
+        whole, broken = await trial.cut_everywhere(api, scripts.FILL, step, schema=scripts.SCHEMA)
+        assert json.loads(whole.text) == scripts.FILLED
+        for after, answer in broken.items():
+            assert answer.final == whole.final, (api, after)
+
+
+@on(*ENGINES)
+async def test_the_rest_of_the_json_is_held_to_its_schema(trial):
+    """The model's own answer has an age of 7, which this schema forbids."""
+    schema = json.loads(json.dumps(scripts.SCHEMA))
+    schema["$defs"]["node"]["properties"]["age"]["minimum"] = 100
+    body = {"schema": schema, "logit_bias": {"109": 20, "77": 15, "18": 10}}  # Of }, ] and ".
+    answer, streams = await trial.ask("chat", scripts.FILL, 25, **body)
+    assert len(streams) == 2 and "response_format" not in streams[1][1]
+    validate(json.loads(answer.text), schema)
+
+
+@on(*ENGINES)
+async def test_a_forced_call_survives(trial):
+    whole, broken = await trial.cut_everywhere(
+        "chat", scripts.ACT, 3, tools=scripts.TOOLS, force=True
+    )
+    assert whole.calls == [("time", {"zone": 12})]
+    assert all(answer.said == whole.said for answer in broken.values())
+
+
+@on(*ENGINES)
+async def test_calls_that_are_not_held_back_survive(trial):
+    asked = {"tools": scripts.TOOLS, "headers": UNHELD}
+    _, broken = await trial.cut_everywhere("chat", scripts.PLAN, 3, **asked)
+    assert all(answer.said == PLANNED for answer in broken.values())
+
+
+@on(*ENGINES)
+async def test_a_sampled_answer_survives_two_breaks(trial):
+    possible = [(why, text, [("go", city)]) for why, text, city in scripts.GUESSES]
+    asked, seen = {"tools": scripts.TOOLS, "temperature": 1}, []
+    for after in range(3, 36, 3):
+        answer, _ = await trial.ask("messages", scripts.GUESS, after, 6, **asked)
+        seen.append(possible.index(answer.said))
+    assert len(set(seen)) > 2
+    assert {x.abilities.reach for x in trial.rig.fleet.plane.registry.engines.values()} == {
+        REACH_BETWEEN_CALLS
+    }
+
+
+@on("vllm")
+async def test_an_answer_with_hidden_reasoning_survives(trial):
+    for after in range(14, 75, 4):
+        asked = {"tools": scripts.TOOLS, "include_reasoning": False}
+        answer, streams = await trial.ask("chat", scripts.PLAN, after, **asked)
+        assert answer.said == ("", *PLANNED[1:]), after
+        assert after < 24 or streams[-1][1] != streams[0][1] or len(streams) == 1
+
+
+@on(*ENGINES)
+async def test_tokens_are_counted_as_the_engine_counts_them(trial):
+    agents = trial.agents
+    tools = [{"type": "function"} | tool["function"] for tool in scripts.TOOLS]
+    counted = await agents.openai.responses.input_tokens.count(input=scripts.PLAN, tools=tools)
+    answer, _ = await trial.ask("responses", scripts.PLAN, tools=scripts.TOOLS)
+    assert counted.input_tokens == answer.final["usage"]["input_tokens"]
+    long = [{"role": "user", "content": "word " * 3000}]
+    too_long = await agents.anthropic.messages.count_tokens(model="default", messages=long)
+    assert too_long.input_tokens > 3000
