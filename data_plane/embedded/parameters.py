@@ -18,6 +18,8 @@ _MOST_LOGPROBS = 20
 _MOST_STOPS = 64
 _LONGEST_STOP = 1024
 _COMPLETION_TOKENS = 16  # OpenAI's default for completions.
+# At OpenAI's default of 1, a small model with tools or a schema often writes on without end.
+_AGENTS_TEMPERATURE = 0.3
 
 # Fields that say nothing about the answer, at any level of a request.
 _HARMLESS = frozenset(
@@ -91,11 +93,12 @@ def read_parameters(request: Request, vocabulary: int, end_tokens: frozenset[int
         check_range("min_tokens", sampling.min_tokens, 0, max_tokens)
     check_tokens([entry.token_id for entry in sampling.logit_bias], vocabulary, "logit_bias")
     check_tokens(list(sampling.stop_token_ids), vocabulary, "stop_token_ids")
+    usual = _AGENTS_TEMPERATURE if agent.has_grammar else 1.0
     return Parameters(
         max_tokens=max_tokens,
         min_tokens=sampling.min_tokens,
         n=sampling.n or 1,
-        temperature=sampling.temperature if sampling.HasField("temperature") else 1.0,
+        temperature=sampling.temperature if sampling.HasField("temperature") else usual,
         top_p=sampling.top_p if sampling.HasField("top_p") else 1.0,
         top_k=sampling.top_k,
         presence_penalty=sampling.presence_penalty,

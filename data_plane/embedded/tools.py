@@ -18,11 +18,19 @@ _TAG = re.compile(r"<[^<>]+>|\[[A-Z_]+\]")
 _INSTRUCTIONS = """You can call these tools:
 {tools}
 
-To call one, write its name and its arguments like this:
-<tool_call>
-{{"name": "NAME", "arguments": {{"KEY": "VALUE"}}}}
-</tool_call>
-You then get its result, from which you answer."""
+Call a tool when it helps, and answer briefly from its result."""
+# A small model follows examples where it would not follow a rule. The grammar keeps it from calling
+# these tools. Each has a question, a call, its result and the answer.
+_EXAMPLES = (
+    (
+        "How tall is Mount Kenya?",
+        ("look_up", {"query": "height of Mount Kenya"}),
+        "5199 m",
+        "Mount Kenya is 5199 m tall.",
+    ),
+    ("What time is it in Lima?", ("clock", {"place": "Lima"}), "14:05", "It is 14:05 in Lima."),
+)
+_RESULT = "Result: "
 
 
 class CallFormat(NamedTuple):
@@ -44,7 +52,8 @@ class CallFormat(NamedTuple):
         return f"{self.opening}{name}{self.middle}{written}{self.closing}"
 
 
-HERMES = CallFormat('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", "\n")
+#: With a choice of several, a model that was not trained for it repeats its call without end.
+HERMES = CallFormat('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", None)
 
 
 def format_of(template: ChatTemplate, end_marks: list[str]) -> CallFormat | None:
@@ -94,8 +103,7 @@ def with_tools_in_words(messages: list[Object], tools: list[Object]) -> list[Obj
     for message in messages:
         calls = [HERMES.write(**call["function"]) for call in message.get("tool_calls", ())]
         if message["role"] == "tool" and has_tools:
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            turns.append({"role": "user", "content": result})
+            turns.append({"role": "user", "content": _RESULT + message["content"]})
         elif calls:
             texts = filter(None, (message["content"], *calls))
             turns.append({"role": message["role"], "content": "\n".join(texts)})
@@ -104,7 +112,12 @@ def with_tools_in_words(messages: list[Object], tools: list[Object]) -> list[Obj
     if not tools:
         return turns
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    text = _INSTRUCTIONS.format(tools=listed)
-    if turns[0]["role"] == "system":
-        text = f"{turns.pop(0)['content']}\n\n{text}"
-    return [{"role": "system", "content": text}, *turns]
+    own = (
+        turns.pop(0)["content"] if turns[0]["role"] == "system" else "You are a helpful assistant."
+    )
+    opening = [{"role": "system", "content": f"{own} {_INSTRUCTIONS.format(tools=listed)}"}]
+    for question, call, result, answer in _EXAMPLES:
+        texts = (question, HERMES.write(*call), _RESULT + result, answer)
+        roles = ("user", "assistant") * 2
+        opening += ({"role": role, "content": x} for role, x in zip(roles, texts, strict=True))
+    return [*opening, *turns]

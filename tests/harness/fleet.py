@@ -84,11 +84,12 @@ class Fleet:
         return remote
 
     async def facade(self, transport="direct", **settings):
-        """Start a facade, and give its URL."""
+        """Start a facade, and give its URL. `transport` may also be what `remote` gave."""
         from data_plane.facade.server import FacadeServer
         from data_plane.facade.settings import FacadeSettings
 
-        inference = self.server.inference if transport == "direct" else await self.remote()
+        inference = self.server.inference if transport == "direct" else transport
+        inference = await self.remote() if transport == "grpc" else inference
         settings = FacadeSettings(**{"port": free_port()} | settings)
         facade = FacadeServer(inference, lambda: self.channel, settings, self.access, self.process)
         await facade.start()

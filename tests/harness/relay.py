@@ -23,6 +23,10 @@ class Relay:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
+    def passes(self, data):
+        """Whether what the dialling side sends goes on. If not, the connection ends."""
+        return True
+
     async def _accept(self, reader, writer):
         self.connections += 1
         far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._target)
@@ -34,7 +38,7 @@ class Relay:
             while True:
                 data = await reader.read(1 << 16)
                 await self.forwarding.wait()
-                if not data:
+                if not data or (upward and not self.passes(data)):
                     return
                 self.packets_up += upward
                 writer.write(data)

@@ -37,7 +37,7 @@ FILL = "Fill"
 SCHEMA = {
     "type": "object",
     "properties": {
-        "name": {"type": "string", "maxLength": 20},
+        "name": {"type": "string"},
         "tree": {"$ref": "#/$defs/node"},
         "kind": {"enum": ["old", "new"]},
     },
@@ -78,5 +78,7 @@ SCRIPTS = [
     # Some engines' grammars allow no blanks after the reasoning.
     (ACT, _thinking("No words now.", _call("time", {"zone": 12}), blanks="")),
     (FILL, _thinking("Keep to the form.", json.dumps(FILLED), blanks="")),
+    # SGLang's grammar of a forced call lacks two blanks.
+    (ACT, _thinking("No words now.", _call("time", {"zone": 12}).replace(": ", ":", 2), blanks="")),
     *((GUESS, _thinking(why, f"{text}\n{_call('go', city)}")) for why, text, city in GUESSES),
 ]

@@ -1,5 +1,6 @@
 """The routes that are relayed as they are."""
 
+import asyncio
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +9,7 @@ from aiohttp import web
 from data_plane.apis.catalog import RELAY_PATHS
 from data_plane.contract.failure import Failure
 from tests.harness.waiting import until
-from tests.sidecar.mocks.openai import MODEL, OpenAiMock, forever, open_stream
+from tests.sidecar.mocks.openai import MODEL, OpenAiMock, Refusal, forever, open_stream
 from tokenplane.v1.request_pb2 import RelayRequest, Request
 
 EVENTS = b'event: message_start\ndata: {"type": "message_start"}\n\n: ping\n\n'
@@ -100,3 +101,101 @@ async def test_the_sidecar_calls_only_its_list_of_paths(rig):
     with pytest.raises(Failure, match="does not relay"):
         await engine.host.engine.generate(SimpleNamespace(request=request, leg=None))
     assert not engine.seen
+
+
+RESPONSES_STREAM = (
+    b'event: response.created\ndata: {"type":"response.created","sequence_number":0}\n\n',
+    b'event: response.output_text.delta\ndata: {"delta":"Hi","sequence_number":1}\n\n',
+    b'event: response.completed\ndata: {"response":{"usage":{"input_tokens":2800,'
+    b'"output_tokens":160,"input_tokens_details":{"cached_tokens":800}}}}\n\n',
+)
+MESSAGES_STREAM = (
+    b'event: message_start\ndata: {"message":{"usage":{"input_tokens":2000,'
+    b'"cache_read_input_tokens":800,"output_tokens":1}}}\n\n',
+    b'event: content_block_delta\ndata: {"delta":{"text":"Hi"}}\n\n',
+    b'event: message_delta\ndata: {"usage":{"output_tokens":160}}\n\n' + LAST_EVENT,
+)
+
+
+@pytest.mark.parametrize(
+    ("path", "events"), [("/v1/responses", RESPONSES_STREAM), ("/v1/messages", MESSAGES_STREAM)]
+)
+async def test_a_relayed_stream_has_its_true_usage_and_first_token(rig, path, events):
+    engine, prefilled = await rig.attach(OpenAiMock()), asyncio.Event()
+
+    async def handler(request):
+        stream = await open_stream(request)
+        await stream.write(events[0])
+        await prefilled.wait()
+        await stream.write(b"".join(events[1:]))
+        return stream
+
+    engine.routes[path] = handler
+    async with rig.open(path, stream=True) as reply:
+        await reply.content.readuntil(b"\n\n")
+        [job] = rig.fleet.plane.jobs
+        assert job.first_token_at is None
+        prefilled.set()
+        await reply.read()
+    assert job.first_token_at is not None
+    usage = job.usage
+    assert (usage.prompt_tokens, usage.cached_tokens, usage.completion_tokens) == (2800, 800, 160)
+
+
+async def test_a_relayed_streams_error_follows_its_numbering(rig):
+    engine = await rig.attach(OpenAiMock())
+    engine.routes["/v1/responses"] = streams(b"".join(RESPONSES_STREAM[:2]))
+    last = (await rig.ask("/v1/responses", stream=True)).chunks[-1]
+    assert (last["type"], last["sequence_number"]) == ("error", 2)
+
+
+class StoringMock(OpenAiMock):
+    """It keeps responses, as vLLM and SGLang can."""
+
+    def __init__(self):
+        super().__init__()
+        self.stored = {}
+        self.routes["/v1/responses"] = self.respond
+
+    async def respond(self, request):
+        previous = (await request.json()).get("previous_response_id")
+        if previous and previous not in self.stored:
+            raise Refusal(404, f"Response with id '{previous}' not found.")
+        id = f"resp_{len(self.stored)}"
+        made = self.stored[id] = {
+            "id": id,
+            "turns": self.stored.get(previous, {}).get("turns", 0) + 1,
+        }
+        usage = {"input_tokens": 7, "output_tokens": 2}
+
+        async def reach(request):
+            return web.json_response(made | {"by": f"{request.method} {request.path}"})
+
+        self.routes |= dict.fromkeys((f"/v1/responses/{id}", f"/v1/responses/{id}/cancel"), reach)
+        return web.json_response(made | {"usage": usage})
+
+
+async def test_a_chain_on_an_engine_that_stores_it_outlives_the_router(start_rig):
+    engine, previous = StoringMock(), None
+    for turn in range(1, 4):
+        rig = await start_rig()
+        await rig.attach(engine)
+        made = (await rig.ask("/v1/responses", input="Hi", previous_response_id=previous)).json
+        assert (made["turns"], rig.endings[-1].usage.prompt_tokens) == (turn, 7)
+        previous = made["id"]
+    assert (await rig.ask("/v1/responses", input="Hi", store=False)).json["object"] == "response"
+
+
+async def test_a_response_on_an_engine_is_reached_only_with_its_own_key(start_rig):
+    rig = await start_rig(api_key=("mine", "other"))
+    await rig.attach(StoringMock())
+    mine, other = ({"authorization": f"Bearer {key}"} for key in ("mine", "other"))
+    id = (await rig.ask("/v1/responses", input="Hi", headers=mine)).json["id"]
+    for method, path in (("GET", id), ("DELETE", id), ("POST", f"{id}/cancel")):
+        url = f"{rig.url}/v1/responses/{path}"
+        async with rig.http.request(method, url, headers=other) as reply:
+            assert reply.status == 404
+        async with rig.http.request(method, url, headers=mine) as reply:
+            assert (await reply.json())["by"] == f"{method} /v1/responses/{path}"
+    stolen = await rig.ask("/v1/responses", input="Hi", previous_response_id=id, headers=other)
+    assert stolen.status == 404

@@ -1,5 +1,7 @@
 """What a matcher still allows, written in GBNF."""
 
+import json
+
 from data_plane.sidecar.grammar.matcher import Matcher, Stack
 from data_plane.sidecar.grammar.nodes import (
     LAST_CHARACTER,
@@ -51,7 +53,7 @@ class _Rules:
         self._matcher.budget.spend()
         if isinstance(node, Text):
             rest = node.text[done:]
-            return f'"{"".join(_character(ord(each)) for each in rest)}"' if rest else ""
+            return json.dumps(rest, ensure_ascii=False) if rest else ""
         if isinstance(node, OneOf):
             return _class_of(node)
         if isinstance(node, Series):
@@ -84,7 +86,5 @@ def _class_of(node: OneOf) -> str:
 
 
 def _character(code: int) -> str:
-    """`\\x` would take further hex digits with it in some engines."""
-    if code > 0x7F or chr(code).isalnum() or chr(code) in " _,.:{}":
-        return chr(code)
-    return f"\\u{code:04x}"
+    """All of ASCII is escaped, since xgrammar takes any hex digit after `\\x` for a part of it."""
+    return chr(code) if code > 0x7F else f"\\x{code:02x}"

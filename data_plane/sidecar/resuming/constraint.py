@@ -10,10 +10,9 @@ from data_plane.sidecar.grammar.nodes import Budget, Unsupported
 from data_plane.sidecar.grammar.schema import Style, grammar_of
 from data_plane.sidecar.splice import cannot_resume
 
-# A step takes about two microseconds. A long text in a string takes hardly any.
-_SCHEMA_STEPS, _TEXT_STEPS = 30_000, 1_500_000
-# The continuation is checked on the event loop, where each character brings a small allowance.
-_STEPS_PER_CHARACTER, _SPARE_STEPS = 300, 20_000
+# A step takes a few microseconds. Brackets and numbers take about ten steps for each character, and
+# the text of a string hardly any. Beside the allowance for its characters, any text gets some more.
+_SCHEMA_STEPS, _STEPS_PER_CHARACTER, _SPARE_STEPS, _MOST_STEPS = 30_000, 100, 60_000, 1_000_000
 _STYLES = (Style(), Style(required_first=True), Style(open_objects=True), Style(True, True))
 
 
@@ -21,7 +20,7 @@ class Constraint:
     """Making one is work for a thread. Raises Failure."""
 
     def __init__(self, schema: Any, text: str) -> None:
-        budget = Budget(_TEXT_STEPS)
+        budget = Budget(min(_SPARE_STEPS + _STEPS_PER_CHARACTER * len(text), _MOST_STEPS))
         try:
             for style in _STYLES:
                 self._matcher = Matcher(grammar_of(schema, style, Budget(_SCHEMA_STEPS)), budget)
@@ -39,6 +38,7 @@ class Constraint:
     def check(self, text: str, has_stopped: bool) -> None:
         """An engine may ignore a grammar, and would then finish the JSON in any way."""
         matcher = self._matcher
+        # This runs on the event loop, so no more than the spare steps are ever saved up.
         matcher.budget.steps = min(matcher.budget.steps, _SPARE_STEPS)
         matcher.budget.steps += _STEPS_PER_CHARACTER * (len(text) + 1)
         try:

@@ -1,8 +1,8 @@
 """Continuing a chat in which the engine's parsers or a grammar have a say.
 
 The engine gets the answer as its model wrote it (`written.py`), so that its parsers find their
-place again: in the reasoning, in the text, or after a tool call. JSON that has begun needs no
-parser, and goes on as a completion under the grammar of what is left of its schema.
+place again: in the reasoning, in the text, or after a tool call. JSON that has begun goes on
+under the grammar of what is left of its schema.
 """
 
 from dataclasses import replace
@@ -74,7 +74,9 @@ async def resume_parsed(
             return longer
         body |= dialect.grammar_fields(constraint.grammar)
     splice.sequel = _Sequel(dialect, written, calls, constraint)
-    if constraint and not has_media(body) and not (request.kind == "chat" and body.get("logprobs")):
+    # vLLM's completion route would wait for the end of reasoning that was never to come.
+    stays_a_chat = dialect.takes_chat_ids or has_media(body) or body.get("logprobs")
+    if constraint and not (request.kind == "chat" and stays_a_chat):
         dialect.prompt_with_ids(request, longer)
         return longer
     needs_grammar = constraint or has_format(body) or is_forced(body)
@@ -128,12 +130,16 @@ class _Sequel:
         self._awaits_call = bool(calls)
         #: Until new reasoning comes, the engine's parser may not know that it is in the reasoning.
         self._closing = written.markup.closing.strip() if written.is_in_reasoning else ""
-        self._latest_text = ""
+        self._latest_text, self._blank = "", written.blank
 
     def watches(self, is_text: bool) -> bool:
-        return is_text and bool(self._closing or self._awaits_call or self._constraint)
+        watches_text = self._closing or self._awaits_call or self._constraint
+        return bool(self._blank or (is_text and watches_text))
 
     def follow(self, choice: Object, holder: Object, key: str) -> None:
+        if self._blank and (keys := list(filter(holder.get, (*REASONING_KEYS, key)))):
+            holder |= {each: holder[each].removeprefix(self._blank) for each in keys}
+            self._blank = ""
         if any(map(holder.get, REASONING_KEYS)):
             if self._has_left_reasoning:
                 raise cannot_resume("the engine's parser takes the rest for reasoning")

@@ -25,6 +25,8 @@ class Written(NamedTuple):
     reasoning: str
     rest: str
     markup: Markup = Markup()
+    #: A blank that the client has after all this, and that the engine is left to write again.
+    blank: str = ""
 
     @property
     def is_in_reasoning(self) -> bool:
@@ -61,9 +63,28 @@ async def written_of(
         if dialect.continues_last_message(request.body) and _ends_with_assistant(request):
             raise cannot_resume("it is not known how the reasoning follows the client's own words")
         raw = _after(markup.opening, reasoning)
-        if rest:
-            raw += _after(markup.closing.lstrip() if raw[-1].isspace() else markup.closing, rest)
-    return Written(raw, await dialect.tokenize(model, raw), False, reasoning, rest, markup)
+        closing = markup.closing.lstrip() if raw[-1].isspace() else markup.closing
+        if reasoning[0].isspace() and not calls:  # This parser leaves all blanks where they are.
+            closing = closing.strip()
+        raw += _after(closing, rest) if rest else ""
+    written = Written(raw, await dialect.tokenize(model, raw), False, reasoning, rest, markup)
+    return written if progress.finish_reason else await _healed(dialect, model, written)
+
+
+async def _healed(dialect: Dialect, model: str, written: Written) -> Written:
+    """Some tokenizers make one token of two blanks at a text's end, but never before a word.
+
+    The model has not seen that token in such a place, so it gets only the first blank.
+    """
+    raw, _, _, reasoning, rest, markup, _ = written
+    if len(rest or reasoning) < 2 or not raw[-2:].isspace():
+        return written
+    shorter = await dialect.tokenize(model, raw[:-1])
+    before_a_word = await dialect.tokenize(model, f"{raw}x")
+    if before_a_word[:-1] == written.ids or before_a_word[:-2] != shorter:
+        return written
+    parts = (reasoning, rest[:-1]) if rest else (reasoning[:-1], "")
+    return Written(raw[:-1], shorter, False, *parts, markup, raw[-1])
 
 
 async def reasoning_tokens(dialect: Dialect, model: str, written: Written) -> int:
@@ -71,6 +92,9 @@ async def reasoning_tokens(dialect: Dialect, model: str, written: Written) -> in
     opening, closing = written.markup.opening.strip(), written.markup.closing.strip()
     if not (written.reasoning and dialect.reasoning_count_places):
         return 0
+    if written.is_in_reasoning:
+        uncounted = "" if dialect.counts_reasoning_markers else opening
+        return len(written.ids) - len(await dialect.tokenize(model, uncounted) if uncounted else ())
     inside, found = written.reasoning, ""
     if closing:
         inside, found, _ = written.raw.removeprefix(opening).partition(closing)
