@@ -117,7 +117,7 @@ def with_tools_in_words(messages: list[Object], tools: list[Object]) -> list[Obj
     )
     opening = [{"role": "system", "content": f"{own} {_INSTRUCTIONS.format(tools=listed)}"}]
     for question, call, result, answer in _EXAMPLES:
-        texts = (question, HERMES.write(*call), _RESULT + result, answer)
+        words = (question, HERMES.write(*call), _RESULT + result, answer)
         roles = ("user", "assistant") * 2
-        opening += ({"role": role, "content": x} for role, x in zip(roles, texts, strict=True))
+        opening += ({"role": role, "content": x} for role, x in zip(roles, words, strict=True))
     return [*opening, *turns]

@@ -10,6 +10,7 @@ from tests.sidecar.conftest import rig, start_rig
 from tests.sidecar.mocks.agent import SAID, agent, said
 from tests.sidecar.mocks.fastdeploy import FastDeployMock
 from tests.sidecar.mocks.openai import MODEL
+from tests.sidecar.mocks.storing import StoringMock
 from tests.sidecar.mocks.vllm import VllmMock
 from tests.sidecar.rig import MESSAGES, WITH_USAGE
 
@@ -89,3 +90,41 @@ async def test_several_choices_of_a_pair_are_joined(rig, processes, control_plan
         reply, alone = await ask(served, MODEL, **body), await ask(mock, MODEL, **body)
         assert (reply.choices, reply.counts) == (alone.choices, alone.counts)
         assert len({chunk["id"] for chunk in reply.chunks}) == 1
+
+
+@pytest.mark.parametrize("control_plane", RELEASES)
+async def test_reasoning_is_never_given_to_a_sidecar_that_would_ignore_it(
+    rig, processes, both, control_plane
+):
+    served = Installation(control_plane, processes).serve("--policy", "round_robin")
+    old, this = both
+    facade, breaks, mocks = this.facade(served), [], [await rig.serve(VllmMock()) for _ in range(2)]
+    for mock in mocks:
+        mock.on_generate(lambda request: agent("vllm", dies_after=breaks.pop())(request))
+        old.sidecar(mock, "m", served)
+    await has_engines(facade, 2)
+    breaks += [None, 12]
+    reply = await ask(facade, "m", stream=True, tools=TOOLS)
+    if control_plane == "this":
+        assert said(reply.chunks) == SAID
+    else:
+        assert reply.error["code"] == "cannot_resume"
+    assert all(seen.body["messages"] == MESSAGES for mock in mocks for seen in mock.generations)
+
+
+@pytest.mark.parametrize("sidecar", RELEASES)
+@pytest.mark.parametrize("control_plane", RELEASES)
+async def test_a_chain_of_responses_on_an_engine_works_in_every_mix(
+    rig, processes, both, control_plane, sidecar
+):
+    served = Installation(control_plane, processes).serve()
+    facades, previous = [each.facade(served) for each in both], None
+    Installation(sidecar, processes).sidecar(await rig.serve(StoringMock()), "m", served)
+    for turn, facade in enumerate(facades * 2, 1):
+        await has_engines(facade, 1)
+        body = {"model": "m", "input": "Hi", "previous_response_id": previous}
+        made = (await rig.ask("/v1/responses", engine=facade, **body)).json
+        assert made["turns"] == turn
+        previous = made["id"]
+    chat = {"model": "m", "messages": MESSAGES, "max_tokens": 5}
+    assert (await rig.ask("/v1/messages", engine=facades[1], **chat)).json["content"][0]["text"]

@@ -22,10 +22,10 @@ class Breaks:
         self.streams = defaultdict(list)
 
     @classmethod
-    async def attach(cls, rig, server, relays=2):
+    async def attach(cls, rig, server, relays=2, **settings):
         breaks = cls(server)
         for _ in range(relays):
-            await rig.attach(_Relay(breaks))
+            await rig.attach(_Relay(breaks), **settings)
         return breaks
 
 

@@ -1,7 +1,5 @@
 """The requests that each engine is asked: directly, through Tokenplane, and with breaks."""
 
-from typing import NamedTuple
-
 import pytest
 
 from tests.engines.servers.vllm import say
@@ -55,60 +53,52 @@ AGENTS_TURN = [
 ]
 
 
-class Row(NamedTuple):
-    body: dict
-    #: Whether a break anywhere must leave the undisturbed answer. If not, an error event will do.
-    survives: bool = True
-    #: A field that the error event must name.
-    names: str = ""
-
-
-def unsafe(body, **field):
-    return Row(body | field, survives=False, names=next(iter(field)))
-
-
 BOTH = {
-    "chat": Row(CHAT),
-    "chat with usage": Row(CHAT | USAGE | {"min_tokens": 6}),
-    "newer limit": Row({"messages": CHAT["messages"], "max_completion_tokens": 7} | USAGE),
-    "ends with the assistant": Row(
+    "chat": (CHAT),
+    "chat with usage": (CHAT | USAGE | {"min_tokens": 6}),
+    "newer limit": ({"messages": CHAT["messages"], "max_completion_tokens": 7} | USAGE),
+    "ends with the assistant": (
         {"messages": [*user("Hi"), {"role": "assistant", "content": "Say a colour."}]}
         | {"max_tokens": 8}
         | USAGE
     ),
-    "agent's turn": Row({"messages": AGENTS_TURN, "tools": TOOLS, "max_tokens": 8} | USAGE),
-    "logprobs": Row(CHAT | {"logprobs": True, "top_logprobs": 2}),
-    "ignored field": Row(CHAT | {"store": False, "invented": [1]}),
-    "completion": Row(COUNTING),
-    "stop string": Row(COUNTING | USAGE | {"stop": ["5, 6"]}),
-    "two prompts of ids": Row({"prompt": [[33, 28, 216], [504, 3575]], "max_tokens": 5} | USAGE),
-    "echo": unsafe(COUNTING | {"logprobs": 1, "max_tokens": 5}, echo=True),
-    "penalty": unsafe(COUNTING, frequency_penalty=1.5),
-    "schema": unsafe(
-        CHAT | {"max_tokens": 14}, response_format={"type": "json_schema", "json_schema": SCHEMA}
+    "agent's turn": ({"messages": AGENTS_TURN, "tools": TOOLS, "max_tokens": 8} | USAGE),
+    "logprobs": (CHAT | {"logprobs": True, "top_logprobs": 2}),
+    "ignored field": (CHAT | {"store": False, "invented": [1]}),
+    "completion": (COUNTING),
+    "stop string": (COUNTING | USAGE | {"stop": ["5, 6"]}),
+    "two prompts of ids": ({"prompt": [[33, 28, 216], [504, 3575]], "max_tokens": 5} | USAGE),
+    "echo": (COUNTING | {"logprobs": 1, "max_tokens": 5, "echo": True}),
+    "penalty": (COUNTING | {"frequency_penalty": 1.5}),
+    "schema": (
+        CHAT | {"max_tokens": 14, "response_format": {"type": "json_schema", "json_schema": SCHEMA}}
     ),
-    "forced call": Row(CHAT | {"tools": TOOLS, "tool_choice": "required", "max_tokens": 30}, False),
+    "forced call": (CHAT | {"tools": TOOLS, "tool_choice": "required", "max_tokens": 30}),
 }
 VLLM = BOTH | {
-    "characters of several tokens": Row({"messages": user(say("é😀 or 🎉, then"))} | USAGE),
-    "seeded samples": Row(CHAT | USAGE | {"n": 2, "temperature": 0.8, "seed": 7, "max_tokens": 6}),
-    "own token ids": Row(COUNTING | {"return_token_ids": True, "max_tokens": 6}),
-    "tool call": Row({"messages": user(say(f"Let me see.{CALL}")), "tools": TOOLS} | USAGE, False),
-    "reasoning": Row({"messages": user(say("<think>Hm, so</think>It is 4."))} | THINKING, False),
-    "empty reasoning": Row({"messages": user(say("<think></think>It is 4."))} | THINKING, False),
-    "hidden reasoning": unsafe(
-        {"messages": user(say("<think>Hm, so</think>It is 4, I think."))} | THINKING | USAGE,
-        include_reasoning=False,
+    "characters of several tokens": ({"messages": user(say("é😀 or 🎉, then"))} | USAGE),
+    "seeded samples": (CHAT | USAGE | {"n": 2, "temperature": 0.8, "seed": 7, "max_tokens": 6}),
+    "own token ids": (COUNTING | {"return_token_ids": True, "max_tokens": 6}),
+    "tool call": ({"messages": user(say(f"Let me see.{CALL}")), "tools": TOOLS} | USAGE),
+    "reasoning": ({"messages": user(say("<think>Hm, so</think>It is 4."))} | THINKING),
+    "empty reasoning": ({"messages": user(say("<think></think>It is 4."))} | THINKING),
+    "hidden reasoning": (
+        {
+            "messages": user(say("<think>Hm, so</think>It is 4, I think.")),
+            "include_reasoning": False,
+        }
+        | THINKING
+        | USAGE
     ),
-    "beams": Row(CHAT | {"use_beam_search": True, "n": 2, "max_tokens": 4}, False),
+    "beams": (CHAT | {"use_beam_search": True, "n": 2, "max_tokens": 4}),
 }
 SGLANG = BOTH | {
-    "prefilled": Row(
+    "prefilled": (
         {"messages": [*user("Count."), {"role": "assistant", "content": "One, two,"}]}
         | {"continue_final_message": True, "max_tokens": 8}
         | USAGE
     ),
-    "stop pattern": unsafe(COUNTING | {"max_tokens": 20}, stop_regex="4.*8"),
+    "stop pattern": (COUNTING | {"max_tokens": 20, "stop_regex": "4.*8"}),
 }
 REFUSED = {
     "too long": {"prompt": "a b " * 900},

@@ -8,8 +8,10 @@ import pytest
 from jsonschema import validate
 
 from tests.engines.breaks import Breaks
+from tests.engines.client import call
 from tests.engines.servers.gguf_model import convert
 from tests.engines.servers.llamacpp import llama_server
+from tests.engines.servers.models import MODEL
 from tests.engines.servers.server import ready
 from tests.engines.servers.sglang import sglang
 from tests.engines.servers.vllm import PARSERS_THAT_THINK, vllm
@@ -190,3 +192,21 @@ async def test_tokens_are_counted_as_the_engine_counts_them(trial):
     long = [{"role": "user", "content": "word " * 3000}]
     too_long = await agents.anthropic.messages.count_tokens(model="default", messages=long)
     assert too_long.input_tokens > 3000
+
+
+async def test_a_chain_on_a_vllm_that_stores_responses_outlives_the_router(
+    start_rig, processes, folder
+):
+    storing = {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
+    server = ready(vllm(processes, *PARSERS_THAT_THINK, model=folder, env=storing))
+    previous, prompts = None, []
+    for _ in range(2):
+        rig = await start_rig()
+        await rig.attach(server)
+        body = {"input": scripts.TALK, "previous_response_id": previous, "stream": True}
+        made = (await rig.ask("/v1/responses", model=MODEL, **body)).chunks[-1]["response"]
+        assert rig.fleet.plane.store.size == 0
+        assert rig.endings[-1].usage.completion_tokens == made["usage"]["output_tokens"] > 20
+        previous, prompts = made["id"], [*prompts, made["usage"]["input_tokens"]]
+    assert prompts[1] > 2 * prompts[0]
+    assert (await call(rig, f"/v1/responses/{previous}"))["status"] == "completed"

@@ -1,4 +1,4 @@
-"""After a break the client has the undisturbed answer or an error event, never another answer."""
+"""After a break the client has the undisturbed answer."""
 
 import pytest
 
@@ -21,23 +21,16 @@ async def rig(start_rig):
 @pytest.mark.parametrize(
     ("engine", "row"), table.cases(vllm=table.VLLM, sglang=table.SGLANG), indirect=["engine"]
 )
-async def test_a_cut_stream_gives_the_undisturbed_answer_or_an_error(rig, engine, row):
-    body, breaks = row.body | {"stream": True}, await Breaks.attach(rig, engine)
-    undisturbed, errors = await ask(engine, body), []
+async def test_a_cut_stream_gives_the_undisturbed_answer(rig, engine, row):
+    body, breaks = row | {"stream": True}, await Breaks.attach(rig, engine)
+    undisturbed = await ask(engine, body)
     events = len(undisturbed.chunks)
     for after in sorted({2, 3, events // 2 + 1, events - 2, events - 1, events} - {-1, 0}):
         breaks.after = [after]
         broken = await ask(rig, body)
         assert not breaks.after
-        if not broken.error:
-            assert broken.answer == undisturbed.answer, after
-            assert len({chunk["id"] for chunk in broken.chunks}) <= len(undisturbed.choices)
-            continue
-        errors.append(broken.error)
-        assert isinstance(broken.error, str) and not row.survives, (after, broken.error)
-        for got, whole in zip(broken.choices, undisturbed.choices, strict=False):
-            assert all(whole[part].startswith(got[part]) for part in got), after
-    assert not row.names or any(row.names in error for error in errors)
+        assert broken.answer == undisturbed.answer, after
+        assert len({chunk["id"] for chunk in broken.chunks}) <= len(undisturbed.choices)
 
 
 @pytest.mark.parametrize(

@@ -17,8 +17,8 @@ from tests.engines.servers.vllm import vllm
 )
 async def test_the_chunks_and_the_usage_are_the_engines(rig, engine, row):
     await rig.attach(engine)
-    unary = {key: value for key, value in row.body.items() if key != "stream_options"}
-    for body in (row.body | {"stream": True}, unary):
+    unary = {key: value for key, value in row.items() if key != "stream_options"}
+    for body in (row | {"stream": True}, unary):
         await assert_same_chunks(rig, engine, body)
         assert rig.endings[-1].usage.completion_tokens > 0
 

@@ -3,9 +3,11 @@
 import pytest
 
 from tests.engines import table
+from tests.engines.breaks import Breaks
 from tests.engines.client import ask
 from tests.engines.servers.models import MODEL
 from tests.engines.servers.ollama import CONTEXT, ollama
+from tests.harness.agents import APIS, Agents
 from tests.harness.waiting import until
 
 
@@ -55,3 +57,17 @@ async def test_a_model_is_unloaded_and_loaded_again(rig, server):
     await until(lambda: model()[1:] == (True, CONTEXT))
     await sidecar.update_weights("")
     await until(lambda: model()[1:] == (False, CONTEXT))
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_a_broken_answer_is_written_again_under_the_same_seed(start_rig, server, api):
+    rig = await start_rig(breaker_failures=1000)
+    breaks = await Breaks.attach(rig, server)
+    asked = {"temperature": 0.8, "max_output_tokens" if api == "responses" else "max_tokens": 60}
+    question, asked["stop"] = "What is the capital of France? Answer in a sentence.", ["."]
+    async with Agents(rig.url) as agents:
+        breaks.by_request["cut"] = [3]
+        broken = await agents.ask(api, question, headers={"x-request-id": "cut"}, **asked)
+        (_, first), (_, second) = breaks.streams["cut"]
+        assert first == second
+        assert broken == await agents.ask(api, question, seed=first["seed"], **asked)

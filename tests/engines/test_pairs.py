@@ -1,16 +1,18 @@
 """Real prefill and decode engines: vLLM over NIXL, and SGLang over Mooncake's TCP transport."""
 
 import asyncio
+import json
 from typing import NamedTuple
 
 import pytest
 
 from tests.engines import table
+from tests.engines.breaks import Breaks
 from tests.engines.client import ask, call, metric
 from tests.engines.servers.models import MODEL, model_with_markers
 from tests.engines.servers.server import ready
 from tests.engines.servers.sglang import sglang
-from tests.engines.servers.vllm import PARSERS, nixl_flags, vllm
+from tests.engines.servers.vllm import PARSERS, nixl_flags, say, vllm
 from tests.harness.waiting import until
 
 LEASE_SECONDS = 12
@@ -66,7 +68,7 @@ def long_prompt(hero):
 )
 async def test_a_pair_gives_one_engines_answer(rig, engine, row):
     await engine.attach(rig)
-    body = row.body | {"stream": True}
+    body = row | {"stream": True}
     alone = await ask(engine.alone, body)
     assert alone.choices and (await ask(rig, body)).answer == alone.answer
     assert not rig.endings[-1].kv_failed
@@ -162,3 +164,28 @@ async def test_a_prefix_stays_on_its_prefill_rank(rig, mooncake):
             assert (rig.endings[-1].usage.cached_tokens > 400) == (turn > 0)
     ranks = rig.fleet.plane.scheduler.accounts(rig.seen_as(mooncake.prefill))
     assert all(len(rank.cache) for rank in ranks)
+
+
+@PAIRS
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
+async def test_responses_and_messages_are_handed_off(rig, engine, path):
+    await engine.attach(rig)
+    messages = table.user(f"{path} is the way. " * 20)
+    body = {"messages": messages, "max_tokens": 4}
+    own = {"input": messages, "max_output_tokens": 4} if "responses" in path else body
+    reply = await rig.ask(path, model=MODEL, temperature=0, **own)
+    assert json.dumps((await ask(engine.alone, body)).text).encode() in reply.raw
+    assert len(rig.endings) == 2 and not rig.endings[-1].kv_failed
+
+
+async def test_reasoning_and_a_call_survive_on_a_nixl_pair(start_rig, nixl):
+    rig = await start_rig(breaker_failures=1000)
+    await rig.attach(nixl.prefill, role="prefill")
+    breaks = await Breaks.attach(rig, nixl.decode, role="decode")
+    script = say(f"<think>Hm, so what</think>Let me see.{table.CALL}")
+    body = {"messages": table.user(script), "tools": table.TOOLS, "stream": True} | table.THINKING
+    whole = await ask(nixl.alone, body)
+    for after in (4, 9, 20):
+        breaks.after = [after]
+        assert (await ask(rig, body)).answer == whole.answer
+        assert not (breaks.after or rig.endings[-1].kv_failed)

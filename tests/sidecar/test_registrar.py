@@ -1,6 +1,7 @@
 """FastDeploy's POST /register."""
 
 import asyncio
+import functools
 
 import pytest
 from aiohttp import web
@@ -210,10 +211,23 @@ async def test_engines_whose_parallelism_does_not_fit_have_no_method_in_common(r
     assert not first & second
 
 
-async def test_a_pair_is_sent_no_lone_request_to_resume_an_answer(rig, registrar):
-    prefill, decode = await split_pair(rig, registrar, "B")
+async def test_a_fastdeploy_pair_answers_afresh(rig, registrar):
+    """Neither half can answer the lone requests with which an answer is continued."""
+    register, rooms, breaks = registrar(splitwise=True).register, Rooms(), [None, 5]
+    roles = ("prefill", "decode", "decode")
+    engines = [await rig.serve(FastDeployMock(role, rooms, "B")) for role in roles]
+
+    async def generate(engine, request):
+        engine.dies_after = breaks.pop()
+        return await engine.generate(request)
+
+    for engine in engines[1:]:
+        engine.on_generate(functools.partial(generate, engine))
+    for engine in engines:
+        await register(engine.registration())
+    await until(lambda: len(attached(rig)) == 3)
     assert not any(engine.abilities.resumes for engine in attached(rig))
-    decode.dies_after = 5
     reply = await rig.ask(stream=True)
-    assert (len(reply.text), bool(reply.error)) == (5, True)
-    assert len(prefill.generations) == len(decode.generations) == 1
+    bodies = [seen.body for engine in engines for seen in engine.generations]
+    assert len(bodies) == 4 and len({body["seed"] for body in bodies}) == 1
+    assert reply.error is None and reply.text.endswith("The end")

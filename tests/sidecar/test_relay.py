@@ -9,7 +9,8 @@ from aiohttp import web
 from data_plane.apis.catalog import RELAY_PATHS
 from data_plane.contract.failure import Failure
 from tests.harness.waiting import until
-from tests.sidecar.mocks.openai import MODEL, OpenAiMock, Refusal, forever, open_stream
+from tests.sidecar.mocks.openai import MODEL, OpenAiMock, forever, open_stream
+from tests.sidecar.mocks.storing import StoringMock
 from tokenplane.v1.request_pb2 import RelayRequest, Request
 
 EVENTS = b'event: message_start\ndata: {"type": "message_start"}\n\n: ping\n\n'
@@ -147,32 +148,6 @@ async def test_a_relayed_streams_error_follows_its_numbering(rig):
     engine.routes["/v1/responses"] = streams(b"".join(RESPONSES_STREAM[:2]))
     last = (await rig.ask("/v1/responses", stream=True)).chunks[-1]
     assert (last["type"], last["sequence_number"]) == ("error", 2)
-
-
-class StoringMock(OpenAiMock):
-    """It keeps responses, as vLLM and SGLang can."""
-
-    def __init__(self):
-        super().__init__()
-        self.stored = {}
-        self.routes["/v1/responses"] = self.respond
-
-    async def respond(self, request):
-        previous = (await request.json()).get("previous_response_id")
-        if previous and previous not in self.stored:
-            raise Refusal(404, f"Response with id '{previous}' not found.")
-        id = f"resp_{len(self.stored)}"
-        made = self.stored[id] = {
-            "id": id,
-            "turns": self.stored.get(previous, {}).get("turns", 0) + 1,
-        }
-        usage = {"input_tokens": 7, "output_tokens": 2}
-
-        async def reach(request):
-            return web.json_response(made | {"by": f"{request.method} {request.path}"})
-
-        self.routes |= dict.fromkeys((f"/v1/responses/{id}", f"/v1/responses/{id}/cancel"), reach)
-        return web.json_response(made | {"usage": usage})
 
 
 async def test_a_chain_on_an_engine_that_stores_it_outlives_the_router(start_rig):

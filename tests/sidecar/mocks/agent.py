@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from tests.sidecar.mocks.openai import MODEL, open_stream
+from tests.sidecar.mocks.openai import MODEL, hang_up, open_stream
 
 WORDS = [" one", ' "two"', " \\ three\n", " é😀", " content", " six", " seven", " eight"]
 TEXT = "".join(WORDS)
@@ -42,7 +42,7 @@ def chunks(style, with_ids):
         yield {"id": "x", "created": 1, "model": MODEL, "choices": [choice]}
 
 
-def agent(style, paced=True):
+def agent(style, paced=True, dies_after=None):
     """A handler. Unless it is `paced`, the whole answer comes in one piece."""
 
     async def handler(request):
@@ -51,10 +51,12 @@ def agent(style, paced=True):
             b"data: %b\n\n" % json.dumps(chunk, ensure_ascii=style == "sglang").encode()
             for chunk in chunks(style, body.get("return_token_ids"))
         ]
-        for piece in events if paced else [b"".join(events)]:
+        for piece in events[:dies_after] if paced else [b"".join(events)]:
             await stream.write(piece)
             for _ in range(5):
                 await asyncio.sleep(0)
+        if dies_after is not None:
+            return hang_up(request)
         await stream.write(b"data: [DONE]\n\n")
         return stream
 
