@@ -28,6 +28,7 @@ from benchmarks.workloads import (
     requests,
     soak,
     streams,
+    translation,
 )
 
 Workload = Callable[[Plan, Processes], Coroutine[Any, Any, Result]]
@@ -43,6 +44,8 @@ TIMED: dict[str, Workload] = {
     "agents": partial(requests.agents, turns=False),
     "agents-turns": partial(requests.agents, turns=True),
     "agents-streamed": partial(requests.agents, turns=True, stream=True),
+    "api-tokens": partial(translation.run, per_token=True),
+    "api-requests": partial(translation.run, per_token=False),
     "first-token": first_token.run,
     "many-streams": many_streams.run,
     "fleet": fleet.run,

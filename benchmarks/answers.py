@@ -27,6 +27,8 @@ def part_of(prompt: str) -> Part:
 class Question:
     """A chat request. It is encoded ahead, so that a large one does not hold up other clients."""
 
+    path = b"/v1/chat/completions"
+
     def __init__(
         self,
         prompt: str,
@@ -48,6 +50,9 @@ class Question:
         """A prompt of `size` bytes that shares no prefix with any other."""
         prompt = f"{part} {secrets.token_hex(8)} {_PROSE * (size // len(_PROSE) + 1)}"
         return cls(prompt[:size], tokens, stream)
+
+    def fault(self, status: int, body: bytes) -> "Fault | None":
+        return fault_of(self, status, body)
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,11 +7,11 @@ from typing import cast
 
 import httptools
 
-from benchmarks.answers import TOKEN_MARK, Fault, Question, fault_of
+from benchmarks.answers import TOKEN_MARK, Fault, Question
 from benchmarks.processes import HOST, PATIENCE
 
 _HEAD = (
-    b"POST /v1/chat/completions HTTP/1.1\r\nhost: %b:%d\r\n"
+    b"POST %b HTTP/1.1\r\nhost: %b:%d\r\n"
     b"content-type: application/json\r\ncontent-length: %d\r\n\r\n"
 )
 
@@ -30,7 +30,7 @@ class Reply:
     longest_gap: float = 0.0
 
     def fault(self) -> Fault | None:
-        return fault_of(self.question, self.status, b"".join(self.pieces))
+        return self.question.fault(self.status, b"".join(self.pieces))
 
 
 @dataclass(slots=True)
@@ -53,7 +53,7 @@ class Client:
     async def ask(self, question: Question, patience: float = PATIENCE) -> Reply:
         """The reply, whole or not. The client hangs up after `patience` seconds."""
         reply = Reply(question)
-        head = _HEAD % (HOST.encode(), self._port, len(question.body))
+        head = _HEAD % (question.path, HOST.encode(), self._port, len(question.body))
         try:
             async with asyncio.timeout(patience):
                 if self._connection is None or self._connection.transport.is_closing():

@@ -40,7 +40,14 @@ class Streams:
     """
 
     def __init__(
-        self, port: int, count: int, tokens: int, ramp: float, step: float = 0, part: Part = "text"
+        self,
+        port: int,
+        count: int,
+        tokens: int,
+        ramp: float,
+        step: float = 0,
+        part: Part = "text",
+        restate: Callable[[Question], Question] = lambda question: question,
     ) -> None:
         self.progress = Progress()
         self._count = count
@@ -48,7 +55,7 @@ class Streams:
 
         def ask(client: Client) -> Awaitable[Reply]:
             lead = max(int((ramp_end - time.monotonic()) / step), 0) if step else 0
-            return client.ask(Question.distinct(tokens + lead, stream=True, part=part))
+            return client.ask(restate(Question.distinct(tokens + lead, stream=True, part=part)))
 
         self.replies = asyncio.create_task(crowd(port, count, ask, ramp, self.progress))
 

@@ -5,6 +5,7 @@ carry. Or it is a response that is to be stored, and its model's engines store r
 such a chain outlives a restart of the router, which one in the router's memory would not.
 """
 
+import asyncio
 import contextlib
 import time
 
@@ -20,14 +21,14 @@ from data_plane.facade.models import find_model
 from tokenplane.v1.profile_pb2 import Model
 from tokenplane.v1.response_pb2 import StoredResponse
 
-_MODELS_SECONDS = 1.0
+_MODELS_SECONDS, _SETTLING_SECONDS, _POLL_SECONDS = 1.0, 30.0, 0.1
 
 
 class Translator:
     def __init__(self, inference: Inference, mode: str) -> None:
         self._inference, self._mode = inference, mode
         self._models: list[Model] = []
-        self._listed_at = -_MODELS_SECONDS
+        self._listed_at, self._settled_at = 0.0, time.monotonic() + _SETTLING_SECONDS
 
     async def read(
         self, api: TranslatedApi, body: bytes, headers: Headers, key: str
@@ -67,11 +68,19 @@ class Translator:
     async def _engines_store(self, name: object) -> bool:
         """A name that is not listed may stand for any model, by default or by --default-model."""
         if not self._models or time.monotonic() - self._listed_at > _MODELS_SECONDS:
-            self._listed_at = time.monotonic()
-            with contextlib.suppress(Failure):  # The request itself will wait, or be refused.
-                self._models = await self._inference.models() or self._models
+            await self._list_models()
         named = find_model(self._models, name) if isinstance(name, str) else None
         return not all(model.stores_no_responses for model in ([named] if named else self._models))
+
+    async def _list_models(self) -> None:
+        """Just after a start there are none, and the choice waits until the engines are back."""
+        self._listed_at = time.monotonic()
+        while True:
+            with contextlib.suppress(Failure):  # The request itself will wait, or be refused.
+                self._models = await self._inference.models() or self._models
+            if self._models or time.monotonic() > self._settled_at:
+                return
+            await asyncio.sleep(_POLL_SECONDS)
 
 
 async def _relayed(

@@ -53,8 +53,7 @@ class Additions:
         """Take out the token ids that the client did not ask for. True if no chunk is left."""
         dialect, own_ids = self._dialect, self._answer.own_ids
         for choice in choices if self._request.hides_reasoning else ():
-            for key in REASONING_KEYS:
-                choice.get("delta", {}).pop(key, None)
+            _hide_reasoning(choice.get("delta") or {})
         if own_ids and len(choices) == 1 and dialect.is_only_for_ids(choices[0]):
             if ids[0]:
                 self.unsent_ids.setdefault(index_of(choices[0]), []).extend(ids[0])
@@ -86,6 +85,14 @@ class Additions:
         held, self._held = self._held, []
         for chunk, ids, hints in held:
             self._answer.chunk(chunk | (moved or {}), ids, hints=hints)
+
+
+def _hide_reasoning(delta: Object) -> None:
+    """As vLLM does it: a delta that has anything else says that its reasoning is null."""
+    for key in REASONING_KEYS:
+        delta.pop(key, None)
+    if delta and "role" not in delta:
+        delta["reasoning"] = None
 
 
 def index_of(choice: Object) -> int:

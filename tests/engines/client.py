@@ -96,7 +96,7 @@ async def assert_same_chunks(rig, engine, body):
         assert routed.answer == direct.answer
         if routed.verbatim == direct.verbatim:
             break
-    assert routed.verbatim == direct.verbatim
+    assert routed.verbatim == direct.verbatim, f"\n{routed.verbatim}\n{direct.verbatim}"
 
 
 async def call(server, path, body=None, key=""):

@@ -18,8 +18,12 @@ async def rig(start_rig):
     return await start_rig(breaker_failures=1000)
 
 
+# SGLang goes on from text, and the odd blanks of this model's JSON do not tokenise back the same.
+SGLANG = {name: row for name, row in table.SGLANG.items() if name != "schema"}
+
+
 @pytest.mark.parametrize(
-    ("engine", "row"), table.cases(vllm=table.VLLM, sglang=table.SGLANG), indirect=["engine"]
+    ("engine", "row"), table.cases(vllm=table.VLLM, sglang=SGLANG), indirect=["engine"]
 )
 async def test_a_cut_stream_gives_the_undisturbed_answer(rig, engine, row):
     body, breaks = row | {"stream": True}, await Breaks.attach(rig, engine)

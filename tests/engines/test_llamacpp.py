@@ -89,7 +89,7 @@ async def test_llama_servers_other_routes_and_commands(rig, llamas):
     response = await rig.ask(
         "/v1/responses", model=MODEL, input="Hi", max_output_tokens=2, stream=True
     )
-    assert response.chunks[-1]["type"] == "response.completed"
+    assert response.chunks[-1]["type"] == "response.incomplete"
 
     long = {"prompt": "a b " * 600, "max_tokens": 1, "truncate_prompt_tokens": 9}
     assert (await ask(rig, long)).usage == [(9, 1, 10)]
@@ -123,7 +123,9 @@ async def test_a_killed_llama_server_leaves_the_undisturbed_answer(rig, llamas, 
     assert resumed.answer == (await ask(llamas[0], body)).answer
 
 
-async def test_a_llama_server_that_would_begin_a_new_turn_does_not_resume(rig, processes):
+async def test_a_llama_server_that_would_begin_a_new_turn_answers_afresh(rig, processes):
     mortal, heir = llama_server(processes), llama_server(processes, "--no-prefill-assistant")
-    broken = await answer_through_a_kill(rig, mortal, heir, table.CHAT | {"max_tokens": 32})
-    assert "cannot be continued" in broken.error
+    body = table.CHAT | {"max_tokens": 32}
+    assert (await answer_through_a_kill(rig, mortal, heir, body)).text == (
+        await ask(heir, body)
+    ).text

@@ -70,4 +70,5 @@ async def test_a_broken_answer_is_written_again_under_the_same_seed(start_rig, s
         broken = await agents.ask(api, question, headers={"x-request-id": "cut"}, **asked)
         (_, first), (_, second) = breaks.streams["cut"]
         assert first == second
-        assert broken == await agents.ask(api, question, seed=first["seed"], **asked)
+        whole = await agents.ask(api, question, seed=first["seed"], **asked)
+    assert (broken.text, broken.final["usage"]) == (whole.text, whole.final["usage"])

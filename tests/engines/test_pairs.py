@@ -79,7 +79,7 @@ async def test_a_pair_answers_unary_requests_and_refuses_as_one_engine_does(rig,
     await engine.attach(rig)
     for body in (
         table.CHAT,
-        table.BOTH["echo"].body,
+        table.BOTH["echo"],
         {"prompt": ["1, 2,", "A b"], "max_tokens": 3},
     ):
         assert (await ask(rig, body)).answer == (await ask(engine.alone, body)).answer

@@ -101,12 +101,12 @@ async def test_sglang_has_the_capacity_of_both_ranks_and_takes_a_rank_in_the_bod
 async def test_the_rust_frontend_is_vllm_and_its_chunks_pass_unchanged(rig, two_rust, name):
     await rig.attach(two_rust)
     assert rig.seen_as(two_rust).profile.kind == "vllm"
-    await assert_same_chunks(rig, two_rust, table.VLLM[name].body | {"stream": True})
+    await assert_same_chunks(rig, two_rust, table.VLLM[name] | {"stream": True})
 
 
 @pytest.mark.parametrize("name", ["chat with usage", "agent's turn", "stop string"])
 async def test_the_rust_frontend_continues_an_answer(rig, two_rust, name):
-    body, breaks = table.VLLM[name].body | {"stream": True}, await Breaks.attach(rig, two_rust)
+    body, breaks = table.VLLM[name] | {"stream": True}, await Breaks.attach(rig, two_rust)
     breaks.after = [5]
     assert (await ask(rig, body)).answer == (await ask(two_rust, body)).answer
     assert not breaks.after

@@ -154,8 +154,9 @@ async def test_a_chain_on_an_engine_that_stores_it_outlives_the_router(start_rig
     engine, previous = StoringMock(), None
     for turn in range(1, 4):
         rig = await start_rig()
-        await rig.attach(engine)
-        made = (await rig.ask("/v1/responses", input="Hi", previous_response_id=previous)).json
+        async with rig.asking("/v1/responses", input="Hi", previous_response_id=previous) as asked:
+            await rig.attach(engine)  # The request is there first.
+            made = (await asked).json
         assert (made["turns"], rig.endings[-1].usage.prompt_tokens) == (turn, 7)
         previous = made["id"]
     assert (await rig.ask("/v1/responses", input="Hi", store=False)).json["object"] == "response"

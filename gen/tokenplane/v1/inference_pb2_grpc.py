@@ -29,8 +29,8 @@ if _version_not_supported:
 
 class InferenceServiceStub(object):
     """Answers requests. Metadata: `authorization: Bearer KEY` or `x-api-key`, and optionally
-    `x-request-id`, `x-session-id`, `x-priority`, `x-data-parallel-rank` and `traceparent`. The
-    call's deadline reaches the engine.
+    `x-request-id`, `x-session-id`, `x-priority`, `x-data-parallel-rank`, `x-hold-tool-calls` and
+    `traceparent`. The call's deadline reaches the engine.
     """
 
     def __init__(self, channel):
@@ -83,8 +83,8 @@ class InferenceServiceStub(object):
 
 class InferenceServiceServicer(object):
     """Answers requests. Metadata: `authorization: Bearer KEY` or `x-api-key`, and optionally
-    `x-request-id`, `x-session-id`, `x-priority`, `x-data-parallel-rank` and `traceparent`. The
-    call's deadline reaches the engine.
+    `x-request-id`, `x-session-id`, `x-priority`, `x-data-parallel-rank`, `x-hold-tool-calls` and
+    `traceparent`. The call's deadline reaches the engine.
     """
 
     def Chat(self, request, context):
@@ -196,8 +196,8 @@ def add_InferenceServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class InferenceService(object):
     """Answers requests. Metadata: `authorization: Bearer KEY` or `x-api-key`, and optionally
-    `x-request-id`, `x-session-id`, `x-priority`, `x-data-parallel-rank` and `traceparent`. The
-    call's deadline reaches the engine.
+    `x-request-id`, `x-session-id`, `x-priority`, `x-data-parallel-rank`, `x-hold-tool-calls` and
+    `traceparent`. The call's deadline reaches the engine.
     """
 
     @staticmethod

@@ -21,8 +21,8 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 
 class InferenceServiceStub:
     """Answers requests. Metadata: `authorization: Bearer KEY` or `x-api-key`, and optionally
-    `x-request-id`, `x-session-id`, `x-priority`, `x-data-parallel-rank` and `traceparent`. The
-    call's deadline reaches the engine.
+    `x-request-id`, `x-session-id`, `x-priority`, `x-data-parallel-rank`, `x-hold-tool-calls` and
+    `traceparent`. The call's deadline reaches the engine.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -76,8 +76,8 @@ class InferenceServiceStub:
 
 class InferenceServiceAsyncStub:
     """Answers requests. Metadata: `authorization: Bearer KEY` or `x-api-key`, and optionally
-    `x-request-id`, `x-session-id`, `x-priority`, `x-data-parallel-rank` and `traceparent`. The
-    call's deadline reaches the engine.
+    `x-request-id`, `x-session-id`, `x-priority`, `x-data-parallel-rank`, `x-hold-tool-calls` and
+    `traceparent`. The call's deadline reaches the engine.
     """
 
     Chat: grpc.aio.UnaryUnaryMultiCallable[
@@ -130,8 +130,8 @@ class InferenceServiceAsyncStub:
 
 class InferenceServiceServicer(metaclass=abc.ABCMeta):
     """Answers requests. Metadata: `authorization: Bearer KEY` or `x-api-key`, and optionally
-    `x-request-id`, `x-session-id`, `x-priority`, `x-data-parallel-rank` and `traceparent`. The
-    call's deadline reaches the engine.
+    `x-request-id`, `x-session-id`, `x-priority`, `x-data-parallel-rank`, `x-hold-tool-calls` and
+    `traceparent`. The call's deadline reaches the engine.
     """
 
     @abc.abstractmethod
