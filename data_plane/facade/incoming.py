@@ -1,7 +1,6 @@
 """Reading a request from ASGI: its headers, its body, and its client's leaving."""
 
-import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from typing import Any, TypeVar
 
 from starlette.types import Receive, Scope
@@ -13,8 +12,6 @@ from tokenplane.v1.error_pb2 import REASON_CANCELLED, REASON_TOO_LARGE
 
 Headers = dict[bytes, bytes]
 Result = TypeVar("Result")
-#: A larger body is decoded in a thread, so that running streams get their turns meanwhile.
-LARGE_BODY = 256 << 10
 
 
 def headers_of(scope: Scope) -> Headers:
@@ -47,10 +44,6 @@ async def read_body(headers: Headers, receive: Receive, limit: int) -> bytes:
         if not message.get("more_body"):
             return b"".join(pieces)
     raise _client_left()
-
-
-async def decoded(size: int, decode: Callable[..., Result], *arguments: object) -> Result:
-    return await asyncio.to_thread(decode, *arguments) if size > LARGE_BODY else decode(*arguments)
 
 
 async def disconnected(receive: Receive) -> None:

@@ -11,12 +11,13 @@ from data_plane.contract.inference import Inference
 from data_plane.facade.cork import CORKED
 from data_plane.facade.guard import Guard
 from data_plane.facade.headers import request_id_of, steer
-from data_plane.facade.incoming import decoded, headers_of, read_body
+from data_plane.facade.incoming import headers_of, read_body
 from data_plane.facade.refusals import error_response
 from data_plane.facade.reply import Reply
 from data_plane.facade.sink import HttpSink
 from data_plane.facade.storing import StoringReply
 from data_plane.facade.translator import Translator
+from data_plane.runtime.large import off_loop_if_large
 
 
 class InferenceRoutes:
@@ -40,7 +41,7 @@ class InferenceRoutes:
                 translated = cast(TranslatedApi, api)
                 request, writer = await self._translator.read(translated, body, headers, key)
             else:
-                request = await decoded(len(body), api.read, body, headers)
+                request = await off_loop_if_large(len(body), api.read, body, headers)
                 request.wants_json, writer = True, api.writer(request)
             steer(request, headers)
         except Failure as failure:

@@ -16,8 +16,8 @@ from data_plane.codec.jsontext import load_object
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import Inference
 from data_plane.contract.responses import no_such_response
-from data_plane.facade.incoming import decoded
 from data_plane.facade.models import find_model
+from data_plane.runtime.large import off_loop_if_large
 from tokenplane.v1.profile_pb2 import Model
 from tokenplane.v1.response_pb2 import StoredResponse
 
@@ -36,7 +36,7 @@ class Translator:
         """Raises Failure."""
         if self._mode == "relay":
             return await _relayed(api, body, headers)
-        value = await decoded(len(body), load_object, body)
+        value = await off_loop_if_large(len(body), load_object, body)
         previous_id = api.previous_id(value)
         previous = await self._previous(key, previous_id) if previous_id else None
         may_relay = self._mode == "auto" and previous is None
@@ -50,7 +50,7 @@ class Translator:
             raise no_such_response(previous_id, "previous_response_id")
         size = len(body) + (previous.ByteSize() if previous else 0)
         try:
-            return await decoded(size, api.translate, value, previous)
+            return await off_loop_if_large(size, api.translate, value, previous)
         except Untranslatable as field:
             if previous is not None:
                 raise field.failure("and no engine has the previous response") from None
@@ -86,7 +86,7 @@ class Translator:
 async def _relayed(
     api: TranslatedApi, body: bytes, headers: Headers, if_unsupported: Failure | None = None
 ) -> Translation:
-    request = await decoded(len(body), api.read, body, headers)
+    request = await off_loop_if_large(len(body), api.read, body, headers)
     writer = api.writer(request)
     writer.if_unsupported = if_unsupported
     return Translation(request, writer)

@@ -10,9 +10,9 @@ from data_plane.codec.jsontext import Object, dump
 from data_plane.codec.outputs import decode_output, decode_usage
 from data_plane.codec.requests import Kind
 from data_plane.contract.requests import wants_usage
+from data_plane.runtime.large import off_loop_if_large
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar import usage
-from data_plane.sidecar.large import off_loop_if_large
 from data_plane.sidecar.request import UpstreamRequest
 from data_plane.sidecar.template import Template
 from tokenplane.v1.output_pb2 import Output

@@ -11,13 +11,14 @@ from data_plane.codec.jsontext import Object, dump
 from data_plane.codec.requests import request_json
 from data_plane.contract.failure import Failure
 from data_plane.contract.reach import has_begun
+from data_plane.runtime.large import off_loop_if_large
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar import usage
 from data_plane.sidecar.answer import Answer
 from data_plane.sidecar.connectors.fields import drop_hand_off_fields
 from data_plane.sidecar.connectors.shared import KvConnector
 from data_plane.sidecar.dialects.openai import Dialect
-from data_plane.sidecar.large import media_bytes, off_loop_if_large, prompt_bytes
+from data_plane.sidecar.large import media_bytes, prompt_bytes
 from data_plane.sidecar.reader import Reader
 from data_plane.sidecar.request import UpstreamRequest, fan_out, request_of, yield_to_clients_rank
 from data_plane.sidecar.resuming.rewrite import resume

@@ -1,17 +1,15 @@
-"""Large bodies, handled so that running streams get their turns meanwhile."""
+"""Telling a request's size, and writing a large one without holding up running streams."""
 
 import asyncio
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Iterator
 
 from data_plane.codec.jsontext import Object, dump
+from data_plane.runtime.large import LARGE_BYTES
 from data_plane.sdk.attempt import Attempt
 
-LARGE_BYTES = 256 << 10
 _BYTES_PER_TOKEN = 4
 # An image's URL lies this deep: body, messages, message, content, part, image_url.
 _MEDIA_DEPTH = 6
-_Result = TypeVar("_Result")
 
 
 def prompt_bytes(attempt: Attempt) -> int:
@@ -33,11 +31,6 @@ def media_bytes(body: Object) -> int:
         for text in media.values()
         if type(text) is str
     )
-
-
-async def off_loop_if_large(size: int, work: Callable[..., _Result], *arguments: object) -> _Result:
-    """A thread gives way between calls into C, so `work` should make many short ones."""
-    return await asyncio.to_thread(work, *arguments) if size > LARGE_BYTES else work(*arguments)
 
 
 async def dump_any_size(body: Object, size: int) -> bytes:

@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 
 from data_plane.codec.jsontext import Object, dump, load_object
+from data_plane.runtime.large import off_loop_if_large
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar.connectors.concurrent import Concurrent
 from data_plane.sidecar.connectors.fields import drop_hand_off_fields
-from data_plane.sidecar.large import off_loop_if_large
 from data_plane.sidecar.relay import pass_reply
 from data_plane.sidecar.replies import parse
 from data_plane.sidecar.request import UpstreamRequest, headers_of, yield_to_clients_rank

@@ -13,12 +13,12 @@ from data_plane.apis.responses.api import CANCEL_PATH, STORED_PATH
 from data_plane.codec.jsontext import JSON, dump, split_object
 from data_plane.contract.failure import Failure
 from data_plane.contract.steering import RANK_HEADER
+from data_plane.runtime.large import off_loop_if_large
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar.connectors.fields import drop_hand_off_fields
 from data_plane.sidecar.dialects.openai import UNNAMED_MODEL
 from data_plane.sidecar.events import DONE, EventSplitter, data_of
 from data_plane.sidecar.http.response import Response
-from data_plane.sidecar.large import off_loop_if_large
 from data_plane.sidecar.meter import is_opening, note_usage
 from data_plane.sidecar.reader import cut_short
 from data_plane.sidecar.replies import garbage

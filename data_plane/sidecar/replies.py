@@ -9,7 +9,7 @@ import msgspec
 
 from data_plane.codec.jsontext import JSON, Object
 from data_plane.contract.failure import Failure
-from data_plane.sidecar.large import LARGE_BYTES
+from data_plane.runtime.large import LARGE_BYTES
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.error_pb2 import HttpReply, Reason
 

@@ -1,6 +1,7 @@
 """Reasoning, tools and schemas on the embedded engine."""
 
 import contextlib
+import itertools
 import json
 import signal
 
@@ -14,6 +15,7 @@ from data_plane.contract.failure import Failure
 from data_plane.embedded.engine import EmbeddedEngine
 from data_plane.embedded.settings import EmbeddedSettings
 from data_plane.sdk.settings import LinkSettings
+from tests.apis.test_translation import changed, places
 from tests.embedded.test_whole_path import Router
 from tests.harness import scripts
 from tests.harness.agents import APIS, Agents
@@ -259,3 +261,27 @@ async def test_the_three_sdks_work_with_the_default_model(processes):
             temperature=0,
         )
         assert parsed.choices[0].message.parsed.city == "Paris"
+
+
+async def test_an_odd_value_among_tools_or_formats_is_the_clients_error(tiny):
+    function = {
+        "name": "f",
+        "parameters": {"properties": {"x": {"type": "string"}}},
+        "strict": True,
+    }
+    made = {"id": "c", "function": {"name": "f", "arguments": "{}"}}
+    body = {
+        "messages": [{"role": "assistant", "tool_calls": [made], "reasoning": "Hm"}, *HELLO],
+        "tools": [{"type": "function", "function": function}],
+        "tool_choice": {"type": "function", "function": {"name": "f"}},
+        "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}},
+        "chat_template_kwargs": {"messages": 1},
+        "reasoning_effort": "low",
+    }
+    outcomes = set()
+    for path, value in itertools.product(places(body), (None, 7, "x", [[]], {"type": []})):
+        try:
+            await tiny.ask(**changed(body, path, value), max_tokens=1)
+        except Failure as failure:
+            outcomes.add(failure.label)
+    assert outcomes == {"invalid_request"}

@@ -38,15 +38,14 @@ async def client(site):
         yield agents.anthropic
 
 
-async def test_a_coding_agents_request_becomes_a_chat(site):
-    engine = await chat_engine(site)
+def coding_agents_body():
     use = {"type": "tool_use", "name": "air", "input": {"city": "Oslo"}}
     thinking = {"type": "thinking", "thinking": "Hm", "signature": "x"}
     results = [
         {"type": "tool_result", "tool_use_id": "a", "content": [text("Cold"), IMAGE]} | MARK,
         {"type": "tool_result", "tool_use_id": "b", "content": "No such city", "is_error": True},
     ]
-    body = ASK | {
+    return ASK | {
         "system": [text("x-anthropic-billing-header: cch=1"), text("One") | MARK, text("Two")],
         "messages": [
             {"role": "user", "content": [text("A"), text("B")]},
@@ -62,6 +61,11 @@ async def test_a_coding_agents_request_becomes_a_chat(site):
         "stop_sequences": ["END"],
         "top_k": 5,
     }
+
+
+async def test_a_coding_agents_request_becomes_a_chat(site):
+    engine = await chat_engine(site)
+    body = coding_agents_body()
     assert (await site.call("POST", f"{PATH}?beta=true", json=body))[0] == 200
     calls = [call(id, {"city": "Oslo"}) for id in "ab"]
     picture = {"type": "image_url", "image_url": {"url": PNG}}

@@ -29,12 +29,11 @@ async def client(site):
         yield agents.openai
 
 
-async def test_an_agents_request_becomes_a_chat(site):
-    engine = await chat_engine(site)
+def agents_body():
     reasoning = {"type": "reasoning", "id": "rs", "summary": []}
     made = {"type": "function_call", "name": "air", "arguments": '{"city":"Oslo"}'}
     picture = {"type": "input_image", "image_url": PNG, "detail": "auto"}
-    body = {
+    return {
         "instructions": "One",
         "input": [
             {"role": "developer", "content": "Two"},
@@ -61,6 +60,11 @@ async def test_an_agents_request_becomes_a_chat(site):
         "include": [],
         "store": False,
     }
+
+
+async def test_an_agents_request_becomes_a_chat(site):
+    engine = await chat_engine(site)
+    body = agents_body()
     assert (await site.call("POST", PATH, json=body))[0] == 200
     parts = [{"type": "text", "text": "A"}, {"type": "image_url", "image_url": {"url": PNG}}]
     calls = [call("a", {"city": "Oslo"})]

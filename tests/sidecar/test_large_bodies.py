@@ -7,8 +7,8 @@ import pytest
 from aiohttp import web
 
 from data_plane.codec.jsontext import dump
+from data_plane.runtime.large import LARGE_BYTES
 from data_plane.sidecar import answer, generation, large, relay
-from data_plane.sidecar.large import LARGE_BYTES
 from tests.sidecar.mocks.openai import MODEL, OpenAiMock
 from tests.sidecar.rig import CHAT
 
