@@ -134,6 +134,47 @@ async def test_json_under_a_nested_schema_survives(trial):
 
 
 @on(*ENGINES)
+async def test_a_json_object_survives(trial):
+    wanted = {"type": "json_object"}
+    _, broken = await trial.cut_everywhere("chat", scripts.FILL, 11, response_format=wanted)
+    assert all(json.loads(answer.text) == scripts.FILLED for answer in broken.values())
+
+
+@on(*ENGINES)
+async def test_an_agent_takes_its_turns_without_streaming(trial):
+    """The second turn is told by a tool's result, so the first must have come back whole."""
+    responses, messages = trial.agents.openai.responses, trial.agents.anthropic.messages
+    functions = [tool["function"] for tool in scripts.TOOLS]
+    asked = {"temperature": 0, "tools": [{"type": "function"} | each for each in functions]}
+    first = await responses.create(input=scripts.PLAN, **asked)
+    assert [(x.name, json.loads(x.arguments)) for x in first.output[2:]] == scripts.CALLS
+    results = [
+        {"type": "function_call_output", "call_id": made.call_id, "output": scripts.NOON}
+        for made in first.output[2:]
+    ]
+    second = await responses.create(input=results, previous_response_id=first.id, **asked)
+    assert second.output_text.strip() == scripts.LAST_WORDS
+
+    tools = [{"name": each["name"], "input_schema": each["parameters"]} for each in functions]
+    asked = {
+        "model": "default",
+        "max_tokens": 200,
+        "tools": tools,
+        "extra_body": {"temperature": 0},
+    }
+    turns = [{"role": "user", "content": scripts.PLAN}]
+    first = await messages.create(messages=turns, thinking={"type": "adaptive"}, **asked)
+    assert [(x.name, x.input) for x in first.content[2:]] == scripts.CALLS
+    results = [
+        {"type": "tool_result", "tool_use_id": made.id, "content": scripts.NOON}
+        for made in first.content[2:]
+    ]
+    turns += [{"role": "assistant", "content": first.content}, {"role": "user", "content": results}]
+    second = await messages.create(messages=turns, **asked)
+    assert second.content[-1].text.strip() == scripts.LAST_WORDS
+
+
+@on(*ENGINES)
 async def test_the_rest_of_the_json_is_held_to_its_schema(trial):
     """The model's own answer has an age of 7, which this schema forbids."""
     schema = json.loads(json.dumps(scripts.SCHEMA))
