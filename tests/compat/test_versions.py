@@ -43,3 +43,5 @@ async def test_the_embedded_engine_works_with_the_lowest_versions(processes, tmp
     await up.says("Tokenplane is ready")
     reply = await ask(up, "default", max_tokens=4, ignore_eos=True)
     assert reply.counts[1] == 4
+    forced = await ask(up, "default", max_tokens=60, tools=TOOLS, tool_choice="required")
+    assert forced.json["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"] == "{}"
