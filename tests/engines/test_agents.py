@@ -134,6 +134,22 @@ async def test_json_under_a_nested_schema_survives(trial):
 
 
 @on(*ENGINES)
+async def test_a_later_turn_survives(trial):
+    """Its prompt has the markers of earlier reasoning and calls."""
+    call = {"id": "c", "type": "function", "function": {"name": "time", "arguments": '{"zone": 1}'}}
+    messages = [
+        {"role": "user", "content": "When is it?"},
+        {"role": "assistant", "content": "", "reasoning_content": "Ask.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "c", "content": scripts.NOON},
+    ]
+    whole, broken = await trial.cut_everywhere(
+        "chat", "", 2, tools=scripts.TOOLS, messages=messages
+    )
+    assert whole.said == ("Now I know.", scripts.LAST_WORDS, [])
+    assert all(answer.final == whole.final for answer in broken.values())
+
+
+@on(*ENGINES)
 async def test_a_json_object_survives(trial):
     wanted = {"type": "json_object"}
     _, broken = await trial.cut_everywhere("chat", scripts.FILL, 11, response_format=wanted)
