@@ -23,10 +23,10 @@ from control_plane.settings import ControlSettings
 from control_plane.store.memory import MemoryStore
 from data_plane.access.keys import ANONYMOUS, Caller
 from data_plane.contract.failure import Failure
-from data_plane.contract.inference import Sink
+from data_plane.contract.inference import ClientSink
 from data_plane.runtime.clock import Clock
 from tokenplane.v1 import error_pb2 as error
-from tokenplane.v1.engine_pb2 import AttachRequest, CacheChanges
+from tokenplane.v1.engine_pb2 import AttachRequest, CacheChanges, OtherAttempt
 from tokenplane.v1.error_pb2 import Reason
 from tokenplane.v1.inference_pb2 import GetStatusResponse
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL, Role
@@ -79,7 +79,7 @@ class ControlPlane:
 
     # Requests
 
-    def start(self, request: Request, sink: Sink, caller: Caller = ANONYMOUS) -> Job:
+    def start(self, request: Request, sink: ClientSink, caller: Caller = ANONYMOUS) -> Job:
         job = Job(self._context, request, caller, sink, self._leave)
         for observer in self.observers:
             observer.admitted(job)
@@ -165,6 +165,12 @@ class ControlPlane:
 
     def cache_changed(self, engine: Engine, changes: CacheChanges) -> None:
         self.scheduler.cache_changed(engine, changes)
+
+    def load_changed(self, engine: Engine) -> None:
+        self.scheduler.load_changed(engine)
+
+    def others_changed(self, engine: Engine, moments: Sequence[OtherAttempt]) -> None:
+        self.scheduler.others_changed(engine, moments)
 
     def kv_stranded(self, count: int) -> None:
         self.totals.stranded += count

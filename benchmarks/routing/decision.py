@@ -26,6 +26,7 @@ class _Router:
     """The real scheduler, with engines that answer at once and keep a few requests running."""
 
     demand: Demand
+    kv_wait_seconds = 0.0
 
     def __init__(self, engines: int, policy: PolicyName) -> None:
         self._clock = VirtualClock()
@@ -37,6 +38,7 @@ class _Router:
             first = AttachRequest()
             first.hello.protocol_version = 1
             first.hello.profile.name = f"engine-{number}"
+            first.hello.profile.kv_memory_tokens = 1_024_000
             first.hello.profile.models.add(name=_MODEL)
             self._plane.attach(first)
 
@@ -55,6 +57,9 @@ class _Router:
 
     def launch(self, route: Route) -> None:
         self._running.append(route.lease)
+
+    def held(self) -> None:
+        raise RuntimeError("a request waits, so this would not measure a whole decision")
 
     def fail(self, failure: Failure) -> None:
         raise failure

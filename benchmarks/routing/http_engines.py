@@ -1,26 +1,28 @@
 """The simulator's engines behind OpenAI's completions route, with time running faster.
 
-They tell nothing of their cache size or speed. An answer is its first token, and the rest at its
-end. Usage: python -m benchmarks.routing.http_engines COMPRESSION none|cached_tokens PORT...
+They tell nothing of their KV memory's size or their speed. An answer is its first token, and the
+rest at its end. As real engines do, they drop a request whose client has left.
+
+Usage: python -m benchmarks.routing.http_engines COMPRESSION none|cached_tokens PORT...
 """
 
 import asyncio
 import sys
 import time
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
 import msgspec
 import uvloop
 from aiohttp import web
+from xxhash import xxh3_64_intdigest
 
 from benchmarks.processes import HOST
 from control_plane.simulator.clock import VirtualClock
-from control_plane.simulator.engine import MODEL, VirtualEngine
+from control_plane.simulator.engine import MODEL, VirtualEngine, Work
 from control_plane.simulator.settings import SimulateSettings
 from control_plane.simulator.trace import TracedRequest
-from tokenplane.v1.engine_pb2 import AttachRequest, AttachResponse
-from tokenplane.v1.output_pb2 import Usage
 
 
 class FastClock:
@@ -43,14 +45,11 @@ class FastClock:
 
 class HttpEngine:
     def __init__(self, settings: SimulateSettings, clock: FastClock) -> None:
-        self._block_tokens = settings.block_tokens
+        self._settings = settings
         self._clock = clock
-        self._requests: list[TracedRequest] = []
-        self._repeats: set[int] = set()
-        self._outputs: dict[int, asyncio.Queue[str | Usage]] = {}
-        rate = settings.prefill_rate[0]
-        self._engine = VirtualEngine(settings, rate, self._requests, clock.virtual)
-        self._engine.send = self._hand_out
+        self._engine = VirtualEngine(settings, settings.prefill_rate[0], clock.virtual, self)
+        self._texts: dict[Work, asyncio.Queue[str]] = {}
+        self._requests = self._blocks_found = self._blocks_asked = 0
 
     async def listen(self, port: int) -> None:
         app = web.Application(client_max_size=64 << 20)
@@ -58,9 +57,20 @@ class HttpEngine:
         app.router.add_get("/v1/models", self._models)
         app.router.add_post("/v1/completions", self._complete)
         app.router.add_get("/benchmark/blocks", self._blocks)
-        runner = web.AppRunner(app, access_log=None)
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True)
         await runner.setup()
         await web.TCPSite(runner, HOST, port, backlog=1024).start()
+
+    def computed(self, work: Work) -> None:
+        if texts := self._texts.get(work):
+            texts.put_nowait("first")
+
+    def ended(self, work: Work) -> None:
+        if texts := self._texts.pop(work, None):
+            texts.put_nowait(" and the rest")
+
+    def evicted(self, blocks: Sequence[int]) -> None:
+        pass
 
     async def _health(self, _: web.Request) -> web.Response:
         return web.json_response({})
@@ -69,60 +79,54 @@ class HttpEngine:
         return web.json_response({"object": "list", "data": [{"id": MODEL, "object": "model"}]})
 
     async def _blocks(self, _: web.Request) -> web.Response:
-        """A request that was sent again may find its own first try, so it does not count."""
-        counted = self._engine.blocks_found.keys() - self._repeats
-        found = sum(self._engine.blocks_found[id] for id in counted)
-        asked = sum(len(self._requests[id].blocks) for id in counted)
-        return web.json_response({"found": found, "asked": asked})
+        return web.json_response({"found": self._blocks_found, "asked": self._blocks_asked})
 
     async def _complete(self, request: web.Request) -> web.StreamResponse:
         body = msgspec.json.decode(await request.read())
-        id = len(self._requests)
-        self._requests.append(self._read(body["prompt"], body["max_tokens"]))
-        if body.get("user") == "again":
-            self._repeats.add(id)
-        outputs = self._outputs[id] = asyncio.Queue()
-        frame = AttachResponse()
-        frame.starts.add(id=id).request.request_id = str(id)
+        id = self._requests = self._requests + 1
+        work = Work(self._read(body["prompt"].encode(), body["max_tokens"]))
+        texts = self._texts[work] = asyncio.Queue()
         self._clock.catch_up()
-        self._engine.receive(frame)
+        self._engine.submit(work)
         response = web.StreamResponse(headers={"content-type": "text/event-stream"})
-        await response.prepare(request)
-        while isinstance(item := await outputs.get(), str):
-            await response.write(_event(id, choices=[{"index": 0, "text": item}]))
-        ending = _event(id, choices=[{"index": 0, "text": "", "finish_reason": "length"}])
-        ending += _event(id, choices=[], usage=_usage_json(item))
+        try:
+            await response.prepare(request)
+            await response.write(_event(id, choices=[{"index": 0, "text": await texts.get()}]))
+            # A request that was sent again may find its own first try, so it does not count.
+            if body.get("user") != "again":
+                self._blocks_found += work.blocks_found
+                self._blocks_asked += len(work.request.blocks)
+            ending = _event(id, choices=[{"index": 0, "text": await texts.get()}])
+        finally:
+            if self._texts.pop(work, None):
+                self._engine.cancel(work)
+        ending += _event(id, choices=[{"index": 0, "text": "", "finish_reason": "length"}])
+        ending += _event(id, choices=[], usage=self._usage(work))
         await response.write_eof(ending + b"data: [DONE]\n\n")
         return response
 
-    def _read(self, prompt: str, output_tokens: int) -> TracedRequest:
-        """Four characters are a token, and a block is named by a chained hash of its text."""
-        size = 4 * self._block_tokens
+    def _read(self, prompt: bytes, output_tokens: int) -> TracedRequest:
+        """Four bytes are a token, and a block is named by a chained hash of its text."""
+        size = 4 * self._settings.block_tokens
         texts = (prompt[at : at + size] for at in range(0, len(prompt), size))
-        blocks = tuple(accumulate(texts, lambda chain, text: hash((chain, text)), initial=0))[1:]
-        return TracedRequest(0, max(len(prompt) // 4, 1), output_tokens, blocks)
+        chain = accumulate(texts, lambda last, text: xxh3_64_intdigest(text, last), initial=0)
+        return TracedRequest(0, max(len(prompt) // 4, 1), output_tokens, tuple(chain)[1:])
 
-    def _hand_out(self, frame: AttachRequest) -> None:
-        for id, text in zip(frame.step.ids, frame.step.texts, strict=True):
-            self._outputs[id].put_nowait(text)
-        for event in frame.step.events:
-            self._outputs.pop(event.id).put_nowait(event.end.usage)
+    def _usage(self, work: Work) -> dict[str, Any]:
+        request = work.request
+        counts: dict[str, Any] = {
+            "prompt_tokens": request.prompt_tokens,
+            "completion_tokens": request.output_tokens,
+            "total_tokens": request.prompt_tokens + request.output_tokens,
+        }
+        if self._settings.cache_reports != "none":
+            counts["prompt_tokens_details"] = {"cached_tokens": work.cached_tokens}
+        return counts
 
 
 def _event(id: int, **fields: Any) -> bytes:
     chunk = {"id": f"cmpl-{id}", "object": "text_completion", "created": 0, "model": MODEL}
     return b"data: " + msgspec.json.encode(chunk | fields) + b"\n\n"
-
-
-def _usage_json(usage: Usage) -> dict[str, Any]:
-    counts: dict[str, Any] = {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-    }
-    if usage.HasField("cached_tokens"):
-        counts["prompt_tokens_details"] = {"cached_tokens": usage.cached_tokens}
-    return counts
 
 
 async def serve(compression: str, cache_reports: str, *ports: str) -> None:

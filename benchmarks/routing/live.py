@@ -5,10 +5,13 @@ from collections.abc import Sequence
 import uvloop
 
 from benchmarks import peers
-from benchmarks.processes import Processes, free_port, raise_open_files_limit
+from benchmarks.processes import Processes, raise_open_files_limit
 from benchmarks.routing import rig
+from benchmarks.routing.player import Player
 from control_plane.simulator.report import Latency
+from control_plane.simulator.settings import SimulateSettings
 from control_plane.simulator.trace import TracedRequest
+from control_plane.simulator.traffic import OpenLoop
 
 # The peers' policy does not read answers, so each of them needs only one run.
 RUNS = (
@@ -20,18 +23,12 @@ RUNS = (
 
 async def measure(
     router: str, cache_reports: str, trace: Sequence[TracedRequest], compression: float
-) -> tuple[float, rig.Player]:
+) -> tuple[float, Player]:
     """The hit rate, and the player with its samples."""
     with Processes(f"routing-{router}-{cache_reports}") as processes:
-        engines, port = await rig.start_engines(processes, compression, cache_reports), free_port()
-        if router in peers.RUST_ROUTERS:
-            await peers.start_peer(processes, router, port, engines)
-        else:
-            flags = [f"--upstream={url}" for url in engines]
-            serve = await rig.start_serve(processes, port, free_port(), *flags)
-            await rig.until_attached(serve, port)
-        player = rig.Player([port], compression)
-        await player.play(trace)
+        engines = await rig.start_engines(processes, compression, cache_reports)
+        player = Player([await rig.start_router(processes, router, engines)], compression)
+        await player.play(OpenLoop(trace, SimulateSettings()))
         return await rig.hit_rate(engines), player
 
 

@@ -10,24 +10,27 @@ import uvloop
 
 from benchmarks.processes import HOST, Processes, free_port, raise_open_files_limit
 from benchmarks.routing import rig
+from benchmarks.routing.player import Player
 from control_plane.simulator.report import Latency
+from control_plane.simulator.settings import SimulateSettings
 from control_plane.simulator.trace import TracedRequest
+from control_plane.simulator.traffic import OpenLoop
 
 
 async def measure(
     replicas: int, restarts: bool, trace: Sequence[TracedRequest], compression: float
-) -> tuple[float, rig.Player]:
+) -> tuple[float, Player]:
     with Processes(f"routing-replicas-{replicas}-{restarts}") as processes:
         engines = await rig.start_engines(processes, compression, "cached_tokens")
         ports = {free_port(): free_port() for _ in range(replicas)}
         routers = {port: await rig.start_serve(processes, port, ports[port]) for port in ports}
         flags = [f"--control-plane={HOST}:{grpc_port}" for grpc_port in ports.values()]
         for url in engines:
-            processes.tokenplane("attach", url, *flags)
+            processes.tokenplane("attach", url, rig.KV_MEMORY_FLAG, *flags)
         for port, router in routers.items():
             await rig.until_attached(router, port)
-        player = rig.Player(list(ports), compression)
-        playing = asyncio.create_task(player.play(trace))
+        player = Player(list(ports), compression)
+        playing = asyncio.create_task(player.play(OpenLoop(trace, SimulateSettings())))
         for port, router in routers.items() if restarts else ():
             await asyncio.sleep(trace[-1].arrival / compression / (replicas + 2))
             router.kill()

@@ -16,6 +16,7 @@ from control_plane.simulator.replay import Replay
 from control_plane.simulator.report import FleetSize, Result
 from control_plane.simulator.settings import SimulateSettings
 from control_plane.simulator.trace import TracedRequest, read_trace
+from control_plane.simulator.traffic import OpenLoop
 
 Trace = Sequence[TracedRequest]
 
@@ -40,7 +41,9 @@ class Scenario:
     def run(self, trace: Trace) -> dict[str, Result]:
         derived, fleet, routing = self.derive(trace), FleetSize(self.engines), RoutingSettings()
         return {
-            name: Replay(derived, self.settings, fleet, routing, rule()).run()
+            name: Replay(self.settings, fleet, routing, rule()).run(
+                OpenLoop(derived, self.settings)
+            )
             for name, rule in RULES.items()
         }
 

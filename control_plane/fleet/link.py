@@ -58,7 +58,7 @@ class Link:
         self._fragments = Assembler()
         self._silence = 0.0
         self._timeout = heartbeat_timeout
-        welcome = Welcome()
+        welcome = Welcome(reads_other_attempts=True)
         welcome.heartbeat_interval.FromNanoseconds(int(self._timeout / _BEATS_PER_TIMEOUT * 1e9))
         self.outbox.control(AttachResponse(welcome=welcome))
 
@@ -109,7 +109,7 @@ class Link:
             if done := self._commands.pop(result.id, None):
                 done(Failure.from_status(result.error) if result.error.code else None)
         if frame.HasField("step"):
-            deliver(frame.step, self.attempts, lambda id: self.attempts[id].reserved())
+            deliver(frame.step, self.attempts, reserved=lambda id: self.attempts[id].reserved())
         if frame.HasField("fragment") and frame.fragment.id in self.attempts:
             whole = self._fragments.add(frame.fragment)
             if whole is not None:

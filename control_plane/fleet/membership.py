@@ -1,6 +1,7 @@
 """Engines joining the fleet, telling of themselves in heartbeats, and leaving."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
 
@@ -11,7 +12,7 @@ from control_plane.settings import ControlSettings
 from data_plane.contract.failure import Failure
 from data_plane.contract.names import LONGEST_NAME, check_name, rename_models
 from data_plane.wire.steps import PROTOCOL_VERSION
-from tokenplane.v1.engine_pb2 import AttachRequest, CacheChanges, Heartbeat
+from tokenplane.v1.engine_pb2 import AttachRequest, CacheChanges, Heartbeat, OtherAttempt
 from tokenplane.v1.error_pb2 import REASON_CANCELLED
 from tokenplane.v1.profile_pb2 import ROLE_MIXED, ROLE_UNSPECIFIED, Profile, Role
 
@@ -30,6 +31,10 @@ class FleetListener(Protocol):
     def engine_left(self, engine: Engine) -> None: ...
 
     def cache_changed(self, engine: Engine, changes: CacheChanges) -> None: ...
+
+    def load_changed(self, engine: Engine) -> None: ...
+
+    def others_changed(self, engine: Engine, moments: Sequence[OtherAttempt]) -> None: ...
 
     def kv_stranded(self, count: int) -> None: ...
 
@@ -92,10 +97,13 @@ class Membership:
                 log.info("engine %r is %s%s", engine.name, engine.state, trouble)
         if beat.HasField("load"):
             engine.load.CopyFrom(beat.load)
+            listener.load_changed(engine)
         if beat.HasField("elsewhere"):
             engine.set_elsewhere(beat.elsewhere)
         if beat.HasField("cache"):
             listener.cache_changed(engine, beat.cache)
+        if beat.other_attempts:
+            listener.others_changed(engine, beat.other_attempts)
         for key in beat.state_keys:
             owner = beat.state_owners.get(key, "")[:LONGEST_NAME]
             registry.note_state(key[:LONGEST_NAME], Holder(engine.name, owner))

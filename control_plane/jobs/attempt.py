@@ -85,6 +85,8 @@ class Attempt(AttemptRecord):
             leg=leg,
             active_tokens=min(lease.active_tokens, _UINT32),
             prefill_tokens=min(lease.prefill_tokens, _UINT32),
+            prompt_tokens=min(lease.demand.prompt_tokens, _UINT32),
+            waited_seconds=self._context.clock.now() - job.arrived_at,
             weights_version=self.weights_version,
             rank=lease.account.rank,
             typed_deltas=request.typed_deltas or not job.streamed,

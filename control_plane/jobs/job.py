@@ -20,7 +20,7 @@ from data_plane.access.keys import Caller
 from data_plane.answers.transcript import Transcript
 from data_plane.answers.unary import UnaryCollector
 from data_plane.contract.failure import Failure
-from data_plane.contract.inference import Sink
+from data_plane.contract.inference import ClientSink
 from data_plane.contract.reach import NO_REACH
 from data_plane.contract.requests import may_call_tools
 from data_plane.runtime.backoff import Backoff, JitteredWait
@@ -46,7 +46,7 @@ class Job(JobRecord):
         context: JobContext,
         request: Request,
         caller: Caller,
-        sink: Sink,
+        sink: ClientSink,
         on_end: Callable[["Job", Failure | None], None],
     ) -> None:
         self.transcript = Transcript(request, sink) if request.stream else None
@@ -89,10 +89,15 @@ class Job(JobRecord):
             context.retry_budget.charge(self.arrived_at)
             self._count_retry(self.transcript is not None and self.transcript.begun)
         if request.HasField("timeout"):
-            longest = context.settings.request_timeout_secs
-            seconds = min(request.timeout.ToNanoseconds() / 1e9, longest)
+            seconds = self._time_limit()
             late = Failure(error.REASON_TIMEOUT, f"the deadline of {seconds:.3g} s has passed")
             self._deadline = context.clock.call_later(max(seconds, 0), lambda: self.fail(late))
+
+    def _time_limit(self) -> float:
+        longest, request = self._context.settings.request_timeout_secs, self.request
+        if not request.HasField("timeout"):
+            return longest
+        return min(request.timeout.ToNanoseconds() / 1e9, longest)
 
     # Choose
 
@@ -100,6 +105,7 @@ class Job(JobRecord):
         """Its model has been found."""
         context, request, transcript = self._context, self.request, self.transcript
         self.demand = context.scheduler.demand_of(request, pool, self.caller, self.arrived_at)
+        self.demand.deadline = self.arrived_at + self._time_limit()
         self.model = pool.name
         # Only routing reads these.
         if request.HasField("json_messages"):
@@ -127,6 +133,9 @@ class Job(JobRecord):
         self.move_to(State.QUEUED)
         self._next_try = None
         self._context.scheduler.submit(self)
+
+    def held(self) -> None:
+        self._sink.held()
 
     # Lease and relay
 

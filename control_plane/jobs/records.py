@@ -53,6 +53,7 @@ class JobRecord:
         self.launched_at: float | None = None
         self.first_token_at: float | None = None
         self.paused_at: float | None = None
+        self.kv_wait_seconds = 0.0
         #: How often it was sent to an engine or a pair.
         self.tries = 0
         #: How often it was sent again. It is a resumption if the last try added to the answer.

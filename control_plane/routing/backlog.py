@@ -76,7 +76,7 @@ class Backlog:
         self._round_trip = min(self._round_trip * _ROUND_TRIP_GROWTH, max(now - sent_at, 0.001))
         self._fit_window(tokens, now - self._first_began_at)
         if next(iter(self._prompts)) is key:
-            seconds = now - self._first_began_at
+            seconds = max(now - self._first_began_at, 0)
             self._learn(tokens, seconds, now)
         else:
             # Those before it give no first token (unary requests), or were computed beside it.
@@ -108,7 +108,7 @@ class Backlog:
     def _learn(self, tokens: int, seconds: float, now: float) -> None:
         if tokens < _LEAST_SAMPLE_TOKENS:
             return
-        kept = math.exp((self.known_until - now) / _MEMORY_SECONDS - 1)
+        kept = math.exp(min((self.known_until - now) / _MEMORY_SECONDS - 1, 0))
         self._sampled_tokens = self._sampled_tokens * kept + tokens
         self._sampled_seconds = self._sampled_seconds * kept + seconds
         self._samples += 1

@@ -1,9 +1,12 @@
 """What routing needs to know of a request."""
 
+import math
+
 from control_plane.fleet.engine import Engine
 from control_plane.fleet.registry import Pool
 from control_plane.routing.prompt import BLOCK_TOKENS, BYTES_PER_TOKEN, digest_of
 from data_plane.access.keys import Caller
+from data_plane.contract.other_attempts import marks_of
 from data_plane.contract.reach import NO_REACH
 from data_plane.contract.requests import generation_of, max_tokens_of, sampling_of
 from tokenplane.v1.request_pb2 import PRIORITY_NORMAL, Request
@@ -32,6 +35,7 @@ class Demand:
             # The engine drops the beginning, which is what the hashes stand for.
             self.prompt_tokens = self.prompt_tokens * self.kept_tokens // self._longest
             self.prefix_hashes = []
+        self.marks = marks_of(self.prefix_hashes)
         self._max_tokens = limit = max(max_tokens_of(request) or _DEFAULT_MAX_TOKENS, 0)
         self.output_tokens = (limit if sampling.ignore_eos else limit // 2) * max(sampling.n, 1)
         #: The tokens of an answer that is being resumed. They are computed like a prompt.
@@ -41,6 +45,14 @@ class Demand:
         self.priority: int = min(classes, default=PRIORITY_NORMAL)
         #: The data-parallel rank that the client asks for.
         self.rank = request.rank if request.HasField("rank") else None
+
+        self.arrived_at = now
+        #: When the request will be ended, whether or not it has its answer.
+        self.deadline = math.inf
+        #: False once it has been told to go, with or without room in a KV memory.
+        self.may_wait_for_kv = True
+        #: The engines that had no KV memory for it when it was queued.
+        self.crowded = 0
 
         # The job narrows the choice as its attempts fail.
         #: --max-waiting-time counts from here.

@@ -50,6 +50,14 @@ class Plan:
     #: Engines that would have to load the model first.
     cold: Members
 
+    @property
+    def computing(self) -> Members:
+        """The engines that may have to compute a prompt."""
+        members = self.mixed | self.alone
+        for pair in self.pairs:
+            members |= pair.prefill
+        return members
+
     def __bool__(self) -> bool:
         return bool(self.mixed or self.pairs or self.alone)
 

@@ -51,7 +51,7 @@ def _scores(decision: Decision) -> dict[Account, float]:
         prefills, decodes = prefills | pair.prefill, decodes | pair.decode
     scores: dict[Account, float] = {}
     for role, eligible in (ROLE_MIXED, whole), (ROLE_PREFILL, prefills), (ROLE_DECODE, decodes):
-        if free := decision.free(eligible):
+        if free := decision.free(eligible) & ~decision.crowded:
             policy = LeastTokens() if role == ROLE_DECODE else decision.policy
             accounts, offer = decision.targets.listed(free), decision.offer(eligible, free, role)
             scores.update(zip(accounts, policy.scores(offer, accounts), strict=True))
@@ -69,6 +69,7 @@ def _reason(account: Account, decision: Decision) -> str:
         (targets.full, "at its capacity"),
         (targets.busy, "answered busy a moment ago"),
         (targets.resting, "its breaker has tripped"),
+        (decision.crowded, "would evict a live conversation"),
         (decision.plan.cold, "would have to load the model"),
     ):
         if members & account.bit:

@@ -127,8 +127,6 @@ class Cache:
             self.horizon = max(math.sqrt(horizon * age), horizon / 2)
 
     def apply(self, changes: CacheChanges) -> None:
-        if changes.cleared:
-            self.clear()
         self._drop(changes.evicted[:])
         stored = changes.stored[:]
         if self.exact:

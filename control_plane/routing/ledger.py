@@ -7,6 +7,7 @@ from control_plane.fleet.engine import Engine
 from control_plane.routing.backlog import Backlog
 from control_plane.routing.demand import Demand
 from control_plane.routing.index import Cache, PrefixIndex
+from control_plane.routing.kv.memory import Memory, Turn
 from control_plane.routing.prompt import BLOCK_TOKENS
 from tokenplane.v1.engine_pb2 import Elsewhere
 from tokenplane.v1.output_pb2 import Usage
@@ -30,6 +31,8 @@ class Account:
         self.bit = 1 << number
         self.cache = Cache(index, self.bit)
         self.backlog = Backlog()
+        #: None if the engine does not say how large its KV memory is.
+        self.memory: Memory | None = None
         #: When `Targets` will next see whether the backlog has run down.
         self.next_look = math.inf
         self.leases = self.leased_tokens = self.prompt_tokens = 0
@@ -54,8 +57,13 @@ class Account:
         self._profile, self._halted = engine.profile, engine.halted
         self.cache.exact = engine.abilities.reports_cache
         if engine.weights_version != before.weights_version and not self.cache.exact:
-            self.cache.clear()
+            self.forget_cache()
         return True
+
+    def forget_cache(self) -> None:
+        self.cache.clear()
+        if self.memory is not None:
+            self.memory.clear()
 
     @property
     def has_its_share(self) -> bool:
@@ -79,6 +87,7 @@ class Lease:
         "_claim",
         "_computed",
         "_matched",
+        "_turn",
         "account",
         "active_tokens",
         "demand",
@@ -98,11 +107,17 @@ class Lease:
             self._matched = account.cache.match(hashes)
             self._claim = account.cache.expect(hashes, self._matched)
         self.prefill_tokens = 0
+        self._turn: tuple[Memory, Turn] | None = None
         if role == ROLE_DECODE:
             self._claim = None  # Its cached tokens are the prefill engine's.
         else:
             self.prefill_tokens = demand.uncached_tokens(self._matched)
             account.backlog.add(self, self.prefill_tokens, now)
+            if (memory := account.memory) is not None and (demand.marks or memory.pauses.usual):
+                self._turn = (
+                    memory,
+                    memory.begin(demand.marks, demand.prompt_tokens, demand.arrived_at),
+                )
         output = 0 if role == ROLE_PREFILL else demand.output_tokens
         self.active_tokens = demand.prompt_tokens + output
         engine.leases += 1
@@ -137,8 +152,13 @@ class Lease:
         account.prompt_tokens -= demand.prompt_tokens
         if not self._computed:
             account.backlog.drop(self, now)
+        computed = self._computed or usage is not None
+        if self._turn is not None:
+            memory, turn = self._turn
+            memory.end(turn, computed, usage.completion_tokens if usage else 0, now)
+            if usage is not None and usage.prompt_tokens and demand.marks:
+                memory.calibrate(demand.prompt_tokens, usage.prompt_tokens)
         if demand.prefix_hashes:
-            computed = self._computed or usage is not None
             account.cache.settle(demand.prefix_hashes[self._matched :], computed, now)
             if usage is not None and self.role != ROLE_DECODE:
                 self._learn_from(usage)

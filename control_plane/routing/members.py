@@ -53,6 +53,15 @@ class Tally:
             members = members & ~digit or members
         return members
 
+    def at_least(self, members: Members, count: int) -> Members:
+        self._catch_up()
+        if count >> len(self._digits):
+            return 0
+        enough = members
+        for at, digit in enumerate(self._digits):
+            enough = enough & digit if count >> at & 1 else enough | digit
+        return enough & members
+
     def total(self, members: Members) -> int:
         self._catch_up()
         return sum((members & digit).bit_count() << at for at, digit in enumerate(self._digits))

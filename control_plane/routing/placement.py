@@ -22,6 +22,7 @@ from typing import NamedTuple
 from control_plane.routing.backlog import DEFAULT_SPEED
 from control_plane.routing.demand import Demand
 from control_plane.routing.eligibility import Pair, Plan
+from control_plane.routing.kv.rooms import Rooms
 from control_plane.routing.ledger import Account
 from control_plane.routing.members import Members
 from control_plane.routing.policies.policy import Offer, Policy
@@ -50,6 +51,7 @@ class Decision:
     """One request at one moment. It changes only a policy's memory, and that if `binding`."""
 
     targets: Targets
+    rooms: Rooms
     policy: Policy
     turns: Turns
     rng: Random
@@ -57,13 +59,25 @@ class Decision:
     plan: Plan
     now: float
     binding: bool
+    #: The engines that may not compute its prompt, since they would evict a live conversation.
+    crowded: Members = 0
+
+    def mind_kv_memory(self, may_take_room: bool) -> bool:
+        """Rule out the crowded engines, and say whether any is left."""
+        whole, pairs = self.ways()
+        members = whole
+        for pair in pairs:
+            members |= pair.prefill
+        members = self._best(members)[1]
+        self.crowded = members ^ self.rooms.open_to(self.demand, members, may_take_room)
+        return self.crowded != members or not members
 
     def pick(self, settings: RoutingSettings, may_hold: bool) -> Pick | None:
         """None if the request has to wait. With `may_hold`, also for a prefill backlog."""
         plan, targets = self.plan, self.targets
         held = targets.behind & targets.measured if may_hold and self.policy.holds else 0
         whole, pairs = self.ways() if plan.pairs or plan.alone else (plan.mixed, ())
-        free = self.free(whole)
+        free = self.free(whole) & ~self.crowded
         if not free & ~held:
             free = 0
         if pairs and not (free and self._uncached(free) < settings.mixed_prefill_tokens):
@@ -88,10 +102,7 @@ class Decision:
 
     def least_prefill(self) -> tuple[int, float]:
         """The tokens to compute on the engine with the best cache, and about how long they take."""
-        plan = self.plan
-        members = plan.mixed | plan.alone
-        for pair in plan.pairs:
-            members |= pair.prefill
+        members = self.plan.computing
         tokens = self._uncached(members)
         if not members:
             return tokens, tokens / DEFAULT_SPEED
@@ -116,7 +127,7 @@ class Decision:
             eligible |= pair.prefill
             if free := self.free(pair.decode):
                 decodes |= free
-                prefills |= self.free(pair.prefill)
+                prefills |= self.free(pair.prefill) & ~self.crowded
         if local_tokens and (alone := decodes & self.plan.alone):
             decode = self.offer(alone, alone, ROLE_DECODE).least_tokens(alone)
             if decode.uncached_tokens(self.demand) < local_tokens:

@@ -2,47 +2,42 @@
 
 import copy
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from random import Random
-from typing import Protocol
 
 from control_plane.fleet.engine import Engine
 from control_plane.fleet.registry import Pool, Registry
 from control_plane.routing.demand import Demand
 from control_plane.routing.eligibility import Need, Plans, need_of, objection, serves_route
 from control_plane.routing.explain import explain
+from control_plane.routing.kv.rooms import Rooms
+from control_plane.routing.kv.shortage import Shortage, shortage_of
+from control_plane.routing.kv.waiting import KvWait
 from control_plane.routing.ledger import Account, Lease, Route
+from control_plane.routing.others import OtherAttempts
 from control_plane.routing.placement import Decision, Turns
 from control_plane.routing.policies.catalog import policy_for
-from control_plane.routing.queue import Lane, Queue
+from control_plane.routing.queue import Queue
 from control_plane.routing.settings import RoutingSettings
+from control_plane.routing.stagger import LEAST_TOKENS, Stagger
 from control_plane.routing.targets import Targets
+from control_plane.routing.waiter import Waiter, fit_of, lane_of
 from data_plane.access.keys import Caller
 from data_plane.contract.failure import Failure
 from data_plane.contract.steering import RANK_HEADER
 from data_plane.runtime.clock import Clock, Timer
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.admin_pb2 import ExplainRouteResponse
-from tokenplane.v1.engine_pb2 import CacheChanges
+from tokenplane.v1.engine_pb2 import CacheChanges, OtherAttempt
 from tokenplane.v1.output_pb2 import Usage
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL, Role
-from tokenplane.v1.request_pb2 import PRIORITY_HIGH, PRIORITY_LOW, Request
+from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.step_pb2 import End
 
 _BUSY_SECONDS = 0.05
 _LONGEST_PATIENCE = 10.0
 # A request lets shorter ones pass for this many times its own prefill.
 _HANDICAP = 3.0
-
-
-class Waiter(Protocol):
-    """A submitted request. It gets one of the two calls, unless it is withdrawn first."""
-
-    demand: Demand
-
-    def launch(self, route: Route) -> None: ...
-
-    def fail(self, failure: Failure) -> None: ...
 
 
 class Scheduler:
@@ -56,6 +51,11 @@ class Scheduler:
         self._rng = rng
         self._targets = Targets()
         self._plans = Plans(self._targets)
+        self._rooms = Rooms(self._targets)
+        self._others: dict[Engine, OtherAttempts] = {}
+        self._stagger = Stagger(clock, rng, self._enter)
+        self._kv_wait = KvWait(self._rooms, clock, rng, self._place, self._enter)
+        self._kv_wait.limit_to(settings.max_hold_time)
         self._turns: Turns = {}
         self._queue: Queue[Waiter] = Queue()
         self._expiries: dict[Waiter, Timer] = {}
@@ -74,6 +74,15 @@ class Scheduler:
         demand = waiter.demand
         if demand.resumes:
             demand.count_resumed_tokens()
+        elif self.policy.holds and (now := self._clock.now()) < self._stagger.until:
+            tokens, seconds = self._decision(demand, now, self._rng, False).least_prefill()
+            if tokens >= LEAST_TOKENS:
+                self._stagger.delay(waiter, seconds)
+                return
+        self._enter(waiter)
+
+    def _enter(self, waiter: Waiter) -> None:
+        demand = waiter.demand
         self._serve_if_due()
         if self._place(waiter):
             return
@@ -84,13 +93,15 @@ class Scheduler:
         elif self._lacks_rank(demand):
             why = f"no engine or pair of {demand.pool.name!r} has data-parallel rank {demand.rank}"
             waiter.fail(Failure.invalid(why, RANK_HEADER))
-        elif len(self._queue) < self.settings.max_queue or demand.resumes:
+        elif self._has_place_in_queue() or demand.resumes:
             self._enqueue(waiter)
         elif not self._place(waiter, may_hold=False):
             waiter.fail(Failure(error.REASON_OVER_LIMIT, "the queue is full (--max-queue)"))
 
     def withdraw(self, waiter: Waiter) -> None:
         """Safe to call for a request that is not waiting."""
+        self._stagger.remove(waiter)
+        self._kv_wait.remove(waiter)
         if timer := self._expiries.pop(waiter, None):
             timer.cancel()
             self._queue.remove(waiter)
@@ -161,7 +172,23 @@ class Scheduler:
     def explain(self, demand: Demand) -> ExplainRouteResponse:
         """Where the request would go, without any side effect."""
         decision = self._decision(demand, self._clock.now(), copy.copy(self._rng), binding=False)
-        return explain(decision, self.settings)
+        waits = bool(self._rooms.guarded) and self._kv_wait.applies_to(decision)
+        reply = explain(decision, self.settings)
+        if waits:
+            reply.waits_for_kv_memory = True
+            reply.more_engines_needed = self._shortage(demand.pool, demand).engines
+        return reply
+
+    def kv_shortages(self) -> dict[Pool, Shortage]:
+        """For the models whose requests wait for KV memory."""
+        self._rooms.advance(self._clock.now())
+        return {pool: self._shortage(pool) for pool in self._kv_wait.counts}
+
+    def _shortage(self, pool: Pool, *more: Demand) -> Shortage:
+        demands = [each.demand for each in self._kv_wait.waiters if each.demand.pool is pool]
+        plan = self._plans[Need(pool)]
+        accounts = self._targets.listed(plan.computing)
+        return shortage_of([*demands, *more], accounts)
 
     # Operators
 
@@ -169,6 +196,7 @@ class Scheduler:
         """Change settings while running."""
         self.settings, self.policy = settings, policy_for(settings)
         self._targets.share_index(settings.max_index_blocks)
+        self._kv_wait.limit_to(settings.max_hold_time)
         self._serve()
 
     def list_engines(self, names: Sequence[str]) -> None:
@@ -179,13 +207,14 @@ class Scheduler:
     def forget_caches(self) -> None:
         """Empty the prefix index."""
         for account in self._targets.by_number.values():
-            account.cache.clear()
+            account.forget_cache()
 
     # Engines
 
     def engine_joined(self, engine: Engine) -> None:
         """It is in the registry. Its first cache report and `engine_changed` follow."""
         self._targets.add(engine)
+        self._others[engine] = OtherAttempts(self.accounts(engine))
         for account in self.accounts(engine):
             self._targets.refresh(account, self._clock.now())
         self._replan(engine)
@@ -209,25 +238,42 @@ class Scheduler:
     def engine_left(self, engine: Engine) -> None:
         """It is out of the registry. Its leases are released after this."""
         self._targets.remove(engine)
+        del self._others[engine]
         self._replan(engine)
         self._serve()
 
     def cache_changed(self, engine: Engine, changes: CacheChanges) -> None:
         """Exact if `engine.abilities.reports_cache`; else prompts that other replicas sent it."""
         for rank, account in enumerate(self.accounts(engine)):
+            if changes.cleared:
+                account.forget_cache()
             if rank == changes.rank:
                 account.cache.apply(changes)
-            elif changes.cleared:
-                account.cache.clear()
+
+    def load_changed(self, engine: Engine) -> None:
+        loads = engine.load.ranks or [engine.load]
+        for account, load in zip(self.accounts(engine), loads, strict=False):
+            if account.memory is not None and 0 <= load.kv_usage <= 1:
+                account.memory.note_usage(load.kv_usage)
+
+    def others_changed(self, engine: Engine, moments: Sequence[OtherAttempt]) -> None:
+        now = self._clock.now()
+        self._others[engine].take(moments, now)
+        if moments[-1].seconds_ago == 0:  # Otherwise it may be this replica's own past.
+            self._stagger.note_others(now)
+        for account in self.accounts(engine):
+            self._changed(account, now)
 
     def _replan(self, engine: Engine) -> None:
+        for account in self._targets.by_engine.get(engine, ()):
+            self._rooms.fit(account)
         self._plans.forget()
         self.policy.fleet_changed()
         self._targets.share_index(self.settings.max_index_blocks)
         pools = self._registry.pools
         self._turns = {key: last for key, last in self._turns.items() if key[0] in pools}
         if any(len(pools[name].context_limits) > 1 for name in engine.models if name in pools):
-            self._queue.refit(_fit_of)
+            self._queue.refit(fit_of)
 
     def _changed(self, account: Account, now: float) -> None:
         self._targets.refresh(account, now)
@@ -238,13 +284,24 @@ class Scheduler:
 
     def _decision(self, demand: Demand, now: float, rng: Random, binding: bool) -> Decision:
         self._targets.advance(now)
+        self._rooms.advance(now)
         plan = self._plans[need_of(demand)]
-        return Decision(self._targets, self.policy, self._turns, rng, demand, plan, now, binding)
+        return Decision(
+            self._targets, self._rooms, self.policy, self._turns, rng, demand, plan, now, binding
+        )
 
     def _place(self, waiter: Waiter, may_hold: bool = True) -> bool:
-        """Choose, and count the load, in one step."""
+        """Choose, and count the load, in one step. True also if it begins to wait for KV memory."""
         demand, now = waiter.demand, self._clock.now()
         decision = self._decision(demand, now, self._rng, True)
+        if may_hold and self._rooms.guarded:
+            is_waiting = waiter in self._kv_wait.waiters
+            if self._kv_wait.applies_to(decision, is_waiting):
+                if is_waiting or not (waiter in self._expiries or self._has_place_in_queue()):
+                    return False
+                self.withdraw(waiter)
+                self._kv_wait.add(waiter)
+                return True
         pick = decision.pick(self.settings, may_hold and not demand.resumes)
         if pick is None:
             return False
@@ -269,14 +326,19 @@ class Scheduler:
         demand, now = waiter.demand, self._clock.now()
         decision = self._decision(demand, now, self._rng, True)
         tokens, seconds = decision.least_prefill()
-        priority = min(max(demand.priority, PRIORITY_LOW), PRIORITY_HIGH) + 3 * demand.resumes
-        lane = Lane(priority, demand.caller.name, _fit_of(waiter))
+        if self._rooms.guarded:
+            self._kv_wait.applies_to(decision)
+        demand.crowded = decision.crowded
+        lane = lane_of(waiter)
         handicap = min(_HANDICAP * seconds, 2 * self._patience())
         self._queue.add(waiter, lane, demand.waiting_since, handicap, tokens + demand.output_tokens)
         longest = self.settings.max_waiting_time
         left = demand.waiting_since + longest - now if longest >= 0 else _LONGEST_PATIENCE
         self._expiries[waiter] = self._clock.call_later(max(left, 0), lambda: self._expire(waiter))
         self._set_alarm()
+
+    def _has_place_in_queue(self) -> bool:
+        return len(self._queue) + len(self._kv_wait.waiters) < self.settings.max_queue
 
     def _patience(self) -> float:
         longest = self.settings.max_waiting_time
@@ -316,8 +378,3 @@ class Scheduler:
             self._alarm.cancel()
         self._alarm_at, self._alarm = math.inf, None
         self._serve()
-
-
-def _fit_of(waiter: Waiter) -> Hashable:
-    demand = waiter.demand
-    return need_of(demand), frozenset(demand.barred), frozenset(demand.avoided - demand.found_full)

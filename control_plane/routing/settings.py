@@ -7,6 +7,10 @@ from msgspec import Meta, Struct
 PolicyName = Literal[
     "cache_aware", "least_tokens", "power_of_two", "round_robin", "random", "session", "bucket"
 ]
+MaxHoldTime = Annotated[
+    float,
+    Meta(ge=0, le=86_400, description="seconds that a request may wait for KV memory; 0: never"),
+]
 
 
 class RoutingSettings(Struct, frozen=True):
@@ -24,6 +28,7 @@ class RoutingSettings(Struct, frozen=True):
         int,
         Meta(ge=0, description="the most prefix blocks, of 512 bytes, to remember of all engines"),
     ] = 1_000_000
+    max_hold_time: MaxHoldTime = 300.0
     local_prefill_tokens: Annotated[
         int,
         Meta(ge=0, description="below this many uncached tokens a decode engine needs no prefill"),

@@ -132,6 +132,11 @@ class Targets:
             self._tallies[count_of] = Tally(lambda n: count_of(self.by_number[n]), self._everyone)
         return self._tallies[count_of]
 
+    def recount(self, count_of: Callable[[Account], int]) -> None:
+        """Time alone has changed this count."""
+        if count_of in self._tallies:
+            self._tallies[count_of].stale = self._everyone
+
     def members(self, engines: Iterable[Engine], rank: int | None = None) -> Members:
         """All their ranks, or only this one of those that have several."""
         if rank is None:

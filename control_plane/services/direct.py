@@ -4,7 +4,7 @@ from control_plane.plane import ControlPlane
 from control_plane.services.responses import DirectResponses
 from data_plane.access.keys import Access
 from data_plane.contract.failure import Failure
-from data_plane.contract.inference import RequestHandle, Sink
+from data_plane.contract.inference import ClientSink, RequestHandle
 from tokenplane.v1.error_pb2 import Reason
 from tokenplane.v1.inference_pb2 import GetStatusResponse
 from tokenplane.v1.profile_pb2 import Model
@@ -17,14 +17,14 @@ class DirectInference:
         self._access = access
         self.responses = DirectResponses(plane, access, plane.store)
 
-    def start(self, request: Request, api_key: str, sink: Sink) -> RequestHandle:
+    def start(self, request: Request, api_key: str, sink: ClientSink) -> RequestHandle:
         try:
             caller = self._access.client(api_key)
         except Failure as failure:
             return self.refuse(failure, sink)
         return self._plane.start(request, sink, caller)
 
-    def refuse(self, failure: Failure, sink: Sink) -> RequestHandle:
+    def refuse(self, failure: Failure, sink: ClientSink) -> RequestHandle:
         self.refused(failure.reason)
         sink.end(failure.end())
         return _Ended()

@@ -119,6 +119,9 @@ class _Inbox:
         self._has_usage = False
         self._changed = asyncio.Event()
 
+    def held(self) -> None:
+        """gRPC's own pings keep the connection alive."""
+
     def accepted(self, origin: Origin) -> None:
         self._origin = origin
         self._changed.set()

@@ -95,6 +95,9 @@ class _CallSink:
         self._calls = multiplex.calls
         self._id = id
 
+    def held(self) -> None:
+        self._outbox.held(self._id)
+
     def accepted(self, origin: Origin) -> None:
         self._outbox.accepted(self._id, origin)
 

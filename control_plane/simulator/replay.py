@@ -1,22 +1,22 @@
-"""Plays a trace through the real control plane, under a virtual clock."""
+"""Plays traffic through the real control plane, under a virtual clock."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from random import Random
 
 from msgspec.structs import replace
 
-from control_plane.fleet.link import Link
 from control_plane.plane import ControlPlane
 from control_plane.routing.policies.policy import Policy
 from control_plane.routing.settings import RoutingSettings
 from control_plane.settings import ControlSettings
 from control_plane.simulator.clock import VirtualClock
-from control_plane.simulator.engine import MODEL, VirtualEngine
+from control_plane.simulator.engine import MODEL
+from control_plane.simulator.host import VirtualHost
 from control_plane.simulator.report import FleetSize, Latency, Result, Samples, Summary
 from control_plane.simulator.settings import SimulateSettings
 from control_plane.simulator.trace import TracedRequest
-from tokenplane.v1.engine_pb2 import AttachRequest, AttachResponse
+from control_plane.simulator.traffic import Traffic
 from tokenplane.v1.output_pb2 import Origin, Output
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL
 from tokenplane.v1.request_pb2 import Request
@@ -39,82 +39,97 @@ class Replay:
 
     def __init__(
         self,
-        trace: Sequence[TracedRequest],
         settings: SimulateSettings,
         fleet: FleetSize,
         routing: RoutingSettings,
         policy: Policy | None = None,
     ) -> None:
-        self._trace = trace
         self._settings = settings
         self._fleet = fleet
         self.clock = VirtualClock()
         self.samples = Samples()
+        self._under_way: dict[str, TracedRequest] = {}
+        self._sent = 0
         if settings.capacity:
             routing = replace(routing, max_waiting_time=-1, max_queue=_NO_LIMITS.max_concurrency)
-        self.plane = ControlPlane(_NO_LIMITS, routing, self.clock, Random(settings.seed))
-        if policy is not None:
-            self.plane.scheduler.policy = policy
+        self.planes = [
+            ControlPlane(_NO_LIMITS, routing, self.clock, Random(settings.seed + replica))
+            for replica in range(settings.replicas)
+        ]
+        for plane in self.planes:
+            plane.scheduler.policy = policy or plane.scheduler.policy
         roles = [ROLE_MIXED] * fleet.mixed + [ROLE_PREFILL] * fleet.prefill
         roles += [ROLE_DECODE] * fleet.decode
         self._engines = []
         for number, (role, rate) in enumerate(zip(roles, itertools.cycle(settings.prefill_rate))):
-            engine = VirtualEngine(settings, rate, trace, self.clock)
-            hello = engine.hello(f"engine-{number:04}", role)
-            self._connect(engine, self.plane.attach(AttachRequest(hello=hello)))
-            self._engines.append(engine)
+            host = VirtualHost(settings, rate, self._under_way, self.clock)
+            for plane in self.planes:
+                host.attach(plane, f"engine-{number:04}", role)
+            self._engines.append(host.engine)
 
-    def run(self, progress: Callable[[int], object] = lambda ended: None) -> Result:
+    def run(
+        self, traffic: Traffic, progress: Callable[[int], object] = lambda ended: None
+    ) -> Result:
         """`progress` is told now and then how many requests have ended."""
-        clock, totals = self.clock, self.plane.totals
-        for place, request in enumerate(self._trace):
-            clock.advance(max(request.arrival / self._settings.speed - clock.now(), 0))
-            self.plane.start(self._request(place), _Client(self, request))
-            progress(totals.requests)
-        while self.plane.jobs:
-            clock.advance(_PROGRESS_SECONDS)
-            progress(totals.requests)
-        found = sum(sum(engine.blocks_found.values()) for engine in self._engines)
+        traffic.begin(self.clock, self.ask)
+        totals = [plane.totals for plane in self.planes]
+        while (ended := sum(each.requests for each in totals)) < traffic.requests:
+            progress(ended)
+            self.clock.advance(_PROGRESS_SECONDS)
+        found = sum(engine.blocks_found for engine in self._engines)
+        conversations = traffic.conversation_seconds
         summary = Summary(
-            policy=self.plane.scheduler.settings.policy,
+            policy=self.planes[0].scheduler.settings.policy,
             fleet=self._fleet,
-            requests=totals.requests,
-            failed=totals.failures,
-            hit_rate=found / sum(len(request.blocks) for request in self._trace),
+            requests=ended,
+            failed=sum(each.failures for each in totals),
+            hit_rate=found / sum(engine.blocks_asked for engine in self._engines),
             first_token=Latency.of(self.samples.first_token),
             per_token=Latency.of(self.samples.per_token),
             whole=Latency.of(self.samples.whole),
+            conversation=Latency.of(conversations) if conversations else None,
         )
         return Result(summary, self.samples)
 
-    def _connect(self, engine: VirtualEngine, link: Link) -> None:
-        def deliver() -> None:
-            for frame in link.outbox.frames():
-                engine.receive(AttachResponse.FromString(frame))
-            link.outbox.when_ready(lambda: self.clock.call_later(0, deliver))
+    def ask(self, traced: TracedRequest, on_end: Callable[[], object]) -> None:
+        self.send(Client(traced, self.clock, self.samples, on_end))
 
-        engine.send = link.handle
-        deliver()
-
-    def _request(self, place: int) -> Request:
-        traced = self._trace[place]
-        # A trace names no sessions. Past a shared opening, a conversation's turns begin alike.
-        request = Request(stream=True, request_id=str(place), session=str(traced.blocks[:2][-1]))
+    def send(self, client: "Client") -> None:
+        """The replicas take requests in turn, as behind a balancer."""
+        traced, id = client.request, str(self._sent)
+        plane = self.planes[self._sent % len(self.planes)]
+        self._sent += 1
+        # Mooncake's traces name no sessions. Past a shared opening, a conversation's turns agree.
+        session = traced.conversation or str(traced.blocks[:2][-1])
+        request = Request(stream=True, request_id=id, session=session)
         completion = request.completion
         completion.model = MODEL
         completion.prompts.add(text=traced.prompt(self._settings.block_tokens))
         completion.sampling.max_tokens = traced.output_tokens
-        return request
+        self._under_way[id] = traced
+        client.on_end.append(lambda: self._under_way.pop(id))
+        plane.start(request, client)
 
 
-class _Client:
-    """The sink of one request."""
+class Client:
+    """The sink of one request. Its times count from when it was made."""
 
-    def __init__(self, replay: Replay, request: TracedRequest) -> None:
-        self._replay = replay
-        self._request = request
-        self._arrival = replay.clock.now()
+    def __init__(
+        self,
+        request: TracedRequest,
+        clock: VirtualClock,
+        samples: Samples,
+        on_end: Callable[[], object],
+    ) -> None:
+        self.request = request
+        self.on_end = [on_end]
+        self._clock = clock
+        self._samples = samples
+        self._arrival = clock.now()
         self._first_token: float | None = None
+
+    def held(self) -> None:
+        pass
 
     def accepted(self, origin: Origin) -> None:
         pass
@@ -124,9 +139,11 @@ class _Client:
 
     def delta(self, text: str, token_id: int, kind: int, timestamp: float) -> None:
         if self._first_token is None:
-            self._first_token = self._replay.clock.now()
+            self._first_token = self._clock.now()
 
     def end(self, end: End) -> None:
         if self._first_token is not None and not end.HasField("error"):
-            now, tokens = self._replay.clock.now(), self._request.output_tokens
-            self._replay.samples.add(self._arrival, self._first_token, now, tokens)
+            now, tokens = self._clock.now(), self.request.output_tokens
+            self._samples.add(self._arrival, self._first_token, now, tokens)
+        for callback in self.on_end:
+            callback()

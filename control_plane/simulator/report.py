@@ -15,12 +15,13 @@ class Latency(Struct, frozen=True):
     mean: float
     p50: float
     p99: float
+    longest: float
 
     @classmethod
     def of(cls, samples: Sequence[float]) -> Self:
         ranked = sorted(samples) or [0.0]
         p50, p99 = (ranked[math.ceil(share * len(ranked)) - 1] for share in (0.5, 0.99))
-        return cls(fmean(ranked), p50, p99)
+        return cls(fmean(ranked), p50, p99, ranked[-1])
 
 
 @dataclass
@@ -68,6 +69,8 @@ class Summary(Struct, frozen=True):
     per_token: Latency
     #: From arrival to the last token.
     whole: Latency
+    #: From a conversation's first request to its last answer, if agents were replayed.
+    conversation: Latency | None = None
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,11 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from control_plane.routing.settings import PolicyName
+from control_plane.routing.settings import MaxHoldTime, PolicyName
 
 _Rate = Annotated[float, Meta(ge=1, le=1e12)]
 MAX_ENGINES = 1024
+_STEP_TIME_PER_TOKEN = 15e-9
 
 
 class SimulateSettings(Struct, frozen=True):
@@ -15,8 +16,29 @@ class SimulateSettings(Struct, frozen=True):
 
     trace: Annotated[
         str,
-        Meta(description="a trace in Mooncake's format (JSON lines)", extra={"positional": True}),
+        Meta(
+            description="a trace in Mooncake's format, or for --agents one of conversations",
+            extra={"positional": True},
+        ),
     ] = ""
+    agents: Annotated[
+        int,
+        Meta(ge=0, le=100_000, description="replay conversations with this many agents at once"),
+    ] = 0
+    conversations: Annotated[
+        int, Meta(ge=0, le=1_000_000, description="how many the agents play (default: 4 each)")
+    ] = 0
+    max_turns: Annotated[int, Meta(ge=1, description="the most turns of a conversation")] = 60
+    min_turns: Annotated[int, Meta(ge=1, description="leave out conversations with fewer")] = 5
+    max_context_tokens: Annotated[
+        int, Meta(ge=1, description="a conversation ends before a turn that is longer")
+    ] = 262_144
+    max_answer_tokens: Annotated[
+        int, Meta(ge=1, description="a conversation's answers are cut to this length")
+    ] = 4000
+    max_pause: Annotated[
+        float, Meta(ge=0, le=86_400, description="a conversation's pauses are cut to these seconds")
+    ] = 60.0
     block_tokens: Annotated[
         int, Meta(ge=4, le=65536, description="the tokens that one of the trace's hash_ids covers")
     ] = 512
@@ -32,6 +54,10 @@ class SimulateSettings(Struct, frozen=True):
     ] = None
     prefill: Annotated[int, Meta(ge=0, le=MAX_ENGINES, description="prefill engines")] = 0
     decode: Annotated[int, Meta(ge=0, le=MAX_ENGINES, description="decode engines")] = 0
+    replicas: Annotated[
+        int, Meta(ge=1, le=64, description="control planes, which take the requests in turn")
+    ] = 1
+    max_hold_time: MaxHoldTime = 300.0
     prefill_rate: Annotated[
         tuple[_Rate, ...],
         Meta(min_length=1, description="prompt tokens a second; engines take several in turn"),
@@ -44,9 +70,21 @@ class SimulateSettings(Struct, frozen=True):
     ] = 0.02
     step_time_per_request: Annotated[
         float, Meta(ge=0, le=60, description="seconds that each decoding request adds to a step")
-    ] = 0.00015
+    ] = 0.0
+    step_time_per_token: Annotated[
+        Annotated[float, Meta(ge=0, le=1)] | None,
+        Meta(
+            description="seconds that each token of those requests adds: 1.5e-8, or 0 beside "
+            "--step-time-per-request"
+        ),
+    ] = None
     cache_tokens: Annotated[
-        int, Meta(ge=0, description="the size of each engine's prefix cache, in tokens")
+        int,
+        Meta(
+            ge=0,
+            le=10**12,
+            description="tokens in each engine's KV memory, for running requests and the cache",
+        ),
     ] = 1_024_000
     capacity: Annotated[
         int, Meta(ge=0, le=2**32 - 1, description="requests that an engine runs at once; 0 is any")
@@ -80,3 +118,10 @@ class SimulateSettings(Struct, frozen=True):
             raise ValueError("--prefill and --decode go together")
         if self.engines == 0 and not self.prefill:
             raise ValueError("--engines 0 needs --prefill and --decode")
+
+    def step_seconds(self, requests: int, tokens: int) -> float:
+        """The time of a step without prefill, with so many running requests and tokens."""
+        per_token = self.step_time_per_token
+        if per_token is None:
+            per_token = 0 if self.step_time_per_request else _STEP_TIME_PER_TOKEN
+        return self.step_time + self.step_time_per_request * requests + per_token * tokens

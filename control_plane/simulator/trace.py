@@ -4,11 +4,14 @@ import codecs
 import gzip
 import itertools
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 import msgspec
+
+Line = TypeVar("Line")
 
 MAX_TOKENS = 10_000_000
 _CHARACTERS_PER_TOKEN = 4
@@ -26,6 +29,9 @@ class TracedRequest:
     output_tokens: int
     #: A number for each block of the prompt. Equal numbers mean an equal prefix.
     blocks: tuple[int, ...]
+    #: Names its conversation, if the trace knows of any.
+    conversation: str = ""
+    is_last_turn: bool = False
 
     def prompt(self, block_tokens: int) -> str:
         """Text of four characters a token, equal to other prompts where the blocks are."""
@@ -43,17 +49,8 @@ class _Line(msgspec.Struct):
 
 def read_trace(path: Path, block_tokens: int = 512) -> list[TracedRequest]:
     """The requests of a file, which may be gzipped, in order of arrival."""
-    decoder = msgspec.json.Decoder(_Line, strict=False)
     lines = []
-    for number, text in enumerate(_text_of(path).split("\n"), 1):
-        if not text.strip():
-            continue
-        try:
-            line = decoder.decode(text.strip())
-        except msgspec.ValidationError as error:
-            raise TraceError(f"{path}, line {number}: {error}") from None
-        except (msgspec.DecodeError, RecursionError) as error:
-            raise TraceError(f"{path}, line {number}: not one JSON object ({error})") from None
+    for number, line in json_lines(path, _Line, ("turns", "conversations, which need --agents N")):
         if len(line.hash_ids) > -(-line.input_length // block_tokens):
             raise TraceError(
                 f"{path}, line {number}: {len(line.hash_ids)} hash_ids are too many for "
@@ -66,7 +63,24 @@ def read_trace(path: Path, block_tokens: int = 512) -> list[TracedRequest]:
     return _requests_of(lines, block_tokens)
 
 
-def _text_of(path: Path) -> str:
+def json_lines(path: Path, kind: type[Line], other: tuple[str, str]) -> Iterator[tuple[int, Line]]:
+    """Each line with its number. `other` is a key of the other kind of trace, and its name."""
+    for number, text in enumerate(text_of(path).split("\n"), 1):
+        if text.strip():
+            yield number, decode(text, kind, f"{path}, line {number}", other)
+
+
+def decode(text: str, kind: type[Line], place: str, other: tuple[str, str]) -> Line:
+    try:
+        return msgspec.json.decode(text.strip(), type=kind, strict=False)
+    except msgspec.ValidationError as error:
+        hint = f"; it seems to hold {other[1]}" if f'"{other[0]}"' in text else ""
+        raise TraceError(f"{place}: {error}{hint}") from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise TraceError(f"{place}: not one JSON object ({error})") from None
+
+
+def text_of(path: Path) -> str:
     try:
         data = path.read_bytes()
         if data.startswith(b"\x1f\x8b"):

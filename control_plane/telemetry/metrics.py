@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
+from statistics import fmean
 from weakref import WeakKeyDictionary
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -23,6 +24,7 @@ from control_plane.fleet.engine import Engine
 from control_plane.jobs.observer import Observer
 from control_plane.jobs.records import AttemptRecord, JobRecord
 from control_plane.plane import ControlPlane
+from control_plane.routing.kv.shortage import Shortage
 from data_plane.contract.failure import Failure
 from data_plane.contract.requests import choice_count
 from tokenplane.v1.error_pb2 import Reason
@@ -42,6 +44,8 @@ _MODEL_COUNTERS = {
     "output_tokens": "Tokens generated for requests that have ended.",
     "retries": "Tries that followed a failed one.",
     "resumptions": "Answers continued after they were cut off.",
+    "kv_waits": "Requests that have waited for KV memory.",
+    "kv_wait_seconds": "The time that they waited for it.",
 }
 _MODEL_HISTOGRAMS = {
     "queue_time": "From arrival until an engine was chosen.",
@@ -79,7 +83,8 @@ class _ModelCounts:
     def __init__(self) -> None:
         self.outcomes: defaultdict[str, int] = defaultdict(int, ok=0)
         self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
-        self.retries = self.resumptions = 0
+        self.retries = self.resumptions = self.kv_waits = 0
+        self.kv_wait_seconds = 0.0
         self.queue_time = _Histogram(_WAITS)
         self.time_to_first_token = _Histogram(_WAITS)
         self.time_between_tokens = _Histogram(_GAPS)
@@ -114,6 +119,9 @@ class Metrics(Observer, Collector):
         counts.outcomes[failure.label if failure else "ok"] += 1
         counts.retries += job.retries
         counts.resumptions += job.resumptions
+        if job.kv_wait_seconds:
+            counts.kv_waits += 1
+            counts.kv_wait_seconds += job.kv_wait_seconds
         tokens = job.past_deltas
         if (usage := job.usage) is not None:
             counts.prompt_tokens += usage.prompt_tokens
@@ -153,6 +161,7 @@ class Metrics(Observer, Collector):
         for model in self._plane.registry.pools:
             self._counts_of(model)
         yield from self._of_models()
+        yield from self._of_kv_memory()
         yield from self._of_replica()
         yield from self._of_engines()
 
@@ -174,6 +183,23 @@ class Metrics(Observer, Collector):
                 histogram = getattr(counts, name)
                 family.add_metric((model,), histogram.buckets(), histogram.total)
             yield family
+
+    def _of_kv_memory(self) -> Iterator[Metric]:
+        scheduler = self._plane.scheduler
+        shortages = {pool.name: each for pool, each in scheduler.kv_shortages().items()}
+        waiting = _gauge("kv_waiting", "Requests that wait for KV memory.", "model")
+        needed = _gauge("kv_engines_needed", "More engines that would end that waiting.", "model")
+        for model in self._models.keys() & self._plane.registry.pools.keys():
+            shortage = shortages.get(model, Shortage(0, 0))
+            waiting.add_metric((model,), shortage.requests)
+            needed.add_metric((model,), shortage.engines)
+        size = _gauge("engine_kv_memory_tokens", "The size of its KV memory.", "engine")
+        live = _gauge("engine_kv_live_ratio", "The share that live conversations take.", "engine")
+        for engine in self._plane.registry.engines.values():
+            if memories := [each.memory for each in scheduler.accounts(engine) if each.memory]:
+                size.add_metric((engine.name,), sum(each.engine_tokens for each in memories))
+                live.add_metric((engine.name,), fmean(m.live_tokens / m.size for m in memories))
+        yield from (waiting, needed, size, live)
 
     def _of_replica(self) -> Iterator[Metric]:
         plane = self._plane

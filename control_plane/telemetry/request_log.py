@@ -38,6 +38,7 @@ _FIELDS = (
     "first_token_ms",
     "total_ms",
     "error",
+    "kv_wait_ms",
 )
 # The router words these errors itself. Any other may quote the prompt.
 _OWN_WORDS = frozenset(
@@ -84,6 +85,7 @@ class RequestLog(Observer):
             absent if first_token_at is None else round((first_token_at - arrived_at) * 1000),
             round((self._plane.clock.now() - arrived_at) * 1000),
             quote(failure.message) if failure and _may_be_shown(failure) else absent,
+            round(job.kv_wait_seconds * 1000) if job.kv_wait_seconds else absent,
         )
 
     def refused(self, reason: Reason.ValueType) -> None:
@@ -118,6 +120,10 @@ class RequestLog(Observer):
             waiting = len(plane.waiting())
             counts = {"running": len(plane.jobs) - waiting, "waiting": waiting, "ended": ended}
             log.info("load", extra={"fields": counts})
+        for pool, shortage in plane.scheduler.kv_shortages().items():
+            lack = {"model": pool.name, "waiting": shortage.requests}
+            lack["more_engines_needed"] = shortage.engines
+            log.warning("requests wait for KV memory", extra={"fields": lack})
 
 
 def _may_be_shown(failure: Failure) -> bool:

@@ -32,6 +32,13 @@ class Sink(Protocol):
     def end(self, end: End) -> None: ...
 
 
+class ClientSink(Sink, Protocol):
+    """The sink of a whole request."""
+
+    def held(self) -> None:
+        """The request waits for KV memory. That may take minutes, and does not end in a refusal."""
+
+
 class RequestHandle(Protocol):
     """A running request. Each method may be called at any time, also twice or after the end."""
 
@@ -49,7 +56,7 @@ class Inference(Protocol):
     @property
     def responses(self) -> Responses: ...
 
-    def start(self, request: Request, api_key: str, sink: Sink) -> RequestHandle:
+    def start(self, request: Request, api_key: str, sink: ClientSink) -> RequestHandle:
         """Begin a request, which the callee now owns. The sink may end before this returns."""
 
     def refused(self, reason: Reason.ValueType) -> None:

@@ -25,6 +25,8 @@ log = logging.getLogger("tokenplane.facade")
 MAX_UNSENT_BYTES = 32 << 20
 _NO_KIND = -1
 _EVENTS = "text/event-stream"
+# Before an answer's first event, no API allows one of its own.
+_COMMENT = b": waiting for KV memory\n\n"
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -36,6 +38,7 @@ class HttpSink:
     """Takes one request's answer, and has its API write it.
 
     A stream's status line goes out when the engine accepts; a unary answer's only with its body.
+    A stream that waits for KV memory gets it with its first comment, and so names no engine.
     """
 
     __slots__ = (
@@ -44,6 +47,8 @@ class HttpSink:
         "_ended",
         "_has_token",
         "_headers",
+        "_is_held",
+        "_is_open",
         "_origin",
         "_outputs",
         "_quiet",
@@ -64,10 +69,14 @@ class HttpSink:
         self._origin: Origin | None = None
         self._outputs: list[Output] = []
         self._streaming = self._has_token = self._quiet = self._ended = False
+        self._is_held = self._is_open = False
         # Deltas of this kind go from the template to the connection, past the writer and the reply.
         self._template_kind = _NO_KIND
         self._template: EventTemplate
         self._connection: Corked
+
+    def held(self) -> None:
+        self._is_held = self._wants_stream
 
     def accepted(self, origin: Origin) -> None:
         if self._ended:
@@ -78,7 +87,7 @@ class HttpSink:
             self._origin = origin
             return
         self._streaming = True
-        self._reply.begin(_status_of(origin), [*self._headers, *_STREAM_HEADERS])
+        self._open(_status_of(origin))
         if events := self._writer.begin(origin):
             self._reply.write(events)
 
@@ -124,10 +133,10 @@ class HttpSink:
         """End the reply with an error."""
         if self._ended:
             return
-        was_streaming, failure = self._streaming, self._writer.reworded(failure)
+        failure = self._writer.reworded(failure)
         self._ended, self._streaming, self._template_kind = True, False, _NO_KIND
         self._reply.cancel_request()
-        if was_streaming:
+        if self._is_open:
             self._reply.end(self._writer.failed(failure) or self._api.error_event(failure))
         else:
             status, body, content_type = self._api.error_reply(failure)
@@ -136,10 +145,17 @@ class HttpSink:
 
     def keep_alive(self) -> None:
         """Show life if nothing went out since the last call."""
-        if self._quiet and self._streaming and not self._reply.unsent:
+        if self._quiet and self._is_held and not self._ended:
+            self._open(200)
+        if self._quiet and self._is_open and not (self._ended or self._reply.unsent):
             self._template_kind = _NO_KIND
-            self._reply.write(self._writer.keep_alive)
+            self._reply.write(self._writer.keep_alive if self._streaming else _COMMENT)
         self._quiet = True
+
+    def _open(self, status: int) -> None:
+        if not self._is_open:
+            self._is_open = True
+            self._reply.begin(status, [*self._headers, *_STREAM_HEADERS])
 
     def _send(self, events: bytes, is_token: bool) -> None:
         reply, self._template_kind = self._reply, _NO_KIND
@@ -156,6 +172,8 @@ class HttpSink:
     def _send_whole(self, end: End) -> None:
         origin, outputs, self._outputs = self._origin or Origin(), self._outputs, []
         body, content_type, relayed = self._writer.whole(origin, outputs, end)
+        if self._is_open:
+            raise Failure(REASON_ENGINE_FAILED, "it is no stream, though one was asked for")
         for header in relayed:
             self._headers.append(relayed_header(*header))
         self._reply.whole(_status_of(origin), self._headers, header_safe(content_type), body)

@@ -1,13 +1,20 @@
 """One try of one request on this engine: what was asked, and the way to answer."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import index
 
 import msgspec
 
 from data_plane.contract.calls import new_call_id, read_calls
-from data_plane.contract.deltas import NO_TOKEN, REASONING, TEXT, TOOL_ARGUMENTS, as_output
+from data_plane.contract.deltas import (
+    NO_TOKEN,
+    REASONING,
+    TEXT,
+    TOOL_ARGUMENTS,
+    as_output,
+    is_opening,
+)
 from data_plane.contract.requests import max_tokens_of, resume_of, sampling_of
 from data_plane.wire.steps import StepOutbox
 from tokenplane.v1.engine_pb2 import Leg, Start
@@ -40,6 +47,8 @@ class Attempt:
         #: Whether any output has been sent.
         self.answered = False
         self._id = start.id
+        #: Called at the first token, which shows that the prompt is computed.
+        self._on_first_token: Callable[[], None] | None = None
         #: Whether the client takes reasoning and tool arguments as deltas, which are cheap.
         self.typed_deltas = start.typed_deltas
         self._may_leave_finish_unsaid = True
@@ -150,6 +159,8 @@ class Attempt:
             raise ValueError(f"not a kind of delta: {kind}")
         if kind == TEXT or self.typed_deltas:
             self.answered = True
+            if self._on_first_token:
+                self._first_token()
             self._outbox.delta(self._id, text, token_id, kind, float(timestamp))
         else:
             self._put(as_output(text, token_id, kind), 0)
@@ -159,11 +170,14 @@ class Attempt:
 
         It is for a caller that has sent output already, and that heeds `typed_deltas`.
         """
+        self._first_token()
         return self._outbox, self._id
 
     def output(self, output: Output) -> None:
         """Send anything else without waiting: logprobs, whole tool calls, vectors."""
         self.answered, self._may_leave_finish_unsaid = True, False
+        if self._on_first_token and not is_opening(output):
+            self._first_token()
         self._outbox.output(self._id, output)
 
     def finish(self, reason: str = "", choice: int = 0) -> None:
@@ -217,7 +231,13 @@ class Attempt:
         """Send an output that stands for a delta."""
         self.answered = True
         self._may_leave_finish_unsaid &= not choice
+        self._first_token()
         self._outbox.output(self._id, output)
+
+    def _first_token(self) -> None:
+        if (callback := self._on_first_token) is not None:
+            self._on_first_token = None
+            callback()
 
     def _left_open(self) -> bool:
         """Whether the client has had deltas, from here or before, and nothing to end them."""

@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import islice
 
+from data_plane.contract import other_attempts
 from data_plane.wire.steps import StepOutbox
-from tokenplane.v1.engine_pb2 import AttachRequest, CacheChanges, Elsewhere, Heartbeat
+from tokenplane.v1.engine_pb2 import AttachRequest, CacheChanges, Elsewhere, Heartbeat, OtherAttempt
 
 # Cache changes and load are gathered for this long. Steps never wait for them.
 _GATHER_SECONDS = 0.05
@@ -20,13 +21,16 @@ class Heart:
         self.pending = Heartbeat()
         #: By rank: for each hash that changed, whether it is now stored.
         self.cache: defaultdict[int, dict[int, bool]] = defaultdict(dict)
+        #: Whether the replica reads them.
+        self.tells_other_attempts = False
         self._interval = 0.0
         self._outbox = outbox
         self._elsewhere = elsewhere
         self._told_elsewhere = Elsewhere()
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
-        self._hurried = False
+        #: The delay with which the next beat was planned.
+        self._delay = 0.0
 
     def start(self, interval: float) -> None:
         """Beat from the welcome on. A write that raced a refusal would hide its reason."""
@@ -53,12 +57,14 @@ class Heart:
         for batch in batches[1:]:
             self._outbox.control(AttachRequest(heartbeat=Heartbeat(cache=batch)))
         self._plan(self._interval)
-        self._hurried = False
 
-    def beat_soon(self) -> None:
-        if self._interval and not self._hurried:
-            self._hurried = True
-            self._plan(_GATHER_SECONDS)
+    def beat_soon(self, delay: float = _GATHER_SECONDS) -> None:
+        if self._interval and delay < self._delay:
+            self._plan(delay)
+
+    def tell_soon(self, moment: OtherAttempt) -> None:
+        self.pending.other_attempts.append(moment)
+        self.beat_soon(other_attempts.GATHER_SECONDS)
 
     def stop(self) -> None:
         self._interval = 0.0
@@ -78,4 +84,5 @@ class Heart:
     def _plan(self, delay: float) -> None:
         if self._timer:
             self._timer.cancel()
+        self._delay = delay
         self._timer = self._loop.call_later(delay, self.beat)

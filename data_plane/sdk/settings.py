@@ -23,6 +23,14 @@ class LinkSettings(Struct, frozen=True):
         int,
         Meta(ge=0, le=1_000_000, description="requests at once (default: the engine's own limit)"),
     ] = 0
+    kv_memory_tokens: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=10**12,
+            description="tokens in the KV memory of each rank (default: what the engine reports)",
+        ),
+    ] = 0
     weights_version: Annotated[
         str, Meta(description="engines pair up and continue each other only if this is equal")
     ] = ""

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from data_plane.contract.names import rename_models
 from data_plane.sdk.heart import Heart
+from data_plane.sdk.history import History
 from data_plane.sdk.settings import LinkSettings
 from data_plane.wire.steps import PROTOCOL_VERSION
 from tokenplane.v1.engine_pb2 import AttachRequest, Heartbeat, Hello
@@ -21,6 +22,7 @@ class EngineState:
 
     def __init__(self, settings: LinkSettings, name: str, profile: Profile) -> None:
         self.hearts: list[Heart] = []
+        self.history = History(self.hearts)
         #: Whether any replica has ever welcomed the engine.
         self.has_attached = False
         self.condition = Condition()
@@ -36,6 +38,7 @@ class EngineState:
         self._prompts_size = 0
         #: The owner of each state key.
         self._state_keys: dict[str, str] = {}
+        self._is_exact = profile.abilities.reports_cache
         self.profile(profile)
 
     def introduce(self, heart: Heart) -> AttachRequest:
@@ -61,6 +64,7 @@ class EngineState:
         current.CopyFrom(profile)
         current.name = self._name
         current.capacity = settings.capacity or profile.capacity
+        current.kv_memory_tokens = settings.kv_memory_tokens or profile.kv_memory_tokens
         current.kv_group = settings.kv_group or profile.kv_group
         if settings.role:
             current.role = Role.Value(f"ROLE_{settings.role.upper()}")
@@ -71,6 +75,10 @@ class EngineState:
         self._own_profile = profile
         #: The profile as the fleet sees it.
         self.current = current
+        if current.abilities.reports_cache != self._is_exact:
+            # Estimates and exact reports do not mix.
+            self._is_exact = current.abilities.reports_cache
+            self.cache_cleared()
         self._tell_now(Heartbeat(profile=current))
 
     def health(self, trouble: str) -> None:

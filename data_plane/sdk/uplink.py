@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from functools import partial
 
 from data_plane.contract.failure import Failure
 from data_plane.sdk.attempt import Attempt
@@ -22,6 +23,7 @@ from tokenplane.v1.engine_pb2 import (
     Reserve,
     Start,
 )
+from tokenplane.v1.profile_pb2 import ROLE_DECODE
 from tokenplane.v1.step_pb2 import End
 
 log = logging.getLogger("tokenplane.engine")
@@ -44,6 +46,8 @@ class Uplink(LinkWork):
         self.welcomed = False
         #: The tickets that have overtaken the starts of their decode legs, which were reserved.
         self._early_tickets: dict[int, bytes] = {}
+        #: The id that each running attempt has in the engine's history.
+        self._history_ids: dict[int, int] = {}
         self._fragments = Assembler()
         self._loop = asyncio.get_running_loop()
 
@@ -79,6 +83,8 @@ class Uplink(LinkWork):
     def _handle(self, frame: AttachResponse) -> None:
         if frame.HasField("welcome"):
             self.welcomed = self._state.has_attached = True
+            if frame.welcome.reads_other_attempts:
+                self._state.history.catch_up(self.heart)
             self.heart.start(frame.welcome.heartbeat_interval.ToNanoseconds() / 1e9)
             log.info("%r attached to %s", self._state.current.name, self._address)
         # Cancels go first, since the starts beside them may count on the slots that they free.
@@ -140,6 +146,11 @@ class Uplink(LinkWork):
         self.tokens_on[start.rank] += start.active_tokens
         if not self._state.current.abilities.reports_cache and (hashes := start.prefix_hashes[:]):
             self._state.sent(hashes, start.rank, known_to=self.heart)
+        history = self._state.history
+        if start.leg.role != ROLE_DECODE and (number := history.began(start, self.heart)):
+            self._history_ids[id] = number
+            if attempt.request.stream or not self._state.current.abilities.silent_when_plain:
+                attempt._on_first_token = partial(history.first_token, number, self.heart)
         self._workload.changed(self)
 
     def _refusal(self) -> str:
@@ -187,6 +198,10 @@ class Uplink(LinkWork):
             return None
         attempt, task = self.running.pop(id)
         self.fresh.pop(id, None)
+        if number := self._history_ids.pop(id, None):
+            usage, attempt._on_first_token = attempt.ending.usage, None
+            computed = attempt.answered or usage.prompt_tokens > 0
+            self._state.history.ended(number, computed, usage.completion_tokens, self.heart)
         self.attempts_on[attempt.start.rank] -= 1
         self.tokens_on[attempt.start.rank] -= attempt.start.active_tokens
         self._workload.changed(self)

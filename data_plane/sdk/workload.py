@@ -67,7 +67,7 @@ class Workload:
         """The work of all links but one."""
         others = [link for link in self.links if link is not own]
         prefill_on: Counter[int] = Counter()
-        for link in others:
+        for link in () if own.heart.tells_other_attempts else others:
             for attempt in link.unanswered():
                 prefill_on[attempt.start.rank] += attempt.start.prefill_tokens
         work = Elsewhere(

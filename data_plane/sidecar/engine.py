@@ -19,6 +19,8 @@ from data_plane.sidecar.dialects.openai import Dialect, entries_of, own_name
 from data_plane.sidecar.exchange import Unreachable
 from data_plane.sidecar.generation import Generation, tickets_of
 from data_plane.sidecar.http.dialer import Resolver, resolve
+from data_plane.sidecar.kv_events.follower import Follower, find_sources
+from data_plane.sidecar.kv_events.source import Source
 from data_plane.sidecar.monitor import Monitor
 from data_plane.sidecar.native import generate_on_a_pair
 from data_plane.sidecar.probing import find_out_more
@@ -62,6 +64,8 @@ class Sidecar(Engine):
         self._has_metrics = self._stores_responses = True
         self._was_away = False
         self._report: Report | None = None
+        self._kv_events = Follower(self._report_profile)
+        self._kv_sources: list[Source] = []
 
     async def describe(self) -> Profile:
         """Wait until the engine has loaded. One that is asleep joins, so that it can be woken."""
@@ -96,6 +100,9 @@ class Sidecar(Engine):
         )
         self._dialect, self._has_metrics, self._was_away = dialect, True, False
         await self._report_state()
+        self._kv_sources = await find_sources(dialect)
+        if self._report:
+            self._kv_events.follow(self._kv_sources, self._report)
         if dormant:
             raise dormant
 
@@ -113,17 +120,22 @@ class Sidecar(Engine):
         if self._profile:
             report.profile(self._profile)
         self._health_changed(self._monitor.trouble)
+        self._kv_events.follow(self._kv_sources, report)
         await self._monitor.run()
 
     async def generate(self, attempt: Attempt) -> None:
-        if attempt.request.HasField("relay"):
-            await self._relay(attempt)
-            return
+        watch = self._kv_events.watch(attempt)
         try:
-            await Generation(self._dialect, self._connector, attempt).run()
+            if attempt.request.HasField("relay"):
+                await self._relay(attempt)
+            else:
+                await Generation(self._dialect, self._connector, attempt, watch).run()
         except Aborted:
             await self._monitor.look()  # If it went to sleep, the request must not come back here.
             raise
+        finally:
+            if watch is not None:
+                watch.end(computed=attempt.answered or attempt.ending.usage.prompt_tokens > 0)
 
     async def _relay(self, attempt: Attempt) -> None:
         assert self._report is not None
@@ -202,6 +214,7 @@ class Sidecar(Engine):
         await self._dialect.configure_shards(shards)
 
     async def close(self) -> None:
+        self._kv_events.stop()
         self._upstream.close()
 
     async def _probe(self) -> None:
@@ -273,12 +286,14 @@ class Sidecar(Engine):
             models=dialect.models,
             capacity=dialect.capacity,
             ranks=dialect.ranks,
+            kv_memory_tokens=dialect.kv_memory_tokens,
             weights_version=self._registration.weights_version if self._registration else "",
             transfers=connector.transfers(self._role == "prefill") if split else (),
             abilities=Abilities(
                 resumes=bool(dialect.reach) and can_tokenize,
                 reach=Reach.ValueType(dialect.reach),
                 embeds=True,
+                reports_cache=self._kv_events.is_exact,
                 reads_json_messages=True,
                 relay_paths=RELAYED,
                 silent_when_plain=True,

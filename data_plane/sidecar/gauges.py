@@ -41,6 +41,12 @@ class Gauges:
                 yield int(rank[1]) if rank else 0, number
 
 
+def labels_of(name: str, metrics: str) -> dict[str, str]:
+    """Those of a metric's first series."""
+    series = re.search(rf"\n{name}\{{(.*)\}}", f"\n{metrics}")
+    return dict(re.findall(r'(\w{1,99})="([^"]*)"', series[1])) if series else {}
+
+
 def total_of(ranks: Sequence[Load]) -> Load:
     """The load of a whole engine. Its KV usage is that of the fullest rank."""
     running, waiting, kv_usage = (

@@ -18,6 +18,7 @@ from data_plane.sidecar.answer import Answer
 from data_plane.sidecar.connectors.fields import drop_hand_off_fields
 from data_plane.sidecar.connectors.shared import KvConnector
 from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.kv_events.follower import Watch
 from data_plane.sidecar.large import media_bytes, prompt_bytes
 from data_plane.sidecar.reader import Reader
 from data_plane.sidecar.request import UpstreamRequest, fan_out, request_of, yield_to_clients_rank
@@ -36,8 +37,11 @@ _REFUSALS = (REASON_INVALID_REQUEST, REASON_CONTEXT_EXCEEDED)
 
 
 class Generation:
-    def __init__(self, dialect: Dialect, connector: KvConnector, attempt: Attempt) -> None:
+    def __init__(
+        self, dialect: Dialect, connector: KvConnector, attempt: Attempt, watch: Watch | None
+    ) -> None:
         self._dialect = dialect
+        self._watch = watch
         self._connector = connector
         self._attempt = attempt
         self._leg = attempt.leg
@@ -72,6 +76,8 @@ class Generation:
                 return
             self._leg = None  # The decode engine does it all.
         leg = self._leg
+        if self._watch is not None:
+            self._watch.get_ids(self._dialect, whole, attempt.model)
 
         # A hand-off has one consumer, and each resumed choice has a prompt of its own.
         split = leg is not None or self._resume is not None

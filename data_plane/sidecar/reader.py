@@ -127,7 +127,7 @@ class Reader:
             return bool(data)
         answer, splice, additions = self._answer, self._request.splice, self._additions
         digest = 0
-        if len(data) > _LONG_CHUNK_BYTES and answer.own_ids:
+        if len(data) > _LONG_CHUNK_BYTES and answer.own_ids and not self._request.on_prompt_ids:
             data, digest = cut_prompt_ids(data, self._dialect.prompt_id_fields[0])
         chunk = parse(data)
         raise_if_error(chunk, data)
@@ -195,7 +195,10 @@ class Reader:
             return
         field = dialect.prompt_id_fields[0]
         shown = chunk.get(field) or dialect.id_holders(choice)[0].get(field)
-        digest = digest_of(shown) if type(shown) is list else digest
+        if type(shown) is list:
+            digest = digest_of(shown)
+            if self._request.on_prompt_ids:
+                self._request.on_prompt_ids(shown)
         if (splice := self._request.splice) is None:
             self._hints[index_of(choice)] = Hint(dialect.name, digest).encode()
         elif digest and splice.prompt_digest not in (0, digest):

@@ -1,6 +1,6 @@
 """One HTTP request to the engine. An attempt makes one, or one for each choice."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, cast
 from urllib.parse import quote
@@ -46,6 +46,8 @@ class UpstreamRequest:
     hides_reasoning: bool = False
     #: Joins `kv_transfer_params` when the body is sent, since a KV connector replaces that field.
     transfer_params: Object | None = None
+    #: Wants the prompt's token ids, if the stream shows them.
+    on_prompt_ids: Callable[[list[int]], None] | None = None
 
     @property
     def path(self) -> str:

@@ -43,6 +43,13 @@ class SidecarSettings(Struct, frozen=True):
     slot_save_path: Annotated[
         str, Meta(description="llama-server's --slot-save-path, so that used files are deleted")
     ] = ""
+    kv_events: Annotated[
+        str,
+        Meta(
+            description="where the engine publishes KV events, as tcp://HOST:PORT or ipc://PATH, "
+            "then a comma and its replay socket; or off (default: as the engine says)",
+        ),
+    ] = ""
     upstream_api_key: Annotated[
         str, Meta(description="the key to show the engine (default: $OPENAI_API_KEY)", extra=SECRET)
     ] = ""

@@ -49,6 +49,7 @@ class SimulatedEngine(Engine):
         log.warning("this engine is simulated: it has no model, and its text means nothing")
         return Profile(
             kind="simulated",
+            kv_memory_tokens=self._settings.cache_tokens,
             models=[Model(name=self._settings.model, context_limit=self._settings.context_limit)],
             abilities=Abilities(resumes=True, reports_cache=True, works_alone=True),
             transfers=[Transfer(method="simulated")],

@@ -13,7 +13,7 @@ from data_plane.wire.outbox import FRAME_BYTES, Outbox
 from tokenplane.v1.engine_pb2 import AttachRequest
 from tokenplane.v1.inference_pb2 import MultiplexResponse
 from tokenplane.v1.output_pb2 import Origin, Output
-from tokenplane.v1.step_pb2 import End, Event, Fragment, Reserved, Step
+from tokenplane.v1.step_pb2 import End, Event, Fragment, Held, Reserved, Step
 
 PROTOCOL_VERSION = 1
 _DELTA_BYTES = 20  # About what the other values and the tags add to a text.
@@ -69,6 +69,9 @@ class StepOutbox(Outbox):
 
     def reserved(self, id: int) -> None:
         self._event(id, Event.RESERVED_FIELD_NUMBER, Reserved())
+
+    def held(self, id: int) -> None:
+        self._event(id, Event.HELD_FIELD_NUMBER, Held())
 
     def drop(self, id: int) -> None:
         """Stop sending the large frames of a request that the peer has cancelled."""
@@ -160,10 +163,11 @@ def _unpack(step: Step) -> tuple[int, Iterator[_Delta]]:
     return count, zip(*columns, strict=False)
 
 
-def deliver(
-    step: Step, sinks: Mapping[int, Sink], reserved: Callable[[int], object] | None = None
-) -> None:
-    """Hand a step's deltas and events to the sinks, in order. Those of other ids are dropped."""
+def deliver(step: Step, sinks: Mapping[int, Sink], **notices: Callable[[int], object]) -> None:
+    """Hand a step's deltas and events to the sinks, in order. Those of other ids are dropped.
+
+    An event that is no part of an answer goes, as its id, to the callback that has its name.
+    """
     find = sinks.get
     count, deltas = _unpack(step)
 
@@ -188,7 +192,7 @@ def deliver(
                 sink.end(event.end)
             case "accepted":
                 sink.accepted(event.accepted)
-            case "reserved" if reserved:
-                reserved(event.id)
+            case str(name) if name in notices:
+                notices[name](event.id)
     if done < count:
         deliver_deltas(count - done)

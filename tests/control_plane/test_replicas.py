@@ -205,3 +205,27 @@ async def test_an_answer_that_makes_progress_may_move_any_number_of_times(start,
         await fleet.server.stop()
         fleet = await start(port=fleet.port)
     assert ((await asked).outcome, asked.said) == ("ok", counted(4))
+
+
+async def test_a_replica_knows_the_others_backlog_and_kv_memory_also_if_it_starts_later(start):
+    go_on = asyncio.Event()
+
+    async def script(attempt):
+        await go_on.wait()
+        await greet(attempt)
+
+    one, port = await start(), free_port()
+    engine = Scripted(script, kv_memory_tokens=100_000)
+    await one.add(engine, name="e", control_plane=(one.address, f"127.0.0.1:{port}"))
+    earlier = Asked(one.server.inference, chat("a" * 40_000))
+    await until(lambda: engine.running)
+    two = await start(port=port)
+    await until(lambda: two.plane.registry.engines)
+    [account] = two.plane.scheduler.accounts(two.plane.registry.engines["e"])
+    await until(lambda: account.backlog.tokens // 1000 == 10)
+    later = Asked(one.server.inference, chat("b" * 80_000))
+    await until(lambda: account.backlog.tokens // 1000 == account.memory.live_tokens // 1000 == 30)
+    assert account.prefill_tokens_elsewhere == 0  # It would count twice.
+    go_on.set()
+    assert (await earlier).said == (await later).said == "hello"
+    await until(lambda: not (account.backlog.tokens or account.memory._running.tokens))

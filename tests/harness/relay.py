@@ -23,6 +23,11 @@ class Relay:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
+    def hang_up(self):
+        """End the open connections, with whatever they hold back."""
+        for task in self._tasks:
+            task.cancel()
+
     def passes(self, data):
         """Whether what the dialling side sends goes on. If not, the connection ends."""
         return True

@@ -88,6 +88,9 @@ class Asked:
         self.outputs = []
         self.call = inference.start(request or chat(), api_key, self)
 
+    def held(self):
+        pass
+
     def accepted(self, origin):
         assert self.origin is None
         self.origin = origin

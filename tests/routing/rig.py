@@ -35,6 +35,7 @@ class Sent:
     """A request, and its sink."""
 
     failure = None
+    was_held = False
 
     def __init__(self, plane, request, caller):
         self.job = plane.start(request, self, caller)
@@ -70,6 +71,9 @@ class Sent:
         pass
 
     delta = output = accepted
+
+    def held(self):
+        self.was_held = True
 
 
 class Rig:

@@ -31,3 +31,11 @@ def test_a_tally_agrees_with_a_scan(changes):
         chosen = {n: counts[n] for n in range(10) if among >> n & 1}
         assert tally.total(among) == sum(chosen.values())
         assert tally.least(among) == members(n for n in chosen if chosen[n] == min(chosen.values()))
+
+
+def test_a_tally_finds_the_counts_that_reach_a_bound():
+    counts = [5, 0, 12, 7, 12, 8]
+    tally, members = Tally(counts.__getitem__, 0b111111), 0b111011
+    for bound in range(20):
+        wanted = sum(1 << at for at, count in enumerate(counts) if count >= bound)
+        assert tally.at_least(members, bound) == wanted & members

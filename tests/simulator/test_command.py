@@ -12,6 +12,8 @@ def simulate(tmp_path):
         for n in range(12)
     ]
     (tmp_path / "trace").write_text("\n".join(map(json.dumps, lines)))
+    turns = [[5, 2048 * n, 9, n - 2, 2048 * (n - 1)] for n in range(1, 6)]
+    (tmp_path / "agents").write_text(json.dumps({"id": "a", "turns": turns}))
     (tmp_path / "bad").write_text(json.dumps(lines[0]) + "\n{}")
 
     def simulate(words):
@@ -28,7 +30,7 @@ def test_json_has_a_run_for_each_policy(simulate):
         "cache_aware": 0.75,
         "round_robin": 0.5,
     }
-    assert runs[0]["first_token"].keys() == {"mean", "p50", "p99"}
+    assert runs[0]["first_token"].keys() == {"mean", "p50", "p99", "longest"}
     assert "simulating round_robin on 2 mixed" in done.stderr
 
 
@@ -38,9 +40,23 @@ def test_a_goal_gives_a_table_an_answer_and_a_plot(simulate, tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_agents_get_the_time_of_a_conversation(simulate):
+    [run] = json.loads(simulate("agents --agents 2 --engines 1 --json").stdout)["runs"]
+    assert run["requests"] == 2 * 4 * 5 and 20 < run["conversation"]["mean"] < 25
+    assert "conversation (s)" in simulate("agents --agents 2 --replicas 2").stdout
+
+
 @pytest.mark.parametrize(
     ("words", "named"),
-    [("bad", "line 2"), ("trace --prefill 1", "--decode"), ("trace --plot plot.txt", ".png")],
+    [
+        ("bad", "line 2"),
+        ("agents", "--agents"),
+        (".", "--agents"),
+        ("trace --agents 2", "without --agents"),
+        ("agents --agents 1 --min-turns 6", "--min-turns"),
+        ("trace --prefill 1", "--decode"),
+        ("trace --plot plot.txt", ".png"),
+    ],
 )
 def test_a_mistake_gets_one_line(simulate, words, named):
     done = simulate(words)

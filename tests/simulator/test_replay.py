@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from benchmarks.routing.scenarios import OURS, Scenario
@@ -8,15 +10,17 @@ from control_plane.simulator.replay import Replay
 from control_plane.simulator.report import FleetSize
 from control_plane.simulator.settings import SimulateSettings
 from control_plane.simulator.trace import TracedRequest
+from control_plane.simulator.traffic import OpenLoop
 
 SPEEDS = {"prefill_rate": (1024,), "step_time": 0.1, "step_time_per_request": 0.01}
 
 
 def replay(trace, fleet, policy="cache_aware", **settings):
-    player = Replay(trace, SimulateSettings(**settings), fleet, RoutingSettings(policy))
-    result = player.run()
+    settings = SimulateSettings(**settings)
+    player = Replay(settings, fleet, RoutingSettings(policy))
+    result = player.run(OpenLoop(trace, settings))
     assert (result.summary.requests, result.summary.failed) == (len(trace), 0)
-    assert not any(engine.leases for engine in player.plane.registry.engines.values())
+    assert not any(engine.leases for engine in player.planes[0].registry.engines.values())
     return result
 
 
@@ -39,6 +43,33 @@ def test_a_batch_slows_decoding_and_capacity_makes_requests_wait():
 def test_the_cache_drops_what_was_used_least_recently(blocks, hit_rate):
     trace = [TracedRequest(n, 512, 1, (n % 3,)) for n in range(6)]
     assert replay(trace, FleetSize(1), cache_tokens=512 * blocks).summary.hit_rate == hit_rate
+
+
+def test_a_step_grows_with_the_running_tokens():
+    trace = [TracedRequest(0, 100_000 - 50, 101, tuple(range(196)))]
+    result = replay(trace, FleetSize(1), step_time=0.1, step_time_per_token=1e-6)
+    assert result.samples.per_token == pytest.approx([0.2])
+
+
+def test_a_request_waits_until_running_ones_leave_it_memory():
+    trace = [TracedRequest(n, 1000, 11, (2 * n, 2 * n + 1)) for n in range(2)]
+    roomy, tight = (replay(trace, FleetSize(1), cache_tokens=n, **SPEEDS) for n in (2048, 2047))
+    assert tight.samples.first_token[1] == pytest.approx(tight.samples.whole[0] - 1 + 1.0766, 1e-3)
+    assert roomy.samples.first_token[1] < 1.3
+
+
+def test_an_arrival_in_a_stretch_of_decoding_waits_for_the_step_under_way():
+    trace = [TracedRequest(0, 1024, 100, (0, 1)), TracedRequest(1.1 + 5.5 * 0.11, 1024, 1, (2, 3))]
+    result = replay(trace, FleetSize(1), **SPEEDS)
+    assert result.samples.first_token == pytest.approx([0.055 + 1.11, 1.1])
+    assert result.samples.whole[1] == pytest.approx(1.1 + 99 * 0.11 + 1)
+
+
+def test_three_replicas_spread_bursts_nearly_as_well_as_one():
+    spread = Shape(8, 3, 2, 10, 0.3, 100).trace(600)
+    bursts = [replace(each, arrival=each.arrival // 1) for each in spread]
+    one, three = (replay(bursts, FleetSize(6), replicas=n).summary for n in (1, 3))
+    assert three.first_token.mean < 1.2 * one.first_token.mean
 
 
 def test_a_split_request_pays_for_prefill_transfer_and_a_step():

@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -13,10 +13,12 @@ from rich.table import Table
 
 from control_plane.routing.settings import PolicyName, RoutingSettings
 from control_plane.simulator import planning
+from control_plane.simulator.conversations import read_conversations
 from control_plane.simulator.replay import Replay
 from control_plane.simulator.report import FleetSize, Result
 from control_plane.simulator.settings import SimulateSettings
-from control_plane.simulator.trace import TracedRequest, TraceError, read_trace
+from control_plane.simulator.trace import TraceError, read_trace
+from control_plane.simulator.traffic import ClosedLoop, OpenLoop, Traffic
 from data_plane.contract.failure import StartupError
 from data_plane.runtime.options import UsageError
 from tokenplane.cli.configuration import Configuration
@@ -29,14 +31,14 @@ _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 def run(config: Configuration) -> None:
     settings = config.get(SimulateSettings)
     if not settings.trace:
-        raise UsageError("tokenplane simulate needs TRACE: a trace in Mooncake's format")
+        raise UsageError("tokenplane simulate needs TRACE: a trace of requests or conversations")
     if settings.plot:
         _check_plot(Path(settings.plot))
     try:
-        trace = read_trace(Path(settings.trace), settings.block_tokens)
+        traffic = _read(Path(settings.trace), settings)
     except TraceError as error:
         raise StartupError(printable(str(error))) from None
-    results, answers = simulate(trace, settings)
+    results, answers = simulate(traffic, settings)
     if config.get(OutputSettings).json:
         report = {"runs": [result.summary for result in results], "answers": answers}
         print(msgspec.json.format(msgspec.json.encode(report)).decode())
@@ -46,8 +48,17 @@ def run(config: Configuration) -> None:
         _plot(results, Path(settings.plot))
 
 
+def _read(path: Path, settings: SimulateSettings) -> Callable[[], Traffic]:
+    """Gives what makes the traffic anew for each replay."""
+    if settings.agents:
+        return functools.partial(ClosedLoop, read_conversations(path, settings), settings)
+    if path.is_dir():
+        raise UsageError("a folder of conversations needs --agents N")
+    return functools.partial(OpenLoop, read_trace(path, settings.block_tokens), settings)
+
+
 def simulate(
-    trace: Sequence[TracedRequest], settings: SimulateSettings
+    new_traffic: Callable[[], Traffic], settings: SimulateSettings
 ) -> tuple[list[Result], dict[PolicyName, FleetSize | None]]:
     """Every replay, and for each policy the fleet that the goals or --best-split ask for."""
     results: list[Result] = []
@@ -59,9 +70,11 @@ def simulate(
         if not console.is_terminal:
             console.print(f"simulating {label}", highlight=False)
         with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
-            task = progress.add_task(label, total=len(trace))
-            player = Replay(trace, settings, fleet, RoutingSettings(policy))
-            results.append(player.run(lambda ended: progress.update(task, completed=ended)))
+            traffic = new_traffic()
+            task = progress.add_task(label, total=traffic.requests)
+            routing = RoutingSettings(policy, max_hold_time=settings.max_hold_time)
+            player = Replay(settings, fleet, routing)
+            results.append(player.run(traffic, lambda done: progress.update(task, completed=done)))
         return results[-1]
 
     for policy in dict.fromkeys(settings.policy):
@@ -81,14 +94,18 @@ def _print(
     table = Table("policy", "engines", box=box.SIMPLE_HEAD, pad_edge=False)
     for heading in "hit rate", "first token (s)\nmean, p50, p99", "per token (ms)\nmean, p50, p99":
         table.add_column(heading, justify="right")
+    if settings.agents:
+        table.add_column("conversation (s)\nmean, p50, p99", justify="right")
     for summary in (result.summary for result in results):
         first, later = summary.first_token, summary.per_token
+        conversations = [summary.conversation] if summary.conversation else []
         table.add_row(
             summary.policy,
             str(summary.fleet),
             f"{summary.hit_rate:.3f}",
             f"{first.mean:6.2f} {first.p50:6.2f} {first.p99:6.2f}",
             f"{1000 * later.mean:5.0f} {1000 * later.p50:5.0f} {1000 * later.p99:5.0f}",
+            *(f"{each.mean:5.0f} {each.p50:5.0f} {each.p99:5.0f}" for each in conversations),
         )
     console = Console()
     console.width = max(console.width, 120)

@@ -40,7 +40,7 @@ class Offer:
 
 
 class Policy(ABC):
-    #: Whether requests wait in the queue while every engine has a prefill backlog.
+    #: Whether requests wait in the queue while every engine has a prefill backlog, or no KV memory.
     holds = False
 
     @abstractmethod

@@ -11,7 +11,7 @@ from google.protobuf.message import DecodeError, Message
 from data_plane.access.keys import Access, bearer
 from data_plane.access.settings import AccessSettings
 from data_plane.contract.failure import Failure
-from data_plane.contract.inference import Sink
+from data_plane.contract.inference import ClientSink
 from data_plane.facade.replicas.request import RemoteRequest
 from data_plane.facade.replicas.responses import RemoteResponses
 from data_plane.facade.replicas.stream import PATIENCE_SECONDS, ReplicaStream
@@ -57,7 +57,7 @@ class RemoteInference:
         for call in list(self._stranded):
             self._give_up(call)
 
-    def start(self, request: Request, api_key: str, sink: Sink) -> RemoteRequest:
+    def start(self, request: Request, api_key: str, sink: ClientSink) -> RemoteRequest:
         call = RemoteRequest(self, request, api_key, sink)
         self.place(call)
         return call

@@ -8,7 +8,7 @@ from data_plane.answers.transcript import Transcript
 from data_plane.answers.unary import UnaryCollector
 from data_plane.codec.messages import type_messages
 from data_plane.contract.failure import Failure, failure_of
-from data_plane.contract.inference import Sink
+from data_plane.contract.inference import ClientSink, Sink
 from data_plane.facade.replicas.stream import PATIENCE_SECONDS, ReplicaStream
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.inference_pb2 import (
@@ -51,7 +51,7 @@ class RemoteRequest:
         "_transcript",
     )
 
-    def __init__(self, owner: Placer, request: Request, api_key: str, sink: Sink) -> None:
+    def __init__(self, owner: Placer, request: Request, api_key: str, sink: ClientSink) -> None:
         self._owner = owner
         self._request = request
         self._api_key = api_key
@@ -130,6 +130,9 @@ class RemoteRequest:
         self._set_paused(False)
 
     # Sink
+
+    def held(self) -> None:
+        self._sink.held()
 
     def accepted(self, origin: Origin) -> None:
         self._answer.accepted(origin)

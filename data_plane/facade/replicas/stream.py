@@ -7,7 +7,7 @@ from typing import Protocol
 import grpc
 
 from data_plane.contract.failure import Failure
-from data_plane.contract.inference import Sink
+from data_plane.contract.inference import ClientSink
 from data_plane.wire.outbox import Assembler
 from data_plane.wire.request_outbox import RequestOutbox
 from data_plane.wire.steps import deliver
@@ -20,7 +20,7 @@ from tokenplane.v1.inference_pb2 import (
 PATIENCE_SECONDS = 10
 
 
-class MovableSink(Sink, Protocol):
+class MovableSink(ClientSink, Protocol):
     def move(self, why: Failure) -> None:
         """Go on with another replica."""
 
@@ -42,7 +42,7 @@ class ReplicaStream:
         self.reads_json_messages |= frame.reads_json_messages
         self.resumes_parsed_output |= frame.resumes_parsed_output
         if frame.HasField("step"):
-            deliver(frame.step, self.calls)
+            deliver(frame.step, self.calls, held=lambda id: self.calls[id].held())
         elif frame.fragment.id in self.calls and (whole := self.fragments.add(frame.fragment)):
             self.receive(whole)
 

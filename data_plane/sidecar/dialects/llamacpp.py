@@ -55,6 +55,9 @@ class LlamaCpp(Dialect):
             model.context_limit = usage.count(limit) or self.context_limit(model.name)
         self._props = loaded
         self.capacity = sum(usage.count(props.get("total_slots")) for props in loaded.values())
+        # With --kv-unified the slots share one context's worth, which /props does not show.
+        slot_tokens = 0 if self._router_mode or not models else models[0].context_limit
+        self.kv_memory_tokens = usage.count(self.capacity * slot_tokens)
 
     async def load(self) -> Load | None:
         # Reading the metrics is a task, and any task wakes the server.

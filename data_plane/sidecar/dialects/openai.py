@@ -11,6 +11,7 @@ from data_plane.sidecar.fields.classes import FieldClasses
 from data_plane.sidecar.fields.engines import OPENAI
 from data_plane.sidecar.fields.schema import fields_in
 from data_plane.sidecar.gauges import Gauges
+from data_plane.sidecar.kv_events.source import Source
 from data_plane.sidecar.replies import parse, parse_any_size
 from data_plane.sidecar.request import UpstreamRequest, prompts_of
 from data_plane.sidecar.upstream import Upstream, on_port
@@ -101,6 +102,8 @@ class Dialect:
         self.bootstrap_port = 0
         #: Its data-parallel ranks. 0 if the engine does not say.
         self.ranks = 0
+        #: The tokens in each rank's KV memory. 0 if the engine does not say.
+        self.kv_memory_tokens = 0
         self._openapi: Object | None = None
 
     # What the engine is, and how it is doing.
@@ -148,7 +151,14 @@ class Dialect:
         if self.gauges is None:
             return None
         route = on_port(self.upstream.settings.upstream_metrics_port, "/metrics")
-        return self.gauges.read((await self.upstream.get(route)).decode(errors="replace"))
+        return self.read_metrics((await self.upstream.get(route)).decode(errors="replace"))
+
+    def read_metrics(self, metrics: str) -> Load | None:
+        return self.gauges.read(metrics) if self.gauges else None
+
+    async def kv_event_sources(self) -> list[Source]:
+        """Where each rank publishes the changes of its cache, if it does."""
+        return []
 
     async def stores_responses(self, model: str) -> bool:
         """Whether it keeps responses for a later `previous_response_id`. Raises Failure."""

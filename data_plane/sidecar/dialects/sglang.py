@@ -9,6 +9,7 @@ from data_plane.sidecar.dialects.commands import weights_touched
 from data_plane.sidecar.dialects.openai import Dialect, entries_of
 from data_plane.sidecar.fields.engines import SGLANG
 from data_plane.sidecar.gauges import Gauges
+from data_plane.sidecar.kv_events.source import Source
 from data_plane.sidecar.replies import parse
 from data_plane.sidecar.request import NATIVE_RANK_FIELD, UpstreamRequest
 from data_plane.sidecar.upstream import Dormant, Upstream
@@ -89,8 +90,17 @@ class Sglang(Dialect):
             sum(count(rank.get("effective_max_running_requests_per_dp")) for rank in ranks)
             or info.get("max_running_requests")
         )
+        keeps_prefixes = not info.get("disable_radix_cache")
+        self.kv_memory_tokens = count(info.get("max_total_num_tokens")) * keeps_prefixes
         self.bootstrap_port = count(info.get("disaggregation_bootstrap_port"))
         _name_models(models, str(info.get("served_model_name") or ""))
+
+    async def kv_event_sources(self) -> list[Source]:
+        try:
+            source = Source.of(parse(str((self._server_info or {})["kv_events_config"]).encode()))
+        except (KeyError, Failure):
+            return []
+        return source.for_ranks(self.ranks) if source else []
 
     async def stores_responses(self, model: str) -> bool:
         """Releases without this setting always do."""

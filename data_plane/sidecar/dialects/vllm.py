@@ -1,15 +1,19 @@
 """vLLM, with its Python frontend or its Rust one."""
 
+import re
+
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
 from data_plane.sidecar.dialects.commands import weights_touched
 from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.fields.classes import is_on
 from data_plane.sidecar.fields.engines import VLLM
-from data_plane.sidecar.gauges import Gauges
+from data_plane.sidecar.gauges import Gauges, labels_of
+from data_plane.sidecar.kv_events.source import Source
 from data_plane.sidecar.replies import parse
 from data_plane.sidecar.request import UpstreamRequest, has_format, is_forced
 from data_plane.sidecar.upstream import Dormant
+from data_plane.sidecar.usage import count
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
 from tokenplane.v1.profile_pb2 import REACH_REASONING, Load, Model
 
@@ -57,11 +61,17 @@ class Vllm(Dialect):
         self.takes_chat_ids = not self._rust_frontend
         return super().model_of(entry)
 
-    async def load(self) -> Load | None:
+    def read_metrics(self, metrics: str) -> Load | None:
         """Only the metrics show the ranks that this port leads to, which may not be all."""
-        if (load := await super().load()) and load.HasField("running"):
+        if (load := super().read_metrics(metrics)) and load.HasField("running"):
             self.ranks = len(load.ranks) or 1
+        self.kv_memory_tokens = _kv_memory_tokens(metrics, self.ranks or 1)
         return load
+
+    async def kv_event_sources(self) -> list[Source]:
+        by_rank = await self.upstream.find("/kv_event_sources")
+        configs = [by_rank[rank] for rank in sorted(by_rank, key=lambda rank: (len(rank), rank))]
+        return [source for each in configs if (source := Source.of(each))]
 
     def count_fields(self, request: UpstreamRequest) -> Object:
         fields = super().count_fields(request)
@@ -117,6 +127,8 @@ class Vllm(Dialect):
 
     async def chat_ids(self, body: Object) -> list[int]:
         asked = {key: body[key] for key in _PROMPT_KEYS if key in body}
+        if not self._rust_frontend and type(messages := asked.get("messages")) is list:
+            asked["messages"] = list(map(_with_reasoning, messages))
         return list((await self.ask("/tokenize", asked)).get("tokens", ()))
 
     def chat_with_ids(self, request: UpstreamRequest, ids: list[int]) -> None:
@@ -170,6 +182,26 @@ class Vllm(Dialect):
         state = await self.upstream.find("/is_sleeping")
         self._can_sleep = bool(state)  # Outside its dev mode, vLLM has neither route.
         return bool(state.get("is_sleeping"))
+
+
+def _with_reasoning(message: Object) -> Object:
+    """The chat route reads `reasoning_content` as `reasoning`, but /tokenize would leave it out."""
+    if type(message) is not dict or message.get("reasoning") is not None:
+        return message
+    reasoning = message.get("reasoning_content")
+    return message if reasoning is None else message | {"reasoning": reasoning}
+
+
+def _kv_memory_tokens(metrics: str, ranks: int) -> int:
+    """Older releases give only the number of blocks, which is that of all ranks together."""
+    info = labels_of("vllm:cache_config_info", metrics)
+    if info.get("enable_prefix_caching") == "False":
+        return 0
+    tokens, blocks, block_size = (
+        int(info[key]) if re.fullmatch(r"[0-9]{1,12}", info.get(key, "")) else 0
+        for key in ("kv_cache_size_tokens", "num_gpu_blocks", "block_size")
+    )
+    return count(tokens or blocks * block_size // ranks)
 
 
 def _hides_reasoning(request: UpstreamRequest) -> bool:

@@ -1064,6 +1064,8 @@ class ExplainRouteResponse(google.protobuf.message.Message):
     CANDIDATES_FIELD_NUMBER: builtins.int
     RANK_FIELD_NUMBER: builtins.int
     PREFILL_RANK_FIELD_NUMBER: builtins.int
+    WAITS_FOR_KV_MEMORY_FIELD_NUMBER: builtins.int
+    MORE_ENGINES_NEEDED_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
     """This replica."""
     model: builtins.str
@@ -1080,6 +1082,10 @@ class ExplainRouteResponse(google.protobuf.message.Message):
     """The rank of `engine` that would answer, if it has several."""
     prefill_rank: builtins.int
     """The rank of `prefill_engine`, if it has several."""
+    waits_for_kv_memory: builtins.bool
+    """Whether the request would wait for KV memory."""
+    more_engines_needed: builtins.int
+    """If so, how many more engines would make room for it and for those that wait already."""
     @property
     def candidates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Candidate]:
         """Every attached engine by name, once for each of its data-parallel ranks."""
@@ -1096,9 +1102,11 @@ class ExplainRouteResponse(google.protobuf.message.Message):
         candidates: collections.abc.Iterable[global___Candidate] | None = ...,
         rank: builtins.int | None = ...,
         prefill_rank: builtins.int | None = ...,
+        waits_for_kv_memory: builtins.bool = ...,
+        more_engines_needed: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_prefill_rank", b"_prefill_rank", "_rank", b"_rank", "prefill_rank", b"prefill_rank", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_prefill_rank", b"_prefill_rank", "_rank", b"_rank", "candidates", b"candidates", "engine", b"engine", "model", b"model", "policy", b"policy", "prefill_engine", b"prefill_engine", "prefill_rank", b"prefill_rank", "prompt_tokens", b"prompt_tokens", "rank", b"rank", "scope", b"scope"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_prefill_rank", b"_prefill_rank", "_rank", b"_rank", "candidates", b"candidates", "engine", b"engine", "model", b"model", "more_engines_needed", b"more_engines_needed", "policy", b"policy", "prefill_engine", b"prefill_engine", "prefill_rank", b"prefill_rank", "prompt_tokens", b"prompt_tokens", "rank", b"rank", "scope", b"scope", "waits_for_kv_memory", b"waits_for_kv_memory"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prefill_rank", b"_prefill_rank"]) -> typing.Literal["prefill_rank"] | None: ...
     @typing.overload

@@ -172,6 +172,9 @@ class Welcome(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     HEARTBEAT_INTERVAL_FIELD_NUMBER: builtins.int
+    READS_OTHER_ATTEMPTS_FIELD_NUMBER: builtins.int
+    reads_other_attempts: builtins.bool
+    """Whether this replica reads `Heartbeat.other_attempts`."""
     @property
     def heartbeat_interval(self) -> google.protobuf.duration_pb2.Duration:
         """The longest gap that the engine may leave between two frames."""
@@ -180,9 +183,10 @@ class Welcome(google.protobuf.message.Message):
         self,
         *,
         heartbeat_interval: google.protobuf.duration_pb2.Duration | None = ...,
+        reads_other_attempts: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["heartbeat_interval", b"heartbeat_interval"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["heartbeat_interval", b"heartbeat_interval"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["heartbeat_interval", b"heartbeat_interval", "reads_other_attempts", b"reads_other_attempts"]) -> None: ...
 
 global___Welcome = Welcome
 
@@ -216,6 +220,7 @@ class Heartbeat(google.protobuf.message.Message):
     STATE_KEYS_FIELD_NUMBER: builtins.int
     STRANDED_FIELD_NUMBER: builtins.int
     STATE_OWNERS_FIELD_NUMBER: builtins.int
+    OTHER_ATTEMPTS_FIELD_NUMBER: builtins.int
     stranded: builtins.int
     """How many held KVs it could not free since the last heartbeat."""
     @property
@@ -246,6 +251,12 @@ class Heartbeat(google.protobuf.message.Message):
     def state_owners(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """For those of `state_keys` that belong to one caller: the `Start.caller` that made them."""
 
+    @property
+    def other_attempts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___OtherAttempt]:
+        """What has happened to the attempts of other replicas, oldest first. A link's first heartbeat
+        lists the recent ones. An engine that sends these leaves `Elsewhere.prefill_tokens` at 0.
+        """
+
     def __init__(
         self,
         *,
@@ -257,11 +268,120 @@ class Heartbeat(google.protobuf.message.Message):
         state_keys: collections.abc.Iterable[builtins.str] | None = ...,
         stranded: builtins.int = ...,
         state_owners: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        other_attempts: collections.abc.Iterable[global___OtherAttempt] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cache", b"cache", "condition", b"condition", "elsewhere", b"elsewhere", "load", b"load", "profile", b"profile"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache", b"cache", "condition", b"condition", "elsewhere", b"elsewhere", "load", b"load", "profile", b"profile", "state_keys", b"state_keys", "state_owners", b"state_owners", "stranded", b"stranded"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache", b"cache", "condition", b"condition", "elsewhere", b"elsewhere", "load", b"load", "other_attempts", b"other_attempts", "profile", b"profile", "state_keys", b"state_keys", "state_owners", b"state_owners", "stranded", b"stranded"]) -> None: ...
 
 global___Heartbeat = Heartbeat
+
+@typing.final
+class OtherAttempt(google.protobuf.message.Message):
+    """A moment in an attempt of another replica. From these, each replica knows the engine's whole
+    prefill backlog, and what is in its KV memory. Decode legs are left out.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Began(google.protobuf.message.Message):
+        """The facts of an attempt's `Start`."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        MARKS_FIELD_NUMBER: builtins.int
+        PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+        PREFILL_TOKENS_FIELD_NUMBER: builtins.int
+        RANK_FIELD_NUMBER: builtins.int
+        WAITED_SECONDS_FIELD_NUMBER: builtins.int
+        prompt_tokens: builtins.int
+        """`Start.prompt_tokens`."""
+        prefill_tokens: builtins.int
+        """`Start.prefill_tokens`."""
+        rank: builtins.int
+        """`Start.rank`."""
+        waited_seconds: builtins.float
+        """`Start.waited_seconds`."""
+        @property
+        def marks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+            """Every eighth of `Start.prefix_hashes`, from the eighth on."""
+
+        def __init__(
+            self,
+            *,
+            marks: collections.abc.Iterable[builtins.int] | None = ...,
+            prompt_tokens: builtins.int = ...,
+            prefill_tokens: builtins.int = ...,
+            rank: builtins.int = ...,
+            waited_seconds: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["marks", b"marks", "prefill_tokens", b"prefill_tokens", "prompt_tokens", b"prompt_tokens", "rank", b"rank", "waited_seconds", b"waited_seconds"]) -> None: ...
+
+    @typing.final
+    class FirstToken(google.protobuf.message.Message):
+        """The prompt is computed."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        def __init__(
+            self,
+        ) -> None: ...
+
+    @typing.final
+    class Ended(google.protobuf.message.Message):
+        """The end of an attempt, good or bad."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        COMPUTED_FIELD_NUMBER: builtins.int
+        COMPLETION_TOKENS_FIELD_NUMBER: builtins.int
+        computed: builtins.bool
+        """Whether its prompt was computed."""
+        completion_tokens: builtins.int
+        """The tokens of its answer, if they are known."""
+        def __init__(
+            self,
+            *,
+            computed: builtins.bool = ...,
+            completion_tokens: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["completion_tokens", b"completion_tokens", "computed", b"computed"]) -> None: ...
+
+    ID_FIELD_NUMBER: builtins.int
+    SECONDS_AGO_FIELD_NUMBER: builtins.int
+    BEGAN_FIELD_NUMBER: builtins.int
+    FIRST_TOKEN_FIELD_NUMBER: builtins.int
+    ENDED_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    """Names the attempt among all of this engine's."""
+    seconds_ago: builtins.float
+    """How long ago it happened, in seconds."""
+    @property
+    def began(self) -> global___OtherAttempt.Began:
+        """It began."""
+
+    @property
+    def first_token(self) -> global___OtherAttempt.FirstToken:
+        """Its first token came."""
+
+    @property
+    def ended(self) -> global___OtherAttempt.Ended:
+        """It ended."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        seconds_ago: builtins.float = ...,
+        began: global___OtherAttempt.Began | None = ...,
+        first_token: global___OtherAttempt.FirstToken | None = ...,
+        ended: global___OtherAttempt.Ended | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["began", b"began", "ended", b"ended", "first_token", b"first_token", "kind", b"kind"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["began", b"began", "ended", b"ended", "first_token", b"first_token", "id", b"id", "kind", b"kind", "seconds_ago", b"seconds_ago"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["began", "first_token", "ended"] | None: ...
+
+global___OtherAttempt = OtherAttempt
 
 @typing.final
 class Elsewhere(google.protobuf.message.Message):
@@ -349,6 +469,8 @@ class Start(google.protobuf.message.Message):
     RANK_FIELD_NUMBER: builtins.int
     TYPED_DELTAS_FIELD_NUMBER: builtins.int
     CALLER_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    WAITED_SECONDS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Names the attempt on this link."""
     model: builtins.str
@@ -367,6 +489,10 @@ class Start(google.protobuf.message.Message):
     """Whether the attempt may use `Step.kinds` and `Step.timestamps`. If not, it sends outputs."""
     caller: builtins.str
     """For a relayed request: the name of the client's key."""
+    prompt_tokens: builtins.int
+    """The router's estimate of the whole prompt's tokens, to be passed on to other replicas."""
+    waited_seconds: builtins.float
+    """How long ago the request reached the router, likewise."""
     @property
     def request(self) -> tokenplane.v1.request_pb2.Request:
         """What the client sent."""
@@ -396,9 +522,11 @@ class Start(google.protobuf.message.Message):
         rank: builtins.int | None = ...,
         typed_deltas: builtins.bool = ...,
         caller: builtins.str = ...,
+        prompt_tokens: builtins.int = ...,
+        waited_seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_rank", b"_rank", "leg", b"leg", "rank", b"rank", "request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "active_tokens", b"active_tokens", "caller", b"caller", "id", b"id", "leg", b"leg", "model", b"model", "prefill_tokens", b"prefill_tokens", "prefix_hashes", b"prefix_hashes", "rank", b"rank", "request", b"request", "seed", b"seed", "typed_deltas", b"typed_deltas", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "active_tokens", b"active_tokens", "caller", b"caller", "id", b"id", "leg", b"leg", "model", b"model", "prefill_tokens", b"prefill_tokens", "prefix_hashes", b"prefix_hashes", "prompt_tokens", b"prompt_tokens", "rank", b"rank", "request", b"request", "seed", b"seed", "typed_deltas", b"typed_deltas", "waited_seconds", b"waited_seconds", "weights_version", b"weights_version"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 global___Start = Start

@@ -98,6 +98,7 @@ class Profile(google.protobuf.message.Message):
     KV_GROUP_FIELD_NUMBER: builtins.int
     KIND_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
+    KV_MEMORY_TOKENS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Unique in the fleet. An engine that attaches under a name in use replaces its holder."""
     role: global___Role.ValueType
@@ -114,6 +115,8 @@ class Profile(google.protobuf.message.Message):
     """How many data-parallel ranks it has, each with a cache of its own and an equal share of the
     capacity. If there are several, each attempt names one. 0 means unknown.
     """
+    kv_memory_tokens: builtins.int
+    """How many tokens the KV memory of each rank holds, running and cached together. 0 means unknown."""
     @property
     def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Model]:
         """The models that it serves."""
@@ -139,9 +142,10 @@ class Profile(google.protobuf.message.Message):
         kv_group: builtins.str = ...,
         kind: builtins.str = ...,
         ranks: builtins.int = ...,
+        kv_memory_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["abilities", b"abilities"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abilities", b"abilities", "capacity", b"capacity", "kind", b"kind", "kv_group", b"kv_group", "models", b"models", "name", b"name", "ranks", b"ranks", "role", b"role", "transfers", b"transfers", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abilities", b"abilities", "capacity", b"capacity", "kind", b"kind", "kv_group", b"kv_group", "kv_memory_tokens", b"kv_memory_tokens", "models", b"models", "name", b"name", "ranks", b"ranks", "role", b"role", "transfers", b"transfers", "weights_version", b"weights_version"]) -> None: ...
 
 global___Profile = Profile
 

@@ -83,6 +83,7 @@ class Event(google.protobuf.message.Message):
     OUTPUT_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
     RESERVED_FIELD_NUMBER: builtins.int
+    HELD_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The attempt or call."""
     position: builtins.int
@@ -105,6 +106,10 @@ class Event(google.protobuf.message.Message):
     def reserved(self) -> global___Reserved:
         """The engine has set aside the slot of a `Reserve`."""
 
+    @property
+    def held(self) -> global___Held:
+        """From a control plane: the call waits for KV memory, which may take minutes."""
+
     def __init__(
         self,
         *,
@@ -114,12 +119,25 @@ class Event(google.protobuf.message.Message):
         output: tokenplane.v1.output_pb2.Output | None = ...,
         end: global___End | None = ...,
         reserved: global___Reserved | None = ...,
+        held: global___Held | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["accepted", b"accepted", "end", b"end", "kind", b"kind", "output", b"output", "reserved", b"reserved"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "end", b"end", "id", b"id", "kind", b"kind", "output", b"output", "position", b"position", "reserved", b"reserved"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["accepted", "output", "end", "reserved"] | None: ...
+    def HasField(self, field_name: typing.Literal["accepted", b"accepted", "end", b"end", "held", b"held", "kind", b"kind", "output", b"output", "reserved", b"reserved"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "end", b"end", "held", b"held", "id", b"id", "kind", b"kind", "output", b"output", "position", b"position", "reserved", b"reserved"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["accepted", "output", "end", "reserved", "held"] | None: ...
 
 global___Event = Event
+
+@typing.final
+class Held(google.protobuf.message.Message):
+    """Says that a call waits for KV memory."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___Held = Held
 
 @typing.final
 class Reserved(google.protobuf.message.Message):

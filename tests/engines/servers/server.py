@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import socket
 import time
 import urllib.request
 
@@ -25,6 +26,11 @@ def installed(name):
     if not (folder / ".done").exists():
         missing(f"{name} is not installed; `make test-engines` installs it")
     return folder
+
+
+def needs_only_loopback(reason):
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        missing(f"{reason}, so it runs only in a network namespace")
 
 
 def ready(*servers, path="/health"):

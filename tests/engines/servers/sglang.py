@@ -1,26 +1,26 @@
 """SGLang from its own wheel. `shims/sglang` lets it start without its compiled kernels."""
 
 import ctypes.util
-import socket
+import uuid
 
 from tests.engines.servers.models import MODEL, chat_model
-from tests.engines.servers.server import installed, port_block
+from tests.engines.servers.server import installed, needs_only_loopback, port_block
 from tests.harness.processes import ROOT, missing
 
 CONTEXT = 1024
 ADMIN_KEY = "sglang-admin-key"
 
 
-def sglang(processes, *flags, role="", ranks=1, model=None):
+def sglang(processes, *flags, role="", ranks=1, model=None, port=0):
     """Start a server without waiting for it. The process's `url` says where it listens."""
-    venv, port = installed("sglang"), port_block()
+    venv, port = installed("sglang"), port or port_block()
     env = {
         "PYTHONPATH": str(ROOT / "tests" / "engines" / "shims" / "sglang"),
         "SGLANG_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",
         "SGLANG_PORT": str(port + 20),
         "SGLANG_USE_CPU_ENGINE": "1",
-        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{processes.folder}/store-{port}",
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{processes.folder}/store-{uuid.uuid4()}",
         "TORCHDYNAMO_DISABLE": "1",
         "OMP_NUM_THREADS": "1",
         "PYTHONDONTWRITEBYTECODE": "",  # Compiling SGLang anew would slow every start.
@@ -48,8 +48,7 @@ def sglang(processes, *flags, role="", ranks=1, model=None):
 def _mooncake_flags(role, bootstrap_port):
     if not all(map(ctypes.util.find_library, ("ibverbs", "numa"))):
         missing("Mooncake needs the libraries libibverbs and libnuma")
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        missing("Mooncake listens on every address, so it runs only in a network namespace")
+    needs_only_loopback("Mooncake listens on every address")
     flags = ("--disaggregation-mode", role, "--disaggregation-transfer-backend", "mooncake_tcp")
     if role == "prefill":
         return (*flags, "--disaggregation-bootstrap-port", bootstrap_port)

@@ -24,9 +24,9 @@ def say(text):
     return f"SAY{{{{{text}}}}}END"
 
 
-def vllm(processes, *flags, model=None, ranks=1, env=None):
+def vllm(processes, *flags, model=None, ranks=1, env=None, port=0):
     """Start a server without waiting for it. The process has a `url` and a model `folder`."""
-    venv, port = installed("vllm"), port_block()
+    venv, port = installed("vllm"), port or port_block()
     folder = model or model_with_markers(processes.folder / f"model-{port}")
     if ranks > 1:
         flags += ("--data-parallel-size", ranks, "--data-parallel-address", "127.0.0.1")

@@ -1,0 +1,1 @@
+"""Following the KV events of vLLM and SGLang, so that the prefix index is exact."""

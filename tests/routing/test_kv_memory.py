@@ -1,0 +1,270 @@
+"""Engines have 40,000 tokens, compute 500 a second, and conversations pause for 10 s."""
+
+from random import Random
+
+import pytest
+from msgspec.structs import replace
+
+from control_plane.routing.kv.memory import MARK_TOKENS, Memory
+from control_plane.routing.kv.pauses import Pauses
+from data_plane.access.keys import Caller
+from data_plane.contract.other_attempts import began, ended, first_token
+from tests.routing.rig import Rig, ask, text
+from tokenplane.v1.engine_pb2 import Start
+from tokenplane.v1.error_pb2 import REASON_ENGINE_LOST
+from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_PREFILL
+from tokenplane.v1.request_pb2 import PRIORITY_HIGH, PRIORITY_LOW
+
+SIZE, PAUSE = 40_000, 10
+
+
+def turn(rig, name, tokens, **usage):
+    """A whole turn of a conversation, which must not wait."""
+    sent = rig.send(ask(prompt(name, tokens)))
+    assert sent.engine
+    rig.clock.advance(sent.job.running.lease.prefill_tokens / 500)
+    return sent.finish(**usage)
+
+
+def prompt(name, tokens):
+    return text(name, 64_000)[: 4 * tokens]
+
+
+def taught(engines="a", size=SIZE, **routing):
+    """A rig that has learned the pause, and in which nothing is live."""
+    rig = Rig(**routing)
+    for name in engines:
+        rig.add(name, kv_memory_tokens=size)
+    for number in range(40):
+        turn(rig, "teacher", 10_240 + 128 * number)
+        rig.clock.advance(PAUSE)
+    rig.clock.advance(PAUSE)
+    return rig
+
+
+@pytest.fixture
+def rig():
+    """One engine, nearly filled by a conversation whose turn has just ended."""
+    rig = taught()
+    turn(rig, "live", 30_000)
+    return rig
+
+
+def memory_of(rig, name="a"):
+    return rig.scheduler.accounts(rig.engines[name])[0].memory
+
+
+def keep_alive(rig, seconds, name="live", tokens=30_000):
+    for _ in range(seconds // 5):
+        rig.clock.advance(5)
+        turn(rig, name, tokens)
+
+
+def test_a_cold_prompt_waits_until_the_conversation_has_paused_for_longer_than_usual(rig):
+    assert PAUSE <= memory_of(rig).pauses.usual < 1.1 * PAUSE
+    cold = rig.send(ask(prompt("cold", 20_000)))
+    keep_alive(rig, 60)  # Warm turns pass, and --max-waiting-time does not apply.
+    rig.clock.advance(PAUSE - 1)
+    assert (cold.was_held, cold.engine, cold.failure) == (True, "", None)
+    rig.clock.advance(3)
+    assert cold.engine == "a" and 70 < cold.job.kv_wait_seconds < 75
+
+
+def test_a_cold_prompt_goes_where_there_is_room_and_a_warm_one_stays():
+    rig = taught("ab")
+    home = turn(rig, "live", 30_000).engine
+    assert rig.send(ask(prompt("cold", 25_000))).engine not in ("", home)
+    assert rig.send(ask(prompt("live", 39_000))).engine == home
+
+
+def test_a_request_that_fits_is_not_stuck_behind_one_that_does_not(rig):
+    large, tiny, small = (rig.send(ask(prompt(n, n))) for n in (20_000, 150, 3000))
+    assert tiny.engine and not tiny.was_held
+    rig.clock.advance(2)
+    assert small.engine and not large.engine
+
+
+def test_a_shared_opening_needs_no_room_again(rig):
+    assert rig.send(ask(prompt("live", 15_000) + prompt("own", 5000))).engine
+
+
+@pytest.mark.parametrize(("limit", "timeout", "seconds"), [(40, None, 40), (300, 60, 30)])
+def test_the_wait_ends_at_its_limit_or_halfway_to_the_deadline(limit, timeout, seconds):
+    rig = taught(max_hold_time=limit)
+    turn(rig, "live", 30_000)
+    cold = rig.send(ask(prompt("cold", 20_000), timeout=timeout and {"seconds": timeout}))
+    keep_alive(rig, seconds - 5)
+    assert not cold.engine
+    rig.clock.advance(5)
+    assert cold.engine
+
+
+@pytest.mark.parametrize(
+    "setup", [{"size": 0}, {"max_hold_time": 0}, {"policy": "least_tokens"}, {"max_queue": 0}]
+)
+def test_nothing_waits_without_a_size_a_limit_the_policy_or_a_place_in_the_queue(setup):
+    rig = taught(**setup)
+    turn(rig, "live", 30_000)
+    assert rig.send(ask(prompt("cold", 20_000))).engine
+
+
+def test_nothing_waits_if_prompts_are_seldom_continued():
+    rig = Rig()
+    rig.add("a", kv_memory_tokens=SIZE)
+    for number in range(30):
+        turn(rig, number - (number % 10 == 9), 15_000)
+    assert memory_of(rig).pauses.usual == 0
+
+
+@pytest.mark.parametrize("change", [{"max_hold_time": 0}, {"policy": "random"}, "a new engine"])
+def test_a_change_frees_those_that_wait(rig, change):
+    cold = rig.send(ask(prompt("cold", 20_000)))
+    if type(change) is dict:
+        rig.scheduler.configure(replace(rig.scheduler.settings, **change))
+    else:
+        rig.add("b", kv_memory_tokens=SIZE)
+    rig.clock.advance(2)
+    assert cold.engine
+
+
+def test_a_prompt_that_is_too_long_is_left_to_the_engine_to_refuse(rig):
+    assert rig.send(ask(prompt("cold", 50_000))).engine
+
+
+def test_an_engine_without_a_size_may_take_the_place_of_one_with_it(rig):
+    rig.remove("a")
+    rig.add("b")
+    assert rig.send(ask(prompt("cold", 20_000))).engine == "b"
+
+
+def test_a_prompt_that_needs_the_whole_memory_goes_when_that_is_empty(rig):
+    cold = rig.send(ask(prompt("cold", 39_000)))
+    rig.clock.advance(PAUSE + 2)
+    assert cold.was_held and cold.engine
+
+
+def test_a_resumed_answer_is_never_held():
+    rig = taught("ab")
+    for name in "ab":
+        rig.beat(
+            name,
+            profile={
+                "models": [{"name": "m"}],
+                "kv_memory_tokens": SIZE,
+                "abilities": {"resumes": True},
+            },
+        )
+    broken = rig.send(ask(prompt("broken", 20_000), 100)).first_token()
+    other = turn(rig, "live", 30_000).engine
+    assert other != broken.engine
+    broken.refuse(REASON_ENGINE_LOST)
+    rig.clock.advance(1)
+    assert (broken.engine, broken.was_held) == (other, False)
+
+
+def test_a_client_that_leaves_waits_no_longer(rig):
+    rig.send(ask(prompt("cold", 20_000))).job.cancel()
+    assert not rig.scheduler.kv_shortages()
+
+
+def admitted_in_order(rig, sent):
+    """Each gets the memory in turn, and leaves it without a next turn."""
+    order = []
+    for _ in range(100):
+        rig.clock.advance(1)
+        for name, each in sent.items():
+            if each.engine and name not in order:
+                order.append(name)
+                each.finish()
+    return order
+
+
+def test_a_high_class_gets_the_room_first_and_lower_ones_do_not_fill_it_meanwhile(rig):
+    sent = {
+        "low": rig.send(ask(prompt(1, 25_000), priority=PRIORITY_LOW)),
+        "high": rig.send(ask(prompt(2, 25_000), priority=PRIORITY_HIGH)),
+        "fits": rig.send(ask(prompt(3, 7000))),
+    }
+    assert admitted_in_order(rig, sent) == ["high", "fits", "low"]
+
+
+def test_callers_take_turns_and_each_has_its_oldest_first(rig):
+    names = ["x1", "x2", "x3", "y1"]
+    sent = {name: rig.send(ask(prompt(name, 25_000)), Caller(name[0])) for name in names}
+    assert admitted_in_order(rig, sent) == ["x1", "y1", "x2", "x3"]
+
+
+def test_explain_says_how_many_engines_would_end_the_waiting(rig):
+    for number in range(3):
+        rig.send(ask(prompt(number, 25_000)))
+    reply = rig.explain(ask(prompt("cold", 25_000)))
+    assert (reply.engine, reply.waits_for_kv_memory, reply.more_engines_needed) == ("", True, 3)
+    assert reply.candidates[0].excluded == "would evict a live conversation"
+    assert list(rig.scheduler.kv_shortages().values()) == [(3, 2)]
+    assert not rig.explain(ask(prompt("live", 31_000))).waits_for_kv_memory
+
+
+def test_the_engines_own_counts_and_usage_correct_the_estimate():
+    dense, bypassed = taught(), taught()
+    turn(dense, "live", 15_000, prompt_tokens=30_000)
+    for _ in range(3):  # Until its own turns are too old to explain the figure.
+        bypassed.beat("a", load={"kv_usage": 0.8})
+    for rig in dense, bypassed:
+        rig.clock.advance(1)
+        assert rig.send(ask(prompt("cold", 15_000))).was_held
+
+
+def test_a_pair_waits_for_its_prefill_engines_memory(rig):
+    profile = {"models": [{"name": "m"}], "kv_memory_tokens": SIZE, "transfers": [{"method": "x"}]}
+    rig.beat("a", profile=profile | {"role": ROLE_PREFILL})
+    rig.add("d", role=ROLE_DECODE, transfers=[{"method": "x"}], kv_memory_tokens=SIZE)
+    assert rig.send(ask(prompt("cold", 20_000))).was_held
+    assert rig.send(ask(prompt("live", 31_000))).pair == ("a", "d")
+
+
+def test_another_replicas_conversation_counts_too():
+    rig = taught()
+    hashes = rig.demand(ask(prompt("theirs", 30_000))).prefix_hashes
+    start = Start(prefix_hashes=hashes, prompt_tokens=30_000, prefill_tokens=30_000)
+    rig.beat("a", other_attempts=[began(1, start)], cache={"stored": hashes})
+    [account] = rig.scheduler.accounts(rig.engines["a"])
+    assert account.backlog.tokens == 30_000
+    rig.clock.advance(30)
+    rig.beat("a", other_attempts=[first_token(1), ended(1, True, 5), ended(99, True, 5)])
+    cold, warm = (rig.send(ask(prompt(name, 31_000))) for name in ("cold", "theirs"))
+    rig.clock.advance(0.2)
+    assert cold.was_held and warm.engine
+
+
+@pytest.mark.parametrize("scale", [1, 1 / 40])
+def test_the_usual_pause_leaves_out_a_long_tail_at_any_pace(scale):
+    pauses = Pauses()
+    for number, pause in enumerate([5] * 70 + [20] * 20 + [300] * 8):
+        pauses.ended([number], 1000, 0)
+        pauses.began([number], pause * scale)
+    pauses.reckon(1e6, 85 * scale, 0)
+    assert 20 <= pauses.usual / scale < 22
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_memory_counts_each_token_once_and_keeps_nothing_of_what_is_gone(seed):
+    rng, memory, running, prompts = Random(seed), Memory(50 * MARK_TOKENS, Pauses()), [], [[]]
+    for now in range(300):
+        if running and rng.random() < 0.55:
+            ending = running.pop(rng.randrange(len(running)))
+            memory.end(ending, rng.random() < 0.8, rng.randrange(300), now)
+        else:
+            before = rng.choice(prompts[-5:])
+            marks = before[: rng.randint(0, len(before))]
+            marks += [rng.getrandbits(64) for _ in range(rng.randrange(8))]
+            prompts.append(marks)
+            running.append(memory.begin(marks, len(marks) * MARK_TOKENS + rng.randint(1, 999), now))
+        groups = memory._running, memory._live, memory._stale
+        assert all(group.tokens == sum(each.tokens for each in group.turns) for group in groups)
+        assert all(owner.group for owner in memory._owners.values())
+        assert sum(group.tokens for group in groups) <= max(memory.size, groups[0].tokens)
+        memory.age(now - 5)
+    for each in running:
+        memory.end(each, True, 0, 300)
+    memory.clear()
+    assert (memory.live_tokens, memory._owners) == (0, {})
