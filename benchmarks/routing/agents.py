@@ -102,6 +102,8 @@ def _plot(results: Sequence[tuple[Run, Summary]], path: Path) -> None:
             for run, summary in results
             if run.rule == rule and summary.conversation and not run.variant
         }
+        if not points:
+            continue
         width = 2.5 if rule == _OURS else 1.2
         axes.plot(list(points), list(points.values()), marker=marker, linewidth=width, label=rule)
     axes.set(xlabel="agents at once (N)", ylabel="mean time for a conversation (s)", ylim=0)
@@ -115,7 +117,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="agent_conversations.jsonl, or a folder of traces")
     parser.add_argument("--agents", nargs="+", type=int, default=_AGENTS)
-    parser.add_argument("--rules", nargs="+", choices=_RULES, default=list(_RULES))
+    parser.add_argument(
+        "--rules", nargs="+", choices=_RULES, default=[x for x in _RULES if x != _WITHOUT]
+    )
     parser.add_argument("--half", choices=HALVES, default="reported")
     parser.add_argument("--no-variants", action="store_true", help="leave out those at N = 64")
     parser.add_argument("--plot", type=Path, help="plot a conversation's time against N")

@@ -40,7 +40,8 @@ async def measure(
 
 
 async def main() -> None:
-    trace, compression = rig.arguments(__doc__, requests=3000)
+    # Twelve processes share the machine, and a restart takes one core for seconds.
+    trace, compression = rig.arguments(__doc__, requests=3000, compression=3)
     raise_open_files_limit()
     print("\n| Replicas | Hit rate | First token, mean (s) | Sent again |\n|---|---|---|---|")
     for replicas, restarts in (1, False), (3, False), (3, True):

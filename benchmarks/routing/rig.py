@@ -16,12 +16,16 @@ from control_plane.simulator.trace import TracedRequest, read_trace
 KV_MEMORY_FLAG = f"--kv-memory-tokens={SimulateSettings().cache_tokens}"
 
 
-def arguments(description: str | None, requests: int) -> tuple[list[TracedRequest], float]:
+def arguments(
+    description: str | None, requests: int, compression: float = 8
+) -> tuple[list[TracedRequest], float]:
     """The requests to play and the time compression, from the command line."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("trace", type=Path, help="Mooncake's conversation_trace.jsonl")
     parser.add_argument("--requests", type=int, default=requests, help="play only the first ones")
-    parser.add_argument("--compression", type=float, default=8, help="how fast all time runs")
+    parser.add_argument(
+        "--compression", type=float, default=compression, help="how fast all time runs"
+    )
     given = parser.parse_args()
     trace = read_trace(given.trace)
     played = sped_up(trace[: given.requests], SPEED)

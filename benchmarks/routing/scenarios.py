@@ -2,7 +2,9 @@
 
 import argparse
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -89,24 +91,28 @@ def rows(scenario: str, results: dict[str, Result]) -> list[str]:
     return lines
 
 
+def _run(name: str, trace: Path) -> dict[str, Result]:
+    return SCENARIOS[name].run(read_trace(trace))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="Mooncake's conversation_trace.jsonl")
     parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
     parser.add_argument("--plot", type=Path, help="plot the first scenario")
     given = parser.parse_args()
-    trace = read_trace(given.trace)
     print(
         "| Scenario | Rule | Hit rate | First token, mean (s) | p99 | Per token, mean (ms) | p99 "
         "| Mean over the best baseline's |\n" + "|---" * 8 + "|"
     )
-    for name in given.only:
-        results = SCENARIOS[name].run(trace)
-        print(*rows(name, results), sep="\n", flush=True)
-        if given.plot and name == given.only[0]:
-            from control_plane.simulator.plot import write_plot
+    with ProcessPoolExecutor() as pool:
+        outcomes = pool.map(partial(_run, trace=given.trace), given.only)
+        for name, results in zip(given.only, outcomes, strict=True):
+            print(*rows(name, results), sep="\n", flush=True)
+            if given.plot and name == given.only[0]:
+                from control_plane.simulator.plot import write_plot
 
-            write_plot({rule: result.samples for rule, result in results.items()}, given.plot)
+                write_plot({rule: result.samples for rule, result in results.items()}, given.plot)
 
 
 if __name__ == "__main__":

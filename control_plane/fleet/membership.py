@@ -17,6 +17,8 @@ from tokenplane.v1.error_pb2 import REASON_CANCELLED
 from tokenplane.v1.profile_pb2 import ROLE_MIXED, ROLE_UNSPECIFIED, Profile, Role
 
 _MOST_RANKS = 1024
+# The longest that an engine is spared before it has told of the work that it has.
+_INTRODUCTION_SECONDS = 1.0
 
 log = logging.getLogger("tokenplane.control")
 
@@ -61,6 +63,9 @@ class Membership:
         engine = Engine(profile, link, now)
         engine.set_condition(first.heartbeat.condition)
         link.on_heartbeat = partial(self._take_heartbeat, engine)
+        if first.hello.is_at_work:
+            engine.busy_until = now + _INTRODUCTION_SECONDS
+            link.on_heartbeat = partial(self._take_introduction, engine)
         link.on_close = partial(self._remove, engine)
         if holder := self._registry.engines.get(engine.name):
             holder.link.replaced = True
@@ -80,6 +85,12 @@ class Membership:
         self._registry.remove(engine)
         self._listener.engine_left(engine)
         log.info("engine %r left: %s", engine.name, why.message)
+
+    def _take_introduction(self, engine: Engine, beat: Heartbeat) -> None:
+        engine.link.on_heartbeat = partial(self._take_heartbeat, engine)
+        self._take_heartbeat(engine, beat)
+        engine.busy_until = 0
+        self._listener.engine_changed(engine)
 
     def _take_heartbeat(self, engine: Engine, beat: Heartbeat) -> None:
         registry, listener = self._registry, self._listener

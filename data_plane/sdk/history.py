@@ -23,6 +23,9 @@ class History:
         self._moments: deque[tuple[float, bytes]] = deque()
         self._bytes = 0
 
+    def __len__(self) -> int:
+        return len(self._moments)
+
     def began(self, start: Start, source: Heart) -> int:
         """Gives the attempt's id towards other replicas, or 0 if none will ever need to know."""
         if len(self._hearts) == 1 and len(start.prefix_hashes) < BLOCKS_PER_MARK:

@@ -53,7 +53,11 @@ class EngineState:
                 stored[each] = True
         self.hearts.append(heart)
         return AttachRequest(
-            hello=Hello(protocol_version=PROTOCOL_VERSION, profile=self.current),
+            hello=Hello(
+                protocol_version=PROTOCOL_VERSION,
+                profile=self.current,
+                is_at_work=bool(self.history),
+            ),
             heartbeat=Heartbeat(condition=self.condition),
         )
 

@@ -14,7 +14,8 @@ from data_plane.wire.channels import open_channel, resolve, split_address
 
 _RESOLVE_SECONDS = 2.0
 _FIRST_WAIT = 0.1
-_LONGEST_WAIT = 2.0
+# A replica that has restarted routes badly until its last engine is back.
+_LONGEST_WAIT = 0.5
 
 log = logging.getLogger("tokenplane.link")
 

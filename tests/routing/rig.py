@@ -86,9 +86,10 @@ class Rig:
         for name in engines:
             self.add(name)
 
-    def add(self, name, context_limit=0, cold=False, **profile):
+    def add(self, name, context_limit=0, cold=False, is_at_work=False, **profile):
         models = [Model(name=MODEL, context_limit=context_limit, cold=cold)]
         hello = Hello(protocol_version=1, profile=Profile(name=name, models=models, **profile))
+        hello.is_at_work = is_at_work
         self.links[name] = self.plane.attach(AttachRequest(hello=hello))
 
     @property

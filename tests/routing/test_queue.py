@@ -146,3 +146,16 @@ def test_an_engine_that_was_busy_is_asked_again_while_the_others_are_full():
     sent.refuse(REASON_BUSY)
     rig.clock.advance(0.1)
     assert (sent.engine, sent.job.tries) == ("b", 2)
+
+
+def test_after_a_restart_the_first_engine_to_return_does_not_get_all_that_waits():
+    rig = Rig()
+    waiting = [rig.send(ask(text(number, 1500))) for number in range(12)]
+    rig.add("a", is_at_work=True)
+    assert not any(each.engine for each in waiting)
+    history = []
+    for id, ago in enumerate([9, 6, 3]):
+        history.append({"id": id, "seconds_ago": ago, "began": {"prefill_tokens": 1000}})
+        history.append({"id": id, "seconds_ago": ago - 1, "first_token": {}})
+    rig.beat("a", other_attempts=history)
+    assert 0 < sum(bool(each.engine) for each in waiting) <= 2

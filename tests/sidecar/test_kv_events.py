@@ -113,5 +113,5 @@ async def test_the_size_of_each_ranks_memory(rig, labels, flag, tokens):
 
 
 async def test_a_bad_address_is_named(rig):
-    with pytest.raises(StartupError, match="--kv-events must be .* not 'localhost:5557'"):
+    with pytest.raises(StartupError, match=r"--kv-events must be .* not 'localhost:5557'"):
         await rig.attach(VllmMock(), kv_events="localhost:5557")

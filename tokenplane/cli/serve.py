@@ -1,6 +1,7 @@
 """`tokenplane serve`: a control plane, its facade, and the sidecars of `--upstream`."""
 
 import asyncio
+import importlib
 import random
 import signal
 import tempfile
@@ -52,6 +53,9 @@ class Router:
         self._engines: list[Stop] = []
 
         grpc = config.get(ServeSettings)
+        if not grpc.workers:
+            # It takes a second. An open port that does not answer would hold a balancer's requests.
+            importlib.import_module("data_plane.facade.server")
         grpc_host = grpc.grpc_host or config.get(FacadeSettings).host
         self._sockets = bind_http(config)
         self.url = http_url(config, self._sockets)

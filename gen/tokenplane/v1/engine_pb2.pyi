@@ -148,8 +148,13 @@ class Hello(google.protobuf.message.Message):
 
     PROTOCOL_VERSION_FIELD_NUMBER: builtins.int
     PROFILE_FIELD_NUMBER: builtins.int
+    IS_AT_WORK_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
     """The version of this contract that the engine speaks: 1."""
+    is_at_work: builtins.bool
+    """The engine is at work already, and the heartbeat after the welcome will tell of that. A replica
+    waits for it, or it would take the engine for idle and send it all that is queued.
+    """
     @property
     def profile(self) -> tokenplane.v1.profile_pb2.Profile:
         """What the engine is."""
@@ -159,9 +164,10 @@ class Hello(google.protobuf.message.Message):
         *,
         protocol_version: builtins.int = ...,
         profile: tokenplane.v1.profile_pb2.Profile | None = ...,
+        is_at_work: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["profile", b"profile"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["profile", b"profile", "protocol_version", b"protocol_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_at_work", b"is_at_work", "profile", b"profile", "protocol_version", b"protocol_version"]) -> None: ...
 
 global___Hello = Hello
 
