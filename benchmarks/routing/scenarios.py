@@ -43,7 +43,7 @@ class Scenario:
     def run(self, trace: Trace) -> dict[str, Result]:
         derived, fleet, routing = self.derive(trace), FleetSize(self.engines), RoutingSettings()
         return {
-            name: Replay(self.settings, fleet, routing, rule()).run(
+            name: Replay(self.settings, fleet, routing, None if name == OURS else rule()).run(
                 OpenLoop(derived, self.settings)
             )
             for name, rule in RULES.items()
@@ -67,6 +67,7 @@ SCENARIOS = {
     ),
     "cached-tokens-only": Scenario(replace(_REFERENCE, cache_reports="cached_tokens")),
     "no-cache-reports": Scenario(replace(_REFERENCE, cache_reports="none")),
+    "three-replicas": Scenario(replace(_REFERENCE, replicas=3)),
     "small-chunks": Scenario(replace(_REFERENCE, chunk_tokens=2048)),
     "32-engines": Scenario(replace(_REFERENCE, speed=4 * SPEED), engines=4 * ENGINES),
     "agents": _made_up(Shape(22, 20, 8, 4.5, 0.8, 150)),
@@ -99,7 +100,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="Mooncake's conversation_trace.jsonl")
     parser.add_argument("--only", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
-    parser.add_argument("--plot", type=Path, help="plot the first scenario")
     given = parser.parse_args()
     print(
         "| Scenario | Rule | Hit rate | First token, mean (s) | p99 | Per token, mean (ms) | p99 "
@@ -109,10 +109,6 @@ def main() -> None:
         outcomes = pool.map(partial(_run, trace=given.trace), given.only)
         for name, results in zip(given.only, outcomes, strict=True):
             print(*rows(name, results), sep="\n", flush=True)
-            if given.plot and name == given.only[0]:
-                from control_plane.simulator.plot import write_plot
-
-                write_plot({rule: result.samples for rule, result in results.items()}, given.plot)
 
 
 if __name__ == "__main__":

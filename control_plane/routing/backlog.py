@@ -40,6 +40,8 @@ class Backlog:
         self.known_until = -math.inf
         #: When all its prompts should be computed. So the backlog shrinks as time passes.
         self.clear_at = 0.0
+        #: The share of the lead that this replica lets pass, so that replicas do not send at once.
+        self.lateness = 0.0
         #: The tokens of each, and when it was sent.
         self._prompts: dict[Hashable, tuple[int, float]] = {}
         self._round_trip = math.inf
@@ -59,7 +61,9 @@ class Backlog:
         if self.tokens < self._window:
             return -math.inf
         round_trip = _LEAD_ROUND_TRIPS * self._round_trip if self._samples else 0
-        return self.clear_at - max(_LEAD_TOKENS / self.speed, round_trip) - _LEAD_SECONDS
+        least_lead = _LEAD_TOKENS / self.speed
+        lead = max(least_lead, round_trip) + _LEAD_SECONDS
+        return self.clear_at - lead + self.lateness * least_lead
 
     def add(self, key: Hashable, tokens: int, now: float) -> None:
         if not self._prompts:

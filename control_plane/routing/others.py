@@ -6,6 +6,7 @@ would send prompts to an engine that is behind, and take the others' work for a 
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from random import Random
 
 from control_plane.routing.kv.memory import Memory, Turn
 from control_plane.routing.ledger import Account
@@ -13,6 +14,7 @@ from tokenplane.v1.engine_pb2 import OtherAttempt
 
 # An engine that never tells of an end must not fill the replica's memory.
 _MOST_ATTEMPTS = 100_000
+_MOST_LATENESS = 0.7
 
 
 @dataclass(slots=True, eq=False)
@@ -24,7 +26,8 @@ class _Attempt:
 class OtherAttempts:
     """Those on one engine."""
 
-    def __init__(self, accounts: Sequence[Account]) -> None:
+    def __init__(self, accounts: Sequence[Account], rng: Random) -> None:
+        self._rng = rng
         self._accounts = accounts
         self._open: dict[int, _Attempt] = {}
 
@@ -46,6 +49,7 @@ class OtherAttempts:
             self._end(next(iter(self._open)), OtherAttempt.Ended(), then)
         attempt = self._open[id] = _Attempt(account := self._accounts[began.rank])
         account.backlog.add(attempt, began.prefill_tokens, then)
+        account.backlog.lateness = self._rng.uniform(0, _MOST_LATENESS)
         if (memory := account.memory) is not None:
             waited = began.waited_seconds if 0 < began.waited_seconds < 1e9 else 0
             attempt.turn = memory, memory.begin(began.marks[:], began.prompt_tokens, then - waited)

@@ -22,7 +22,7 @@ from typing import NamedTuple
 from control_plane.routing.backlog import DEFAULT_SPEED
 from control_plane.routing.demand import Demand
 from control_plane.routing.eligibility import Pair, Plan
-from control_plane.routing.kv.rooms import Rooms
+from control_plane.routing.kv_rooms import Rooms
 from control_plane.routing.ledger import Account
 from control_plane.routing.members import Members
 from control_plane.routing.policies.policy import Offer, Policy

@@ -10,9 +10,9 @@ from control_plane.fleet.registry import Pool, Registry
 from control_plane.routing.demand import Demand
 from control_plane.routing.eligibility import Need, Plans, need_of, objection, serves_route
 from control_plane.routing.explain import explain
-from control_plane.routing.kv.rooms import Rooms
-from control_plane.routing.kv.shortage import Shortage, shortage_of
-from control_plane.routing.kv.waiting import KvWait
+from control_plane.routing.kv_rooms import Rooms
+from control_plane.routing.kv_shortage import Shortage, shortage_of
+from control_plane.routing.kv_wait import KvWait
 from control_plane.routing.ledger import Account, Lease, Route
 from control_plane.routing.others import OtherAttempts
 from control_plane.routing.placement import Decision, Turns
@@ -214,7 +214,7 @@ class Scheduler:
     def engine_joined(self, engine: Engine) -> None:
         """It is in the registry. Its first cache report and `engine_changed` follow."""
         self._targets.add(engine)
-        self._others[engine] = OtherAttempts(self.accounts(engine))
+        self._others[engine] = OtherAttempts(self.accounts(engine), self._rng)
         for account in self.accounts(engine):
             self._targets.refresh(account, self._clock.now())
         self._replan(engine)

@@ -14,7 +14,7 @@ from data_plane.runtime.clock import Clock, Timer
 
 LEAST_TOKENS = 2048
 # The wait is about this share of the prefill's time, and levels off towards the longest.
-_SHARE, _LONGEST_SECONDS = 0.07, 0.1
+_SHARE, _LONGEST_SECONDS = 0.12, 0.2
 # Equal prompts must not wait equally long.
 _SPREAD = 0.2
 _OTHERS_AT_WORK_SECONDS = 30.0

@@ -24,7 +24,7 @@ from control_plane.fleet.engine import Engine
 from control_plane.jobs.observer import Observer
 from control_plane.jobs.records import AttemptRecord, JobRecord
 from control_plane.plane import ControlPlane
-from control_plane.routing.kv.shortage import Shortage
+from control_plane.routing.kv_shortage import Shortage
 from data_plane.contract.failure import Failure
 from data_plane.contract.requests import choice_count
 from tokenplane.v1.error_pb2 import Reason

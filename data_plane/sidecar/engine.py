@@ -20,7 +20,7 @@ from data_plane.sidecar.exchange import Unreachable
 from data_plane.sidecar.generation import Generation, tickets_of
 from data_plane.sidecar.http.dialer import Resolver, resolve
 from data_plane.sidecar.kv_events.follower import Follower, find_sources
-from data_plane.sidecar.kv_events.source import Source
+from data_plane.sidecar.kv_source import Source
 from data_plane.sidecar.monitor import Monitor
 from data_plane.sidecar.native import generate_on_a_pair
 from data_plane.sidecar.probing import find_out_more

@@ -232,7 +232,7 @@ def test_another_replicas_conversation_counts_too():
     rig.clock.advance(30)
     rig.beat("a", other_attempts=[first_token(1), ended(1, True, 5), ended(99, True, 5)])
     cold, warm = (rig.send(ask(prompt(name, 31_000))) for name in ("cold", "theirs"))
-    rig.clock.advance(0.2)
+    rig.clock.advance(0.3)
     assert cold.was_held and warm.engine
 
 

@@ -9,7 +9,7 @@ import pytest
 from data_plane.sidecar.address import Address
 from data_plane.sidecar.kv_events.batch import CLEARED, REMOVED, STORED, Event, packed, read_batch
 from data_plane.sidecar.kv_events.mirror import Mirror, Prompt
-from data_plane.sidecar.kv_events.source import Source
+from data_plane.sidecar.kv_source import Source
 
 HASH_TOKENS = 32
 

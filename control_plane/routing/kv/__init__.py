@@ -1,1 +1,1 @@
-"""Routing by KV memory: what is in each, how long it stays live, and who waits for room."""
+"""The model of a KV memory: what is in it, and how long that stays live."""

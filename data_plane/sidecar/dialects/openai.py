@@ -11,7 +11,7 @@ from data_plane.sidecar.fields.classes import FieldClasses
 from data_plane.sidecar.fields.engines import OPENAI
 from data_plane.sidecar.fields.schema import fields_in
 from data_plane.sidecar.gauges import Gauges
-from data_plane.sidecar.kv_events.source import Source
+from data_plane.sidecar.kv_source import Source
 from data_plane.sidecar.replies import parse, parse_any_size
 from data_plane.sidecar.request import UpstreamRequest, prompts_of
 from data_plane.sidecar.upstream import Upstream, on_port

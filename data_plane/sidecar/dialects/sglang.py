@@ -9,7 +9,7 @@ from data_plane.sidecar.dialects.commands import weights_touched
 from data_plane.sidecar.dialects.openai import Dialect, entries_of
 from data_plane.sidecar.fields.engines import SGLANG
 from data_plane.sidecar.gauges import Gauges
-from data_plane.sidecar.kv_events.source import Source
+from data_plane.sidecar.kv_source import Source
 from data_plane.sidecar.replies import parse
 from data_plane.sidecar.request import NATIVE_RANK_FIELD, UpstreamRequest
 from data_plane.sidecar.upstream import Dormant, Upstream

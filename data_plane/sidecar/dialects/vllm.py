@@ -9,7 +9,7 @@ from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.fields.classes import is_on
 from data_plane.sidecar.fields.engines import VLLM
 from data_plane.sidecar.gauges import Gauges, labels_of
-from data_plane.sidecar.kv_events.source import Source
+from data_plane.sidecar.kv_source import Source
 from data_plane.sidecar.replies import parse
 from data_plane.sidecar.request import UpstreamRequest, has_format, is_forced
 from data_plane.sidecar.upstream import Dormant

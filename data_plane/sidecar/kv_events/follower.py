@@ -14,7 +14,7 @@ from data_plane.sdk.engine import Report
 from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.kv_events.batch import Event, packed
 from data_plane.sidecar.kv_events.mirror import Mirror, Prompt
-from data_plane.sidecar.kv_events.source import Source
+from data_plane.sidecar.kv_source import Source
 from data_plane.sidecar.request import UpstreamRequest, prompts_of
 
 log = logging.getLogger("tokenplane.sidecar")

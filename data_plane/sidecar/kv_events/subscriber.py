@@ -9,7 +9,7 @@ import zmq
 import zmq.asyncio
 
 from data_plane.sidecar.kv_events.batch import Event, read_batch
-from data_plane.sidecar.kv_events.source import Source
+from data_plane.sidecar.kv_source import Source
 
 log = logging.getLogger("tokenplane.sidecar")
 

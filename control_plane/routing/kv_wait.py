@@ -12,7 +12,7 @@ from random import Random
 
 from control_plane.fleet.registry import Pool
 from control_plane.routing.demand import Demand
-from control_plane.routing.kv.rooms import Rooms
+from control_plane.routing.kv_rooms import Rooms
 from control_plane.routing.placement import Decision
 from control_plane.routing.queue import Queue
 from control_plane.routing.waiter import Waiter, lane_of
