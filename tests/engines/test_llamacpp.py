@@ -32,6 +32,7 @@ async def test_llama_server_answers_as_it_does_directly(rig, llamas):
     profile = rig.seen_as(engine).profile
     assert (profile.kind, profile.capacity) == ("llamacpp", 2)
     assert profile.models[0].context_limit == CONTEXT
+    assert profile.kv_memory_tokens == 2 * CONTEXT
     for body in table.SMALL:
         direct = await ask(engine, body)
         assert (await ask(rig, body)).verbatim == direct.verbatim
