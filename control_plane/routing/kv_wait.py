@@ -50,17 +50,19 @@ class KvWait:
             timer.cancel()
             self._set_timer(waiter)
 
-    def applies_to(self, decision: Decision, is_waiting: bool = False) -> bool:
+    def applies_to(self, decision: Decision, waiter: Waiter | None = None) -> bool:
         """Whether the request has to wait. The decision learns which engines are crowded.
 
         A newcomer gets no room while others wait for it.
         """
+        if not self._rooms.guarded:
+            return False
         demand = decision.demand
         if demand.resumes or not (decision.policy.holds and demand.may_wait_for_kv):
             return False
         if self._end_of(demand) <= decision.now:
             return False
-        return not decision.mind_kv_memory(is_waiting or demand.pool not in self.counts)
+        return not decision.mind_kv_memory(waiter in self.waiters or demand.pool not in self.counts)
 
     def add(self, waiter: Waiter) -> None:
         demand = waiter.demand

@@ -172,7 +172,7 @@ class Scheduler:
     def explain(self, demand: Demand) -> ExplainRouteResponse:
         """Where the request would go, without any side effect."""
         decision = self._decision(demand, self._clock.now(), copy.copy(self._rng), binding=False)
-        waits = bool(self._rooms.guarded) and self._kv_wait.applies_to(decision)
+        waits = self._kv_wait.applies_to(decision)
         reply = explain(decision, self.settings)
         if waits:
             reply.waits_for_kv_memory = True
@@ -294,14 +294,13 @@ class Scheduler:
         """Choose, and count the load, in one step. True also if it begins to wait for KV memory."""
         demand, now = waiter.demand, self._clock.now()
         decision = self._decision(demand, now, self._rng, True)
-        if may_hold and self._rooms.guarded:
-            is_waiting = waiter in self._kv_wait.waiters
-            if self._kv_wait.applies_to(decision, is_waiting):
-                if is_waiting or not (waiter in self._expiries or self._has_place_in_queue()):
-                    return False
-                self.withdraw(waiter)
-                self._kv_wait.add(waiter)
-                return True
+        if may_hold and self._kv_wait.applies_to(decision, waiter):
+            has_place = waiter in self._expiries or self._has_place_in_queue()
+            if waiter in self._kv_wait.waiters or not has_place:
+                return False
+            self.withdraw(waiter)
+            self._kv_wait.add(waiter)
+            return True
         pick = decision.pick(self.settings, may_hold and not demand.resumes)
         if pick is None:
             return False
@@ -326,8 +325,7 @@ class Scheduler:
         demand, now = waiter.demand, self._clock.now()
         decision = self._decision(demand, now, self._rng, True)
         tokens, seconds = decision.least_prefill()
-        if self._rooms.guarded:
-            self._kv_wait.applies_to(decision)
+        self._kv_wait.applies_to(decision)  # It works out which engines are crowded.
         demand.crowded = decision.crowded
         lane = lane_of(waiter)
         handicap = min(_HANDICAP * seconds, 2 * self._patience())

@@ -102,6 +102,11 @@ class Attempt:
         """The data-parallel rank to run on, if the profile says that there are several."""
         return self.start.rank if self.start.HasField("rank") else None
 
+    @property
+    def computed_prompt(self) -> bool:
+        """Whether output or usage has shown that the engine has computed the prompt."""
+        return self.answered or self.ending.usage.prompt_tokens > 0
+
     async def ticket(self) -> bytes:
         """On a decode leg: the prefill leg's ticket. Legs that run together wait for it."""
         if self._ticket_came is not None:

@@ -199,9 +199,9 @@ class Uplink(LinkWork):
         attempt, task = self.running.pop(id)
         self.fresh.pop(id, None)
         if number := self._history_ids.pop(id, None):
-            usage, attempt._on_first_token = attempt.ending.usage, None
-            computed = attempt.answered or usage.prompt_tokens > 0
-            self._state.history.ended(number, computed, usage.completion_tokens, self.heart)
+            attempt._on_first_token = None
+            tokens = attempt.ending.usage.completion_tokens
+            self._state.history.ended(number, attempt.computed_prompt, tokens, self.heart)
         self.attempts_on[attempt.start.rank] -= 1
         self.tokens_on[attempt.start.rank] -= attempt.start.active_tokens
         self._workload.changed(self)

@@ -135,7 +135,7 @@ class Sidecar(Engine):
             raise
         finally:
             if watch is not None:
-                watch.end(computed=attempt.answered or attempt.ending.usage.prompt_tokens > 0)
+                watch.end(attempt.computed_prompt)
 
     async def _relay(self, attempt: Attempt) -> None:
         assert self._report is not None
