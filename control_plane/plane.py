@@ -15,8 +15,12 @@ from control_plane.jobs.context import JobContext
 from control_plane.jobs.job import Job
 from control_plane.jobs.model_wait import ModelWait
 from control_plane.jobs.observer import Observer, Totals
+from control_plane.jobs.poison import Poison, hash_of
 from control_plane.jobs.records import State
 from control_plane.jobs.retry_budget import RetryBudget
+from control_plane.jobs.stalls import StallWatch
+from control_plane.jobs.trials import Trials
+from control_plane.routing.demand import share_of
 from control_plane.routing.scheduler import Scheduler
 from control_plane.routing.settings import RoutingSettings
 from control_plane.settings import ControlSettings
@@ -28,7 +32,8 @@ from data_plane.runtime.clock import Clock
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import AttachRequest, CacheChanges, OtherAttempt
 from tokenplane.v1.error_pb2 import Reason
-from tokenplane.v1.inference_pb2 import GetStatusResponse
+from tokenplane.v1.inference_pb2 import GetStatusResponse, ServedModels
+from tokenplane.v1.poison_pb2 import PoisonRequest
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL, Role
 from tokenplane.v1.request_pb2 import Request
 
@@ -54,6 +59,9 @@ class ControlPlane:
         self.totals = Totals()
         self.registry = Registry()
         self.scheduler = Scheduler(routing, self.registry, clock, rng)
+        self.poison = Poison(self.registry, clock, lambda: self.settings, self._refuse_poison)
+        self._trials = Trials(self.poison, self.scheduler, clock)
+        self._stalls = StallWatch(self.registry, self.scheduler)
         self._context = JobContext(
             settings,
             clock,
@@ -61,6 +69,9 @@ class ControlPlane:
             self.registry,
             self.scheduler,
             RetryBudget(self.started_at),
+            self.poison,
+            self._trials,
+            self._stalls,
             self.totals,
             self.observers,
         )
@@ -100,6 +111,9 @@ class ControlPlane:
                 job.asked_model = check_state(job.request, job.caller, self.registry)
             if self.stopping:
                 raise _shut_down()
+            self._admission.check_caller(job.caller, job.arrived_at)
+            if self._admission.is_full(settings):
+                self.scheduler.make_room(share_of(job.request, job.caller), may_send=False)
             self._admission.enter(job.caller, settings, job.arrived_at)
         except Failure as failure:
             job.fail(failure)
@@ -116,10 +130,14 @@ class ControlPlane:
             del self.jobs[job]
             if self.responses and self.responses.get(job.request.response_id) is job:
                 del self.responses[job.request.response_id]
-            self._admission.leave(job.caller)
+            self._admission.leave(
+                job.caller, None if failure else self.clock.now() - job.arrived_at
+            )
             if failure is not None:
                 self.model_wait.leave(job)
                 self.scheduler.withdraw(job)
+                if job.model and failure.reason in (error.REASON_CANCELLED, error.REASON_TIMEOUT):
+                    self.scheduler.gave_up(job.demand)
         totals = self.totals
         totals.requests += 1
         totals.failures += failure is not None and failure.reason != error.REASON_CANCELLED
@@ -128,6 +146,11 @@ class ControlPlane:
             totals.first_token_seconds += job.first_token_at - job.arrived_at
         for observer in self.observers:
             observer.ended(job, failure)
+
+    def _refuse_poison(self) -> None:
+        for job in self.waiting():
+            if job.model and (refusal := self.poison.refusal(hash_of(job.demand))):
+                job.fail(refusal)
 
     def waiting(self) -> list[Job]:
         """The requests that wait for their model, are queued or back off."""
@@ -147,6 +170,14 @@ class ControlPlane:
             requests=len(self.jobs),
         )
 
+    def served(self) -> ServedModels:
+        pools = self.registry.pools.values()
+        ready = {pool for pool in pools if self.scheduler.ready(pool)}
+        names, caseless = self.registry.names_of(ready)
+        if self.registry.find(self.settings.default_model) in ready:
+            names += "", "default"
+        return ServedModels(names=sorted(set(names)), caseless_names=sorted(caseless))
+
     # Engines
 
     def attach(self, first: AttachRequest) -> Link:
@@ -155,12 +186,15 @@ class ControlPlane:
 
     def engine_joined(self, engine: Engine) -> None:
         self.scheduler.engine_joined(engine)
+        self._stalls.engine_joined(engine)
+        self.poison.engine_joined(engine)
 
     def engine_changed(self, engine: Engine) -> None:
         self.scheduler.engine_changed(engine)
         self.model_wait.look_again()
 
     def engine_left(self, engine: Engine) -> None:
+        self._stalls.engine_left(engine)
         self.scheduler.engine_left(engine)
 
     def cache_changed(self, engine: Engine, changes: CacheChanges) -> None:
@@ -170,10 +204,17 @@ class ControlPlane:
         self.scheduler.load_changed(engine)
 
     def others_changed(self, engine: Engine, moments: Sequence[OtherAttempt]) -> None:
+        if not engine.made_progress:
+            engine.made_progress = any(
+                each.HasField("first_token") or each.ended.completion_tokens for each in moments
+            )
         self.scheduler.others_changed(engine, moments)
 
     def kv_stranded(self, count: int) -> None:
         self.totals.stranded += count
+
+    def poison_reported(self, entries: Sequence[PoisonRequest]) -> None:
+        self.poison.take(entries)
 
     # Time
 
@@ -198,6 +239,7 @@ class ControlPlane:
             settings.idle_timeout,
             settings.pause_timeout,
             settings.heartbeat_timeout,
+            settings.stall_timeout,
         )
         period = min(max(shortest / 8, 0.01), 1.0)
         self._sweep_timer = self.clock.call_later(period, lambda: self._sweep(period))
@@ -210,6 +252,8 @@ class ControlPlane:
         for job in list(self.jobs):
             if job.state is not State.ENDED:
                 job.guard(job.check, now)
+        self._stalls.sweep(period, self.settings.stall_timeout)
+        self._trials.expire(now)
 
 
 def _shut_down() -> Failure:

@@ -50,6 +50,22 @@ class ControlSettings(Struct, frozen=True):
     heartbeat_timeout: Annotated[
         float, Meta(ge=0.1, description="seconds of silence after which an engine counts as dead")
     ] = 10.0
+    stall_timeout: Annotated[
+        float,
+        Meta(
+            gt=0,
+            description="seconds without a token after which an engine that also fails a check "
+            "loses its requests to engines that work; long prompts and slow fleets get longer",
+        ),
+    ] = 10.0
+    poison_time: Annotated[
+        float,
+        Meta(
+            ge=0,
+            le=365 * 86_400,
+            description="seconds for which a request that crashes engines is refused; 0: never",
+        ),
+    ] = 86_400.0
     breaker_failures: Annotated[
         int, Meta(ge=1, description="faults in a row after which an engine only gets probes")
     ] = 5

@@ -58,7 +58,7 @@ class _Router:
     def launch(self, route: Route) -> None:
         self._running.append(route.lease)
 
-    def held(self) -> None:
+    def queued(self, is_queued: bool) -> None:
         raise RuntimeError("a request waits, so this would not measure a whole decision")
 
     def fail(self, failure: Failure) -> None:

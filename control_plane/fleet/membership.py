@@ -14,6 +14,7 @@ from data_plane.contract.names import LONGEST_NAME, check_name, rename_models
 from data_plane.wire.steps import PROTOCOL_VERSION
 from tokenplane.v1.engine_pb2 import AttachRequest, CacheChanges, Heartbeat, OtherAttempt
 from tokenplane.v1.error_pb2 import REASON_CANCELLED
+from tokenplane.v1.poison_pb2 import PoisonRequest
 from tokenplane.v1.profile_pb2 import ROLE_MIXED, ROLE_UNSPECIFIED, Profile, Role
 
 _MOST_RANKS = 1024
@@ -40,6 +41,8 @@ class FleetListener(Protocol):
 
     def kv_stranded(self, count: int) -> None: ...
 
+    def poison_reported(self, entries: Sequence[PoisonRequest]) -> None: ...
+
 
 class Membership:
     """The settings that it reads cannot be changed while running."""
@@ -62,6 +65,7 @@ class Membership:
         link = Link(profile.name, self._settings.heartbeat_timeout)
         engine = Engine(profile, link, now)
         engine.set_condition(first.heartbeat.condition)
+        engine.confirms_trials = first.hello.confirms_trials
         link.on_heartbeat = partial(self._take_heartbeat, engine)
         if first.hello.is_at_work:
             engine.busy_until = now + _INTRODUCTION_SECONDS
@@ -107,7 +111,7 @@ class Membership:
                 trouble = f": {beat.condition.trouble!r}" if beat.condition.trouble else ""
                 log.info("engine %r is %s%s", engine.name, engine.state, trouble)
         if beat.HasField("load"):
-            engine.load.CopyFrom(beat.load)
+            engine.set_load(beat.load)
             listener.load_changed(engine)
         if beat.HasField("elsewhere"):
             engine.set_elsewhere(beat.elsewhere)
@@ -118,6 +122,8 @@ class Membership:
         for key in beat.state_keys:
             owner = beat.state_owners.get(key, "")[:LONGEST_NAME]
             registry.note_state(key[:LONGEST_NAME], Holder(engine.name, owner))
+        if beat.poison:
+            listener.poison_reported(beat.poison)
         if beat.stranded:
             listener.kv_stranded(beat.stranded)
         if beat.HasField("profile") or beat.HasField("condition") or beat.HasField("elsewhere"):

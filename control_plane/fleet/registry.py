@@ -1,6 +1,7 @@
 """Which engines are attached, by name, model and role."""
 
 from collections import OrderedDict
+from collections.abc import Container
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -52,6 +53,10 @@ class Pool:
         if not self.context_limits[limit]:
             del self.context_limits[limit]
         self.last_to_leave = engine.name
+
+    @property
+    def is_paused(self) -> bool:
+        return any(engine.halted and engine.condition.paused for engine in self.engines)
 
     def describe(self) -> Model:
         models = [engine.models[self.name] for engine in self.engines]
@@ -118,6 +123,11 @@ class Registry:
             live = [each for each in self.pools.values() if each.engines and not each.is_adapter]
             return live[0] if len(live) == 1 else None
         return pool
+
+    def names_of(self, pools: Container[Pool]) -> tuple[list[str], list[str]]:
+        """The names under which `find` gives these: as they are, and in any letter case."""
+        names = [name for name in (*self.pools, *self._aliases) if self.find(name) in pools]
+        return names, [name for name, pool in self._caseless.items() if pool in pools]
 
     def models(self) -> list[Model]:
         return [pool.describe() for _, pool in sorted(self.pools.items()) if pool.engines]

@@ -13,6 +13,8 @@ from data_plane.contract.responses import no_such_response
 from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME, REASON_OVER_LIMIT
 from tokenplane.v1.request_pb2 import Request
 
+_NEWEST_WEIGHT = 0.1
+
 
 class Admission:
     """Counts each admitted request until it leaves."""
@@ -21,24 +23,43 @@ class Admission:
         self._total = 0
         self._running: Counter[str] = Counter()
         self._allowances: dict[str, tuple[float, float]] = {}
+        #: How long requests have lately taken: of each caller with a limit, and under "" the rest.
+        self._seconds: dict[str, float] = {}
+
+    def is_full(self, settings: ControlSettings) -> bool:
+        return self._total >= settings.max_concurrency
+
+    def check_caller(self, caller: Caller, now: float) -> None:
+        """Raises Failure if it is over its own limits."""
+        name = caller.name
+        if 0 < caller.max_concurrency <= self._running[name]:
+            wait = self._seconds.get(name, 0) / self._running[name]
+            raise _over(f"the key {name!r} may have {caller.max_concurrency} at once", wait)
+        if (rate := caller.requests_per_minute) and (left := self._allowance(caller, now)) < 1:
+            raise _over(f"the key {name!r} may send {rate} a minute", (1 - left) * 60 / rate)
 
     def enter(self, caller: Caller, settings: ControlSettings, now: float) -> None:
-        if self._total >= settings.max_concurrency:
-            raise _over(f"the router has {self._total} requests at once (--max-concurrency)")
-        if 0 < caller.max_concurrency <= self._running[caller.name]:
-            raise _over(f"the key {caller.name!r} may have {caller.max_concurrency} at once")
-        if rate := caller.requests_per_minute:
-            allowance, since = self._allowances.get(caller.name, (rate, now))
-            allowance = min(allowance + (now - since) * rate / 60, rate)
-            if allowance < 1:
-                raise _over(f"the key {caller.name!r} may send {rate} a minute")
-            self._allowances[caller.name] = (allowance - 1, now)
+        if self.is_full(settings):
+            wait = self._seconds.get("", 0) / self._total
+            raise _over(f"the router has {self._total} requests at once (--max-concurrency)", wait)
+        if caller.requests_per_minute:
+            self._allowances[caller.name] = (self._allowance(caller, now) - 1, now)
         self._total += 1
         self._running[caller.name] += 1
 
-    def leave(self, caller: Caller) -> None:
+    def leave(self, caller: Caller, seconds: float | None) -> None:
+        """`seconds` is how long the request took, if it ended well."""
         self._total -= 1
         self._running[caller.name] -= 1
+        if seconds is not None:
+            name = caller.name if caller.max_concurrency else ""
+            usual = self._seconds.get(name, seconds)
+            self._seconds[name] = usual + (seconds - usual) * _NEWEST_WEIGHT
+
+    def _allowance(self, caller: Caller, now: float) -> float:
+        rate = caller.requests_per_minute
+        allowance, since = self._allowances.get(caller.name, (rate, now))
+        return min(allowance + (now - since) * rate / 60, rate)
 
 
 def check_form(request: Request, settings: ControlSettings) -> str:
@@ -97,5 +118,5 @@ def check_resumption(transcript: Transcript, settings: ControlSettings) -> None:
         raise Failure(REASON_CANNOT_RESUME, "the answer was cut off, and resumption is off")
 
 
-def _over(why: str) -> Failure:
-    return Failure(REASON_OVER_LIMIT, f"too many requests: {why}; try again shortly")
+def _over(why: str, wait: float) -> Failure:
+    return Failure(REASON_OVER_LIMIT, f"too many requests: {why}", retry_after=wait)

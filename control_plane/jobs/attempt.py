@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
+from control_plane.jobs.blame import blame, may_be_the_requests_fault
 from control_plane.jobs.context import JobContext
 from control_plane.jobs.records import AttemptRecord, JobRecord, State
 from control_plane.jobs.recovery import FAULTS
-from control_plane.jobs.suspects import blame, may_be_the_requests_fault
 from control_plane.routing.ledger import Lease
 from data_plane.codec.messages import type_messages
 from data_plane.contract.deltas import is_opening
@@ -36,6 +36,9 @@ class Attempt(AttemptRecord):
         "_on_end",
         "_openings",
         "_quiet_since",
+        "_trial_seconds",
+        "_was_sent",
+        "has_crashed",
         "id",
         "may_announce",
         "on_first_token",
@@ -47,7 +50,7 @@ class Attempt(AttemptRecord):
     def __init__(
         self, context: JobContext, job: JobRecord, lease: Lease, on_end: OnEnd, guard: Guard
     ) -> None:
-        super().__init__(job, lease)
+        super().__init__(job, lease, now := context.clock.now())
         engine = lease.engine
         self.weights_version = engine.weights_version
         self.id = engine.link.open(self)
@@ -56,15 +59,21 @@ class Attempt(AttemptRecord):
         self.may_announce = True
         self.on_reserved: Callable[[], None] | None = None
         self.on_first_token: Callable[[], None] | None = None
-        self._quiet_since = now = context.clock.now()
+        self._quiet_since = now
         self._context, self._on_end, self._guard = context, on_end, guard
         self._http_head = (0, "")
         self._answer = job.answer
         self._openings: tuple[Output, ...] = ()
         self._checked_deltas = 0
+        self._was_sent = self.has_crashed = False
+        self._trial_seconds = 0.0 if job.suspicion is None else context.trials.began(self)
         engine.breaker.tried(now)
         for observer in context.observers:
             observer.attempt_started(self)
+
+    @property
+    def legs(self) -> tuple["Attempt", ...]:
+        return (self,)
 
     # To the engine
 
@@ -91,6 +100,8 @@ class Attempt(AttemptRecord):
             rank=lease.account.rank,
             typed_deltas=request.typed_deltas or not job.streamed,
         )
+        if self._trial_seconds:
+            start.trial_seconds = self._trial_seconds
         if request.HasField("relay"):
             start.caller = job.caller.name
         if request.HasField("json_messages") and not self.engine.abilities.reads_json_messages:
@@ -102,6 +113,7 @@ class Attempt(AttemptRecord):
         if self.traceparent:
             request.traceparent = self.traceparent
         self.engine.link.outbox.start(start, request)
+        self._was_sent = not (self._trial_seconds and self.engine.confirms_trials)
         if leg is not None:
             self._quiet_since = self._context.clock.now()
         if job.paused_at is not None and lease.role != ROLE_PREFILL:
@@ -117,6 +129,8 @@ class Attempt(AttemptRecord):
         callback, self.on_reserved = self.on_reserved, None
         if callback:
             callback()
+        else:  # It confirms a trial.
+            self._was_sent = True
 
     def accepted(self, origin: Origin) -> None:
         # Keeping the message would keep its whole frame in memory for as long as the stream runs.
@@ -179,10 +193,10 @@ class Attempt(AttemptRecord):
             return False
         if self.engine.breaker.tripped:
             self.engine.breaker.succeeded()
-        self._blame_suspects()
+        self._assign_blame()
         if self.on_first_token:
             self.on_first_token()
-        if not self._silent():
+        if not self.is_silent:
             if self.job.first_token_at is None:
                 self.job.first_token_at = self._context.clock.now()
             self._context.scheduler.prefilled(self.lease)
@@ -193,12 +207,17 @@ class Attempt(AttemptRecord):
     def check(self, now: float) -> None:
         """Hold the engine to the first-token and idle limits."""
         job, settings = self.job, self._context.settings
-        if self.deltas != self._checked_deltas or job.paused_at is not None or self._silent():
+        if self.deltas != self._checked_deltas:
             self._checked_deltas, self._quiet_since = self.deltas, now
+            self.engine.made_progress = True
+            return
+        if job.paused_at is None:
+            self._context.stalls.note_silent(self)
+        if job.paused_at is not None or self.is_silent:
+            self._quiet_since = now
             return
         limit, flag = settings.first_token_timeout, "--first-token-timeout"
-        holds_text_back = job.request.chat.HasField("tools_json") or job.request.HasField("relay")
-        if self.deltas and (settings.idle_timeout > limit or not holds_text_back):
+        if self.deltas and (settings.idle_timeout > limit or not self.may_hold_text_back):
             limit, flag = settings.idle_timeout, "--idle-timeout"
         if now - self._quiet_since > limit:
             why = f"engine {self.engine.name!r} was silent for {limit:g} s ({flag})"
@@ -221,36 +240,49 @@ class Attempt(AttemptRecord):
         context, engine = self._context, self.engine
         self.open = False
         self.on_reserved = self.on_first_token = None
+        if failure is None or self.deltas != self._checked_deltas:
+            engine.made_progress = True
+        if failure is not None and failure.reason in FAULTS and self._is_crash():
+            self.has_crashed = True
+            context.trials.crashed(self)
+        elif self.job.suspicion is not None:
+            context.trials.ended(self, failure is None)
         del engine.link.attempts[self.id]
         self.job.past_deltas += self.deltas
         if failure is None:
             engine.breaker.succeeded()
-            self._blame_suspects()
+            self._assign_blame()
         elif failure.reason in FAULTS:
             self._note_fault(failure)
         for observer in context.observers:
             observer.attempt_ended(self, failure)
         context.scheduler.release(self.lease, self.ending, failure)
 
+    def _is_crash(self) -> bool:
+        """Whether the engine has gone down, and was still up when it got this request."""
+        engine, settings = self.engine, self._context.settings
+        ending = engine.link.ending
+        if not (self._was_sent and settings.poison_time) or engine.link.replaced:
+            return False
+        if ending is None and engine.condition.frozen:
+            return False  # It may only be a server that answers nothing while it computes.
+        if engine.is_stalled or (ending is not None and ending.reason == error.REASON_TIMEOUT):
+            least = min(settings.heartbeat_timeout, settings.stall_timeout) / 2
+            return self._context.clock.now() - self.began_at >= least
+        is_down = ending is not None or bool(engine.condition.trouble)
+        return is_down and not (self.ending is not None and self.ending.unsent)
+
     def _note_fault(self, failure: Failure) -> None:
         context = self._context
         # Without retries no other engine is ever asked, and a sick one would never be found out.
         can_tell = context.settings.max_retries > 1 and not self.deltas
         if can_tell and may_be_the_requests_fault(failure):
-            self.job.suspects.append(self.engine)
+            self.job.maybe_at_fault.append(self.engine)
         else:
             self.engine.breaker.failed(context.clock.now(), context.settings.breaker_failures)
 
-    def _blame_suspects(self) -> None:
+    def _assign_blame(self) -> None:
         job = self.job
-        if job.suspects and self.lease.role != ROLE_PREFILL:
+        if job.maybe_at_fault and self.lease.role != ROLE_PREFILL:
             limit = self._context.settings.breaker_failures
-            blame(job.suspects, self.engine, self._context.clock.now(), limit)
-
-    def _silent(self) -> bool:
-        """Whether the engine says nothing before the whole answer."""
-        return (
-            not self.job.streamed
-            and self.engine.abilities.silent_when_plain
-            and self.lease.role != ROLE_PREFILL
-        )
+            blame(job.maybe_at_fault, self.engine, self._context.clock.now(), limit)

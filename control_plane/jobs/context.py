@@ -5,7 +5,10 @@ from random import Random
 
 from control_plane.fleet.registry import Registry
 from control_plane.jobs.observer import Observer, Totals
+from control_plane.jobs.poison import Poison
 from control_plane.jobs.retry_budget import RetryBudget
+from control_plane.jobs.stalls import StallWatch
+from control_plane.jobs.trials import Trials
 from control_plane.routing.scheduler import Scheduler
 from control_plane.settings import ControlSettings
 from data_plane.runtime.clock import Clock
@@ -20,5 +23,8 @@ class JobContext:
     registry: Registry
     scheduler: Scheduler
     retry_budget: RetryBudget
+    poison: Poison
+    trials: Trials
+    stalls: StallWatch
     totals: Totals
     observers: list[Observer]

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from copy import copy
 from typing import TypeVarTuple
 
 from control_plane.fleet.engine import Engine
@@ -11,10 +12,11 @@ from control_plane.jobs.admission import check_resumption, check_truncation
 from control_plane.jobs.attempt import Attempt
 from control_plane.jobs.context import JobContext
 from control_plane.jobs.continuity import MOST_REFUSALS, Continuity
+from control_plane.jobs.poison import hash_of
 from control_plane.jobs.records import JobRecord, State
 from control_plane.jobs.recovery import Retry, Situation
 from control_plane.jobs.split_attempt import SplitAttempt
-from control_plane.routing.demand import Demand
+from control_plane.jobs.trials import LONGEST_PAUSE, LONGEST_WAIT
 from control_plane.routing.ledger import Route
 from data_plane.access.keys import Caller
 from data_plane.answers.transcript import Transcript
@@ -32,14 +34,13 @@ from tokenplane.v1.step_pb2 import End
 Arguments = TypeVarTuple("Arguments")
 
 _LONGEST_BACKOFF = 5.0
+_BYSTANDER_DELTAS, _BYSTANDER_SECONDS = 4, 10.0
 
 log = logging.getLogger("tokenplane.control")
 
 
 class Job(JobRecord):
     """It is also its client's `RequestHandle`. `on_end` is called before the client hears."""
-
-    demand: Demand
 
     def __init__(
         self,
@@ -56,6 +57,7 @@ class Job(JobRecord):
         self._context = context
         self._sink = sink
         self._on_end = on_end
+        self._is_queued = False
         self._failures = self._breaks = self._counted_tokens = 0
         self._continuity: Continuity | None = None
         self._backoff: Backoff | None = None
@@ -116,6 +118,10 @@ class Job(JobRecord):
         self.seed = sampling.seed if sampling.HasField("seed") else context.rng.getrandbits(63)
         try:
             check_truncation(self.demand.kept_tokens, pool)
+            if context.poison.has_entries or context.trials.has_suspects:
+                if refusal := context.poison.refusal(hash := hash_of(self.demand)):
+                    raise refusal
+                context.trials.recognise(self, hash)
             if transcript and self.is_bound_to_weights:
                 self.seed = transcript.seed
                 check_resumption(transcript, context.settings)
@@ -132,10 +138,32 @@ class Job(JobRecord):
     def _submit(self) -> None:
         self.move_to(State.QUEUED)
         self._next_try = None
+        if self.demand.awaits_trial:
+            self._await_trial()
+        else:
+            self._context.scheduler.submit(self)
+
+    def _await_trial(self) -> None:
+        context, demand = self._context, self.demand
+        if delay := context.trials.delay_of(self):
+            self._later(delay, self._await_trial)
+            return
+        if self.suspicion is not None and len(self.suspicion.crashes) <= 2:
+            self._later(LONGEST_PAUSE if demand.resumes else LONGEST_WAIT, self._waive_trial)
+        context.scheduler.submit(self)
+
+    def _waive_trial(self) -> None:
+        self._context.scheduler.withdraw(self)
+        self.demand.awaits_trial = False
         self._context.scheduler.submit(self)
 
-    def held(self) -> None:
-        self._sink.held()
+    def _later(self, seconds: float, step: Callable[[], None]) -> None:
+        self._next_try = self._context.clock.call_later(seconds, lambda: self.guard(step))
+
+    def queued(self, is_queued: bool) -> None:
+        if is_queued != self._is_queued:
+            self._is_queued = is_queued
+            self._sink.queued(is_queued)
 
     # Lease and relay
 
@@ -143,6 +171,10 @@ class Job(JobRecord):
         """The scheduler has chosen, and has made the leases."""
         context = self._context
         self.move_to(State.RUNNING)
+        if self._next_try:
+            self._next_try.cancel()
+        if self._is_queued:
+            self.queued(False)
         self.tries += 1
         self.engine_name = route.lease.engine.name
         if not self.streamed:
@@ -180,8 +212,24 @@ class Job(JobRecord):
         elif self.paused_at is not None and now - self.paused_at > settings.pause_timeout:
             why = f"the client did not read for {settings.pause_timeout:g} s (--pause-timeout)"
             self.fail(Failure(error.REASON_CANCELLED, why))
-        elif self.running:
-            self.running.check(now)
+        elif running := self.running:
+            for leg in running.legs:
+                if leg.engine.hangs and leg.open and self._could_move():
+                    why = f"engine {leg.engine.name!r} hangs"
+                    leg.fail(Failure(error.REASON_ENGINE_LOST, why))
+                    return
+            running.check(now)
+
+    def _could_move(self) -> bool:
+        """Otherwise its best hope is that the engine wakes up."""
+        demand, transcript = copy(self.demand), self.transcript
+        demand.barred = demand.barred | {each for each in demand.pool.engines if each.hangs}
+        demand.reach = NO_REACH
+        if transcript:
+            demand.weights_version = transcript.weights_version
+            if transcript.begun and not (self._context.settings.resume and transcript.is_resumable):
+                return False
+        return self._context.scheduler.can_serve(demand, even_halted=False)
 
     # Retry
 
@@ -195,6 +243,11 @@ class Job(JobRecord):
             if attempt.deltas or attempt.announce():
                 self._end(attempt.ending if attempt.ending and not failure else End(), None)
             return
+        if self.suspicion and (refusal := self._context.poison.refusal(self.suspicion.hash)):
+            self.fail(refusal)
+            return
+        if self._was_bystander(attempt, failure):
+            self._failures = self._breaks = 0
         situation = self._situation(attempt, failure)
         decision = recovery.decide(situation, self._context.settings)
         if isinstance(decision, Failure):
@@ -203,6 +256,15 @@ class Job(JobRecord):
             self.fail(obstacle)
         else:
             self._retry(decision, situation)
+
+    def _was_bystander(self, attempt: Attempt, failure: Failure) -> bool:
+        """Whether it was well under way when its engine died, so that its count begins anew."""
+        context, has_flowed = self._context, attempt.deltas >= _BYSTANDER_DELTAS
+        if failure.reason != error.REASON_ENGINE_LOST:
+            return False
+        if context.clock.now() - attempt.began_at >= _BYSTANDER_SECONDS:
+            return has_flowed or (attempt.is_silent and attempt.has_crashed)
+        return has_flowed and context.trials.is_stormy(self.suspicion)
 
     def _situation(self, attempt: Attempt, failure: Failure) -> Situation:
         context, engine = self._context, attempt.engine
@@ -249,8 +311,12 @@ class Job(JobRecord):
         """Raises Failure if no engine could finish the answer."""
         self._continuity = self._continuity or Continuity(self.request, transcript, self)
         self._continuity.note_break()
-        self.demand.weights_version = transcript.weights_version
-        self.demand.resumes = transcript.begun
+        demand = self.demand
+        demand.weights_version = transcript.weights_version
+        demand.broke_here = transcript.begun and self.past_deltas > 0
+        demand.resumes = demand.broke_here or (transcript.begun and self.request.moved)
+        demand.is_owed |= demand.resumes
+        demand.count_resumed_tokens()
 
     def _note_refusal(self, engine: Engine, failure: Failure) -> None:
         continuity = self._continuity
@@ -282,7 +348,7 @@ class Job(JobRecord):
         self._failures += retry.is_failure
         self._breaks += retry.is_break
         if retry.restarts_wait:
-            self.demand.waiting_since = context.clock.now()
+            self.demand.waiting_since, self.demand.is_owed = context.clock.now(), True
         if not retry.is_failure:
             self._submit_after(0)
             return
@@ -292,7 +358,7 @@ class Job(JobRecord):
         self._backoff.failed(situation.failure)
 
     def _submit_after(self, seconds: float) -> None:
-        self._next_try = self._context.clock.call_later(seconds, lambda: self.guard(self._submit))
+        self._later(seconds, self._submit)
 
     def _count_retry(self, is_resumption: bool) -> None:
         if is_resumption:
@@ -316,6 +382,8 @@ class Job(JobRecord):
         running, self.running, self._backoff = self.running, None, None
         if running:
             running.cancel()
+            for leg in running.legs:
+                self._context.stalls.abandoned(leg.engine, self._context.settings.stall_timeout)
         for timer in (self._deadline, self._next_try):
             if timer:
                 timer.cancel()

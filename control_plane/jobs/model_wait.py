@@ -55,6 +55,7 @@ class ModelWait:
             job.route(pool)
         elif job.state is State.ARRIVED:
             job.move_to(State.WAITING_FOR_MODEL)
+            job.queued(True)
             longest = self._context.scheduler.settings.max_waiting_time
             if longest < 0:
                 longest = self._context.settings.request_timeout_secs

@@ -1,12 +1,15 @@
 """The facts of a job and of an attempt. Attempts, metrics, logs and traces read these."""
 
 import enum
+from dataclasses import dataclass, field
 
 from control_plane.fleet.engine import Engine
+from control_plane.routing.demand import Demand
 from control_plane.routing.ledger import Lease
 from data_plane.access.keys import Caller
 from data_plane.contract.inference import Sink
 from tokenplane.v1.output_pb2 import Usage
+from tokenplane.v1.profile_pb2 import ROLE_PREFILL
 from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.step_pb2 import End
 
@@ -33,7 +36,26 @@ TRANSITIONS = {
 }
 
 
+@dataclass(eq=False, slots=True)
+class Suspicion:
+    """What is known against a request, and against each copy of it. See `trials.py`."""
+
+    hash: str
+    #: The engines that have crashed under it, each with the time.
+    crashes: list[tuple[str, float]] = field(default_factory=list)
+    failed_trials: int = 0
+    #: How far it had come at the latest crash.
+    deltas: int = 0
+    seconds: float = 0.0
+    #: The copy whose turn it is to run.
+    defendant: "JobRecord | None" = None
+    is_open: bool = True
+
+
 class JobRecord:
+    #: Set once its model has been found.
+    demand: Demand
+
     def __init__(self, request: Request, caller: Caller, answer: Sink, now: float) -> None:
         self.state = State.ARRIVED
         self.request = request
@@ -61,7 +83,9 @@ class JobRecord:
         #: The deltas of the attempts that have ended.
         self.past_deltas = 0
         #: The engines that answered 500, while it is open whether the request was at fault.
-        self.suspects: list[Engine] = []
+        self.maybe_at_fault: list[Engine] = []
+        #: Set while the request is suspected of crashing engines.
+        self.suspicion: Suspicion | None = None
 
     def move_to(self, state: State) -> None:
         if state not in TRANSITIONS[self.state]:
@@ -70,9 +94,10 @@ class JobRecord:
 
 
 class AttemptRecord:
-    __slots__ = ("deltas", "ending", "engine", "job", "lease", "traceparent")
+    __slots__ = ("began_at", "deltas", "ending", "engine", "job", "lease", "traceparent")
 
-    def __init__(self, job: JobRecord, lease: Lease) -> None:
+    def __init__(self, job: JobRecord, lease: Lease, now: float) -> None:
+        self.began_at = now
         self.job = job
         self.lease = lease
         self.engine = lease.engine
@@ -81,3 +106,18 @@ class AttemptRecord:
         #: The engine's `End`, if it sent one.
         self.ending: End | None = None
         self.traceparent = ""
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether the engine says nothing before the whole answer."""
+        return (
+            not self.job.streamed
+            and self.engine.abilities.silent_when_plain
+            and self.lease.role != ROLE_PREFILL
+        )
+
+    @property
+    def may_hold_text_back(self) -> bool:
+        """Whether a tool parser may keep a stream silent while the engine generates."""
+        request = self.job.request
+        return request.chat.HasField("tools_json") or request.HasField("relay")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
+from control_plane.fleet.engine import SHORT_REST
 from control_plane.settings import ControlSettings
 from data_plane.contract.failure import Failure
 from tokenplane.v1 import error_pb2 as error
@@ -107,6 +108,8 @@ def _after_shutdown(situation: Situation, settings: ControlSettings) -> Decision
 
 def _after_busy(situation: Situation, settings: ControlSettings) -> Decision:
     """Go elsewhere, or wait. It is no failure, until the job comes back to the same engine."""
+    if situation.failure.retry_after > SHORT_REST and not situation.mid_answer:
+        return Retry(bars_engine=True, needs_another_engine=True)
     if situation.again and situation.failure.http is not None:
         return _counted(situation, settings)  # In the end the client gets the engine's own 429.
     if situation.again and situation.overdue_after is not None:

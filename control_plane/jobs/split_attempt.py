@@ -58,6 +58,10 @@ class SplitAttempt:
     def open(self) -> bool:
         return self.decode.open
 
+    @property
+    def legs(self) -> tuple[Attempt, ...]:
+        return self.prefill, self.decode
+
     def start(self) -> None:
         self.decode.on_reserved = self._reserved
         self.decode.on_first_token = self._release

@@ -56,6 +56,11 @@ class Backlog:
         return self._samples >= _LEAST_SAMPLES
 
     @property
+    def longest(self) -> int:
+        """The tokens of its longest prompt."""
+        return max((tokens for tokens, _ in self._prompts.values()), default=0)
+
+    @property
     def opens_at(self) -> float:
         """When the engine needs its next prompt."""
         if self.tokens < self._window:

@@ -5,11 +5,12 @@ import math
 from control_plane.fleet.engine import Engine
 from control_plane.fleet.registry import Pool
 from control_plane.routing.prompt import BLOCK_TOKENS, BYTES_PER_TOKEN, digest_of
+from control_plane.routing.queue import Share
 from data_plane.access.keys import Caller
 from data_plane.contract.other_attempts import marks_of
 from data_plane.contract.reach import NO_REACH
 from data_plane.contract.requests import generation_of, max_tokens_of, sampling_of
-from tokenplane.v1.request_pb2 import PRIORITY_NORMAL, Request
+from tokenplane.v1.request_pb2 import PRIORITY_HIGH, PRIORITY_LOW, PRIORITY_NORMAL, Request
 
 #: The route of a chat whose tokens are only counted.
 COUNTING = "counting"
@@ -23,7 +24,8 @@ class Demand:
         self.caller = caller
         #: "" for chat and completions, "embedding", COUNTING, or the path of a relayed request.
         self.route = _route_of(request)
-        self.prompt_tokens, self._longest, self.prefix_hashes = digest_of(request, pool.name)
+        digest = digest_of(request, pool.name)
+        self.prompt_tokens, self._longest, self.prefix_hashes, self.prompt_hash = digest
         if self.route == COUNTING:  # It computes no prompt, and may have one that fits no context.
             self.prompt_tokens, self._longest, self.prefix_hashes = 1, 1, []
         self.sampling = sampling = sampling_of(request)
@@ -40,9 +42,8 @@ class Demand:
         self.output_tokens = (limit if sampling.ignore_eos else limit // 2) * max(sampling.n, 1)
         #: The tokens of an answer that is being resumed. They are computed like a prompt.
         self.resumed_tokens = 0
-        # A request can lower the class of its key. Without keys it may choose any.
-        classes = filter(None, (request.priority, caller.priority))
-        self.priority: int = min(classes, default=PRIORITY_NORMAL)
+        self.share = share_of(request, caller)
+        self.priority = self.share[0]
         #: The data-parallel rank that the client asks for.
         self.rank = request.rank if request.HasField("rank") else None
 
@@ -53,6 +54,10 @@ class Demand:
         self.may_wait_for_kv = True
         #: The engines that had no KV memory for it when it was queued.
         self.crowded = 0
+        #: How long it waited for an engine, the last time that it had to.
+        self.queued_seconds = 0.0
+        #: Whether it has run before, or has waited for KV memory. No overload refuses it then.
+        self.is_owed = False
 
         # The job narrows the choice as its attempts fail.
         #: --max-waiting-time counts from here.
@@ -67,8 +72,12 @@ class Demand:
         self.engine_name = ""
         #: Only engines with these weights will do, if set.
         self.weights_version: str | None = None
-        #: Whether a client is waiting in mid-answer.
+        #: Whether a client is waiting in mid-answer. A client's own word for that does not count.
         self.resumes = False
+        #: Whether this replica has seen it break, not just a facade. Only then does it go first.
+        self.broke_here = False
+        #: Whether it is suspected of crashing engines, and wants one that runs no other suspect.
+        self.awaits_trial = False
         #: Only engines with at least this reach will do.
         self.reach: int = NO_REACH
         #: Only engines with a context limit of at least this will do.
@@ -97,6 +106,12 @@ class Demand:
             or len(choice.reasoning + choice.text + choice.tool_calls_json) // BYTES_PER_TOKEN
             for choice in generation_of(self.request).resume.choices
         )
+
+
+def share_of(request: Request, caller: Caller) -> Share:
+    """A request can lower the class of its key. Without keys it may choose any."""
+    priority = min(filter(None, (request.priority, caller.priority)), default=PRIORITY_NORMAL)
+    return min(max(priority, PRIORITY_LOW), PRIORITY_HIGH), caller.name
 
 
 def _route_of(request: Request) -> str:

@@ -68,7 +68,7 @@ def _reason(account: Account, decision: Decision) -> str:
     for members, reason in (
         (targets.full, "at its capacity"),
         (targets.busy, "answered busy a moment ago"),
-        (targets.resting, "its breaker has tripped"),
+        (targets.resting, "its breaker has tripped" if engine.breaker.tripped else "is silent"),
         (decision.crowded, "would evict a live conversation"),
         (decision.plan.cold, "would have to load the model"),
     ):

@@ -35,7 +35,7 @@ class KvWait:
     ) -> None:
         self._rooms, self._clock, self._rng = rooms, clock, rng
         self._place, self._submit = place, submit
-        self._queue: Queue[Waiter] = Queue()
+        self.queue: Queue[Waiter] = Queue()
         self._next_look: Timer | None = None
         self._longest = 0.0
         #: Those that wait, each with the end of its time.
@@ -69,17 +69,20 @@ class KvWait:
         demand.crowded, demand.waiting_since = 0, self._clock.now()
         lane, tokens = lane_of(waiter), demand.prompt_tokens
         lane = lane._replace(fit=(lane, int(math.log2(tokens) * _SIZES_PER_DOUBLING)))
-        self._queue.add(waiter, lane, demand.arrived_at, 0, tokens + demand.output_tokens)
+        self.queue.add(
+            waiter, lane, (0, demand.arrived_at), demand.arrived_at, tokens + demand.output_tokens
+        )
         self.counts[demand.pool] += 1
         self._set_timer(waiter)
         self._plan_look()
-        waiter.held()
+        demand.is_owed = True
+        waiter.queued(False)
 
     def remove(self, waiter: Waiter) -> None:
         """Safe to call for a request that does not wait here. --max-waiting-time begins anew."""
         if timer := self.waiters.pop(waiter, None):
             timer.cancel()
-            self._queue.remove(waiter)
+            self.queue.remove(waiter)
             demand, now = waiter.demand, self._clock.now()
             self.counts -= Counter([demand.pool])
             waiter.kv_wait_seconds += now - demand.waiting_since
@@ -109,7 +112,7 @@ class KvWait:
             first_refused.setdefault(demand.pool, demand)
             return False
 
-        self._queue.serve(self._clock.now(), self._longest / 3, offer)
+        self.queue.serve(self._clock.now(), self._longest / 3, offer)
 
     def _plan_look(self) -> None:
         """The moment is random, so that replicas do not all give the same room away at once."""

@@ -41,11 +41,12 @@ class Account:
         self.attached = True
         self.cache.exact = engine.abilities.reports_cache
         self._profile, self._halted = engine.profile, engine.halted
+        self.was_paused = engine.condition.paused
 
     def catch_up(self) -> bool:
         """Take in what the engine has reported, and say whether it bears on who is eligible."""
         engine, before = self.engine, self._profile
-        elsewhere = engine.elsewhere
+        elsewhere, self.was_paused = engine.elsewhere, engine.condition.paused
         if self.rank is not None:
             ranks = elsewhere.ranks
             elsewhere = ranks[self.rank] if self.rank < len(ranks) else Elsewhere()

@@ -4,7 +4,7 @@ A request can be served in up to three ways: by a mixed engine, by a prefill and
 together, or by one of those two alone. Its `Plan` has the eligible engines for each way.
 
 1. Each way is as good as its best engines. An engine that has failed this request is worse than
-   an untried one, and one whose breaker has tripped is worse still. That is its penalty.
+   an untried one, and one that is tripped or doubted is worse still. That is its penalty.
 2. Only the ways with the least penalty are used, and in them only the engines that have it. If
    all of those are full, the request waits for them, and does not go to a worse one.
 3. Where a mixed engine and a pair are both free, a short prefill goes to the mixed engine and a
@@ -61,6 +61,8 @@ class Decision:
     binding: bool
     #: The engines that may not compute its prompt, since they would evict a live conversation.
     crowded: Members = 0
+    #: The engines that run a suspect, if this request is to run apart from those.
+    with_suspects: Members = 0
 
     def mind_kv_memory(self, may_take_room: bool) -> bool:
         """Rule out the crowded engines, and say whether any is left."""
@@ -73,13 +75,18 @@ class Decision:
         return self.crowded != members or not members
 
     def pick(self, settings: RoutingSettings, may_hold: bool) -> Pick | None:
-        """None if the request has to wait. With `may_hold`, also for a prefill backlog."""
-        plan, targets = self.plan, self.targets
-        held = targets.behind & targets.measured if may_hold and self.policy.holds else 0
+        """None if the request has to wait. With `may_hold`, also for engines that would take it."""
+        plan, targets, held = self.plan, self.targets, 0
+        if may_hold and not self.demand.resumes:
+            held = targets.behind & targets.measured if self.policy.holds else 0
+            held |= targets.saturated
+        self.with_suspects = targets.with_suspects if may_hold and self.demand.awaits_trial else 0
         whole, pairs = self.ways() if plan.pairs or plan.alone else (plan.mixed, ())
         free = self.free(whole) & ~self.crowded
         if not free & ~held:
             free = 0
+        elif not self.policy.holds:  # It would not weigh a queue inside an engine.
+            free &= ~held
         if pairs and not (free and self._uncached(free) < settings.mixed_prefill_tokens):
             pick = self._pick_pair(pairs, held, settings.local_prefill_tokens)
             if pick:
@@ -97,7 +104,8 @@ class Decision:
 
     def free(self, members: Members) -> Members:
         """Those that have room, among those with the least penalty."""
-        members = self._best(members)[1] & ~(self.targets.full | self.targets.busy)
+        taken = self.targets.full | self.targets.busy | self.with_suspects
+        members = self._best(members)[1] & ~taken
         return members & ~self.plan.cold or members
 
     def least_prefill(self) -> tuple[int, float]:
@@ -132,7 +140,7 @@ class Decision:
             decode = self.offer(alone, alone, ROLE_DECODE).least_tokens(alone)
             if decode.uncached_tokens(self.demand) < local_tokens:
                 return Pick(decode)
-        if not prefills & ~held:
+        if not (prefills & ~held and decodes & ~(held & self.targets.saturated)):
             return None
         prefill = self._choose(self.offer(eligible, prefills, ROLE_PREFILL))
         pairs = tuple(pair for pair in pairs if pair.prefill & prefill.bit)

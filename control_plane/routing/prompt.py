@@ -22,6 +22,8 @@ class Digest(NamedTuple):
     #: The tokens of the longest prompt, if there are several.
     longest: int
     hashes: list[int]
+    #: The hash of the prompt as a whole, however short it is.
+    whole: int
 
 
 def digest_of(request: Request, model: str) -> Digest:
@@ -49,7 +51,8 @@ def digest_of(request: Request, model: str) -> Digest:
             last := xxh3_64_intdigest(text[at : at + _BLOCK_BYTES], last)
             for at in range(0, min(len(text), MOST_BYTES), _BLOCK_BYTES)
         ]
-    return Digest(size // BYTES_PER_TOKEN or 1, longest // BYTES_PER_TOKEN, hashes)
+    whole = hashes[-1] if hashes else xxh3_64_intdigest(text)
+    return Digest(size // BYTES_PER_TOKEN or 1, longest // BYTES_PER_TOKEN, hashes, whole)
 
 
 def _prompts_bytes(prompts: Sequence[Prompt]) -> tuple[bytes, int, int]:

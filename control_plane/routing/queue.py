@@ -3,16 +3,22 @@
 1. Resumptions, then the classes from high to low. Once a lower class has waited for `patience`,
    it gets every other turn.
 2. Within a class, the caller that has been served the fewest tokens.
-3. Within a caller, short prefills first. A long one is overtaken only for a bounded time.
+3. Within a caller, short prefills first. A long one is overtaken only for a bounded time. In an
+   overload it is the newest first (`overload.py`).
 """
 
 import heapq
 import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 Item = TypeVar("Item")
+#: A class and a caller.
+Share = tuple[int, str]
+#: Within a lane the lowest goes first.
+Due = tuple[int, float]
 
 
 class Lane(NamedTuple):
@@ -24,7 +30,7 @@ class Lane(NamedTuple):
 
 @dataclass(order=True, slots=True)
 class _Entry(Generic[Item]):
-    due: float
+    due: Due
     order: int
     item: Item | None = field(compare=False)
     lane: Lane = field(compare=False)
@@ -41,24 +47,34 @@ class Queue(Generic[Item]):
         self._order = itertools.count()
         #: Tokens served, by class and caller. A caller that begins to wait starts at its class's
         #: `_level`, the count of the caller served last, so that being idle saves up no credit.
-        self._served: dict[tuple[int, str], int] = {}
+        self._served: dict[Share, int] = {}
         self._level: dict[int, int] = {}
         self._aged_went_last = False
+        #: The items of each class and caller, oldest first.
+        self.shares: dict[Share, dict[Item, None]] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def add(self, item: Item, lane: Lane, since: float, handicap: float, tokens: int) -> None:
-        """Requests of its lane that come up to `handicap` seconds later may go before it."""
-        entry = _Entry(since + handicap, next(self._order), item, lane, since, tokens)
+    def add(self, item: Item, lane: Lane, due: Due, since: float, tokens: int) -> None:
+        entry = _Entry(due, next(self._order), item, lane, since, tokens)
         self._entries[item] = entry
         heapq.heappush(self._lanes.setdefault(lane, []), entry)
         share, level = lane[:2], self._level.get(lane.priority, 0)
         self._served[share] = max(self._served.get(share, 0), level)
+        self.shares.setdefault(share, {})[item] = None
+
+    def move(self, item: Item, due: Due) -> None:
+        entry = self._entries[item]
+        self.remove(item)
+        self.add(item, entry.lane, due, entry.since, entry.tokens)
 
     def remove(self, item: Item) -> None:
         entry = self._entries.pop(item)
-        entry.item = None
+        entry.item, share = None, entry.lane[:2]
+        del self.shares[share][item]
+        if not self.shares[share]:
+            del self.shares[share]
         self._removed += 1
         heap = self._lanes[entry.lane]
         while heap and heap[0].item is None:
@@ -105,3 +121,18 @@ class Queue(Generic[Item]):
         self._lanes, self._removed = {}, 0
         for entry in entries:
             heapq.heappush(self._lanes.setdefault(entry.lane, []), entry)
+
+
+def to_give_way(newcomer: Share, *queues: Queue[Item]) -> Item | None:
+    """Whose place a newcomer gets when all are taken.
+
+    It is the newest of the caller that has the most waiting in the lowest class, if that class is
+    below the newcomer's, or if that caller would still have as many.
+    """
+    counts = Counter[Share]()
+    for queue in queues:
+        counts.update({share: len(items) for share, items in queue.shares.items()})
+    share = min(counts, key=lambda each: (each[0], -counts[each]), default=newcomer)
+    if (share[0], -counts[share]) >= (newcomer[0], -counts[newcomer] - 1):
+        return None
+    return next(next(reversed(each.shares[share])) for each in queues if share in each.shares)

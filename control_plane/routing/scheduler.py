@@ -2,13 +2,14 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from random import Random
 
-from control_plane.fleet.engine import Engine
+from control_plane.fleet.engine import SHORT_REST, Engine
 from control_plane.fleet.registry import Pool, Registry
 from control_plane.routing.demand import Demand
 from control_plane.routing.eligibility import Need, Plans, need_of, objection, serves_route
+from control_plane.routing.engine_wait import EngineWait
 from control_plane.routing.explain import explain
 from control_plane.routing.kv_rooms import Rooms
 from control_plane.routing.kv_shortage import Shortage, shortage_of
@@ -17,11 +18,11 @@ from control_plane.routing.ledger import Account, Lease, Route
 from control_plane.routing.others import OtherAttempts
 from control_plane.routing.placement import Decision, Turns
 from control_plane.routing.policies.catalog import policy_for
-from control_plane.routing.queue import Queue
+from control_plane.routing.queue import Share, to_give_way
 from control_plane.routing.settings import RoutingSettings
 from control_plane.routing.stagger import LEAST_TOKENS, Stagger
 from control_plane.routing.targets import Targets
-from control_plane.routing.waiter import Waiter, fit_of, lane_of
+from control_plane.routing.waiter import Waiter, fit_of
 from data_plane.access.keys import Caller
 from data_plane.contract.failure import Failure
 from data_plane.contract.steering import RANK_HEADER
@@ -35,9 +36,8 @@ from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.step_pb2 import End
 
 _BUSY_SECONDS = 0.05
-_LONGEST_PATIENCE = 10.0
-# A request lets shorter ones pass for this many times its own prefill.
-_HANDICAP = 3.0
+# The longest that an engine's Retry-After keeps work from it.
+_LONGEST_REST = 300.0
 
 
 class Scheduler:
@@ -46,6 +46,8 @@ class Scheduler:
     ) -> None:
         self.settings = settings
         self.policy = policy_for(settings)
+        #: Called when the models that can be served may have changed. They must only take note.
+        self.on_replan: list[Callable[[], None]] = []
         self._registry = registry
         self._clock = clock
         self._rng = rng
@@ -54,11 +56,11 @@ class Scheduler:
         self._rooms = Rooms(self._targets)
         self._others: dict[Engine, OtherAttempts] = {}
         self._stagger = Stagger(clock, rng, self._enter)
-        self._kv_wait = KvWait(self._rooms, clock, rng, self._place, self._enter)
+        self._kv_wait = KvWait(self._rooms, clock, rng, self.place, self._enter)
         self._kv_wait.limit_to(settings.max_hold_time)
         self._turns: Turns = {}
-        self._queue: Queue[Waiter] = Queue()
-        self._expiries: dict[Waiter, Timer] = {}
+        self._engine_wait = EngineWait(self, clock)
+        self._queued = self._engine_wait.waiters
         self._alarm: Timer | None = None
         self._alarm_at = math.inf
 
@@ -72,9 +74,11 @@ class Scheduler:
 
     def submit(self, waiter: Waiter) -> None:
         demand = waiter.demand
-        if demand.resumes:
-            demand.count_resumed_tokens()
-        elif self.policy.holds and (now := self._clock.now()) < self._stagger.until:
+        if (
+            self.policy.holds
+            and (now := self._clock.now()) < self._stagger.until
+            and not demand.resumes
+        ):
             tokens, seconds = self._decision(demand, now, self._rng, False).least_prefill()
             if tokens >= LEAST_TOKENS:
                 self._stagger.delay(waiter, seconds)
@@ -84,7 +88,7 @@ class Scheduler:
     def _enter(self, waiter: Waiter) -> None:
         demand = waiter.demand
         self._serve_if_due()
-        if self._place(waiter):
+        if self.place(waiter):
             return
         engines = demand.pool.engines
         if engines and not any(serves_route(each, demand.route) for each in engines):
@@ -93,18 +97,35 @@ class Scheduler:
         elif self._lacks_rank(demand):
             why = f"no engine or pair of {demand.pool.name!r} has data-parallel rank {demand.rank}"
             waiter.fail(Failure.invalid(why, RANK_HEADER))
-        elif self._has_place_in_queue() or demand.resumes:
+        elif not demand.is_owed and (rest := self._rest_asked(demand)) > SHORT_REST:
+            why = f"the engines of {demand.pool.name!r} have asked for a rest of {rest:.0f} s"
+            waiter.fail(Failure(error.REASON_BUSY, why, retry_after=rest))
+        elif self._has_place_in_queue() or demand.broke_here:
             self._enqueue(waiter)
-        elif not self._place(waiter, may_hold=False):
-            waiter.fail(Failure(error.REASON_OVER_LIMIT, "the queue is full (--max-queue)"))
+        elif self.make_room(demand.share):
+            self._enter(waiter)
+        elif not self.place(waiter, may_hold=False):
+            waiter.fail(self._engine_wait.full(demand))
 
-    def withdraw(self, waiter: Waiter) -> None:
+    def make_room(self, newcomer: Share, may_send: bool = True) -> bool:
+        """Send or refuse a waiting request that has less of a claim than a newcomer, if any has."""
+        waiter = to_give_way(newcomer, self._engine_wait.queue, self._kv_wait.queue)
+        if waiter is not None and not (may_send and self.place(waiter, may_hold=False)):
+            refusal = self._engine_wait.full(waiter.demand)
+            self.withdraw(waiter)
+            waiter.fail(refusal)
+        return waiter is not None
+
+    def withdraw(self, waiter: Waiter, has_started: bool = False) -> None:
         """Safe to call for a request that is not waiting."""
         self._stagger.remove(waiter)
         self._kv_wait.remove(waiter)
-        if timer := self._expiries.pop(waiter, None):
-            timer.cancel()
-            self._queue.remove(waiter)
+        if self._queued:
+            self._engine_wait.remove(waiter, has_started)
+
+    def gave_up(self, demand: Demand) -> None:
+        """Its client has left, or its deadline has passed. It has been withdrawn."""
+        self._engine_wait.gave_up(demand)
 
     def prefilled(self, lease: Lease) -> None:
         """The attempt's first token has come. Never called for a silent or a prefill attempt."""
@@ -120,7 +141,9 @@ class Scheduler:
             if lease.role == ROLE_PREFILL:
                 lease.prefilled(now)
         elif failure.reason == error.REASON_BUSY:
-            lease.engine.busy_until = now + _BUSY_SECONDS
+            engine, rest = lease.engine, min(failure.retry_after, _LONGEST_REST)
+            engine.busy_until = max(engine.busy_until, now + max(rest, _BUSY_SECONDS))
+            self._engine_wait.bounced(lease.demand)
             if failure.http is None:
                 lease.demand.found_full.add(lease.engine)
         else:
@@ -160,6 +183,14 @@ class Scheduler:
     def prefill_speed(self, engine: Engine) -> float:
         """Tokens a second over all its ranks, or 0 if that is not known yet."""
         return sum(each.backlog.speed for each in self.accounts(engine) if each.backlog.measured)
+
+    def _rest_asked(self, demand: Demand) -> float:
+        """The seconds until the first of its engines wants work again."""
+        plan = self._plans[need_of(demand)]
+        if not plan or plan.computing & ~self._targets.busy:
+            return 0
+        accounts = self._targets.listed(plan.computing)
+        return min(each.engine.busy_until for each in accounts) - self._clock.now()
 
     def _lacks_rank(self, demand: Demand) -> bool:
         """Whether the fleet could serve the request, but not on the rank that it asks for."""
@@ -227,12 +258,14 @@ class Scheduler:
             self._targets.remove(engine)
             self.engine_joined(engine)
         now, eligibility_changed = self._clock.now(), False
+        if self.accounts(engine)[0].was_paused and not engine.condition.paused:
+            self._engine_wait.restart_waits(lambda pool: pool.name in engine.models)
         for account in self.accounts(engine):
             eligibility_changed |= account.catch_up()
             self._targets.refresh(account, now)
         if eligibility_changed:
             self._replan(engine)
-        if self._expiries:
+        if self._queued:
             self._serve()
 
     def engine_left(self, engine: Engine) -> None:
@@ -255,6 +288,17 @@ class Scheduler:
         for account, load in zip(self.accounts(engine), loads, strict=False):
             if account.memory is not None and 0 <= load.kv_usage <= 1:
                 account.memory.note_usage(load.kv_usage)
+        self.standing_changed(engine)
+
+    def mark_suspects(self, engine: Engine) -> None:
+        """It has got a suspect, within a launch. So this must not begin another."""
+        for account in self._targets.by_engine.get(engine, ()):
+            self._targets.refresh(account, self._clock.now())
+
+    def standing_changed(self, engine: Engine) -> None:
+        """It has become saturated or doubted, has ceased to be, or has lost a suspect."""
+        for account in self._targets.by_engine.get(engine, ()):
+            self._changed(account, self._clock.now())
 
     def others_changed(self, engine: Engine, moments: Sequence[OtherAttempt]) -> None:
         now = self._clock.now()
@@ -268,16 +312,20 @@ class Scheduler:
         for account in self._targets.by_engine.get(engine, ()):
             self._rooms.fit(account)
         self._plans.forget()
+        for callback in self.on_replan:
+            callback()
+        if not engine.halted and engine in self._targets.by_engine:
+            self._engine_wait.engines_changed(lambda pool: pool.name in engine.models)
         self.policy.fleet_changed()
         self._targets.share_index(self.settings.max_index_blocks)
         pools = self._registry.pools
         self._turns = {key: last for key, last in self._turns.items() if key[0] in pools}
         if any(len(pools[name].context_limits) > 1 for name in engine.models if name in pools):
-            self._queue.refit(fit_of)
+            self._engine_wait.queue.refit(fit_of)
 
     def _changed(self, account: Account, now: float) -> None:
         self._targets.refresh(account, now)
-        if self._expiries:
+        if self._queued:
             self._serve()
 
     # Placing
@@ -290,18 +338,18 @@ class Scheduler:
             self._targets, self._rooms, self.policy, self._turns, rng, demand, plan, now, binding
         )
 
-    def _place(self, waiter: Waiter, may_hold: bool = True) -> bool:
+    def place(self, waiter: Waiter, may_hold: bool = True) -> bool:
         """Choose, and count the load, in one step. True also if it begins to wait for KV memory."""
         demand, now = waiter.demand, self._clock.now()
         decision = self._decision(demand, now, self._rng, True)
         if may_hold and self._kv_wait.applies_to(decision, waiter):
-            has_place = waiter in self._expiries or self._has_place_in_queue()
+            has_place = waiter in self._queued or self._has_place_in_queue()
             if waiter in self._kv_wait.waiters or not has_place:
                 return False
             self.withdraw(waiter)
             self._kv_wait.add(waiter)
             return True
-        pick = decision.pick(self.settings, may_hold and not demand.resumes)
+        pick = decision.pick(self.settings, may_hold)
         if pick is None:
             return False
         if pick.prefill is None:
@@ -309,7 +357,7 @@ class Scheduler:
         else:
             decode = self._lease(pick.account, demand, ROLE_DECODE, now)
             route = Route(decode, self._lease(pick.prefill, demand, ROLE_PREFILL, now), pick.method)
-        self.withdraw(waiter)
+        self.withdraw(waiter, has_started=True)
         waiter.launch(route)
         return True
 
@@ -327,35 +375,14 @@ class Scheduler:
         tokens, seconds = decision.least_prefill()
         self._kv_wait.applies_to(decision)  # It works out which engines are crowded.
         demand.crowded = decision.crowded
-        lane = lane_of(waiter)
-        handicap = min(_HANDICAP * seconds, 2 * self._patience())
-        self._queue.add(waiter, lane, demand.waiting_since, handicap, tokens + demand.output_tokens)
-        longest = self.settings.max_waiting_time
-        left = demand.waiting_since + longest - now if longest >= 0 else _LONGEST_PATIENCE
-        self._expiries[waiter] = self._clock.call_later(max(left, 0), lambda: self._expire(waiter))
+        self._engine_wait.add(waiter, tokens + demand.output_tokens, seconds)
         self._set_alarm()
 
     def _has_place_in_queue(self) -> bool:
-        return len(self._queue) + len(self._kv_wait.waiters) < self.settings.max_queue
-
-    def _patience(self) -> float:
-        longest = self.settings.max_waiting_time
-        return _LONGEST_PATIENCE if longest < 0 else min(longest / 3, _LONGEST_PATIENCE)
-
-    def _expire(self, waiter: Waiter) -> None:
-        """A hold for a backlog never fails a request: it waits on inside an engine."""
-        longest, pool = self.settings.max_waiting_time, waiter.demand.pool
-        if longest >= 0 and self._place(waiter, may_hold=False):
-            return
-        if longest < 0 or any(engine.condition.paused for engine in pool.engines):
-            self._expiries[waiter] = self._clock.call_later(1, lambda: self._expire(waiter))
-            return
-        self.withdraw(waiter)
-        why = f"no engine of {pool.name!r} was free within {longest:g} s"
-        waiter.fail(Failure(error.REASON_UNAVAILABLE, why))
+        return len(self._queued) + len(self._kv_wait.waiters) < self.settings.max_queue
 
     def _serve(self) -> None:
-        self._queue.serve(self._clock.now(), self._patience(), self._place)
+        self._engine_wait.serve()
         self._set_alarm()
 
     def _serve_if_due(self) -> None:
@@ -365,7 +392,7 @@ class Scheduler:
 
     def _set_alarm(self) -> None:
         now = self._clock.now()
-        if self._expiries and (at := self._targets.next_change(now)) < self._alarm_at:
+        if self._queued and (at := self._targets.next_change(now)) < self._alarm_at:
             if self._alarm is not None:
                 self._alarm.cancel()
             # Timers are good to a millisecond, and one that rings early would only ring again.

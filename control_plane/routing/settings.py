@@ -24,6 +24,10 @@ class RoutingSettings(Struct, frozen=True):
     max_queue: Annotated[int, Meta(ge=0, description="requests that may wait; more get 429")] = (
         10_000
     )
+    shed_overload: Annotated[
+        bool,
+        Meta(description="refuse early what cannot be served in time, and serve the newest first"),
+    ] = True
     max_index_blocks: Annotated[
         int,
         Meta(ge=0, description="the most prefix blocks, of 512 bytes, to remember of all engines"),

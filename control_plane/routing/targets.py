@@ -38,8 +38,12 @@ class Targets:
         self.measured: Members = 0
         #: Said "busy" a moment ago.
         self.busy: Members = 0
-        #: With a tripped breaker, and no probe due.
+        #: With a tripped breaker and no probe due, or doubted for its silence.
         self.resting: Members = 0
+        #: With a queue inside the engine.
+        self.saturated: Members = 0
+        #: Running a request that is suspected of crashing engines.
+        self.with_suspects: Members = 0
 
     def add(self, engine: Engine) -> None:
         """Each of its ranks gets the lowest number that is free."""
@@ -62,6 +66,8 @@ class Targets:
         self._full_ranks &= self._everyone
         self.behind &= self._everyone
         self.full &= self._everyone
+        self.saturated &= self._everyone
+        self.with_suspects &= self._everyone
         for tally in self._tallies.values():
             tally.stale &= self._everyone
 
@@ -77,6 +83,10 @@ class Targets:
         if engine.full != bool(self._full_engines & whole_engine):
             self._full_engines ^= whole_engine
             self.full = self._full_engines | self._full_ranks
+        if engine.saturated_at or self.saturated:
+            self.saturated = _with(self.saturated, whole_engine, engine.is_saturated)
+        if engine.suspects or self.with_suspects:
+            self.with_suspects = _with(self.with_suspects, whole_engine, engine.suspects > 0)
         if not account.attached:
             return
         if account.rank is not None and account.has_its_share != bool(self._full_ranks & bit):
@@ -89,7 +99,7 @@ class Targets:
             self._look_again_at(opens_at, account)
         elif self.behind & bit:
             self.behind ^= bit
-        if engine.busy_until > now or engine.breaker.tripped:
+        if engine.busy_until > now or engine.breaker.tripped or engine.is_doubted:
             self._troubled |= whole_engine
         for tally in self._tallies.values():
             tally.stale |= bit
@@ -108,11 +118,12 @@ class Targets:
                 self._look_again_at(opens_at, account)
         self.busy = self.resting = 0
         for account in self.listed(self._troubled) if self._troubled else ():
-            if not account.engine.breaker.admits(now):
+            engine = account.engine
+            if engine.is_doubted or not engine.breaker.admits(now):
                 self.resting |= account.bit
-            if account.engine.busy_until > now:
+            if engine.busy_until > now:
                 self.busy |= account.bit
-            elif not account.engine.breaker.tripped:
+            elif not (engine.breaker.tripped or engine.is_doubted):
                 self._troubled ^= account.bit
 
     def _look_again_at(self, moment: float, account: Account) -> None:
@@ -146,3 +157,7 @@ class Targets:
 
     def listed(self, members: Members) -> list[Account]:
         return [self.by_number[number] for number in in_turn(members, -1, members.bit_count())]
+
+
+def _with(members: Members, bits: Members, belong: bool) -> Members:
+    return members | bits if belong else members & ~bits

@@ -8,7 +8,6 @@ from control_plane.routing.eligibility import need_of
 from control_plane.routing.ledger import Route
 from control_plane.routing.queue import Lane
 from data_plane.contract.failure import Failure
-from tokenplane.v1.request_pb2 import PRIORITY_HIGH, PRIORITY_LOW
 
 
 class Waiter(Protocol):
@@ -21,17 +20,16 @@ class Waiter(Protocol):
 
     def fail(self, failure: Failure) -> None: ...
 
-    def held(self) -> None:
-        """It has begun to wait for KV memory."""
+    def queued(self, is_queued: bool) -> None:
+        """It has begun to wait for an engine, or for KV memory in place of that."""
 
 
 def lane_of(waiter: Waiter) -> Lane:
-    demand = waiter.demand
-    priority = min(max(demand.priority, PRIORITY_LOW), PRIORITY_HIGH) + 3 * demand.resumes
-    return Lane(priority, demand.caller.name, fit_of(waiter))
+    priority, caller = waiter.demand.share
+    return Lane(priority + 3 * waiter.demand.broke_here, caller, fit_of(waiter))
 
 
 def fit_of(waiter: Waiter) -> Hashable:
     demand = waiter.demand
     avoided = frozenset(demand.avoided - demand.found_full)
-    return need_of(demand), frozenset(demand.barred), avoided, demand.crowded
+    return need_of(demand), frozenset(demand.barred), avoided, demand.crowded, demand.awaits_trial

@@ -110,6 +110,19 @@ class AdminService:
             job.fail(Failure(error.REASON_CANCELLED, "an operator cancelled the request"))
         return pb.CancelRequestResponse(scope=SCOPE_REPLICA, cancelled=len(jobs))
 
+    async def list_poison(self, ask: pb.ListPoisonRequest, _: Context) -> pb.ListPoisonResponse:
+        listed = sorted(self._plane.poison.listed(), key=lambda each: -each.age.ToNanoseconds())
+        return pb.ListPoisonResponse(scope=SCOPE_FLEET, requests=listed)
+
+    async def clear_poison(self, ask: pb.ClearPoisonRequest, _: Context) -> pb.ClearPoisonResponse:
+        known = {entry.hash for entry in self._plane.poison.listed()}
+        if ask.all == bool(ask.hashes):
+            raise Failure.invalid("give either the hashes to clear, or all", "hashes")
+        for hash in set(ask.hashes) - known:
+            raise Failure(error.REASON_NOT_FOUND, f"no poison request has the hash {hash[:64]!r}")
+        self._plane.poison.clear(hashes := set(ask.hashes) or known)
+        return pb.ClearPoisonResponse(scope=SCOPE_FLEET, cleared=len(hashes))
+
     # Weights
 
     async def pause_model(self, ask: pb.PauseModelRequest, _: Context) -> pb.PauseModelResponse:

@@ -13,7 +13,7 @@ from tokenplane.v1.request_pb2 import Request
 
 class DirectInference:
     def __init__(self, plane: ControlPlane, access: Access) -> None:
-        self._plane = plane
+        self.plane = plane
         self._access = access
         self.responses = DirectResponses(plane, access, plane.store)
 
@@ -21,22 +21,19 @@ class DirectInference:
         try:
             caller = self._access.client(api_key)
         except Failure as failure:
-            return self.refuse(failure, sink)
-        return self._plane.start(request, sink, caller)
-
-    def refuse(self, failure: Failure, sink: ClientSink) -> RequestHandle:
-        self.refused(failure.reason)
-        sink.end(failure.end())
-        return _Ended()
+            self.refused(failure.reason)
+            sink.end(failure.end())
+            return _Ended()
+        return self.plane.start(request, sink, caller)
 
     def refused(self, reason: Reason.ValueType) -> None:
-        self._plane.refused(reason)
+        self.plane.refused(reason)
 
     async def models(self) -> list[Model]:
-        return self._plane.registry.models()
+        return self.plane.registry.models()
 
     async def status(self) -> GetStatusResponse:
-        return self._plane.status()
+        return self.plane.status()
 
 
 class _Ended:

@@ -1,53 +1,98 @@
 """Turns an object into the handlers of a service, with its secret checked in one place."""
 
+import asyncio
 import re
 from collections.abc import Callable
 from typing import Any
 
 import grpc
-from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
-from google.protobuf.message import DecodeError
+from google.protobuf.descriptor import Descriptor, MethodDescriptor, ServiceDescriptor
+from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
+from control_plane.services.door import parsing_bytes
 from data_plane.access.keys import secret_in
+from data_plane.codec.limits import KEPT_COPIES, PARSING_COPIES
 from data_plane.contract.failure import Failure
+from data_plane.runtime.budget import Budget, Charge
+from data_plane.runtime.large import LARGE_BYTES
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
+# A message's size shows only once gRPC has all of it. So few are read at once, and the others stay
+# with their senders. One that is slow in coming gives up its turn.
+_READS_AT_ONCE, _TURN_SECONDS = 2, 1.0
+
 
 def handlers(
-    service: ServiceDescriptor, servicer: object, check_secret: Callable[[str], object]
+    service: ServiceDescriptor,
+    servicer: object,
+    check_secret: Callable[[str], object],
+    budget: Budget,
 ) -> grpc.GenericRpcHandler:
     """Each RPC is the servicer's coroutine of that name in snake case. It may raise Failure.
 
     One that streams writes to its context. A bidirectional one reads and writes serialized frames.
     """
+    reader = _Reader(budget)
     return grpc.method_handlers_generic_handler(
         service.full_name,
-        {method.name: _handler(method, servicer, check_secret) for method in service.methods},
+        {each.name: _handler(each, servicer, check_secret, reader) for each in service.methods},
     )
 
 
 def _handler(
-    method: MethodDescriptor, servicer: object, check_secret: Callable[[str], object]
+    method: MethodDescriptor,
+    servicer: object,
+    check_secret: Callable[[str], object],
+    reader: "_Reader",
 ) -> Any:
+    """Each is declared as taking a stream. That is the same on the wire, and leaves it the read."""
     serve = getattr(servicer, re.sub("(?<!^)(?=[A-Z])", "_", method.name).lower())
-    request_type = GetMessageClass(method.input_type)
 
-    async def guarded(request: Any, context: Context) -> Any:
+    async def guarded(_: Any, context: Context) -> Any:
+        charge = Charge(reader.budget, owner_of(context))
         try:
             check_secret(secret_in(context.invocation_metadata()))
             if method.client_streaming:
                 return await serve(context)
-            return await serve(request_type.FromString(request), context)
+            return await serve(await reader.read(context, method.input_type, charge), context)
         except DecodeError as problem:
             await Failure.invalid(f"malformed message: {problem}").abort(context)
         except Failure as failure:
             await failure.abort(context)
+        finally:
+            charge.resize(0)
 
     if method.client_streaming:
         return grpc.stream_stream_rpc_method_handler(guarded)
     serialize = GetMessageClass(method.output_type).SerializeToString
     if method.server_streaming:
-        return grpc.unary_stream_rpc_method_handler(guarded, response_serializer=serialize)
-    return grpc.unary_unary_rpc_method_handler(guarded, response_serializer=serialize)
+        return grpc.stream_stream_rpc_method_handler(guarded, response_serializer=serialize)
+    return grpc.stream_unary_rpc_method_handler(guarded, response_serializer=serialize)
+
+
+def owner_of(context: Context) -> tuple[str, str]:
+    """Whose share of the memory a call takes."""
+    metadata = context.invocation_metadata() or ()
+    return secret_in(metadata), str(dict(metadata).get("x-priority", "")).lower()
+
+
+class _Reader:
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self._turns = asyncio.Semaphore(_READS_AT_ONCE)
+
+    async def read(self, context: Context, kind: Descriptor, charge: Charge) -> Message:
+        async with self._turns:
+            reading = asyncio.ensure_future(context.read())
+            await asyncio.wait([reading], timeout=_TURN_SECONDS)
+        if not isinstance(data := await reading, bytes):
+            raise Failure.invalid("the call has no message")
+        del reading
+        charge.resize(PARSING_COPIES * len(data))
+        if len(data) > LARGE_BYTES:
+            charge.resize(await asyncio.to_thread(parsing_bytes, data, kind))
+        message = GetMessageClass(kind).FromString(data)
+        charge.resize(KEPT_COPIES * len(data))
+        return message

@@ -9,14 +9,17 @@ from typing import cast
 from urllib.parse import quote
 
 from control_plane.services.direct import DirectInference
-from control_plane.services.handlers import Context
+from control_plane.services.door import Door
+from control_plane.services.handlers import Context, owner_of
 from control_plane.services.multiplex import Multiplex
 from data_plane.access.keys import secret_in
+from data_plane.codec.limits import KEPT_COPIES, item_bytes
 from data_plane.contract.deltas import as_output
 from data_plane.contract.failure import Failure, failure_of
 from data_plane.contract.inference import RequestHandle
 from data_plane.contract.requests import generation_of
 from data_plane.contract.steering import STEERING
+from data_plane.runtime.budget import UNDER_WAY_BYTES, Budget, Charge
 from tokenplane.v1.error_pb2 import REASON_CANCELLED
 from tokenplane.v1.inference_pb2 import (
     GetStatusRequest,
@@ -35,9 +38,9 @@ _OUTPUT_OVERHEAD_BYTES = 200
 
 
 class InferenceService:
-    def __init__(self, inference: DirectInference, max_body_bytes: int) -> None:
+    def __init__(self, inference: DirectInference, door: Door) -> None:
         self._inference = inference
-        self._max_body_bytes = max_body_bytes
+        self._door = door
         self.multiplexes: set[Multiplex] = set()
         self._stopping = False
 
@@ -64,7 +67,7 @@ class InferenceService:
 
     async def multiplex(self, context: Context) -> None:
         api_key = secret_in(context.invocation_metadata())
-        multiplex = Multiplex(self._inference, api_key, self._max_body_bytes)
+        multiplex = Multiplex(self._inference, api_key, self._door)
         self.multiplexes.add(multiplex)
         if self._stopping:
             multiplex.announce_stop()
@@ -89,8 +92,12 @@ class InferenceService:
                 await context.write(output)
 
     async def _outputs(self, request: Request, context: Context) -> AsyncGenerator[Output, None]:
-        _read_metadata(request, context)
-        inbox = _Inbox(request.stream)
+        _read_metadata(request, context, self._door.forwarded)
+        inbox, charge = (
+            _Inbox(request.stream, self._door.budget),
+            Charge(self._door.budget, owner_of(context)),
+        )
+        charge.resize(KEPT_COPIES * item_bytes(request))
         call = inbox.call = self._inference.start(
             request, secret_in(context.invocation_metadata()), inbox
         )
@@ -104,13 +111,15 @@ class InferenceService:
                 yield output
         finally:
             call.cancel()
+            charge.resize(0)
+            self._door.budget.clear_unsent(inbox)
 
 
 class _Inbox:
     """A sink that a gRPC handler reads at its client's pace."""
 
-    def __init__(self, streamed: bool) -> None:
-        self._streamed = streamed
+    def __init__(self, streamed: bool, budget: Budget) -> None:
+        self._streamed, self._budget = streamed, budget
         self.call: RequestHandle | None = None
         self._origin: Origin | None = None
         self._outputs: deque[Output] = deque()
@@ -119,7 +128,7 @@ class _Inbox:
         self._has_usage = False
         self._changed = asyncio.Event()
 
-    def held(self) -> None:
+    def queued(self, is_queued: bool) -> None:
         """gRPC's own pings keep the connection alive."""
 
     def accepted(self, origin: Origin) -> None:
@@ -137,10 +146,16 @@ class _Inbox:
         self._bytes += output.ByteSize() + _OUTPUT_OVERHEAD_BYTES
         self._changed.set()
         if self.call and behind > _CANCEL_BYTES:
-            self.call.cancel()
-            self._end = Failure(REASON_CANCELLED, "the client fell too far behind").end()
+            self._cut_off()
         elif self.call and behind > _PAUSE_BYTES:
             self.call.pause()
+            self._budget.set_unsent(self, self._bytes + UNDER_WAY_BYTES, self._cut_off)
+
+    def _cut_off(self) -> None:
+        cast(RequestHandle, self.call).cancel()
+        self._outputs.clear()
+        self._budget.clear_unsent(self)
+        self._end = Failure(REASON_CANCELLED, "the client fell too far behind").end()
 
     def end(self, end: End) -> None:
         if end.HasField("usage") and not self._has_usage:
@@ -163,14 +178,17 @@ class _Inbox:
                     raise failure
                 return
             self._bytes = 0
+            self._budget.clear_unsent(self)
             cast(RequestHandle, self.call).unpause()
             self._changed.clear()
             await self._changed.wait()
 
 
-def _read_metadata(request: Request, context: Context) -> None:
+def _read_metadata(request: Request, context: Context, forwarded: frozenset[str]) -> None:
     values = {key: str(value) for key, value in context.invocation_metadata() or ()}
     request.request_id = values.get("x-request-id", "")[:256] or uuid.uuid4().hex
+    for name in forwarded & values.keys():
+        request.forwarded_headers[name] = values[name]
     for name, steering in STEERING.items():
         if value := values.get(name):
             steering.apply(request, value)

@@ -1,41 +1,69 @@
 """The control plane's end of a facade's multiplexed stream."""
 
 import asyncio
+from collections import deque
 
 from control_plane.services.direct import DirectInference
+from control_plane.services.door import Door, parsing_bytes
 from data_plane.access.keys import both
+from data_plane.codec.limits import KEPT_COPIES, item_bytes
 from data_plane.contract.deltas import TEXT, as_output
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import RequestHandle
+from data_plane.runtime.budget import Charge
+from data_plane.runtime.clock import Timer
 from data_plane.runtime.race import first_to_end
-from data_plane.wire.outbox import Assembler
+from data_plane.wire.outbox import FRAME_BYTES, Assembler
 from data_plane.wire.steps import StepOutbox
 from data_plane.wire.stream import Stream, exchange
 from tokenplane.v1.error_pb2 import REASON_TOO_LARGE, Reason
-from tokenplane.v1.inference_pb2 import MultiplexRequest, MultiplexResponse
+from tokenplane.v1.inference_pb2 import Call, MultiplexRequest, MultiplexResponse
 from tokenplane.v1.output_pb2 import Origin, Output
-from tokenplane.v1.step_pb2 import End, Step
+from tokenplane.v1.step_pb2 import End, Fragment, Step
+
+# A facade's batch of small calls stays below this. A larger frame is one call.
+_LARGEST_BATCH = 3 * FRAME_BYTES
+_GATHER_SECONDS = 0.01
+_MOST_REFUSED = 256
 
 
 class Multiplex:
-    """Its calls end with it."""
+    """Its calls end with it. Only `run` does I/O."""
 
-    def __init__(self, inference: DirectInference, api_key: str, max_body_bytes: int) -> None:
+    def __init__(self, inference: DirectInference, api_key: str, door: Door) -> None:
         self.outbox = StepOutbox(MultiplexResponse)
         self.calls: dict[int, RequestHandle | None] = {}
-        self._inference = inference
+        self._inference, self._plane = inference, inference.plane
         self._api_key = api_key
+        self._door = door
         # A facade has held the body to the limit. A relayed one comes with a copy of its prompt.
-        self._largest_call = 2 * max_body_bytes + (4 << 20)
+        self._largest_call = 2 * door.max_body_bytes + (4 << 20)
         self._fragments = Assembler()
-        self.outbox.control(MultiplexResponse(reads_json_messages=True, resumes_parsed_output=True))
+        #: Of the calls, and of those that are still in pieces.
+        self._charges: dict[int, Charge] = {}
+        #: The calls that were refused in pieces, whose rest may still come.
+        self._refused: deque[int] = deque(maxlen=_MOST_REFUSED)
+        self._served = self._plane.served()
+        self._next_report: Timer | None = None
+        self._plane.scheduler.on_replan.append(self._report_soon)
+        self.outbox.control(
+            MultiplexResponse(
+                reads_json_messages=True, resumes_parsed_output=True, served=self._served
+            )
+        )
 
     async def run(self, stream: Stream) -> None:
         try:
-            await first_to_end(exchange(stream, self.outbox, self._receive), self._show_life())
+            await first_to_end(exchange(stream, self.outbox, self.receive), self._show_life())
         finally:
-            for id in list(self.calls):
-                self._cancel(id)
+            self.close()
+
+    def close(self) -> None:
+        self._plane.scheduler.on_replan.remove(self._report_soon)
+        if self._next_report is not None:
+            self._next_report.cancel()
+        for id in [*self.calls, *self._charges]:
+            self._cancel(id)
 
     def announce_stop(self) -> None:
         self.outbox.control(MultiplexResponse(stopping=True))
@@ -43,10 +71,26 @@ class Multiplex:
     async def _show_life(self) -> None:
         while True:
             self.outbox.control(MultiplexResponse(step=Step()))
+            self._report_soon()  # --default-model can change too.
             await asyncio.sleep(1)
 
-    def _receive(self, data: bytes) -> None:
-        frame = MultiplexRequest.FromString(data)
+    def _report_soon(self) -> None:
+        if self._next_report is None:
+            self._next_report = self._plane.clock.call_later(_GATHER_SECONDS, self._report)
+
+    def _report(self) -> None:
+        self._next_report = None
+        if (served := self._plane.served()) != self._served:
+            self._served = served
+            self.outbox.control(MultiplexResponse(served=served))
+
+    def receive(self, data: bytes) -> None:
+        """Raises Failure or DecodeError, which ends the stream."""
+        if len(data) > _LARGEST_BATCH:  # No facade sends such a frame whole.
+            parsing_bytes(data, MultiplexRequest.DESCRIPTOR)
+        self._handle(MultiplexRequest.FromString(data), len(data))
+
+    def _handle(self, frame: MultiplexRequest, size: int) -> None:
         # Calls that end here make room for those that begin here.
         cancelled = set(frame.cancels)
         for id in cancelled:
@@ -54,17 +98,8 @@ class Multiplex:
         for start in frame.starts:
             if start.id in self.calls:
                 raise Failure.invalid(f"call {start.id} is already open")
-            if start.id in cancelled:
-                continue
-            self.calls[start.id] = None
-            sink = _CallSink(self, start.id, start.request.typed_deltas)
-            if len(data) > self._largest_call:
-                self._inference.refuse(Failure(REASON_TOO_LARGE, "the request is too large"), sink)
-                continue
-            api_key = both(start.api_key, start.other_api_key) or self._api_key
-            call = self._inference.start(start.request, api_key, sink)
-            if start.id in self.calls:
-                self.calls[start.id] = call
+            if start.id not in cancelled:
+                self._start(start, size // len(frame.starts))
         for id in frame.pauses:
             if paused := self.calls.get(id):
                 paused.pause()
@@ -74,29 +109,81 @@ class Multiplex:
         for reason in frame.refusals:
             if reason in Reason.values():
                 self._inference.refused(reason)
-        if frame.HasField("fragment") and (whole := self._fragments.add(frame.fragment)):
-            self._receive(whole)
+        if frame.HasField("fragment") and frame.fragment.id not in self._refused:
+            self._add_piece(frame.fragment)
+
+    def _start(self, start: Call, size: int) -> None:
+        id, request = start.id, start.request
+        api_key = both(start.api_key, start.other_api_key) or self._api_key
+        charge = Charge(self._door.budget, (api_key, request.priority))
+        try:
+            self._check_size(size)
+            charge.resize(KEPT_COPIES * size + item_bytes(request))
+        except Failure as failure:
+            self._refuse(id, failure)
+            return
+        if request.forwarded_headers:
+            self._door.drop_other_headers(request)
+        self.calls[id], self._charges[id] = None, charge
+        call = self._inference.start(request, api_key, _CallSink(self, id, request.typed_deltas))
+        if id in self.calls:
+            self.calls[id] = call
+
+    def _add_piece(self, piece: Fragment) -> None:
+        id = piece.id
+        if id in self.calls:
+            raise Failure.invalid(f"call {id} is already open")
+        charge = self._charges.setdefault(id, Charge(self._door.budget, Multiplex))
+        try:
+            charge.resize(size := charge.size + len(piece.data))
+            self._check_size(size)
+            if (whole := self._fragments.add(piece)) is None:
+                return
+            if size > _LARGEST_BATCH:
+                charge.resize(parsing_bytes(whole, MultiplexRequest.DESCRIPTOR))
+        except Failure as failure:
+            self._cancel(id)
+            self._refused.append(id)
+            self._refuse(id, failure)
+            return
+        self.release(id)
+        frame = MultiplexRequest.FromString(whole)
+        del whole
+        self._handle(frame, size)
+
+    def _check_size(self, size: int) -> None:
+        if size > self._largest_call:
+            raise Failure(REASON_TOO_LARGE, "the request is too large")
+
+    def _refuse(self, id: int, failure: Failure) -> None:
+        self._inference.refused(failure.reason)
+        self.outbox.end(id, failure.end())
 
     def _cancel(self, id: int) -> None:
         self._fragments.discard(id)
         self.outbox.drop(id)
+        self.release(id)
         if call := self.calls.pop(id, None):
             call.cancel()
+
+    def release(self, id: int) -> None:
+        if charge := self._charges.pop(id, None):
+            charge.resize(0)
 
 
 class _CallSink:
     """The sink of one call."""
 
-    __slots__ = ("_calls", "_id", "_outbox", "_typed_deltas")
+    __slots__ = ("_id", "_multiplex", "_outbox", "_typed_deltas")
 
     def __init__(self, multiplex: Multiplex, id: int, typed_deltas: bool) -> None:
         self._typed_deltas = typed_deltas
         self._outbox = multiplex.outbox
-        self._calls = multiplex.calls
+        self._multiplex = multiplex
         self._id = id
 
-    def held(self) -> None:
-        self._outbox.held(self._id)
+    def queued(self, is_queued: bool) -> None:
+        self._outbox.queued(self._id, is_queued)
 
     def accepted(self, origin: Origin) -> None:
         self._outbox.accepted(self._id, origin)
@@ -111,5 +198,6 @@ class _CallSink:
         self._outbox.output(self._id, output)
 
     def end(self, end: End) -> None:
-        del self._calls[self._id]
+        del self._multiplex.calls[self._id]
+        self._multiplex.release(self._id)
         self._outbox.end(self._id, end)

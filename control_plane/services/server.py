@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -10,12 +10,14 @@ from grpc_reflection.v1alpha import reflection
 from control_plane.plane import ControlPlane
 from control_plane.services.admin import AdminService, Register
 from control_plane.services.direct import DirectInference
+from control_plane.services.door import Door
 from control_plane.services.engines import EngineService
 from control_plane.services.handlers import handlers
 from control_plane.services.inference import InferenceService
 from control_plane.services.responses import ResponseService
 from data_plane.access.keys import Access
 from data_plane.access.settings import AccessSettings
+from data_plane.runtime.budget import Budget
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.wire import channels
 from tokenplane.v1 import admin_pb2, engine_pb2, inference_pb2, response_pb2
@@ -35,7 +37,10 @@ class ControlPlaneServer:
         metrics: Callable[[], str] = str,
         config: Mapping[str, object] | None = None,
         register: Register | None = None,
+        budget: Budget | None = None,
+        forward_headers: Iterable[str] = (),
     ) -> None:
+        door = Door(process, budget or Budget(process), forward_headers)
         self._plane = plane
         self._access = access
         self._process = process
@@ -48,7 +53,7 @@ class ControlPlaneServer:
         engines = EngineService(plane)
         #: The Dialer for engines in this process.
         self.dial = engines.dial
-        self._calls = InferenceService(self.inference, process.max_body_bytes)
+        self._calls = InferenceService(self.inference, door)
         admin = AdminService(plane, metrics, config or {}, register)
 
         self._names = []
@@ -59,7 +64,9 @@ class ControlPlaneServer:
             (admin_pb2, admin, secrets.admin),
         ):
             (service,) = module.DESCRIPTOR.services_by_name.values()
-            self._server.add_generic_rpc_handlers([handlers(service, servicer, check_secret)])
+            # An operator must get through when requests have taken all the memory.
+            own = Budget(process) if servicer is admin else door.budget
+            self._server.add_generic_rpc_handlers([handlers(service, servicer, check_secret, own)])
             self._names.append(service.full_name)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         listed = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]

@@ -4,7 +4,6 @@ from datetime import timedelta
 
 from control_plane.fleet.engine import Engine
 from control_plane.jobs.job import Job
-from control_plane.jobs.split_attempt import SplitAttempt
 from control_plane.plane import ControlPlane
 from tokenplane.v1.admin_pb2 import EngineStatus, RequestStatus, Totals
 from tokenplane.v1.request_pb2 import Priority
@@ -32,13 +31,12 @@ def engine_status(plane: ControlPlane, engine: Engine) -> EngineStatus:
 
 
 def request_status(plane: ControlPlane, job: Job) -> RequestStatus:
-    running = job.running
-    attempts = [running.prefill, running.decode] if isinstance(running, SplitAttempt) else [running]
+    attempts = job.running.legs if job.running else ()
     status = RequestStatus(
         request_id=job.request.request_id,
         model=job.model or job.asked_model[:200],
         caller=job.caller.name,
-        engines=[attempt.engine.name for attempt in attempts if attempt and attempt.open],
+        engines=[attempt.engine.name for attempt in attempts if attempt.open],
         tries=job.tries,
         deltas=job.deltas,
         priority=Priority.ValueType(job.demand.priority) if job.model else job.request.priority,

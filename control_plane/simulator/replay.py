@@ -30,6 +30,7 @@ _NO_LIMITS = ControlSettings(
     first_token_timeout=_NEVER,
     idle_timeout=_NEVER,
     heartbeat_timeout=1e9,
+    stall_timeout=_NEVER,
 )
 _PROGRESS_SECONDS = 5.0
 
@@ -50,6 +51,7 @@ class Replay:
         self.samples = Samples()
         self._under_way: dict[str, TracedRequest] = {}
         self._sent = 0
+        routing = replace(routing, shed_overload=False)
         if settings.capacity:
             routing = replace(routing, max_waiting_time=-1, max_queue=_NO_LIMITS.max_concurrency)
         self.planes = [
@@ -128,7 +130,7 @@ class Client:
         self._arrival = clock.now()
         self._first_token: float | None = None
 
-    def held(self) -> None:
+    def queued(self, is_queued: bool) -> None:
         pass
 
     def accepted(self, origin: Origin) -> None:

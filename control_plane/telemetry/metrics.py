@@ -27,6 +27,8 @@ from control_plane.plane import ControlPlane
 from control_plane.routing.kv_shortage import Shortage
 from data_plane.contract.failure import Failure
 from data_plane.contract.requests import choice_count
+from data_plane.runtime.budget import Budget
+from data_plane.runtime.log_stream import LogStream
 from tokenplane.v1.error_pb2 import Reason
 from tokenplane.v1.profile_pb2 import Role
 
@@ -92,14 +94,15 @@ class _ModelCounts:
 
 
 class Metrics(Observer, Collector):
-    def __init__(self, plane: ControlPlane) -> None:
-        self._plane = plane
+    def __init__(self, plane: ControlPlane, log_stream: LogStream, budget: Budget) -> None:
+        self._plane, self._log_stream, self._budget = plane, log_stream, budget
         self._models = {UNKNOWN_MODEL: _ModelCounts()}
         self._attempts: WeakKeyDictionary[Engine, dict[str, int]] = WeakKeyDictionary()
         self._kv_bytes = self._kv_failures = 0
         self._registry = CollectorRegistry()
         self._registry.register(self)
-        ProcessCollector("tokenplane", registry=self._registry)
+        for prefix in ("tokenplane", ""):  # Stock dashboards look for the bare names.
+            ProcessCollector(prefix, registry=self._registry)
 
     def text(self) -> str:
         return generate_latest(self._registry).decode()
@@ -204,7 +207,11 @@ class Metrics(Observer, Collector):
     def _of_replica(self) -> Iterator[Metric]:
         plane = self._plane
         waiting, stranded = len(plane.waiting()), plane.totals.stranded
+        dropped, poison = self._log_stream.dropped_lines, len(plane.poison.listed())
         for kind, name, about, value in (
+            (_gauge, "poison_requests", "Requests that are refused for crashing engines.", poison),
+            (_gauge, "buffered_bytes", "The memory charged to requests.", self._budget.used),
+            (_counter, "log_lines_dropped", "Lines that no one read in time.", dropped),
             (_gauge, "requests_waiting", "Requests that wait for an engine.", waiting),
             (_gauge, "requests_running", "Requests on engines.", len(plane.jobs) - waiting),
             (_gauge, "engines", "Attached engines.", len(plane.registry.engines)),

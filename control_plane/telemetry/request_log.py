@@ -4,18 +4,17 @@ A `logging` record costs more than routing a request does, so these lines are ma
 and written in batches. They have the shape of the process's other lines.
 """
 
-import contextlib
 import json
 import logging
 import re
 import time
-from typing import TextIO
 
 from control_plane.jobs.observer import Observer
 from control_plane.jobs.records import JobRecord
 from control_plane.plane import ControlPlane
 from control_plane.telemetry.metrics import refusal_label
 from data_plane.contract.failure import Failure
+from data_plane.runtime.log_stream import LogStream
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.error_pb2 import Reason
 
@@ -46,6 +45,7 @@ _OWN_WORDS = frozenset(
         error.REASON_CANCELLED,
         error.REASON_ENGINE_LOST,
         error.REASON_OVER_LIMIT,
+        error.REASON_POISON,
         error.REASON_SHUTTING_DOWN,
         error.REASON_TIMEOUT,
         error.REASON_UNAVAILABLE,
@@ -56,7 +56,7 @@ _is_one_word = re.compile(rf"[A-Za-z0-9_./:@+-]{{1,{_LONGEST_VALUE}}}").fullmatc
 
 
 class RequestLog(Observer):
-    def __init__(self, plane: ControlPlane, stream: TextIO, *, as_json: bool) -> None:
+    def __init__(self, plane: ControlPlane, stream: LogStream, *, as_json: bool) -> None:
         self.enabled = log.isEnabledFor(logging.INFO)
         self._plane = plane
         self._stream = stream
@@ -106,10 +106,7 @@ class RequestLog(Observer):
 
     def _write(self) -> None:
         lines, self._lines = self._lines, []
-        # A full disk or a closed pipe must not stop the requests.
-        with contextlib.suppress(OSError, ValueError):
-            self._stream.write("".join(lines))
-            self._stream.flush()
+        self._stream.write("".join(lines))
 
     def _report(self) -> None:
         plane = self._plane

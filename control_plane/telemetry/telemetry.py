@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import os
-import sys
 from typing import TYPE_CHECKING
 
 from control_plane.plane import ControlPlane
@@ -12,6 +11,8 @@ from control_plane.telemetry.metrics import Metrics
 from control_plane.telemetry.request_log import RequestLog
 from control_plane.telemetry.settings import TelemetrySettings
 from data_plane.contract.failure import StartupError
+from data_plane.runtime.budget import Budget
+from data_plane.runtime.log_stream import LogStream
 
 if TYPE_CHECKING:
     from control_plane.telemetry.traces import Traces
@@ -22,10 +23,18 @@ _ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES
 
 
 class Telemetry:
-    def __init__(self, plane: ControlPlane, settings: TelemetrySettings, *, json_log: bool) -> None:
+    def __init__(
+        self,
+        plane: ControlPlane,
+        settings: TelemetrySettings,
+        stream: LogStream,
+        budget: Budget,
+        *,
+        json_log: bool,
+    ) -> None:
         self._traces = _traces(settings)
-        self._metrics = Metrics(plane)
-        self._log = RequestLog(plane, sys.stderr, as_json=json_log)
+        self._metrics = Metrics(plane, stream, budget)
+        self._log = RequestLog(plane, stream, as_json=json_log)
         plane.observers.append(self._metrics)
         if settings.request_log and self._log.enabled:
             plane.observers.append(self._log)
@@ -44,6 +53,9 @@ class Telemetry:
 
 def _traces(settings: TelemetrySettings) -> Traces | None:
     if not (settings.otlp_endpoint or any(map(os.environ.get, _ENDPOINT_VARIABLES))):
+        return None
+    is_disabled = os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
+    if is_disabled or os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower() == "none":
         return None
     try:
         from control_plane.telemetry.traces import Traces

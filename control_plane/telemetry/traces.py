@@ -3,7 +3,7 @@
 import os
 
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.resources import SERVICE_NAME, Resource
+from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
@@ -16,19 +16,26 @@ from control_plane.telemetry.settings import TelemetrySettings
 from data_plane.contract.failure import Failure, StartupError
 from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_CANCELLED
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_PREFILL
+from tokenplane.v1.request_pb2 import Request
 
 _LEGS = {ROLE_PREFILL: "prefill", ROLE_DECODE: "decode"}
+_OPERATIONS = {
+    **dict.fromkeys(("chat", "/v1/responses", "/v1/messages"), "chat"),
+    **dict.fromkeys(("completion", "/generate"), "text_completion"),
+    **dict.fromkeys(("embedding", "/v1/embeddings"), "embeddings"),
+}
 _TRACES_PATH = "/v1/traces"
 
 
 class Traces(Observer):
     def __init__(self, settings: TelemetrySettings) -> None:
         exporter = OTLPSpanExporter(_url(settings.otlp_endpoint))
-        self._provider = TracerProvider(
-            ParentBasedTraceIdRatio(settings.trace_sample_ratio),
-            Resource.create({SERVICE_NAME: os.environ.get("OTEL_SERVICE_NAME", "tokenplane")}),
-            shutdown_on_exit=False,
-        )
+        # Without a sampler, the SDK makes one from OTEL_TRACES_SAMPLER. The flag wins over that.
+        has_own = settings.trace_sample_ratio < 1 or not os.environ.get("OTEL_TRACES_SAMPLER")
+        sampler = ParentBasedTraceIdRatio(settings.trace_sample_ratio) if has_own else None
+        name = OTELResourceDetector().detect().attributes.get(SERVICE_NAME) or "tokenplane"
+        resource = Resource.create({SERVICE_NAME: name})
+        self._provider = TracerProvider(sampler, resource, shutdown_on_exit=False)
         self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("tokenplane")
         self._propagator = TraceContextTextMapPropagator()
@@ -41,7 +48,12 @@ class Traces(Observer):
             request.WhichOneof("body") or "request",
             self._propagator.extract(headers),
             SpanKind.SERVER,
-            {"tokenplane.request_id": request.request_id, "tokenplane.caller": job.caller.name},
+            {
+                "tokenplane.request_id": request.request_id,
+                "tokenplane.caller": job.caller.name,
+                "gen_ai.operation.name": _operation_of(request),
+                "gen_ai.provider.name": "tokenplane",
+            },
         )
 
     def attempt_started(self, attempt: AttemptRecord) -> None:
@@ -49,7 +61,12 @@ class Traces(Observer):
             _LEGS.get(attempt.lease.role, "attempt"),
             set_span_in_context(self._open[attempt.job]),
             SpanKind.CLIENT,
-            {"tokenplane.engine": attempt.engine.name, "tokenplane.try": attempt.job.tries},
+            {
+                "tokenplane.engine": attempt.engine.name,
+                "tokenplane.try": attempt.job.tries,
+                "gen_ai.operation.name": _operation_of(attempt.job.request),
+                "gen_ai.provider.name": attempt.engine.profile.kind or "tokenplane",
+            },
         )
         headers: dict[str, str] = {}
         self._propagator.inject(headers, set_span_in_context(span))
@@ -79,11 +96,17 @@ class Traces(Observer):
         self._provider.shutdown()
 
 
+def _operation_of(request: Request) -> str:
+    """In the words of OpenTelemetry's conventions, which leave other routes open."""
+    return _OPERATIONS.get(request.relay.path or request.WhichOneof("body") or "", "relay")
+
+
 def _end(span: Span, failure: Failure | None) -> None:
     # Only the reason is recorded: the message may quote the prompt.
     span.set_attribute("tokenplane.outcome", failure.label if failure else "ok")
     if failure and failure.reason not in (REASON_BUSY, REASON_CANCELLED):
         span.set_status(StatusCode.ERROR, failure.label)
+        span.set_attribute("error.type", failure.label)
     span.end()
 
 

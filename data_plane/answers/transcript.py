@@ -134,6 +134,10 @@ class Transcript:
         """Whether the client has all that it asked for, so that a lost ending does not matter."""
         return self._all_finished() and (self._usage_sent or not wants_usage(self._request))
 
+    @property
+    def is_resumable(self) -> bool:
+        return not (self._relayed or any(x.has_unknown_output for x in self._choices.values()))
+
     def resume(self) -> Resume:
         """What the client has. Raises Failure if no engine could go on from there."""
         if self._relayed:

@@ -110,6 +110,10 @@ class Api(Errors, ABC):
     def read(self, body: bytes, headers: Headers) -> Request:
         """Raises Failure, with the field named, for a body that no engine would accept."""
 
+    def is_form(self, headers: Headers) -> bool:
+        """Whether the body is a multipart form that this API takes, and not JSON."""
+        return False
+
     @abstractmethod
     def writer(self, request: Request) -> Writer: ...
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from types import MappingProxyType
 
 from data_plane.apis.api import Api, Errors
+from data_plane.apis.audio import Recording, Speech
 from data_plane.apis.chat import Chat
 from data_plane.apis.completions import Completions
 from data_plane.apis.embeddings import Embeddings
@@ -44,13 +45,29 @@ _RELAYED = (
         (),
         lambda question: {"messages": [{"role": "user", "content": question}]},
     ),
-    Relay(
-        "/v1/rerank",
-        "Rank documents",
-        ("query", "documents"),
-        lambda question: {"query": question, "documents": ["Paris", "Rome"]},
+    *(
+        Relay(
+            path,
+            "Rank documents",
+            ("query", "documents"),
+            lambda question: {"query": question, "documents": ["Paris", "Rome"]},
+        )
+        for path in ("/v1/rerank", "/v2/rerank", "/rerank")
+    ),
+    *(
+        Relay(
+            path,
+            "Score pairs of texts",
+            ("text_1", "text_2", "queries", "documents", "query", "items"),
+            lambda question: {"text_1": question, "text_2": "Paris"},
+        )
+        for path in ("/v1/score", "/score")
     ),
     Relay("/tokenize", "Tokenize", (), lambda question: {"prompt": question}),
+    Relay("/detokenize", "Turn token ids into text", (), lambda question: {"tokens": [1, 2, 3]}),
+    Speech("/v1/audio/speech", "Speak", (), lambda question: {"input": question, "voice": "alloy"}),
+    Recording("/v1/audio/transcriptions", "Transcribe a recording", (), lambda question: {}),
+    Recording("/v1/audio/translations", "Translate a recording", (), lambda question: {}),
     Relay(
         "/generate",
         "SGLang's native API",

@@ -10,6 +10,8 @@ from data_plane.codec.jsontext import Object, dump
 
 INT32_MIN, INT32_MAX = -(1 << 31), (1 << 31) - 1
 _EXACT_IN_A_DOUBLE = 1 << 53
+# A long list is checked in slices, since checking makes a copy.
+_SLICE = 65_536
 
 
 def _never(value: Any) -> bool:
@@ -71,7 +73,9 @@ def read_number(value: Any) -> float | None:
 def read_list(value: Any, kind: Any) -> Any:
     """`value` if it is a list of the type `kind` with something in it."""
     try:
-        return value if value and msgspec.convert(value, kind) == value else None
+        for at in range(0, len(value), _SLICE) if type(value) is list else ():
+            msgspec.convert(value[at : at + _SLICE], kind)
+        return value if type(value) is list and value else None
     except msgspec.ValidationError:
         return None
 

@@ -24,6 +24,7 @@ from data_plane.codec.forms import (
     schema_of,
 )
 from data_plane.codec.jsontext import Object, dump, load_field, load_object, unparsed_field
+from data_plane.codec.limits import check_lists, check_parts
 from data_plane.codec.messages import TYPED_MESSAGES, as_json_messages
 from data_plane.codec.shape import Fields, Key, Misfit, Shape
 from data_plane.contract.failure import Failure
@@ -214,11 +215,14 @@ def _request_of(kind: Kind, value: Object, body: bytes | None) -> Request:
     keys = _PROMPT_KEYS[kind]
     if value.get(keys[0]) in (None, []) and not any(value.get(key) for key in keys[1:]):
         raise Failure.invalid(f"{keys[0]} is required and must not be empty", keys[0])
+    check_lists(value)
     if body is not None:
         if tools := _TOOLS.read(value.get("tools")):
             value["tools"] = (tools,)
         if messages := as_json_messages(body, value.get("messages"), tools or ""):
             value["messages"] = (messages,)
+    if type(typed := value.get("messages")) is list:
+        check_parts(typed)
     try:
         fields = _SHAPES[kind].read(value)
     except Misfit as misfit:

@@ -1,5 +1,6 @@
 """Errors: one exception type, and its two forms on the wire."""
 
+import math
 from typing import Any, NoReturn, Self
 
 import grpc
@@ -29,6 +30,7 @@ _CODE_OF = {
     error.REASON_UNSUPPORTED: StatusCode.UNIMPLEMENTED,
     error.REASON_SHUTTING_DOWN: StatusCode.UNAVAILABLE,
     error.REASON_INTERNAL: StatusCode.INTERNAL,
+    error.REASON_POISON: StatusCode.INVALID_ARGUMENT,
 }
 # For a status that comes without an ErrorDetail.
 _REASON_OF = {
@@ -46,6 +48,7 @@ _STATUS_TRAILER = "grpc-status-details-bin"
 # Peers refuse trailers past 8 KiB. The message goes twice, once percent-encoded.
 _TRAILER_MESSAGE_BYTES = 1000
 _TRAILER_BODY_BYTES = 2000
+_YEAR = 365 * 86_400
 
 
 class StartupError(Exception):
@@ -61,6 +64,7 @@ class Failure(Exception):
         message: str,
         param: str = "",
         http: HttpReply | None = None,
+        retry_after: float = 0.0,
     ) -> None:
         super().__init__(message)
         self.reason = reason
@@ -68,6 +72,8 @@ class Failure(Exception):
         self.message = message.encode(errors="replace").decode()
         self.param = param.encode(errors="replace").decode()
         self.http = http
+        #: Seconds after which it is worth trying again. 0 if that is not known.
+        self.retry_after = retry_after
 
     @classmethod
     def invalid(cls, message: str, param: str = "") -> Self:
@@ -85,7 +91,8 @@ class Failure(Exception):
         if reason not in _CODE_OF:
             reason = _REASON_OF.get(status.code, error.REASON_ENGINE_FAILED)
         http = detail.http if detail.HasField("http") else None
-        return cls(reason, status.message, detail.param, http)
+        retry_after = max(detail.retry_after.ToNanoseconds() / 1e9, 0)
+        return cls(reason, status.message, detail.param, http, retry_after)
 
     @classmethod
     def from_call(cls, failed: grpc.aio.AioRpcError) -> Self:
@@ -106,7 +113,10 @@ class Failure(Exception):
 
     def status(self) -> Status:
         status = Status(code=self.code.value[0], message=self.message)
-        status.details.add().Pack(ErrorDetail(reason=self.reason, param=self.param, http=self.http))
+        detail = ErrorDetail(reason=self.reason, param=self.param, http=self.http)
+        if self.retry_after > 0:
+            detail.retry_after.FromMilliseconds(math.ceil(min(self.retry_after, _YEAR) * 1000))
+        status.details.add().Pack(detail)
         return status
 
     def end(self) -> End:
@@ -118,7 +128,7 @@ class Failure(Exception):
         http = self.http
         if http is not None and len(http.body) > _TRAILER_BODY_BYTES:
             http = HttpReply(status=http.status)
-        status = Failure(self.reason, message, self.param[:200], http).status()
+        status = Failure(self.reason, message, self.param[:200], http, self.retry_after).status()
         await context.abort(self.code, message, ((_STATUS_TRAILER, status.SerializeToString()),))
 
 

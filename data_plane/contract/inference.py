@@ -35,8 +35,11 @@ class Sink(Protocol):
 class ClientSink(Sink, Protocol):
     """The sink of a whole request."""
 
-    def held(self) -> None:
-        """The request waits for KV memory. That may take minutes, and does not end in a refusal."""
+    def queued(self, is_queued: bool) -> None:
+        """It has begun or ceased to wait for an engine, which may end in a refusal.
+
+        A wait for KV memory does not count: it may take minutes, and never ends in one.
+        """
 
 
 class RequestHandle(Protocol):

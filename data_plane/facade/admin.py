@@ -14,9 +14,11 @@ from data_plane.apis.errors import status_of
 from data_plane.codec.forms import INT32_MAX
 from data_plane.codec.jsontext import load_object
 from data_plane.contract.failure import Failure
+from data_plane.facade.bodies import read_body
 from data_plane.facade.guard import Guard
-from data_plane.facade.incoming import headers_of, read_body, secret_of, unless_disconnected
+from data_plane.facade.incoming import headers_of, secret_of, unless_disconnected
 from data_plane.facade.openapi import json_body
+from data_plane.runtime.budget import Charge
 from tokenplane.v1 import admin_pb2 as admin
 from tokenplane.v1.admin_pb2_grpc import AdminServiceStub
 from tokenplane.v1.engine_pb2 import Shards
@@ -158,7 +160,12 @@ class AdminRoutes:
 
 
 async def _body_of(request: Request) -> bytes:
-    return await read_body(headers_of(request.scope), request.receive, MAX_ADMIN_BODY_BYTES)
+    charge = Charge(request.app.budget, "admin")
+    try:
+        headers = headers_of(request.scope)
+        return await read_body(headers, request.receive, MAX_ADMIN_BODY_BYTES, charge)
+    finally:
+        charge.resize(0)
 
 
 def _success(outcomes: Sequence[admin.Outcome]) -> Response:

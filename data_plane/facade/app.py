@@ -15,10 +15,12 @@ from data_plane.access.settings import AccessSettings
 from data_plane.apis.catalog import APIS
 from data_plane.apis.errors import refusal
 from data_plane.contract.failure import Failure
+from data_plane.contract.forwarding import forwarded_names
 from data_plane.contract.inference import Inference
 from data_plane.facade import openapi
 from data_plane.facade.admin import AdminRoutes
 from data_plane.facade.dashboard.routes import router as dashboard_routes
+from data_plane.facade.gateway.binding import override_method
 from data_plane.facade.gateway.routes import include_gateway
 from data_plane.facade.guard import Guard
 from data_plane.facade.headers import is_anthropics, request_id_of
@@ -29,14 +31,19 @@ from data_plane.facade.probes import probe_routes
 from data_plane.facade.refusals import error_response
 from data_plane.facade.responses import response_routes
 from data_plane.facade.settings import FacadeSettings
+from data_plane.runtime.budget import Budget
 from data_plane.runtime.settings import ProcessSettings
+
+# Elsewhere FastAPI redirects. SDKs do not follow that, and a model's name would swallow the slash.
+_SLASH_IS_IGNORED = ("/v1/", *APIS)
 
 
 class App(FastAPI):
     """An app whose replies carry x-request-id, and whose errors have OpenAI's shape."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget) -> None:
         super().__init__(title="Tokenplane", version="v1", redoc_url=None)
+        self.budget = budget
         self.exception_handler(Failure)(_on_failure)
         self.exception_handler(HTTPException)(_on_http_error)
 
@@ -65,16 +72,15 @@ class Facade(App):
         settings: FacadeSettings,
         access: AccessSettings,
         process: ProcessSettings,
+        budget: Budget,
     ) -> None:
-        super().__init__()
+        super().__init__(budget)
         #: Set it to end the streams that have no end of their own.
         self.stopping = asyncio.Event()
         #: The app of each listener, this one among them.
-        self.apps = {name: self if name == "port" else App() for name in settings.listeners()}
+        self.apps = {name: self if name == "port" else App(budget) for name in settings.listeners()}
         guard = Guard(access, settings.allow_register)
-        self.inference = InferenceRoutes(
-            inference, guard, process.max_body_bytes, settings.agent_apis
-        )
+        self.inference = InferenceRoutes(inference, guard, process.max_body_bytes, settings, budget)
         self.router.routes += [Route(path, self.inference, methods=["POST"]) for path in APIS]
         self.include_router(model_routes(inference, guard))
         self.include_router(response_routes(inference, guard))
@@ -88,6 +94,8 @@ class Facade(App):
             self,
             channel,
             process.max_body_bytes,
+            budget=budget,
+            forwarded=forwarded_names(settings.forward_header),
             admit_client=guard.client,
             admit_admin=guard.admin,
             stopping=self.stopping,
@@ -95,10 +103,14 @@ class Facade(App):
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if (path := scope.get("path", "")).endswith("/") and path.startswith(_SLASH_IS_IGNORED):
+            scope["path"] = path = path[:-1]
         # FastAPI's middleware and router would double the cost of a request.
-        if scope.get("method") == "POST" and scope["path"] in APIS:
+        if scope.get("method") == "POST" and path in APIS:
             await self.inference(scope, receive, send)
         else:
+            if path.startswith("/api/v1/"):
+                override_method(scope)
             await super().__call__(scope, receive, send)
 
     def openapi(self) -> dict[str, Any]:

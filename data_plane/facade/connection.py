@@ -1,9 +1,12 @@
 """uvicorn's HTTP connection, with the limits on size and time that it lacks."""
 
 import asyncio
+import sys
+import time
 from http import HTTPStatus
-from typing import cast
+from typing import Any, cast
 
+import httptools
 from starlette.types import Scope
 from uvicorn import Config
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
@@ -13,18 +16,22 @@ from data_plane.apis.api import Errors
 from data_plane.apis.errors import refusal
 from data_plane.facade.cork import CORKED, Corked, Corks
 from data_plane.facade.settings import FacadeSettings
+from data_plane.runtime.budget import UNDER_WAY_BYTES
 
 MAX_HEADER_BYTES = 64 << 10
 _PIECE = MAX_HEADER_BYTES // 2
-# Java's HttpClient sends this by default, and the parser would drop the body that follows it.
-_OFFER_OF_HTTP2 = b"\r\nUpgrade: h2c\r\n"
-_USUAL_HEAD = 2048
+# A connection may be closed for another's sake once it has been idle for so long.
+_IDLE_SECONDS = 0.5
 
 
 class Connection(HttpToolsProtocol):
     """The time limits are kept by one sweep over all connections, so a request sets no timer."""
 
+    # The bytes since a head ended or a piece of a body came: headers, trailers, sizes of chunks.
     _header_bytes = 0
+    _has_advanced = False
+    _idle_since = 0.0
+    _head_end: int | None = None
     # What the last sweep saw the client owe, and since when.
     _owed: tuple[str, int] | None = None
     _owed_since = 0.0
@@ -44,15 +51,15 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         self._corked.is_behind = True
+        self._corked.note_unsent(self, self.transport.get_write_buffer_size() + UNDER_WAY_BYTES)
         super().pause_writing()
 
     def resume_writing(self) -> None:
         self._corked.is_behind = False
+        self._corked.note_unsent(self, 0)
         super().resume_writing()
 
     def data_received(self, data: bytes) -> None:
-        if self._is_between_requests() and data.find(_OFFER_OF_HTTP2, 0, _USUAL_HEAD) >= 0:
-            data = data.replace(_OFFER_OF_HTTP2, b"\r\n", 1)
         # The parser has no limit of its own, so it gets the start of a request piece by piece.
         while len(data) > _PIECE and self._is_between_requests():
             self._parse(data[:_PIECE])
@@ -65,7 +72,39 @@ class Connection(HttpToolsProtocol):
         super().on_message_begin()
         cast(Scope, self.scope)[CORKED] = self._corked
 
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        self._has_advanced = True
+        if self.scope["http_version"] == "1.0" and not self._awaits_headers():
+            _send_without_chunks(self.cycle)
+
+    def on_body(self, body: bytes) -> None:
+        self._has_advanced = True
+        super().on_body(body)
+
+    def _should_upgrade(self) -> bool:
+        """After any offer of an upgrade the parser drops the body. Java's HttpClient makes one."""
+        return self.parser.get_method() != b"CONNECT"
+
+    def handle_websocket_upgrade(self) -> None:
+        """uvicorn calls it while handling the parser's exception, which has the head's end."""
+        self._head_end = cast(httptools.HttpParserUpgrade, sys.exception()).args[0]
+
+    def _without_upgrade(self) -> bytes:
+        """The head that was just parsed, for a new parser."""
+        method, version = self.parser.get_method(), self.parser.get_http_version().encode()
+        lines = [b"%b: %b\r\n" % each for each in self.headers if each[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's own.
+        return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(lines))
+
+    def close_if_idle(self, now: float) -> None:
+        is_idle = self.timeout_keep_alive_task is not None
+        if is_idle and now - self._idle_since > _IDLE_SECONDS:
+            self.transport.close()
+
     def connection_lost(self, exc: Exception | None) -> None:
+        self._corked.note_unsent(self, 0)
         if self._overtaken is not None:
             self._overtaken.disconnected = True
             self._overtaken.message_event.set()
@@ -76,6 +115,7 @@ class Connection(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         self._requests += 1
+        self._idle_since = time.monotonic()
         self._overtaken = self.pipeline[-1][0] if self.pipeline else None
         super().on_response_complete()
 
@@ -99,13 +139,19 @@ class Connection(HttpToolsProtocol):
     def _parse(self, data: bytes) -> None:
         if self.transport.is_closing():
             return
+        self._has_advanced = False
         super().data_received(data)
-        if not self._awaits_headers():
+        while (end := self._head_end) is not None:
+            self._head_end, data = None, self._without_upgrade() + data[end:]
+            super().data_received(data)
+        if self._has_advanced:
             self._header_bytes = 0
-            return
-        self._header_bytes += min(len(data), _PIECE)  # More would be the body of a request before.
+        else:
+            self._header_bytes += len(data)
         if self._header_bytes >= MAX_HEADER_BYTES:
-            self._refuse(431, f"the headers are over the limit of {MAX_HEADER_BYTES} bytes")
+            self._refuse(
+                431, f"the headers or trailers are over the limit of {MAX_HEADER_BYTES} bytes"
+            )
 
     def _is_between_requests(self) -> bool:
         return self.cycle is None or self.cycle.response_complete
@@ -136,3 +182,16 @@ class Connection(HttpToolsProtocol):
                 % (status, HTTPStatus(status).phrase.encode(), len(body), body)
             )
         self.transport.close()
+
+
+def _send_without_chunks(cycle: RequestResponseCycle) -> None:
+    """HTTP/1.0 has none. A reply without a length ends when its connection closes."""
+    send = cycle.send
+    cycle.chunked_encoding = False
+    del cast(Scope, cycle.scope)[CORKED]
+
+    async def send_unframed(message: Any) -> None:
+        cycle.expected_content_length = len(message.get("body", b""))
+        await send(message)
+
+    cycle.send = send_unframed  # type: ignore[method-assign]

@@ -7,6 +7,8 @@ two of them, and the end of a stream three.
 import asyncio
 from typing import Any
 
+from data_plane.runtime.budget import Budget
+
 #: The key in an ASGI scope of the connection's `Corked`.
 CORKED = "tokenplane.corked"
 
@@ -14,9 +16,10 @@ CORKED = "tokenplane.corked"
 class Corks:
     """Flushes the corked transports of one server, with one callback for all."""
 
-    __slots__ = ("_call_soon", "waiting")
+    __slots__ = ("_call_soon", "budget", "waiting")
 
-    def __init__(self) -> None:
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
         self._call_soon = asyncio.get_running_loop().call_soon
         self.waiting: list[Corked] = []
 
@@ -67,6 +70,13 @@ class Corked:
             data, self._others = b"".join(self._others), None
         if data and not self._transport.is_closing():
             self._transport.write(data)
+
+    def note_unsent(self, holder: object, size: int) -> None:
+        """So many bytes wait for the client, which may now be cut off. 0 ends that."""
+        if size:
+            self._corks.budget.set_unsent(holder, size, self._transport.abort)
+        else:
+            self._corks.budget.clear_unsent(holder)
 
     def close(self) -> None:
         self.flush()

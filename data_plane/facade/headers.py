@@ -1,5 +1,6 @@
 """The headers that steer a request, and those that a reply carries."""
 
+import math
 import random
 from urllib.parse import quote
 
@@ -50,11 +51,11 @@ def relayed_header(name: str, value: str) -> tuple[bytes, bytes]:
     return name.encode(), quote(value.strip(), _PRINTABLE).encode()
 
 
-def error_headers(status: int) -> HeaderList:
+def error_headers(status: int, retry_after: float = 0.0) -> HeaderList:
     # An engine's error body is passed on, and a browser must not guess that it is a page.
     headers = [(b"x-content-type-options", b"nosniff")]
     if status in (429, 503):
-        headers.append((b"retry-after", b"1"))
+        headers.append((b"retry-after", b"%d" % max(math.ceil(retry_after), 1)))
     elif status == 401:
         headers.append((b"www-authenticate", b"Bearer"))
     return headers

@@ -4,72 +4,107 @@ from typing import cast
 
 from starlette.types import Receive, Scope, Send
 
+from data_plane.apis.api import Api, Writer
 from data_plane.apis.catalog import APIS
 from data_plane.apis.translation.api import TranslatedApi
+from data_plane.codec.limits import KEPT_COPIES, item_bytes
 from data_plane.contract.failure import Failure
+from data_plane.contract.forwarding import forwarded_names
 from data_plane.contract.inference import Inference
+from data_plane.facade.bodies import count_items, read_body
 from data_plane.facade.cork import CORKED
 from data_plane.facade.guard import Guard
 from data_plane.facade.headers import request_id_of, steer
-from data_plane.facade.incoming import headers_of, read_body
+from data_plane.facade.incoming import Headers, header, headers_of, owner_of
 from data_plane.facade.refusals import error_response
 from data_plane.facade.reply import Reply
+from data_plane.facade.settings import FacadeSettings
 from data_plane.facade.sink import HttpSink
 from data_plane.facade.storing import StoringReply
 from data_plane.facade.translator import Translator
-from data_plane.runtime.large import off_loop_if_large
+from data_plane.runtime.budget import Budget, Charge
+from data_plane.runtime.large import LARGE_BYTES, off_loop_if_large
+from tokenplane.v1.request_pb2 import Request
 
 
 class InferenceRoutes:
     """The ASGI app of all the paths in APIS."""
 
     def __init__(
-        self, inference: Inference, guard: Guard, max_body_bytes: int, agent_apis: str
+        self,
+        inference: Inference,
+        guard: Guard,
+        max_body_bytes: int,
+        settings: FacadeSettings,
+        budget: Budget,
     ) -> None:
         self._inference, self._guard, self._max_body_bytes = inference, guard, max_body_bytes
-        self._translator = Translator(inference, agent_apis)
+        self._budget, self._comment_interval = budget, settings.sse_comment_interval
+        self._forwarded = [name.encode() for name in forwarded_names(settings.forward_header)]
+        self._translator = Translator(inference, settings.agent_apis)
         self._open: set[HttpSink] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         api, headers = APIS[scope["path"]], headers_of(scope)
         request_id = request_id_of(headers)
         id_headers = [(name, request_id) for name in api.id_headers]
+        charge = Charge(self._budget, owner_of(headers))
         try:
-            key = self._guard.client_with(headers)
-            body = await read_body(headers, receive, self._max_body_bytes)
-            if api.is_translated:
-                translated = cast(TranslatedApi, api)
-                request, writer = await self._translator.read(translated, body, headers, key)
+            try:
+                key = self._guard.client_with(headers)
+                request, writer = await self._read(api, headers, receive, key, charge)
+            except Failure as failure:
+                self._inference.refused(failure.reason)
+                response = error_response(failure, scope)
+                response.raw_headers += id_headers
+                charge.resize(0)
+                await response(scope, receive, send)
+                return
+            request.request_id = request_id.decode()
+            request.typed_deltas = True
+            if request.response_id:
+                responses = self._inference.responses
+                reply: Reply = StoringReply(send, scope.get(CORKED), writer, responses, key)
             else:
-                request = await off_loop_if_large(len(body), api.read, body, headers)
-                request.wants_json, writer = True, api.writer(request)
-            steer(request, headers)
-        except Failure as failure:
-            self._inference.refused(failure.reason)
-            response = error_response(failure, scope)
-            response.raw_headers += id_headers
-            await response(scope, receive, send)
-            return
-        request.request_id = request_id.decode()
-        request.typed_deltas = True
-        if request.response_id:
-            responses = self._inference.responses
-            reply: Reply = StoringReply(send, scope.get(CORKED), writer, responses, key)
-        else:
-            reply = Reply(send, scope.get(CORKED))
-        sink = HttpSink(api, writer, request.stream, reply, id_headers)
-        handle = self._inference.start(request, key, sink)
-        del request, body  # They may be large, and the answer long.
-        self._open.add(sink)
-        try:
-            await reply.wait(receive, handle)
+                reply = Reply(send, scope.get(CORKED))
+            sink = HttpSink(api, writer, request.stream, reply, id_headers)
+            handle = self._inference.start(request, key, sink)
+            del request  # It may be large, and the answer long.
+            self._open.add(sink)
+            try:
+                await reply.wait(receive, handle)
+            finally:
+                self._open.discard(sink)
+                sink.stop_timer()
         finally:
-            self._open.discard(sink)
+            charge.resize(0)
+
+    async def _read(
+        self, api: Api, headers: Headers, receive: Receive, key: str, charge: Charge
+    ) -> tuple[Request, Writer]:
+        body = await read_body(headers, receive, self._max_body_bytes, charge)
+        if len(body) > LARGE_BYTES and not api.is_form(headers):
+            await count_items(body, charge)
+        size = len(body)
+        if api.is_translated:
+            translated = cast(TranslatedApi, api)
+            (request, writer), size = await self._translator.read(
+                translated, body, headers, key, charge
+            )
+        else:
+            request = await off_loop_if_large(len(body), api.read, body, headers)
+            request.wants_json, writer = True, api.writer(request)
+        charge.resize(KEPT_COPIES * size + item_bytes(request))
+        steer(request, headers)
+        for name in self._forwarded:
+            if name in headers:
+                request.forwarded_headers[name.decode()] = header(headers, name)
+        return request, writer
 
     def keep_alive(self) -> None:
         """Show life on each stream that was quiet since the last call."""
         for sink in list(self._open):
-            sink.keep_alive()
+            sink.keep_alive(self._comment_interval)
 
     def fail_all(self, failure: Failure) -> None:
         for sink in list(self._open):

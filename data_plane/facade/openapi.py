@@ -2,6 +2,7 @@
 
 from data_plane.apis.api import Api
 from data_plane.apis.catalog import APIS
+from data_plane.apis.multipart import FORM
 from data_plane.codec.jsontext import Object
 from data_plane.contract.steering import STEERING
 
@@ -11,6 +12,9 @@ _TRANSLATED = "It is translated into chat. With a field that chat cannot carry, 
 _HEADERS = {"x-request-id": "Names the request in logs, at the engine and in the reply."} | {
     name: steering.description for name, steering in STEERING.items()
 }
+_FORM_FIELDS = {"file": {"type": "string", "format": "binary"}, "model": {"type": "string"}}
+_FORM_SCHEMA = {"type": "object", "properties": _FORM_FIELDS, "required": ["file"]}
+_FORM_BODY = {"requestBody": {"required": True, "content": {FORM: {"schema": _FORM_SCHEMA}}}}
 _RESPONSES = {
     "200": {
         "description": "The answer: JSON, or server-sent events if `stream` is true.",
@@ -48,6 +52,10 @@ def _operation(api: Api) -> Object:
             {"name": name, "in": "header", "description": text, "schema": {"type": "string"}}
             for name, text in _HEADERS.items()
         ],
-        **json_body(api.schema(), {"model": "default"} | api.example(_QUESTION)),
+        **(_FORM_BODY if api.is_form({b"content-type": FORM.encode()}) else _json_body_of(api)),
         "responses": _RESPONSES,
     }
+
+
+def _json_body_of(api: Api) -> Object:
+    return json_body(api.schema(), {"model": "default"} | api.example(_QUESTION))

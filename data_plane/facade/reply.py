@@ -96,11 +96,13 @@ class Reply:
             handle.cancel()
             if self._catching_up is not None:
                 self._catching_up.cancel()
+            if self.unsent:
+                self._count_unsent(0)
 
     def _push(self, message: Message) -> None:
         if self._backlog is not None:
             self._backlog.append(message)
-            self.unsent += len(message.get("body", b""))
+            self._count_unsent(len(message.get("body", b"")))
         elif not self._over:
             try:
                 sending = self._send(message).__await__()
@@ -109,6 +111,11 @@ class Reply:
                     break
             except (Exception, asyncio.CancelledError):
                 self._give_up()
+
+    def _count_unsent(self, more: int) -> None:
+        self.unsent += more
+        if self._corked is not None:
+            self._corked.note_unsent(self, 0 if self._over else self.unsent)
 
     def _fall_behind(self, sending: Sending, awaited: Any) -> None:
         self._backlog = deque()
@@ -121,7 +128,7 @@ class Reply:
             await _go_on(sending, awaited)
             while backlog:
                 message = backlog.popleft()
-                self.unsent -= len(message.get("body", b""))
+                self._count_unsent(-len(message.get("body", b"")))
                 await self._send(message)
         except (Exception, asyncio.CancelledError):
             self._give_up()

@@ -12,17 +12,21 @@ from email.utils import formatdate
 
 import grpc
 import uvicorn
+from starlette.types import ASGIApp
 from uvicorn.server import ServerState
 
 from data_plane.access.keys import Access
 from data_plane.access.settings import AccessSettings
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import Inference
-from data_plane.facade.app import App, Facade
+from data_plane.facade.app import Facade
 from data_plane.facade.connection import Connection
 from data_plane.facade.cork import Corks
+from data_plane.facade.cors import with_cors
+from data_plane.facade.listener import Listener, most_connections
 from data_plane.facade.settings import FacadeSettings
-from data_plane.facade.sockets import BACKLOG, bind
+from data_plane.facade.sockets import bind
+from data_plane.runtime.budget import Budget
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.wire.channels import check_tls
 from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN
@@ -43,35 +47,43 @@ class FacadeServer:
         process: ProcessSettings,
         *,
         sockets: dict[str, socket.socket] | None = None,
+        budget: Budget | None = None,
+        files_per_client: int = 1,
     ) -> None:
-        self.app = Facade(inference, channel, settings, access, process)
+        """`budget` is the process's. A client takes a second file if the sidecars are in it too."""
+        self._budget, self._files_per_client = budget or Budget(process), files_per_client
+        self.app = Facade(inference, channel, settings, access, process, self._budget)
         #: The ports that are served, by the name of their setting. Filled by `start`.
         self.ports: dict[str, int] = {}
         self._settings, self._access, self._process = settings, access, process
         self._sockets = sockets
         self._state = ServerState()
-        self._listeners: list[asyncio.Server] = []
+        self._listeners: list[Listener] = []
         self._sweeper: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
         """Raises StartupError."""
         Access(self._access).require(self._settings.host, "api_key", "admin_secret")
         tls = _tls_context(self._access)
-        sockets = self._sockets or bind(self._settings)
-        corks = Corks()
+        settings, apps = self._settings, dict[str, ASGIApp](self.app.apps)
+        apps["port"] = with_cors(self.app, settings.allow_origin)
+        sockets = self._sockets or bind(settings)
+        corks, most = Corks(self._budget), most_connections(self._files_per_client)
         self._sweeper = asyncio.create_task(self._sweep())
-        for name, listener in sockets.items():
-            self.ports[name] = listener.getsockname()[1]
-            serving = await asyncio.get_running_loop().create_server(
-                functools.partial(
-                    Connection, self._config(self.app.apps[name]), self._state, corks
-                ),
-                sock=listener,
-                backlog=BACKLOG,
-                ssl=tls,
-                ssl_handshake_timeout=self._settings.header_timeout if tls else None,
+        for name, listening in sockets.items():
+            self.ports[name] = listening.getsockname()[1]
+            protocol = functools.partial(Connection, self._config(apps[name]), self._state, corks)
+            self._listeners.append(
+                Listener(listening, protocol, self, most, tls, settings.header_timeout)
             )
-            self._listeners.append(serving)
+
+    def count_connections(self) -> int:
+        return len(self._state.connections)
+
+    def close_idle_connections(self) -> None:
+        now = time.monotonic()
+        for connection in self._connections():
+            connection.close_if_idle(now)
 
     async def stop(self) -> None:
         """Take no new request. Those that run get the grace time, and then an error."""
@@ -88,7 +100,7 @@ class FacadeServer:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    def _config(self, app: App) -> uvicorn.Config:
+    def _config(self, app: ASGIApp) -> uvicorn.Config:
         config = uvicorn.Config(
             app,
             http="httptools",

@@ -23,6 +23,13 @@ class FacadeSettings(Struct, frozen=True):
         tuple[str, ...],
         Meta(description="a network (CIDR) whose engines may POST /register, and be dialled"),
     ] = ()
+    allow_origin: Annotated[
+        tuple[str, ...],
+        Meta(description="a site whose pages may call the API, as https://HOST[:PORT], or *"),
+    ] = ()
+    forward_header: Annotated[
+        tuple[str, ...], Meta(description="a header of the client's that is to reach the engine")
+    ] = ()
     agent_apis: Annotated[
         Literal["auto", "translate", "relay"],
         Meta(description="how Responses and Messages reach engines: as chat, or as they are"),

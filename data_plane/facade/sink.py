@@ -1,6 +1,8 @@
 """The sink that turns an answer into an HTTP reply."""
 
+import asyncio
 import logging
+import time
 
 from data_plane.apis.api import Api, Writer
 from data_plane.apis.event_template import EventTemplate
@@ -26,7 +28,7 @@ MAX_UNSENT_BYTES = 32 << 20
 _NO_KIND = -1
 _EVENTS = "text/event-stream"
 # Before an answer's first event, no API allows one of its own.
-_COMMENT = b": waiting for KV memory\n\n"
+_COMMENT = b": keep-alive\n\n"
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -38,7 +40,8 @@ class HttpSink:
     """Takes one request's answer, and has its API write it.
 
     A stream's status line goes out when the engine accepts; a unary answer's only with its body.
-    A stream that waits for KV memory gets it with its first comment, and so names no engine.
+    A stream whose engine keeps silent, or that waits for KV memory, gets it with its first comment,
+    and so names no engine. One that waits for an engine does not, since it may yet be refused.
     """
 
     __slots__ = (
@@ -47,12 +50,13 @@ class HttpSink:
         "_ended",
         "_has_token",
         "_headers",
-        "_is_held",
         "_is_open",
+        "_opening",
         "_origin",
         "_outputs",
         "_quiet",
         "_reply",
+        "_silent_since",
         "_streaming",
         "_template",
         "_template_kind",
@@ -69,14 +73,23 @@ class HttpSink:
         self._origin: Origin | None = None
         self._outputs: list[Output] = []
         self._streaming = self._has_token = self._quiet = self._ended = False
-        self._is_held = self._is_open = False
+        self._is_open = False
+        #: None while it waits for an engine.
+        self._silent_since: float | None = time.monotonic()
+        self._opening: asyncio.TimerHandle | None = None
         # Deltas of this kind go from the template to the connection, past the writer and the reply.
         self._template_kind = _NO_KIND
         self._template: EventTemplate
         self._connection: Corked
 
-    def held(self) -> None:
-        self._is_held = self._wants_stream
+    def queued(self, is_queued: bool) -> None:
+        self._silent_since = None if is_queued else time.monotonic()
+        self.stop_timer()
+
+    def stop_timer(self) -> None:
+        if self._opening is not None:
+            self._opening.cancel()
+            self._opening = None
 
     def accepted(self, origin: Origin) -> None:
         if self._ended:
@@ -140,17 +153,25 @@ class HttpSink:
             self._reply.end(self._writer.failed(failure) or self._api.error_event(failure))
         else:
             status, body, content_type = self._api.error_reply(failure)
-            headers = self._headers + error_headers(status)
+            headers = self._headers + error_headers(status, failure.retry_after)
             self._reply.whole(status, headers, header_safe(content_type), body)
 
-    def keep_alive(self) -> None:
-        """Show life if nothing went out since the last call."""
-        if self._quiet and self._is_held and not self._ended:
-            self._open(200)
+    def keep_alive(self, interval: float) -> None:
+        """Show life if nothing went out since the last call. It comes twice in each `interval`."""
+        since = self._silent_since
+        if self._wants_stream and not (self._is_open or self._opening) and since is not None:
+            delay = since + interval - time.monotonic()
+            self._opening = asyncio.get_running_loop().call_later(delay, self._open_unanswered)
         if self._quiet and self._is_open and not (self._ended or self._reply.unsent):
             self._template_kind = _NO_KIND
             self._reply.write(self._writer.keep_alive if self._streaming else _COMMENT)
         self._quiet = True
+
+    def _open_unanswered(self) -> None:
+        if not (self._is_open or self._ended or self._origin is not None):
+            self._open(200)
+            self._reply.write(_COMMENT)
+            self._quiet = False
 
     def _open(self, status: int) -> None:
         if not self._is_open:

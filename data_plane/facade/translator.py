@@ -17,10 +17,12 @@ from data_plane.contract.failure import Failure
 from data_plane.contract.inference import Inference
 from data_plane.contract.responses import no_such_response
 from data_plane.facade.models import find_model
+from data_plane.runtime.budget import Charge
 from data_plane.runtime.large import off_loop_if_large
 from tokenplane.v1.profile_pb2 import Model
 from tokenplane.v1.response_pb2 import StoredResponse
 
+_STORED_COPIES = 6
 _MODELS_SECONDS, _SETTLING_SECONDS, _POLL_SECONDS = 1.0, 30.0, 0.1
 
 
@@ -31,11 +33,11 @@ class Translator:
         self._listed_at, self._settled_at = 0.0, time.monotonic() + _SETTLING_SECONDS
 
     async def read(
-        self, api: TranslatedApi, body: bytes, headers: Headers, key: str
-    ) -> Translation:
-        """Raises Failure."""
+        self, api: TranslatedApi, body: bytes, headers: Headers, key: str, charge: Charge
+    ) -> tuple[Translation, int]:
+        """Also gives its size, with that of a stored conversation. Raises Failure."""
         if self._mode == "relay":
-            return await _relayed(api, body, headers)
+            return await _relayed(api, body, headers), len(body)
         value = await off_loop_if_large(len(body), load_object, body)
         previous_id = api.previous_id(value)
         previous = await self._previous(key, previous_id) if previous_id else None
@@ -45,19 +47,20 @@ class Translator:
             and (previous_id or api.stores(value))
             and await self._engines_store(value.get("model"))
         ):
-            return await _relayed(api, body, headers)
+            return await _relayed(api, body, headers), len(body)
         if previous_id and previous is None:
             raise no_such_response(previous_id, "previous_response_id")
         size = len(body) + (previous.ByteSize() if previous else 0)
+        charge.resize(charge.size + _STORED_COPIES * (size - len(body)))
         try:
-            return await off_loop_if_large(size, api.translate, value, previous)
+            return await off_loop_if_large(size, api.translate, value, previous), size
         except Untranslatable as field:
             if previous is not None:
                 raise field.failure("and no engine has the previous response") from None
             if not may_relay:
                 raise field.failure("and --agent-apis is translate") from None
             lacking = field.failure(f"and the model's engines do not serve {api.path} themselves")
-            return await _relayed(api, body, headers, lacking)
+            return await _relayed(api, body, headers, lacking), size
 
     async def _previous(self, key: str, id: str) -> StoredResponse | None:
         found = await self._inference.responses.get(key, id)

@@ -17,8 +17,11 @@ class Report(Protocol):
     def profile(self, profile: Profile) -> None:
         """The models, limits or abilities have changed."""
 
-    def health(self, trouble: str) -> None:
-        """Why the engine cannot work, or "" when it can again. Running attempts go on."""
+    def health(self, trouble: str, frozen: bool = False) -> None:
+        """Why the engine cannot work, or "" when it can again.
+
+        Running attempts go on. If it is `frozen`, they move to other engines where they can.
+        """
 
     def load(self, load: Load) -> None:
         """The engine's own measure of its work."""

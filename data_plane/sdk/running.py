@@ -1,6 +1,7 @@
 """The two ways for an engine author to run an engine."""
 
 import asyncio
+import atexit
 import logging
 import os
 import signal
@@ -11,6 +12,7 @@ import uvloop
 
 from data_plane.access.settings import AccessSettings
 from data_plane.contract.failure import StartupError
+from data_plane.runtime.log_stream import LogStream
 from data_plane.runtime.options import options_of
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.engine import Engine
@@ -49,7 +51,9 @@ def run(engine: Engine, **settings: Any) -> None:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
         await serve(engine, stop, **settings)
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    stream = LogStream()
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s", stream=stream)
+    atexit.register(stream.drain)
     try:
         uvloop.run(main())
     except StartupError as problem:

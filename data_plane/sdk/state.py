@@ -1,15 +1,18 @@
 """The engine's state, which every replica is told of."""
 
+import time
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Iterable
 
 from data_plane.contract.names import rename_models
+from data_plane.contract.poison import PoisonTable
 from data_plane.sdk.heart import Heart
 from data_plane.sdk.history import History
 from data_plane.sdk.settings import LinkSettings
 from data_plane.wire.steps import PROTOCOL_VERSION
 from tokenplane.v1.engine_pb2 import AttachRequest, Heartbeat, Hello
+from tokenplane.v1.poison_pb2 import PoisonRequest
 from tokenplane.v1.profile_pb2 import Condition, Load, Profile, Role
 
 # Two megabytes of the latest prompts, in which each prompt counts as some hashes more.
@@ -38,13 +41,17 @@ class EngineState:
         self._prompts_size = 0
         #: The owner of each state key.
         self._state_keys: dict[str, str] = {}
+        self._poison = PoisonTable(time.monotonic)
         self._is_exact = profile.abilities.reports_cache
         self.profile(profile)
 
     def introduce(self, heart: Heart) -> AttachRequest:
         """A new link's first frame. Its first heartbeat tells the rest of what the others know."""
         heart.pending = Heartbeat(
-            load=self._load, state_keys=self._state_keys, state_owners=self._state_keys
+            load=self._load,
+            state_keys=self._state_keys,
+            state_owners=self._state_keys,
+            poison=self._poison.entries(),
         )
         for rank, hashes in (*self._cache.items(), *self._prompts):
             stored = heart.cache[rank]
@@ -57,6 +64,7 @@ class EngineState:
                 protocol_version=PROTOCOL_VERSION,
                 profile=self.current,
                 is_at_work=bool(self.history),
+                confirms_trials=True,
             ),
             heartbeat=Heartbeat(condition=self.condition),
         )
@@ -85,13 +93,16 @@ class EngineState:
             self.cache_cleared()
         self._tell_now(Heartbeat(profile=current))
 
-    def health(self, trouble: str) -> None:
-        self.set_condition(trouble=trouble[:1000].encode(errors="replace").decode())
+    def health(self, trouble: str, frozen: bool = False) -> None:
+        trouble = trouble[:1000].encode(errors="replace").decode()
+        self.set_condition(trouble=trouble, frozen=frozen and bool(trouble))
 
     def load(self, load: Load) -> None:
-        self._load = load
+        is_urgent, self._load = load.saturated_at != self._load.saturated_at, load
         for heart in self.hearts:
             heart.pending.load.CopyFrom(load)
+            if is_urgent:
+                heart.beat()
 
     def stored(self, hashes: Iterable[int], rank: int = 0) -> None:
         fresh, cache = dict.fromkeys(hashes, True), self._cache[rank]
@@ -128,6 +139,13 @@ class EngineState:
             self._prompts_size -= len(self._prompts.popleft()[1]) + _PROMPT_OVERHEAD
         if len(self.hearts) > 1:
             self._tell_cache(dict.fromkeys(hashes, True), rank, but=known_to)
+
+    def pass_on(self, entries: Iterable[PoisonRequest]) -> None:
+        """Keep what a replica says of poison requests, and tell the others."""
+        if news := self._poison.merge(entries):
+            for heart in self.hearts:
+                heart.pending.poison.extend(news)
+                heart.beat()
 
     def set_version(self, version: str | None) -> None:
         self.commanded_version = version

@@ -26,6 +26,9 @@ from tokenplane.v1.engine_pb2 import (
 from tokenplane.v1.profile_pb2 import ROLE_DECODE
 from tokenplane.v1.step_pb2 import End
 
+# The time for a frame to leave the process, which the request may be about to end.
+_CONFIRMATION_SECONDS = 0.025
+
 log = logging.getLogger("tokenplane.engine")
 
 
@@ -110,6 +113,8 @@ class Uplink(LinkWork):
                 self._early_tickets[ticket.id] = ticket.ticket
         for release in frame.releases:
             self._release(release.id, release.picked_up)
+        if frame.poison:
+            self._state.pass_on(frame.poison)
         for command in frame.commands:
             self._commands.spawn(self._obey(command))
         if frame.HasField("fragment") and (whole := self._fragments.add(frame.fragment)):
@@ -138,6 +143,9 @@ class Uplink(LinkWork):
             self._refuse(id, "has other weights now")
             return
         attempt = Attempt(start, self.outbox)
+        if start.trial_seconds and not self._workload.begin_trial(self, attempt):
+            self._refuse(id, "runs another replica's suspect")
+            return
         if ticket is not None:
             attempt._set_ticket(ticket)
         self.running[id] = (attempt, self._workload.spawn(self._generate(attempt)))
@@ -169,6 +177,9 @@ class Uplink(LinkWork):
     async def _generate(self, attempt: Attempt) -> None:
         id, ending = attempt.start.id, attempt.ending
         try:
+            if attempt.start.trial_seconds:
+                self.outbox.reserved(id)
+                await asyncio.sleep(_CONFIRMATION_SECONDS)
             await self._engine.generate(attempt)
             if attempt._left_open():
                 attempt.finish()
@@ -186,7 +197,7 @@ class Uplink(LinkWork):
             ticket, expiry = attempt._hold
             self.holds[id] = (ticket, self._loop.call_later(expiry, self._release, id, False))
         if ending is not attempt.ending:
-            ending.retries = attempt.ending.retries
+            ending.retries, ending.unsent = attempt.ending.retries, attempt.ending.unsent
         wanted = self._forget(id) is not None
         if wanted:
             self.outbox.end(id, ending)
@@ -198,6 +209,8 @@ class Uplink(LinkWork):
             return None
         attempt, task = self.running.pop(id)
         self.fresh.pop(id, None)
+        if self.trial is not None and self.trial[0] is attempt:
+            self.trial = None
         if number := self._history_ids.pop(id, None):
             attempt._on_first_token = None
             tokens = attempt.ending.usage.completion_tokens

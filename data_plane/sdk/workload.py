@@ -1,6 +1,7 @@
 """The work that an engine has, over all its links. One capacity holds for all of it."""
 
 import asyncio
+import time
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.heart import Heart
 from tokenplane.v1.engine_pb2 import Elsewhere
+
+_TRIAL_TAIL_SECONDS = 0.25
 
 
 class LinkWork:
@@ -23,6 +26,8 @@ class LinkWork:
         self.tokens_on: Counter[int] = Counter()
         #: The running attempts that may have no output yet.
         self.fresh: dict[int, Attempt] = {}
+        #: The attempt that is on trial for crashing engines, and until when at most.
+        self.trial: tuple[Attempt, float] | None = None
 
     def unanswered(self) -> Iterable[Attempt]:
         self.fresh = {id: attempt for id, attempt in self.fresh.items() if not attempt.answered}
@@ -46,6 +51,20 @@ class Workload:
         self.tasks.add(task)
         task.add_done_callback(self._task_done)
         return task
+
+    def begin_trial(self, own: LinkWork, attempt: Attempt) -> bool:
+        """False while another replica has one, or a crash would have both taken for poison."""
+        now = time.monotonic()
+        for link in self.links:
+            if link is not own and link.trial is not None:
+                other, until = link.trial
+                if other.answered:  # It needs a few tokens to pass.
+                    until = min(until, now + _TRIAL_TAIL_SECONDS)
+                    link.trial = other, until
+                if now < until:
+                    return False
+        own.trial = attempt, now + attempt.start.trial_seconds
+        return True
 
     def changed(self, source: LinkWork | None = None) -> None:
         """Tell the other replicas, and whoever waits."""

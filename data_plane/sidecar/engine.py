@@ -2,11 +2,15 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure, StartupError
 from data_plane.contract.names import check_name
+from data_plane.runtime.budget import Budget
+from data_plane.runtime.race import first_to_end
+from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.engine import Engine, Report
 from data_plane.sdk.settings import LinkSettings
@@ -21,7 +25,8 @@ from data_plane.sidecar.generation import Generation, tickets_of
 from data_plane.sidecar.http.dialer import Resolver, resolve
 from data_plane.sidecar.kv_events.follower import Follower, find_sources
 from data_plane.sidecar.kv_source import Source
-from data_plane.sidecar.monitor import Monitor
+from data_plane.sidecar.memory import give_back, take_memory
+from data_plane.sidecar.monitor import Frozen, Monitor
 from data_plane.sidecar.native import generate_on_a_pair
 from data_plane.sidecar.probing import find_out_more
 from data_plane.sidecar.reader import Aborted
@@ -29,6 +34,7 @@ from data_plane.sidecar.registration import Registration
 from data_plane.sidecar.relay import RELAYED, relay
 from data_plane.sidecar.replies import parse, raise_if_error
 from data_plane.sidecar.request import NATIVE_PATH, PATH_OF
+from data_plane.sidecar.saturation import LOOK_SECONDS, Saturation
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.sidecar.upstream import Dormant, Upstream, refuses_key
 from tokenplane.v1 import error_pb2 as error
@@ -51,11 +57,16 @@ class Sidecar(Engine):
         link: LinkSettings,
         registration: Registration | None = None,
         resolver: Resolver = resolve,
+        budget: Budget | None = None,
     ) -> None:
+        """`budget` is the process's."""
+        self._budget = budget or Budget(ProcessSettings())
+        self._saturation = Saturation()
+        self._attempts = 0
         #: Told why the engine cannot work, each time that it goes out.
         self.on_trouble: Callable[[Failure], None] = lambda failure: None
         self._upstream = Upstream(Address.parse(url), settings, resolver)
-        self._role = link.role
+        self._role, self._capacity = link.role, link.capacity
         self._registration = registration
         self._monitor = Monitor(self._upstream, self._probe, self._health_changed)
         self._dialect = Dialect(self._upstream)
@@ -99,6 +110,7 @@ class Sidecar(Engine):
             choose_connector(dialect, self._registration) if split else KvConnector(dialect)
         )
         self._dialect, self._has_metrics, self._was_away = dialect, True, False
+        self._monitor.may_block = type(dialect) is Dialect
         await self._report_state()
         self._kv_sources = await find_sources(dialect)
         if self._report:
@@ -121,10 +133,12 @@ class Sidecar(Engine):
             report.profile(self._profile)
         self._health_changed(self._monitor.trouble)
         self._kv_events.follow(self._kv_sources, report)
-        await self._monitor.run()
+        await first_to_end(self._monitor.run(), self._follow_queue())
 
     async def generate(self, attempt: Attempt) -> None:
+        size = take_memory(self._budget, attempt)
         watch = self._kv_events.watch(attempt)
+        self._attempts += 1
         try:
             if attempt.request.HasField("relay"):
                 await self._relay(attempt)
@@ -133,7 +147,17 @@ class Sidecar(Engine):
         except Aborted:
             await self._monitor.look()  # If it went to sleep, the request must not come back here.
             raise
+        except Unreachable:
+            attempt.ending.unsent = not (attempt.ending.retries or attempt.answered)
+            raise
+        except Failure as failure:
+            # If it has crashed, the router must know that before it sends the request on.
+            if failure.reason in (error.REASON_ENGINE_LOST, error.REASON_ENGINE_FAILED):
+                await self._monitor.glance()
+            raise
         finally:
+            self._attempts -= 1
+            give_back(self._budget, size)
             if watch is not None:
                 watch.end(attempt.computed_prompt)
 
@@ -246,7 +270,27 @@ class Sidecar(Engine):
     async def _report_state(self) -> None:
         load = await self._read_load()  # First, since it may show the engine's ranks.
         self._report_profile()
-        if load and self._report:
+        self._report_load(load)
+
+    async def _follow_queue(self) -> None:
+        while True:
+            await asyncio.sleep(LOOK_SECONDS)
+            if self._is_unbounded() and self._saturation.may_have_changed(self._attempts):
+                self._report_load(await self._read_load())
+
+    def _is_unbounded(self) -> bool:
+        """Whether only its gauges can tell how much it should be given."""
+        return not (self._capacity or self._dialect.capacity or self._monitor.trouble)
+
+    def _report_load(self, load: Load | None) -> None:
+        """A limit must not outlast the gauges that it came from."""
+        saturation = self._saturation
+        if load is None and not saturation.limit:
+            return
+        load = load or Load()
+        saturation.note(load, self._attempts if self._is_unbounded() else 0, time.monotonic())
+        load.saturated_at = saturation.limit
+        if self._report:
             self._report.load(load)
 
     def _report_profile(self) -> None:
@@ -264,7 +308,7 @@ class Sidecar(Engine):
     def _health_changed(self, trouble: Failure | None) -> None:
         self._was_away |= isinstance(trouble, Unreachable)
         if self._report:
-            self._report.health(trouble.message if trouble else "")
+            self._report.health(trouble.message if trouble else "", isinstance(trouble, Frozen))
         if trouble:
             self.on_trouble(trouble)
 

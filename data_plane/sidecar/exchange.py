@@ -1,6 +1,9 @@
 """One request to an engine and its reply, with HTTP's errors turned into failures."""
 
+import math
+import time
 from collections.abc import Awaitable, Callable
+from email.utils import parsedate_to_datetime
 from typing import NoReturn
 
 from data_plane.contract.failure import Failure
@@ -36,7 +39,9 @@ class Exchange:
             if 200 <= reply.status < 300:
                 return reply
             try:
-                raise refusal(reply.status, await read_body(reply, _ERROR_BYTES))
+                failure = refusal(reply.status, await read_body(reply, _ERROR_BYTES))
+                failure.retry_after = _retry_after(reply.header("retry-after") or "")
+                raise failure
             finally:
                 reply.close()
         except HttpError as problem:
@@ -64,6 +69,18 @@ async def read_body(reply: Response, limit: int) -> bytes:
         if (size := size + len(piece)) > limit:
             raise too_large(limit)
     return b"".join(pieces)
+
+
+def _retry_after(value: str) -> float:
+    """Seconds, or a date. 0 if it is neither."""
+    try:
+        seconds = float(value)
+    except ValueError:
+        try:
+            seconds = parsedate_to_datetime(value).timestamp() - time.time()
+        except (ValueError, OverflowError):
+            return 0
+    return seconds if 0 < seconds < math.inf else 0
 
 
 def _lost(problem: HttpError) -> Failure:

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 
 from data_plane.contract.failure import Failure, StartupError
+from data_plane.runtime.budget import Budget
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
@@ -42,10 +43,11 @@ class ListedEngine:
         link: LinkSettings,
         process: ProcessSettings,
         dialer: Dialer,
+        budget: Budget,
     ) -> None:
         self._url = url
         self._new_host: Callable[[], EngineHost] = lambda: EngineHost(
-            PatientSidecar(url, settings, link), link, process=process, dialer=dialer
+            PatientSidecar(url, settings, link, budget=budget), link, process=process, dialer=dialer
         )
         self._host = self._new_host()
         self._stopped = asyncio.Event()

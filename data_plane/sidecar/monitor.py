@@ -14,6 +14,13 @@ log = logging.getLogger("tokenplane.sidecar")
 
 # An engine that is out is probed at least this often, so that it is soon back.
 _RECOVERY_SECONDS = 0.5
+_GLANCE_SECONDS = 0.25
+# Any server answers this without a lock or a GPU, if only with 404.
+_NO_SUCH_PATH = "/tokenplane-alive"
+
+
+class Frozen(Failure):
+    """The engine takes connections, and answers nothing at all."""
 
 
 class Monitor:
@@ -29,8 +36,11 @@ class Monitor:
         self._upstream = upstream
         self._probe = probe
         self._changed = changed
-        self._misses = self._probes_begun = 0
+        self._misses = self._probes_begun = self._progress_seen = 0
+        #: Whether it may be a server that answers nothing while it computes, and whether it is.
+        self.may_block = self._blocks = False
         self._due = asyncio.Event()
+        self._glance: asyncio.Task[None] | None = None
         self._probing = asyncio.Lock()
 
     async def run(self) -> None:
@@ -52,6 +62,7 @@ class Monitor:
             if self._probes_begun != begun:
                 return
             self._probes_begun += 1
+            watching = asyncio.create_task(self._watch_for_a_freeze())
             try:
                 await self._probe()
             except Failure as failure:
@@ -63,7 +74,34 @@ class Monitor:
             else:
                 self._misses = 0
                 self.declare(None)
-            self._upstream.progress.forget()
+            finally:
+                watching.cancel()
+            self._progress_seen = self._upstream.progress.count
+
+    async def glance(self) -> None:
+        """Wait for a probe, but only for as long as a dead engine takes to fail one."""
+        if self.trouble is None:
+            if self._glance is None or self._glance.done():
+                self._glance = asyncio.create_task(self._look_twice())
+            await asyncio.wait([self._glance], timeout=_GLANCE_SECONDS)
+
+    async def _look_twice(self) -> None:
+        """A process that is dying may still take the first probe's connection, and break it."""
+        await self.look()
+        if self._misses:
+            await self.look()
+
+    async def _watch_for_a_freeze(self) -> None:
+        """Runs beside a probe. A health route may be slow, but when frozen every route is."""
+        upstream, limit = self._upstream, self._upstream.settings.freeze_timeout
+        while not self._blocks:
+            await asyncio.sleep(limit / 3)
+            seen = upstream.progress.count
+            answers = await upstream.answers(_NO_SUCH_PATH, limit * 2 / 3)
+            if not (answers or upstream.progress.count != seen or upstream.lacks_files):
+                self.declare(Frozen(REASON_TIMEOUT, f"the engine has been mute for {limit:g} s"))
+            elif isinstance(self.trouble, Frozen):
+                self.declare(None)
 
     @contextlib.asynccontextmanager
     async def suspended(self) -> AsyncIterator[None]:
@@ -78,11 +116,16 @@ class Monitor:
         overloaded = failure.http is not None and failure.http.status == 429
         if isinstance(failure, Unreachable | Dormant):
             self.declare(failure)
-        elif self._upstream.progress.made or overloaded:
+        elif (
+            self._upstream.progress.count != self._progress_seen
+            or overloaded
+            or self._upstream.lacks_files
+        ):
             self._misses = 0
         elif failure.reason in (REASON_TIMEOUT, REASON_ENGINE_LOST):
             self._misses += 1
-            if self._misses >= self._upstream.settings.probe_failures:
+            is_out = self._misses >= self._upstream.settings.probe_failures
+            if is_out and not isinstance(self.trouble, Frozen):
                 self.declare(failure)
         else:
             self.declare(failure)
@@ -95,6 +138,7 @@ class Monitor:
 
     def declare(self, trouble: Failure | None) -> None:
         before, self.trouble = self.trouble, trouble
+        self._blocks |= self.may_block and isinstance(before, Frozen) and trouble is None
         if (before and before.message) == (trouble and trouble.message):
             return
         if trouble:

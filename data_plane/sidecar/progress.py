@@ -10,11 +10,11 @@ class Progress:
     """Tokens that fit a template pass no code but the template's, so its count is read here."""
 
     def __init__(self) -> None:
-        self._noted = False
+        self._noted = 0
         self._counts: dict[Template, int] = {}
 
     def note(self) -> None:
-        self._noted = True
+        self._noted += 1
 
     @contextmanager
     def watching(self, template: Template) -> Iterator[None]:
@@ -22,13 +22,9 @@ class Progress:
         try:
             yield
         finally:
-            self._noted |= template.sent != self._counts.pop(template)
+            self._noted += template.sent - self._counts.pop(template)
 
     @property
-    def made(self) -> bool:
-        """Since the last `forget`."""
-        return self._noted or any(each.sent != seen for each, seen in self._counts.items())
-
-    def forget(self) -> None:
-        self._noted = False
-        self._counts = {template: template.sent for template in self._counts}
+    def count(self) -> int:
+        """It grows with all that the engine says."""
+        return self._noted + sum(each.sent - seen for each, seen in self._counts.items())

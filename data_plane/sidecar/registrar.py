@@ -10,6 +10,7 @@ from aiohappyeyeballs import AddrInfoType
 from msgspec.structs import replace
 
 from data_plane.contract.failure import Failure, StartupError
+from data_plane.runtime.budget import Budget
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
@@ -66,7 +67,9 @@ class Registrar:
         settings: SidecarSettings,
         link: LinkSettings,
         process: ProcessSettings,
+        budget: Budget | None = None,
     ) -> None:
+        self._budget = budget
         self._resolver = AllowedResolver(networks)
         self._splitwise = splitwise
         self._dialer = dialer
@@ -97,7 +100,7 @@ class Registrar:
         link = replace(self._link, name="", role=role)
         metrics_port = port_of(registration.metrics_port) or self._settings.upstream_metrics_port
         settings = replace(self._settings, upstream_metrics_port=metrics_port)
-        sidecar = Sidecar(str(address), settings, link, registration, self._resolver)
+        sidecar = Sidecar(str(address), settings, link, registration, self._resolver, self._budget)
         joined = False
         try:
             await self._check(address, sidecar)

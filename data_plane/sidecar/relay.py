@@ -6,8 +6,10 @@ from urllib.parse import quote
 
 import msgspec
 
-from data_plane.apis.catalog import RELAY_PATHS
+from data_plane.apis.audio import AUDIO_PATHS
+from data_plane.apis.catalog import APIS, RELAY_PATHS
 from data_plane.apis.embeddings import Embeddings
+from data_plane.apis.multipart import read_form
 from data_plane.apis.relay import API_HEADERS, REPLY_HEADERS
 from data_plane.apis.responses.api import CANCEL_PATH, STORED_PATH
 from data_plane.codec.jsontext import JSON, dump, split_object
@@ -31,10 +33,13 @@ RELAYED = (*RELAY_PATHS, Embeddings.path, STORED_PATH, CANCEL_PATH)
 _METHODS = {STORED_PATH: ("GET", "DELETE"), CANCEL_PATH: ("POST",)}
 _EVENT_STREAM = "text/event-stream"
 _BINARY = "application/octet-stream"
+# A browser must not take a reply for a page of our origin.
+_HARMLESS_TYPE = re.compile(r"audio/[\w.+-]+|text/(plain|vtt|srt)|application/x-subrip")
 _RESPONSES = "/v1/responses"
 # The last event of a whole stream, in each of the relayed APIs.
 _LAST_EVENT = re.compile(
-    rb'(event: ?|"type": ?")(response\.(completed|incomplete|failed)|message_stop|error)\b'
+    rb'(event: ?|"type": ?")(response\.(completed|incomplete|failed)|message_stop|error'
+    rb"|(transcript\.text|speech\.audio)\.done)\b"
     rb'|data: ?(\[DONE\]|\{"error")'
 )
 
@@ -69,10 +74,19 @@ async def relay(upstream: Upstream, attempt: Attempt, holds: Callable[[str, str]
         return bool(response_id)
 
     body = asked.body  # Each read of the field is a copy.
-    body = await off_loop_if_large(len(body), _rewritten, body, attempt, headers.get(RANK_HEADER))
+    if asked.content_type:
+        headers["Content-Type"] = _form_type(attempt)
+        body = await off_loop_if_large(len(body), _rewritten_form, body, attempt)
+    else:
+        rank = headers.get(RANK_HEADER)
+        body = await off_loop_if_large(len(body), _rewritten, body, attempt, rank)
     async with upstream.request("POST", asked.path, body, headers, attempt.count_retry) as reply:
         if asked.path == Embeddings.path and reply.content_type == _BINARY:
-            await _pass_bytes(upstream, attempt, reply)
+            await _pass_bytes(upstream, attempt, reply, _BINARY)
+        elif asked.path.startswith(AUDIO_PATHS) and reply.content_type not in (JSON, _EVENT_STREAM):
+            is_harmless = _HARMLESS_TYPE.fullmatch(reply.content_type)
+            content_type = reply.header("content-type") if is_harmless else None
+            await _pass_bytes(upstream, attempt, reply, content_type or _BINARY)
         else:
             await pass_reply(upstream, attempt, reply, note_response)
 
@@ -111,11 +125,13 @@ async def pass_reply(
     attempt.output(Output(raw=amend(data) if amend else data))
 
 
-async def _pass_bytes(upstream: Upstream, attempt: Attempt, reply: Response) -> None:
+async def _pass_bytes(
+    upstream: Upstream, attempt: Attempt, reply: Response, content_type: str
+) -> None:
     data = await upstream.read(reply)
     upstream.progress.note()
     headers = {name: value for name in REPLY_HEADERS if (value := reply.header(name)) is not None}
-    attempt.accept(reply.status, _BINARY)
+    attempt.accept(reply.status, content_type)
     attempt.output(Output(raw=data, http_headers=headers))
 
 
@@ -177,6 +193,20 @@ def _rewritten(body: bytes, attempt: Attempt, rank: str | None) -> bytes:
     if path == NATIVE_PATH and rank is not None and not is_the_clients:
         fields[NATIVE_RANK_FIELD], changed = msgspec.Raw(rank), True
     return dump(fields) if changed else body
+
+
+def _form_type(attempt: Attempt) -> str:
+    """On any other route, a form would carry fields past the checks of JSON."""
+    asked = attempt.request.relay
+    if not APIS[asked.path].is_form({b"content-type": asked.content_type.encode()}):
+        raise Failure.invalid(f"{asked.path} takes no such content-type")
+    return header_value(asked.content_type)
+
+
+def _rewritten_form(body: bytes, attempt: Attempt) -> bytes:
+    form = read_form(body, attempt.request.relay.content_type)
+    is_right = attempt.model in (form.text("model"), UNNAMED_MODEL)
+    return body if is_right else form.with_text("model", attempt.model)
 
 
 def _response_id(data: bytes) -> str:

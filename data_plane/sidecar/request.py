@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 from data_plane.codec.jsontext import Object
 from data_plane.codec.requests import Kind
+from data_plane.contract.forwarding import may_be_forwarded
 from data_plane.contract.requests import choice_count
 from data_plane.contract.steering import RANK_HEADER
 from data_plane.sdk.attempt import Attempt
@@ -66,6 +67,9 @@ def headers_of(attempt: Attempt) -> dict[str, str]:
     if rank is None and request.HasField("rank"):
         rank = request.rank
     headers = {} if rank is None else {RANK_HEADER: str(rank)}
+    for name, value in request.forwarded_headers.items() if request.forwarded_headers else ():
+        if may_be_forwarded(name):
+            headers[name.title()] = header_value(value)
     if request_id := request.request_id:
         headers["X-Request-Id"] = header_value(request_id)
     if traceparent := request.traceparent:

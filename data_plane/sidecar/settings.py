@@ -89,6 +89,10 @@ class SidecarSettings(Struct, frozen=True):
         int,
         Meta(ge=1, description="probes in a row that time out on a silent engine before it is out"),
     ] = 3
+    freeze_timeout: Annotated[
+        float,
+        Meta(gt=0, description="seconds in which an engine answers nothing before its work moves"),
+    ] = 6.0
     max_reply_bytes: Annotated[
         int, Meta(ge=1024, description="the largest unary reply or stream event from the engine")
     ] = 64 << 20

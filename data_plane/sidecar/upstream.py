@@ -13,6 +13,7 @@ from data_plane.sidecar.address import Address
 from data_plane.sidecar.exchange import Exchange, read_body
 from data_plane.sidecar.http.client import Client
 from data_plane.sidecar.http.dialer import Dialer, Resolver, resolve
+from data_plane.sidecar.http.errors import ConnectTimeout, HttpError
 from data_plane.sidecar.http.response import Response
 from data_plane.sidecar.large import dump_any_size
 from data_plane.sidecar.progress import Progress
@@ -109,6 +110,22 @@ class Upstream:
         except TimeoutError:
             message = f"the engine did not answer {path} in {self.settings.probe_timeout:g} s"
             raise Failure(error.REASON_TIMEOUT, message) from None
+
+    async def answers(self, path: str, seconds: float) -> bool:
+        """False only if the engine keeps silent for so long. A refusal of any kind is an answer."""
+        try:
+            async with asyncio.timeout(seconds):
+                (await self._client(0).request("GET", path)).close()
+        except (TimeoutError, ConnectTimeout):
+            return False
+        except HttpError:
+            pass
+        return True
+
+    @property
+    def lacks_files(self) -> bool:
+        """Whether connections wait for this process's file descriptors, and not for the engine."""
+        return any(client.dialer.lacks_files for client in self._clients.values())
 
     async def find(self, *paths: str) -> Object:
         """The JSON at the first of these routes that the engine has, else an empty object."""

@@ -13,7 +13,7 @@ from data_plane.wire.outbox import FRAME_BYTES, Outbox
 from tokenplane.v1.engine_pb2 import AttachRequest
 from tokenplane.v1.inference_pb2 import MultiplexResponse
 from tokenplane.v1.output_pb2 import Origin, Output
-from tokenplane.v1.step_pb2 import End, Event, Fragment, Held, Reserved, Step
+from tokenplane.v1.step_pb2 import Dequeued, End, Event, Fragment, Queued, Reserved, Step
 
 PROTOCOL_VERSION = 1
 _DELTA_BYTES = 20  # About what the other values and the tags add to a text.
@@ -70,8 +70,11 @@ class StepOutbox(Outbox):
     def reserved(self, id: int) -> None:
         self._event(id, Event.RESERVED_FIELD_NUMBER, Reserved())
 
-    def held(self, id: int) -> None:
-        self._event(id, Event.HELD_FIELD_NUMBER, Held())
+    def queued(self, id: int, is_queued: bool) -> None:
+        if is_queued:
+            self._event(id, Event.QUEUED_FIELD_NUMBER, Queued())
+        else:
+            self._event(id, Event.DEQUEUED_FIELD_NUMBER, Dequeued())
 
     def drop(self, id: int) -> None:
         """Stop sending the large frames of a request that the peer has cancelled."""

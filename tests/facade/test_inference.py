@@ -238,6 +238,7 @@ async def test_every_example_of_the_openapi_page_is_answered(site):
     bodies = {
         path: paths[path]["post"]["requestBody"]["content"]["application/json"]
         for path in (CHAT, "/v1/completions", "/v1/embeddings", *RELAY_PATHS)
+        if not path.startswith("/v1/audio/trans")  # These take a file, which has no example.
     }
     assert bodies[CHAT]["schema"]["properties"]["temperature"] == {"type": "number"}
     for path, body in bodies.items():

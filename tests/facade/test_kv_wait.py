@@ -9,6 +9,8 @@ import pytest
 
 from control_plane.telemetry.metrics import Metrics
 from control_plane.telemetry.request_log import RequestLog
+from data_plane.runtime.budget import Budget
+from data_plane.runtime.log_stream import LogStream
 from tests.harness.agents import Agents
 from tests.harness.scripted import Scripted
 from tests.harness.waiting import until
@@ -53,11 +55,12 @@ def is_waiting(site):
 
 async def test_a_held_stream_gets_its_head_and_comments_and_then_its_answer(site, caplog):
     plane, lines = site.fleet.plane, io.StringIO()
-    plane.observers += [metrics := Metrics(plane), log := RequestLog(plane, lines, as_json=True)]
+    metrics = Metrics(plane, LogStream(), Budget(site.fleet.process))
+    plane.observers += [metrics, log := RequestLog(plane, lines, as_json=True)]
     async with site.http.post("/v1/chat/completions", json=body(COLD)) as reply:
         assert (reply.status, reply.content_type) == (200, "text/event-stream")
         for _ in range(2):
-            assert await reply.content.readuntil(b"\n\n") == b": waiting for KV memory\n\n"
+            assert await reply.content.readuntil(b"\n\n") == b": keep-alive\n\n"
         assert 'tokenplane_kv_waiting{model="m"} 1.0' in metrics.text()
         assert 'tokenplane_kv_engines_needed{model="m"} 1.0' in metrics.text()
         log._report()
@@ -76,7 +79,7 @@ async def test_the_official_sdks_read_a_stream_that_was_held(site, api):
     async with Agents(site.url) as agents:
         asking = asyncio.create_task(agents.ask(api, COLD))
         sinks = site.server.app.inference._open
-        await until(lambda: any(sink._is_open and sink._is_held for sink in sinks))
+        await until(lambda: any(sink._is_open for sink in sinks))
         site.finish.set()
         assert (await asking).said == ("", "hello", [])
 

@@ -1,6 +1,7 @@
 """Run many seeds, or replay one: python -m tests.faults [--first SEED] [--seeds COUNT]"""
 
 import argparse
+import logging
 from collections import Counter
 
 from tests.faults.world import World
@@ -10,6 +11,7 @@ parser.add_argument("--first", type=int, default=0)
 parser.add_argument("--seeds", type=int, default=10_000)
 arguments = parser.parse_args()
 
+logging.disable(logging.WARNING)
 counts = Counter()
 for seed in range(arguments.first, arguments.first + arguments.seeds):
     try:

@@ -12,7 +12,7 @@ from tokenplane.v1.request_pb2 import Request
 
 
 class Client:
-    def __init__(self, world, number):
+    def __init__(self, world, number, is_poison=False):
         rng = world.rng
         self.world = world
         self.name = f"r{number}"
@@ -25,19 +25,28 @@ class Client:
         self.origin = self.outcome = None
         request = Request(request_id=self.name, stream=rng.random() < 0.75)
         request.chat.messages.add(role="user", content=f"prefix {rng.randrange(4)} " * 300)
+        request.chat.messages.add(role="user", content=self.name)
         request.chat.sampling.n, request.chat.sampling.max_tokens = self.choices, self.length
         request.chat.stream_options.include_usage = rng.random() < 0.5
         request.typed_deltas, request.chat.sampling.temperature = True, rng.random() < 0.3
         if request.stream and rng.random() < 0.6:
             request.chat.tools_json, request.hold_tool_calls = "[{}]", rng.random() < 0.7
+        if is_poison:
+            request = Request(request_id=self.name, stream=request.stream)
+            request.chat.messages.add(role="user", content=f"poison {world.stormy}")
+            request.chat.user, request.chat.sampling.n = "poison", 1
+            request.chat.sampling.max_tokens = 1
         self.request = Request.FromString(request.SerializeToString())
         if world.stormy and rng.random() < 0.1:
             request.timeout.FromMilliseconds(rng.randrange(1500))
-        self.call = world.plane.start(request, self)
+        self.call = (world.facade or world.replicas[0].inference).start(request, "", self)
 
     def leave(self):
         self.call.cancel()
         self.outcome = self.outcome or "left"
+
+    def queued(self, is_queued):
+        assert self.outcome is None, f"one ending: {self.name} was queued after {self.outcome}"
 
     def accepted(self, origin):
         assert self.outcome is None, f"one ending: {self.name} accepted after {self.outcome}"
@@ -72,7 +81,7 @@ class Client:
         if (
             self.world.stormy
             and not self.finished
-            and self.call.streamed
+            and self.request.stream
             and self.world.rng.random() < 0.005
         ):
             self.leave()  # From within the call that delivers the token.

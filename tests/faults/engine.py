@@ -1,11 +1,12 @@
 """An engine that speaks the link's frames over a wire with delays, and can be made to fail."""
 
 import json
-from collections import deque
 
 from data_plane.contract.deltas import TOOL_ARGUMENTS, as_choice
 from data_plane.contract.failure import Failure
+from data_plane.contract.poison import PoisonTable
 from tests.faults.answers import answer, position_of, take_in
+from tests.faults.wire import Wire
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import AttachRequest, AttachResponse, Hello
 from tokenplane.v1.output_pb2 import Choice, Output
@@ -22,25 +23,6 @@ from tokenplane.v1.profile_pb2 import (
 from tokenplane.v1.step_pb2 import End, Event, Reserved, Step
 
 STEP = 0.05
-
-
-class Wire:
-    """One direction of a link: frames keep their order, and take a random time."""
-
-    def __init__(self, world, receive):
-        self.world, self.receive = world, receive
-        self.frames = deque()
-        self.cut = False
-
-    def send(self, frame):
-        self.frames.append(frame)
-        slow = self.world.stormy and self.world.rng.random() < 0.03
-        self.world.clock.call_later(self.world.rng.uniform(0, 0.4 if slow else 0.01), self.arrive)
-
-    def arrive(self):
-        frame = self.frames.popleft()
-        if not self.cut:
-            self.receive(frame)
 
 
 class Work:
@@ -75,18 +57,16 @@ def _check_reach(progress, reach):
 
 
 class FaultyEngine:
-    """One life of an engine: from attaching to its death. Held KV here never expires by itself."""
+    """One life of an engine. A hung one still sends heartbeats, and a frozen one does not."""
 
     def __init__(self, world, name, role, version, together):
         self.world, self.name, self.version = world, name, version
         self.reach = world.rng.choice(world.reaches)
         self.capacity = world.rng.choice((0, 2, 5))
-        self.running, self.reserved, self.held = {}, set(), set()
-        self.ended = []
         self.alive = True
-        self.frozen = self.drained = False
-        self.last_frame = world.clock.now()
-        profile = Profile(
+        self.frozen = self.hung = self.drained = False
+        self.poison = PoisonTable(world.clock.now)
+        self.profile = Profile(
             name=name,
             role=role,
             models=[Model(name="m")],
@@ -95,26 +75,70 @@ class FaultyEngine:
             abilities=Abilities(resumes=self.reach > 0, reach=self.reach, works_alone=not together),
             transfers=[Transfer(method="kv", together=together, contact=name)],
         )
-        self.link = world.plane.attach(
-            AttachRequest(hello=Hello(protocol_version=1, profile=profile))
-        )
-        self.seen_as = world.plane.registry.engines[name]
-        self.up, self.down = Wire(world, self.link.receive), Wire(world, self.receive)
+        #: The latest with each replica, by its number.
+        self.sessions = {}
+        for number in range(len(world.replicas)):
+            self.dial(number)
+
+    def dial(self, number):
+        replica = self.world.replicas[number]
+        if self.alive and not self.frozen and replica.alive:
+            if number in self.sessions:
+                self.sessions[number].end_here()
+            self.sessions[number] = session = Session(self, replica.plane)
+            self.world.sessions.append(session)
+
+    @property
+    def open_sessions(self):
+        return [each for each in self.sessions.values() if each.alive]
+
+    def die(self):
+        """It may be back under its name before a control plane knows that it was gone."""
+        self.alive, lost = False, Failure(error.REASON_ENGINE_LOST, "killed")
+        for session in self.open_sessions:
+            session.end_here()
+            late = self.world.rng.uniform(0.01, 0.5 if self.world.stormy else 0.03)
+            self.world.clock.call_later(late, lambda session=session: session.link.close(lost))
+
+    def tell_all(self, **beat):
+        for session in self.open_sessions:
+            session.send(heartbeat=beat)
+
+
+class Session:
+    """An engine's end of one link. Held KV here never expires by itself."""
+
+    def __init__(self, engine, plane):
+        self.engine, self.world, self.name = engine, engine.world, engine.name
+        self.running, self.reserved, self.held = {}, set(), set()
+        self.ended = []
+        self.alive = True
+        self.last_frame = self.world.clock.now()
+        hello = Hello(protocol_version=1, profile=engine.profile, confirms_trials=True)
+        beat = {"condition": {"drained": engine.drained}, "poison": engine.poison.entries()}
+        self.link = plane.attach(AttachRequest(hello=hello, heartbeat=beat))
+        self.seen_as = plane.registry.engines[self.name]
+        self.up, self.down = Wire(self.world, self.link.receive), Wire(self.world, self.receive)
         self.flush()
-        world.clock.call_later(world.rng.uniform(0, STEP), self.step)
+        self.world.clock.call_later(self.world.rng.uniform(0, STEP), self.step)
 
     def flush(self):
         for frame in self.link.outbox.frames():
             self.down.send(frame)
         if self.link.ending:
-            self.world.clock.call_later(0.2, self.die)
+            self.world.clock.call_later(0.2, self.end_here)
         else:
             self.link.outbox.when_ready(lambda: self.world.clock.call_later(0, self.flush))
 
-    def die(self):
+    def end_here(self):
         """What it has already written still arrives, as late frames."""
         self.alive = False
         self.down.cut = True
+
+    def partition(self):
+        """Neither end is told."""
+        self.end_here()
+        self.up.cut = True
 
     def send(self, **fields):
         self.last_frame = self.world.clock.now()
@@ -126,7 +150,7 @@ class FaultyEngine:
         self.send(step=Step(events=[Event(id=id, end=end)]))
 
     def receive(self, data):
-        if self.frozen:
+        if self.engine.frozen:
             return
         frame = AttachResponse.FromString(data)
         for id in frame.cancels:
@@ -142,36 +166,56 @@ class FaultyEngine:
             if start.request.chat.HasField("resume") and self.world.rng.random() < 0.1:
                 self.reserved.discard(start.id)
                 self.end(start.id, Failure(error.REASON_CANNOT_RESUME, "planted").end())
+            elif start.trial_seconds and self.has_others_trial():
+                self.reserved.discard(start.id)
+                self.end(start.id, Failure(error.REASON_BUSY, "a trial runs").end())
             elif start.id in self.reserved or self.admits(start.id):
                 self.reserved.discard(start.id)
-                self.running[start.id] = Work(start, self)
+                self.running[start.id] = Work(start, self.engine)
                 self.world.saw_start(start)
+                if start.trial_seconds:
+                    self.send(step=Step(events=[Event(id=start.id, reserved=Reserved())]))
                 if self.world.rng.random() < 0.5:
                     self.send(step=Step(events=[Event(id=start.id, accepted={})]))
         for id in {*frame.pauses, *frame.unpauses} & self.running.keys():
             self.running[id].paused = id in frame.pauses
         for release in frame.releases:
             self.held.discard(release.id)
+        if news := self.engine.poison.merge(frame.poison):
+            self.engine.tell_all(poison=news)
         for command in frame.commands:
-            self.drained = command.HasField("drain")
-            beat = {"condition": {"drained": self.drained}}
-            self.send(heartbeat=beat, results=[{"id": command.id}])
+            if not command.HasField("check"):
+                self.engine.drained = command.HasField("drain")
+                self.engine.tell_all(condition={"drained": self.engine.drained})
+            if not (command.HasField("check") and self.engine.hung):
+                self.send(results=[{"id": command.id}])
+
+    def has_others_trial(self):
+        others = [each for each in self.engine.open_sessions if each is not self]
+        return any(work.start.trial_seconds for each in others for work in each.running.values())
 
     def admits(self, id):
-        full = 0 < self.capacity <= len(self.running) + len(self.reserved)
-        if full or self.drained or (self.world.stormy and self.world.rng.random() < 0.05):
+        engine = self.engine
+        taken = sum(len(each.running) + len(each.reserved) for each in engine.open_sessions)
+        full = 0 < engine.capacity <= taken
+        if full or engine.drained or (self.world.stormy and self.world.rng.random() < 0.05):
             self.end(id, Failure(error.REASON_BUSY, "busy").end())
             return False
         return True
 
     def step(self):
-        if not self.alive or self.frozen:
+        if not self.alive or self.engine.frozen:
             return
         self.world.clock.call_later(STEP, self.step)
+        if not self.running and self.world.clock.now() - self.last_frame <= 0.4:
+            return
         step = Step()
         for id, work in list(self.running.items()):
-            if work.stalled or work.paused:
+            if work.stalled or work.paused or self.engine.hung:
                 continue
+            if work.start.request.chat.user == "poison":
+                self.world.poisoned(self.engine)
+                return
             if work.prefill_steps:
                 work.prefill_steps -= 1
             elif work.start.leg.role == ROLE_PREFILL:

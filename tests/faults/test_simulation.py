@@ -4,11 +4,15 @@ from control_plane.fleet import engine
 from control_plane.fleet.link import Link
 from control_plane.jobs.attempt import Attempt
 from control_plane.jobs.job import Job
+from control_plane.jobs.poison import Poison
 from control_plane.jobs.split_attempt import SplitAttempt
+from control_plane.jobs.stalls import StallWatch
+from control_plane.jobs.trials import Trials
 from control_plane.routing.scheduler import Scheduler
 from data_plane.answers import replay
 from data_plane.answers.hold import Hold
 from data_plane.answers.transcript import Transcript
+from data_plane.facade.replicas.stream import ReplicaStream
 from tests.faults.world import World
 
 
@@ -81,7 +85,11 @@ def do_nothing(_):
         (Link, "cancel", do_nothing, "leases|held KV|progress"),
         (engine, "_halt_of", do_nothing, "drain"),
         (Link, "check", do_nothing, "progress"),
-        (Attempt, "check", do_nothing, "progress"),
+        (Attempt, "check", do_nothing, "progress|hung"),
+        (StallWatch, "abandoned", do_nothing, "hung"),
+        (Poison, "take", do_nothing, "poison"),
+        (Trials, "delay_of", do_nothing, "poison"),
+        (ReplicaStream, "serves", do_nothing, "progress"),
     ],
 )
 def test_a_planted_fault_is_caught(monkeypatch, owner, name, plant, broken):

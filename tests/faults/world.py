@@ -1,15 +1,16 @@
-"""One run: a storm of faults, then calm, then the checks. A seed decides everything."""
+"""One run: poison, a storm of faults, calm, a hung engine, the checks. A seed decides it all."""
 
 from random import Random
 
 from control_plane.jobs.observer import Observer
-from control_plane.plane import ControlPlane
 from control_plane.routing.settings import RoutingSettings
 from control_plane.settings import ControlSettings
 from control_plane.simulator.clock import VirtualClock
 from data_plane.contract.failure import Failure
+from data_plane.facade.replicas.placer import Placer
 from tests.faults.client import Client
 from tests.faults.engine import FaultyEngine
+from tests.faults.replica import Replica
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import Command
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL
@@ -21,8 +22,17 @@ FLEETS = (
     (ROLE_PREFILL, ROLE_PREFILL, ROLE_DECODE, ROLE_DECODE),
     (ROLE_MIXED, ROLE_PREFILL, ROLE_DECODE, ROLE_DECODE),
 )
+FAULTS = (
+    *("kill", "kill", "freeze", "hang", "poison", "stall", "fail", "fail", "late", "drain"),
+    *("leave", "leave", "slow", "partition", "cut the facade off", "kill a replica"),
+)
 SETTINGS = ControlSettings(
-    first_token_timeout=3, idle_timeout=2, pause_timeout=3, heartbeat_timeout=2, breaker_failures=3
+    first_token_timeout=3,
+    stall_timeout=1,
+    idle_timeout=2,
+    pause_timeout=3,
+    heartbeat_timeout=2,
+    breaker_failures=3,
 )
 
 
@@ -31,14 +41,17 @@ class World(Observer):
         self.rng = rng = Random(seed)
         self.clock = VirtualClock()
         policy = rng.choice(("cache_aware", "least_tokens", "round_robin"))
-        routing = RoutingSettings(policy=policy, max_waiting_time=6)
-        self.plane = ControlPlane(SETTINGS, routing, self.clock, Random(seed), [self])
-        self.stormy = True
+        self.routing = RoutingSettings(policy=policy, max_waiting_time=6)
+        self.stormy = False
+        replicas = rng.choice((1, 1, 2, 3))
+        self.facade = Placer(self.clock) if replicas > 1 or rng.random() < 0.5 else None
+        self.replicas = [Replica(self, SETTINGS, self.routing) for _ in range(replicas)]
         self.together = rng.random() < 0.4
         #: Each life of an engine has one of these.
         self.reaches = rng.choice(((0, 1, 2, 3, 4), (0, 1, 2, 3), (2, 3), (3,), (4,), (0,)))
         self.roles = {f"e{number}": role for number, role in enumerate(rng.choice(FLEETS))}
-        self.lives, self.clients, self.history = [], [], []
+        self.sessions, self.clients, self.history = [], [], []
+        self.crashed, self.sent_to_hung = [], []
         self.engines = {}
         #: The links whose drain the control plane has heard confirmed.
         self.draining = set()
@@ -49,6 +62,8 @@ class World(Observer):
             self.revive(name)
 
     def run(self):
+        self.send_poison()
+        self.stormy = True
         for _ in range(40):
             self.clock.call_later(self.rng.uniform(0, STORM_SECONDS), self.request)
         for _ in range(self.rng.randint(5, 30)):
@@ -59,59 +74,99 @@ class World(Observer):
         for _ in range(6):
             self.request()
         self.settle()
+        if len(self.roles) == 3:
+            self.hang_one()
         self.clock.advance(6 if self.together else 1)
         self.check()
         return self
 
-    def request(self):
-        self.clients.append(Client(self, len(self.clients)))
+    def request(self, is_poison=False):
+        self.clients.append(client := Client(self, len(self.clients), is_poison))
+        return client
 
     def revive(self, name):
-        version = "v2" if self.stormy and self.lives and self.rng.random() < 0.1 else "v1"
+        if name in self.engines:
+            self.engines[name].die()
+        version = "v2" if self.stormy and self.rng.random() < 0.1 else "v1"
         self.engines[name] = FaultyEngine(self, name, self.roles[name], version, self.together)
-        self.lives.append(self.engines[name])
+
+    def send_poison(self):
+        for _ in range(4):
+            self.request().calm = False  # Its engine may die where no other can go on.
+        self.clock.advance(0.2)
+        for _ in range(3):
+            self.request(is_poison=True).calm = False
+            self.settle()
+        outcomes = [client.outcome == "poison" for client in self.clients]
+        assert outcomes == [False] * 4 + [True] * 3, f"poison: the verdicts were {outcomes}"
+        # Legs that run together both get the request before either can crash.
+        assert len(self.crashed) <= (4 if self.together else 2), (
+            f"poison: it crashed {self.crashed}"
+        )
+        self.clock.advance(1)
+
+    def poisoned(self, engine):
+        self.crashed.append(engine.name)
+        self.kill(engine, self.rng.uniform(0.6, 1))
+
+    def hang_one(self):
+        """Each replica may lose one impatient client to it."""
+        for name in self.roles:
+            self.revive(name)
+        self.clock.advance(1)
+        hung = self.engines["e0"]
+        hung.hung, self.sent_to_hung = True, []
+        for _ in range(9):
+            client = self.request()
+            self.clock.advance(1.5)
+            client.calm = False
+            client.leave()
+            self.clock.advance(0.1)
+        sent = self.sent_to_hung
+        assert len(sent) == len(set(sent)), "hung: a replica sent it a second request"
 
     # Faults
 
     def fault(self):
         rng = self.rng
         engine = self.engines[rng.choice(list(self.roles))]
-        id = rng.choice(list(engine.running)) if engine.running and engine.alive else None
+        session = engine.sessions.get(number := rng.randrange(len(self.replicas)))
+        id = (
+            rng.choice(list(session.running))
+            if session and session.running and session.alive
+            else None
+        )
         client = rng.choice(self.clients[-8:]) if self.clients else None
-        match rng.choice(
-            [
-                "kill",
-                "kill",
-                "freeze",
-                "stall",
-                "fail",
-                "fail",
-                "late",
-                "drain",
-                "leave",
-                "leave",
-                "slow",
-            ]
-        ):
+        replica = self.replicas[number]
+        match rng.choice(FAULTS):
             case "kill":
-                # It may be back under its name before the control plane knows that it was gone.
-                engine.die()
-                lost = Failure(error.REASON_ENGINE_LOST, "killed")
-                self.clock.call_later(rng.uniform(0, 0.5), lambda: engine.link.close(lost))
-                self.clock.call_later(rng.uniform(0, 1), lambda: self.revive(engine.name))
+                self.kill(engine, rng.uniform(0, 1))
+            case "hang":
+                engine.hung = True
+            case "poison":
+                self.request(is_poison=True)
+            case "partition" if session:
+                session.partition()
+                self.clock.call_later(rng.uniform(0, 3), lambda: engine.dial(number))
+            case "cut the facade off":
+                replica.disconnect()
+                self.clock.call_later(rng.uniform(0, 1), replica.connect)
+            case "kill a replica" if self.facade and replica.alive:
+                replica.die()
+                self.clock.call_later(rng.uniform(0, 1), lambda: self.restart(number))
             case "freeze":
                 engine.frozen = True
             case "stall" if id:
-                engine.running[id].stalled = True
+                session.running[id].stalled = True
             case "fail" if id:
                 reason = rng.choice((error.REASON_ENGINE_FAILED, error.REASON_INVALID_REQUEST))
-                engine.end(id, Failure(reason, "planted").end())
-            case "late" if engine.ended:
-                old = rng.choice(engine.ended)
+                session.end(id, Failure(reason, "planted").end())
+            case "late" if session and session.ended:
+                old = rng.choice(session.ended)
                 events = [Event(id=old, position=1, end=End())]
-                engine.send(step=Step(ids=[old], texts=["late"], token_ids=[0], events=events))
-            case "drain":
-                self.drain(engine.link)
+                session.send(step=Step(ids=[old], texts=["late"], token_ids=[0], events=events))
+            case "drain" if session:
+                self.drain(session)
             case "leave" if client:
                 client.leave()
             case "slow" if client:
@@ -119,27 +174,49 @@ class World(Observer):
                 if rng.random() < 0.8:
                     self.clock.call_later(rng.uniform(0, 1), client.call.unpause)
 
-    def drain(self, link):
+    def kill(self, engine, downtime):
+        engine.die()
+        self.clock.call_later(downtime, lambda: self.revive(engine.name))
+
+    def restart(self, number):
+        self.replicas[number] = Replica(self, SETTINGS, self.routing)
+        for engine in self.engines.values():
+            self.clock.call_later(self.rng.uniform(0, 0.4), lambda each=engine: each.dial(number))
+
+    def drain(self, session):
+        link, engine = session.link, session.engine
+
         def drained(failure):
             self.draining.add(link)
             self.clock.call_later(self.rng.uniform(0, 1), resume)
 
         def resume():
             self.draining.discard(link)
-            link.command(Command(resume={}), lambda _: self.commanded.discard(link))
+            link.command(Command(resume={}), lambda _: self.commanded.discard(engine))
 
-        if link not in self.commanded:
-            self.commanded.add(link)
+        if engine not in self.commanded:
+            self.commanded.add(engine)
             link.command(Command(drain={}), drained)
 
     def calm_down(self):
-        """The control plane must notice by itself which engines froze."""
+        """The replicas must notice by themselves which engines froze.
+
+        Of several, one may stay cut off from every engine. The facade must do without it.
+        """
         self.stormy = False
         self.clock.advance(SETTINGS.heartbeat_timeout + 1)
         for name, engine in self.engines.items():
-            assert engine.link.ending or not engine.frozen, f"progress: frozen {name} is attached"
-            if engine.link.ending or engine.version != "v1":
+            links = [session.link for session in engine.sessions.values()]
+            assert not engine.frozen or all(each.ending for each in links), (
+                f"progress: frozen {name} is attached"
+            )
+            is_attached = len(engine.open_sessions) == len(self.replicas)
+            if engine.hung or engine.drained or engine.version != "v1" or not is_attached:
                 self.revive(name)
+        if len(self.replicas) > 1 and self.rng.random() < 0.5:
+            for engine in self.engines.values():
+                engine.sessions[0].partition()
+            self.clock.advance(SETTINGS.heartbeat_timeout + 1)
 
     def settle(self):
         for _ in range(60):
@@ -154,6 +231,8 @@ class World(Observer):
     def attempt_started(self, attempt):
         if attempt.engine.link in self.draining:
             self.sent_to_draining.append(attempt.engine.name)
+        if self.engines[attempt.engine.name].hung:
+            self.sent_to_hung.append(attempt.engine)
 
     def saw_start(self, start):
         self.resumed += start.request.chat.HasField("resume")
@@ -167,10 +246,14 @@ class World(Observer):
         for client in self.clients:
             assert client.outcome != "internal", f"progress: the router failed {client.name}"
             assert client.outcome == "ok" or not client.calm, f"progress: {client.outcome} in calm"
-        assert not self.plane.jobs, "leases: requests remain"
-        for life in self.lives:
+        for replica in self.replicas:
+            assert not replica.plane.jobs, "leases: requests remain"
+            assert not replica.budget.used, "leases: memory is still charged"
+        for life in self.sessions:
             engine = life.seen_as
-            assert (engine.leases, engine.active_tokens) == (0, 0), f"leases: on {engine.name}"
+            assert not (engine.leases or engine.active_tokens or engine.suspects), (
+                f"leases: on {engine.name}"
+            )
             assert not life.link.attempts, f"leases: attempts remain on {engine.name}"
             if life.alive and not life.link.ending:
                 assert not life.held, f"held KV: remains on {engine.name}"

@@ -88,7 +88,7 @@ class Asked:
         self.outputs = []
         self.call = inference.start(request or chat(), api_key, self)
 
-    def held(self):
+    def queued(self, is_queued):
         pass
 
     def accepted(self, origin):

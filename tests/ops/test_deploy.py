@@ -118,4 +118,4 @@ async def test_probes_grafana_and_the_docs_name_what_the_product_serves(processe
 
     table = (ROOT / "docs" / "monitoring.md").read_text().split("## Metrics")[1].split("\n## ")[0]
     listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"(?m)^\|(.*?)\|", table)))
-    assert {f"tokenplane_{name}" for name in listed} == {n for n in names if "_process_" not in n}
+    assert {f"tokenplane_{name}" for name in listed} == {n for n in names if "process_" not in n}

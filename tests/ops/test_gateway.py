@@ -22,6 +22,8 @@ from data_plane.access.settings import AccessSettings
 from data_plane.contract.failure import Failure
 from data_plane.facade.gateway.binding import bindings
 from data_plane.facade.gateway.routes import include_gateway
+from data_plane.runtime.budget import Budget
+from data_plane.runtime.settings import ProcessSettings
 from data_plane.wire.channels import open_channel
 from tests.harness.processes import ROOT
 from tests.harness.waiting import until
@@ -106,6 +108,8 @@ async def rest():
         app,
         channel,
         BODY_LIMIT,
+        budget=Budget(ProcessSettings()),
+        forwarded=frozenset(),
         admit_client=bool,
         admit_admin=bool,
         refused=rest.refusals.append,
@@ -183,7 +187,7 @@ async def test_bad_input_is_named_and_reaches_no_server(rest):
         assert named in error["message"] and len(error["message"]) < 500
     for path in ("requests?limit=-1", "requests?limit=many", "engines:watch?interval=soon"):
         assert (await rest.http.get(f"/api/v1/{path}")).status == 400
-    for header in ({"x-request-id": "é"}, {"grpc-timeout": "5"}, {"grpc-metadata-a-bin": "x"}):
+    for header in ({"grpc-timeout": "5"}, {"grpc-metadata-a-bin": "x"}):
         assert (await rest.http.post("/api/v1/chat", headers=header)).status == 400
     assert not rest.servicer.calls
 
@@ -355,3 +359,22 @@ def test_the_protos_use_only_the_rules_that_the_gateway_knows_and_the_docs_list(
         assert binding.template.count("{") == len(binding.path_fields)
         assert not any(field.type == field.TYPE_BOOL for field in binding.query_fields)
         assert f"`{binding.template.removeprefix('/api/v1/')}`" in docs
+
+
+async def test_the_details_of_grpc_gateway(rest):
+    async def seen(method, path, **options):
+        async with rest.http.request(method, f"/api/v1/{path}", **options) as reply:
+            assert reply.status == 200, await reply.text()
+
+    await seen("POST", "chat", headers={"grpc-timeout": "0S", "x-request-id": "é"})
+    for twice in ("requests?limit=1&limit=2", "engines?model=a&model=a"):
+        reply = await rest.http.get(f"/api/v1/{twice}")
+        assert (reply.status, "more than once" in await reply.text()) == (400, True)
+    [watch] = [
+        each
+        for each in bindings(admin_pb2.DESCRIPTOR.services_by_name["AdminService"])
+        if each.method.name == "WatchEngines"
+    ]
+    for text, seconds in (("1m30s", 90), ("1.5h", 5400), ("2s500ms", 2.5), ("0", 0), ("7us", 7e-6)):
+        message = watch.message({}, QueryParams({"interval": text}), b"")
+        assert message.interval.ToNanoseconds() == round(seconds * 1e9)

@@ -130,6 +130,9 @@ async def test_it_calls_every_admin_rpc(grpcurl):
     assert "no engine has an adapter" in grpcurl.admin_text("UnloadAdapter", name="a")
     assert "not_cleared" not in admin("ResetScheduler")
 
+    assert "requests" not in admin("ListPoison")
+    assert "no poison request" in grpcurl.admin_text("ClearPoison", hashes=["0"])
+
     admin("UpdateConfig", settings={"policy": "round_robin"})
     settings = admin("GetConfig")["settings"]
     assert settings["policy"] == '"round_robin"'

@@ -4,6 +4,8 @@ import aiohttp
 import pytest
 
 from control_plane.telemetry.metrics import MOST_MODELS, Metrics
+from data_plane.runtime.budget import Budget
+from data_plane.runtime.log_stream import LogStream
 from data_plane.simulated.engine import SimulatedEngine
 from data_plane.simulated.settings import SimulatedSettings
 from tests.harness.fleet import Fleet
@@ -17,7 +19,7 @@ from tokenplane.v1.request_pb2 import ChatRequest
 @pytest.fixture
 async def fleet():
     async with Fleet(retry_delay=0.001) as fleet:
-        fleet.metrics = Metrics(fleet.plane)
+        fleet.metrics = Metrics(fleet.plane, LogStream(), Budget(fleet.process))
         fleet.plane.observers.append(fleet.metrics)
         yield fleet
 
@@ -43,7 +45,9 @@ async def test_requests_are_counted_by_outcome_with_their_tokens_and_times(fleet
     assert values["queue_time_seconds_count", "m"] == 3
     for name in ("time_to_first_token", "time_between_tokens", "request_duration"):
         assert values[f"{name}_seconds_bucket", "+Inf", "m"] == 2
-    assert all(each.name.startswith("tokenplane_") for each in samples(fleet.metrics.text()))
+    names = {each.name for each in samples(fleet.metrics.text())}
+    assert all(name.startswith(("tokenplane_", "process_")) for name in names)
+    assert {"process_open_fds", "tokenplane_process_open_fds"} <= names
 
 
 async def test_the_times_of_an_answer_add_up_also_with_several_choices(fleet):

@@ -104,5 +104,8 @@ async def test_a_real_process_logs_json_without_prompts_or_secrets_up_to_its_exi
 
 
 class Ignoring:
+    def queued(self, is_queued):
+        pass
+
     def end(self, end):
         pass

@@ -12,6 +12,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from control_plane.telemetry.settings import TelemetrySettings
 from control_plane.telemetry.telemetry import Telemetry
 from data_plane.contract.failure import StartupError
+from data_plane.runtime.budget import Budget
+from data_plane.runtime.log_stream import LogStream
 from tests.harness.fleet import Fleet
 from tests.ops.scripted import Scripted, ask
 from tests.ops.served import CLIENT_KEY, Served, chat
@@ -39,7 +41,9 @@ async def traced(collector, **settings):
     """A fleet whose spans are all with the collector once the block has ended."""
     async with Fleet(retry_delay=0.001) as fleet:
         settings = TelemetrySettings(otlp_endpoint=collector.address, **settings)
-        telemetry = Telemetry(fleet.plane, settings, json_log=False)
+        telemetry = Telemetry(
+            fleet.plane, settings, LogStream(), Budget(fleet.process), json_log=False
+        )
         yield fleet
     await asyncio.to_thread(telemetry.close)
 
@@ -110,7 +114,13 @@ async def test_a_bad_endpoint_or_a_missing_extra_is_named(monkeypatch):
     async with Fleet() as fleet:
 
         def start(endpoint):
-            Telemetry(fleet.plane, TelemetrySettings(otlp_endpoint=endpoint), json_log=False)
+            Telemetry(
+                fleet.plane,
+                TelemetrySettings(otlp_endpoint=endpoint),
+                LogStream(),
+                Budget(fleet.process),
+                json_log=False,
+            )
 
         with pytest.raises(StartupError, match="must be a URL"):
             start("localhost:4318")

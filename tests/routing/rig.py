@@ -35,9 +35,9 @@ class Sent:
     """A request, and its sink."""
 
     failure = None
-    was_held = False
 
     def __init__(self, plane, request, caller):
+        self._kv_wait = plane.scheduler._kv_wait
         self.job = plane.start(request, self, caller)
 
     @property
@@ -72,14 +72,22 @@ class Sent:
 
     delta = output = accepted
 
-    def held(self):
-        self.was_held = True
+    def queued(self, is_queued):
+        pass
+
+    @property
+    def was_held(self):
+        """Whether it has had to wait for KV memory."""
+        return self.job in self._kv_wait.waiters or self.job.kv_wait_seconds > 0
 
 
 class Rig:
-    def __init__(self, engines="", **routing):
+    def __init__(self, engines="", control=None, **routing):
+        """Its engines answer no check, so by default none is ever taken for stalled."""
         self.clock = VirtualClock()
-        settings = ControlSettings(heartbeat_timeout=1e6)
+        settings = ControlSettings(
+            **{"heartbeat_timeout": 1e6, "stall_timeout": 1e6} | (control or {})
+        )
         self.plane = ControlPlane(settings, RoutingSettings(**routing), self.clock, Random(0))
         self.scheduler = self.plane.scheduler
         self.links = {}

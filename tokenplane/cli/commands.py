@@ -180,6 +180,20 @@ _ALL = (
         (_ADAPTER, _MODEL, *_CLIENT),
     ),
     Command(
+        "poison list",
+        "List the requests that are refused because they have crashed engines.",
+        "client",
+        "poison:show",
+        _CLIENT,
+    ),
+    Command(
+        "poison clear",
+        "Let such requests in again.",
+        "client",
+        "poison:clear",
+        (Group("poison", settings.PoisonSettings), *_CLIENT),
+    ),
+    Command(
         "simulate",
         "Replay a trace through the control plane against simulated engines.",
         "local",

@@ -28,9 +28,8 @@ async def attach(config: Configuration, lifetime: Lifetime) -> None:
     from data_plane.sidecar.engine import Sidecar
 
     url = config.get(AttachSettings).url
-    await _host(
-        Sidecar(url, config.get(SidecarSettings), config.get(LinkSettings)), config, lifetime
-    )
+    settings, link = config.get(SidecarSettings), config.get(LinkSettings)
+    await _host(Sidecar(url, settings, link, budget=lifetime.budget), config, lifetime)
 
 
 def _embedded(config: Configuration) -> Engine:

@@ -29,6 +29,7 @@ async def facade(config: Configuration, lifetime: Lifetime) -> None:
             access,
             config.get(ProcessSettings),
             sockets=sockets,
+            budget=lifetime.budget,
         )
         # While a new worker waits, the others take the connections.
         patience = None if lifetime.parent else _FIRST_CONTACT_SECONDS

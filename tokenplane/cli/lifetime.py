@@ -15,6 +15,8 @@ from typing import Self
 import uvloop
 
 from data_plane.access.settings import AccessSettings
+from data_plane.runtime.budget import Budget
+from data_plane.runtime.log_stream import LogStream
 from data_plane.runtime.race import first_to_end
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.wire.channels import check_tls
@@ -42,6 +44,9 @@ class Lifetime:
     def __init__(self, config: Configuration, parent: Parent | None) -> None:
         self.parent = parent
         self.cleanup = contextlib.ExitStack()
+        self.log_stream = LogStream()
+        self.cleanup.callback(self.log_stream.drain)
+        self.budget = Budget(config.get(ProcessSettings))
         self._config = config
         self._grace = config.get(ProcessSettings).timeout_graceful_shutdown
         self._stopping = asyncio.Event()
@@ -49,7 +54,8 @@ class Lifetime:
         self._failure: Exception | None = None
 
     def run(self, service: Callable[[Configuration, Self], Awaitable[None]]) -> None:
-        set_up_logging(self._config.get(LogSettings), self.parent.child_name if self.parent else "")
+        name = self.parent.child_name if self.parent else ""
+        set_up_logging(self._config.get(LogSettings), name, self.log_stream)
         check_tls(self._config.get(AccessSettings))
         _raise_open_files_limit()
         loop = uvloop.new_event_loop()

@@ -4,13 +4,14 @@ import json
 import logging
 import time
 
+from data_plane.runtime.log_stream import LogStream
 from tokenplane.cli.settings import LogSettings
 from tokenplane.cli.terminal import printable
 
 
-def set_up_logging(settings: LogSettings, process_name: str) -> None:
+def set_up_logging(settings: LogSettings, process_name: str, stream: LogStream) -> None:
     """`process_name` tells apart the children that share their parent's standard error."""
-    handler = logging.StreamHandler()
+    handler = logging.StreamHandler(stream)
     handler.setFormatter(
         (JsonFormat if settings.log_format == "json" else TextFormat)(process_name)
     )

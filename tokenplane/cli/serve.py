@@ -105,7 +105,13 @@ class Router:
         )
         plane.scheduler.list_engines(list(self._upstreams.listed))
         json_log = config.get(LogSettings).log_format == "json"
-        telemetry = Telemetry(plane, config.get(TelemetrySettings), json_log=json_log)
+        telemetry = Telemetry(
+            plane,
+            config.get(TelemetrySettings),
+            self._lifetime.log_stream,
+            self._lifetime.budget,
+            json_log=json_log,
+        )
         self._lifetime.cleanup.callback(telemetry.close)
         return ControlPlaneServer(
             plane,
@@ -113,6 +119,8 @@ class Router:
             self._process,
             metrics=telemetry.metrics,
             config=config.shown(),
+            budget=self._lifetime.budget,
+            forward_headers=config.get(FacadeSettings).forward_header,
             register=self._upstreams.register if may_register else None,
         )
 
@@ -127,6 +135,8 @@ class Router:
             self._access,
             self._process,
             sockets=self._sockets,
+            budget=self._lifetime.budget,
+            files_per_client=2 if self._upstreams.wanted else 1,
         )
         await facade.start()
         self._front.append(facade.stop)

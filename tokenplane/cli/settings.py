@@ -151,6 +151,15 @@ class ResumeSettings(Struct, frozen=True):
     ] = None
 
 
+class PoisonSettings(Struct, frozen=True):
+    """Which poison requests to let in again."""
+
+    hash: Annotated[
+        tuple[str, ...], Meta(description="a hash that `poison list` shows", extra=POSITIONAL)
+    ] = ()
+    all: Annotated[bool, Meta(description="clear every poison request")] = False
+
+
 class AdapterSettings(Struct, frozen=True):
     """The adapter, and its engines."""
 

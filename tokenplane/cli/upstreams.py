@@ -30,7 +30,7 @@ class Upstreams:
         from data_plane.sidecar.listed import ListedEngine
         from data_plane.sidecar.registrar import Registrar
 
-        config = self._config
+        config, budget = self._config, self._lifetime.budget
         settings, process = config.get(SidecarSettings), config.get(ProcessSettings)
         self._registrar = Registrar(
             config.get(FacadeSettings).allow_register,
@@ -39,9 +39,11 @@ class Upstreams:
             settings,
             config.get(LinkSettings),
             process,
+            budget,
         )
         engines = [
-            ListedEngine(url, settings, link, process, dialer) for url, link in self.listed.values()
+            ListedEngine(url, settings, link, process, dialer, budget)
+            for url, link in self.listed.values()
         ]
         self._running = {engine: self._lifetime.keep(engine.run()) for engine in engines}
 

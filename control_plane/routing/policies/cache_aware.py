@@ -42,7 +42,7 @@ class CacheAware(Policy):
 
     def choose(self, offer: Offer) -> Account:
         targets, hashes, free = offer.targets, offer.demand.prefix_hashes, offer.free
-        ready = free & ~targets.behind
+        ready = free & ~(targets.behind | targets.saturated)
         candidates = ready or free
         numbers = in_turn(candidates, offer.last, _SAMPLE if ready else 2 * _SAMPLE)
         blocks, holders = targets.index.longest(hashes, free)

@@ -11,7 +11,9 @@ from google.protobuf import json_format, message_factory
 from google.protobuf.descriptor import FieldDescriptor, MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import Message
 from starlette.datastructures import Headers, QueryParams
+from starlette.types import Scope
 
+from data_plane.codec.limits import check_lists
 from data_plane.contract.failure import Failure
 from data_plane.contract.steering import STEERING
 
@@ -20,7 +22,11 @@ _FORWARDED = frozenset(("authorization", "x-api-key", "x-request-id", *STEERING)
 # The parser's messages quote the value at fault, which may be as long as the body.
 _LONGEST_COMPLAINT = 400
 _TIMEOUT_UNITS = {"H": 3600.0, "M": 60.0, "S": 1.0, "m": 1e-3, "u": 1e-6, "n": 1e-9}
-_DURATION_UNITS = {"h": 3600.0, "m": 60.0, "ms": 1e-3}
+_DURATION_UNITS = {"h": 3600.0, "m": 60.0, "s": 1.0, "ms": 1e-3, "ns": 1e-9} | dict.fromkeys(
+    ("us", "\u00b5s", "\u03bcs"), 1e-6
+)
+_DURATION_PART = r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+)(h|ms|m|s|ns|[u\u00b5\u03bc]s)"
+_FORM = b"application/x-www-form-urlencoded"
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,9 +51,15 @@ class Binding:
     def message(self, path: Mapping[str, str], query: QueryParams, body: bytes) -> Message:
         """Raises Failure if the request does not fit the RPC's type."""
         fields = _json_object(body) if self.has_body and body.strip() else {}
+        check_lists(fields)
         for field in self.query_fields:
-            for name in query.keys() & {field.name, field.json_name}:
-                fields[field.name] = _query_value(field, query[name])
+            values = [
+                text for name in {field.name, field.json_name} for text in query.getlist(name)
+            ]
+            if len(values) > 1:
+                raise Failure.invalid(f"{field.json_name} is given more than once", field.json_name)
+            if values:
+                fields[field.name] = _query_value(field, values[0])
         message = message_factory.GetMessageClass(self.method.input_type)()
         try:
             # grpc-gateway drops unknown fields. Here a misspelt `name` would mean "every engine".
@@ -65,18 +77,25 @@ def bindings(service: ServiceDescriptor) -> Iterator[Binding]:
             yield Binding(method, verb.upper(), getattr(rule, verb), rule.body == "*")
 
 
-def metadata_of(headers: Headers) -> list[tuple[str, str]]:
+def override_method(scope: Scope) -> None:
+    """As in grpc-gateway, the header counts on the POST of a form, which is what curl -d sends."""
+    headers = dict(scope["headers"])
+    method = headers.get(b"x-http-method-override")
+    if method and scope["method"] == "POST" and headers.get(b"content-type") == _FORM:
+        scope["method"] = method.decode("latin-1").upper()
+
+
+def metadata_of(headers: Headers, forwarded: frozenset[str]) -> list[tuple[str, str]]:
+    """As in grpc-gateway, what gRPC cannot carry is skipped."""
     metadata = []
     for header, value in headers.items():
         key = header.removeprefix(METADATA_PREFIX)
-        if key == header and key not in _FORWARDED:
+        if key == header and key not in _FORWARDED and key not in forwarded:
             continue
-        reserved = key.startswith("grpc-") or key.endswith("-bin")
-        if reserved or not re.fullmatch(r"[a-z0-9._-]+", key):
+        if key.startswith("grpc-") or key.endswith("-bin"):
             raise Failure.invalid(f"the header {header} does not name text metadata")
-        if not (value.isascii() and value.isprintable()):
-            raise Failure.invalid(f"the header {header} must be printable ASCII")
-        metadata.append((key, value))
+        if re.fullmatch(r"[a-z0-9._-]+", key) and value.isascii() and value.isprintable():
+            metadata.append((key, value))
     return metadata
 
 
@@ -86,7 +105,7 @@ def timeout_of(headers: Headers) -> float | None:
     written = re.fullmatch(r"([0-9]{1,8})([HMSmun])", headers["grpc-timeout"])
     if written is None:
         raise Failure.invalid("Grpc-Timeout must be a number and a unit, such as 30S or 500m")
-    return int(written[1]) * _TIMEOUT_UNITS[written[2]]
+    return int(written[1]) * _TIMEOUT_UNITS[written[2]] or None
 
 
 def _json_object(body: bytes) -> dict[str, Any]:
@@ -99,6 +118,7 @@ def _json_object(body: bytes) -> dict[str, Any]:
 def _query_value(field: FieldDescriptor, text: str) -> str:
     """Proto3 JSON reads numbers from strings, but knows durations only in seconds."""
     is_duration = field.message_type is not None and field.message_type.name == "Duration"
-    if is_duration and (written := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?)(h|m|ms)", text)):
-        return f"{float(written[1]) * _DURATION_UNITS[written[2]]:.9f}s"
+    if is_duration and re.fullmatch(rf"0|({_DURATION_PART}){{1,8}}", text):  # As Go writes them.
+        parts = re.findall(_DURATION_PART, text)
+        return f"{sum(float(count) * _DURATION_UNITS[unit] for count, unit in parts):.9f}s"
     return text

@@ -14,11 +14,15 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from data_plane.codec.limits import KEPT_COPIES
 from data_plane.contract.failure import Failure
+from data_plane.facade.bodies import count_items, read_body
 from data_plane.facade.gateway.binding import Binding, metadata_of, timeout_of
 from data_plane.facade.gateway.replies import error_of, headers_of, json_of
 from data_plane.facade.headers import HeaderList, error_headers
-from data_plane.facade.incoming import read_body, unless_disconnected
+from data_plane.facade.incoming import owner_of, unless_disconnected
+from data_plane.runtime.budget import Budget, Charge
+from data_plane.runtime.large import LARGE_BYTES
 from data_plane.runtime.race import first_to_end, raise_after
 from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN, Reason
 
@@ -33,7 +37,10 @@ class Backend:
 
     channel: Callable[[], grpc.aio.Channel]
     max_body_bytes: int
+    budget: Budget
     admit: Callable[[Scope], object]
+    # The headers of --forward-header.
+    forwarded: frozenset[str] = frozenset()
     # For a service whose calls are requests: counts those that never reach it.
     refused: Callable[[Reason.ValueType], None] | None = None
     # For a service whose streams never end by themselves: ends them.
@@ -50,15 +57,24 @@ class Exchange(Response):
         self._began = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        charge = Charge(self._backend.budget, owner_of(dict(scope["headers"])))
         try:
-            call = await self._start(scope, receive)
+            await self._serve(scope, receive, send, charge)
+        finally:
+            charge.resize(0)
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send, charge: Charge) -> None:
+        try:
+            call = await self._start(scope, receive, charge)
         except Failure as refusal:
             if self._backend.refused and self._binding.has_body:
                 self._backend.refused(refusal.reason)
             status, body = error_of(refusal)
             # A client that waits for "100 Continue" will not send the body that it announced.
             closing = [(b"connection", b"close")] if "expect" in Headers(scope=scope) else []
-            await self._write(send, body, status, error_headers(status) + closing)
+            await self._write(
+                send, body, status, error_headers(status, refusal.retry_after) + closing
+            )
             return
         streams = self._binding.method.server_streaming
         relay = self._stream(call, send) if streams else self._unary(call, send)
@@ -69,27 +85,33 @@ class Exchange(Response):
             await unless_disconnected(receive, relay)
         except (Failure, grpc.aio.AioRpcError) as error:
             status, body = error_of(error)
-            await self._write(
-                send, {"error": body} if streams else body, status, error_headers(status)
-            )
+            failure = error if isinstance(error, Failure) else Failure.from_call(error)
+            headers = error_headers(status, failure.retry_after)
+            await self._write(send, {"error": body} if streams else body, status, headers)
         finally:
             call.cancel()
 
-    async def _start(self, scope: Scope, receive: Receive) -> Any:
+    async def _start(self, scope: Scope, receive: Receive, charge: Charge) -> Any:
         binding, backend, request = self._binding, self._backend, Request(scope)
         backend.admit(scope)
-        metadata, timeout = metadata_of(request.headers), timeout_of(request.headers)
-        body = await read_body(dict(scope["headers"]), receive, backend.max_body_bytes)
+        metadata, timeout = (
+            metadata_of(request.headers, backend.forwarded),
+            timeout_of(request.headers),
+        )
+        body = await read_body(dict(scope["headers"]), receive, backend.max_body_bytes, charge)
+        if len(body) > LARGE_BYTES:
+            await count_items(body, charge)
         message = await _off_loop_if_large(
             len(body), lambda: binding.message(request.path_params, request.query_params, body)
         )
+        charge.resize(min(charge.size, KEPT_COPIES * len(body)))
         method, channel = binding.method, backend.channel()
         rpc: Any = (channel.unary_stream if method.server_streaming else channel.unary_unary)(
             f"/{method.containing_service.full_name}/{method.name}",
-            type(message).SerializeToString,
+            None,
             message_factory.GetMessageClass(method.output_type).FromString,
         )
-        return rpc(message, metadata=metadata, timeout=timeout)
+        return rpc(message.SerializeToString(), metadata=metadata, timeout=timeout)
 
     async def _unary(self, call: grpc.aio.UnaryUnaryCall[Message, Message], send: Send) -> None:
         reply = await call

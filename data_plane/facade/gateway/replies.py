@@ -14,6 +14,7 @@ from data_plane.apis.errors import status_of
 from data_plane.contract.failure import Failure
 from data_plane.facade.gateway.binding import METADATA_PREFIX
 from data_plane.facade.headers import HeaderList
+from tokenplane.v1.error_pb2 import REASON_TOO_LARGE
 
 _HTTP_STATUS = {
     code.CANCELLED: 499,
@@ -50,6 +51,8 @@ def error_of(error: Failure | grpc.aio.AioRpcError) -> tuple[int, dict[str, Any]
     else:
         plain = Status(code=error.code().value[0], message=error.details() or "")
         status = rpc_status.from_call(error) or plain  # type: ignore[arg-type]
+        if Failure.from_status(status).reason == REASON_TOO_LARGE:
+            return 413, json_of(status)
     return _HTTP_STATUS.get(status.code, 500), json_of(status)
 
 

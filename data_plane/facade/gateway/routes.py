@@ -16,6 +16,7 @@ from data_plane.facade.gateway.binding import Binding, bindings
 from data_plane.facade.gateway.exchange import Backend, Exchange
 from data_plane.facade.gateway.openapi import Schemas
 from data_plane.facade.gateway.replies import error_of
+from data_plane.runtime.budget import Budget
 from tokenplane.v1 import admin_pb2, inference_pb2
 from tokenplane.v1.error_pb2 import REASON_NOT_FOUND, REASON_UNSUPPORTED, Reason
 
@@ -25,6 +26,8 @@ def include_gateway(
     channel: Callable[[], grpc.aio.Channel],
     max_body_bytes: int,
     *,
+    budget: Budget,
+    forwarded: frozenset[str],
     admit_client: Callable[[Scope], object],
     admit_admin: Callable[[Scope], object],
     refused: Callable[[Reason.ValueType], None],
@@ -40,8 +43,8 @@ def include_gateway(
     schemas = Schemas()
     served: list[Binding] = []
     for service, backend in (
-        (inference, Backend(channel, max_body_bytes, admit_client, refused=refused)),
-        (admin, Backend(channel, max_body_bytes, admit_admin, stopping=stopping)),
+        (inference, Backend(channel, max_body_bytes, budget, admit_client, forwarded, refused)),
+        (admin, Backend(channel, max_body_bytes, budget, admit_admin, stopping=stopping)),
     ):
         for binding in bindings(service):
             _add_route(app, binding, backend, schemas)

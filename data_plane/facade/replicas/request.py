@@ -1,6 +1,5 @@
 """A request on a remote replica, which moves to another when that one is lost."""
 
-import time
 from typing import Protocol
 
 from data_plane.access.keys import secrets_in
@@ -10,6 +9,7 @@ from data_plane.codec.messages import type_messages
 from data_plane.contract.failure import Failure, failure_of
 from data_plane.contract.inference import ClientSink, Sink
 from data_plane.facade.replicas.stream import PATIENCE_SECONDS, ReplicaStream
+from data_plane.runtime.clock import Clock
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.inference_pb2 import (
     Call,
@@ -22,7 +22,9 @@ from tokenplane.v1.step_pb2 import End
 _MOST_MOVES = 5
 
 
-class Placer(Protocol):
+class Owner(Protocol):
+    clock: Clock
+
     def place(self, call: "RemoteRequest") -> None:
         """Send it to a replica, now or when there is one."""
 
@@ -30,6 +32,12 @@ class Placer(Protocol):
 
     def forget(self, call: "RemoteRequest") -> None:
         """It waits for a replica no longer."""
+
+    def is_served(self, call: "RemoteRequest") -> bool:
+        """Whether a replica that has not refused it says that it can serve its model."""
+
+    def may_be_known(self, call: "RemoteRequest") -> bool:
+        """Whether such a replica may have heard of its model."""
 
 
 class RemoteRequest:
@@ -41,6 +49,7 @@ class RemoteRequest:
         "_deadline",
         "_deltas_at_move",
         "_id",
+        "_is_queued",
         "_moved_at",
         "_moves",
         "_owner",
@@ -49,9 +58,10 @@ class RemoteRequest:
         "_sink",
         "_stream",
         "_transcript",
+        "refused_by",
     )
 
-    def __init__(self, owner: Placer, request: Request, api_key: str, sink: ClientSink) -> None:
+    def __init__(self, owner: Owner, request: Request, api_key: str, sink: ClientSink) -> None:
         self._owner = owner
         self._request = request
         self._api_key = api_key
@@ -62,9 +72,17 @@ class RemoteRequest:
         self._id = self._moves = self._deltas_at_move = 0
         self._moved_at = 0.0
         self._paused = False
-        self._deadline: int | None = None
+        self._is_queued = False
+        #: The replicas that do not know its model.
+        self.refused_by: tuple[ReplicaStream, ...] = ()
+        self._deadline: float | None = None
         if request.HasField("timeout"):
-            self._deadline = time.monotonic_ns() + request.timeout.ToNanoseconds()
+            self._deadline = owner.clock.now() + request.timeout.ToNanoseconds() / 1e9
+
+    @property
+    def model(self) -> str:
+        kind = self._request.WhichOneof("body")
+        return str(getattr(self._request, kind).model) if kind else ""
 
     @property
     def has_parsed_output(self) -> bool:
@@ -81,7 +99,11 @@ class RemoteRequest:
         stream.calls[self._id] = self
         self._answer = self._transcript or UnaryCollector(self._sink)
         if self._deadline is not None:
-            self._request.timeout.FromNanoseconds(max(self._deadline - time.monotonic_ns(), 0))
+            left = max(self._deadline - self._owner.clock.now(), 0)
+            self._request.timeout.FromNanoseconds(int(left * 1e9))
+        # An older replica does not say when a request waits, so it may be waiting at any time.
+        if self._is_queued != (stream.served is None):
+            self._set_queued(stream.served is None)
         if self._request.HasField("json_messages") and not stream.reads_json_messages:
             type_messages(self._request)
         first, *others = secrets_in(self._api_key)
@@ -96,7 +118,7 @@ class RemoteRequest:
         deltas = self._transcript.deltas if self._transcript else 0
         self._moves = 1 if deltas > self._deltas_at_move else self._moves + 1
         self._deltas_at_move = deltas
-        self._moved_at = time.monotonic()
+        self._moved_at = self._owner.clock.now()
         self._request.moved = True
         try:
             if self._transcript and self._transcript.complete:
@@ -110,6 +132,19 @@ class RemoteRequest:
             self.finish(Failure(obstacle.reason, f"{why.message}; {obstacle.message}").end())
         else:
             self._owner.place(self)
+
+    def reconsider(self) -> None:
+        """It does not wait for an engine on one replica while another has one."""
+        stream = self._stream
+        if not self._is_queued or stream is None or stream.served is None:
+            return
+        if not stream.serves(self.model) and self._owner.is_served(self):
+            stream.outbox.cancel(self._id)
+            if self._transcript and self._transcript.weights_version is not None:
+                self.move(Failure(error.REASON_UNAVAILABLE, "the control plane lost its engines"))
+            else:
+                self._leave()
+                self._owner.place(self)
 
     def finish(self, end: End) -> None:
         self._leave()
@@ -131,8 +166,13 @@ class RemoteRequest:
 
     # Sink
 
-    def held(self) -> None:
-        self._sink.held()
+    def queued(self, is_queued: bool) -> None:
+        self._set_queued(is_queued)
+        self.reconsider()
+
+    def _set_queued(self, is_queued: bool) -> None:
+        self._is_queued = is_queued
+        self._sink.queued(is_queued)
 
     def accepted(self, origin: Origin) -> None:
         self._answer.accepted(origin)
@@ -150,12 +190,21 @@ class RemoteRequest:
         elif failure and failure.reason == error.REASON_OVER_LIMIT and self._may_wait():
             self._leave()
             self._owner.place_soon(self)
+        elif failure and failure.reason == error.REASON_UNKNOWN_MODEL and self._try_another():
+            self._leave()
+            self._owner.place(self)
         else:
             self.finish(end)
 
+    def _try_another(self) -> bool:
+        """The replica does not know its model."""
+        self.refused_by += (self._stream,) if self._stream else ()
+        has_origin = self._transcript and self._transcript.weights_version is not None
+        return not has_origin and self._owner.may_be_known(self)
+
     def _may_wait(self) -> bool:
         """A request that was let in once is not turned away just because it had to move."""
-        return bool(self._moves) and time.monotonic() - self._moved_at < PATIENCE_SECONDS
+        return bool(self._moves) and self._owner.clock.now() - self._moved_at < PATIENCE_SECONDS
 
     def _set_paused(self, paused: bool) -> None:
         if self._stream and paused != self._paused:

@@ -2,12 +2,12 @@
 
 import asyncio
 import itertools
+from collections.abc import Callable
 from typing import Protocol
-
-import grpc
 
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import ClientSink
+from data_plane.contract.names import LONGEST_NAME
 from data_plane.wire.outbox import Assembler
 from data_plane.wire.request_outbox import RequestOutbox
 from data_plane.wire.steps import deliver
@@ -24,10 +24,16 @@ class MovableSink(ClientSink, Protocol):
     def move(self, why: Failure) -> None:
         """Go on with another replica."""
 
+    def reconsider(self) -> None:
+        """What the replicas can serve has changed."""
+
 
 class ReplicaStream:
-    def __init__(self, channel: grpc.aio.Channel) -> None:
-        self.channel = channel
+    def __init__(self, on_served: Callable[[], None]) -> None:
+        #: The names of the models that it can serve. None if it is too old to say.
+        self.served: frozenset[str] | None = None
+        self._caseless: frozenset[str] = frozenset()
+        self._on_served = on_served
         self.outbox = RequestOutbox(MultiplexRequest)
         self.calls: dict[int, MovableSink] = {}
         self.ids = itertools.count(1)
@@ -41,10 +47,24 @@ class ReplicaStream:
         self.stopping |= frame.stopping
         self.reads_json_messages |= frame.reads_json_messages
         self.resumes_parsed_output |= frame.resumes_parsed_output
+        if frame.HasField("served"):
+            self.served = frozenset(frame.served.names)
+            self._caseless = frozenset(frame.served.caseless_names)
+            self._on_served()
         if frame.HasField("step"):
-            deliver(frame.step, self.calls, held=lambda id: self.calls[id].held())
+            deliver(frame.step, self.calls, queued=self._queued, dequeued=self._dequeued)
         elif frame.fragment.id in self.calls and (whole := self.fragments.add(frame.fragment)):
             self.receive(whole)
+
+    def serves(self, model: str) -> bool:
+        """Whether it has said so."""
+        return model in (self.served or ()) or model[:LONGEST_NAME].lower() in self._caseless
+
+    def _queued(self, id: int) -> None:
+        self.calls[id].queued(True)
+
+    def _dequeued(self, id: int) -> None:
+        self.calls[id].queued(False)
 
     async def fall_silent(self) -> None:
         while self._silent_seconds < PATIENCE_SECONDS:

@@ -20,7 +20,7 @@ class Client:
     """`headers` go with every request, unless it has its own under the same name."""
 
     def __init__(self, dialer: Dialer, headers: Mapping[str, str]) -> None:
-        self._dialer = dialer
+        self.dialer = dialer
         self._base_path = dialer.url.raw_path.rstrip("/")
         self._headers = {"Host": dialer.url.raw_authority, **headers}
         self._usual_lines = _lines(self._headers)
@@ -54,7 +54,7 @@ class Client:
             if on_resend is not None:
                 on_resend()
         connection = Connection(self._keep if pooled else Connection.abort)
-        await self._dialer.dial(connection)
+        await self.dialer.dial(connection)
         return await _with_head(await connection.send(head, body))
 
     def close(self) -> None:

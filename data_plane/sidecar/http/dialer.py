@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from aiohappyeyeballs import AddrInfoType, start_connection
 from yarl import URL
 
+from data_plane.runtime.files import is_out_of_files
 from data_plane.sidecar.http.connection import Connection
 from data_plane.sidecar.http.errors import ConnectFailed, ConnectTimeout
 
@@ -16,6 +17,7 @@ from data_plane.sidecar.http.errors import ConnectFailed, ConnectTimeout
 Resolver = Callable[[str, int], Awaitable[Sequence[AddrInfoType]]]
 
 _DNS_SECONDS = 10.0
+_RETRY_SECONDS, _LACK_SECONDS = 0.05, 10.0
 # How long one address of a name gets before the next is tried beside it (RFC 8305).
 _HEAD_START_SECONDS = 0.25
 
@@ -38,21 +40,33 @@ class Dialer:
         self._resolver = resolver
         self._addresses: Sequence[AddrInfoType] = ()
         self._resolve_at = 0.0
+        self._lacked_files_at = -_LACK_SECONDS
+
+    @property
+    def lacks_files(self) -> bool:
+        return time.monotonic() - self._lacked_files_at < _LACK_SECONDS
 
     async def dial(self, connection: Connection) -> None:
-        """Raises HttpError."""
-        loop = asyncio.get_running_loop()
-        try:
-            async with asyncio.timeout(self._timeout):
-                if self._socket_path:
-                    await loop.create_unix_connection(lambda: connection, self._socket_path)
-                else:
-                    await self._dial_tcp(connection)
-        except TimeoutError:
-            raise ConnectTimeout from None
-        except (OSError, UnicodeError) as problem:
-            self._resolve_at = 0.0
-            raise ConnectFailed(f"{self._socket_path or self.url.authority}: {problem}") from None
+        """Raises HttpError. While this process has no file descriptor left, it waits."""
+        while True:
+            try:
+                async with asyncio.timeout(self._timeout):
+                    return await self._connect(connection)
+            except TimeoutError:
+                raise ConnectTimeout from None
+            except (OSError, UnicodeError) as problem:
+                if not is_out_of_files(problem):
+                    self._resolve_at, where = 0.0, self._socket_path or self.url.authority
+                    raise ConnectFailed(f"{where}: {problem}") from None
+            self._lacked_files_at = time.monotonic()
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _connect(self, connection: Connection) -> None:
+        if self._socket_path:
+            loop = asyncio.get_running_loop()
+            await loop.create_unix_connection(lambda: connection, self._socket_path)
+        else:
+            await self._dial_tcp(connection)
 
     async def _dial_tcp(self, connection: Connection) -> None:
         host = self.url.raw_host or ""

@@ -13,6 +13,7 @@ import google.protobuf.message
 import google.rpc.status_pb2
 import sys
 import tokenplane.v1.engine_pb2
+import tokenplane.v1.poison_pb2
 import tokenplane.v1.profile_pb2
 import tokenplane.v1.request_pb2
 import typing
@@ -67,7 +68,9 @@ class EngineStatus(google.protobuf.message.Message):
     AGE_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
     state: builtins.str
-    """In a word: "ready", "drained", "paused", "weights out", "stopping", "unhealthy" or "tripped"."""
+    """In a word: "ready", "drained", "paused", "weights out", "stopping", "unhealthy", "stalled" or
+    "tripped".
+    """
     leases: builtins.int
     """This replica's leases on it."""
     active_tokens: builtins.int
@@ -642,6 +645,88 @@ class CancelRequestResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "scope", b"scope"]) -> None: ...
 
 global___CancelRequestResponse = CancelRequestResponse
+
+@typing.final
+class ListPoisonRequest(google.protobuf.message.Message):
+    """Asks for the poison requests."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListPoisonRequest = ListPoisonRequest
+
+@typing.final
+class ListPoisonResponse(google.protobuf.message.Message):
+    """The poison requests."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SCOPE_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
+    scope: global___Scope.ValueType
+    """The fleet."""
+    @property
+    def requests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.poison_pb2.PoisonRequest]:
+        """The oldest first."""
+
+    def __init__(
+        self,
+        *,
+        scope: global___Scope.ValueType = ...,
+        requests: collections.abc.Iterable[tokenplane.v1.poison_pb2.PoisonRequest] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["requests", b"requests", "scope", b"scope"]) -> None: ...
+
+global___ListPoisonResponse = ListPoisonResponse
+
+@typing.final
+class ClearPoisonRequest(google.protobuf.message.Message):
+    """Says which poison requests to let in again."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HASHES_FIELD_NUMBER: builtins.int
+    ALL_FIELD_NUMBER: builtins.int
+    all: builtins.bool
+    """All of them."""
+    @property
+    def hashes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Their hashes."""
+
+    def __init__(
+        self,
+        *,
+        hashes: collections.abc.Iterable[builtins.str] | None = ...,
+        all: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all", b"all", "hashes", b"hashes"]) -> None: ...
+
+global___ClearPoisonRequest = ClearPoisonRequest
+
+@typing.final
+class ClearPoisonResponse(google.protobuf.message.Message):
+    """The result of clearing."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SCOPE_FIELD_NUMBER: builtins.int
+    CLEARED_FIELD_NUMBER: builtins.int
+    scope: global___Scope.ValueType
+    """The fleet."""
+    cleared: builtins.int
+    """How many were cleared."""
+    def __init__(
+        self,
+        *,
+        scope: global___Scope.ValueType = ...,
+        cleared: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cleared", b"cleared", "scope", b"scope"]) -> None: ...
+
+global___ClearPoisonResponse = ClearPoisonResponse
 
 @typing.final
 class PauseModelRequest(google.protobuf.message.Message):

@@ -76,6 +76,16 @@ class AdminServiceStub(object):
                 request_serializer=tokenplane_dot_v1_dot_admin__pb2.CancelRequestRequest.SerializeToString,
                 response_deserializer=tokenplane_dot_v1_dot_admin__pb2.CancelRequestResponse.FromString,
                 _registered_method=True)
+        self.ListPoison = channel.unary_unary(
+                '/tokenplane.v1.AdminService/ListPoison',
+                request_serializer=tokenplane_dot_v1_dot_admin__pb2.ListPoisonRequest.SerializeToString,
+                response_deserializer=tokenplane_dot_v1_dot_admin__pb2.ListPoisonResponse.FromString,
+                _registered_method=True)
+        self.ClearPoison = channel.unary_unary(
+                '/tokenplane.v1.AdminService/ClearPoison',
+                request_serializer=tokenplane_dot_v1_dot_admin__pb2.ClearPoisonRequest.SerializeToString,
+                response_deserializer=tokenplane_dot_v1_dot_admin__pb2.ClearPoisonResponse.FromString,
+                _registered_method=True)
         self.PauseModel = channel.unary_unary(
                 '/tokenplane.v1.AdminService/PauseModel',
                 request_serializer=tokenplane_dot_v1_dot_admin__pb2.PauseModelRequest.SerializeToString,
@@ -194,6 +204,20 @@ class AdminServiceServicer(object):
 
     def CancelRequest(self, request, context):
         """Ends the requests that have an id.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListPoison(self, request, context):
+        """Lists the requests that are refused because they have crashed engines.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ClearPoison(self, request, context):
+        """Lets such requests in again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -325,6 +349,16 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.CancelRequest,
                     request_deserializer=tokenplane_dot_v1_dot_admin__pb2.CancelRequestRequest.FromString,
                     response_serializer=tokenplane_dot_v1_dot_admin__pb2.CancelRequestResponse.SerializeToString,
+            ),
+            'ListPoison': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPoison,
+                    request_deserializer=tokenplane_dot_v1_dot_admin__pb2.ListPoisonRequest.FromString,
+                    response_serializer=tokenplane_dot_v1_dot_admin__pb2.ListPoisonResponse.SerializeToString,
+            ),
+            'ClearPoison': grpc.unary_unary_rpc_method_handler(
+                    servicer.ClearPoison,
+                    request_deserializer=tokenplane_dot_v1_dot_admin__pb2.ClearPoisonRequest.FromString,
+                    response_serializer=tokenplane_dot_v1_dot_admin__pb2.ClearPoisonResponse.SerializeToString,
             ),
             'PauseModel': grpc.unary_unary_rpc_method_handler(
                     servicer.PauseModel,
@@ -605,6 +639,60 @@ class AdminService(object):
             '/tokenplane.v1.AdminService/CancelRequest',
             tokenplane_dot_v1_dot_admin__pb2.CancelRequestRequest.SerializeToString,
             tokenplane_dot_v1_dot_admin__pb2.CancelRequestResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListPoison(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenplane.v1.AdminService/ListPoison',
+            tokenplane_dot_v1_dot_admin__pb2.ListPoisonRequest.SerializeToString,
+            tokenplane_dot_v1_dot_admin__pb2.ListPoisonResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ClearPoison(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenplane.v1.AdminService/ClearPoison',
+            tokenplane_dot_v1_dot_admin__pb2.ClearPoisonRequest.SerializeToString,
+            tokenplane_dot_v1_dot_admin__pb2.ClearPoisonResponse.FromString,
             options,
             channel_credentials,
             insecure,

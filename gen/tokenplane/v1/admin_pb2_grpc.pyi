@@ -71,6 +71,18 @@ class AdminServiceStub:
     ]
     """Ends the requests that have an id."""
 
+    ListPoison: grpc.UnaryUnaryMultiCallable[
+        tokenplane.v1.admin_pb2.ListPoisonRequest,
+        tokenplane.v1.admin_pb2.ListPoisonResponse,
+    ]
+    """Lists the requests that are refused because they have crashed engines."""
+
+    ClearPoison: grpc.UnaryUnaryMultiCallable[
+        tokenplane.v1.admin_pb2.ClearPoisonRequest,
+        tokenplane.v1.admin_pb2.ClearPoisonResponse,
+    ]
+    """Lets such requests in again."""
+
     PauseModel: grpc.UnaryUnaryMultiCallable[
         tokenplane.v1.admin_pb2.PauseModelRequest,
         tokenplane.v1.admin_pb2.PauseModelResponse,
@@ -195,6 +207,18 @@ class AdminServiceAsyncStub:
         tokenplane.v1.admin_pb2.CancelRequestResponse,
     ]
     """Ends the requests that have an id."""
+
+    ListPoison: grpc.aio.UnaryUnaryMultiCallable[
+        tokenplane.v1.admin_pb2.ListPoisonRequest,
+        tokenplane.v1.admin_pb2.ListPoisonResponse,
+    ]
+    """Lists the requests that are refused because they have crashed engines."""
+
+    ClearPoison: grpc.aio.UnaryUnaryMultiCallable[
+        tokenplane.v1.admin_pb2.ClearPoisonRequest,
+        tokenplane.v1.admin_pb2.ClearPoisonResponse,
+    ]
+    """Lets such requests in again."""
 
     PauseModel: grpc.aio.UnaryUnaryMultiCallable[
         tokenplane.v1.admin_pb2.PauseModelRequest,
@@ -336,6 +360,22 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tokenplane.v1.admin_pb2.CancelRequestResponse, collections.abc.Awaitable[tokenplane.v1.admin_pb2.CancelRequestResponse]]:
         """Ends the requests that have an id."""
+
+    @abc.abstractmethod
+    def ListPoison(
+        self,
+        request: tokenplane.v1.admin_pb2.ListPoisonRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenplane.v1.admin_pb2.ListPoisonResponse, collections.abc.Awaitable[tokenplane.v1.admin_pb2.ListPoisonResponse]]:
+        """Lists the requests that are refused because they have crashed engines."""
+
+    @abc.abstractmethod
+    def ClearPoison(
+        self,
+        request: tokenplane.v1.admin_pb2.ClearPoisonRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenplane.v1.admin_pb2.ClearPoisonResponse, collections.abc.Awaitable[tokenplane.v1.admin_pb2.ClearPoisonResponse]]:
+        """Lets such requests in again."""
 
     @abc.abstractmethod
     def PauseModel(

@@ -11,6 +11,7 @@ import google.protobuf.internal.containers
 import google.protobuf.message
 import google.rpc.status_pb2
 import tokenplane.v1.output_pb2
+import tokenplane.v1.poison_pb2
 import tokenplane.v1.profile_pb2
 import tokenplane.v1.request_pb2
 import tokenplane.v1.step_pb2
@@ -81,6 +82,7 @@ class AttachResponse(google.protobuf.message.Message):
     COMMANDS_FIELD_NUMBER: builtins.int
     FRAGMENT_FIELD_NUMBER: builtins.int
     TICKETS_FIELD_NUMBER: builtins.int
+    POISON_FIELD_NUMBER: builtins.int
     @property
     def welcome(self) -> global___Welcome:
         """Set in the first frame, and only there."""
@@ -121,6 +123,10 @@ class AttachResponse(google.protobuf.message.Message):
     def tickets(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Ticket]:
         """What prefill legs have left for the decode legs that run beside them."""
 
+    @property
+    def poison(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.poison_pb2.PoisonRequest]:
+        """Entries for the engine to keep and to pass on to the other replicas. It may ignore them."""
+
     def __init__(
         self,
         *,
@@ -134,9 +140,10 @@ class AttachResponse(google.protobuf.message.Message):
         commands: collections.abc.Iterable[global___Command] | None = ...,
         fragment: tokenplane.v1.step_pb2.Fragment | None = ...,
         tickets: collections.abc.Iterable[global___Ticket] | None = ...,
+        poison: collections.abc.Iterable[tokenplane.v1.poison_pb2.PoisonRequest] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fragment", b"fragment", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancels", b"cancels", "commands", b"commands", "fragment", b"fragment", "pauses", b"pauses", "releases", b"releases", "reserves", b"reserves", "starts", b"starts", "tickets", b"tickets", "unpauses", b"unpauses", "welcome", b"welcome"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancels", b"cancels", "commands", b"commands", "fragment", b"fragment", "pauses", b"pauses", "poison", b"poison", "releases", b"releases", "reserves", b"reserves", "starts", b"starts", "tickets", b"tickets", "unpauses", b"unpauses", "welcome", b"welcome"]) -> None: ...
 
 global___AttachResponse = AttachResponse
 
@@ -149,11 +156,16 @@ class Hello(google.protobuf.message.Message):
     PROTOCOL_VERSION_FIELD_NUMBER: builtins.int
     PROFILE_FIELD_NUMBER: builtins.int
     IS_AT_WORK_FIELD_NUMBER: builtins.int
+    CONFIRMS_TRIALS_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
     """The version of this contract that the engine speaks: 1."""
     is_at_work: builtins.bool
     """The engine is at work already, and the heartbeat after the welcome will tell of that. A replica
     waits for it, or it would take the engine for idle and send it all that is queued.
+    """
+    confirms_trials: builtins.bool
+    """It answers the `Start` of a trial with `Reserved`, and lets that go out before it begins. A
+    trial that it has not confirmed then counts as sent to an engine that was dead already.
     """
     @property
     def profile(self) -> tokenplane.v1.profile_pb2.Profile:
@@ -165,9 +177,10 @@ class Hello(google.protobuf.message.Message):
         protocol_version: builtins.int = ...,
         profile: tokenplane.v1.profile_pb2.Profile | None = ...,
         is_at_work: builtins.bool = ...,
+        confirms_trials: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["profile", b"profile"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["is_at_work", b"is_at_work", "profile", b"profile", "protocol_version", b"protocol_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["confirms_trials", b"confirms_trials", "is_at_work", b"is_at_work", "profile", b"profile", "protocol_version", b"protocol_version"]) -> None: ...
 
 global___Hello = Hello
 
@@ -227,6 +240,7 @@ class Heartbeat(google.protobuf.message.Message):
     STRANDED_FIELD_NUMBER: builtins.int
     STATE_OWNERS_FIELD_NUMBER: builtins.int
     OTHER_ATTEMPTS_FIELD_NUMBER: builtins.int
+    POISON_FIELD_NUMBER: builtins.int
     stranded: builtins.int
     """How many held KVs it could not free since the last heartbeat."""
     @property
@@ -263,6 +277,10 @@ class Heartbeat(google.protobuf.message.Message):
         lists the recent ones. An engine that sends these leaves `Elsewhere.prefill_tokens` at 0.
         """
 
+    @property
+    def poison(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.poison_pb2.PoisonRequest]:
+        """What replicas have sent in `AttachResponse.poison`. A link's first heartbeat lists all of it."""
+
     def __init__(
         self,
         *,
@@ -275,9 +293,10 @@ class Heartbeat(google.protobuf.message.Message):
         stranded: builtins.int = ...,
         state_owners: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         other_attempts: collections.abc.Iterable[global___OtherAttempt] | None = ...,
+        poison: collections.abc.Iterable[tokenplane.v1.poison_pb2.PoisonRequest] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["cache", b"cache", "condition", b"condition", "elsewhere", b"elsewhere", "load", b"load", "profile", b"profile"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache", b"cache", "condition", b"condition", "elsewhere", b"elsewhere", "load", b"load", "other_attempts", b"other_attempts", "profile", b"profile", "state_keys", b"state_keys", "state_owners", b"state_owners", "stranded", b"stranded"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache", b"cache", "condition", b"condition", "elsewhere", b"elsewhere", "load", b"load", "other_attempts", b"other_attempts", "poison", b"poison", "profile", b"profile", "state_keys", b"state_keys", "state_owners", b"state_owners", "stranded", b"stranded"]) -> None: ...
 
 global___Heartbeat = Heartbeat
 
@@ -477,6 +496,7 @@ class Start(google.protobuf.message.Message):
     CALLER_FIELD_NUMBER: builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     WAITED_SECONDS_FIELD_NUMBER: builtins.int
+    TRIAL_SECONDS_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Names the attempt on this link."""
     model: builtins.str
@@ -499,6 +519,10 @@ class Start(google.protobuf.message.Message):
     """The router's estimate of the whole prompt's tokens, to be passed on to other replicas."""
     waited_seconds: builtins.float
     """How long ago the request reached the router, likewise."""
+    trial_seconds: builtins.float
+    """Above 0, the request is suspected of crashing engines, and this attempt is its trial. For so
+    many seconds, or until it has a few tokens, the engine answers another link's trial as busy.
+    """
     @property
     def request(self) -> tokenplane.v1.request_pb2.Request:
         """What the client sent."""
@@ -530,9 +554,10 @@ class Start(google.protobuf.message.Message):
         caller: builtins.str = ...,
         prompt_tokens: builtins.int = ...,
         waited_seconds: builtins.float = ...,
+        trial_seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_rank", b"_rank", "leg", b"leg", "rank", b"rank", "request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "active_tokens", b"active_tokens", "caller", b"caller", "id", b"id", "leg", b"leg", "model", b"model", "prefill_tokens", b"prefill_tokens", "prefix_hashes", b"prefix_hashes", "prompt_tokens", b"prompt_tokens", "rank", b"rank", "request", b"request", "seed", b"seed", "typed_deltas", b"typed_deltas", "waited_seconds", b"waited_seconds", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "active_tokens", b"active_tokens", "caller", b"caller", "id", b"id", "leg", b"leg", "model", b"model", "prefill_tokens", b"prefill_tokens", "prefix_hashes", b"prefix_hashes", "prompt_tokens", b"prompt_tokens", "rank", b"rank", "request", b"request", "seed", b"seed", "trial_seconds", b"trial_seconds", "typed_deltas", b"typed_deltas", "waited_seconds", b"waited_seconds", "weights_version", b"weights_version"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 global___Start = Start

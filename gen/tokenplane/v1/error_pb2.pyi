@@ -5,6 +5,7 @@ Errors are google.rpc.Status, with an ErrorDetail among the details."""
 
 import builtins
 import google.protobuf.descriptor
+import google.protobuf.duration_pb2
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import sys
@@ -59,6 +60,8 @@ class _ReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """The process is stopping. A facade moves the request to another replica."""
     REASON_INTERNAL: _Reason.ValueType  # 17
     """A fault in the router itself."""
+    REASON_POISON: _Reason.ValueType  # 18
+    """The request has crashed engines, and is refused until an operator clears it."""
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """The kinds of error."""
@@ -99,6 +102,8 @@ REASON_SHUTTING_DOWN: Reason.ValueType  # 16
 """The process is stopping. A facade moves the request to another replica."""
 REASON_INTERNAL: Reason.ValueType  # 17
 """A fault in the router itself."""
+REASON_POISON: Reason.ValueType  # 18
+"""The request has crashed engines, and is refused until an operator clears it."""
 global___Reason = Reason
 
 @typing.final
@@ -113,6 +118,7 @@ class ErrorDetail(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     PARAM_FIELD_NUMBER: builtins.int
     HTTP_FIELD_NUMBER: builtins.int
+    RETRY_AFTER_FIELD_NUMBER: builtins.int
     reason: global___Reason.ValueType
     """The kind of error."""
     param: builtins.str
@@ -121,15 +127,22 @@ class ErrorDetail(google.protobuf.message.Message):
     def http(self) -> global___HttpReply:
         """The engine's own HTTP reply, which a facade passes on as it is."""
 
+    @property
+    def retry_after(self) -> google.protobuf.duration_pb2.Duration:
+        """When it is worth sending the request again, if that is known. From an engine that is busy: it
+        wants no new work for so long.
+        """
+
     def __init__(
         self,
         *,
         reason: global___Reason.ValueType = ...,
         param: builtins.str = ...,
         http: global___HttpReply | None = ...,
+        retry_after: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["http", b"http"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["http", b"http", "param", b"param", "reason", b"reason"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["http", b"http", "retry_after", b"retry_after"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["http", b"http", "param", b"param", "reason", b"reason", "retry_after", b"retry_after"]) -> None: ...
 
 global___ErrorDetail = ErrorDetail
 

@@ -189,6 +189,7 @@ class MultiplexResponse(google.protobuf.message.Message):
     RESUMES_PARSED_OUTPUT_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     FRAGMENT_FIELD_NUMBER: builtins.int
+    SERVED_FIELD_NUMBER: builtins.int
     stopping: builtins.bool
     """The replica is stopping: begin new calls elsewhere."""
     reads_json_messages: builtins.bool
@@ -203,6 +204,12 @@ class MultiplexResponse(google.protobuf.message.Message):
     def fragment(self) -> tokenplane.v1.step_pb2.Fragment:
         """A piece of a large frame."""
 
+    @property
+    def served(self) -> global___ServedModels:
+        """What the replica can serve. Set in the first frame, and whenever it changes. A replica that
+        sends this also sends `Event.queued` and `Event.dequeued`.
+        """
+
     def __init__(
         self,
         *,
@@ -211,8 +218,35 @@ class MultiplexResponse(google.protobuf.message.Message):
         resumes_parsed_output: builtins.bool = ...,
         step: tokenplane.v1.step_pb2.Step | None = ...,
         fragment: tokenplane.v1.step_pb2.Fragment | None = ...,
+        served: global___ServedModels | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["fragment", b"fragment", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fragment", b"fragment", "reads_json_messages", b"reads_json_messages", "resumes_parsed_output", b"resumes_parsed_output", "step", b"step", "stopping", b"stopping"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["fragment", b"fragment", "served", b"served", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fragment", b"fragment", "reads_json_messages", b"reads_json_messages", "resumes_parsed_output", b"resumes_parsed_output", "served", b"served", "step", b"step", "stopping", b"stopping"]) -> None: ...
 
 global___MultiplexResponse = MultiplexResponse
+
+@typing.final
+class ServedModels(google.protobuf.message.Message):
+    """The models for which a replica has an engine, or a pair, that takes new work."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: builtins.int
+    CASELESS_NAMES_FIELD_NUMBER: builtins.int
+    @property
+    def names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Their names and aliases. With "" and "default", a request need not name its model."""
+
+    @property
+    def caseless_names(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Those that also match in other letter cases, in lower case."""
+
+    def __init__(
+        self,
+        *,
+        names: collections.abc.Iterable[builtins.str] | None = ...,
+        caseless_names: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["caseless_names", b"caseless_names", "names", b"names"]) -> None: ...
+
+global___ServedModels = ServedModels

@@ -291,6 +291,7 @@ class Condition(google.protobuf.message.Message):
     STOPPING_FIELD_NUMBER: builtins.int
     TROUBLE_FIELD_NUMBER: builtins.int
     DRAIN_REASON_FIELD_NUMBER: builtins.int
+    FROZEN_FIELD_NUMBER: builtins.int
     drained: builtins.bool
     """An operator drained it."""
     paused: builtins.bool
@@ -303,6 +304,8 @@ class Condition(google.protobuf.message.Message):
     """Why it cannot work. Empty while it is healthy."""
     drain_reason: builtins.str
     """What the operator gave as the reason for the drain."""
+    frozen: builtins.bool
+    """Beside `trouble`: it has stopped altogether, so its running attempts had better move."""
     def __init__(
         self,
         *,
@@ -312,8 +315,9 @@ class Condition(google.protobuf.message.Message):
         stopping: builtins.bool = ...,
         trouble: builtins.str = ...,
         drain_reason: builtins.str = ...,
+        frozen: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["drain_reason", b"drain_reason", "drained", b"drained", "paused", b"paused", "stopping", b"stopping", "trouble", b"trouble", "weights_out", b"weights_out"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["drain_reason", b"drain_reason", "drained", b"drained", "frozen", b"frozen", "paused", b"paused", "stopping", b"stopping", "trouble", b"trouble", "weights_out", b"weights_out"]) -> None: ...
 
 global___Condition = Condition
 
@@ -327,12 +331,17 @@ class Load(google.protobuf.message.Message):
     WAITING_FIELD_NUMBER: builtins.int
     KV_USAGE_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
+    SATURATED_AT_FIELD_NUMBER: builtins.int
     running: builtins.int
     """Requests being computed."""
     waiting: builtins.int
     """Requests waiting inside the engine."""
     kv_usage: builtins.float
     """The share of KV memory in use, from 0 to 1."""
+    saturated_at: builtins.int
+    """Set while requests queue inside an engine that has no capacity in its profile: so many attempts
+    keep it fully at work. The router holds further ones back.
+    """
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Load]:
         """The same for each data-parallel rank, if there are several."""
@@ -344,9 +353,10 @@ class Load(google.protobuf.message.Message):
         waiting: builtins.int | None = ...,
         kv_usage: builtins.float | None = ...,
         ranks: collections.abc.Iterable[global___Load] | None = ...,
+        saturated_at: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_kv_usage", b"_kv_usage", "_running", b"_running", "_waiting", b"_waiting", "kv_usage", b"kv_usage", "running", b"running", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_kv_usage", b"_kv_usage", "_running", b"_running", "_waiting", b"_waiting", "kv_usage", b"kv_usage", "ranks", b"ranks", "running", b"running", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_kv_usage", b"_kv_usage", "_running", b"_running", "_waiting", b"_waiting", "kv_usage", b"kv_usage", "ranks", b"ranks", "running", b"running", "saturated_at", b"saturated_at", "waiting", b"waiting"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_kv_usage", b"_kv_usage"]) -> typing.Literal["kv_usage"] | None: ...
     @typing.overload

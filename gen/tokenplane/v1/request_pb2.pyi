@@ -59,6 +59,22 @@ class Request(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class ForwardedHeadersEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     CHAT_FIELD_NUMBER: builtins.int
     COMPLETION_FIELD_NUMBER: builtins.int
     EMBEDDING_FIELD_NUMBER: builtins.int
@@ -78,6 +94,7 @@ class Request(google.protobuf.message.Message):
     HOLD_TOOL_CALLS_FIELD_NUMBER: builtins.int
     COUNT_TOKENS_FIELD_NUMBER: builtins.int
     RESPONSE_ID_FIELD_NUMBER: builtins.int
+    FORWARDED_HEADERS_FIELD_NUMBER: builtins.int
     stream: builtins.bool
     """Whether the client takes the answer piece by piece. If not, the request is unary."""
     request_id: builtins.str
@@ -134,6 +151,10 @@ class Request(google.protobuf.message.Message):
     def json_messages(self) -> global___JsonMessages:
         """Stands in for `ChatRequest.messages`. Send it only to a peer that has said that it reads it."""
 
+    @property
+    def forwarded_headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """The client's headers that --forward-header names, with their names in lower case."""
+
     def __init__(
         self,
         *,
@@ -156,9 +177,10 @@ class Request(google.protobuf.message.Message):
         hold_tool_calls: builtins.bool | None = ...,
         count_tokens: builtins.bool = ...,
         response_id: builtins.str = ...,
+        forwarded_headers: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_hold_tool_calls", b"_hold_tool_calls", "_rank", b"_rank", "body", b"body", "chat", b"chat", "completion", b"completion", "embedding", b"embedding", "hold_tool_calls", b"hold_tool_calls", "json_messages", b"json_messages", "rank", b"rank", "relay", b"relay", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_hold_tool_calls", b"_hold_tool_calls", "_rank", b"_rank", "body", b"body", "chat", b"chat", "completion", b"completion", "count_tokens", b"count_tokens", "embedding", b"embedding", "hold_tool_calls", b"hold_tool_calls", "json_messages", b"json_messages", "moved", b"moved", "priority", b"priority", "rank", b"rank", "relay", b"relay", "request_id", b"request_id", "response_id", b"response_id", "session", b"session", "stream", b"stream", "timeout", b"timeout", "traceparent", b"traceparent", "tracestate", b"tracestate", "typed_deltas", b"typed_deltas", "wants_json", b"wants_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_hold_tool_calls", b"_hold_tool_calls", "_rank", b"_rank", "body", b"body", "chat", b"chat", "completion", b"completion", "count_tokens", b"count_tokens", "embedding", b"embedding", "forwarded_headers", b"forwarded_headers", "hold_tool_calls", b"hold_tool_calls", "json_messages", b"json_messages", "moved", b"moved", "priority", b"priority", "rank", b"rank", "relay", b"relay", "request_id", b"request_id", "response_id", b"response_id", "session", b"session", "stream", b"stream", "timeout", b"timeout", "traceparent", b"traceparent", "tracestate", b"tracestate", "typed_deltas", b"typed_deltas", "wants_json", b"wants_json"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_hold_tool_calls", b"_hold_tool_calls"]) -> typing.Literal["hold_tool_calls"] | None: ...
     @typing.overload
@@ -458,6 +480,7 @@ class RelayRequest(google.protobuf.message.Message):
     STATE_KEY_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
     METHOD_FIELD_NUMBER: builtins.int
+    CONTENT_TYPE_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The model. Unset or "default" means the fleet's only one."""
     path: builtins.str
@@ -465,7 +488,7 @@ class RelayRequest(google.protobuf.message.Message):
     it, `{id}` stands for `state_key`.
     """
     body: builtins.bytes
-    """The JSON body."""
+    """The body. It is JSON, unless `content_type` is set."""
     prompt: builtins.bytes
     """The parts of the body that make up the prompt, in order. Only routing reads this."""
     max_tokens: builtins.int
@@ -476,6 +499,8 @@ class RelayRequest(google.protobuf.message.Message):
     """Requests with different salts share no cached prefix."""
     method: builtins.str
     """For a path with `{id}`: "GET", "DELETE" or "POST". Any other path takes a POST."""
+    content_type: builtins.str
+    """For a form: its content type, with the boundary."""
     @property
     def headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Headers that belong to the API, such as anthropic-version. Never credentials."""
@@ -492,9 +517,10 @@ class RelayRequest(google.protobuf.message.Message):
         state_key: builtins.str = ...,
         cache_salt: builtins.str | None = ...,
         method: builtins.str = ...,
+        content_type: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "_max_tokens", b"_max_tokens", "_model", b"_model", "cache_salt", b"cache_salt", "max_tokens", b"max_tokens", "model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "_max_tokens", b"_max_tokens", "_model", b"_model", "body", b"body", "cache_salt", b"cache_salt", "headers", b"headers", "max_tokens", b"max_tokens", "method", b"method", "model", b"model", "path", b"path", "prompt", b"prompt", "state_key", b"state_key"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "_max_tokens", b"_max_tokens", "_model", b"_model", "body", b"body", "cache_salt", b"cache_salt", "content_type", b"content_type", "headers", b"headers", "max_tokens", b"max_tokens", "method", b"method", "model", b"model", "path", b"path", "prompt", b"prompt", "state_key", b"state_key"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cache_salt", b"_cache_salt"]) -> typing.Literal["cache_salt"] | None: ...
     @typing.overload

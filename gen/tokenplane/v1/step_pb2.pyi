@@ -83,7 +83,8 @@ class Event(google.protobuf.message.Message):
     OUTPUT_FIELD_NUMBER: builtins.int
     END_FIELD_NUMBER: builtins.int
     RESERVED_FIELD_NUMBER: builtins.int
-    HELD_FIELD_NUMBER: builtins.int
+    QUEUED_FIELD_NUMBER: builtins.int
+    DEQUEUED_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The attempt or call."""
     position: builtins.int
@@ -104,11 +105,15 @@ class Event(google.protobuf.message.Message):
 
     @property
     def reserved(self) -> global___Reserved:
-        """The engine has set aside the slot of a `Reserve`."""
+        """The engine has set aside the slot of a `Reserve`, or confirms a trial."""
 
     @property
-    def held(self) -> global___Held:
-        """From a control plane: the call waits for KV memory, which may take minutes."""
+    def queued(self) -> global___Queued:
+        """From a control plane: the call has begun to wait for an engine, and may yet be refused."""
+
+    @property
+    def dequeued(self) -> global___Dequeued:
+        """From a control plane: that wait is over. The call is with an engine, or waits for KV memory."""
 
     def __init__(
         self,
@@ -119,17 +124,18 @@ class Event(google.protobuf.message.Message):
         output: tokenplane.v1.output_pb2.Output | None = ...,
         end: global___End | None = ...,
         reserved: global___Reserved | None = ...,
-        held: global___Held | None = ...,
+        queued: global___Queued | None = ...,
+        dequeued: global___Dequeued | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["accepted", b"accepted", "end", b"end", "held", b"held", "kind", b"kind", "output", b"output", "reserved", b"reserved"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "end", b"end", "held", b"held", "id", b"id", "kind", b"kind", "output", b"output", "position", b"position", "reserved", b"reserved"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["accepted", "output", "end", "reserved", "held"] | None: ...
+    def HasField(self, field_name: typing.Literal["accepted", b"accepted", "dequeued", b"dequeued", "end", b"end", "kind", b"kind", "output", b"output", "queued", b"queued", "reserved", b"reserved"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "dequeued", b"dequeued", "end", b"end", "id", b"id", "kind", b"kind", "output", b"output", "position", b"position", "queued", b"queued", "reserved", b"reserved"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["accepted", "output", "end", "reserved", "queued", "dequeued"] | None: ...
 
 global___Event = Event
 
 @typing.final
-class Held(google.protobuf.message.Message):
-    """Says that a call waits for KV memory."""
+class Queued(google.protobuf.message.Message):
+    """Says that a call waits for an engine."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -137,7 +143,19 @@ class Held(google.protobuf.message.Message):
         self,
     ) -> None: ...
 
-global___Held = Held
+global___Queued = Queued
+
+@typing.final
+class Dequeued(google.protobuf.message.Message):
+    """Says that a call no longer waits for an engine."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___Dequeued = Dequeued
 
 @typing.final
 class Reserved(google.protobuf.message.Message):
@@ -163,6 +181,7 @@ class End(google.protobuf.message.Message):
     KV_BYTES_FIELD_NUMBER: builtins.int
     KV_FAILED_FIELD_NUMBER: builtins.int
     RETRIES_FIELD_NUMBER: builtins.int
+    UNSENT_FIELD_NUMBER: builtins.int
     ticket: builtins.bytes
     """From a prefill leg: what the decode leg needs to fetch the KV. Only engines read it."""
     kv_bytes: builtins.int
@@ -171,6 +190,8 @@ class End(google.protobuf.message.Message):
     """From a decode leg: the transfer failed, so it computed the prompt itself."""
     retries: builtins.int
     """How often a sidecar sent the request to its engine again within this attempt."""
+    unsent: builtins.bool
+    """From a sidecar: its engine was gone before this attempt, and never got the request."""
     @property
     def error(self) -> google.rpc.status_pb2.Status:
         """Unset on success."""
@@ -188,9 +209,10 @@ class End(google.protobuf.message.Message):
         kv_bytes: builtins.int = ...,
         kv_failed: builtins.bool = ...,
         retries: builtins.int = ...,
+        unsent: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "kv_bytes", b"kv_bytes", "kv_failed", b"kv_failed", "retries", b"retries", "ticket", b"ticket", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "kv_bytes", b"kv_bytes", "kv_failed", b"kv_failed", "retries", b"retries", "ticket", b"ticket", "unsent", b"unsent", "usage", b"usage"]) -> None: ...
 
 global___End = End
 

@@ -125,7 +125,7 @@ class OpenAiMock:
                 raise Refusal(401, "Unauthorized")
             if request.path not in self.routes:
                 return web.json_response({"detail": "Not Found"}, status=404)
-            if post and request.content_type != "application/json":
+            if post and request.content_type != "application/json" and "audio" not in request.path:
                 raise Refusal(400, "Only 'application/json' is allowed")
             return await self.routes[request.path](request)
         except Refusal as refusal:

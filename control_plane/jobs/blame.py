@@ -14,8 +14,8 @@ def may_be_the_requests_fault(failure: Failure) -> bool:
     return failure.http is not None and failure.http.status == 500 and bool(failure.http.body)
 
 
-def blame(suspects: list[Engine], answered_by: Engine, now: float, limit: int) -> None:
-    """The request has proved to be sound. This empties `suspects`."""
-    while suspects:
-        if (engine := suspects.pop()) is not answered_by:
+def blame(maybe_at_fault: list[Engine], answered_by: Engine, now: float, limit: int) -> None:
+    """The request has proved to be sound. This empties `maybe_at_fault`."""
+    while maybe_at_fault:
+        if (engine := maybe_at_fault.pop()) is not answered_by:
             engine.breaker.failed(now, limit)

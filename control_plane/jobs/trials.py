@@ -1,0 +1,229 @@
+"""Finding the request that crashes engines, among all that ran on one when it crashed.
+
+Each of them is a suspect until it has come further than it had. A suspect's next attempt is a
+trial if no other suspect runs on that engine. If the engine crashes then too, the request is
+poison. So the likeliest suspects wait for an engine of their own, for a bounded time: streams
+without a token, then the youngest unary requests, and all if they are few. The others go on at
+once, and get their trial if they meet another crash.
+
+Two engines that die together prove nothing, so a trial begins a moment after the crash. Nor does
+one trial prove enough while engines are dying that the request has never been on.
+"""
+
+import logging
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+from typing import cast
+
+from control_plane.fleet.engine import Engine
+from control_plane.jobs.poison import Poison, hash_of
+from control_plane.jobs.records import AttemptRecord, JobRecord, State, Suspicion
+from control_plane.routing.scheduler import Scheduler
+from data_plane.contract.requests import resume_of
+from data_plane.runtime.clock import Clock, Timer
+from tokenplane.v1.profile_pb2 import ROLE_PREFILL
+
+log = logging.getLogger("tokenplane.control")
+
+_DELAY_SECONDS = 0.1
+_LOOK_SECONDS = 0.025
+_TRIALS_PER_ENGINE = 4
+#: The longest that a suspect waits for an engine of its own: in mid-answer, and otherwise.
+LONGEST_PAUSE, LONGEST_WAIT = 2.0, 10.0
+# The last tokens before a crash may not have left the engine.
+_MARGIN_DELTAS = 2
+# An engine that says nothing before the end is given this much more than the last one lived.
+_MARGIN_SHARE, _MARGIN_SECONDS = 1.25, 1.0
+# An engine's attempts end within this time of each other when it crashes.
+_SAME_CRASH_SECONDS = 1.0
+# One more trial is needed for each of these counts of unrelated crashes within a minute.
+_STORMS, _STORM_SECONDS = (3, 10), 60.0
+_MOST_SUSPICIONS, _SUSPICION_SECONDS = 50_000, 600.0
+
+
+@dataclass(eq=False, slots=True)
+class _Crash:
+    engine: Engine
+    at: float
+    #: How many open suspects ran on the engine.
+    suspects: int
+    #: The ids of the attempts whose requests are to wait for a trial. The attempts are not kept.
+    likely: set[int]
+    is_explained: bool = False
+
+
+@dataclass(slots=True)
+class _Run:
+    """An attempt of a suspect."""
+
+    suspicion: Suspicion
+    is_trial: bool
+    #: Whether it begins at the answer's beginning, and so must come all the way again.
+    is_afresh: bool
+    #: Whether it keeps trials off its engine.
+    counts: bool
+
+
+class Trials:
+    def __init__(self, poison: Poison, scheduler: Scheduler, clock: Clock) -> None:
+        self._poison, self._scheduler, self._clock = poison, scheduler, clock
+        self._suspicions: OrderedDict[str, Suspicion] = OrderedDict()
+        self._runs: dict[AttemptRecord, _Run] = {}
+        self._crashes: deque[_Crash] = deque()
+        self._next_look: Timer | None = None
+
+    @property
+    def has_suspects(self) -> bool:
+        return bool(self._suspicions)
+
+    def recognise(self, job: JobRecord, hash: str) -> None:
+        """A request that is sent again is as suspect as it was."""
+        job.suspicion = self._suspicions.get(hash)
+        job.demand.awaits_trial = job.suspicion is not None
+
+    def delay_of(self, job: JobRecord) -> float:
+        """How long a job that awaits its trial is to wait before it asks again. 0: it may go."""
+        if (suspicion := job.suspicion) is None or not suspicion.is_open:
+            job.suspicion, job.demand.awaits_trial = None, False
+            return 0
+        # Answers that clients are watching get the engines first.
+        due = suspicion.crashes[-1][1] + _DELAY_SECONDS + (0 if job.demand.resumes else 0.05)
+        if (left := due - self._clock.now()) > 0:
+            return max(left, 0.001)
+        other = suspicion.defendant
+        if other not in (None, job) and other.state is not State.ENDED:
+            return _LOOK_SECONDS
+        suspicion.defendant = job
+        return 0
+
+    def began(self, attempt: AttemptRecord) -> float:
+        """An attempt of a suspect. Gives `Start.trial_seconds`."""
+        suspicion, engine = attempt.job.suspicion, attempt.engine
+        if suspicion is None or not suspicion.is_open:
+            return 0
+        is_late_enough = attempt.began_at >= suspicion.crashes[-1][1] + _DELAY_SECONDS
+        is_trial = is_late_enough and not engine.suspects
+        counts = is_trial or not attempt.is_silent
+        is_afresh = resume_of(attempt.job.request) is None
+        self._runs[attempt] = _Run(suspicion, is_trial, is_afresh, counts)
+        if counts:
+            engine.suspects += 1
+            self._scheduler.mark_suspects(engine)
+        if self._next_look is None:
+            self._next_look = self._clock.call_later(_LOOK_SECONDS, self._look)
+        return _seconds_to_pass(suspicion) if is_trial else 0
+
+    def ended(self, attempt: AttemptRecord, ended_well: bool) -> None:
+        """Without a crash."""
+        if (run := self._forget(attempt)) is None or attempt.lease.role == ROLE_PREFILL:
+            return
+        if ended_well or self._has_passed(attempt, run):
+            self._close(run.suspicion)
+
+    def crashed(self, attempt: AttemptRecord) -> None:
+        """Its engine has gone down under it, and still lists it."""
+        job, now = attempt.job, self._clock.now()
+        crash = self._crash_of(attempt.engine, now)
+        run = self._forget(attempt)
+        if run is not None and self._has_passed(attempt, run):
+            self._close(run.suspicion)
+        hash = hash_of(job.demand)
+        suspicion = job.suspicion = self._suspicions.setdefault(hash, Suspicion(hash))
+        self._suspicions.move_to_end(hash)
+        if run and run.suspicion is suspicion and run.is_trial and crash.suspects == 1:
+            suspicion.failed_trials += self._is_like_the_last(attempt, run)
+        is_second = any(crash.at - at >= _DELAY_SECONDS for _, at in suspicion.crashes)
+        if (place := (attempt.engine.name, crash.at)) not in suspicion.crashes:
+            suspicion.crashes.append(place)
+        suspicion.deltas, suspicion.seconds = attempt.deltas, now - attempt.began_at
+        suspicion.defendant = None
+        job.demand.awaits_trial = id(attempt) in crash.likely or is_second
+        unrelated = self._unrelated_crashes(suspicion)
+        if suspicion.failed_trials > sum(unrelated >= storm for storm in _STORMS):
+            self._convict(suspicion, job.model)
+
+    def is_stormy(self, suspicion: Suspicion | None) -> bool:
+        """Whether engines are dying that the request has not been on."""
+        return self._unrelated_crashes(suspicion) >= _STORMS[0]
+
+    def _unrelated_crashes(self, suspicion: Suspicion | None) -> int:
+        own = suspicion.crashes if suspicion else ()
+        return sum(not (x.is_explained or (x.engine.name, x.at) in own) for x in self._crashes)
+
+    def expire(self, now: float) -> None:
+        while self._crashes and now - self._crashes[0].at > _STORM_SECONDS:
+            self._crashes.popleft()
+        while self._suspicions:
+            oldest = next(iter(self._suspicions.values()))
+            is_recent = now - oldest.crashes[-1][1] < _SUSPICION_SECONDS
+            if is_recent and len(self._suspicions) <= _MOST_SUSPICIONS:
+                return
+            self._close(oldest)
+
+    def _crash_of(self, engine: Engine, now: float) -> _Crash:
+        for crash in reversed(self._crashes):
+            if now - crash.at > _SAME_CRASH_SECONDS:
+                break
+            if crash.engine is engine:
+                return crash
+        attempts = cast("list[AttemptRecord]", list(engine.link.attempts.values()))
+        runs = [(each, self._runs[each]) for each in attempts if each in self._runs]
+        suspects = sum(run.counts and not self._has_passed(each, run) for each, run in runs)
+        self._crashes.append(_Crash(engine, now, suspects, set(map(id, _likeliest(attempts)))))
+        return self._crashes[-1]
+
+    def _has_passed(self, attempt: AttemptRecord, run: _Run) -> bool:
+        suspicion = run.suspicion
+        if not suspicion.is_open:
+            return True
+        if attempt.is_silent:
+            return self._clock.now() - attempt.began_at > _seconds_to_pass(suspicion)
+        far = suspicion.deltas if run.is_afresh else min(suspicion.deltas, _MARGIN_DELTAS)
+        return attempt.deltas >= far + _MARGIN_DELTAS
+
+    def _is_like_the_last(self, attempt: AttemptRecord, run: _Run) -> bool:
+        """A request that begins again crashes its engine at about the same place."""
+        if attempt.is_silent:
+            seconds = self._clock.now() - attempt.began_at
+            return seconds >= run.suspicion.seconds / 2 - _MARGIN_SECONDS
+        return not run.is_afresh or attempt.deltas >= run.suspicion.deltas / 2 - _MARGIN_DELTAS
+
+    def _look(self) -> None:
+        """Tokens are only counted, so nothing else sees that a suspect has passed."""
+        for attempt, run in list(self._runs.items()):
+            if attempt in self._runs and self._has_passed(attempt, run):
+                self._close(run.suspicion)
+                self._forget(attempt)
+                self._scheduler.standing_changed(attempt.engine)
+        self._next_look = self._clock.call_later(_LOOK_SECONDS, self._look) if self._runs else None
+
+    def _forget(self, attempt: AttemptRecord) -> _Run | None:
+        if (run := self._runs.pop(attempt, None)) is not None:
+            attempt.engine.suspects -= run.counts
+        return run
+
+    def _close(self, suspicion: Suspicion) -> None:
+        if suspicion.is_open:
+            suspicion.is_open, suspicion.defendant = False, None
+            del self._suspicions[suspicion.hash]
+
+    def _convict(self, suspicion: Suspicion, model: str) -> None:
+        engines = [name for name, _ in suspicion.crashes]
+        log.warning("the request %s is poison: it has crashed %r", suspicion.hash, engines)
+        for crash in self._crashes:
+            crash.is_explained |= (crash.engine.name, crash.at) in suspicion.crashes
+        self._close(suspicion)
+        self._poison.add(suspicion.hash, model, engines)
+
+
+def _likeliest(attempts: list[AttemptRecord]) -> list[AttemptRecord]:
+    others = max(sum(not each.halted for each in attempts[0].job.demand.pool.engines), 1)
+    if len(attempts) <= (most := _TRIALS_PER_ENGINE * others):
+        return attempts
+    silent = [each for each in attempts if each.is_silent]
+    early = [each for each in attempts if not each.is_silent and each.deltas <= _MARGIN_DELTAS]
+    return early + silent[-most:]
+
+
+def _seconds_to_pass(suspicion: Suspicion) -> float:
+    return suspicion.seconds * _MARGIN_SHARE + _MARGIN_SECONDS

@@ -1,0 +1,33 @@
+"""--allow-origin: the other sites whose pages may call the API. Admin routes refuse them."""
+
+import re
+from collections.abc import Iterable
+
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from data_plane.contract.failure import StartupError
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+")
+_EXPOSED = (
+    *("x-request-id", "request-id", "retry-after"),
+    *("x-tokenplane-engine", "x-tokenplane-weights-version"),
+)
+
+
+def with_cors(app: ASGIApp, allowed: Iterable[str]) -> ASGIApp:
+    """Raises StartupError."""
+    origins = [_origin(each) for given in allowed for each in given.split(",")]
+    if not origins:
+        return app
+    return CORSMiddleware(
+        app, origins, ("GET", "POST", "DELETE"), allow_headers=("*",), expose_headers=_EXPOSED
+    )
+
+
+def _origin(given: str) -> str:
+    """As a browser writes it."""
+    origin = given.strip().lower().removesuffix("/")
+    if not _ORIGIN.fullmatch(origin):
+        raise StartupError(f"--allow-origin: write {given!r} as https://HOST[:PORT], or as *")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)

@@ -1,0 +1,95 @@
+"""Taking connections, but no more than there are file descriptors for. The others wait.
+
+The event loop's own server would take them all, leave none for the engines' connections, and then
+hang up on each new client.
+"""
+
+import asyncio
+import contextlib
+import logging
+import resource
+import socket
+import ssl
+from collections.abc import Callable
+from typing import Protocol
+
+log = logging.getLogger("tokenplane.facade")
+
+_BATCH = 32
+_PAUSE_SECONDS = 0.05
+# The files that are left for links, probes and the like: so many, or a sixteenth, but half at most.
+_RESERVED_FILES = 128
+
+
+class Crowd(Protocol):
+    """The connections of all of a server's ports."""
+
+    def count_connections(self) -> int: ...
+
+    def close_idle_connections(self) -> None: ...
+
+
+def most_connections(files_per_client: int) -> int:
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if files == resource.RLIM_INFINITY:
+        files = 1 << 30
+    return max((files - min(max(_RESERVED_FILES, files // 16), files // 2)) // files_per_client, 1)
+
+
+class Listener:
+    def __init__(
+        self,
+        listening: socket.socket,
+        protocol: Callable[[], asyncio.Protocol],
+        crowd: Crowd,
+        most: int,
+        tls: ssl.SSLContext | None,
+        handshake_seconds: float,
+    ) -> None:
+        self._socket, self._protocol, self._crowd, self._most = listening, protocol, crowd, most
+        self._tls, self._handshake_seconds = tls, handshake_seconds if tls else None
+        self._loop = asyncio.get_running_loop()
+        self._opening: set[asyncio.Task[None]] = set()
+        self._pause: asyncio.TimerHandle | None = None
+        self._has_warned = False
+        listening.setblocking(False)
+        self._listen()
+
+    def close(self) -> None:
+        if self._pause is not None:
+            self._pause.cancel()
+        if self._socket.fileno() >= 0:
+            self._loop.remove_reader(self._socket.fileno())
+            self._socket.close()
+
+    def _listen(self) -> None:
+        self._loop.add_reader(self._socket.fileno(), self._accept)
+
+    def _accept(self) -> None:
+        room = self._most - self._crowd.count_connections() - len(self._opening)
+        if room <= 0:
+            self._wait(f"{self._most} connections are open")
+        for _ in range(min(room, _BATCH)):
+            try:
+                client, _ = self._socket.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError as problem:
+                self._wait(problem.strerror or "")
+                return
+            self._opening.add(task := self._loop.create_task(self._open(client)))
+            task.add_done_callback(self._opening.discard)
+
+    async def _open(self, client: socket.socket) -> None:
+        with contextlib.suppress(OSError):  # The client has left, or has failed its handshake.
+            await self._loop.connect_accepted_socket(
+                self._protocol, client, ssl=self._tls, ssl_handshake_timeout=self._handshake_seconds
+            )
+
+    def _wait(self, why: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            log.warning("new connections wait: %s; raise the limit on open files", why)
+        self._crowd.close_idle_connections()
+        self._loop.remove_reader(self._socket.fileno())
+        self._pause = self._loop.call_later(_PAUSE_SECONDS, self._listen)

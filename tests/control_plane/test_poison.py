@@ -1,0 +1,132 @@
+"""Requests that crash engines, and the innocent ones beside them, under a virtual clock."""
+
+from random import Random
+
+import pytest
+
+from control_plane.jobs.observer import Observer
+from tests.routing.rig import Rig, ask
+from tokenplane.v1.error_pb2 import REASON_POISON
+from tokenplane.v1.output_pb2 import Usage
+from tokenplane.v1.step_pb2 import End
+
+STEP = 0.05
+
+
+class Fleet(Rig, Observer):
+    """A prompt "poison N" crashes its engine at the answer's token N, `delay` seconds later."""
+
+    def __init__(self, engines=8, delay=0, **control):
+        super().__init__(control=control)
+        self.delay, self.crashed, self.dying, self._tokens = delay, [], set(), {}
+        self.plane.observers.append(self)
+        for number in range(engines):
+            self.add(f"e{number}", abilities={"resumes": True, "silent_when_plain": True})
+        self._step()
+
+    def attempt_started(self, attempt):
+        self._tokens[attempt] = attempt.job.past_deltas if attempt.job.streamed else 0
+
+    def _step(self):
+        self.clock.call_later(STEP, self._step)
+        for attempt, done in list(self._tokens.items()):
+            body, name = attempt.job.request.completion, attempt.engine.name
+            if not attempt.open:
+                del self._tokens[attempt]
+            elif name in self.dying:
+                continue
+            elif body.prompts[0].text == f"poison {done}":
+                self.crashed.append(name)
+                self.dying.add(name)
+                self.clock.call_later(self.delay, lambda name=name: self.remove(name))
+            elif done == body.sampling.max_tokens:
+                attempt.end(End(usage=Usage()))
+            else:
+                self._tokens[attempt] += 1
+                if attempt.job.streamed:
+                    attempt.delta("x", 1, 0, 0.0)
+
+    def innocents(self, count, stream):
+        sent = []
+        for number in range(count):
+            sent.append(self.send(ask(f"innocent {number}", 200, stream=stream)))
+            self.clock.advance(2 / count)
+        return sent
+
+
+@pytest.mark.parametrize("delay", [0, 5])
+@pytest.mark.parametrize("others_stream", [True, False])
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize(("at", "others"), [(0, 0), (0, 40), (0, 400), (30, 0), (30, 40)])
+def test_poison_takes_two_engines_and_the_innocent_finish(at, others, stream, others_stream, delay):
+    fleet = Fleet(delay=delay)
+    innocents = fleet.innocents(others, others_stream)
+    for _ in range(4):
+        poison = fleet.send(ask(f"poison {at}", 100, stream=stream))
+        fleet.clock.advance(20)
+        assert poison.failure.reason == REASON_POISON
+    assert len(fleet.crashed) == 2 and "crashed 2 engines" in poison.failure.message
+    assert [sent.failure for sent in innocents if sent.failure or not sent.has_ended] == []
+    [entry] = fleet.plane.poison.listed()
+    assert (list(entry.engines), b"poison" in entry.SerializeToString()) == (fleet.crashed, False)
+    assert not any(engine.suspects for engine in fleet.engines.values())
+
+
+def test_poison_is_found_though_its_client_leaves_and_sends_copies():
+    fleet = Fleet(max_retries=1)
+    assert fleet.send(ask("poison 0")).engine
+    fleet.clock.advance(1)
+    copies = [fleet.send(ask("poison 0", stream=number % 2)) for number in range(6)]
+    fleet.clock.advance(5)
+    assert ({sent.failure.reason for sent in copies}, len(fleet.crashed)) == ({REASON_POISON}, 2)
+    assert fleet.send(ask("poison 0", 0)).engine, "other parameters make another request"
+
+
+def test_poison_is_let_in_again_when_it_is_cleared_or_its_time_is_over():
+    fleet = Fleet(poison_time=100)
+    for forget in (lambda x: fleet.plane.poison.clear([x]), lambda x: fleet.clock.advance(100)):
+        fleet.send(ask("poison 0"))
+        fleet.clock.advance(5)
+        [entry] = fleet.plane.poison.listed()
+        forget(entry.hash)
+        assert not fleet.plane.poison.listed()
+    assert len(fleet.crashed) == 4 and fleet.send(ask("poison 0")).engine
+
+
+@pytest.mark.parametrize(
+    ("stream", "deaths", "seconds"), [(True, 5, 0.4), (True, 9, 11), (False, 5, 11)]
+)
+def test_a_long_answer_survives_unrelated_deaths(stream, deaths, seconds):
+    fleet = Fleet(10)
+    sent = fleet.send(ask("innocent", 3000, stream=stream))
+    for death in range(deaths):
+        # Unary answers are told from poison by the times at which their engines die.
+        fleet.clock.advance(seconds * (1 if stream or death % 2 else 4))
+        fleet.remove(sent.engine)
+    fleet.clock.advance(160)
+    assert (sent.has_ended, sent.failure, sent.job.tries) == (True, None, deaths + 1)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("count", [1, 200])
+def test_engines_that_die_together_convict_no_one(count, stream):
+    fleet = Fleet(3)
+    innocents = fleet.innocents(count, stream)
+    fleet.remove("e0")
+    fleet.clock.advance(0.06)
+    fleet.remove("e1")
+    fleet.clock.advance(40)
+    assert [sent.failure for sent in innocents if sent.failure or not sent.has_ended] == []
+
+
+def test_nothing_is_lost_while_an_engine_dies_every_second():
+    fleet, rng, sent = Fleet(12), Random(0), []
+    for second in range(40):
+        for number in range(20):
+            sent.append(fleet.send(ask(f"{second} {number}", rng.randint(50, 400))))
+            fleet.clock.advance(STEP)
+        fleet.remove(rng.choice(list(fleet.links)))
+        fleet.add(f"new{second}", abilities={"resumes": True})
+    fleet.clock.advance(30)
+    assert [each.failure for each in sent if each.failure or not each.has_ended] == []
+    assert max(each.job.tries for each in sent) > 4

@@ -1,0 +1,33 @@
+"""`tokenplane poison list` and `clear`: the requests that are refused for crashing engines."""
+
+from data_plane.runtime.options import UsageError
+from tokenplane.cli.admin import Admin, print_json
+from tokenplane.cli.configuration import Configuration
+from tokenplane.cli.settings import OutputSettings, PoisonSettings
+from tokenplane.cli.tables import counted
+from tokenplane.cli.terminal import printable
+from tokenplane.v1.admin_pb2 import ClearPoisonRequest, ListPoisonRequest
+
+
+async def show(config: Configuration, admin: Admin) -> None:
+    reply = await admin.call(admin.stub.ListPoison, ListPoisonRequest())
+    if config.get(OutputSettings).json:
+        print_json(reply)
+        return
+    if not reply.requests:
+        print("No request is refused as poison.")
+    for entry in reply.requests:
+        facts = f"crashed {', '.join(entry.engines)}, {entry.age.seconds:,} s ago"
+        print(printable(f"{entry.hash}  {entry.model}  {facts}"))
+
+
+async def clear(config: Configuration, admin: Admin) -> None:
+    settings = config.get(PoisonSettings)
+    if settings.all == bool(settings.hash):
+        raise UsageError("give either the hashes that `tokenplane poison list` shows, or --all")
+    request = ClearPoisonRequest(hashes=settings.hash, all=settings.all)
+    reply = await admin.call(admin.stub.ClearPoison, request)
+    if config.get(OutputSettings).json:
+        print_json(reply)
+    else:
+        print(f"{counted(reply.cleared, 'request')} cleared")
