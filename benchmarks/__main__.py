@@ -16,6 +16,7 @@ import msgspec
 import uvloop
 
 from benchmarks import chaos
+from benchmarks.overload import workload as overload
 from benchmarks.processes import BUILD, BenchmarkError, Processes, raise_open_files_limit
 from benchmarks.results import Result, targets_markdown
 from benchmarks.rounds import Plan
@@ -25,6 +26,7 @@ from benchmarks.workloads import (
     fleet,
     large_request,
     many_streams,
+    memory,
     requests,
     soak,
     streams,
@@ -51,7 +53,12 @@ TIMED: dict[str, Workload] = {
     "fleet": fleet.run,
     "large-request": large_request.run,
 }
-WORKLOADS: dict[str, Workload] = TIMED | {"chaos": chaos.run, "soak": soak.run}
+WORKLOADS: dict[str, Workload] = TIMED | {
+    "memory": memory.run,
+    "overload": overload.run,
+    "chaos": chaos.run,
+    "soak": soak.run,
+}
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -115,7 +122,7 @@ def main() -> int:
     """Fails if a workload could not be measured or an answer was not whole, not for a miss."""
     arguments = parse_arguments()
     raise_open_files_limit()
-    names, results = arguments.workloads or list(TIMED), []
+    names, results = arguments.workloads or list(WORKLOADS)[:-2], []
     for name in names:
         try:
             results.append(measure(name, arguments))

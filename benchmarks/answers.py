@@ -28,6 +28,8 @@ class Question:
     """A chat request. It is encoded ahead, so that a large one does not hold up other clients."""
 
     path = b"/v1/chat/completions"
+    #: Further lines of its head.
+    headers = b""
 
     def __init__(
         self,

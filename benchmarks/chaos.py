@@ -62,10 +62,8 @@ class Cluster:
 
     def _control_plane(self, replica: int) -> Process:
         port, grpc_port = self._ports[replica]
-        # By default a request that sees a few engines die is taken for the cause, and given up.
-        patience = ("--max-resumptions", max(TOKENS), "--max-retries", 6)
         ports = ("--port", port, "--grpc-port", grpc_port)
-        return self._processes.tokenplane("serve", *ports, *patience)
+        return self._processes.tokenplane("serve", *ports)
 
     def _engine(self) -> Process:
         return self._processes.tokenplane("engine", *simulated(STEP), *self._flags)

@@ -12,7 +12,7 @@ from benchmarks.processes import HOST, PATIENCE
 
 _HEAD = (
     b"POST %b HTTP/1.1\r\nhost: %b:%d\r\n"
-    b"content-type: application/json\r\ncontent-length: %d\r\n\r\n"
+    b"content-type: application/json\r\ncontent-length: %d\r\n%b\r\n"
 )
 
 
@@ -53,7 +53,13 @@ class Client:
     async def ask(self, question: Question, patience: float = PATIENCE) -> Reply:
         """The reply, whole or not. The client hangs up after `patience` seconds."""
         reply = Reply(question)
-        head = _HEAD % (question.path, HOST.encode(), self._port, len(question.body))
+        head = _HEAD % (
+            question.path,
+            HOST.encode(),
+            self._port,
+            len(question.body),
+            question.headers,
+        )
         try:
             async with asyncio.timeout(patience):
                 if self._connection is None or self._connection.transport.is_closing():

@@ -2,8 +2,10 @@
 
 import asyncio
 import re
+import traceback
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import grpc
 from google.protobuf.descriptor import Descriptor, MethodDescriptor, ServiceDescriptor
@@ -16,12 +18,14 @@ from data_plane.codec.limits import KEPT_COPIES, PARSING_COPIES
 from data_plane.contract.failure import Failure
 from data_plane.runtime.budget import Budget, Charge
 from data_plane.runtime.large import LARGE_BYTES
+from tokenplane.v1.request_pb2 import Request
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-# A message's size shows only once gRPC has all of it. So few are read at once, and the others stay
-# with their senders. One that is slow in coming gives up its turn.
-_READS_AT_ONCE, _TURN_SECONDS = 2, 1.0
+# A message's size shows only once gRPC has all of it. So a caller's messages are read in turn, and
+# of the others only a megabyte comes in meanwhile. One that is slow in coming gives up its turn.
+_TURN_SECONDS = 1.0
+_BODY_FIELDS = {x.message_type: x.name for x in Request.DESCRIPTOR.oneofs_by_name["body"].fields}
 
 
 def handlers(
@@ -33,6 +37,7 @@ def handlers(
     """Each RPC is the servicer's coroutine of that name in snake case. It may raise Failure.
 
     One that streams writes to its context. A bidirectional one reads and writes serialized frames.
+    A chat, a completion or an embedding comes as the body of a `Request`, which spares it a copy.
     """
     reader = _Reader(budget)
     return grpc.method_handlers_generic_handler(
@@ -60,6 +65,8 @@ def _handler(
         except DecodeError as problem:
             await Failure.invalid(f"malformed message: {problem}").abort(context)
         except Failure as failure:
+            # gRPC keeps the error until the next collection, and its frames would keep the message.
+            traceback.clear_frames(failure.__traceback__)
             await failure.abort(context)
         finally:
             charge.resize(0)
@@ -81,10 +88,10 @@ def owner_of(context: Context) -> tuple[str, str]:
 class _Reader:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self._turns = asyncio.Semaphore(_READS_AT_ONCE)
+        self._turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
 
     async def read(self, context: Context, kind: Descriptor, charge: Charge) -> Message:
-        async with self._turns:
+        async with self._turns.setdefault(owner_of(context), asyncio.Lock()):
             reading = asyncio.ensure_future(context.read())
             await asyncio.wait([reading], timeout=_TURN_SECONDS)
         if not isinstance(data := await reading, bytes):
@@ -93,6 +100,12 @@ class _Reader:
         charge.resize(PARSING_COPIES * len(data))
         if len(data) > LARGE_BYTES:
             charge.resize(await asyncio.to_thread(parsing_bytes, data, kind))
-        message = GetMessageClass(kind).FromString(data)
+        message: Message
+        if field := _BODY_FIELDS.get(kind):
+            body = getattr(message := Request(), field)
+            body.SetInParent()
+            body.MergeFromString(data)
+        else:
+            message = GetMessageClass(kind).FromString(data)
         charge.resize(KEPT_COPIES * len(data))
         return message

@@ -28,7 +28,7 @@ from tokenplane.v1.inference_pb2 import (
     ListModelsResponse,
 )
 from tokenplane.v1.output_pb2 import Origin, Output
-from tokenplane.v1.request_pb2 import ChatRequest, CompletionRequest, EmbeddingRequest, Request
+from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.step_pb2 import End
 
 # A reader this far behind pauses its request, and one this far behind in spite of that loses it.
@@ -44,20 +44,18 @@ class InferenceService:
         self.multiplexes: set[Multiplex] = set()
         self._stopping = False
 
-    async def chat(self, body: ChatRequest, context: Context) -> Output:
-        return await self._unary(Request(chat=body), context)
+    async def _unary(self, request: Request, context: Context) -> Output:
+        (whole,) = [output async for output in self._outputs(request, context)]
+        return whole
 
-    async def stream_chat(self, body: ChatRequest, context: Context) -> None:
-        await self._stream(Request(chat=body, stream=True), context)
+    async def _stream(self, request: Request, context: Context) -> None:
+        request.stream = generation_of(request).stream_options.include_usage = True
+        async with aclosing(self._outputs(request, context)) as outputs:
+            async for output in outputs:
+                await context.write(output)
 
-    async def complete(self, body: CompletionRequest, context: Context) -> Output:
-        return await self._unary(Request(completion=body), context)
-
-    async def stream_complete(self, body: CompletionRequest, context: Context) -> None:
-        await self._stream(Request(completion=body, stream=True), context)
-
-    async def embed(self, body: EmbeddingRequest, context: Context) -> Output:
-        return await self._unary(Request(embedding=body), context)
+    chat = complete = embed = _unary
+    stream_chat = stream_complete = _stream
 
     async def list_models(self, _: ListModelsRequest, context: Context) -> ListModelsResponse:
         return ListModelsResponse(models=await self._inference.models())
@@ -80,16 +78,6 @@ class InferenceService:
         self._stopping = True
         for multiplex in self.multiplexes:
             multiplex.announce_stop()
-
-    async def _unary(self, request: Request, context: Context) -> Output:
-        (whole,) = [output async for output in self._outputs(request, context)]
-        return whole
-
-    async def _stream(self, request: Request, context: Context) -> None:
-        generation_of(request).stream_options.include_usage = True
-        async with aclosing(self._outputs(request, context)) as outputs:
-            async for output in outputs:
-                await context.write(output)
 
     async def _outputs(self, request: Request, context: Context) -> AsyncGenerator[Output, None]:
         _read_metadata(request, context, self._door.forwarded)

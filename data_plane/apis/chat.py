@@ -3,8 +3,8 @@
 from data_plane.apis.api import Headers
 from data_plane.apis.generation import GenerationApi
 from data_plane.codec.jsontext import Object
+from data_plane.codec.large_requests import decode_any_size
 from data_plane.codec.outputs import REASONING_KEYS
-from data_plane.codec.requests import decode_request
 from data_plane.contract.deltas import REASONING, TEXT
 from tokenplane.v1.request_pb2 import Request
 
@@ -20,7 +20,7 @@ class Chat(GenerationApi):
         return {"messages": messages, "max_tokens": 32, "stream": False}
 
     def read(self, body: bytes, headers: Headers) -> Request:
-        return decode_request("chat", body, json_messages=True)
+        return decode_any_size("chat", body)
 
     def whole_choice(self, bare: Object) -> Object:
         message = bare.get("message") or {}

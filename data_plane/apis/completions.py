@@ -3,7 +3,7 @@
 from data_plane.apis.api import Headers
 from data_plane.apis.generation import GenerationApi
 from data_plane.codec.jsontext import Object
-from data_plane.codec.requests import decode_request
+from data_plane.codec.large_requests import decode_any_size
 from tokenplane.v1.request_pb2 import Request
 
 
@@ -17,7 +17,7 @@ class Completions(GenerationApi):
         return {"prompt": f"{question} It is", "max_tokens": 16}
 
     def read(self, body: bytes, headers: Headers) -> Request:
-        return decode_request("completion", body)
+        return decode_any_size("completion", body)
 
     def whole_choice(self, bare: Object) -> Object:
         return {"index": 0, "text": "", "logprobs": None, "finish_reason": None} | bare

@@ -8,8 +8,9 @@ from data_plane.apis.api import Api, Headers, WholeReply, Writer
 from data_plane.apis.relay import RelayWriter, relay_request
 from data_plane.apis.verbatim import verbatim_body
 from data_plane.codec.jsontext import Object, dump
+from data_plane.codec.large_requests import decode_any_size
 from data_plane.codec.outputs import output_json, usage_json
-from data_plane.codec.requests import decode_request, request_schema
+from data_plane.codec.requests import request_schema
 from tokenplane.v1.output_pb2 import Origin, Output
 from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.step_pb2 import End
@@ -26,7 +27,7 @@ class Embeddings(Api):
         return request_schema("embedding")
 
     def read(self, body: bytes, headers: Headers) -> Request:
-        request = decode_request("embedding", body)
+        request = decode_any_size("embedding", body)
         if is_binary(request.embedding.encoding_format):
             return relay_request(self.path, body, headers)
         return request

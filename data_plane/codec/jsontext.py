@@ -33,10 +33,14 @@ def load_object(body: bytes) -> Object:
         raise _name_field(body) or Failure.invalid(f"the body is not JSON: {problem}") from None
     if type(value) is not dict:
         raise Failure.invalid("the body must be a JSON object")
+    check_nesting(value)
+    return value
+
+
+def check_nesting(value: Object) -> None:
     if _is_too_deep(value, MAX_NESTING):
         key = next(key for key, item in value.items() if _is_too_deep(item, MAX_NESTING - 1))
         raise Failure.invalid(f"{key} {_TOO_DEEP}", key)
-    return value
 
 
 def split_object(text: str | bytes) -> dict[str, msgspec.Raw]:

@@ -16,8 +16,7 @@ from data_plane.runtime.large import LARGE_BYTES
 from tokenplane.v1.error_pb2 import REASON_TOO_LARGE
 from tokenplane.v1.request_pb2 import Request
 
-MOST_MESSAGES = MOST_PROMPTS = 20_000
-MOST_PARTS = 50_000
+MOST_MESSAGES = MOST_PARTS = MOST_PROMPTS = 20_000
 MOST_CONTAINERS = LARGE_BYTES // 2
 MOST_STRINGS = 300_000
 MOST_VALUES = 2_000_000
@@ -99,13 +98,16 @@ class Tally:
             piece = bytes(text[at : at + _PIECE_BYTES])
             backslashes = len(piece) - len(piece.rstrip(b"\\"))
             at += len(piece) + backslashes % 2  # The next byte is escaped, and so is no quote.
-            is_wide = not piece.isascii() or b"\\u" in piece or backslashes % 2 == 1
+            if backslashes % 2 and text[at - 1 : at] == b"u":
+                piece += b"u"
             parts = piece.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')
-            if is_wide or (plain is None and is_inside):
-                self._wide_bytes += len(piece) + (plain or 0)
+            if plain is not None and _is_wide(parts[0]):
+                self._wide_bytes, plain = self._wide_bytes + plain, None
+            self._wide_bytes += len(piece) if plain is None or _is_wide(piece) else 0
             if len(parts) > 1:
-                plain = 0
-            plain = None if is_wide or plain is None else plain + len(parts[-1])
+                plain = None if _is_wide(parts[-1]) else 0
+            if plain is not None:
+                plain += len(parts[-1])
             outside = b"".join(parts[is_inside::2])
             self._strings += (len(parts) - is_inside) // 2
             self._containers += outside.count(b"{") + outside.count(b"[")
@@ -162,6 +164,10 @@ def fields_in(data: memoryview) -> Iterator[tuple[int, int | memoryview]]:
             raise DecodeError(f"the wire type {kind} is not used")
         value, at = _varint(data, at)
         yield tag >> 3, value if kind == _VARINT else data[at : (at := at + value)]
+
+
+def _is_wide(text: bytes) -> bool:
+    return not text.isascii() or b"\\u" in text
 
 
 def _varint(data: memoryview, at: int) -> tuple[int, int]:

@@ -42,6 +42,7 @@ _MESSAGE = Shape(
     strict=True,
 )
 TYPED_MESSAGES = _MESSAGE.list_form(read=_read_message)
+message_json = _MESSAGE.json
 
 
 def as_json_messages(body: bytes, messages: Any, tools_json: str) -> Fields | None:

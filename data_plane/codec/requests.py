@@ -4,10 +4,10 @@ Only what no engine would accept is refused here. Engines differ on ranges (vLLM
 above 2, llama.cpp a `max_tokens` of -1), so those are theirs to check.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, Raw
 
 from data_plane.codec.forms import (
     BOOLEAN,
@@ -202,15 +202,15 @@ _PROMPT_KEYS = {
 
 def decode_request(kind: Kind, body: bytes, json_messages: bool = False) -> Request:
     """Raises Failure, with the field named, for a body that no engine would accept."""
-    return _request_of(kind, load_object(body), body if json_messages else None)
+    return request_of(kind, load_object(body), body if json_messages else None)
 
 
 def chat_request(value: Object) -> Request:
     """The same for a chat's body that was made here."""
-    return _request_of("chat", value, dump({"messages": value["messages"]}))
+    return request_of("chat", value, dump({"messages": value["messages"]}))
 
 
-def _request_of(kind: Kind, value: Object, body: bytes | None) -> Request:
+def request_of(kind: Kind, value: Object, body: bytes | None) -> Request:
     """If there is a `body`, the messages may stay as they are written in it."""
     keys = _PROMPT_KEYS[kind]
     if value.get(keys[0]) in (None, []) and not any(value.get(key) for key in keys[1:]):
@@ -240,10 +240,13 @@ def _request_of(kind: Kind, value: Object, body: bytes | None) -> Request:
     return Request(**arguments)
 
 
-def request_json(request: Request, parsed: bool = True) -> Object:
+def request_json(
+    request: Request, parsed: bool = True, written: Mapping[str, Raw] | None = None
+) -> Object:
     """What the client sent. Raises Failure if a `_json` field holds something else than JSON.
 
     Unless `parsed`, JSON messages and their tools stay `msgspec.Raw`, which can only be written.
+    `written` has the JSON of fields that the caller has converted itself.
     """
     kind = request.WhichOneof("body")
     if kind not in _SHAPES:
@@ -252,6 +255,8 @@ def request_json(request: Request, parsed: bool = True) -> Object:
     present = dict(body.ListFields())
     if kind != "embedding":
         present.update(body.sampling.ListFields())
+    for name, text in written.items() if written else ():
+        present[body.DESCRIPTOR.fields_by_name[name]] = text
     if request.HasField("json_messages"):
         read = load_field if parsed else unparsed_field
         present["json_messages"] = read(request.json_messages.json, "json_messages")

@@ -12,7 +12,7 @@ from data_plane.codec.limits import PARSING_COPIES, parsing_bytes
 from data_plane.contract.failure import Failure
 from data_plane.facade.incoming import Headers, client_left
 from data_plane.runtime.budget import Charge
-from tokenplane.v1.error_pb2 import REASON_TOO_LARGE
+from tokenplane.v1.error_pb2 import REASON_OVER_LIMIT, REASON_TOO_LARGE
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -31,22 +31,28 @@ async def read_body(headers: Headers, receive: Receive, limit: int, charge: Char
 
     The charge is then what it takes to parse a body of that size.
     """
-    length = headers.get(b"content-length", b"")
-    if length.isdigit():
-        _make_room(int(length), limit, charge)
-    message = await receive()
-    body: bytes = message.get("body", b"")
-    if message.get("more_body"):
-        pieces = BytesIO()
-        while message["type"] == "http.request":
-            pieces.write(message.get("body", b""))
-            _make_room(pieces.tell(), limit, charge)
-            if not message.get("more_body"):
-                break
-            message = await receive()
-        body = pieces.getvalue()
-    elif not length:
-        _make_room(len(body), limit, charge)
+    length, message = headers.get(b"content-length", b""), None
+    try:
+        if length.isdigit():
+            _make_room(int(length), limit, charge)
+        message = await receive()
+        body: bytes = message.get("body", b"")
+        if message.get("more_body") or not length:
+            pieces = BytesIO()
+            while True:
+                pieces.write(message.get("body", b""))
+                _make_room(pieces.tell(), limit, charge)
+                if not message.get("more_body"):
+                    break
+                message = await receive()
+            body = pieces.getvalue()
+    except Failure as failure:
+        is_sending = message.get("more_body") if message else b"expect" not in headers
+        closes = b"close" in headers.get(b"connection", b"").lower()
+        # To close under a client that is still sending would hide that it may try again.
+        while failure.reason == REASON_OVER_LIMIT and closes and is_sending:
+            is_sending = (await receive()).get("more_body")
+        raise
     if message["type"] != "http.request":
         raise client_left()
     if b"content-encoding" in headers and body:

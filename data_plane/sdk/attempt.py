@@ -47,6 +47,7 @@ class Attempt:
         #: Whether any output has been sent.
         self.answered = False
         self._id = start.id
+        self._size = 0
         #: Called at the first token, which shows that the prompt is computed.
         self._on_first_token: Callable[[], None] | None = None
         #: Whether the client takes reasoning and tool arguments as deltas, which are cheap.
@@ -67,6 +68,11 @@ class Attempt:
     def model(self) -> str:
         """The engine's own name for the model to use."""
         return self.start.model
+
+    @property
+    def size(self) -> int:
+        """About how many bytes the request has. To measure a large one would be to copy it."""
+        return self._size or self.request.ByteSize()
 
     @property
     def sampling(self) -> Sampling:

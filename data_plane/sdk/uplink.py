@@ -118,7 +118,12 @@ class Uplink(LinkWork):
         for command in frame.commands:
             self._commands.spawn(self._obey(command))
         if frame.HasField("fragment") and (whole := self._fragments.add(frame.fragment)):
-            self._receive(whole)
+            frame, size = AttachResponse.FromString(whole), len(whole)
+            del whole
+            self._handle(frame)
+            for start in frame.starts:
+                if start.id in self.running:
+                    self.running[start.id][0]._size = size
 
     # Attempts
 

@@ -136,14 +136,14 @@ class Sidecar(Engine):
         await first_to_end(self._monitor.run(), self._follow_queue())
 
     async def generate(self, attempt: Attempt) -> None:
-        size = take_memory(self._budget, attempt)
+        charged = take_memory(self._budget, attempt, size := attempt.size)
         watch = self._kv_events.watch(attempt)
         self._attempts += 1
         try:
             if attempt.request.HasField("relay"):
                 await self._relay(attempt)
             else:
-                await Generation(self._dialect, self._connector, attempt, watch).run()
+                await Generation(self._dialect, self._connector, attempt, watch, size).run()
         except Aborted:
             await self._monitor.look()  # If it went to sleep, the request must not come back here.
             raise
@@ -157,7 +157,7 @@ class Sidecar(Engine):
             raise
         finally:
             self._attempts -= 1
-            give_back(self._budget, size)
+            give_back(self._budget, charged)
             if watch is not None:
                 watch.end(attempt.computed_prompt)
 

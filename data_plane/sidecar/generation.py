@@ -8,6 +8,7 @@ import msgspec
 
 from data_plane.apis.embeddings import is_binary
 from data_plane.codec.jsontext import Object, dump
+from data_plane.codec.large_requests import large_request_json
 from data_plane.codec.requests import request_json
 from data_plane.contract.failure import Failure
 from data_plane.contract.reach import has_begun
@@ -19,7 +20,6 @@ from data_plane.sidecar.connectors.fields import drop_hand_off_fields
 from data_plane.sidecar.connectors.shared import KvConnector
 from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.kv_events.follower import Watch
-from data_plane.sidecar.large import media_bytes, prompt_bytes
 from data_plane.sidecar.reader import Reader
 from data_plane.sidecar.request import UpstreamRequest, fan_out, request_of, yield_to_clients_rank
 from data_plane.sidecar.resuming.rewrite import resume
@@ -33,13 +33,21 @@ from tokenplane.v1.error_pb2 import (
 from tokenplane.v1.output_pb2 import Output, Usage
 from tokenplane.v1.profile_pb2 import REACH_REASONING, ROLE_PREFILL
 
+_WRITTEN_AHEAD_BYTES = 1 << 20
 _REFUSALS = (REASON_INVALID_REQUEST, REASON_CONTEXT_EXCEEDED)
 
 
 class Generation:
     def __init__(
-        self, dialect: Dialect, connector: KvConnector, attempt: Attempt, watch: Watch | None
+        self,
+        dialect: Dialect,
+        connector: KvConnector,
+        attempt: Attempt,
+        watch: Watch | None,
+        size: int,
     ) -> None:
+        """`size` is the request's, in bytes."""
+        self._size = size
         self._dialect = dialect
         self._watch = watch
         self._connector = connector
@@ -105,11 +113,13 @@ class Generation:
         attempt, dialect, request = self._attempt, self._dialect, self._attempt.request
         if request.HasField("embedding") and is_binary(request.embedding.encoding_format):
             raise Failure.invalid("embeddings as bytes come only over HTTP", "encoding_format")
+        size = self._size
         if request.HasField("json_messages") and self._resume is None:
             size, body = 0, request_json(request, False)  # The messages are only copied.
+        elif size > _WRITTEN_AHEAD_BYTES and not self._reads_prompt():
+            body = await asyncio.to_thread(large_request_json, request)
         else:
-            body = await off_loop_if_large(size := prompt_bytes(attempt), request_json, request)
-            size += media_bytes(body)
+            body = await off_loop_if_large(size, request_json, request)
         drop_hand_off_fields(body)
         whole = request_of(attempt, body, size)
         yield_to_clients_rank(attempt, whole, dialect.rank_field)
@@ -124,6 +134,15 @@ class Generation:
             body |= fields
             whole.hides_reasoning = "include_reasoning" in fields
         return whole
+
+    def _reads_prompt(self) -> bool:
+        """Whether the prompt may have to be taken apart, and cannot just be passed on."""
+        request = self._attempt.request
+        if request.HasField("completion"):
+            is_cut = request.completion.sampling.HasField("truncate_prompt_tokens")
+            if is_cut or self._leg is not None or self._dialect.takes_one_prompt:
+                return True
+        return self._resume is not None
 
     def _may_be_written_again(self, request: UpstreamRequest, added: Object) -> bool:
         """Whether a break would have it sampled afresh, which gives the same only under a seed."""

@@ -12,14 +12,13 @@ _OWNER = "sidecars"
 _REST_SECONDS = 0.25
 
 
-def take_memory(budget: Budget, attempt: Attempt) -> int:
+def take_memory(budget: Budget, attempt: Attempt, size: int) -> int:
     """Gives the bytes for `give_back`. Raises Failure.
 
     In a router, waiting requests may have filled the budget, and only their running empties it.
     So half of it is always open to the sidecars, and one attempt is never kept waiting alone.
     """
     request, copies = attempt.request, _COPIES
-    size = request.ByteSize()
     if attempt.leg is not None or attempt.resume is not None:  # Each sample has a body of its own.
         copies += max(generation_of(request).sampling.n, 1) - 1
     size *= copies

@@ -7,15 +7,16 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from data_plane.codec.jsontext import JSON, Object, dump
+from data_plane.codec.slices import write_object
 from data_plane.contract.failure import Failure, StartupError
 from data_plane.contract.steering import RANK_HEADER
+from data_plane.runtime.large import LARGE_BYTES
 from data_plane.sidecar.address import Address
 from data_plane.sidecar.exchange import Exchange, read_body
 from data_plane.sidecar.http.client import Client
 from data_plane.sidecar.http.dialer import Dialer, Resolver, resolve
 from data_plane.sidecar.http.errors import ConnectTimeout, HttpError
 from data_plane.sidecar.http.response import Response
-from data_plane.sidecar.large import dump_any_size
 from data_plane.sidecar.progress import Progress
 from data_plane.sidecar.replies import parse
 from data_plane.sidecar.request import NATIVE_RANK_FIELD, UpstreamRequest
@@ -85,7 +86,8 @@ class Upstream:
         """Send `body` to the route of `request`. A leg is never resent: its handle works once."""
 
         async def post() -> Response:
-            data = await dump_any_size(body, request.size)
+            is_large = request.size > LARGE_BYTES
+            data = await asyncio.to_thread(write_object, body) if is_large else dump(body)
             client = self._client(0)
             return await client.request(
                 "POST", request.path, data, request.headers, not leg, on_resend

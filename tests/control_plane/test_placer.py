@@ -7,7 +7,7 @@ from tests.harness.waiting import until
 async def test_a_replica_that_has_not_met_the_model_is_passed_over(start):
     new, old = await start(), await start()
     new.plane.model_wait._settle(), old.plane.model_wait._settle()
-    await new.add(Scripted(model="other"))
+    await new.add(Scripted(model="other")), await old.add(Scripted(model="other"))
     remote = await new.remote(old)
     await old.add(Scripted(), name="late")
     asked = [Asked(remote, chat(model="m")) for _ in range(20)]

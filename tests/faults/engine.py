@@ -213,7 +213,10 @@ class Session:
         for id, work in list(self.running.items()):
             if work.stalled or work.paused or self.engine.hung:
                 continue
-            if work.start.request.chat.user == "poison":
+            # The SDK lets the confirmation of a trial go out first.
+            if work.start.request.chat.user == "poison" and not (
+                work.start.trial_seconds and work.prefill_steps == 2
+            ):
                 self.world.poisoned(self.engine)
                 return
             if work.prefill_steps:

@@ -26,6 +26,7 @@ SAMPLED, UNSAMPLED = (("traceparent", f"00-{TRACE}-{CALLER}-{flags}") for flags 
 async def collector():
     async def export(request):
         for resource in ExportTraceServiceRequest.FromString(await request.read()).resource_spans:
+            server.resource = attributes(resource.resource)
             server.spans += [span for scope in resource.scope_spans for span in scope.spans]
         return web.Response(content_type="application/x-protobuf")
 
@@ -69,6 +70,9 @@ async def test_the_callers_trace_goes_through_each_attempt_to_the_engine(collect
     assert engine.traceparents == [traceparent(failed), traceparent(resumed)]
     assert [span.status.message for span in collector.spans] == ["engine_failed", "", ""]
     assert attributes(resumed)["tokenplane.try"] == 2
+    assert attributes(failed)["error.type"] == "engine_failed"
+    assert attributes(request)["gen_ai.operation.name"] == "chat"
+    assert attributes(request)["gen_ai.provider.name"] == collector.resource["service.name"]
     assert attributes(request)["tokenplane.resumptions"] == 1
     assert attributes(request)["gen_ai.usage.output_tokens"] == 3
 
@@ -129,3 +133,23 @@ async def test_a_bad_endpoint_or_a_missing_extra_is_named(monkeypatch):
         monkeypatch.setitem(sys.modules, "control_plane.telemetry.traces", None)
         with pytest.raises(StartupError, match=r"tokenplane\[tracing\]"):
             start("http://localhost:4318")
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "service"),
+    [
+        ("OTEL_TRACES_SAMPLER", "always_off", None),
+        ("OTEL_TRACES_EXPORTER", "none", None),
+        ("OTEL_SDK_DISABLED", "true", None),
+        ("OTEL_RESOURCE_ATTRIBUTES", "a=b,service.name=mine", "mine"),
+        ("OTEL_SERVICE_NAME", "mine", "mine"),
+    ],
+)
+async def test_the_standard_variables_are_honoured(
+    collector, monkeypatch, variable, value, service
+):
+    monkeypatch.setenv(variable, value)
+    async with traced(collector) as fleet:
+        await fleet.add(Scripted())
+        await ask(fleet, "hello")
+    assert (collector.resource["service.name"] if collector.spans else None) == service

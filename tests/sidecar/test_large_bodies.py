@@ -6,13 +6,14 @@ import threading
 import pytest
 from aiohttp import web
 
+from data_plane.codec import slices
 from data_plane.codec.jsontext import dump
 from data_plane.runtime.large import LARGE_BYTES
-from data_plane.sidecar import answer, generation, large, relay
+from data_plane.sidecar import answer, relay
 from tests.sidecar.mocks.openai import MODEL, OpenAiMock
 from tests.sidecar.rig import CHAT
 
-PADDING = "é" * 2 * LARGE_BYTES
+PADDING = "é" * 5 * LARGE_BYTES
 
 
 def watch(monkeypatch, module, name):
@@ -29,7 +30,7 @@ def watch(monkeypatch, module, name):
 
 @pytest.mark.parametrize(
     ("path", "module", "name"),
-    [(CHAT, generation, "request_json"), (CHAT, large, "dump"), ("/v1/rerank", relay, "dump")],
+    [(CHAT, slices, "dump"), ("/v1/rerank", relay, "dump")],
 )
 async def test_only_a_large_request_is_written_in_a_thread(rig, monkeypatch, path, module, name):
     engine = await rig.attach(OpenAiMock(context=1 << 20), served_model_name=(f"public={MODEL}",))
@@ -41,12 +42,12 @@ async def test_only_a_large_request_is_written_in_a_thread(rig, monkeypatch, pat
         seen = engine.seen[-1]
         assert (seen.body["model"], seen.body["messages"]) == (MODEL, messages)
         assert seen.headers["content-length"] == str(len(seen.raw))
-        assert set(on_loop) == {not padding}
+        assert set(on_loop) == {False} if padding else all(on_loop)
 
 
 async def test_a_large_image_is_written_in_a_thread(rig, monkeypatch):
     engine = await rig.attach(OpenAiMock(context=1 << 20))
-    on_loop = watch(monkeypatch, large, "dump")
+    on_loop = watch(monkeypatch, slices, "dump")
     image = {"type": "image_url", "image_url": {"url": f"data:,{PADDING}"}}
     messages = [{"role": "user", "content": [image]}]
     assert (await rig.ask(messages=messages)).status == 200
@@ -54,9 +55,9 @@ async def test_a_large_image_is_written_in_a_thread(rig, monkeypatch):
     assert set(on_loop) == {False}
 
 
-async def test_json_in_pieces_is_the_same_json():
+def test_json_in_pieces_is_the_same_json():
     body = {"z": [{}, [], [1, 2], ['"\\\n😀x' * LARGE_BYTES, None]], 'a"': [[[[[[[0.1]]]]]]]}
-    assert await large.dump_any_size(body, LARGE_BYTES + 1) == dump(body)
+    assert slices.write_object(body) == dump(body)
 
 
 async def test_only_a_large_reply_is_read_in_a_thread(rig, monkeypatch):

@@ -35,6 +35,7 @@ async def speaker(rig):
         yield engine
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 @pytest.mark.parametrize("route", ["transcriptions", "translations"])
 async def test_a_recording_reaches_its_engine_whole(speaker, route):
     async def listen(request):

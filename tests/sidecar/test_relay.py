@@ -100,7 +100,9 @@ async def test_the_sidecar_calls_only_its_list_of_paths(rig):
     engine = await rig.attach(OpenAiMock())
     request = Request(relay=RelayRequest(path="/sleep", body=b"{}"))
     with pytest.raises(Failure, match="does not relay"):
-        await engine.host.engine.generate(SimpleNamespace(request=request, leg=None, resume=None))
+        await engine.host.engine.generate(
+            SimpleNamespace(request=request, leg=None, resume=None, size=0)
+        )
     assert not engine.seen
 
 

@@ -1,7 +1,7 @@
 """One HTTP request, carried out as one gRPC call."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -106,19 +106,20 @@ class Exchange(Response):
         )
         charge.resize(min(charge.size, KEPT_COPIES * len(body)))
         method, channel = binding.method, backend.channel()
-        rpc: Any = (channel.unary_stream if method.server_streaming else channel.unary_unary)(
+        # On the wire it is the same as a call with one message, which would keep that to its end.
+        rpc: Any = (channel.stream_stream if method.server_streaming else channel.stream_unary)(
             f"/{method.containing_service.full_name}/{method.name}",
             None,
             message_factory.GetMessageClass(method.output_type).FromString,
         )
-        return rpc(message.SerializeToString(), metadata=metadata, timeout=timeout)
+        return rpc(_once([message.SerializeToString()]), metadata=metadata, timeout=timeout)
 
-    async def _unary(self, call: grpc.aio.UnaryUnaryCall[Message, Message], send: Send) -> None:
+    async def _unary(self, call: grpc.aio.StreamUnaryCall[Message, Message], send: Send) -> None:
         reply = await call
         body = await _off_loop_if_large(reply.ByteSize(), lambda: json_of(reply))
         await self._write(send, body, 200, headers_of(await call.initial_metadata()))
 
-    async def _stream(self, call: grpc.aio.UnaryStreamCall[Message, Message], send: Send) -> None:
+    async def _stream(self, call: grpc.aio.StreamStreamCall[Message, Message], send: Send) -> None:
         # The status line waits for the first message, so that a refusal keeps its status.
         headers = headers_of(await call.initial_metadata())
         async for reply in call:
@@ -140,3 +141,7 @@ class Exchange(Response):
 
 async def _off_loop_if_large(size: int, convert: Callable[[], Any]) -> Any:
     return await asyncio.to_thread(convert) if size > _INLINE_BYTES else convert()
+
+
+def _once(holder: list[bytes]) -> Iterator[bytes]:
+    yield holder.pop()

@@ -10,6 +10,8 @@ from tokenplane.v1.request_pb2 import Request
 
 # How often a moved call asks again at a replica that is at its limit.
 _ROOM_SECONDS = 0.25
+# An engine reaches all replicas within this time. A call that waits does not move for less.
+_SETTLING_SECONDS = 1.0
 
 
 class Placer:
@@ -20,6 +22,7 @@ class Placer:
         #: What went wrong with the last replica.
         self.problem = "none has answered yet"
         self._stranded: dict[RemoteRequest, Timer] = {}
+        self._next_look: Timer | None = None
 
     def start(self, request: Request, api_key: str, sink: ClientSink) -> RemoteRequest:
         call = RemoteRequest(self, request, api_key, sink)
@@ -48,6 +51,16 @@ class Placer:
             call.move(Failure(REASON_UNAVAILABLE, "the control plane was lost"))
 
     def served_changed(self) -> None:
+        if self._next_look is not None:
+            self._next_look.cancel()
+        self._next_look = self.clock.call_later(_SETTLING_SECONDS, self._look)
+
+    def look_soon(self) -> None:
+        if self._next_look is None and len(self.streams) > 1:
+            self.served_changed()
+
+    def _look(self) -> None:
+        self._next_look = None
         for call in [call for stream in self.streams for call in stream.calls.values()]:
             call.reconsider()
 

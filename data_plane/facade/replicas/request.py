@@ -33,6 +33,9 @@ class Owner(Protocol):
     def forget(self, call: "RemoteRequest") -> None:
         """It waits for a replica no longer."""
 
+    def look_soon(self) -> None:
+        """Have the calls that wait reconsider their replicas."""
+
     def is_served(self, call: "RemoteRequest") -> bool:
         """Whether a replica that has not refused it says that it can serve its model."""
 
@@ -168,7 +171,8 @@ class RemoteRequest:
 
     def queued(self, is_queued: bool) -> None:
         self._set_queued(is_queued)
-        self.reconsider()
+        if is_queued and self._stream and not self._stream.serves(self.model):
+            self._owner.look_soon()
 
     def _set_queued(self, is_queued: bool) -> None:
         self._is_queued = is_queued

@@ -14,6 +14,8 @@ class Ollama(Dialect):
     always_finishes = True
     _unloaded: tuple[str, ...] = ()
 
+    takes_one_prompt = True
+
     async def check_health(self) -> None:
         await self.upstream.get("/api/version")
 

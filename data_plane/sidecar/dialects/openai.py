@@ -91,6 +91,8 @@ class Dialect:
     default_completion_tokens: ClassVar[int | None] = 16
     #: Whether the sidecar must apply truncate_prompt_tokens, which the engine would ignore.
     needs_truncation: ClassVar[bool] = False
+    #: Whether a completion's prompt must not stand in a list.
+    takes_one_prompt: ClassVar[bool] = False
 
     def __init__(self, upstream: Upstream) -> None:
         self.upstream = upstream

@@ -1,0 +1,1 @@
+"""Good answers against offered load, beside smg."""
