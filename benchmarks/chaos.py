@@ -1,4 +1,4 @@
-"""10,000 streams, while an engine is killed every second and the control planes restart in turn.
+"""1,000 streams, while an engine is killed every 2 s and the control planes restart in turn.
 
 python -m benchmarks chaos
 """
@@ -10,6 +10,8 @@ import statistics
 import time
 from collections import deque
 
+import psutil
+
 from benchmarks.answers import Question
 from benchmarks.client import Client, Progress
 from benchmarks.load import Faults, crowd
@@ -18,12 +20,12 @@ from benchmarks.results import FAULTS, Result
 from benchmarks.rounds import Plan, record
 from benchmarks.shapes import attached, simulated
 
-STREAMS = 10_000
-ENGINES = 24
-STEP = 1.0
-TOKENS = (20, 40)
+STREAMS = 1_000
+ENGINES = 12
+STEP = 0.25
+TOKENS = (80, 160)
 RAMP = 15.0
-SECONDS_BETWEEN_KILLS = 1.0
+SECONDS_BETWEEN_KILLS = 2.0
 #: One control plane is restarted in each period, and memory is read at its end.
 PERIODS, PERIOD = 6, 15
 
@@ -97,6 +99,7 @@ async def run(plan: Plan, processes: Processes) -> Result:
 
     killer = asyncio.create_task(cluster.kill_engines())
     began, rows = time.monotonic(), []
+    psutil.cpu_percent()
     for period in range(PERIODS):
         await asyncio.gather(cluster.restart(period % 2), asyncio.sleep(PERIOD))
         rows.append(f"{time.monotonic() - began:.0f}")
@@ -104,6 +107,7 @@ async def run(plan: Plan, processes: Processes) -> Result:
             "flowing": progress.flowing,
             "ended": audience.faults.checked,
             "engines killed": cluster.kills,
+            "CPU %": psutil.cpu_percent(),
             "facade MB": cluster.facade.rss() / 1e6,
             "control planes MB": sum(each.rss() for each in cluster.control_planes) / 1e6,
         }

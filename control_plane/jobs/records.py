@@ -43,7 +43,8 @@ class Suspicion:
     hash: str
     #: The engines that have crashed under it, each with the time.
     crashes: list[tuple[str, float]] = field(default_factory=list)
-    failed_trials: int = 0
+    #: How likely it is that the crashes in its trials were accidents.
+    chance: float = 1.0
     #: How far it had come at the latest crash.
     deltas: int = 0
     seconds: float = 0.0

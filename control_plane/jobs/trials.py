@@ -3,14 +3,16 @@
 Each of them is a suspect until it has come further than it had. A suspect's next attempt is a
 trial if no other suspect runs on that engine. If the engine crashes then too, the request is
 poison. So the likeliest suspects wait for an engine of their own, for a bounded time: streams
-without a token, then the youngest unary requests, and all if they are few. The others go on at
+with a token at most, then the youngest unary requests, and all if they are few. The others go on at
 once, and get their trial if they meet another crash.
 
-Two engines that die together prove nothing, so a trial begins a moment after the crash. Nor does
-one trial prove enough while engines are dying that the request has never been on.
+Two engines that die together prove nothing, so a trial begins a moment after the crash. And while
+engines are dying that the request has never been on, it takes as many failed trials as chance
+cannot explain.
 """
 
 import logging
+import math
 from collections import OrderedDict, deque
 from dataclasses import dataclass
 from typing import cast
@@ -27,17 +29,20 @@ log = logging.getLogger("tokenplane.control")
 
 _DELAY_SECONDS = 0.1
 _LOOK_SECONDS = 0.025
-_TRIALS_PER_ENGINE = 4
+_FEW, _UNARY_TRIALS_PER_ENGINE = 8, 4
 #: The longest that a suspect waits for an engine of its own: in mid-answer, and otherwise.
-LONGEST_PAUSE, LONGEST_WAIT = 2.0, 10.0
-# The last tokens before a crash may not have left the engine.
-_MARGIN_DELTAS = 2
+LONGEST_PAUSE, LONGEST_WAIT = 1.0, 10.0
+# The last tokens before a crash may not have left the engine. So a suspect must go so many tokens
+# further, or one, which its engine then outlives by so long.
+_MARGIN_DELTAS, _OUTLIVED_SECONDS = 2, 0.2
 # An engine that says nothing before the end is given this much more than the last one lived.
 _MARGIN_SHARE, _MARGIN_SECONDS = 1.25, 1.0
 # An engine's attempts end within this time of each other when it crashes.
 _SAME_CRASH_SECONDS = 1.0
-# One more trial is needed for each of these counts of unrelated crashes within a minute.
-_STORMS, _STORM_SECONDS = (3, 10), 60.0
+# The rate of unrelated crashes is that of the last minute, or of the replica's life so far.
+_WINDOW_SECONDS, _LEAST_WINDOW_SECONDS = 60.0, 10.0
+_STORM_CRASHES = 3
+_BEYOND_CHANCE = 1e-3
 _MOST_SUSPICIONS, _SUSPICION_SECONDS = 50_000, 600.0
 
 
@@ -62,6 +67,8 @@ class _Run:
     is_afresh: bool
     #: Whether it keeps trials off its engine.
     counts: bool
+    #: When it was first seen to be further than at the crash.
+    further_at: float = math.inf
 
 
 class Trials:
@@ -71,6 +78,7 @@ class Trials:
         self._runs: dict[AttemptRecord, _Run] = {}
         self._crashes: deque[_Crash] = deque()
         self._next_look: Timer | None = None
+        self._started_at = clock.now()
 
     @property
     def has_suspects(self) -> bool:
@@ -130,28 +138,32 @@ class Trials:
         hash = hash_of(job.demand)
         suspicion = job.suspicion = self._suspicions.setdefault(hash, Suspicion(hash))
         self._suspicions.move_to_end(hash)
-        if run and run.suspicion is suspicion and run.is_trial and crash.suspects == 1:
-            suspicion.failed_trials += self._is_like_the_last(attempt, run)
+        is_alone = run and run.suspicion is suspicion and run.is_trial and crash.suspects == 1
+        has_failed = run and is_alone and self._is_like_the_last(attempt, run)
         is_second = any(crash.at - at >= _DELAY_SECONDS for _, at in suspicion.crashes)
         if (place := (attempt.engine.name, crash.at)) not in suspicion.crashes:
             suspicion.crashes.append(place)
         suspicion.deltas, suspicion.seconds = attempt.deltas, now - attempt.began_at
         suspicion.defendant = None
         job.demand.awaits_trial = id(attempt) in crash.likely or is_second
-        unrelated = self._unrelated_crashes(suspicion)
-        if suspicion.failed_trials > sum(unrelated >= storm for storm in _STORMS):
+        if has_failed:
+            window = min(max(now - self._started_at, _LEAST_WINDOW_SECONDS), _WINDOW_SECONDS)
+            engines = len(job.demand.pool.engines) + len(suspicion.crashes)
+            rate = self._unrelated_crashes(suspicion) / window / engines
+            suspicion.chance *= min(rate * suspicion.seconds, 1)
+        if suspicion.chance < _BEYOND_CHANCE:
             self._convict(suspicion, job.model)
 
     def is_stormy(self, suspicion: Suspicion | None) -> bool:
         """Whether engines are dying that the request has not been on."""
-        return self._unrelated_crashes(suspicion) >= _STORMS[0]
+        return self._unrelated_crashes(suspicion) >= _STORM_CRASHES
 
     def _unrelated_crashes(self, suspicion: Suspicion | None) -> int:
         own = suspicion.crashes if suspicion else ()
         return sum(not (x.is_explained or (x.engine.name, x.at) in own) for x in self._crashes)
 
     def expire(self, now: float) -> None:
-        while self._crashes and now - self._crashes[0].at > _STORM_SECONDS:
+        while self._crashes and now - self._crashes[0].at > _WINDOW_SECONDS:
             self._crashes.popleft()
         while self._suspicions:
             oldest = next(iter(self._suspicions.values()))
@@ -178,8 +190,11 @@ class Trials:
             return True
         if attempt.is_silent:
             return self._clock.now() - attempt.began_at > _seconds_to_pass(suspicion)
+        now = self._clock.now()
+        if attempt.deltas > (suspicion.deltas if run.is_afresh else 0):
+            run.further_at = min(run.further_at, now)
         far = suspicion.deltas if run.is_afresh else min(suspicion.deltas, _MARGIN_DELTAS)
-        return attempt.deltas >= far + _MARGIN_DELTAS
+        return attempt.deltas >= far + _MARGIN_DELTAS or now - run.further_at > _OUTLIVED_SECONDS
 
     def _is_like_the_last(self, attempt: AttemptRecord, run: _Run) -> bool:
         """A request that begins again crashes its engine at about the same place."""
@@ -218,11 +233,11 @@ class Trials:
 
 def _likeliest(attempts: list[AttemptRecord]) -> list[AttemptRecord]:
     others = max(sum(not each.halted for each in attempts[0].job.demand.pool.engines), 1)
-    if len(attempts) <= (most := _TRIALS_PER_ENGINE * others):
+    if len(attempts) + attempts[0].engine.attempts_elsewhere <= max(others, _FEW):
         return attempts
     silent = [each for each in attempts if each.is_silent]
-    early = [each for each in attempts if not each.is_silent and each.deltas <= _MARGIN_DELTAS]
-    return early + silent[-most:]
+    early = [each for each in attempts if not each.is_silent and each.deltas <= 1]
+    return early + silent[-_UNARY_TRIALS_PER_ENGINE * others :]
 
 
 def _seconds_to_pass(suspicion: Suspicion) -> float:
