@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from copy import copy
 from typing import TypeVarTuple
 
 from control_plane.fleet.engine import Engine
@@ -214,22 +213,15 @@ class Job(JobRecord):
             self.fail(Failure(error.REASON_CANCELLED, why))
         elif running := self.running:
             for leg in running.legs:
-                if leg.engine.hangs and leg.open and self._could_move():
+                if (
+                    leg.engine.hangs
+                    and leg.open
+                    and self._context.stalls.could_move(self, self.transcript, settings)
+                ):
                     why = f"engine {leg.engine.name!r} hangs"
                     leg.fail(Failure(error.REASON_ENGINE_LOST, why))
                     return
             running.check(now)
-
-    def _could_move(self) -> bool:
-        """Otherwise its best hope is that the engine wakes up."""
-        demand, transcript = copy(self.demand), self.transcript
-        demand.barred = demand.barred | {each for each in demand.pool.engines if each.hangs}
-        demand.reach = NO_REACH
-        if transcript:
-            demand.weights_version = transcript.weights_version
-            if transcript.begun and not (self._context.settings.resume and transcript.is_resumable):
-                return False
-        return self._context.scheduler.can_serve(demand, even_halted=False)
 
     # Retry
 

@@ -15,6 +15,7 @@ that was frozen blames no engine.
 """
 
 import logging
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import islice
@@ -22,9 +23,12 @@ from statistics import median
 
 from control_plane.fleet.engine import Engine
 from control_plane.fleet.registry import Registry
-from control_plane.jobs.records import AttemptRecord
+from control_plane.jobs.records import AttemptRecord, JobRecord
 from control_plane.routing.scheduler import Scheduler
+from control_plane.settings import ControlSettings
+from data_plane.answers.transcript import Transcript
 from data_plane.contract.failure import Failure
+from data_plane.contract.reach import NO_REACH
 from tokenplane.v1.engine_pb2 import Check, Command
 from tokenplane.v1.error_pb2 import REASON_TIMEOUT
 
@@ -84,6 +88,19 @@ class StallWatch:
             self._check(engine, vitals, limit)
             self._set(engine, is_doubted=True, is_stalled=engine.is_stalled)
 
+    def could_move(
+        self, job: JobRecord, transcript: Transcript | None, settings: ControlSettings
+    ) -> bool:
+        """Whether a job can leave an engine that hangs. If not, it had best wait for that one."""
+        demand = copy(job.demand)
+        demand.barred = demand.barred | {each for each in demand.pool.engines if each.hangs}
+        demand.reach = NO_REACH
+        if transcript:
+            demand.weights_version = transcript.weights_version
+            if transcript.begun and not (settings.resume and transcript.is_resumable):
+                return False
+        return self._scheduler.can_serve(demand, even_halted=False)
+
     def sweep(self, period: float, limit: float) -> None:
         """Call it after the jobs have been checked."""
         silent, decay = [], 0.5 ** (period / _PACE_HALF_LIFE)
@@ -94,7 +111,7 @@ class StallWatch:
             if engine.made_progress:
                 engine.made_progress = False
                 self._heard(engine, vitals)
-            elif engine.halted:
+            elif engine.halted and not owed:
                 vitals.silence = 0
             elif owed or vitals.check_age is not None:
                 vitals.silence += period

@@ -16,6 +16,7 @@ from control_plane.services.door import parsing_bytes
 from data_plane.access.keys import secret_in
 from data_plane.codec.limits import KEPT_COPIES, PARSING_COPIES
 from data_plane.contract.failure import Failure
+from data_plane.contract.steering import PRIORITIES
 from data_plane.runtime.budget import Budget, Charge
 from data_plane.runtime.large import LARGE_BYTES
 from tokenplane.v1.request_pb2 import Request
@@ -79,16 +80,16 @@ def _handler(
     return grpc.stream_unary_rpc_method_handler(guarded, response_serializer=serialize)
 
 
-def owner_of(context: Context) -> tuple[str, str]:
+def owner_of(context: Context) -> tuple[str, int | None]:
     """Whose share of the memory a call takes."""
     metadata = context.invocation_metadata() or ()
-    return secret_in(metadata), str(dict(metadata).get("x-priority", "")).lower()
+    return secret_in(metadata), PRIORITIES.get(str(dict(metadata).get("x-priority")).lower())
 
 
 class _Reader:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self._turns: WeakValueDictionary[tuple[str, str], asyncio.Lock] = WeakValueDictionary()
+        self._turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
     async def read(self, context: Context, kind: Descriptor, charge: Charge) -> Message:
         async with self._turns.setdefault(owner_of(context), asyncio.Lock()):

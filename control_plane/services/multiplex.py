@@ -19,6 +19,7 @@ from data_plane.wire.stream import Stream, exchange
 from tokenplane.v1.error_pb2 import REASON_TOO_LARGE, Reason
 from tokenplane.v1.inference_pb2 import Call, MultiplexRequest, MultiplexResponse
 from tokenplane.v1.output_pb2 import Origin, Output
+from tokenplane.v1.request_pb2 import PRIORITY_HIGH
 from tokenplane.v1.step_pb2 import End, Fragment, Step
 
 # A facade's batch of small calls stays below this. A larger frame is one call.
@@ -115,7 +116,7 @@ class Multiplex:
     def _start(self, start: Call, size: int) -> None:
         id, request = start.id, start.request
         api_key = both(start.api_key, start.other_api_key) or self._api_key
-        charge = Charge(self._door.budget, (api_key, request.priority))
+        charge = Charge(self._door.budget, (api_key, min(max(request.priority, 0), PRIORITY_HIGH)))
         try:
             self._check_size(size)
             charge.resize(KEPT_COPIES * size + item_bytes(request))

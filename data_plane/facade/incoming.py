@@ -7,6 +7,7 @@ from starlette.types import Receive, Scope
 
 from data_plane.access.keys import shown_secret
 from data_plane.contract.failure import Failure
+from data_plane.contract.steering import PRIORITIES
 from data_plane.runtime.race import first_to_end, raise_after
 from tokenplane.v1.error_pb2 import REASON_CANCELLED
 
@@ -30,9 +31,9 @@ def secret_in(headers: Headers) -> str:
     return shown_secret(header(headers, b"authorization"), header(headers, b"x-api-key"))
 
 
-def owner_of(headers: Headers) -> tuple[str, bytes]:
+def owner_of(headers: Headers) -> tuple[str, int | None]:
     """Whose share of the memory a request takes."""
-    return secret_in(headers), headers.get(b"x-priority", b"").lower()
+    return secret_in(headers), PRIORITIES.get(header(headers, b"x-priority").lower())
 
 
 async def disconnected(receive: Receive) -> None:

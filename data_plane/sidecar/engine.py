@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import Callable
 
 from data_plane.codec.jsontext import Object
@@ -25,6 +24,7 @@ from data_plane.sidecar.generation import Generation, tickets_of
 from data_plane.sidecar.http.dialer import Resolver, resolve
 from data_plane.sidecar.kv_events.follower import Follower, find_sources
 from data_plane.sidecar.kv_source import Source
+from data_plane.sidecar.load import LoadWatch
 from data_plane.sidecar.memory import give_back, take_memory
 from data_plane.sidecar.monitor import Frozen, Monitor
 from data_plane.sidecar.native import generate_on_a_pair
@@ -34,12 +34,11 @@ from data_plane.sidecar.registration import Registration
 from data_plane.sidecar.relay import RELAYED, relay
 from data_plane.sidecar.replies import parse, raise_if_error
 from data_plane.sidecar.request import NATIVE_PATH, PATH_OF
-from data_plane.sidecar.saturation import LOOK_SECONDS, Saturation
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.sidecar.upstream import Dormant, Upstream, refuses_key
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import Shards
-from tokenplane.v1.profile_pb2 import ROLE_PREFILL, Abilities, Load, Profile, Reach
+from tokenplane.v1.profile_pb2 import ROLE_PREFILL, Abilities, Profile, Reach
 
 log = logging.getLogger("tokenplane.sidecar")
 
@@ -61,8 +60,6 @@ class Sidecar(Engine):
     ) -> None:
         """`budget` is the process's."""
         self._budget = budget or Budget(ProcessSettings())
-        self._saturation = Saturation()
-        self._attempts = 0
         #: Told why the engine cannot work, each time that it goes out.
         self.on_trouble: Callable[[Failure], None] = lambda failure: None
         self._upstream = Upstream(Address.parse(url), settings, resolver)
@@ -72,7 +69,8 @@ class Sidecar(Engine):
         self._dialect = Dialect(self._upstream)
         self._connector = KvConnector(self._dialect)
         self._profile: Profile | None = None
-        self._has_metrics = self._stores_responses = True
+        self._load = LoadWatch(self._dialect, self._needs_a_limit)
+        self._stores_responses = True
         self._was_away = False
         self._report: Report | None = None
         self._kv_events = Follower(self._report_profile)
@@ -109,7 +107,8 @@ class Sidecar(Engine):
         self._connector = (
             choose_connector(dialect, self._registration) if split else KvConnector(dialect)
         )
-        self._dialect, self._has_metrics, self._was_away = dialect, True, False
+        self._dialect, self._was_away = dialect, False
+        self._load.meet(dialect)
         self._monitor.may_block = type(dialect) is Dialect
         await self._report_state()
         self._kv_sources = await find_sources(dialect)
@@ -133,12 +132,12 @@ class Sidecar(Engine):
             report.profile(self._profile)
         self._health_changed(self._monitor.trouble)
         self._kv_events.follow(self._kv_sources, report)
-        await first_to_end(self._monitor.run(), self._follow_queue())
+        await first_to_end(self._monitor.run(), self._load.run(report.load))
 
     async def generate(self, attempt: Attempt) -> None:
         charged = take_memory(self._budget, attempt, size := attempt.size)
         watch = self._kv_events.watch(attempt)
-        self._attempts += 1
+        self._load.attempts.add(attempt)
         try:
             if attempt.request.HasField("relay"):
                 await self._relay(attempt)
@@ -156,7 +155,7 @@ class Sidecar(Engine):
                 await self._monitor.glance()
             raise
         finally:
-            self._attempts -= 1
+            self._load.attempts.discard(attempt)
             give_back(self._budget, charged)
             if watch is not None:
                 watch.end(attempt.computed_prompt)
@@ -268,42 +267,16 @@ class Sidecar(Engine):
         await self._report_state()
 
     async def _report_state(self) -> None:
-        load = await self._read_load()  # First, since it may show the engine's ranks.
+        await self._load.look()  # First, since it may show the engine's ranks.
         self._report_profile()
-        self._report_load(load)
 
-    async def _follow_queue(self) -> None:
-        while True:
-            await asyncio.sleep(LOOK_SECONDS)
-            if self._is_unbounded() and self._saturation.may_have_changed(self._attempts):
-                self._report_load(await self._read_load())
-
-    def _is_unbounded(self) -> bool:
-        """Whether only its gauges can tell how much it should be given."""
+    def _needs_a_limit(self) -> bool:
         return not (self._capacity or self._dialect.capacity or self._monitor.trouble)
-
-    def _report_load(self, load: Load | None) -> None:
-        """A limit must not outlast the gauges that it came from."""
-        saturation = self._saturation
-        if load is None and not saturation.limit:
-            return
-        load = load or Load()
-        saturation.note(load, self._attempts if self._is_unbounded() else 0, time.monotonic())
-        load.saturated_at = saturation.limit
-        if self._report:
-            self._report.load(load)
 
     def _report_profile(self) -> None:
         before, self._profile = self._profile, self._current_profile()
         if self._report and self._profile != before:
             self._report.profile(self._profile)
-
-    async def _read_load(self) -> Load | None:
-        try:
-            return await self._dialect.load() if self._has_metrics else None
-        except Failure as failure:
-            self._has_metrics = failure.reason != error.REASON_UNSUPPORTED
-            return None
 
     def _health_changed(self, trouble: Failure | None) -> None:
         self._was_away |= isinstance(trouble, Unreachable)

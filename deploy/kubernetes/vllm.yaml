@@ -62,6 +62,7 @@ spec:
             - --state-dir=/state
             - --log-format=json
             - --timeout-graceful-shutdown=60
+            - --max-buffered-bytes=134217728
           env:
             - name: TOKENPLANE_NAME
               valueFrom: {fieldRef: {fieldPath: metadata.name}}

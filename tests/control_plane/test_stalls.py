@@ -93,6 +93,17 @@ def test_the_requests_of_a_stalled_engine_move(stream, profile):
     assert (sent.has_ended, sent.failure, fleet.engines[hung].state) == (True, None, "stalled")
 
 
+@pytest.mark.parametrize("condition", [{"drained": True}, {"trouble": "its probes time out"}])
+def test_an_engine_that_takes_no_new_work_is_judged_too(condition):
+    fleet = Fleet()
+    sent = fleet.send(ask(max_tokens=30))
+    fleet.clock.advance(1)
+    fleet.gap["a"] = NEVER
+    fleet.beat("a", condition=condition)
+    fleet.clock.advance(20)
+    assert (sent.engine, sent.has_ended, sent.failure) == ("b", True, None)
+
+
 def test_the_only_engine_keeps_its_requests_however_silent_it_is():
     fleet = Fleet("a")
     sent = fleet.send(ask(max_tokens=30))

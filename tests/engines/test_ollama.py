@@ -1,5 +1,7 @@
 """A real Ollama, asked directly and through Tokenplane."""
 
+import asyncio
+
 import pytest
 
 from tests.engines import table
@@ -72,3 +74,15 @@ async def test_a_broken_answer_is_written_again_under_the_same_seed(start_rig, s
         assert first == second
         whole = await agents.ask(api, question, seed=first["seed"], **asked)
     assert (broken.text, broken.final["usage"]) == (whole.text, whole.final["usage"])
+
+
+async def test_the_queue_of_ollama_stays_in_the_router(rig, server):
+    await rig.attach(server)
+    asked = {"model": MODEL, "stream": True, "temperature": 0, "max_tokens": 100}
+    streams = [asyncio.create_task(rig.ask(**asked)) for _ in range(12)]
+    await until(lambda: rig.seen_as(server).saturated_at)
+    async with rig.asking(model=MODEL, max_tokens=1) as later:
+        await until(rig.fleet.plane.waiting)
+        for stream in streams:
+            stream.cancel()
+        assert (await later).status == 200

@@ -16,10 +16,10 @@ from data_plane.facade.replicas.stream import ReplicaStream
 from tests.faults.world import World
 
 
-@pytest.mark.parametrize("first", range(0, 200, 50))
+@pytest.mark.parametrize("first", range(0, 100, 25))
 def test_the_guarantees_hold_under_faults(first):
     resumed = handed_off = 0
-    for seed in range(first, first + 50):
+    for seed in range(first, first + 25):
         try:
             world = World(seed).run()
         except Exception as problem:

@@ -1,16 +1,17 @@
 """The routes that are relayed as they are."""
 
 import asyncio
-from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
 
 from data_plane.apis.catalog import RELAY_PATHS
 from data_plane.contract.failure import Failure
+from data_plane.sdk.attempt import Attempt
 from tests.harness.waiting import until
 from tests.sidecar.mocks.openai import MODEL, OpenAiMock, forever, open_stream
 from tests.sidecar.mocks.storing import StoringMock
+from tokenplane.v1.engine_pb2 import Start
 from tokenplane.v1.request_pb2 import RelayRequest, Request
 
 EVENTS = b'event: message_start\ndata: {"type": "message_start"}\n\n: ping\n\n'
@@ -100,9 +101,7 @@ async def test_the_sidecar_calls_only_its_list_of_paths(rig):
     engine = await rig.attach(OpenAiMock())
     request = Request(relay=RelayRequest(path="/sleep", body=b"{}"))
     with pytest.raises(Failure, match="does not relay"):
-        await engine.host.engine.generate(
-            SimpleNamespace(request=request, leg=None, resume=None, size=0)
-        )
+        await engine.host.engine.generate(Attempt(Start(request=request), None))
     assert not engine.seen
 
 

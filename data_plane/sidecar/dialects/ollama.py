@@ -14,7 +14,7 @@ class Ollama(Dialect):
     always_finishes = True
     _unloaded: tuple[str, ...] = ()
 
-    takes_one_prompt = True
+    takes_one_prompt = is_silent_while_queued = True
 
     async def check_health(self) -> None:
         await self.upstream.get("/api/version")

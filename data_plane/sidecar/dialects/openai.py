@@ -44,6 +44,8 @@ class Dialect:
     #: The values of --kv-transfer that the engine takes, its default first.
     connectors: ClassVar[tuple[str, ...]] = ("shared", "nixl", "bootstrap")
     gauges: ClassVar[Gauges | None] = None
+    #: For lack of gauges: whether a stream that has had no output can be taken to be in its queue.
+    is_silent_while_queued: ClassVar[bool] = False
     #: The field in which a request's body can name a data-parallel rank.
     rank_field: ClassVar[str] = ""
     #: The kinds of request whose streams can carry token ids.
