@@ -17,6 +17,7 @@ from data_plane.access.keys import secret_in
 from data_plane.codec.limits import KEPT_COPIES, PARSING_COPIES
 from data_plane.contract.failure import Failure
 from data_plane.contract.steering import PRIORITIES
+from data_plane.runtime.allocator import give_small_blocks_back
 from data_plane.runtime.budget import Budget, Charge
 from data_plane.runtime.large import LARGE_BYTES
 from tokenplane.v1.request_pb2 import Request
@@ -26,6 +27,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 # A message's size shows only once gRPC has all of it. So a caller's messages are read in turn, and
 # of the others only a megabyte comes in meanwhile. One that is slow in coming gives up its turn.
 _TURN_SECONDS = 1.0
+_TRIM_BYTES = 4 << 20
 _BODY_FIELDS = {x.message_type: x.name for x in Request.DESCRIPTOR.oneofs_by_name["body"].fields}
 
 
@@ -99,6 +101,8 @@ class _Reader:
             raise Failure.invalid("the call has no message")
         del reading
         charge.resize(PARSING_COPIES * len(data))
+        if len(data) > _TRIM_BYTES:  # gRPC has had it in small pieces.
+            await asyncio.to_thread(give_small_blocks_back)
         if len(data) > LARGE_BYTES:
             charge.resize(await asyncio.to_thread(parsing_bytes, data, kind))
         message: Message

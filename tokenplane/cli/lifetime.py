@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
 import gc
 import logging
 import os
@@ -16,6 +15,7 @@ from typing import Self
 import uvloop
 
 from data_plane.access.settings import AccessSettings
+from data_plane.runtime.allocator import give_large_blocks_back
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.log_stream import LogStream
 from data_plane.runtime.race import first_to_end
@@ -37,8 +37,6 @@ _GC_THRESHOLD = 50_000
 # Wrappers such as `timeout` deliver one signal twice: to the process, and to its group.
 _ECHO_SECONDS = 0.2
 _MOST_OPEN_FILES = 1 << 20
-# glibc's M_MMAP_THRESHOLD and M_TRIM_THRESHOLD, with their values.
-_MALLOC_OPTIONS = ((-3, 1 << 20), (-1, 4 << 20))
 
 
 class Lifetime:
@@ -61,7 +59,7 @@ class Lifetime:
         set_up_logging(self._config.get(LogSettings), name, self.log_stream)
         check_tls(self._config.get(AccessSettings))
         _raise_open_files_limit()
-        _give_large_blocks_back()
+        give_large_blocks_back()
         loop = uvloop.new_event_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._on_signal, number)
@@ -140,13 +138,3 @@ def _raise_open_files_limit() -> None:
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
             return
-
-
-def _give_large_blocks_back() -> None:
-    """Left alone, glibc keeps freed blocks of up to 32 MiB, apart for each thread.
-
-    The copies of a large request would then add up, though they never exist together.
-    """
-    if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
-        for option, value in _MALLOC_OPTIONS:
-            mallopt(option, value)

@@ -12,6 +12,8 @@ from tokenplane.cli.tables import cell, counted, new_console, role_name, table
 from tokenplane.v1.admin_pb2 import EngineStatus, ListEnginesResponse
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL
 
+_FAULTY = ("unhealthy", "stalled", "tripped")
+
 
 async def status(config: Configuration, admin: Admin) -> None:
     fleet = await admin.engines()
@@ -63,7 +65,7 @@ def _row(engine: EngineStatus) -> dict[str, Text]:
     models = [model.name for model in profile.models]
     more = f",+{len(models) - 1}" if len(models) > 1 else ""
     running = engine.leases + engine.elsewhere.attempts
-    colour = {"ready": "green", "unhealthy": "red", "tripped": "red"}.get(engine.state, "yellow")
+    colour = {"ready": "green"}.get(engine.state, "red" if engine.state in _FAULTY else "yellow")
     return {
         "ENGINE": cell(profile.name),
         "STATE": cell(engine.state, colour),

@@ -3,7 +3,7 @@
 import { call, explain } from "./api.js";
 import { byId, format, fromTemplate, notify, setText } from "./page.js";
 
-const TONES = { ready: "good", unhealthy: "bad", tripped: "bad" };
+const TONES = { ready: "good", unhealthy: "bad", stalled: "bad", tripped: "bad" };
 
 export class FleetTable {
   // Rows are updated in place, so that a button does not vanish under a click.
