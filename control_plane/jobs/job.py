@@ -1,6 +1,7 @@
 """A request's life after its admission: choose, lease, relay, retry, end."""
 
 import logging
+import math
 from collections.abc import Callable
 from typing import TypeVarTuple
 
@@ -15,7 +16,6 @@ from control_plane.jobs.poison import hash_of
 from control_plane.jobs.records import JobRecord, State
 from control_plane.jobs.recovery import Retry, Situation
 from control_plane.jobs.split_attempt import SplitAttempt
-from control_plane.jobs.trials import LONGEST_PAUSE, LONGEST_WAIT
 from control_plane.routing.ledger import Route
 from data_plane.access.keys import Caller
 from data_plane.answers.transcript import Transcript
@@ -144,11 +144,14 @@ class Job(JobRecord):
 
     def _await_trial(self) -> None:
         context, demand = self._context, self.demand
-        if delay := context.trials.delay_of(self):
+        delay, left = context.trials.delay_of(self), context.trials.patience_of(self)
+        if left <= 0:
+            demand.awaits_trial = False
+        elif delay:
             self._later(delay, self._await_trial)
             return
-        if self.suspicion is not None and len(self.suspicion.crashes) <= 2:
-            self._later(LONGEST_PAUSE if demand.resumes else LONGEST_WAIT, self._waive_trial)
+        elif left < math.inf:
+            self._later(left, self._waive_trial)
         context.scheduler.submit(self)
 
     def _waive_trial(self) -> None:
@@ -382,6 +385,8 @@ class Job(JobRecord):
         if ending is not None and ending.HasField("usage"):
             self.usage = ending.usage
         self._count_tokens(self.usage.completion_tokens if self.usage else self.past_deltas)
+        if self.suspicion and self.suspicion.defendant is self:
+            self.suspicion.defendant = None
         self._on_end(self, failure)
         # These refer to this job, and such a circle would keep its prompt in memory.
         answer, self.answer, self._continuity = self.answer, self._sink, None

@@ -31,12 +31,16 @@ _LEFT_OUT = frozenset(
 
 def hash_of(demand: Demand) -> str:
     request = demand.request
+    # A form has a new one each time that it is sent.
+    boundary = request.relay.content_type.partition("boundary=")[2].partition(";")[0].strip('"')
     digest = xxh3_128(repr((demand.pool.name, demand.prompt_hash, demand.prompt_tokens)).encode())
 
     def add(message: Message) -> None:
         for field, value in message.ListFields():
             if field.name == "sampling":
                 add(value)
+            elif field.name == "body" and boundary:
+                digest.update(value.replace(boundary.encode(), b""))
             elif field.name not in _LEFT_OUT:
                 digest.update(b"\0%d\0" % field.number)
                 digest.update(value if isinstance(value, bytes) else str(value).encode())

@@ -19,7 +19,7 @@ from typing import cast
 
 from control_plane.fleet.engine import Engine
 from control_plane.jobs.poison import Poison, hash_of
-from control_plane.jobs.records import AttemptRecord, JobRecord, State, Suspicion
+from control_plane.jobs.records import AttemptRecord, JobRecord, Suspicion
 from control_plane.routing.scheduler import Scheduler
 from data_plane.contract.requests import resume_of
 from data_plane.runtime.clock import Clock, Timer
@@ -30,8 +30,9 @@ log = logging.getLogger("tokenplane.control")
 _DELAY_SECONDS = 0.1
 _LOOK_SECONDS = 0.025
 _FEW, _UNARY_TRIALS_PER_ENGINE = 8, 4
-#: The longest that a suspect waits for an engine of its own: in mid-answer, and otherwise.
-LONGEST_PAUSE, LONGEST_WAIT = 1.0, 10.0
+# The longest that a suspect waits for an engine of its own: in mid-answer, and otherwise. After
+# more than so many crashes it waits as long as any request may.
+_LONGEST_PAUSE, _LONGEST_WAIT, _PATIENT_CRASHES = 1.0, 10.0, 2
 # The last tokens before a crash may not have left the engine. So a suspect must go so many tokens
 # further, or one, which its engine then outlives by so long.
 _MARGIN_DELTAS, _OUTLIVED_SECONDS = 2, 0.2
@@ -98,11 +99,17 @@ class Trials:
         due = suspicion.crashes[-1][1] + _DELAY_SECONDS + (0 if job.demand.resumes else 0.05)
         if (left := due - self._clock.now()) > 0:
             return max(left, 0.001)
-        other = suspicion.defendant
-        if other not in (None, job) and other.state is not State.ENDED:
+        if suspicion.defendant not in (None, job):
             return _LOOK_SECONDS
         suspicion.defendant = job
         return 0
+
+    def patience_of(self, job: JobRecord) -> float:
+        """For how much longer a job may be kept waiting for its trial."""
+        if job.suspicion is None or len(job.suspicion.crashes) > _PATIENT_CRASHES:
+            return math.inf
+        longest = _LONGEST_PAUSE if job.demand.resumes else _LONGEST_WAIT
+        return job.demand.waiting_since + longest - self._clock.now()
 
     def began(self, attempt: AttemptRecord) -> float:
         """An attempt of a suspect. Gives `Start.trial_seconds`."""

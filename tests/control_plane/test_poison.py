@@ -5,9 +5,11 @@ from random import Random
 import pytest
 
 from control_plane.jobs.observer import Observer
+from control_plane.jobs.poison import hash_of
 from tests.routing.rig import Rig, ask
 from tokenplane.v1.error_pb2 import REASON_POISON
 from tokenplane.v1.output_pb2 import Usage
+from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.step_pb2 import End
 
 STEP = 0.05
@@ -130,3 +132,23 @@ def test_nothing_is_lost_while_an_engine_dies_every_second():
     fleet.clock.advance(30)
     assert [each.failure for each in sent if each.failure or not each.has_ended] == []
     assert max(each.job.tries for each in sent) > 4
+
+
+def test_a_copy_of_a_long_innocent_suspect_waits_only_for_a_while():
+    fleet = Fleet(3)
+    first = fleet.send(ask("innocent", 3000, stream=False))
+    fleet.clock.advance(60)
+    fleet.remove(first.engine)
+    fleet.clock.advance(1)
+    copy = fleet.send(ask("innocent", 3000, stream=False))
+    fleet.clock.advance(10.1)
+    assert copy.engine and first.job.tries == 2
+
+
+def test_a_form_has_the_same_hash_under_any_boundary():
+    def hashed(boundary, sound):
+        body = f"--{boundary}\r\n\r\n{sound}\r\n--{boundary}--".encode()
+        relay = {"path": "/a", "body": body, "content_type": f"form; boundary={boundary}"}
+        return hash_of(Rig("a").demand(Request(relay=relay)))
+
+    assert hashed("one", "x") == hashed("other", "x") != hashed("one", "y")
