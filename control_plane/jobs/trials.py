@@ -166,8 +166,7 @@ class Trials:
         return self._unrelated_crashes(suspicion) >= _STORM_CRASHES
 
     def _unrelated_crashes(self, suspicion: Suspicion | None) -> int:
-        own = suspicion.crashes if suspicion else ()
-        return sum(not (x.is_explained or (x.engine.name, x.at) in own) for x in self._crashes)
+        return sum(not (x.is_explained or _is_related(x, suspicion)) for x in self._crashes)
 
     def expire(self, now: float) -> None:
         while self._crashes and now - self._crashes[0].at > _WINDOW_SECONDS:
@@ -233,9 +232,15 @@ class Trials:
         engines = [name for name, _ in suspicion.crashes]
         log.warning("the request %s is poison: it has crashed %r", suspicion.hash, engines)
         for crash in self._crashes:
-            crash.is_explained |= (crash.engine.name, crash.at) in suspicion.crashes
+            crash.is_explained |= _is_related(crash, suspicion)
         self._close(suspicion)
         self._poison.add(suspicion.hash, model, engines)
+
+
+def _is_related(crash: _Crash, suspicion: Suspicion | None) -> bool:
+    """Also by time, since a request may crash the other engine of its pair as well."""
+    own = suspicion.crashes if suspicion else ()
+    return any(abs(crash.at - at) < _SAME_CRASH_SECONDS / 2 for _, at in own)
 
 
 def _likeliest(attempts: list[AttemptRecord]) -> list[AttemptRecord]:
