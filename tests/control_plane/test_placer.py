@@ -1,6 +1,6 @@
 """A facade sends a request to a replica that can serve its model."""
 
-from tests.harness.scripted import Asked, Scripted, chat, counted, counting
+from tests.harness.scripted import Asked, Scripted, chat, counted, counting, hang
 from tests.harness.waiting import until
 
 
@@ -36,3 +36,16 @@ async def test_an_answer_leaves_a_replica_that_has_lost_its_engines(start):
     await until(first.plane.waiting)
     await second.add(Scripted(counting()))
     assert ((await asked).outcome, asked.said) == ("ok", counted())
+
+
+async def test_a_replica_that_sheds_an_overload_does_not_draw_all_requests(start):
+    shedding, busy = await start(max_waiting_time=0), await start()
+    for fleet in (shedding, busy):
+        await fleet.add(Scripted(hang), capacity=1)
+    remote = await shedding.remote(busy)
+    asked = [Asked(remote) for _ in range(12)]
+    await until(lambda: sum(each.failure is not None for each in asked) == 5)
+    asked += [Asked(remote) for _ in range(4)]
+    await until(lambda: len(busy.plane.jobs) == 8)
+    for each in asked:
+        each.call.cancel()

@@ -1,5 +1,7 @@
 """Which replica gets a request: the least busy that can serve its model. It does no I/O."""
 
+import itertools
+
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import ClientSink
 from data_plane.facade.replicas.request import RemoteRequest
@@ -12,6 +14,7 @@ from tokenplane.v1.request_pb2 import Request
 _ROOM_SECONDS = 0.25
 # An engine reaches all replicas within this time. A call that waits does not move for less.
 _SETTLING_SECONDS = 1.0
+_SHEDDING_SECONDS = 2.0
 
 
 class Placer:
@@ -23,6 +26,7 @@ class Placer:
         self.problem = "none has answered yet"
         self._stranded: dict[RemoteRequest, Timer] = {}
         self._next_look: Timer | None = None
+        self._turns = itertools.count()
 
     def start(self, request: Request, api_key: str, sink: ClientSink) -> RemoteRequest:
         call = RemoteRequest(self, request, api_key, sink)
@@ -78,11 +82,18 @@ class Placer:
                 or streams
             )
         if streams:
-            call.send(min(streams, key=lambda stream: len(stream.calls)))
+            call.send(self._least_busy(streams) if len(streams) > 1 else streams[0])
         else:
             call.queued(True)
             timer = self.clock.call_later(PATIENCE_SECONDS, lambda: self._give_up(call))
             self._stranded[call] = timer
+
+    def _least_busy(self, streams: list[ReplicaStream]) -> ReplicaStream:
+        """One that sheds an overload has few calls for that reason, so then they take turns."""
+        stream = min(streams, key=lambda each: len(each.calls))
+        if self.clock.now() - stream.shed_at < _SHEDDING_SECONDS:
+            return streams[next(self._turns) % len(streams)]
+        return stream
 
     def place_soon(self, call: RemoteRequest) -> None:
         def place() -> None:

@@ -189,6 +189,13 @@ class RemoteRequest:
 
     def end(self, end: End) -> None:
         failure = failure_of(end)
+        if (
+            failure
+            and failure.reason == error.REASON_UNAVAILABLE
+            and failure.retry_after
+            and self._stream
+        ):
+            self._stream.shed_at = self._owner.clock.now()
         if failure and failure.reason == error.REASON_SHUTTING_DOWN:
             self.move(failure)
         elif failure and failure.reason == error.REASON_OVER_LIMIT and self._may_wait():

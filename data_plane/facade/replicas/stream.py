@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 from collections.abc import Callable
 from typing import Protocol
 
@@ -34,6 +35,8 @@ class ReplicaStream:
         self.served: frozenset[str] | None = None
         self._caseless: frozenset[str] = frozenset()
         self._on_served = on_served
+        #: When it last refused a call for overload.
+        self.shed_at = -math.inf
         self.outbox = RequestOutbox(MultiplexRequest)
         self.calls: dict[int, MovableSink] = {}
         self.ids = itertools.count(1)
