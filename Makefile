@@ -75,7 +75,7 @@ $(BIN)/python:
 
 .venv/.dev: pyproject.toml requirements/pins.txt | $(BIN)/python
 	@echo "Installing into .venv, which takes a few minutes."
-	$(BIN)/python $(PIP) -c requirements/pins.txt -e '.[engine,kv-events,tracing,plot,dev]'
+	$(BIN)/python $(PIP) -c requirements/pins.txt -e '.[engine,kv-events,store,tracing,plot,dev]'
 	touch $@ .venv/.run
 
 .build/stubs-venv/.done: requirements/stubs.txt

@@ -4,6 +4,34 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from data_plane.runtime.settings import check_names
+
+
+class RouteSettings(Struct, frozen=True):
+    """A public name over several models."""
+
+    name: Annotated[str, Meta(description="the name that clients ask for as a model")]
+    split: Annotated[
+        dict[str, Annotated[float, Meta(ge=0, le=1e9)]] | None,
+        Meta(description="models with their weights (default: the model of the route's name)"),
+    ] = None
+    fallback: Annotated[
+        tuple[str, ...], Meta(description="models to try in turn when those are down or too busy")
+    ] = ()
+    max_wait: Annotated[
+        float, Meta(ge=0, description="the seconds of waiting that count as too busy")
+    ] = 5.0
+
+    def __post_init__(self) -> None:
+        check_names("model", self.weights)
+        check_names("model", self.fallback)
+        if not any(self.weights.values()):
+            raise ValueError("split needs a model with a weight over 0")
+
+    @property
+    def weights(self) -> dict[str, float]:
+        return {self.name: 1.0} if self.split is None else self.split
+
 
 class ControlSettings(Struct, frozen=True):
     """Limits, retries and health."""
@@ -85,3 +113,20 @@ class ControlSettings(Struct, frozen=True):
         tuple[str, ...],
         Meta(description="a model's public name: PUBLIC=LOCAL, or PUBLIC for the first model"),
     ] = ()
+    expected_model: Annotated[
+        tuple[str, ...],
+        Meta(description="a model that may have no engine: requests wait for one, and count"),
+    ] = ()
+    route: Annotated[
+        tuple[RouteSettings, ...],
+        Meta(description="a name that splits over models and falls back; [[route]] in the file"),
+    ] = ()
+
+    def __post_init__(self) -> None:
+        check_names("route", (route.name for route in self.route))
+        check_names("model", self.expected_model)
+        # A model may have a route's name if that route leads to it.
+        others = {route.name for route in self.route if route.name not in route.weights}
+        for route in self.route:
+            for name in others & {*route.weights, *route.fallback} - {route.name}:
+                raise ValueError(f"the route {route.name!r} names the route {name!r}; name models")

@@ -12,7 +12,7 @@ from control_plane.routing.ledger import Lease, Route
 from control_plane.routing.settings import PolicyName, RoutingSettings
 from control_plane.settings import ControlSettings
 from control_plane.simulator.clock import VirtualClock
-from data_plane.access.keys import ANONYMOUS
+from data_plane.access.callers import ANONYMOUS
 from data_plane.contract.failure import Failure
 from tokenplane.v1.engine_pb2 import AttachRequest
 from tokenplane.v1.request_pb2 import Request
@@ -61,7 +61,7 @@ class _Router:
     def queued(self, is_queued: bool) -> None:
         raise RuntimeError("a request waits, so this would not measure a whole decision")
 
-    def fail(self, failure: Failure) -> None:
+    def refuse(self, failure: Failure) -> None:
         raise failure
 
 

@@ -21,6 +21,8 @@ from tokenplane.v1.engine_pb2 import (
     Ticket,
     Welcome,
 )
+from tokenplane.v1.process_pb2 import ReplicaCard
+from tokenplane.v1.step_pb2 import Event
 
 _BEATS_PER_TIMEOUT = 4
 
@@ -30,6 +32,8 @@ class AttemptSink(Sink, Protocol):
 
     def reserved(self) -> None:
         """The engine has set a slot aside for it."""
+
+    def counted(self, prompt_tokens: int) -> None: ...
 
     def lost(self, failure: Failure) -> None:
         """The link has ended."""
@@ -42,7 +46,7 @@ class Link:
     requests, and the late frames of an old attempt find no one.
     """
 
-    def __init__(self, engine_name: str, heartbeat_timeout: float) -> None:
+    def __init__(self, engine_name: str, heartbeat_timeout: float, card: ReplicaCard) -> None:
         self.outbox = RequestOutbox(AttachResponse)
         self.attempts: dict[int, AttemptSink] = {}
         #: Why the link ended. Its outbox closes at the same time.
@@ -60,7 +64,7 @@ class Link:
         self._timeout = heartbeat_timeout
         welcome = Welcome(reads_other_attempts=True)
         welcome.heartbeat_interval.FromNanoseconds(int(self._timeout / _BEATS_PER_TIMEOUT * 1e9))
-        self.outbox.control(AttachResponse(welcome=welcome))
+        self.outbox.control(AttachResponse(welcome=welcome, card=card))
 
     # To the engine
 
@@ -109,11 +113,17 @@ class Link:
             if done := self._commands.pop(result.id, None):
                 done(Failure.from_status(result.error) if result.error.code else None)
         if frame.HasField("step"):
-            deliver(frame.step, self.attempts, reserved=lambda id: self.attempts[id].reserved())
+            deliver(frame.step, self.attempts, reserved=self._reserved, counted=self._counted)
         if frame.HasField("fragment") and frame.fragment.id in self.attempts:
             whole = self._fragments.add(frame.fragment)
             if whole is not None:
                 self.handle(AttachRequest(step=AttachRequest.FromString(whole).step))
+
+    def _reserved(self, event: Event) -> None:
+        self.attempts[event.id].reserved()
+
+    def _counted(self, event: Event) -> None:
+        self.attempts[event.id].counted(event.counted.prompt_tokens)
 
     # The end
 

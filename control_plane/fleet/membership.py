@@ -7,12 +7,19 @@ from typing import Protocol
 
 from control_plane.fleet.engine import Engine
 from control_plane.fleet.link import Link
+from control_plane.fleet.processes import Processes
 from control_plane.fleet.registry import Holder, Registry
 from control_plane.settings import ControlSettings
 from data_plane.contract.failure import Failure
-from data_plane.contract.names import LONGEST_NAME, check_name, rename_models
+from data_plane.contract.names import LONGEST_NAME, OUTSIDE, check_name, rename_models
 from data_plane.wire.steps import PROTOCOL_VERSION
-from tokenplane.v1.engine_pb2 import AttachRequest, CacheChanges, Heartbeat, OtherAttempt
+from tokenplane.v1.engine_pb2 import (
+    AttachRequest,
+    AttachResponse,
+    CacheChanges,
+    Heartbeat,
+    OtherAttempt,
+)
 from tokenplane.v1.error_pb2 import REASON_CANCELLED
 from tokenplane.v1.poison_pb2 import PoisonRequest
 from tokenplane.v1.profile_pb2 import ROLE_MIXED, ROLE_UNSPECIFIED, Profile, Role
@@ -48,11 +55,17 @@ class Membership:
     """The settings that it reads cannot be changed while running."""
 
     def __init__(
-        self, registry: Registry, settings: ControlSettings, listener: FleetListener
+        self,
+        registry: Registry,
+        processes: Processes,
+        settings: ControlSettings,
+        listener: FleetListener,
     ) -> None:
         self._registry = registry
         self._settings = settings
         self._listener = listener
+        self._processes = processes
+        processes.on_card.append(self._show_card)
 
     def attach(self, first: AttachRequest, now: float) -> Link:
         """Open a link with an engine's first frame, or raise Failure."""
@@ -62,7 +75,7 @@ class Membership:
                 f"not {version}"
             )
         profile = self._checked(first.hello.profile)
-        link = Link(profile.name, self._settings.heartbeat_timeout)
+        link = Link(profile.name, self._settings.heartbeat_timeout, self._processes.card)
         engine = Engine(profile, link, now)
         engine.set_condition(first.heartbeat.condition)
         engine.confirms_trials = first.hello.confirms_trials
@@ -85,7 +98,12 @@ class Membership:
         self._listener.engine_changed(engine)
         return link
 
+    def _show_card(self) -> None:
+        for engine in self._registry.engines.values():
+            engine.link.outbox.control(AttachResponse(card=self._processes.card))
+
     def _remove(self, engine: Engine, why: Failure) -> None:
+        self._processes.gone(engine)
         self._registry.remove(engine)
         self._listener.engine_left(engine)
         log.info("engine %r left: %s", engine.name, why.message)
@@ -122,6 +140,8 @@ class Membership:
         for key in beat.state_keys:
             owner = beat.state_owners.get(key, "")[:LONGEST_NAME]
             registry.note_state(key[:LONGEST_NAME], Holder(engine.name, owner))
+        if beat.HasField("process"):
+            self._processes.heard(engine, f"engine {engine.name}", beat.process)
         if beat.poison:
             listener.poison_reported(beat.poison)
         if beat.stranded:
@@ -137,7 +157,8 @@ class Membership:
         if profile.role not in Role.values():
             raise Failure.invalid(f"unknown role {profile.role}")
         settings = self._settings
-        if settings.splitwise and profile.role in (ROLE_UNSPECIFIED, ROLE_MIXED):
+        is_mixed = profile.role in (ROLE_UNSPECIFIED, ROLE_MIXED)
+        if settings.splitwise and is_mixed and profile.kind != OUTSIDE:
             raise Failure.invalid("this control plane runs with --splitwise; give a --role")
         # A copy, so that the profile does not keep its whole frame in memory.
         checked = Profile()

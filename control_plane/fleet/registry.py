@@ -6,7 +6,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from control_plane.fleet.engine import Engine
-from data_plane.contract.names import LONGEST_NAME
+from data_plane.contract.names import LONGEST_NAME, OUTSIDE_PREFIX
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL, Model, Role
 
 _MOST_AWAY_MODELS = 1000
@@ -34,6 +34,8 @@ class Pool:
         #: How many engines have each context limit. 0 is "unknown".
         self.context_limits: dict[int, int] = {}
         self.is_adapter = False
+        #: Only a route leads to such a pool.
+        self.is_outside = name.startswith(OUTSIDE_PREFIX)
         self.last_to_leave = ""
 
     def add(self, engine: Engine) -> None:
@@ -120,7 +122,7 @@ class Registry:
         if pool is None and len(model) <= LONGEST_NAME:
             pool = self._caseless.get(model.lower())
         if pool is None and model in ("", "default"):
-            live = [each for each in self.pools.values() if each.engines and not each.is_adapter]
+            live = [each for each in self.served() if not each.is_adapter]
             return live[0] if len(live) == 1 else None
         return pool
 
@@ -129,8 +131,9 @@ class Registry:
         names = [name for name in (*self.pools, *self._aliases) if self.find(name) in pools]
         return names, [name for name, pool in self._caseless.items() if pool in pools]
 
-    def models(self) -> list[Model]:
-        return [pool.describe() for _, pool in sorted(self.pools.items()) if pool.engines]
+    def served(self) -> list[Pool]:
+        """The fleet's own models that have an engine."""
+        return [pool for pool in self.pools.values() if pool.engines and not pool.is_outside]
 
     def note_state(self, key: str, holder: Holder) -> None:
         self._holders[key] = holder

@@ -1,10 +1,9 @@
-"""Whether a request is let in: its form, and the limits of the replica and of its caller."""
-
-from collections import Counter
+"""Whether a request is let in: its form, and the limit of the replica."""
 
 from control_plane.fleet.registry import Pool, Registry
 from control_plane.settings import ControlSettings
-from data_plane.access.keys import Caller
+from control_plane.teams.quota import lately
+from data_plane.access.callers import Caller
 from data_plane.answers.transcript import Transcript
 from data_plane.codec.messages import check_json_messages
 from data_plane.contract.failure import Failure
@@ -13,53 +12,28 @@ from data_plane.contract.responses import no_such_response
 from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME, REASON_OVER_LIMIT
 from tokenplane.v1.request_pb2 import Request
 
-_NEWEST_WEIGHT = 0.1
-
 
 class Admission:
     """Counts each admitted request until it leaves."""
 
     def __init__(self) -> None:
         self._total = 0
-        self._running: Counter[str] = Counter()
-        self._allowances: dict[str, tuple[float, float]] = {}
-        #: How long requests have lately taken: of each caller with a limit, and under "" the rest.
-        self._seconds: dict[str, float] = {}
+        self._usual_seconds = 0.0
 
     def is_full(self, settings: ControlSettings) -> bool:
         return self._total >= settings.max_concurrency
 
-    def check_caller(self, caller: Caller, now: float) -> None:
-        """Raises Failure if it is over its own limits."""
-        name = caller.name
-        if 0 < caller.max_concurrency <= self._running[name]:
-            wait = self._seconds.get(name, 0) / self._running[name]
-            raise _over(f"the key {name!r} may have {caller.max_concurrency} at once", wait)
-        if (rate := caller.requests_per_minute) and (left := self._allowance(caller, now)) < 1:
-            raise _over(f"the key {name!r} may send {rate} a minute", (1 - left) * 60 / rate)
-
-    def enter(self, caller: Caller, settings: ControlSettings, now: float) -> None:
+    def enter(self, settings: ControlSettings) -> None:
         if self.is_full(settings):
-            wait = self._seconds.get("", 0) / self._total
-            raise _over(f"the router has {self._total} requests at once (--max-concurrency)", wait)
-        if caller.requests_per_minute:
-            self._allowances[caller.name] = (self._allowance(caller, now) - 1, now)
+            why = f"too many requests: the router has {self._total} at once (--max-concurrency)"
+            raise Failure(REASON_OVER_LIMIT, why, retry_after=self._usual_seconds / self._total)
         self._total += 1
-        self._running[caller.name] += 1
 
-    def leave(self, caller: Caller, seconds: float | None) -> None:
+    def leave(self, seconds: float | None) -> None:
         """`seconds` is how long the request took, if it ended well."""
         self._total -= 1
-        self._running[caller.name] -= 1
         if seconds is not None:
-            name = caller.name if caller.max_concurrency else ""
-            usual = self._seconds.get(name, seconds)
-            self._seconds[name] = usual + (seconds - usual) * _NEWEST_WEIGHT
-
-    def _allowance(self, caller: Caller, now: float) -> float:
-        rate = caller.requests_per_minute
-        allowance, since = self._allowances.get(caller.name, (rate, now))
-        return min(allowance + (now - since) * rate / 60, rate)
+            self._usual_seconds = lately(self._usual_seconds, seconds)
 
 
 def check_form(request: Request, settings: ControlSettings) -> str:
@@ -88,15 +62,15 @@ def check_form(request: Request, settings: ControlSettings) -> str:
 
 
 def check_state(request: Request, caller: Caller, registry: Registry) -> str:
-    """Refuse another caller's response on an engine, and give the name of the model to ask for."""
+    """Refuse another team's response on an engine, and give the name of the model to ask for."""
     relay = request.relay
     holder = registry.holder(relay.state_key)
     if not relay.method:
-        if holder.owner not in ("", caller.name):
+        if holder.owner not in ("", caller.owner):
             raise no_such_response(relay.state_key, "previous_response_id")
         return relay.model
     engine = registry.engines.get(holder.engine_name)
-    if engine is None or holder.owner != caller.name:
+    if engine is None or holder.owner != caller.owner:
         raise no_such_response(relay.state_key)
     return next(iter(engine.models), "")
 
@@ -116,7 +90,3 @@ def check_resumption(transcript: Transcript, settings: ControlSettings) -> None:
     """For an answer that a facade or a gRPC client brings from another replica."""
     if transcript.begun and not settings.resume:
         raise Failure(REASON_CANNOT_RESUME, "the answer was cut off, and resumption is off")
-
-
-def _over(why: str, wait: float) -> Failure:
-    return Failure(REASON_OVER_LIMIT, f"too many requests: {why}", retry_after=wait)

@@ -4,8 +4,9 @@ from collections.abc import Callable
 
 from control_plane.jobs.blame import blame, may_be_the_requests_fault
 from control_plane.jobs.context import JobContext
-from control_plane.jobs.records import AttemptRecord, JobRecord, State
+from control_plane.jobs.records import MOST_KEPT, AttemptRecord, JobRecord, State
 from control_plane.jobs.recovery import FAULTS
+from control_plane.jobs.wording import safe_message
 from control_plane.routing.ledger import Lease
 from data_plane.codec.messages import type_messages
 from data_plane.contract.deltas import is_opening
@@ -56,7 +57,7 @@ class Attempt(AttemptRecord):
         self.id = engine.link.open(self)
         self.open = True
         #: Until this is set, the engine's acceptance and its role chunks do not reach the client.
-        self.may_announce = True
+        self.may_announce = not job.has_fallback
         self.on_reserved: Callable[[], None] | None = None
         self.on_first_token: Callable[[], None] | None = None
         self._quiet_since = now
@@ -103,7 +104,7 @@ class Attempt(AttemptRecord):
         if self._trial_seconds:
             start.trial_seconds = self._trial_seconds
         if request.HasField("relay"):
-            start.caller = job.caller.name
+            start.caller = job.caller.owner
         if request.HasField("json_messages") and not self.engine.abilities.reads_json_messages:
             try:
                 type_messages(request)
@@ -131,6 +132,9 @@ class Attempt(AttemptRecord):
             callback()
         else:  # It confirms a trial.
             self._was_sent = True
+
+    def counted(self, prompt_tokens: int) -> None:
+        self.job.counted_prompt = self.job.counted_prompt or prompt_tokens
 
     def accepted(self, origin: Origin) -> None:
         # Keeping the message would keep its whole frame in memory for as long as the stream runs.
@@ -181,6 +185,8 @@ class Attempt(AttemptRecord):
         )
         if self._http_head[0]:
             origin.http_status, origin.content_type = self._http_head
+        if job.quotas:
+            origin.limits.CopyFrom(self._context.charges.quotas.left(job.quotas))
         self._answer.accepted(origin)
         openings, self._openings = self._openings, ()
         for opening in openings:
@@ -196,6 +202,8 @@ class Attempt(AttemptRecord):
         self._assign_blame()
         if self.on_first_token:
             self.on_first_token()
+        for observer in self._context.observers:
+            observer.first_token(self)
         if not self.is_silent:
             if self.job.first_token_at is None:
                 self.job.first_token_at = self._context.clock.now()
@@ -248,7 +256,10 @@ class Attempt(AttemptRecord):
         elif self.job.suspicion is not None:
             context.trials.ended(self, failure is None)
         del engine.link.attempts[self.id]
-        self.job.past_deltas += self.deltas
+        job, now = self.job, context.clock.now()
+        job.past_deltas += self.deltas
+        words = (failure.label, safe_message(failure, job.request)) if failure else ("ok", "")
+        job.past_attempts = (*job.past_attempts[1 - MOST_KEPT :], self.summary(now, *words))
         if failure is None:
             engine.breaker.succeeded()
             self._assign_blame()

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from random import Random
 
 from control_plane.fleet.registry import Registry
+from control_plane.jobs.charges import Charges
 from control_plane.jobs.observer import Observer, Totals
 from control_plane.jobs.poison import Poison
 from control_plane.jobs.retry_budget import RetryBudget
@@ -26,5 +27,6 @@ class JobContext:
     poison: Poison
     trials: Trials
     stalls: StallWatch
+    charges: Charges
     totals: Totals
     observers: list[Observer]

@@ -17,7 +17,8 @@ from control_plane.jobs.records import JobRecord, State
 from control_plane.jobs.recovery import Retry, Situation
 from control_plane.jobs.split_attempt import SplitAttempt
 from control_plane.routing.ledger import Route
-from data_plane.access.keys import Caller
+from control_plane.routing.routes import Choices
+from data_plane.access.callers import Caller
 from data_plane.answers.transcript import Transcript
 from data_plane.answers.unary import UnaryCollector
 from data_plane.contract.failure import Failure
@@ -27,6 +28,7 @@ from data_plane.contract.requests import may_call_tools
 from data_plane.runtime.backoff import Backoff, JitteredWait
 from data_plane.runtime.clock import Timer
 from tokenplane.v1 import error_pb2 as error
+from tokenplane.v1 import history_pb2 as history
 from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.step_pb2 import End
 
@@ -34,12 +36,18 @@ Arguments = TypeVarTuple("Arguments")
 
 _LONGEST_BACKOFF = 5.0
 _BYSTANDER_DELTAS, _BYSTANDER_SECONDS = 4, 10.0
+# After these, a route's next model may still answer.
+_BUSY = (error.REASON_BUSY, error.REASON_OVER_LIMIT, error.REASON_UNAVAILABLE)
+_BROKEN = (error.REASON_ENGINE_FAILED, error.REASON_ENGINE_LOST, error.REASON_TIMEOUT)
 
 log = logging.getLogger("tokenplane.control")
 
 
 class Job(JobRecord):
     """It is also its client's `RequestHandle`. `on_end` is called before the client hears."""
+
+    #: Set if it has asked for a route.
+    choices: Choices | None = None
 
     def __init__(
         self,
@@ -102,17 +110,24 @@ class Job(JobRecord):
 
     # Choose
 
+    def follow(self, choices: Choices) -> None:
+        self.choices, self.has_fallback = choices, choices.has_several
+
     def route(self, pool: Pool) -> None:
         """Its model has been found."""
         context, request, transcript = self._context, self.request, self.transcript
         self.demand = context.scheduler.demand_of(request, pool, self.caller, self.arrived_at)
         self.demand.deadline = self.arrived_at + self._time_limit()
         self.model = pool.name
-        # Only routing reads these.
-        if request.HasField("json_messages"):
+        if self.choices is not None:
+            self.demand.public_name = self.choices.route.name
+            self.wanted_model = self.choices.passed_over(pool)
+        elif request.HasField("json_messages"):  # Only routing reads these prompts.
             request.json_messages.ClearField("prompt")
         elif request.HasField("relay"):
             request.relay.ClearField("prompt")
+        if self.quotas:
+            context.charges.update(self, 0)
         sampling = self.demand.sampling
         self.seed = sampling.seed if sampling.HasField("seed") else context.rng.getrandbits(63)
         try:
@@ -120,7 +135,8 @@ class Job(JobRecord):
             if context.poison.has_entries or context.trials.has_suspects:
                 if refusal := context.poison.refusal(hash := hash_of(self.demand)):
                     raise refusal
-                context.trials.recognise(self, hash)
+                if self.suspicion is None:
+                    context.trials.recognise(self, hash)
             if transcript and self.is_bound_to_weights:
                 self.seed = transcript.seed
                 check_resumption(transcript, context.settings)
@@ -163,9 +179,61 @@ class Job(JobRecord):
         self._next_try = self._context.clock.call_later(seconds, lambda: self.guard(step))
 
     def queued(self, is_queued: bool) -> None:
+        """It waits for an engine, or else for KV memory."""
+        clock = self._context.clock
+        self.note_wait(self._lack() if is_queued else history.WAIT_REASON_KV_MEMORY, clock.now())
+        self._tell_queued(is_queued)
+        if self.has_fallback and self.choices and self.model:
+            left = self.arrived_at + self.choices.route.max_wait - clock.now()
+            for delay in {0, max(left + 0.001, 0)}:
+                clock.call_later(delay, lambda: self.guard(self.reconsider))
+
+    def _tell_queued(self, is_queued: bool) -> None:
         if is_queued != self._is_queued:
             self._is_queued = is_queued
             self._sink.queued(is_queued)
+
+    def _lack(self) -> history.WaitReason.ValueType:
+        if self.model and self.demand.pool.is_paused:
+            return history.WAIT_REASON_PAUSED
+        is_up = self.model and self._context.scheduler.is_up(self.demand.pool)
+        return history.WAIT_REASON_BUSY if is_up else history.WAIT_REASON_NO_ENGINE
+
+    # Fall back
+
+    def reconsider(self) -> None:
+        """Go to another model of its route, if its own is down or would take too long."""
+        if self.state is State.QUEUED and self.choices and self._may_change_model:
+            now = self._context.clock.now()
+            if pool := self.choices.while_waiting(self.demand, now):
+                self._change_model(pool)
+
+    @property
+    def _may_change_model(self) -> bool:
+        return self.has_fallback and not self.is_bound_to_weights
+
+    def refuse(self, failure: Failure) -> None:
+        """Its model cannot answer it."""
+        was_busy = failure.reason in _BUSY
+        if (
+            self.choices
+            and self._may_change_model
+            and (was_busy or failure.reason in _BROKEN)
+            and (pool := self.choices.after_failure(self.demand.pool, was_busy))
+        ):
+            self._change_model(pool)
+        else:
+            self.fail(failure)
+
+    def _change_model(self, pool: Pool) -> None:
+        self._context.scheduler.withdraw(self)
+        if self._next_try:
+            self._next_try.cancel()
+        self.move_to(State.BACKING_OFF)
+        self._failures = self._breaks = self.counted_prompt = 0
+        self.maybe_at_fault.clear()
+        self.answer, self._continuity, self._backoff = self.transcript or self._sink, None, None
+        self._later(0, lambda: self.route(pool))
 
     # Lease and relay
 
@@ -175,8 +243,9 @@ class Job(JobRecord):
         self.move_to(State.RUNNING)
         if self._next_try:
             self._next_try.cancel()
-        if self._is_queued:
-            self.queued(False)
+        if self.waits_for:
+            self.note_wait(history.WAIT_REASON_UNSPECIFIED, context.clock.now())
+            self._tell_queued(False)
         self.tries += 1
         self.engine_name = route.lease.engine.name
         if not self.streamed:
@@ -207,7 +276,9 @@ class Job(JobRecord):
     def check(self, now: float) -> None:
         """The sweep: time limits need no timer for each request or token."""
         settings = self._context.settings
-        self._count_tokens(self.deltas)
+        self._count_tokens(deltas := self.deltas)
+        if self.quotas and self.model:
+            self._context.charges.update(self, deltas)
         if now - self.arrived_at > (limit := settings.request_timeout_secs):
             why = f"the request took over {limit:g} s (--request-timeout-secs)"
             self.fail(Failure(error.REASON_TIMEOUT, why))
@@ -225,6 +296,10 @@ class Job(JobRecord):
                     leg.fail(Failure(error.REASON_ENGINE_LOST, why))
                     return
             running.check(now)
+        elif self.state is State.QUEUED:
+            if self._is_queued and self.waits_for != history.WAIT_REASON_KV_MEMORY:
+                self.note_wait(self._lack(), now)
+            self.reconsider()
 
     # Retry
 
@@ -246,9 +321,9 @@ class Job(JobRecord):
         situation = self._situation(attempt, failure)
         decision = recovery.decide(situation, self._context.settings)
         if isinstance(decision, Failure):
-            self.fail(decision)
+            self.refuse(decision)
         elif obstacle := self._prepare(decision, attempt, situation):
-            self.fail(obstacle)
+            self.refuse(obstacle)
         else:
             self._retry(decision, situation)
 
@@ -347,6 +422,7 @@ class Job(JobRecord):
         if not retry.is_failure:
             self._submit_after(0)
             return
+        self.note_wait(history.WAIT_REASON_RETRY, context.clock.now())
         if self._backoff is None:
             wait = JitteredWait(context.settings.retry_delay, _LONGEST_BACKOFF, context.rng)
             self._backoff = Backoff(wait, self._submit_after)
@@ -385,6 +461,9 @@ class Job(JobRecord):
         if ending is not None and ending.HasField("usage"):
             self.usage = ending.usage
         self._count_tokens(self.usage.completion_tokens if self.usage else self.past_deltas)
+        self._context.charges.settle(self, failure, was_running=running is not None)
+        if self.waits_for:
+            self.note_wait(history.WAIT_REASON_UNSPECIFIED, self._context.clock.now())
         if self.suspicion and self.suspicion.defendant is self:
             self.suspicion.defendant = None
         self._on_end(self, failure)
@@ -394,6 +473,8 @@ class Job(JobRecord):
             answer.end(ending)
 
     def _count_tokens(self, tokens: int) -> None:
-        if tokens > self._counted_tokens:
-            self._context.totals.output_tokens += tokens - self._counted_tokens
+        if (more := tokens - self._counted_tokens) > 0:
+            self._context.totals.output_tokens += more
             self._counted_tokens = tokens
+            for observer in self._context.observers:
+                observer.generated(self, more)

@@ -1,10 +1,12 @@
-"""How metrics, logs and traces see requests. Nothing here is called per token."""
+"""How telemetry and the history see requests and engines. Nothing here is called per token."""
 
 from dataclasses import dataclass
 
+from control_plane.fleet.engine import Engine
 from control_plane.jobs.records import AttemptRecord, JobRecord
 from data_plane.contract.failure import Failure
 from tokenplane.v1.error_pb2 import Reason
+from tokenplane.v1.poison_pb2 import PoisonRequest
 
 
 class Observer:
@@ -16,6 +18,9 @@ class Observer:
     def attempt_started(self, attempt: AttemptRecord) -> None:
         """An attempt has its lease. Setting `attempt.traceparent` here reaches the engine."""
 
+    def first_token(self, attempt: AttemptRecord) -> None:
+        """An attempt has given its first token, or all of a unary answer."""
+
     def attempt_ended(self, attempt: AttemptRecord, failure: Failure | None) -> None:
         """An attempt's lease has ended. A prefill leg can outlast its job."""
 
@@ -24,6 +29,20 @@ class Observer:
 
     def refused(self, reason: Reason.ValueType) -> None:
         """A request was refused before it became a job."""
+
+    def generated(self, job: JobRecord, tokens: int) -> None:
+        """So many more tokens of its answer have come. They are counted at each sweep."""
+
+    def engine_changed(self, engine: Engine) -> None:
+        """An engine has attached, or its state may have changed."""
+
+    def engine_left(self, engine: Engine) -> None:
+        """Its link has ended. Its attempts end after this."""
+
+    def poison_found(self, entry: PoisonRequest) -> None: ...
+
+    def swept(self) -> None:
+        """Called about once a second."""
 
 
 @dataclass(slots=True)

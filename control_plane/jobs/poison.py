@@ -33,7 +33,7 @@ def hash_of(demand: Demand) -> str:
     request = demand.request
     # A form has a new one each time that it is sent.
     boundary = request.relay.content_type.partition("boundary=")[2].partition(";")[0].strip('"')
-    digest = xxh3_128(repr((demand.pool.name, demand.prompt_hash, demand.prompt_tokens)).encode())
+    digest = xxh3_128(repr((demand.public_name, demand.prompt_hash, demand.prompt_tokens)).encode())
 
     def add(message: Message) -> None:
         for field, value in message.ListFields():
@@ -50,14 +50,14 @@ def hash_of(demand: Demand) -> str:
 
 
 class Poison:
-    """`on_new` is called when there are new entries."""
+    """`on_new` is told of new entries."""
 
     def __init__(
         self,
         registry: Registry,
         clock: Clock,
         settings: Callable[[], ControlSettings],
-        on_new: Callable[[], None],
+        on_new: Callable[[list[PoisonRequest]], None],
     ) -> None:
         self._registry, self._settings, self._on_new = registry, settings, on_new
         self._table = PoisonTable(clock.now)
@@ -103,7 +103,7 @@ class Poison:
         for engine in self._registry.engines.values():
             engine.link.outbox.control(AttachResponse(poison=news))
         if self.listed():
-            self._on_new()
+            self._on_new([entry for entry in news if self._is_in_force(entry)])
 
     def _is_in_force(self, entry: PoisonRequest) -> bool:
         return not entry.cleared and entry.age.ToNanoseconds() / 1e9 < self._settings().poison_time

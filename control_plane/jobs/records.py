@@ -1,15 +1,19 @@
 """The facts of a job and of an attempt. Attempts, metrics, logs and traces read these."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from control_plane.fleet.engine import Engine
 from control_plane.routing.demand import Demand
 from control_plane.routing.ledger import Lease
-from data_plane.access.keys import Caller
+from control_plane.teams.quota import Quota
+from data_plane.access.callers import Caller
 from data_plane.contract.inference import Sink
+from tokenplane.v1.history_pb2 import WAIT_REASON_UNSPECIFIED, WaitReason
 from tokenplane.v1.output_pb2 import Usage
-from tokenplane.v1.profile_pb2 import ROLE_PREFILL
+from tokenplane.v1.profile_pb2 import ROLE_PREFILL, Role
 from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.step_pb2 import End
 
@@ -29,7 +33,7 @@ class State(enum.Enum):
 TRANSITIONS = {
     State.ARRIVED: (State.WAITING_FOR_MODEL, State.QUEUED, State.ENDED),
     State.WAITING_FOR_MODEL: (State.QUEUED, State.ENDED),
-    State.QUEUED: (State.RUNNING, State.ENDED),
+    State.QUEUED: (State.RUNNING, State.BACKING_OFF, State.ENDED),
     State.RUNNING: (State.BACKING_OFF, State.ENDED),
     State.BACKING_OFF: (State.QUEUED, State.ENDED),
     State.ENDED: (),
@@ -53,9 +57,53 @@ class Suspicion:
     is_open: bool = True
 
 
+class PastAttempt(NamedTuple):
+    engine: str
+    role: Role.ValueType
+    began_at: float
+    ended_at: float
+    deltas: int
+    #: As the engine said, and as routing expected.
+    cached_tokens: int | None
+    expected_cached_tokens: int
+    #: "ok", or a failure's label.
+    outcome: str
+    error: str
+
+
+class PastWait(NamedTuple):
+    reason: WaitReason.ValueType
+    began_at: float
+    ended_at: float
+
+
+#: Of a job's attempts, and of its waits.
+MOST_KEPT = 16
+
+
 class JobRecord:
     #: Set once its model has been found.
     demand: Demand
+    #: Whether another replica let it in, as a facade with the admin secret has said.
+    was_admitted = False
+    #: Whether it may yet go to another model. The client then hears of no engine before a token.
+    has_fallback = False
+    #: The first choice of its route, once it has gone to another model.
+    wanted_model = ""
+
+    quotas: Sequence[Quota] = ()
+    #: What they have been charged so far.
+    charged_tokens = 0
+    #: The size of its prompt, if an engine has said that before the end.
+    counted_prompt = 0
+    #: Set at its end, unless it is free: prompt, cached and output tokens.
+    charge: tuple[int, int, int] | None = None
+
+    #: The latest that have ended.
+    past_attempts: tuple[PastAttempt, ...] = ()
+    past_waits: tuple[PastWait, ...] = ()
+    waits_for = WAIT_REASON_UNSPECIFIED
+    wait_began_at = 0.0
 
     def __init__(self, request: Request, caller: Caller, answer: Sink, now: float) -> None:
         self.state = State.ARRIVED
@@ -88,6 +136,14 @@ class JobRecord:
         #: Set while the request is suspected of crashing engines.
         self.suspicion: Suspicion | None = None
 
+    def note_wait(self, reason: WaitReason.ValueType, now: float) -> None:
+        """It now waits for this, or for nothing."""
+        if reason != self.waits_for:
+            if self.waits_for:
+                past = PastWait(self.waits_for, self.wait_began_at, now)
+                self.past_waits = (*self.past_waits[1 - MOST_KEPT :], past)
+            self.waits_for, self.wait_began_at = reason, now
+
     def move_to(self, state: State) -> None:
         if state not in TRANSITIONS[self.state]:
             raise RuntimeError(f"a job cannot go from {self.state.name} to {state.name}")
@@ -107,6 +163,22 @@ class AttemptRecord:
         #: The engine's `End`, if it sent one.
         self.ending: End | None = None
         self.traceparent = ""
+
+    def summary(self, now: float, outcome: str, error: str) -> PastAttempt:
+        lease, cached = self.lease, None
+        if self.ending is not None and (usage := self.ending.usage).HasField("cached_tokens"):
+            cached = usage.cached_tokens
+        return PastAttempt(
+            self.engine.name,
+            lease.role,
+            self.began_at,
+            now,
+            self.deltas,
+            cached,
+            lease.cached_tokens,
+            outcome,
+            error,
+        )
 
     @property
     def is_silent(self) -> bool:

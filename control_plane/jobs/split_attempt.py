@@ -95,7 +95,7 @@ class SplitAttempt:
     def _prefill_ended(self, prefill: Attempt, failure: Failure | None) -> None:
         if failure is None and prefill.ending is not None:
             self._holds_kv = True
-            self.decode.may_announce = True
+            self.decode.may_announce = not prefill.job.has_fallback
             if self._together and self.decode.open:
                 self.decode.engine.link.pass_ticket(self.decode.id, prefill.ending.ticket)
             if self.decode.deltas or not self.decode.open:

@@ -28,6 +28,7 @@ from control_plane.routing.scheduler import Scheduler
 from control_plane.settings import ControlSettings
 from data_plane.answers.transcript import Transcript
 from data_plane.contract.failure import Failure
+from data_plane.contract.names import OUTSIDE
 from data_plane.contract.reach import NO_REACH
 from tokenplane.v1.engine_pb2 import Check, Command
 from tokenplane.v1.error_pb2 import REASON_TIMEOUT
@@ -157,6 +158,10 @@ class StallWatch:
             self._set(engine, is_doubted=True, is_stalled=True)
 
     def _peers(self, engine: Engine) -> list[Engine]:
+        if (
+            engine.profile.kind == OUTSIDE
+        ):  # Without peers it gets no check, which would cost money.
+            return []
         pools = (self._registry.pools[name] for name in engine.models)
         peers = (each for pool in pools for each in pool.by_role[engine.role])
         sound = (each for each in peers if not (each is engine or each.halted or each.is_doubted))

@@ -6,7 +6,7 @@ from control_plane.fleet.engine import Engine
 from control_plane.fleet.registry import Pool
 from control_plane.routing.prompt import BLOCK_TOKENS, BYTES_PER_TOKEN, digest_of
 from control_plane.routing.queue import Share
-from data_plane.access.keys import Caller
+from data_plane.access.callers import Caller
 from data_plane.contract.other_attempts import marks_of
 from data_plane.contract.reach import NO_REACH
 from data_plane.contract.requests import generation_of, max_tokens_of, sampling_of
@@ -22,6 +22,8 @@ class Demand:
         self.request = request
         self.pool = pool
         self.caller = caller
+        #: The name of its route, or else that of its model.
+        self.public_name = pool.name
         #: "" for chat and completions, "embedding", COUNTING, or the path of a relayed request.
         self.route = _route_of(request)
         digest = digest_of(request, pool.name)
@@ -96,6 +98,10 @@ class Demand:
         request = self.request
         return request.session or generation_of(request).user or request.embedding.user
 
+    def cost(self, prompt_tokens: int) -> float:
+        """What it takes of its team's share in a queue."""
+        return (prompt_tokens + self.output_tokens) / self.caller.weight
+
     def uncached_tokens(self, cached_blocks: int) -> int:
         """What an engine with that much of the prompt computes before the first token."""
         return max(self.prompt_tokens - cached_blocks * BLOCK_TOKENS, 1) + self.resumed_tokens
@@ -111,7 +117,7 @@ class Demand:
 def share_of(request: Request, caller: Caller) -> Share:
     """A request can lower the class of its key. Without keys it may choose any."""
     priority = min(filter(None, (request.priority, caller.priority)), default=PRIORITY_NORMAL)
-    return min(max(priority, PRIORITY_LOW), PRIORITY_HIGH), caller.name
+    return min(max(priority, PRIORITY_LOW), PRIORITY_HIGH), caller.team
 
 
 def _route_of(request: Request) -> str:

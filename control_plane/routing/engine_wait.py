@@ -34,6 +34,8 @@ class Placer(Protocol):
 
     def ready(self, pool: Pool) -> bool: ...
 
+    def is_up(self, pool: Pool) -> bool: ...
+
 
 class EngineWait:
     def __init__(self, placer: Placer, clock: Clock) -> None:
@@ -45,8 +47,8 @@ class EngineWait:
         self._line_of: dict[Waiter, Line] = {}
         self._next_look: Timer | None = None
 
-    def add(self, waiter: Waiter, tokens: int, prefill_seconds: float) -> None:
-        """In an overload this refuses another request of its caller."""
+    def add(self, waiter: Waiter, tokens: float, prefill_seconds: float) -> None:
+        """In an overload this refuses another request of its team."""
         demand, now = waiter.demand, self._clock.now()
         since = demand.waiting_since
         due = _IN_TURN, since + min(_HANDICAP * prefill_seconds, 2 * self._patience())
@@ -78,6 +80,11 @@ class EngineWait:
         """The refusal for a request that has no place in the queue."""
         why = "the queue is full (--max-queue, or --max-concurrency)"
         return Failure(REASON_OVER_LIMIT, why, retry_after=self._retry_after(demand))
+
+    def expected_seconds(self, demand: Demand) -> float:
+        """How long the last in its line will wait, or 0 if that is not known yet."""
+        line = self._lines.get(_key_of(demand))
+        return 0 if line is None or line.highest_rate(0) == math.inf else len(line) / line.rate
 
     def gave_up(self, demand: Demand) -> None:
         """A client has left, or its deadline has passed."""
@@ -114,7 +121,11 @@ class EngineWait:
         if longest < 0 or demand.pool.is_paused:
             self.waiters[waiter] = self._clock.call_later(1, lambda: self._expire(waiter))
         else:
-            self._refuse(waiter, f"no engine of {demand.pool.name!r} was free within {longest:g} s")
+            name = repr(demand.pool.name)
+            why = f"all engines of {name} are busy: none was free"
+            if not self._placer.is_up(demand.pool):
+                why = f"no engine of {name} is up: none came"
+            self._refuse(waiter, f"{why} within {longest:g} s")
 
     def restart_waits(self, serves: Callable[[Pool], bool]) -> None:
         """A pause has ended, and its time does not count."""
@@ -168,14 +179,14 @@ class EngineWait:
     def _shed(self, waiter: Waiter) -> None:
         if waiter in self.waiters:
             name = waiter.demand.pool.name
-            self._refuse(waiter, f"{name!r} is overloaded: no engine would be free in time")
+            self._refuse(waiter, f"all engines of {name!r} are busy: the model is overloaded")
 
     def _refuse(self, waiter: Waiter, why: str) -> None:
         demand = waiter.demand
         is_overload = self._note_trouble(demand)
         retry_after = self._retry_after(demand) if is_overload else 0
         self.remove(waiter)
-        waiter.fail(Failure(REASON_UNAVAILABLE, why, retry_after=retry_after))
+        waiter.refuse(Failure(REASON_UNAVAILABLE, why, retry_after=retry_after))
 
     def _note_trouble(self, demand: Demand) -> bool:
         line = self._lines.get(_key_of(demand))

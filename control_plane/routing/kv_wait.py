@@ -1,7 +1,7 @@
 """The requests that wait for KV memory, and the order in which they get it.
 
-The order is the queue's: by class, then by the callers' shares, then oldest first. If the first in
-line does not fit, others of its caller and class that do fit go ahead. Any other request does so
+The order is the queue's: by class, then by the teams' shares, then oldest first. If the first in
+line does not fit, others of its team and class that do fit go ahead. Any other request does so
 only if it is far smaller, or the large requests of a high class would never get their turn.
 """
 
@@ -69,9 +69,7 @@ class KvWait:
         demand.crowded, demand.waiting_since = 0, self._clock.now()
         lane, tokens = lane_of(waiter), demand.prompt_tokens
         lane = lane._replace(fit=(lane, int(math.log2(tokens) * _SIZES_PER_DOUBLING)))
-        self.queue.add(
-            waiter, lane, (0, demand.arrived_at), demand.arrived_at, tokens + demand.output_tokens
-        )
+        self.queue.add(waiter, lane, (0, demand.arrived_at), demand.arrived_at, demand.cost(tokens))
         self.counts[demand.pool] += 1
         self._set_timer(waiter)
         self._plan_look()
@@ -129,6 +127,6 @@ class KvWait:
 
 
 def _may_pass(demand: Demand, ahead: Demand) -> bool:
-    if (demand.priority, demand.caller.name) == (ahead.priority, ahead.caller.name):
+    if demand.share == ahead.share:
         return True
     return _FAR_SMALLER * demand.prompt_tokens <= ahead.prompt_tokens

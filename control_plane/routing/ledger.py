@@ -127,6 +127,11 @@ class Lease:
         account.leased_tokens += self.active_tokens
         account.prompt_tokens += demand.prompt_tokens
 
+    @property
+    def cached_tokens(self) -> int:
+        """As expected when it was made."""
+        return min(self._matched * BLOCK_TOKENS, self.demand.prompt_tokens)
+
     def prefilled(self, now: float) -> None:
         """The prompt is computed. If the engine gives no cached_tokens, its time tells of them."""
         self._computed = True

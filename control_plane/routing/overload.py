@@ -1,6 +1,6 @@
-"""When a caller sends more than it can be served, and which of its requests are then refused.
+"""When a team sends more than it can be served, and which of its requests are then refused.
 
-A line is the waiting requests of one caller and class for one model. It measures the rate at which
+A line is the waiting requests of one team and class for one model. It measures the rate at which
 they get engines, and so knows how long each still has to wait.
 
 - Normally the oldest goes first, and a burst is simply queued. A request is refused as soon as its

@@ -2,8 +2,8 @@
 
 1. Resumptions, then the classes from high to low. Once a lower class has waited for `patience`,
    it gets every other turn.
-2. Within a class, the caller that has been served the fewest tokens.
-3. Within a caller, short prefills first. A long one is overtaken only for a bounded time. In an
+2. Within a class, the team that has been served the fewest tokens for its weight.
+3. Within a team, short prefills first. A long one is overtaken only for a bounded time. In an
    overload it is the newest first (`overload.py`).
 """
 
@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 Item = TypeVar("Item")
-#: A class and a caller.
+#: A class and a team.
 Share = tuple[int, str]
 #: Within a lane the lowest goes first.
 Due = tuple[int, float]
@@ -23,7 +23,7 @@ Due = tuple[int, float]
 
 class Lane(NamedTuple):
     priority: int
-    caller: str
+    team: str
     #: Equal for requests that the same engines could take: if one of them must wait, all must.
     fit: Hashable
 
@@ -35,7 +35,7 @@ class _Entry(Generic[Item]):
     item: Item | None = field(compare=False)
     lane: Lane = field(compare=False)
     since: float = field(compare=False)
-    tokens: int = field(compare=False)
+    tokens: float = field(compare=False)
 
 
 class Queue(Generic[Item]):
@@ -45,18 +45,18 @@ class Queue(Generic[Item]):
         self._lanes: dict[Lane, list[_Entry[Item]]] = {}
         self._removed = 0
         self._order = itertools.count()
-        #: Tokens served, by class and caller. A caller that begins to wait starts at its class's
-        #: `_level`, the count of the caller served last, so that being idle saves up no credit.
-        self._served: dict[Share, int] = {}
-        self._level: dict[int, int] = {}
+        #: Tokens served, by class and team. A team that begins to wait starts at its class's
+        #: `_level`, the count of the team served last, so that being idle saves up no credit.
+        self._served: dict[Share, float] = {}
+        self._level: dict[int, float] = {}
         self._aged_went_last = False
-        #: The items of each class and caller, oldest first.
+        #: The items of each class and team, oldest first.
         self.shares: dict[Share, dict[Item, None]] = {}
 
     def __len__(self) -> int:
         return len(self._entries)
 
-    def add(self, item: Item, lane: Lane, due: Due, since: float, tokens: int) -> None:
+    def add(self, item: Item, lane: Lane, due: Due, since: float, tokens: float) -> None:
         entry = _Entry(due, next(self._order), item, lane, since, tokens)
         self._entries[item] = entry
         heapq.heappush(self._lanes.setdefault(lane, []), entry)
@@ -126,8 +126,8 @@ class Queue(Generic[Item]):
 def to_give_way(newcomer: Share, *queues: Queue[Item]) -> Item | None:
     """Whose place a newcomer gets when all are taken.
 
-    It is the newest of the caller that has the most waiting in the lowest class, if that class is
-    below the newcomer's, or if that caller would still have as many.
+    It is the newest of the team that has the most waiting in the lowest class, if that class is
+    below the newcomer's, or if that team would still have as many.
     """
     counts = Counter[Share]()
     for queue in queues:

@@ -23,7 +23,7 @@ from control_plane.routing.settings import RoutingSettings
 from control_plane.routing.stagger import LEAST_TOKENS, Stagger
 from control_plane.routing.targets import Targets
 from control_plane.routing.waiter import Waiter, fit_of
-from data_plane.access.keys import Caller
+from data_plane.access.callers import Caller
 from data_plane.contract.failure import Failure
 from data_plane.contract.steering import RANK_HEADER
 from data_plane.runtime.clock import Clock, Timer
@@ -93,19 +93,19 @@ class Scheduler:
         engines = demand.pool.engines
         if engines and not any(serves_route(each, demand.route) for each in engines):
             why = f"no engine of the model {demand.pool.name!r} serves this route"
-            waiter.fail(Failure(error.REASON_UNSUPPORTED, why))
+            waiter.refuse(Failure(error.REASON_UNSUPPORTED, why))
         elif self._lacks_rank(demand):
             why = f"no engine or pair of {demand.pool.name!r} has data-parallel rank {demand.rank}"
-            waiter.fail(Failure.invalid(why, RANK_HEADER))
+            waiter.refuse(Failure.invalid(why, RANK_HEADER))
         elif not demand.is_owed and (rest := self._rest_asked(demand)) > SHORT_REST:
             why = f"the engines of {demand.pool.name!r} have asked for a rest of {rest:.0f} s"
-            waiter.fail(Failure(error.REASON_BUSY, why, retry_after=rest))
+            waiter.refuse(Failure(error.REASON_BUSY, why, retry_after=rest))
         elif self._has_place_in_queue() or demand.broke_here:
             self._enqueue(waiter)
         elif self.make_room(demand.share):
             self._enter(waiter)
         elif not self.place(waiter, may_hold=False):
-            waiter.fail(self._engine_wait.full(demand))
+            waiter.refuse(self._engine_wait.full(demand))
 
     def make_room(self, newcomer: Share, may_send: bool = True) -> bool:
         """Send or refuse a waiting request that has less of a claim than a newcomer, if any has."""
@@ -113,7 +113,7 @@ class Scheduler:
         if waiter is not None and not (may_send and self.place(waiter, may_hold=False)):
             refusal = self._engine_wait.full(waiter.demand)
             self.withdraw(waiter)
-            waiter.fail(refusal)
+            waiter.refuse(refusal)
         return waiter is not None
 
     def withdraw(self, waiter: Waiter, has_started: bool = False) -> None:
@@ -166,6 +166,20 @@ class Scheduler:
     def ready(self, pool: Pool) -> bool:
         """Whether some engine or pair of the model takes new work."""
         return bool(self._plans[Need(pool)])
+
+    def is_up(self, pool: Pool) -> bool:
+        """The same, but engines that have tripped or stalled do not count."""
+        return self.ready(pool) and any(each.state == "ready" for each in pool.engines)
+
+    def has_room(self, pool: Pool) -> bool:
+        """Whether one more request is likely to begin at once."""
+        engines = (each for each in pool.engines if each.state == "ready")
+        return pool not in self._kv_wait.counts and not all(
+            each.full or each.is_saturated for each in engines
+        )
+
+    def expected_wait(self, demand: Demand) -> float:
+        return self._engine_wait.expected_seconds(demand)
 
     def without_partner(self, engine: Engine) -> bool:
         bits, pools = self._targets.members([engine]), self._registry.pools
@@ -375,7 +389,7 @@ class Scheduler:
         tokens, seconds = decision.least_prefill()
         self._kv_wait.applies_to(decision)  # It works out which engines are crowded.
         demand.crowded = decision.crowded
-        self._engine_wait.add(waiter, tokens + demand.output_tokens, seconds)
+        self._engine_wait.add(waiter, demand.cost(tokens), seconds)
         self._set_alarm()
 
     def _has_place_in_queue(self) -> bool:

@@ -11,22 +11,22 @@ from data_plane.contract.failure import Failure
 
 
 class Waiter(Protocol):
-    """A submitted request. It is launched or failed, unless it is withdrawn first."""
+    """A submitted request. It is launched or refused, unless it is withdrawn first."""
 
     demand: Demand
     kv_wait_seconds: float
 
     def launch(self, route: Route) -> None: ...
 
-    def fail(self, failure: Failure) -> None: ...
+    def refuse(self, failure: Failure) -> None: ...
 
     def queued(self, is_queued: bool) -> None:
         """It has begun to wait for an engine, or for KV memory in place of that."""
 
 
 def lane_of(waiter: Waiter) -> Lane:
-    priority, caller = waiter.demand.share
-    return Lane(priority + 3 * waiter.demand.broke_here, caller, fit_of(waiter))
+    priority, team = waiter.demand.share
+    return Lane(priority + 3 * waiter.demand.broke_here, team, fit_of(waiter))
 
 
 def fit_of(waiter: Waiter) -> Hashable:

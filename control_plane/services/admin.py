@@ -1,17 +1,22 @@
-"""AdminService. What must hold on every replica is told to the engines, which tell the replicas."""
+"""The commands of AdminService, on this replica. The state of an engine is told to the engine."""
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from random import Random
 
 from control_plane.fleet.engine import Engine
+from control_plane.history.history import History
 from control_plane.jobs.admission import check_form
 from control_plane.plane import ControlPlane
+from control_plane.routing.routes import Choices
 from control_plane.services import live_settings, views
 from control_plane.services.handlers import Context
-from data_plane.access.keys import ANONYMOUS
+from control_plane.services.replicas.turns import is_first, left_to_tell
+from control_plane.settings import RouteSettings
+from data_plane.access.callers import ANONYMOUS
 from data_plane.contract.failure import Failure
-from data_plane.contract.names import check_name
+from data_plane.contract.names import OUTSIDE, check_name
 from tokenplane.v1 import admin_pb2 as pb
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.admin_pb2 import SCOPE_FLEET, SCOPE_REPLICA, Outcome
@@ -25,8 +30,6 @@ from tokenplane.v1.engine_pb2 import (
     Proceed,
 )
 
-Register = Callable[[str], Awaitable[None]]
-
 # A reset succeeds even if an engine never answers.
 _CLEAR_CACHE_SECONDS = 30.0
 
@@ -37,17 +40,17 @@ class AdminService:
         plane: ControlPlane,
         metrics: Callable[[], str],
         config: Mapping[str, object],
-        register: Register | None,
+        history: History,
     ) -> None:
         self._plane = plane
         self._metrics = metrics
         self._config = config
-        self._register = register
+        self._history = history
 
     # Engines
 
     async def list_engines(self, ask: pb.ListEnginesRequest, _: Context) -> pb.ListEnginesResponse:
-        engines = self._statuses(ask.model)
+        engines = views.engine_statuses(self._plane, ask.model)
         return pb.ListEnginesResponse(
             scope=SCOPE_FLEET, engines=engines, totals=views.totals(self._plane)
         )
@@ -55,38 +58,37 @@ class AdminService:
     async def watch_engines(self, ask: pb.WatchEnginesRequest, context: Context) -> None:
         interval = max(ask.interval.ToMilliseconds() / 1000 or 1.0, 0.1)
         while not self._plane.stopping:
-            engines, totals = self._statuses(ask.model), views.totals(self._plane)
+            engines, totals = (
+                views.engine_statuses(self._plane, ask.model),
+                views.totals(self._plane),
+            )
             await context.write(
                 pb.WatchEnginesResponse(scope=SCOPE_FLEET, engines=engines, totals=totals)
             )
             await asyncio.sleep(interval)
         raise Failure(error.REASON_SHUTTING_DOWN, "the control plane is shutting down")
 
-    async def drain_engine(self, ask: pb.DrainEngineRequest, _: Context) -> pb.DrainEngineResponse:
+    async def drain_engine(
+        self, ask: pb.DrainEngineRequest, context: Context
+    ) -> pb.DrainEngineResponse:
         halt = Halt(wait=ask.wait, reason=ask.reason[:200])
-        status = await self._tell_one(ask.name, Command(drain=halt))
-        return pb.DrainEngineResponse(scope=SCOPE_FLEET, engine=status)
+        status = await self._tell_one(context, ask.name, Command(drain=halt))
+        return pb.DrainEngineResponse(engine=status)
 
     async def resume_engine(
-        self, ask: pb.ResumeEngineRequest, _: Context
+        self, ask: pb.ResumeEngineRequest, context: Context
     ) -> pb.ResumeEngineResponse:
-        status = await self._tell_one(ask.name, Command(resume=Proceed()))
-        return pb.ResumeEngineResponse(scope=SCOPE_FLEET, engine=status)
+        status = await self._tell_one(context, ask.name, Command(resume=Proceed()))
+        return pb.ResumeEngineResponse(engine=status)
 
     async def check_engines(
-        self, ask: pb.CheckEnginesRequest, _: Context
+        self, ask: pb.CheckEnginesRequest, context: Context
     ) -> pb.CheckEnginesResponse:
         limit = self._plane.settings.first_token_timeout
-        outcomes = await _tell(self._chosen(ask.name, ask.model), Command(check=Check()), limit)
-        return pb.CheckEnginesResponse(scope=SCOPE_FLEET, outcomes=outcomes)
-
-    async def register_engine(
-        self, ask: pb.RegisterEngineRequest, _: Context
-    ) -> pb.RegisterEngineResponse:
-        if self._register is None:
-            raise Failure(error.REASON_UNSUPPORTED, "registration is off; see --allow-register")
-        await self._register(ask.registration_json)
-        return pb.RegisterEngineResponse(scope=SCOPE_REPLICA)
+        outcomes = await self._tell(
+            context, self._chosen(ask.name, ask.model), Command(check=Check()), limit
+        )
+        return pb.CheckEnginesResponse(outcomes=outcomes)
 
     # Requests
 
@@ -98,21 +100,23 @@ class AdminService:
             views.request_status(self._plane, job)
             for job in itertools.islice(jobs, ask.limit or 1000)
         ]
-        return pb.ListRequestsResponse(scope=SCOPE_REPLICA, requests=oldest, total=len(jobs))
+        return pb.ListRequestsResponse(requests=oldest, total=len(jobs))
 
     async def cancel_request(
         self, ask: pb.CancelRequestRequest, _: Context
     ) -> pb.CancelRequestResponse:
         jobs = [job for job in self._plane.jobs if job.request.request_id == ask.request_id]
         if not jobs:
-            raise Failure(error.REASON_NOT_FOUND, f"this replica has no request {ask.request_id!r}")
+            raise Failure(
+                error.REASON_NOT_FOUND, f"no request {ask.request_id[:200]!r} is under way"
+            )
         for job in jobs:
             job.fail(Failure(error.REASON_CANCELLED, "an operator cancelled the request"))
-        return pb.CancelRequestResponse(scope=SCOPE_REPLICA, cancelled=len(jobs))
+        return pb.CancelRequestResponse(cancelled=len(jobs))
 
     async def list_poison(self, ask: pb.ListPoisonRequest, _: Context) -> pb.ListPoisonResponse:
         listed = sorted(self._plane.poison.listed(), key=lambda each: -each.age.ToNanoseconds())
-        return pb.ListPoisonResponse(scope=SCOPE_FLEET, requests=listed)
+        return pb.ListPoisonResponse(requests=listed)
 
     async def clear_poison(self, ask: pb.ClearPoisonRequest, _: Context) -> pb.ClearPoisonResponse:
         known = {entry.hash for entry in self._plane.poison.listed()}
@@ -121,41 +125,49 @@ class AdminService:
         for hash in set(ask.hashes) - known:
             raise Failure(error.REASON_NOT_FOUND, f"no poison request has the hash {hash[:64]!r}")
         self._plane.poison.clear(hashes := set(ask.hashes) or known)
-        return pb.ClearPoisonResponse(scope=SCOPE_FLEET, cleared=len(hashes))
+        return pb.ClearPoisonResponse(cleared=len(hashes))
 
     # Weights
 
-    async def pause_model(self, ask: pb.PauseModelRequest, _: Context) -> pb.PauseModelResponse:
-        outcomes = await _tell(self._serving(ask.model), Command(pause=Halt(wait=True)))
-        return pb.PauseModelResponse(scope=SCOPE_FLEET, outcomes=outcomes)
+    async def pause_model(
+        self, ask: pb.PauseModelRequest, context: Context
+    ) -> pb.PauseModelResponse:
+        outcomes = await self._tell(
+            context, self._serving(ask.model), Command(pause=Halt(wait=True))
+        )
+        return pb.PauseModelResponse(outcomes=outcomes)
 
-    async def resume_model(self, ask: pb.ResumeModelRequest, _: Context) -> pb.ResumeModelResponse:
+    async def resume_model(
+        self, ask: pb.ResumeModelRequest, context: Context
+    ) -> pb.ResumeModelResponse:
         command = Command(unpause=Proceed())
         if ask.HasField("weights_version"):
             command.unpause.weights_version = ask.weights_version
-        outcomes = await _tell(self._serving(ask.model), command)
-        return pb.ResumeModelResponse(scope=SCOPE_FLEET, outcomes=outcomes)
+        outcomes = await self._tell(context, self._serving(ask.model), command)
+        return pb.ResumeModelResponse(outcomes=outcomes)
 
     async def clear_weights(
-        self, ask: pb.ClearWeightsRequest, _: Context
+        self, ask: pb.ClearWeightsRequest, context: Context
     ) -> pb.ClearWeightsResponse:
         command = Command(clear_weights=ClearWeights())
-        outcomes = await _tell(self._chosen(ask.name, ask.model), command)
-        return pb.ClearWeightsResponse(scope=SCOPE_FLEET, outcomes=outcomes)
+        outcomes = await self._tell(context, self._chosen(ask.name, ask.model), command)
+        return pb.ClearWeightsResponse(outcomes=outcomes)
 
     async def update_weights(
-        self, ask: pb.UpdateWeightsRequest, _: Context
+        self, ask: pb.UpdateWeightsRequest, context: Context
     ) -> pb.UpdateWeightsResponse:
         command = Command()
         command.update_weights.source = ask.source
         if ask.HasField("weights_version"):
             command.update_weights.weights_version = ask.weights_version
-        outcomes = await _tell(self._chosen(ask.name, ask.model), command)
-        return pb.UpdateWeightsResponse(scope=SCOPE_FLEET, outcomes=outcomes)
+        outcomes = await self._tell(context, self._chosen(ask.name, ask.model), command)
+        return pb.UpdateWeightsResponse(outcomes=outcomes)
 
     # Adapters
 
-    async def load_adapter(self, ask: pb.LoadAdapterRequest, _: Context) -> pb.LoadAdapterResponse:
+    async def load_adapter(
+        self, ask: pb.LoadAdapterRequest, context: Context
+    ) -> pb.LoadAdapterResponse:
         check_name(ask.name)
         if not ask.source:
             raise Failure.invalid("say where the adapter is: a hub name or a folder", "source")
@@ -164,13 +176,13 @@ class AdminService:
                 f"{ask.name!r} already stands for the model {taken.name!r}", "name"
             )
         engines = self._among(ask.engines, ask.model) or self._serving(ask.model)
-        outcomes = await _tell(
-            engines, Command(load_adapter=Adapter(name=ask.name, source=ask.source))
+        outcomes = await self._tell(
+            context, engines, Command(load_adapter=Adapter(name=ask.name, source=ask.source))
         )
-        return pb.LoadAdapterResponse(scope=SCOPE_FLEET, outcomes=outcomes)
+        return pb.LoadAdapterResponse(outcomes=outcomes)
 
     async def unload_adapter(
-        self, ask: pb.UnloadAdapterRequest, _: Context
+        self, ask: pb.UnloadAdapterRequest, context: Context
     ) -> pb.UnloadAdapterResponse:
         pool = self._plane.registry.pools.get(ask.name)
         holders = pool.engines if pool and pool.is_adapter else []
@@ -179,46 +191,51 @@ class AdminService:
         if not (engines := self._among(ask.engines, ask.model) or holders):
             why = f"no engine has an adapter named {ask.name[:200]!r}"
             raise Failure(error.REASON_NOT_FOUND, why, "name")
-        outcomes = await _tell(engines, Command(unload_adapter=Adapter(name=ask.name)))
-        return pb.UnloadAdapterResponse(scope=SCOPE_FLEET, outcomes=outcomes)
+        outcomes = await self._tell(
+            context, engines, Command(unload_adapter=Adapter(name=ask.name))
+        )
+        return pb.UnloadAdapterResponse(outcomes=outcomes)
 
     # The scheduler
 
     async def reset_scheduler(
-        self, ask: pb.ResetSchedulerRequest, _: Context
+        self, ask: pb.ResetSchedulerRequest, context: Context
     ) -> pb.ResetSchedulerResponse:
         waiting = self._plane.waiting()
         for job in waiting:
             why = "an operator reset the scheduler, which dropped this waiting request"
             job.fail(Failure(error.REASON_UNAVAILABLE, why))
         self._plane.scheduler.forget_caches()
-        engines = list(self._plane.registry.engines.values())
-        outcomes = await _tell(engines, Command(clear_cache=ClearCache()), _CLEAR_CACHE_SECONDS)
+        engines = self._own_engines()
+        outcomes = await self._tell(
+            context, engines, Command(clear_cache=ClearCache()), _CLEAR_CACHE_SECONDS
+        )
         return pb.ResetSchedulerResponse(
-            scope=SCOPE_REPLICA,
             dropped=len(waiting),
             not_cleared=[outcome for outcome in outcomes if outcome.HasField("error")],
         )
 
     async def configure_shards(
-        self, ask: pb.ConfigureShardsRequest, _: Context
+        self, ask: pb.ConfigureShardsRequest, context: Context
     ) -> pb.ConfigureShardsResponse:
-        engines = list(self._plane.registry.engines.values())
+        engines = self._own_engines()
         outcomes = [
             outcome
-            for outcome in await _tell(engines, Command(shards=ask.shards))
+            for outcome in await self._tell(context, engines, Command(shards=ask.shards))
             if Failure.from_status(outcome.error).reason != error.REASON_UNSUPPORTED
         ]
-        if not outcomes:
+        if not outcomes and is_first(context):
             raise Failure.invalid("shards belong to FastDeploy engines, and none is attached")
-        return pb.ConfigureShardsResponse(scope=SCOPE_FLEET, outcomes=outcomes)
+        return pb.ConfigureShardsResponse(outcomes=outcomes)
 
     async def explain_route(
         self, ask: pb.ExplainRouteRequest, _: Context
     ) -> pb.ExplainRouteResponse:
         plane = self._plane
         model = check_form(ask.request, plane.settings)
-        if (pool := plane.model_wait.find(model)) is None:
+        if isinstance(pool := plane.catalog.find(model, ANONYMOUS), RouteSettings):
+            pool = Choices(pool, ask.request, plane.registry, plane.scheduler, Random()).first(True)
+        if pool is None:
             raise Failure(error.REASON_UNAVAILABLE, f"no engine serves the model {model!r} yet")
         reply = plane.scheduler.explain(
             plane.scheduler.demand_of(ask.request, pool, ANONYMOUS, plane.clock.now())
@@ -238,22 +255,15 @@ class AdminService:
     async def update_config(
         self, ask: pb.UpdateConfigRequest, _: Context
     ) -> pb.UpdateConfigResponse:
-        live_settings.change(self._plane, ask.settings)
+        if keys := live_settings.change(self._plane, ask.settings):
+            self._history.config_changed("an operator", keys)
         settings = live_settings.shown(self._plane, self._config)
-        return pb.UpdateConfigResponse(scope=SCOPE_REPLICA, settings=settings)
+        return pb.UpdateConfigResponse(settings=settings)
 
     async def get_metrics(self, ask: pb.GetMetricsRequest, _: Context) -> pb.GetMetricsResponse:
         return pb.GetMetricsResponse(scope=SCOPE_REPLICA, text=self._metrics())
 
     # Choosing engines
-
-    def _statuses(self, model: str) -> list[pb.EngineStatus]:
-        registry = self._plane.registry
-        engines = list(registry.engines.values())
-        if model:
-            engines = pool.engines if (pool := registry.find(model)) else []
-        ordered = sorted(engines, key=lambda engine: engine.name)
-        return [views.engine_status(self._plane, engine) for engine in ordered]
 
     def _named(self, name: str) -> Engine:
         engines = self._plane.registry.engines
@@ -282,27 +292,36 @@ class AdminService:
             return [self._named(name)]
         if model:
             return self._serving(model)
-        if not self._plane.registry.engines:
+        if not (engines := self._own_engines()):
             raise Failure(error.REASON_UNAVAILABLE, "no engine is attached")
-        return list(self._plane.registry.engines.values())
+        return engines
 
-    async def _tell_one(self, name: str, command: Command) -> pb.EngineStatus:
-        (outcome,) = await _tell([self._named(name)], command)
-        if outcome.HasField("error"):
-            raise Failure.from_status(outcome.error)
+    def _own_engines(self) -> list[Engine]:
+        return [x for x in self._plane.registry.engines.values() if x.profile.kind != OUTSIDE]
+
+    async def _tell_one(self, context: Context, name: str, command: Command) -> pb.EngineStatus:
+        for outcome in await self._tell(context, [self._named(name)], command):
+            if outcome.HasField("error"):
+                raise Failure.from_status(outcome.error)
         return views.engine_status(self._plane, self._named(name))
 
+    async def _tell(
+        self,
+        context: Context,
+        engines: Sequence[Engine],
+        command: Command,
+        seconds: float | None = None,
+    ) -> list[Outcome]:
+        """Those that another replica tells are left out."""
 
-async def _tell(
-    engines: Sequence[Engine], command: Command, seconds: float | None = None
-) -> list[Outcome]:
-    async def tell(engine: Engine) -> Outcome:
-        answer: asyncio.Queue[Failure | None] = asyncio.Queue()
-        engine.link.command(command, answer.put_nowait)
-        try:
-            failure = await asyncio.wait_for(answer.get(), seconds)
-        except TimeoutError:
-            failure = Failure(error.REASON_TIMEOUT, f"no answer within {seconds} s")
-        return Outcome(engine=engine.name, error=failure.status() if failure else None)
+        async def tell(engine: Engine) -> Outcome:
+            answer: asyncio.Queue[Failure | None] = asyncio.Queue()
+            engine.link.command(command, answer.put_nowait)
+            try:
+                failure = await asyncio.wait_for(answer.get(), seconds)
+            except TimeoutError:
+                failure = Failure(error.REASON_TIMEOUT, f"no answer within {seconds} s")
+            return Outcome(engine=engine.name, error=failure.status() if failure else None)
 
-    return await asyncio.gather(*map(tell, sorted(engines, key=lambda engine: engine.name)))
+        ours = left_to_tell(self._plane, engines, context)
+        return await asyncio.gather(*map(tell, sorted(ours, key=lambda engine: engine.name)))

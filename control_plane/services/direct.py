@@ -2,9 +2,11 @@
 
 from control_plane.plane import ControlPlane
 from control_plane.services.responses import DirectResponses
+from data_plane.access.callers import ANONYMOUS, Caller
 from data_plane.access.keys import Access
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import ClientSink, RequestHandle
+from data_plane.contract.requests import generation_of
 from tokenplane.v1.error_pb2 import Reason
 from tokenplane.v1.inference_pb2 import GetStatusResponse
 from tokenplane.v1.profile_pb2 import Model
@@ -14,23 +16,35 @@ from tokenplane.v1.request_pb2 import Request
 class DirectInference:
     def __init__(self, plane: ControlPlane, access: Access) -> None:
         self.plane = plane
-        self._access = access
-        self.responses = DirectResponses(plane, access, plane.store)
+        self.access = access
+        self.responses = DirectResponses(plane, access)
 
-    def start(self, request: Request, api_key: str, sink: ClientSink) -> RequestHandle:
+    def start(
+        self, request: Request, api_key: str, sink: ClientSink, was_admitted: bool = False
+    ) -> RequestHandle:
         try:
-            caller = self._access.client(api_key)
+            caller = self.access.client(api_key)
         except Failure as failure:
             self.refused(failure.reason)
             sink.end(failure.end())
             return _Ended()
-        return self.plane.start(request, sink, caller)
+        if caller.has_private_cache:
+            self._salt(request, caller)
+        return self.plane.start(request, sink, caller, was_admitted)
+
+    def _salt(self, request: Request, caller: Caller) -> None:
+        """Engines and routing keep prefixes apart by `cache_salt`. No other team can guess this."""
+        if request.HasField("chat") or request.HasField("completion") or request.relay.prompt:
+            body = request.relay if request.HasField("relay") else generation_of(request)
+            body.cache_salt = self.access.sign("cache", caller.team, body.cache_salt).hex()[:32]
 
     def refused(self, reason: Reason.ValueType) -> None:
         self.plane.refused(reason)
 
-    async def models(self) -> list[Model]:
-        return self.plane.registry.models()
+    async def models(self, api_key: str | None = None) -> list[Model]:
+        return self.plane.catalog.models(
+            ANONYMOUS if api_key is None else self.access.client(api_key)
+        )
 
     async def status(self) -> GetStatusResponse:
         return self.plane.status()

@@ -49,6 +49,10 @@ def handlers(
     )
 
 
+def method_name(method: MethodDescriptor) -> str:
+    return re.sub("(?<!^)(?=[A-Z])", "_", method.name).lower()
+
+
 def _handler(
     method: MethodDescriptor,
     servicer: object,
@@ -56,7 +60,7 @@ def _handler(
     reader: "_Reader",
 ) -> Any:
     """Each is declared as taking a stream. That is the same on the wire, and leaves it the read."""
-    serve = getattr(servicer, re.sub("(?<!^)(?=[A-Z])", "_", method.name).lower())
+    serve = getattr(servicer, method_name(method))
 
     async def guarded(_: Any, context: Context) -> Any:
         charge = Charge(reader.budget, owner_of(context))

@@ -17,6 +17,7 @@ from data_plane.codec.limits import KEPT_COPIES, item_bytes
 from data_plane.contract.deltas import as_output
 from data_plane.contract.failure import Failure, failure_of
 from data_plane.contract.inference import RequestHandle
+from data_plane.contract.limits import limit_headers
 from data_plane.contract.requests import generation_of
 from data_plane.contract.steering import STEERING
 from data_plane.runtime.budget import UNDER_WAY_BYTES, Budget, Charge
@@ -58,7 +59,8 @@ class InferenceService:
     stream_chat = stream_complete = _stream
 
     async def list_models(self, _: ListModelsRequest, context: Context) -> ListModelsResponse:
-        return ListModelsResponse(models=await self._inference.models())
+        caller = self._inference.access.facade(secret_in(context.invocation_metadata()))
+        return ListModelsResponse(models=self._inference.plane.catalog.models(caller))
 
     async def get_status(self, _: GetStatusRequest, context: Context) -> GetStatusResponse:
         return await self._inference.status()
@@ -190,6 +192,8 @@ def _reply_metadata(request: Request, origin: Origin) -> tuple[tuple[str, str], 
     values = {
         "x-request-id": request.request_id,
         "x-tokenplane-engine": origin.engine,
+        "x-tokenplane-model": origin.model,
         "x-tokenplane-weights-version": origin.weights_version,
+        **dict(limit_headers(origin.limits)),
     }
     return tuple((key, quote(value, safe=":/@=+,")) for key, value in values.items() if value)

@@ -1,13 +1,15 @@
 """Reading and changing the settings of a running replica."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import msgspec
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from control_plane.plane import ControlPlane
+from control_plane.routing.settings import RoutingSettings
+from control_plane.settings import ControlSettings
 from data_plane.contract.failure import Failure
 from data_plane.runtime.options import UsageError, options_of
 
@@ -26,30 +28,42 @@ def shown(plane: ControlPlane, at_start: Mapping[str, object]) -> dict[str, str]
     return {key: msgspec.json.encode(value).decode() for key, value in values.items()}
 
 
-def change(plane: ControlPlane, typed: Mapping[str, str]) -> None:
-    """Apply all of the values or, with a Failure, none."""
-    values = {key.lstrip("-").replace("-", "_"): value for key, value in typed.items()}
-    known = changeable(plane)
-    for key in values.keys() - known:
+def change(plane: ControlPlane, typed: Mapping[str, str]) -> list[str]:
+    """Apply all of the values or, with a Failure, none. Gives the keys of those that differ."""
+    texts = {key.lstrip("-").replace("-", "_"): value for key, value in typed.items()}
+    known, before = changeable(plane), _in_force(plane)
+    for key in texts.keys() - known:
         close = difflib.get_close_matches(key, known, 1)
         hint = f"did you mean {close[0]!r}?" if close else f"these can: {', '.join(known)}"
         raise Failure.invalid(f"{key[:100]!r} cannot be changed while running; {hint}", key[:100])
-    control = _changed(plane.settings, values)
-    plane.scheduler.configure(_changed(plane.scheduler.settings, values))
-    plane.settings = control
+    options = (*options_of(ControlSettings), *options_of(RoutingSettings))
+    try:
+        values = {x.key: x.convert(texts[x.key], x.key) for x in options if x.key in texts}
+        prepare(plane, values)()
+    except UsageError as problem:
+        raise Failure.invalid(f"bad value: {problem}", problem.key) from None
+    return [key for key, value in values.items() if value != before[key]]
+
+
+def prepare(plane: ControlPlane, values: Mapping[str, object]) -> Callable[[], None]:
+    """Gives what puts the values in force. Raises UsageError if they do not go together."""
+    control, routing = _changed(plane.settings, values), _changed(plane.scheduler.settings, values)
+
+    def commit() -> None:
+        plane.scheduler.configure(routing)
+        plane.settings = control
+
+    return commit
 
 
 def _in_force(plane: ControlPlane) -> dict[str, object]:
     return asdict(plane.settings) | asdict(plane.scheduler.settings)
 
 
-def _changed(settings: Settings, values: Mapping[str, str]) -> Settings:
+def _changed(settings: Settings, values: Mapping[str, object]) -> Settings:
     try:
-        changes = {
-            option.key: option.convert(values[option.key], option.key)
-            for option in options_of(type(settings))
-            if option.key in values
-        }
-    except UsageError as problem:
-        raise Failure.invalid(f"bad value: {problem}", problem.key) from None
-    return replace(settings, **changes)
+        return type(settings)(
+            **asdict(settings) | {k: values[k] for k in values.keys() & asdict(settings).keys()}
+        )
+    except ValueError as problem:
+        raise UsageError(str(problem)) from None

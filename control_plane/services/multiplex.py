@@ -44,12 +44,19 @@ class Multiplex:
         self._charges: dict[int, Charge] = {}
         #: The calls that were refused in pieces, whose rest may still come.
         self._refused: deque[int] = deque(maxlen=_MOST_REFUSED)
-        self._served = self._plane.served()
+        #: Whether it has the admin secret, as a facade does. Any client can open such a stream.
+        self._is_trusted = inference.access.is_admin(api_key)
+        self._sees_all = self._is_trusted or inference.access.facade(api_key).models is None
+        self._served = self._plane.catalog.served() if self._sees_all else None
         self._next_report: Timer | None = None
         self._plane.scheduler.on_replan.append(self._report_soon)
+        self._card = self._plane.processes.card if self._is_trusted else None
         self.outbox.control(
             MultiplexResponse(
-                reads_json_messages=True, resumes_parsed_output=True, served=self._served
+                reads_json_messages=True,
+                resumes_parsed_output=True,
+                served=self._served,
+                card=self._card,
             )
         )
 
@@ -61,6 +68,7 @@ class Multiplex:
 
     def close(self) -> None:
         self._plane.scheduler.on_replan.remove(self._report_soon)
+        self._plane.processes.gone(self)
         if self._next_report is not None:
             self._next_report.cancel()
         for id in [*self.calls, *self._charges]:
@@ -72,7 +80,7 @@ class Multiplex:
     async def _show_life(self) -> None:
         while True:
             self.outbox.control(MultiplexResponse(step=Step()))
-            self._report_soon()  # --default-model can change too.
+            self._report_soon()  # Routes and the card can change too.
             await asyncio.sleep(1)
 
     def _report_soon(self) -> None:
@@ -81,7 +89,10 @@ class Multiplex:
 
     def _report(self) -> None:
         self._next_report = None
-        if (served := self._plane.served()) != self._served:
+        if self._is_trusted and self._card is not self._plane.processes.card:
+            self._card = self._plane.processes.card
+            self.outbox.control(MultiplexResponse(card=self._card))
+        if self._sees_all and (served := self._plane.catalog.served()) != self._served:
             self._served = served
             self.outbox.control(MultiplexResponse(served=served))
 
@@ -110,6 +121,8 @@ class Multiplex:
         for reason in frame.refusals:
             if reason in Reason.values():
                 self._inference.refused(reason)
+        if self._is_trusted and frame.HasField("process"):
+            self._plane.processes.heard(self, f"facade {frame.process.name}", frame.process)
         if frame.HasField("fragment") and frame.fragment.id not in self._refused:
             self._add_piece(frame.fragment)
 
@@ -126,7 +139,8 @@ class Multiplex:
         if request.forwarded_headers:
             self._door.drop_other_headers(request)
         self.calls[id], self._charges[id] = None, charge
-        call = self._inference.start(request, api_key, _CallSink(self, id, request.typed_deltas))
+        sink = _CallSink(self, id, request.typed_deltas)
+        call = self._inference.start(request, api_key, sink, self._is_trusted and request.moved)
         if id in self.calls:
             self.calls[id] = call
 

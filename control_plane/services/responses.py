@@ -3,7 +3,6 @@
 from control_plane.jobs.job import Job
 from control_plane.plane import ControlPlane
 from control_plane.services.handlers import Context
-from control_plane.store.interface import Store
 from data_plane.access.keys import Access, secret_in
 from data_plane.contract.failure import Failure
 from data_plane.contract.responses import no_such_response
@@ -12,14 +11,14 @@ from tokenplane.v1.response_pb2 import ResponseDone, ResponseName, StoredRespons
 
 
 class DirectResponses:
-    def __init__(self, plane: ControlPlane, access: Access, store: Store) -> None:
-        self._plane, self._access, self._store = plane, access, store
+    def __init__(self, plane: ControlPlane, access: Access) -> None:
+        self._plane, self._access = plane, access
 
     async def put(self, api_key: str, response: StoredResponse) -> None:
-        await self._store.put(self._owner(api_key), response.id, response.SerializeToString())
+        await self._plane.store.put(self._owner(api_key), response.id, response.SerializeToString())
 
     async def get(self, api_key: str, id: str) -> StoredResponse | None:
-        if (data := await self._store.get(self._owner(api_key), id)) is not None:
+        if (data := await self._plane.store.get(self._owner(api_key), id)) is not None:
             return StoredResponse.FromString(data)
         if (job := self._running(api_key, id)) is None:
             return None
@@ -27,7 +26,7 @@ class DirectResponses:
         return StoredResponse(id=id, model=job.model, age=age)
 
     async def delete(self, api_key: str, id: str) -> bool:
-        return await self._store.delete(self._owner(api_key), id)
+        return await self._plane.store.delete(self._owner(api_key), id)
 
     async def cancel(self, api_key: str, id: str) -> bool:
         if job := self._running(api_key, id):
@@ -35,11 +34,11 @@ class DirectResponses:
         return job is not None
 
     def _owner(self, api_key: str) -> str:
-        return self._access.client(api_key).name
+        return self._access.client(api_key).owner
 
     def _running(self, api_key: str, id: str) -> Job | None:
         owner, job = self._owner(api_key), self._plane.responses.get(id)
-        return job if job and job.caller.name == owner else None
+        return job if job and job.caller.owner == owner else None
 
 
 class ResponseService:

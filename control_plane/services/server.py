@@ -2,25 +2,36 @@
 
 import asyncio
 import contextlib
+import socket
 from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from control_plane.history.history import History
 from control_plane.plane import ControlPlane
-from control_plane.services.admin import AdminService, Register
+from control_plane.services.admin import AdminService
 from control_plane.services.direct import DirectInference
 from control_plane.services.door import Door
 from control_plane.services.engines import EngineService
 from control_plane.services.handlers import handlers
 from control_plane.services.inference import InferenceService
+from control_plane.services.insight import InsightService
+from control_plane.services.replicas.peers import Peers
+from control_plane.services.replicas.spread import AllReplicas
 from control_plane.services.responses import ResponseService
-from data_plane.access.keys import Access
-from data_plane.access.settings import AccessSettings
+from control_plane.services.upstreams import Sidecars, UpstreamService
+from control_plane.store.settings import SharingSettings
+from data_plane.access.keys import Access, is_loopback
+from data_plane.contract.failure import StartupError
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.wire import channels
 from tokenplane.v1 import admin_pb2, engine_pb2, inference_pb2, response_pb2
+
+if TYPE_CHECKING:
+    from control_plane.store.shared.store import SharedStore
 
 # What a message may carry beside a body of the largest size.
 _ENVELOPE_BYTES = 1 << 20
@@ -31,37 +42,50 @@ class ControlPlaneServer:
     def __init__(
         self,
         plane: ControlPlane,
-        access: AccessSettings,
+        access: Access,
         process: ProcessSettings,
         *,
         metrics: Callable[[], str] = str,
         config: Mapping[str, object] | None = None,
-        register: Register | None = None,
+        sidecars: Sidecars | None = None,
+        sharing: SharingSettings | None = None,
         budget: Budget | None = None,
         forward_headers: Iterable[str] = (),
     ) -> None:
+        """`config` has the settings to show, and may be changed later. Raises StartupError."""
         door = Door(process, budget or Budget(process), forward_headers)
         self._plane = plane
         self._access = access
         self._process = process
-        self._secrets = secrets = Access(access)
+        self._sharing = sharing = sharing or SharingSettings()
+        self._peers = Peers(plane.processes, access, sharing.peer)
+        #: Set under --store.
+        self.store = _shared_store(plane, sharing.store, self._peers.id) if sharing.store else None
+        self.history = History(plane)
         self._server = channels.new_server(process.max_body_bytes + _ENVELOPE_BYTES)
         self._health = health.aio.HealthServicer()
 
         #: The `Inference` for a facade in this process.
-        self.inference = DirectInference(plane, secrets)
+        self.inference = DirectInference(plane, access)
         engines = EngineService(plane)
         #: The Dialer for engines in this process.
         self.dial = engines.dial
         self._calls = InferenceService(self.inference, door)
-        admin = AdminService(plane, metrics, config or {}, register)
+        upstreams = UpstreamService(plane.processes, sidecars)
+        admin = AllReplicas(
+            plane,
+            self._peers,
+            AdminService(plane, metrics, {} if config is None else config, self.history),
+            InsightService(plane, self.history, upstreams, self.store),
+            upstreams,
+        )
 
         self._names = []
         for module, servicer, check_secret in (
-            (engine_pb2, engines, secrets.engine),
-            (inference_pb2, self._calls, secrets.client),
-            (response_pb2, ResponseService(self.inference.responses), secrets.client),
-            (admin_pb2, admin, secrets.admin),
+            (engine_pb2, engines, access.engine),
+            (inference_pb2, self._calls, access.facade),
+            (response_pb2, ResponseService(self.inference.responses), access.client),
+            (admin_pb2, admin, self._peers.check_secret),
         ):
             (service,) = module.DESCRIPTOR.services_by_name.values()
             # An operator must get through when requests have taken all the memory.
@@ -74,12 +98,20 @@ class ControlPlaneServer:
 
     def listen(self, address: str, flag: str = "--grpc-port") -> int:
         """Bind HOST:PORT or unix:PATH, and give the port. Raises StartupError."""
-        if not address.startswith("unix:"):
-            host, _ = channels.split_address(address)
-            self._secrets.require(host, "api_key", "engine_secret", "admin_secret")
-        return channels.listen(self._server, address, self._access, flag)
+        if address.startswith("unix:"):
+            return channels.listen(self._server, address, self._access, flag)
+        host, _ = channels.split_address(address)
+        self._access.require(host, "api_key", "engine_secret", "admin_secret")
+        port = channels.listen(self._server, address, self._access, flag)
+        if advertised := self._sharing.advertise_address:
+            channels.split_address(advertised)
+        self._peers.advertise(advertised or channels.join_address(_reachable(host), port))
+        return port
 
     async def start(self) -> None:
+        if self.store:
+            await self.store.start()
+        self._looking = asyncio.create_task(self._peers.run())
         for name in self._names:
             await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
@@ -98,7 +130,39 @@ class ControlPlaneServer:
     async def stop(self) -> None:
         """`finish`, and then end every stream."""
         await self.finish()
+        self._looking.cancel()
+        await asyncio.gather(self._peers.leave(), *([self.store.stop()] if self.store else ()))
         self._plane.close()
         for multiplex in self._calls.multiplexes:
             multiplex.outbox.close()
         await self._server.stop(_FLUSH_SECONDS)
+
+
+def _shared_store(plane: ControlPlane, url: str, replica: str) -> "SharedStore":
+    try:
+        from control_plane.store.shared.store import SharedStore
+    except ModuleNotFoundError:
+        raise StartupError("--store needs the extra `store`: install tokenplane[store]") from None
+    store = SharedStore(
+        url,
+        replica,
+        plane.quotas,
+        plane.processes,
+        plane.store,
+        lambda: plane.settings.store_max_age,
+    )
+    plane.store = store.responses
+    return store
+
+
+def _reachable(host: str) -> str:
+    """For a wildcard, the address of this machine's name. In Kubernetes that is the pod's."""
+    if host not in ("0.0.0.0", "::"):
+        return host
+    with contextlib.suppress(OSError, UnicodeError):
+        family = socket.AF_INET if host == "0.0.0.0" else socket.AF_UNSPEC
+        if not is_loopback(
+            found := str(socket.getaddrinfo(socket.gethostname(), 0, family)[0][4][0])
+        ):
+            return found
+    return socket.gethostname()

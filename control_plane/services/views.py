@@ -9,6 +9,13 @@ from tokenplane.v1.admin_pb2 import EngineStatus, RequestStatus, Totals
 from tokenplane.v1.request_pb2 import Priority
 
 
+def engine_statuses(plane: ControlPlane, model: str) -> list[EngineStatus]:
+    engines = list(plane.registry.engines.values())
+    if model:
+        engines = pool.engines if (pool := plane.registry.find(model)) else []
+    return [engine_status(plane, engine) for engine in sorted(engines, key=lambda each: each.name)]
+
+
 def engine_status(plane: ControlPlane, engine: Engine) -> EngineStatus:
     status = EngineStatus(
         profile=engine.profile,
@@ -36,6 +43,9 @@ def request_status(plane: ControlPlane, job: Job) -> RequestStatus:
         request_id=job.request.request_id,
         model=job.model or job.asked_model[:200],
         caller=job.caller.name,
+        team=job.caller.team,
+        replica=plane.processes.card.address,
+        waits_for=job.waits_for,
         engines=[attempt.engine.name for attempt in attempts if attempt.open],
         tries=job.tries,
         deltas=job.deltas,

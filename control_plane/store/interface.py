@@ -4,7 +4,7 @@ from typing import Protocol
 
 
 class Store(Protocol):
-    """An owner is a caller's name, and sees no other's keys."""
+    """An owner is a team, and sees no other's keys."""
 
     async def put(self, owner: str, key: str, value: bytes) -> None:
         """Raises Failure if the value cannot be kept."""

@@ -26,6 +26,7 @@ from control_plane.jobs.records import AttemptRecord, JobRecord
 from control_plane.plane import ControlPlane
 from control_plane.routing.kv_shortage import Shortage
 from data_plane.contract.failure import Failure
+from data_plane.contract.names import OTHER_MODELS, UNKNOWN_MODEL
 from data_plane.contract.requests import choice_count
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.log_stream import LogStream
@@ -34,7 +35,6 @@ from tokenplane.v1.profile_pb2 import Role
 
 # Engines choose the names of models, and adapters can come and go without end.
 MOST_MODELS = 256
-UNKNOWN_MODEL, OTHER_MODELS = "(unknown)", "(other)"
 
 _WAITS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
 _GAPS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5)
@@ -104,6 +104,9 @@ class Metrics(Observer, Collector):
         for prefix in ("tokenplane", ""):  # Stock dashboards look for the bare names.
             ProcessCollector(prefix, registry=self._registry)
 
+    def register(self, collector: Collector) -> None:
+        self._registry.register(collector)
+
     def text(self) -> str:
         return generate_latest(self._registry).decode()
 
@@ -169,14 +172,14 @@ class Metrics(Observer, Collector):
         yield from self._of_engines()
 
     def _of_models(self) -> Iterator[Metric]:
-        requests = _counter("requests", "Requests that have ended.", "model", "outcome")
+        requests = new_counter("requests", "Requests that have ended.", "model", "outcome")
         for model, counts in self._models.items():
             for outcome, count in counts.outcomes.items():
                 requests.add_metric((model, outcome), count)
         yield requests
         routed = {name: each for name, each in self._models.items() if name != UNKNOWN_MODEL}
         for name, about in _MODEL_COUNTERS.items():
-            counter = _counter(name, about, "model")
+            counter = new_counter(name, about, "model")
             for model, counts in routed.items():
                 counter.add_metric((model,), getattr(counts, name))
             yield counter
@@ -190,14 +193,18 @@ class Metrics(Observer, Collector):
     def _of_kv_memory(self) -> Iterator[Metric]:
         scheduler = self._plane.scheduler
         shortages = {pool.name: each for pool, each in scheduler.kv_shortages().items()}
-        waiting = _gauge("kv_waiting", "Requests that wait for KV memory.", "model")
-        needed = _gauge("kv_engines_needed", "More engines that would end that waiting.", "model")
+        waiting = new_gauge("kv_waiting", "Requests that wait for KV memory.", "model")
+        needed = new_gauge(
+            "kv_engines_needed", "More engines that would end that waiting.", "model"
+        )
         for model in self._models.keys() & self._plane.registry.pools.keys():
             shortage = shortages.get(model, Shortage(0, 0))
             waiting.add_metric((model,), shortage.requests)
             needed.add_metric((model,), shortage.engines)
-        size = _gauge("engine_kv_memory_tokens", "The size of its KV memory.", "engine")
-        live = _gauge("engine_kv_live_ratio", "The share that live conversations take.", "engine")
+        size = new_gauge("engine_kv_memory_tokens", "The size of its KV memory.", "engine")
+        live = new_gauge(
+            "engine_kv_live_ratio", "The share that live conversations take.", "engine"
+        )
         for engine in self._plane.registry.engines.values():
             if memories := [each.memory for each in scheduler.accounts(engine) if each.memory]:
                 size.add_metric((engine.name,), sum(each.engine_tokens for each in memories))
@@ -209,15 +216,25 @@ class Metrics(Observer, Collector):
         waiting, stranded = len(plane.waiting()), plane.totals.stranded
         dropped, poison = self._log_stream.dropped_lines, len(plane.poison.listed())
         for kind, name, about, value in (
-            (_gauge, "poison_requests", "Requests that are refused for crashing engines.", poison),
-            (_gauge, "buffered_bytes", "The memory charged to requests.", self._budget.used),
-            (_counter, "log_lines_dropped", "Lines that no one read in time.", dropped),
-            (_gauge, "requests_waiting", "Requests that wait for an engine.", waiting),
-            (_gauge, "requests_running", "Requests on engines.", len(plane.jobs) - waiting),
-            (_gauge, "engines", "Attached engines.", len(plane.registry.engines)),
-            (_counter, "kv_transfer_bytes", "KV that decode engines received.", self._kv_bytes),
-            (_counter, "kv_transfer_failures", "Transfers of KV that failed.", self._kv_failures),
-            (_counter, "kv_stranded", "Held KVs that engines could not free.", stranded),
+            (
+                new_gauge,
+                "poison_requests",
+                "Requests that are refused for crashing engines.",
+                poison,
+            ),
+            (new_gauge, "buffered_bytes", "The memory charged to requests.", self._budget.used),
+            (new_counter, "log_lines_dropped", "Lines that no one read in time.", dropped),
+            (new_gauge, "requests_waiting", "Requests that wait for an engine.", waiting),
+            (new_gauge, "requests_running", "Requests on engines.", len(plane.jobs) - waiting),
+            (new_gauge, "engines", "Attached engines.", len(plane.registry.engines)),
+            (new_counter, "kv_transfer_bytes", "KV that decode engines received.", self._kv_bytes),
+            (
+                new_counter,
+                "kv_transfer_failures",
+                "Transfers of KV that failed.",
+                self._kv_failures,
+            ),
+            (new_counter, "kv_stranded", "Held KVs that engines could not free.", stranded),
         ):
             family = kind(name, about)
             family.add_metric((), value)
@@ -225,8 +242,8 @@ class Metrics(Observer, Collector):
 
     def _of_engines(self) -> Iterator[Metric]:
         engines = self._plane.registry.engines.values()
-        states = _gauge("engine_state", "1 for the engine's state.", "engine", "role", "state")
-        attempts = _counter("engine_attempts", "Attempts that have ended.", "engine", "outcome")
+        states = new_gauge("engine_state", "1 for the engine's state.", "engine", "role", "state")
+        attempts = new_counter("engine_attempts", "Attempts that have ended.", "engine", "outcome")
         for engine in engines:
             role = Role.Name(engine.role).removeprefix("ROLE_").lower()
             states.add_metric((engine.name, role, engine.state), 1)
@@ -234,7 +251,7 @@ class Metrics(Observer, Collector):
                 attempts.add_metric((engine.name, outcome), count)
         yield from (states, attempts)
         for name, (about, read) in _ENGINE_GAUGES.items():
-            gauge = _gauge(f"engine_{name}", about, "engine")
+            gauge = new_gauge(f"engine_{name}", about, "engine")
             for engine in engines:
                 if (value := read(engine)) is not None:
                     gauge.add_metric((engine.name,), value)
@@ -250,9 +267,9 @@ def _load(engine: Engine, field: str) -> float | None:
     return next((value for each, value in engine.load.ListFields() if each.name == field), None)
 
 
-def _counter(name: str, about: str, *labels: str) -> CounterMetricFamily:
+def new_counter(name: str, about: str, *labels: str) -> CounterMetricFamily:
     return CounterMetricFamily(f"tokenplane_{name}", about, labels=labels)
 
 
-def _gauge(name: str, about: str, *labels: str) -> GaugeMetricFamily:
+def new_gauge(name: str, about: str, *labels: str) -> GaugeMetricFamily:
     return GaugeMetricFamily(f"tokenplane_{name}", about, labels=labels)

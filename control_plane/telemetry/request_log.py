@@ -11,18 +11,18 @@ import time
 
 from control_plane.jobs.observer import Observer
 from control_plane.jobs.records import JobRecord
+from control_plane.jobs.wording import safe_message
 from control_plane.plane import ControlPlane
 from control_plane.telemetry.metrics import refusal_label
 from data_plane.contract.failure import Failure
 from data_plane.runtime.log_stream import LogStream
-from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.error_pb2 import Reason
 
 log = logging.getLogger("tokenplane.requests")
 
 _BATCH_SECONDS = 0.1
 _REPORT_SECONDS = 10
-_LONGEST_VALUE = 256
+_LONGEST_VALUE, _LONGEST_ATTEMPTS = 256, 1024
 _FIELDS = (
     "id",
     "caller",
@@ -38,26 +38,14 @@ _FIELDS = (
     "total_ms",
     "error",
     "kv_wait_ms",
-)
-# The router words these errors itself. Any other may quote the prompt.
-_OWN_WORDS = frozenset(
-    (
-        error.REASON_CANCELLED,
-        error.REASON_ENGINE_LOST,
-        error.REASON_OVER_LIMIT,
-        error.REASON_POISON,
-        error.REASON_SHUTTING_DOWN,
-        error.REASON_TIMEOUT,
-        error.REASON_UNAVAILABLE,
-        error.REASON_UNKNOWN_MODEL,
-    )
+    "team",
+    "failed_attempts",
 )
 _is_one_word = re.compile(rf"[A-Za-z0-9_./:@+-]{{1,{_LONGEST_VALUE}}}").fullmatch
 
 
 class RequestLog(Observer):
     def __init__(self, plane: ControlPlane, stream: LogStream, *, as_json: bool) -> None:
-        self.enabled = log.isEnabledFor(logging.INFO)
         self._plane = plane
         self._stream = stream
         self._template = _json_template() if as_json else _text_template()
@@ -69,6 +57,8 @@ class RequestLog(Observer):
         self._report_timer = plane.clock.call_later(_REPORT_SECONDS, self._report)
 
     def ended(self, job: JobRecord, failure: Failure | None) -> None:
+        if not log.isEnabledFor(logging.INFO):
+            return
         quote, absent, usage, arrived_at = self._quote, self._absent, job.usage, job.arrived_at
         launched_at, first_token_at = job.launched_at, job.first_token_at
         self._add(
@@ -84,12 +74,22 @@ class RequestLog(Observer):
             absent if launched_at is None else round((launched_at - arrived_at) * 1000),
             absent if first_token_at is None else round((first_token_at - arrived_at) * 1000),
             round((self._plane.clock.now() - arrived_at) * 1000),
-            quote(failure.message) if failure and _may_be_shown(failure) else absent,
+            quote(why) if failure and (why := _message_of(failure, job)) else absent,
             round(job.kv_wait_seconds * 1000) if job.kv_wait_seconds else absent,
+            quote(job.caller.team),
+            (self._failed_attempts(job) if failure or job.tries > 1 else "") or absent,
         )
 
     def refused(self, reason: Reason.ValueType) -> None:
-        self._add(*(refusal_label(reason) if key == "outcome" else self._absent for key in _FIELDS))
+        if log.isEnabledFor(logging.INFO):
+            self._add(
+                *(refusal_label(reason) if key == "outcome" else self._absent for key in _FIELDS)
+            )
+
+    def _failed_attempts(self, job: JobRecord) -> str:
+        failed = [each for each in job.past_attempts if each.outcome not in ("ok", "cancelled")]
+        words = "; ".join(f"{x.engine}: {x.outcome}{x.error and f' ({x.error})'}" for x in failed)
+        return words and _quoted(words, _LONGEST_ATTEMPTS)
 
     def close(self) -> None:
         self._report_timer.cancel()
@@ -123,14 +123,15 @@ class RequestLog(Observer):
             log.warning("requests wait for KV memory", extra={"fields": lack})
 
 
-def _may_be_shown(failure: Failure) -> bool:
-    own = failure.reason in _OWN_WORDS and failure.http is None
-    return own or log.isEnabledFor(logging.DEBUG)
+def _message_of(failure: Failure, job: JobRecord) -> str:
+    return (
+        failure.message if log.isEnabledFor(logging.DEBUG) else safe_message(failure, job.request)
+    )
 
 
-def _quoted(text: str) -> str:
+def _quoted(text: str, longest: int = _LONGEST_VALUE) -> str:
     """Only ASCII is left, so no value can forge a line or steer a terminal."""
-    return json.encoder.encode_basestring_ascii(text[:_LONGEST_VALUE])
+    return json.encoder.encode_basestring_ascii(text[:longest])
 
 
 def _word(text: str) -> str:

@@ -7,6 +7,7 @@ import os
 from typing import TYPE_CHECKING
 
 from control_plane.plane import ControlPlane
+from control_plane.telemetry.fleet_metrics import FleetMetrics
 from control_plane.telemetry.metrics import Metrics
 from control_plane.telemetry.request_log import RequestLog
 from control_plane.telemetry.settings import TelemetrySettings
@@ -15,6 +16,7 @@ from data_plane.runtime.budget import Budget
 from data_plane.runtime.log_stream import LogStream
 
 if TYPE_CHECKING:
+    from control_plane.store.shared.store import SharedStore
     from control_plane.telemetry.traces import Traces
 
 log = logging.getLogger("tokenplane.telemetry")
@@ -34,12 +36,17 @@ class Telemetry:
     ) -> None:
         self._traces = _traces(settings)
         self._metrics = Metrics(plane, stream, budget)
+        self._fleet = FleetMetrics(plane)
+        self._metrics.register(self._fleet)
         self._log = RequestLog(plane, stream, as_json=json_log)
         plane.observers.append(self._metrics)
-        if settings.request_log and self._log.enabled:
+        if settings.request_log:
             plane.observers.append(self._log)
         if self._traces:
             plane.observers.append(self._traces)
+
+    def watch_store(self, store: SharedStore | None) -> None:
+        self._fleet.store = store
 
     def metrics(self) -> str:
         return self._metrics.text()

@@ -1,1 +1,1 @@
-"""Who may call: client keys, secrets and the TLS settings."""
+"""Who may call: client keys, teams, secrets and certificates."""

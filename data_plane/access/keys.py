@@ -3,77 +3,96 @@
 import hashlib
 import hmac
 import ipaddress
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Self
 
+from data_plane.access.callers import ANONYMOUS, Caller, digest_of, read_keys
 from data_plane.access.settings import AccessSettings
+from data_plane.access.tls import load_certificates
 from data_plane.contract.failure import Failure, StartupError
-from data_plane.contract.steering import PRIORITIES
-from tokenplane.v1 import request_pb2
 from tokenplane.v1.error_pb2 import REASON_UNAUTHENTICATED
-from tokenplane.v1.request_pb2 import Priority
 
-_KEY_FIELDS = ("name", "key", "priority", "max_concurrency", "requests_per_minute")
-
-
-@dataclass(frozen=True, slots=True)
-class Caller:
-    """The holder of a client key. A limit of 0 is none."""
-
-    name: str
-    priority: Priority.ValueType = request_pb2.PRIORITY_UNSPECIFIED
-    max_concurrency: int = 0
-    requests_per_minute: int = 0
-
-
-ANONYMOUS = Caller("anonymous")
+# Engines see signatures, and must not be able to try many guesses at the secret behind them.
+_STRETCHING_ROUNDS = 50_000
 
 
 class Access:
-    """Checks secrets. A kind of caller for which none is set is let in."""
+    """A process's secrets and certificates. A kind of caller for which none is set is let in."""
 
-    def __init__(self, settings: AccessSettings) -> None:
-        self._settings = settings
-        keys = [_parse_key(spec, number) for number, spec in enumerate(settings.api_key, 1)]
-        self._callers = [(_digest(secret), caller) for secret, caller in keys]
-        self.first_key = keys[0][0] if keys else ""
+    def __init__(self, settings: AccessSettings | None = None) -> None:
+        """Raises StartupError."""
+        self.settings = settings = settings or AccessSettings()
+        self.certificates = load_certificates(settings)
+        #: Called after `adopt`.
+        self.on_change: list[Callable[[], None]] = []
+        keys = read_keys(settings)
+        self._callers = {key.digest: key.caller for key in keys}
+        plain = [key for key in keys if key.secret]
+        #: The key that a facade shows for its own calls: if it can be, one that sees all models.
+        self.own_key = min(plain, key=lambda x: x.caller.models is not None).secret if plain else ""
         own = [secret for secret in (settings.engine_secret, settings.admin_secret) if secret]
-        secrets = [secret for secret, _ in keys] + own
+        secrets = [key.secret for key in plain] + own
         if not all(secret.isascii() and secret.isprintable() for secret in secrets):
             raise StartupError("a secret has a line break or a non-ASCII character; remove it")
         if any(secret != secret.strip() for secret in secrets):
             raise StartupError("a secret begins or ends with a space; remove it")
-        if len(set(secrets)) < len(secrets):
+        if len({*self._callers, *map(digest_of, own)}) < len(keys) + len(own):
             raise StartupError(
                 "give each --api-key, --engine-secret and --admin-secret its own value"
             )
-        if len({caller.name for _, caller in keys}) < len(keys):
-            raise StartupError("give each --api-key its own name")
+
+    def adopt(self, newer: Self) -> None:
+        """Change to other secrets and certificates. Calls and links that are open stay so."""
+        newer.on_change = self.on_change
+        self.__dict__ = dict(newer.__dict__)
+        for callback in self.on_change:
+            callback()
 
     def client(self, secret: str) -> Caller:
         if not self._callers:
             return ANONYMOUS
-        # Every key is compared, so the time says nothing about which one matched.
-        found = [
-            caller
-            for shown in map(_digest, secrets_in(secret))
-            for digest, caller in self._callers
-            if hmac.compare_digest(digest, shown)
-        ]
-        if not found:
-            raise _refusal("API key", secret)
-        return found[0]
+        # The time of a lookup depends only on the hash, which says nothing of any key.
+        for shown in secrets_in(secret):
+            if caller := self._callers.get(digest_of(shown)):
+                return caller
+        raise _refusal("API key", secret)
 
     def engine(self, secret: str) -> None:
-        _check("engine secret", self._settings.engine_secret, secret)
+        if not _opens(self.settings.engine_secret, secret):
+            raise _refusal("engine secret", secret)
 
     def admin(self, secret: str) -> None:
-        _check("admin secret", self._settings.admin_secret, secret)
+        if not self.is_admin(secret):
+            raise _refusal("admin secret", secret)
+
+    def is_admin(self, secret: str) -> bool:
+        return _opens(self.settings.admin_secret, secret)
+
+    def facade(self, secret: str) -> Caller:
+        """For the calls that a facade makes on its own behalf. It may have only hashes of keys."""
+        if self.is_admin(secret) if self.settings.admin_secret else not (secret or self.own_key):
+            return ANONYMOUS
+        return self.client(secret)
+
+    @property
+    def facades_secret(self) -> str:
+        """What `facade` lets in."""
+        return both(self.own_key, self.settings.admin_secret)
+
+    def sign(self, *words: str) -> bytes:
+        """The same on every replica, and known only to those who have the admin secret."""
+        return hmac.digest(self._signing_key, "\0".join(words).encode(errors="replace"), "sha256")
+
+    @cached_property
+    def _signing_key(self) -> bytes:
+        secret = self.settings.admin_secret.encode()
+        return secret and hashlib.pbkdf2_hmac("sha256", secret, b"tokenplane", _STRETCHING_ROUNDS)
 
     def require(self, host: str, *names: str) -> None:
         """Refuse to listen on `host` beyond loopback unless the named settings are set."""
-        missing = [name for name in names if not getattr(self._settings, name)]
-        if missing and not self._settings.insecure and not is_loopback(host):
+        missing = [name for name in names if not getattr(self.settings, name)]
+        if missing and not self.settings.insecure and not is_loopback(host):
             flags = ", ".join("--" + name.replace("_", "-") for name in missing)
             raise StartupError(
                 f"listening on {host} would let strangers in; set {flags}, or give --insecure"
@@ -112,44 +131,18 @@ def secret_in(metadata: Iterable[tuple[str, str | bytes]] | None) -> str:
 
 
 def bearer(secret: str) -> tuple[tuple[str, str], ...]:
-    """The gRPC metadata that shows a secret."""
-    first, *others = secrets_in(secret)
-    shown = ("authorization", f"Bearer {first}"), *(("x-api-key", other) for other in others)
-    return shown if secret else ()
+    """The gRPC metadata that shows a secret. gRPC refuses some text, and no secret is like that."""
+    shown = [each for each in secrets_in(secret) if each and each.isascii() and each.isprintable()]
+    if not shown:
+        return ()
+    return ("authorization", f"Bearer {shown[0]}"), *(("x-api-key", other) for other in shown[1:])
 
 
-def _digest(secret: str) -> bytes:
-    return hashlib.sha256(secret.encode(errors="replace")).digest()
-
-
-def _check(what: str, expected: str, shown: str) -> None:
-    digests = map(_digest, secrets_in(shown))
-    if expected and not any(hmac.compare_digest(_digest(expected), each) for each in digests):
-        raise _refusal(what, shown)
+def _opens(expected: str, shown: str) -> bool:
+    digests = map(digest_of, secrets_in(shown))
+    return not expected or any(hmac.compare_digest(digest_of(expected), each) for each in digests)
 
 
 def _refusal(what: str, shown: str) -> Failure:
     problem = f"wrong {what}" if shown else f"no {what}"
     return Failure(REASON_UNAUTHENTICATED, f"{problem}; send it as 'Authorization: Bearer ...'")
-
-
-def _parse_key(spec: str, number: int) -> tuple[str, Caller]:
-    # No message quotes the spec: any part of it may be the secret.
-    def wrong(problem: str) -> StartupError:
-        return StartupError(f"--api-key number {number}: {problem}")
-
-    fields = {"key": spec}
-    if "," in spec or spec.startswith(tuple(f"{name}=" for name in _KEY_FIELDS)):
-        pairs = (part.partition("=") for part in spec.split(","))
-        fields = {name.strip(): value.strip() for name, _, value in pairs}
-    if not fields.keys() <= set(_KEY_FIELDS):
-        raise wrong(f"write NAME=VALUE pairs with commas between, from: {', '.join(_KEY_FIELDS)}")
-    if not fields.get("key"):
-        raise wrong("the key is empty")
-    priority = PRIORITIES.get(fields.get("priority", "normal"))
-    if priority is None:
-        raise wrong("priority must be low, normal or high")
-    limits = [fields.get(name, "0") for name in ("max_concurrency", "requests_per_minute")]
-    if not all(limit.isdecimal() for limit in limits):
-        raise wrong("max_concurrency and requests_per_minute must be whole numbers")
-    return fields["key"], Caller(fields.get("name") or f"key{number}", priority, *map(int, limits))

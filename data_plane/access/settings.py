@@ -1,22 +1,58 @@
-"""The settings of secrets and TLS."""
+"""The settings of secrets, teams and TLS."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from data_plane.runtime.settings import SECRET
+from data_plane.runtime.settings import SECRET, check_names
+
+MOST = 10**15
+
+
+class TeamSettings(Struct, frozen=True):
+    """A team. A limit of 0 is none."""
+
+    name: Annotated[str, Meta(description="the name by which keys join it")]
+    models: Annotated[
+        tuple[str, ...] | None,
+        Meta(description="the models and routes that it may use (default: all)"),
+    ] = None
+    weight: Annotated[
+        float, Meta(ge=0.001, le=1000, description="its share of the engines while teams wait")
+    ] = 1.0
+    priority: Annotated[
+        Literal["low", "normal", "high"], Meta(description="its class in the queue")
+    ] = "normal"
+    max_concurrency: Annotated[int, Meta(ge=0, le=MOST, description="its requests at once")] = 0
+    requests_per_minute: Annotated[
+        int, Meta(ge=0, le=MOST, description="its requests in a minute")
+    ] = 0
+    tokens_per_minute: Annotated[
+        int, Meta(ge=0, le=MOST, description="its prompt and output tokens in a minute")
+    ] = 0
+    tokens_per_day: Annotated[
+        int, Meta(ge=0, le=MOST, description="the same for a day, in UTC")
+    ] = 0
+    private_cache: Annotated[bool, Meta(description="share no cached prefix with other teams")] = (
+        False
+    )
 
 
 class AccessSettings(Struct, frozen=True):
-    """Secrets and TLS."""
+    """Secrets, teams and TLS."""
 
     api_key: Annotated[
         tuple[str, ...],
         Meta(
-            description="a client key: SECRET, or name=NAME,key=SECRET with optional "
-            ",priority=low|normal|high ,max_concurrency=N ,requests_per_minute=N",
+            description="a client key: SECRET, or name=NAME,key=SECRET or key_sha256=HASH, with "
+            "optional ,team=TEAM ,priority=low|normal|high ,max_concurrency=N "
+            ",requests_per_minute=N ,tokens_per_minute=N ,tokens_per_day=N",
             extra=SECRET,
         ),
+    ] = ()
+    team: Annotated[
+        tuple[TeamSettings, ...],
+        Meta(description="a team, with its models and limits; [[team]] in the config file"),
     ] = ()
     engine_secret: Annotated[
         str,
@@ -39,3 +75,6 @@ class AccessSettings(Struct, frozen=True):
     tls_server_name: Annotated[
         str, Meta(description="the name to expect in a peer's certificate, if not the one dialled")
     ] = ""
+
+    def __post_init__(self) -> None:
+        check_names("team", (team.name for team in self.team))

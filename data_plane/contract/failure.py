@@ -10,6 +10,7 @@ from grpc import StatusCode
 
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.error_pb2 import ErrorDetail, HttpReply, Reason
+from tokenplane.v1.limits_pb2 import RateLimits
 from tokenplane.v1.step_pb2 import End
 
 _CODE_OF = {
@@ -65,6 +66,7 @@ class Failure(Exception):
         param: str = "",
         http: HttpReply | None = None,
         retry_after: float = 0.0,
+        limits: RateLimits | None = None,
     ) -> None:
         super().__init__(message)
         self.reason = reason
@@ -74,6 +76,8 @@ class Failure(Exception):
         self.http = http
         #: Seconds after which it is worth trying again. 0 if that is not known.
         self.retry_after = retry_after
+        #: Set if one of the caller's own limits is the cause.
+        self.limits = limits
 
     @classmethod
     def invalid(cls, message: str, param: str = "") -> Self:
@@ -92,7 +96,8 @@ class Failure(Exception):
             reason = _REASON_OF.get(status.code, error.REASON_ENGINE_FAILED)
         http = detail.http if detail.HasField("http") else None
         retry_after = max(detail.retry_after.ToNanoseconds() / 1e9, 0)
-        return cls(reason, status.message, detail.param, http, retry_after)
+        limits = detail.limits if detail.HasField("limits") else None
+        return cls(reason, status.message, detail.param, http, retry_after, limits)
 
     @classmethod
     def from_call(cls, failed: grpc.aio.AioRpcError) -> Self:
@@ -113,7 +118,9 @@ class Failure(Exception):
 
     def status(self) -> Status:
         status = Status(code=self.code.value[0], message=self.message)
-        detail = ErrorDetail(reason=self.reason, param=self.param, http=self.http)
+        detail = ErrorDetail(
+            reason=self.reason, param=self.param, http=self.http, limits=self.limits
+        )
         if self.retry_after > 0:
             detail.retry_after.FromMilliseconds(math.ceil(min(self.retry_after, _YEAR) * 1000))
         status.details.add().Pack(detail)
@@ -128,7 +135,8 @@ class Failure(Exception):
         http = self.http
         if http is not None and len(http.body) > _TRAILER_BODY_BYTES:
             http = HttpReply(status=http.status)
-        status = Failure(self.reason, message, self.param[:200], http, self.retry_after).status()
+        cut = Failure(self.reason, message, self.param[:200], http, self.retry_after, self.limits)
+        status = cut.status()
         await context.abort(self.code, message, ((_STATUS_TRAILER, status.SerializeToString()),))
 
 

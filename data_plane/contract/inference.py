@@ -65,8 +65,8 @@ class Inference(Protocol):
     def refused(self, reason: Reason.ValueType) -> None:
         """Count a request that the facade refused by itself."""
 
-    async def models(self) -> list[Model]:
-        """The fleet's models. Raises Failure if no control plane can be reached."""
+    async def models(self, api_key: str | None = None) -> list[Model]:
+        """Those that a key may use, or else all. Raises Failure."""
 
     async def status(self) -> GetStatusResponse:
         """The replica's status. Raises Failure if no control plane can be reached."""

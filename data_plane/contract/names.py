@@ -6,6 +6,12 @@ from data_plane.contract.failure import Failure
 from tokenplane.v1.profile_pb2 import Profile
 
 LONGEST_NAME = 256
+#: The `Profile.kind` of an outside service. Its models' names begin with OUTSIDE_PREFIX, so they
+#: never share a pool with the fleet's own.
+OUTSIDE = "outside"
+OUTSIDE_PREFIX = "outside:"
+#: In counts by model: the requests that found none, and the models past a limit on their number.
+UNKNOWN_MODEL, OTHER_MODELS = "(unknown)", "(other)"
 
 
 def check_name(name: str) -> None:
@@ -22,7 +28,7 @@ def rename_models(profile: Profile, specs: Sequence[str]) -> None:
     A model's first public name becomes its name, and the others its aliases.
     """
     renamed: set[str] = set()
-    for spec in specs:
+    for spec in () if profile.kind == OUTSIDE else specs:
         public, _, local = (part.strip() for part in spec.partition("="))
         for model in profile.models:
             names = (model.name, *model.aliases, *model.hidden_aliases)

@@ -9,7 +9,7 @@ import sys
 import threading
 from pathlib import Path
 
-from data_plane.access.settings import AccessSettings
+from data_plane.access.keys import Access
 from data_plane.contract.failure import Failure, StartupError
 from data_plane.embedded.files import fetch_model
 from data_plane.embedded.model import Model
@@ -30,9 +30,7 @@ _CAPACITY = 32
 class EmbeddedEngine(Engine):
     _report: Report
 
-    def __init__(
-        self, settings: EmbeddedSettings, link: LinkSettings, access: AccessSettings
-    ) -> None:
+    def __init__(self, settings: EmbeddedSettings, link: LinkSettings, access: Access) -> None:
         self._settings = settings
         self._link = link
         self._access = access

@@ -132,12 +132,16 @@ class Job:
         if answer.finish_reason:
             self._finish(sequence)
 
+    @property
+    def prompt_tokens(self) -> int:
+        """A prompt counts once, however many samples it has."""
+        return sum(len(sequence.prompt) for sequence in self.sequences[:: self._parameters.n])
+
     def count_usage(self) -> None:
-        """Set the attempt's usage. A prompt counts once, however many samples it has."""
         firsts, leg = self.sequences[:: self._parameters.n], self.attempt.start.leg
         cached = sum(sequence.cached or 0 for sequence in firsts)
         self.attempt.usage(
-            sum(len(sequence.prompt) for sequence in firsts),
+            self.prompt_tokens,
             sum(len(sequence.answer.tokens) for sequence in self.sequences),
             leg.prefill_usage.cached_tokens if leg.HasField("prefill_usage") else cached,
         )

@@ -10,7 +10,6 @@ import grpc
 import numpy as np
 
 from data_plane.access.keys import Access, bearer, secret_in
-from data_plane.access.settings import AccessSettings
 from data_plane.contract.failure import Failure
 from data_plane.embedded.config import Config, Floats
 from data_plane.embedded.job import Sequence
@@ -44,11 +43,10 @@ def fetching_methods() -> list[Transfer]:
 class KvServer(kv_pb2_grpc.KvServiceServicer):
     """A prefill engine's end."""
 
-    def __init__(self, access: AccessSettings) -> None:
+    def __init__(self, access: Access) -> None:
         #: By ticket.
         self.held: dict[bytes, Held] = {}
-        self._settings = access
-        self._access = Access(access)
+        self._access = access
         self._server = channels.new_server(_REQUEST_BYTES)
         self._folder: tempfile.TemporaryDirectory[str] | None = None
 
@@ -62,7 +60,7 @@ class KvServer(kv_pb2_grpc.KvServiceServicer):
             host, _ = channels.split_address(address)
             self._access.require(host, "engine_secret")
         kv_pb2_grpc.add_KvServiceServicer_to_server(self, self._server)
-        port = channels.listen(self._server, address, self._settings, "--kv-address")
+        port = channels.listen(self._server, address, self._access, "--kv-address")
         await self._server.start()
         if host in ("0.0.0.0", "::"):
             host = socket.gethostname()
@@ -118,13 +116,13 @@ class KvFetch:
         self._pool = pool
         self._config = config
 
-    async def run(self, leg: Leg, layout: str, access: AccessSettings) -> None:
+    async def run(self, leg: Leg, layout: str, access: Access) -> None:
         """Give each sequence its KV. After a Failure, what has arrived is still good."""
         async with channels.open_channel(leg.partner, access) as channel:
             stub = cast("kv_pb2_grpc.KvServiceAsyncStub", kv_pb2_grpc.KvServiceStub(channel))
             call = stub.Fetch(
                 FetchRequest(ticket=leg.ticket, layout=layout),
-                metadata=bearer(access.engine_secret),
+                metadata=bearer(access.settings.engine_secret),
             )
             try:
                 async with asyncio.timeout(_IDLE_SECONDS) as idle:

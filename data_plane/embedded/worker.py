@@ -8,7 +8,7 @@ import secrets
 
 import numpy as np
 
-from data_plane.access.settings import AccessSettings
+from data_plane.access.keys import Access
 from data_plane.contract.failure import Failure
 from data_plane.embedded.job import Job
 from data_plane.embedded.kv import KvPool, room_for
@@ -26,7 +26,7 @@ log = logging.getLogger("tokenplane.embedded")
 
 
 class Worker:
-    def __init__(self, model: Model, chunk: int, access: AccessSettings, report: Report) -> None:
+    def __init__(self, model: Model, chunk: int, access: Access, report: Report) -> None:
         self.pool = KvPool(model.config, model.kv_tokens, report)
         self._model = model
         self._access = access
@@ -35,6 +35,7 @@ class Worker:
     async def answer(self, attempt: Attempt) -> None:
         """Serve a whole request, or its decode leg."""
         job = await self._accept(attempt)
+        attempt.count_prompt(job.prompt_tokens)
         try:
             if attempt.leg:
                 await self._fetch(job)

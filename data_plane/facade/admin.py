@@ -9,7 +9,7 @@ import msgspec
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, PlainTextResponse, Response
 
-from data_plane.access.keys import bearer
+from data_plane.access.keys import Access, bearer
 from data_plane.apis.errors import status_of
 from data_plane.codec.forms import INT32_MAX
 from data_plane.codec.jsontext import load_object
@@ -19,6 +19,7 @@ from data_plane.facade.guard import Guard
 from data_plane.facade.incoming import headers_of, secret_of, unless_disconnected
 from data_plane.facade.openapi import json_body
 from data_plane.runtime.budget import Charge
+from data_plane.wire.channels import method_of
 from tokenplane.v1 import admin_pb2 as admin
 from tokenplane.v1.admin_pb2_grpc import AdminServiceStub
 from tokenplane.v1.engine_pb2 import Shards
@@ -39,9 +40,9 @@ class AdminRoutes:
     """Three routers, since two of them may have a port of their own."""
 
     def __init__(
-        self, channel: Callable[[], grpc.aio.Channel], guard: Guard, admin_secret: str
+        self, channel: Callable[[], grpc.aio.Channel], guard: Guard, access: Access
     ) -> None:
-        self._channel, self._guard, self._own_secret = channel, guard, admin_secret
+        self._channel, self._guard, self._access = channel, guard, access
         self.fleet = APIRouter(tags=["Admin"])
         self.fleet.get("/health_generate", tags=["Probes"])(self.health_generate)
         self.fleet.get("/update_model_weight")(self.update_model_weight)
@@ -56,6 +57,10 @@ class AdminRoutes:
         self.controller.post("/reset_scheduler")(self.reset_scheduler)
         change = json_body({}, msgspec.to_builtins(SchedulerChange()))
         self.controller.post("/scheduler", openapi_extra=change)(self.scheduler)
+
+    @property
+    def _own_secret(self) -> str:
+        return self._access.settings.admin_secret
 
     async def health_generate(self, request: Request) -> Response:
         """Have every engine generate a token. 503 if one cannot, or if there is none."""
@@ -150,11 +155,9 @@ class AdminRoutes:
         return message
 
     async def _call(self, method: str, request: object, secret: str) -> Any:
-        call = getattr(AdminServiceStub(self._channel()), method)
-        # gRPC refuses other metadata, and no secret is like that.
-        shown = secret if secret.isascii() and secret.isprintable() else ""
+        call = method_of(AdminServiceStub, self._channel(), method)
         try:
-            return await call(request, metadata=bearer(shown))
+            return await call(request, metadata=bearer(secret))
         except grpc.aio.AioRpcError as failed:
             raise Failure.from_call(failed) from None
 

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from data_plane.access.settings import AccessSettings
+from data_plane.access.keys import Access
 from data_plane.apis.catalog import APIS
 from data_plane.apis.errors import refusal
 from data_plane.contract.failure import Failure
@@ -70,7 +70,7 @@ class Facade(App):
         inference: Inference,
         channel: Callable[[], grpc.aio.Channel],
         settings: FacadeSettings,
-        access: AccessSettings,
+        access: Access,
         process: ProcessSettings,
         budget: Budget,
     ) -> None:
@@ -85,7 +85,7 @@ class Facade(App):
         self.include_router(model_routes(inference, guard))
         self.include_router(response_routes(inference, guard))
         self.include_router(probe_routes(inference, guard))
-        admin = AdminRoutes(channel, guard, access.admin_secret)
+        admin = AdminRoutes(channel, guard, access)
         self.include_router(admin.fleet)
         self.apps[settings.listener_of("metrics_port")].include_router(admin.monitoring)
         self.apps[settings.listener_of("controller_port")].include_router(admin.controller)

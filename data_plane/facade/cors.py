@@ -7,22 +7,27 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from data_plane.contract.failure import StartupError
+from data_plane.contract.limits import LIMIT_HEADERS
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+")
 _EXPOSED = (
     *("x-request-id", "request-id", "retry-after"),
-    *("x-tokenplane-engine", "x-tokenplane-weights-version"),
+    *("x-tokenplane-engine", "x-tokenplane-model", "x-tokenplane-weights-version"),
+    *("x-should-retry", *LIMIT_HEADERS),
 )
 
 
 def with_cors(app: ASGIApp, allowed: Iterable[str]) -> ASGIApp:
     """Raises StartupError."""
-    origins = [_origin(each) for given in allowed for each in given.split(",")]
-    if not origins:
+    if not (origins := origins_of(allowed)):
         return app
     return CORSMiddleware(
         app, origins, ("GET", "POST", "DELETE"), allow_headers=("*",), expose_headers=_EXPOSED
     )
+
+
+def origins_of(allowed: Iterable[str]) -> list[str]:
+    return [_origin(each) for given in allowed for each in given.split(",")]
 
 
 def _origin(given: str) -> str:

@@ -7,16 +7,14 @@ from urllib.parse import urlsplit
 from starlette.types import Scope
 
 from data_plane.access.keys import Access, is_loopback
-from data_plane.access.settings import AccessSettings
 from data_plane.apis.errors import refusal
 from data_plane.contract.failure import Failure, StartupError
 from data_plane.facade.incoming import Headers, header, headers_of, secret_in, secret_of
 
 
 class Guard:
-    def __init__(self, settings: AccessSettings, allow_register: tuple[str, ...]) -> None:
-        self._access = Access(settings)
-        self._admin_secret = settings.admin_secret
+    def __init__(self, access: Access, allow_register: tuple[str, ...]) -> None:
+        self._access = access
         try:
             self._networks = [ipaddress.ip_network(each, strict=False) for each in allow_register]
         except ValueError as problem:
@@ -32,7 +30,7 @@ class Guard:
         return key
 
     def client_or_admin(self, scope: Scope) -> None:
-        if self._admin_secret:
+        if self._access.settings.admin_secret:
             with contextlib.suppress(Failure):
                 self._access.admin(secret_of(scope))
                 return
@@ -41,7 +39,7 @@ class Guard:
     def admin(self, scope: Scope) -> str:
         """The caller's secret, to be passed on to AdminService."""
         _refuse_other_sites(scope)
-        if not self._admin_secret:
+        if not self._access.settings.admin_secret:
             _refuse_other_names(scope)
         secret = secret_of(scope)
         self._access.admin(secret)

@@ -4,14 +4,19 @@ import math
 import random
 from urllib.parse import quote
 
+from data_plane.contract.failure import Failure
+from data_plane.contract.limits import limit_headers
 from data_plane.contract.steering import STEERING
 from data_plane.facade.incoming import Headers, header
+from tokenplane.v1.limits_pb2 import RateLimits
 from tokenplane.v1.output_pb2 import Origin
 from tokenplane.v1.request_pb2 import Request
 
 HeaderList = list[tuple[bytes, bytes]]
 
 MAX_VALUE_CHARACTERS = 256
+# The SDKs ignore a longer Retry-After, and would ask again at once.
+_LONGEST_SDK_WAIT = 60
 _STEERING = {name.encode(): steering for name, steering in STEERING.items()}
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 
@@ -40,10 +45,19 @@ def steer(request: Request, headers: Headers) -> None:
 
 
 def origin_headers(origin: Origin) -> HeaderList:
-    headers = [(b"x-tokenplane-engine", header_safe(origin.engine))]
+    headers = [
+        (b"x-tokenplane-engine", header_safe(origin.engine)),
+        (b"x-tokenplane-model", header_safe(origin.model)),
+    ]
     if origin.weights_version:
         headers.append((b"x-tokenplane-weights-version", header_safe(origin.weights_version)))
+    if origin.HasField("limits"):
+        headers += _limit_headers(origin.limits)
     return headers
+
+
+def _limit_headers(limits: RateLimits) -> HeaderList:
+    return [(name.encode(), value.encode()) for name, value in limit_headers(limits)]
 
 
 def relayed_header(name: str, value: str) -> tuple[bytes, bytes]:
@@ -51,11 +65,15 @@ def relayed_header(name: str, value: str) -> tuple[bytes, bytes]:
     return name.encode(), quote(value.strip(), _PRINTABLE).encode()
 
 
-def error_headers(status: int, retry_after: float = 0.0) -> HeaderList:
+def error_headers(status: int, failure: Failure) -> HeaderList:
     # An engine's error body is passed on, and a browser must not guess that it is a page.
     headers = [(b"x-content-type-options", b"nosniff")]
     if status in (429, 503):
-        headers.append((b"retry-after", b"%d" % max(math.ceil(retry_after), 1)))
+        headers.append((b"retry-after", b"%d" % max(math.ceil(failure.retry_after), 1)))
+        if failure.limits is not None:
+            headers += _limit_headers(failure.limits)
+            if failure.retry_after > _LONGEST_SDK_WAIT:
+                headers.append((b"x-should-retry", b"false"))
     elif status == 401:
         headers.append((b"www-authenticate", b"Bearer"))
     return headers

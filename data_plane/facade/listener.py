@@ -9,9 +9,10 @@ import contextlib
 import logging
 import resource
 import socket
-import ssl
 from collections.abc import Callable
 from typing import Protocol
+
+from data_plane.access.keys import Access
 
 log = logging.getLogger("tokenplane.facade")
 
@@ -43,11 +44,11 @@ class Listener:
         protocol: Callable[[], asyncio.Protocol],
         crowd: Crowd,
         most: int,
-        tls: ssl.SSLContext | None,
+        access: Access,
         handshake_seconds: float,
     ) -> None:
         self._socket, self._protocol, self._crowd, self._most = listening, protocol, crowd, most
-        self._tls, self._handshake_seconds = tls, handshake_seconds if tls else None
+        self._access, self._handshake_seconds = access, handshake_seconds
         self._loop = asyncio.get_running_loop()
         self._opening: set[asyncio.Task[None]] = set()
         self._pause: asyncio.TimerHandle | None = None
@@ -81,9 +82,11 @@ class Listener:
             task.add_done_callback(self._opening.discard)
 
     async def _open(self, client: socket.socket) -> None:
+        tls = self._access.certificates.context
+        seconds = self._handshake_seconds if tls else None
         with contextlib.suppress(OSError):  # The client has left, or has failed its handshake.
             await self._loop.connect_accepted_socket(
-                self._protocol, client, ssl=self._tls, ssl_handshake_timeout=self._handshake_seconds
+                self._protocol, client, ssl=tls, ssl_handshake_timeout=seconds
             )
 
     def _wait(self, why: str) -> None:

@@ -36,9 +36,8 @@ def model_routes(inference: Inference, guard: Guard) -> APIRouter:
 
     @router.get("/v1/models")
     async def list_models(request: Request) -> dict[str, Any]:
-        """The fleet's models, under their names and aliases."""
-        guard.client(request.scope)
-        models = await inference.models()
+        """The models and routes that the key may use, under their names and aliases."""
+        models = await inference.models(guard.client(request.scope))
         named = {name: model for model in models for name in (model.name, *model.aliases)}
         page: dict[str, Any] = {
             "object": "list",
@@ -52,8 +51,8 @@ def model_routes(inference: Inference, guard: Guard) -> APIRouter:
     @router.get("/v1/models/{name:path}")
     async def get_model(request: Request, name: str) -> dict[str, Any]:
         """One model. Its name may hold slashes."""
-        guard.client(request.scope)
-        if (model := find_model(await inference.models(), name)) is None:
+        models = await inference.models(guard.client(request.scope))
+        if (model := find_model(models, name)) is None:
             raise Failure(REASON_UNKNOWN_MODEL, f"no engine serves the model {name!r}", "model")
         return card(request, name, model)
 

@@ -15,7 +15,7 @@ def error_response(failure: Failure, scope: Scope) -> Response:
         path = "/v1/messages"
     status, body, content_type = errors_at(path).error_reply(failure)
     response = Response(body, status, media_type=header_safe(content_type).decode())
-    response.raw_headers += error_headers(status, failure.retry_after)
+    response.raw_headers += error_headers(status, failure)
     if b"expect" in headers_of(scope):
         # The client may not send the body now, and its next request would be taken for it.
         response.raw_headers.append((b"connection", b"close"))

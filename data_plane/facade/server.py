@@ -5,7 +5,6 @@ import functools
 import itertools
 import math
 import socket
-import ssl
 import time
 from collections.abc import Callable
 from email.utils import formatdate
@@ -16,7 +15,6 @@ from starlette.types import ASGIApp
 from uvicorn.server import ServerState
 
 from data_plane.access.keys import Access
-from data_plane.access.settings import AccessSettings
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import Inference
 from data_plane.facade.app import Facade
@@ -28,7 +26,6 @@ from data_plane.facade.settings import FacadeSettings
 from data_plane.facade.sockets import bind
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.settings import ProcessSettings
-from data_plane.wire.channels import check_tls
 from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN
 
 _SECONDS_FOR_LAST_WORDS = 1.0
@@ -43,7 +40,7 @@ class FacadeServer:
         inference: Inference,
         channel: Callable[[], grpc.aio.Channel],
         settings: FacadeSettings,
-        access: AccessSettings,
+        access: Access,
         process: ProcessSettings,
         *,
         sockets: dict[str, socket.socket] | None = None,
@@ -63,8 +60,7 @@ class FacadeServer:
 
     async def start(self) -> None:
         """Raises StartupError."""
-        Access(self._access).require(self._settings.host, "api_key", "admin_secret")
-        tls = _tls_context(self._access)
+        self._access.require(self._settings.host, "api_key", "admin_secret")
         settings, apps = self._settings, dict[str, ASGIApp](self.app.apps)
         apps["port"] = with_cors(self.app, settings.allow_origin)
         sockets = self._sockets or bind(settings)
@@ -74,7 +70,7 @@ class FacadeServer:
             self.ports[name] = listening.getsockname()[1]
             protocol = functools.partial(Connection, self._config(apps[name]), self._state, corks)
             self._listeners.append(
-                Listener(listening, protocol, self, most, tls, settings.header_timeout)
+                Listener(listening, protocol, self, most, self._access, settings.header_timeout)
             )
 
     def count_connections(self) -> int:
@@ -141,15 +137,3 @@ class FacadeServer:
             if sweep % sweeps_per_look == 0:
                 self.app.inference.keep_alive()
             await asyncio.sleep(pause)
-
-
-def _tls_context(access: AccessSettings) -> ssl.SSLContext | None:
-    check_tls(access)
-    if not access.tls_cert:
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(access.tls_cert, access.tls_key)
-    if access.tls_client_ca:
-        context.load_verify_locations(access.tls_client_ca)
-        context.verify_mode = ssl.CERT_REQUIRED
-    return context

@@ -153,7 +153,7 @@ class HttpSink:
             self._reply.end(self._writer.failed(failure) or self._api.error_event(failure))
         else:
             status, body, content_type = self._api.error_reply(failure)
-            headers = self._headers + error_headers(status, failure.retry_after)
+            headers = self._headers + error_headers(status, failure)
             self._reply.whole(status, headers, header_safe(content_type), body)
 
     def keep_alive(self, interval: float) -> None:

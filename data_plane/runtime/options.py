@@ -1,6 +1,7 @@
 """One field of a settings struct, seen as a flag, a variable and a key of the config file.
 
 Every value of a setting is read here: those of the command line, of the SDK and of UpdateConfig.
+A setting whose items are structs takes tables: those of the file, or their text in JSON or TOML.
 """
 
 import contextlib
@@ -8,15 +9,18 @@ import difflib
 import json
 import math
 import re
-from collections.abc import Iterable
+import tomllib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct, inspect
 
 from data_plane.contract.failure import StartupError
+
+Table = TypeVar("Table", bound=Struct)
 
 VARIABLE_PREFIX = "TOKENPLANE_"
 HIDDEN = "***"
@@ -40,7 +44,7 @@ class Option:
         self.key = field.name
         self.flag = flag_of(field.name)
         self.variable = VARIABLE_PREFIX + field.name.upper()
-        self.default: Any = None if field.required else field.default
+        self.default: Any = None if field.default is msgspec.NODEFAULT else field.default
         self.required = field.required
         self._annotation = field.type
         info = inspect.type_info(field.type)
@@ -52,6 +56,9 @@ class Option:
         self.repeats = isinstance(kind, inspect.VarTupleType)
         self._item = _bare(kind.item_type) if isinstance(kind, inspect.VarTupleType) else kind
         self.switch = isinstance(kind, inspect.BoolType)
+        #: The struct of its items, if they are tables. Some such settings take plain text too.
+        self.table = self._item.cls if isinstance(self._item, inspect.StructType) else None
+        self._takes_text = isinstance(getattr(kind, "item_type", None), inspect.UnionType)
 
     @property
     def choices(self) -> list[str]:
@@ -65,27 +72,48 @@ class Option:
             return "|".join(self.choices)
         if isinstance(self._item, inspect.IntType | inspect.FloatType):
             return "N"
+        if self.table and not self._takes_text:
+            return "TABLE"
         return "ADDRESS" if "HOST:PORT" in self.description else self.key.split("_")[-1].upper()
 
     def convert(self, given: object, where: str) -> object:
         """Check a value from any source and give it the field's type. `where` names the source."""
         if not self.repeats:
             return self._checked(self._read(given), given, where)
+        if self.table and isinstance(given, str) and re.match(r"\s*\[\s*[{\]]", given):
+            given = _parsed(given, where)
         items = given if isinstance(given, list | tuple) else [given]
+        if self.table:
+            return tuple(
+                self._table(item, f"{where} number {n}") for n, item in enumerate(items, 1)
+            )
         for item in items:
             self._checked([self._read(item)], item, where)
         return self._checked([self._read(item) for item in items], given, where)
 
     def from_variable(self, text: str) -> object:
-        return self.convert(self._items(text) if self.repeats else text, self.variable)
+        is_whole = not self.repeats or (self.table and "{" in text)
+        return self.convert(text if is_whole else self._items(text), self.variable)
 
     def shown(self, value: object) -> object:
         """The value as anyone may see it."""
         if isinstance(value, tuple | list):
             return [self.shown(item) for item in value]
+        if isinstance(value, Struct):
+            return {x.key: x.shown(getattr(value, x.key)) for x in options_of(type(value))}
         if self.secret:
             return HIDDEN if value else value
         return _URL_CREDENTIALS.sub(f"{HIDDEN}@", value) if isinstance(value, str) else value
+
+    def _table(self, item: object, where: str) -> object:
+        assert self.table is not None
+        if isinstance(item, str) and item.lstrip().startswith("{"):
+            item = _parsed(item, where)
+        if isinstance(item, Mapping):
+            return read_table(self.table, item, where)
+        if self._takes_text and isinstance(item, str):
+            return self._checked([item], item, where)[0]
+        raise UsageError(f'{where} must be a table, as in {{name = "a"}}', self.key)
 
     def _items(self, text: str) -> object:
         if text.lstrip().startswith(('["', "[]", "[ ")) or re.fullmatch(
@@ -117,7 +145,7 @@ class Option:
         except (KeyError, ValueError):
             return given
 
-    def _checked(self, value: object, given: object, where: str) -> object:
+    def _checked(self, value: object, given: object, where: str) -> Any:
         items = value if isinstance(value, list) else [value]
         # Bytes that are not UTF-8 arrive as surrogates, which no message or header can carry.
         with contextlib.suppress(msgspec.ValidationError, UnicodeError):
@@ -142,7 +170,10 @@ class Option:
             limits = " and ".join(f"{word} {at}" for word, at in bounds.items() if at is not None)
             noun = "a whole number" if isinstance(kind, inspect.IntType) else "a number"
             return f"{noun} ({limits})" if limits else noun
-        if isinstance(kind, inspect.StrType):
+        if isinstance(kind, inspect.DictType):
+            return 'a table of weights of 0 or more, with names in quotes, as in {"a-1.5" = 90}'
+        if isinstance(kind, inspect.StrType | inspect.StructType):
+            kind = kind if isinstance(kind, inspect.StrType) else inspect.StrType()
             return f"text of at most {kind.max_length} characters" if kind.max_length else "text"
         return "true or false"
 
@@ -164,8 +195,36 @@ class Group:
         return [option for option in options_of(self.struct) if option.key not in self.without]
 
 
+@cache
 def options_of(struct: type[Struct]) -> list[Option]:
     return [Option(field) for field in msgspec.structs.fields(struct)]
+
+
+def read_table(struct: type[Table], table: Mapping[str, object], where: str) -> Table:
+    options, values = {option.key: option for option in options_of(struct)}, {}
+    for written, value in table.items():
+        if (option := options.get(written.replace("-", "_"))) is None:
+            hint = suggestion(written, options) or f"; it takes: {', '.join(options)}"
+            raise UsageError(f"{where} has no field {written!r}{hint}")
+        if value is not None:  # JSON's way to leave a field out.
+            values[option.key] = option.convert(value, f"{where}: {option.key}")
+    for option in options.values():
+        if option.required and option.key not in values:
+            raise UsageError(f"{where} needs {option.key}: {option.description}")
+    try:
+        return struct(**values)
+    except ValueError as problem:
+        raise UsageError(f"{where}: {problem}") from None
+
+
+def _parsed(text: str, where: str) -> object:
+    """The text is never quoted, since it may hold a secret."""
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError):
+        raise UsageError(f"{where} begins like a table, but is neither TOML nor JSON") from None
 
 
 def flag_of(key: str) -> str:

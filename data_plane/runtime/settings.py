@@ -4,9 +4,13 @@ Each field of a settings struct is a flag, a TOKENPLANE_* variable and a key of 
 `Meta.description` is its help, and `extra={"secret": True}` hides its value.
 """
 
+from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated
 
 from msgspec import Meta, Struct
+
+from data_plane.contract.names import LONGEST_NAME
 
 SECRET = {"secret": True}
 
@@ -28,3 +32,15 @@ class ProcessSettings(Struct, frozen=True):
     timeout_graceful_shutdown: Annotated[
         float, Meta(ge=0, description="seconds that running requests get to end after SIGTERM")
     ] = 30.0
+
+
+def check_names(what: str, names: Iterable[str]) -> None:
+    """For the names that an operator gives in tables. Raises ValueError."""
+    for name, count in Counter(iter(names)).items():
+        if not (0 < len(name) <= LONGEST_NAME and name.isprintable() and name == name.strip()):
+            raise ValueError(
+                f"a {what} needs a name of 1 to {LONGEST_NAME} printable characters, "
+                f"with no space at either end, not {name[:LONGEST_NAME]!r}"
+            )
+        if count > 1:
+            raise ValueError(f"the {what} {name!r} is there twice; remove one")

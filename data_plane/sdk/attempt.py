@@ -209,6 +209,10 @@ class Attempt:
         if cached_tokens is not None:
             usage.cached_tokens = cached_tokens
 
+    def count_prompt(self, prompt_tokens: int) -> None:
+        """Say early how large the prompt is. A client that leaves in mid-answer is charged that."""
+        self._outbox.counted(self.start.id, prompt_tokens)
+
     def count_retry(self) -> None:
         """Note, for the metrics and the retry budget, that a server behind this got it again."""
         self.ending.retries += 1

@@ -10,8 +10,7 @@ import socket
 import grpc
 from google.protobuf.message import DecodeError
 
-from data_plane.access.keys import bearer
-from data_plane.access.settings import AccessSettings
+from data_plane.access.keys import Access, bearer
 from data_plane.contract.failure import Failure, StartupError
 from data_plane.runtime.race import first_to_end
 from data_plane.runtime.settings import ProcessSettings
@@ -22,6 +21,7 @@ from data_plane.sdk.state import EngineState
 from data_plane.sdk.state_file import StateFile
 from data_plane.sdk.uplink import Uplink
 from data_plane.sdk.workload import Workload
+from data_plane.wire.presence import Presence
 from data_plane.wire.replicas import Replicas
 from data_plane.wire.stream import Dialer
 from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN
@@ -41,18 +41,20 @@ class EngineHost:
         self,
         engine: Engine,
         link: LinkSettings | None = None,
-        access: AccessSettings | None = None,
+        access: Access | None = None,
         process: ProcessSettings | None = None,
         *,
         dialer: Dialer | None = None,
+        presence: Presence | None = None,
     ) -> None:
         """`dialer` stands in for gRPC when the control plane is in this process."""
         self.engine = engine
         self._workload = Workload()
         self._settings = link or LinkSettings()
-        self._access = access or AccessSettings()
+        self._access = access or Access()
         self._grace = (process or ProcessSettings()).timeout_graceful_shutdown
         self._dialer = dialer
+        self._presence = presence or Presence()
         self._replicas = Replicas(self._settings.control_plane, self._access, self._session)
         self._stop = asyncio.Event()
         self._closing = False
@@ -78,16 +80,23 @@ class EngineHost:
                 task.cancel()
             await self.engine.close()
 
-    def stop(self) -> None:
+    def stop(self, grace: float | None = None) -> None:
         """Take no new work, and let the running attempts end or move to another engine."""
+        self._grace = self._grace if grace is None else grace
         self._stop.set()
+
+    def configure(self, link: LinkSettings) -> None:
+        """Take other values for the settings in LIVE_LINK_KEYS."""
+        self._settings = link
+        if self._commands is not None:
+            self.state.configure(link)
 
     async def _describe(self) -> None:
         profile = await self.engine.describe()
         # In containers, two engines can have the same host name and the same process id.
         unique = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
         name = self._settings.name or profile.name or unique
-        self.state = EngineState(self._settings, name, profile)
+        self.state = EngineState(self._settings, name, profile, self._presence)
         file = StateFile(self._settings.state_dir, name)
         self._commands = Commands(self.engine, self.state, self._workload, file)
 
@@ -133,7 +142,7 @@ class EngineHost:
         )
         link, problem = self._new_link(address), "it ended the link"
         try:
-            await link.run(attach(metadata=bearer(self._access.engine_secret)))
+            await link.run(attach(metadata=bearer(self._access.settings.engine_secret)))
         except DecodeError as malformed:
             problem = f"malformed frame: {malformed}"
         except grpc.aio.AioRpcError as failed:

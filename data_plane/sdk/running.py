@@ -9,7 +9,9 @@ import sys
 from typing import Any
 
 import uvloop
+from msgspec import Struct
 
+from data_plane.access.keys import Access
 from data_plane.access.settings import AccessSettings
 from data_plane.contract.failure import StartupError
 from data_plane.runtime.log_stream import LogStream
@@ -18,7 +20,6 @@ from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.engine import Engine
 from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
-from data_plane.wire.channels import check_tls
 
 
 async def serve(engine: Engine, stop: asyncio.Event | None = None, **settings: Any) -> None:
@@ -32,8 +33,7 @@ async def serve(engine: Engine, stop: asyncio.Event | None = None, **settings: A
     process = _take(ProcessSettings, settings)
     if settings:
         raise TypeError(f"unknown setting {next(iter(settings))!r}")
-    check_tls(access)
-    host = EngineHost(engine, link, access, process)
+    host = EngineHost(engine, link, Access(access), process)
     stopping = asyncio.create_task((stop or asyncio.Event()).wait())
     stopping.add_done_callback(lambda _: host.stop())
     try:
@@ -60,7 +60,7 @@ def run(engine: Engine, **settings: Any) -> None:
         sys.exit(str(problem))
 
 
-def _take(kind: type[Any], given: dict[str, Any]) -> Any:
+def _take(kind: type[Struct], given: dict[str, Any]) -> Any:
     values = {}
     for option in options_of(kind):
         if (value := given.pop(option.key, None)) is not None:

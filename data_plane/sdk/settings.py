@@ -48,3 +48,7 @@ class LinkSettings(Struct, frozen=True):
             "(default: $XDG_STATE_HOME/tokenplane)"
         ),
     ] = ""
+
+
+#: The settings that an attached engine can change.
+LIVE_LINK_KEYS = ("capacity", "kv_memory_tokens", "kv_group", "served_model_name")

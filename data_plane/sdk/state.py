@@ -10,6 +10,7 @@ from data_plane.contract.poison import PoisonTable
 from data_plane.sdk.heart import Heart
 from data_plane.sdk.history import History
 from data_plane.sdk.settings import LinkSettings
+from data_plane.wire.presence import Presence
 from data_plane.wire.steps import PROTOCOL_VERSION
 from tokenplane.v1.engine_pb2 import AttachRequest, Heartbeat, Hello
 from tokenplane.v1.poison_pb2 import PoisonRequest
@@ -23,7 +24,9 @@ _MOST_STATE_KEYS = 4096
 class EngineState:
     """It is the `Report` that an engine is given."""
 
-    def __init__(self, settings: LinkSettings, name: str, profile: Profile) -> None:
+    def __init__(
+        self, settings: LinkSettings, name: str, profile: Profile, presence: Presence | None = None
+    ) -> None:
         self.hearts: list[Heart] = []
         self.history = History(self.hearts)
         #: Whether any replica has ever welcomed the engine.
@@ -44,6 +47,8 @@ class EngineState:
         self._poison = PoisonTable(time.monotonic)
         self._is_exact = profile.abilities.reports_cache
         self.profile(profile)
+        self.presence = presence = presence or Presence()
+        presence.on_change.append(lambda: self._tell_now(Heartbeat(process=presence.state)))
 
     def introduce(self, heart: Heart) -> AttachRequest:
         """A new link's first frame. Its first heartbeat tells the rest of what the others know."""
@@ -146,6 +151,10 @@ class EngineState:
             for heart in self.hearts:
                 heart.pending.poison.extend(news)
                 heart.beat()
+
+    def configure(self, settings: LinkSettings) -> None:
+        self._settings = settings
+        self.profile(self._own_profile)
 
     def set_version(self, version: str | None) -> None:
         self.commanded_version = version

@@ -23,6 +23,7 @@ from tokenplane.v1.engine_pb2 import (
     Reserve,
     Start,
 )
+from tokenplane.v1.process_pb2 import ReplicaCard
 from tokenplane.v1.profile_pb2 import ROLE_DECODE
 from tokenplane.v1.step_pb2 import End
 
@@ -65,6 +66,7 @@ class Uplink(LinkWork):
             self._workload.links.remove(self)
             self._state.hearts.remove(self.heart)
             self.heart.stop()
+            self._state.presence.lost(self)
 
     def close(self, why: Failure) -> None:
         """Hand the running attempts back, and end the link when that has been written."""
@@ -90,6 +92,10 @@ class Uplink(LinkWork):
                 self._state.history.catch_up(self.heart)
             self.heart.start(frame.welcome.heartbeat_interval.ToNanoseconds() / 1e9)
             log.info("%r attached to %s", self._state.current.name, self._address)
+        if frame.HasField("card"):
+            self._state.presence.met(self, frame.card)
+        elif frame.HasField("welcome"):
+            self._state.presence.met(self, ReplicaCard(address=self._address))
         # Cancels go first, since the starts beside them may count on the slots that they free.
         cancelled = set(frame.cancels)
         for id in cancelled:

@@ -72,13 +72,25 @@ class Sidecar(Engine):
         self._load = LoadWatch(self._dialect, self._needs_a_limit)
         self._stores_responses = True
         self._was_away = False
+        self._waits_for = "it has not answered yet"
         self._report: Report | None = None
         self._kv_events = Follower(self._report_profile)
         self._kv_sources: list[Source] = []
 
+    @property
+    def trouble(self) -> str:
+        """Why the engine cannot work, or ""."""
+        if self._monitor.trouble:
+            return self._monitor.trouble.message
+        return "" if self._profile else self._waits_for
+
+    def configure(self, settings: SidecarSettings, link: LinkSettings) -> None:
+        """Take other values for LIVE_SIDECAR_KEYS and LIVE_LINK_KEYS. Raises StartupError."""
+        self._upstream.configure(settings)
+        self._capacity = link.capacity
+
     async def describe(self) -> Profile:
         """Wait until the engine has loaded. One that is asleep joins, so that it can be woken."""
-        said = ""
         while self._profile is None:
             try:
                 await self.meet()
@@ -88,8 +100,9 @@ class Sidecar(Engine):
                 if self._profile is not None:
                     self._monitor.declare(failure)
                     break
-                if said != (said := failure.message):
-                    log.info("waiting for %s: %r", self._upstream.address, said)
+                if self._waits_for != failure.message:
+                    self._waits_for = failure.message
+                    log.info("waiting for %s: %r", self._upstream.address, failure.message)
                 await asyncio.sleep(min(self._upstream.settings.probe_interval, _WAIT_SECONDS))
         return self._profile
 

@@ -33,17 +33,21 @@ def digest_of(token_ids: list[int]) -> int:
     return xxhash.xxh3_64_intdigest(dump(token_ids)) if token_ids else 0
 
 
-def cut_prompt_ids(data: bytes, field: str) -> tuple[bytes, int]:
-    """Put null for the prompt's ids in a chunk's JSON, and give their digest, or 0 if not found.
+def cut_prompt_ids(data: bytes, field: str) -> tuple[bytes, int, int]:
+    """Put null for the prompt's ids in a chunk's JSON, and give their digest and number, or 0.
 
     An agent's prompt has tens of thousands of ids, and parsing them would cost more than all else
     that its request does. Written without spaces, they are already what `digest_of` hashes.
     """
     key = b'"%b":[' % field.encode()
     if (at := data.find(key)) < 1 or data[at - 1] not in b",{":
-        return data, 0
+        return data, 0, 0
     start = at + len(key) - 1
     ids = data[start : (end := data.find(b"]", start) + 1)]
     if len(ids) < 3 or b" " in ids or b"[" in ids[1:] or b'"' in ids:
-        return data, 0
-    return b"%bnull%b" % (data[:start], data[end:]), xxhash.xxh3_64_intdigest(ids)
+        return data, 0, 0
+    return (
+        b"%bnull%b" % (data[:start], data[end:]),
+        xxhash.xxh3_64_intdigest(ids),
+        ids.count(b",") + 1,
+    )

@@ -39,6 +39,7 @@ class Monitor:
         self._misses = self._probes_begun = self._progress_seen = 0
         #: Whether it may be a server that answers nothing while it computes, and whether it is.
         self.may_block = self._blocks = False
+        self.recovery_seconds = _RECOVERY_SECONDS
         self._due = asyncio.Event()
         self._glance: asyncio.Task[None] | None = None
         self._probing = asyncio.Lock()
@@ -49,7 +50,7 @@ class Monitor:
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(
-                    min(interval, _RECOVERY_SECONDS) if self.trouble else interval
+                    min(interval, self.recovery_seconds) if self.trouble else interval
                 ):
                     await self._due.wait()
             await self.look()

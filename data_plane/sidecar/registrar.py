@@ -73,12 +73,11 @@ class Registrar:
         self._resolver = AllowedResolver(networks)
         self._splitwise = splitwise
         self._dialer = dialer
-        self._settings = replace(settings, dialect=settings.dialect or "fastdeploy")
-        self._link = link
         self._process = process
         self._members: dict[Address, _Member] = {}
         self._running: dict[asyncio.Task[None], EngineHost] = {}
         self._closed = False
+        self.configure(settings, link)
 
     async def register(self, body: str) -> None:
         """Engines call again every few seconds, which changes nothing unless the body has."""
@@ -97,9 +96,7 @@ class Registrar:
         if len(self._members) >= MAX_ENGINES:
             raise Failure(REASON_OVER_LIMIT, f"{MAX_ENGINES} engines are registered already")
 
-        link = replace(self._link, name="", role=role)
-        metrics_port = port_of(registration.metrics_port) or self._settings.upstream_metrics_port
-        settings = replace(self._settings, upstream_metrics_port=metrics_port)
+        settings, link = self._settings_of(registration)
         sidecar = Sidecar(str(address), settings, link, registration, self._resolver, self._budget)
         joined = False
         try:
@@ -111,6 +108,29 @@ class Registrar:
         finally:
             if not joined:
                 await sidecar.close()
+
+    async def check_allowed(self, address: Address) -> None:
+        """Raises Failure unless it is within the networks."""
+        try:
+            if address.socket_path:
+                raise PermissionError(0, "a socket is outside the networks of --allow-register")
+            await self._resolver(address.url.host or "", address.url.port or 0)
+        except (OSError, UnicodeError) as problem:
+            why = getattr(problem, "strerror", problem)
+            raise Failure.invalid(f"{address} cannot be added: {why}", "url") from None
+
+    def configure(self, settings: SidecarSettings, link: LinkSettings) -> None:
+        self._settings = replace(settings, dialect=settings.dialect or "fastdeploy")
+        self._link = link
+        for member in self._members.values():
+            settings, link = self._settings_of(member.registration)
+            member.sidecar.configure(settings, link)
+            member.host.configure(link)
+
+    def _settings_of(self, registration: Registration) -> tuple[SidecarSettings, LinkSettings]:
+        port = port_of(registration.metrics_port) or self._settings.upstream_metrics_port
+        link = replace(self._link, name="", role=registration.link_role)
+        return replace(self._settings, upstream_metrics_port=port), link
 
     async def close(self) -> None:
         """Let the running requests end."""

@@ -177,7 +177,7 @@ def _require_json(data: bytes) -> None:
 
 
 def _rewritten(body: bytes, attempt: Attempt, rank: str | None) -> bytes:
-    """The client's bytes, unless hand-off fields, the model's name or a rank call for a change."""
+    """The client's bytes, but for hand-off fields, the model's name, a team's salt and a rank."""
     path, own_model = attempt.request.relay.path, attempt.model
     try:
         fields = split_object(body)
@@ -189,6 +189,9 @@ def _rewritten(body: bytes, attempt: Attempt, rank: str | None) -> bytes:
     named = model is not None or path.startswith("/v1/")
     if named and own_model not in (model, UNNAMED_MODEL):
         fields["model"], changed = msgspec.Raw(dump(own_model)), True
+    if salt := attempt.request.relay.cache_salt:
+        changed |= fields.get("cache_salt") != (written := msgspec.Raw(dump(salt)))
+        fields["cache_salt"] = written
     is_the_clients = NATIVE_RANK_FIELD in fields and not attempt.request.HasField("rank")
     if path == NATIVE_PATH and rank is not None and not is_the_clients:
         fields[NATIVE_RANK_FIELD], changed = msgspec.Raw(rank), True

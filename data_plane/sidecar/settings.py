@@ -4,15 +4,53 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from data_plane.runtime.settings import SECRET
+from data_plane.runtime.settings import SECRET, check_names
+
+DialectName = Literal["", "vllm", "sglang", "fastdeploy", "llamacpp", "ollama", "openai", "outside"]
+KEY_VARIABLE = "OPENAI_API_KEY"
+#: As `upstream_api_key`: no key, and not that of KEY_VARIABLE either.
+NO_KEY = " "
+#: The settings that a running sidecar can change.
+LIVE_SIDECAR_KEYS = (
+    *("upstream_api_key", "upstream_admin_key"),
+    *("upstream_tls_ca", "upstream_tls_cert", "upstream_tls_key"),
+)
+
+
+class UpstreamTable(Struct, frozen=True):
+    """An upstream with settings of its own. What it leaves out comes from the general settings."""
+
+    url: Annotated[str, Meta(description="the engine's URL or socket path")]
+    key: Annotated[
+        str | None, Meta(description="the key to show it; an empty one is none", extra=SECRET)
+    ] = None
+    role: Annotated[
+        Literal["", "mixed", "prefill", "decode"], Meta(description="its part in a request")
+    ] = ""
+    name: Annotated[str, Meta(max_length=200, description="its engine's name")] = ""
+    served_model_name: Annotated[
+        tuple[str, ...],
+        Meta(description="a model's public name: PUBLIC=LOCAL, or PUBLIC for the first model"),
+    ] = ()
+    capacity: Annotated[int, Meta(ge=0, le=1_000_000, description="its requests at once")] = 0
+    dialect: Annotated[DialectName, Meta(description="the kind of engine")] = ""
+
+    def __post_init__(self) -> None:
+        check_names("upstream", filter(None, [self.name]))
+        check_names("model", (each.partition("=")[0].strip() for each in self.served_model_name))
+        if self.dialect == "outside" and self.role in ("prefill", "decode"):
+            raise ValueError("an outside service takes whole requests; remove its role")
 
 
 class SidecarSettings(Struct, frozen=True):
     """How a sidecar talks to its engine."""
 
     dialect: Annotated[
-        Literal["", "vllm", "sglang", "fastdeploy", "llamacpp", "ollama", "openai"],
-        Meta(description="the kind of engine (default: found by itself)"),
+        DialectName,
+        Meta(
+            description="the kind of engine, or outside for a service that only routes lead to "
+            "(default: found by itself)"
+        ),
     ] = ""
     context_limit: Annotated[
         int,

@@ -20,7 +20,7 @@ from data_plane.sidecar.http.response import Response
 from data_plane.sidecar.progress import Progress
 from data_plane.sidecar.replies import parse
 from data_plane.sidecar.request import NATIVE_RANK_FIELD, UpstreamRequest
-from data_plane.sidecar.settings import SidecarSettings
+from data_plane.sidecar.settings import KEY_VARIABLE, SidecarSettings
 from tokenplane.v1 import error_pb2 as error
 
 
@@ -49,19 +49,27 @@ class Upstream:
         self, address: Address, settings: SidecarSettings, resolver: Resolver = resolve
     ) -> None:
         self.address = address
-        self.settings = settings
         self.progress = Progress()
         #: Called when a connection is refused or breaks.
         self.on_lost: Callable[[Failure], None] = lambda failure: None
         self._resolver = resolver
-        self._tls = _tls_context(settings) if address.url.scheme == "https" else None
-        key = settings.upstream_api_key or os.environ.get("OPENAI_API_KEY", "")
-        self._headers = {"Content-Type": JSON, "Accept-Encoding": "identity"}
-        self._headers |= {"User-Agent": "tokenplane"} | _key_header(key, "--upstream-api-key")
-        #: What an operator's command adds to the usual headers.
-        self.admin_headers = _key_header(settings.upstream_admin_key, "--upstream-admin-key")
         #: By port. 0 is the engine's own.
         self._clients: dict[int, Client] = {}
+        self.configure(settings)
+
+    def configure(self, settings: SidecarSettings) -> None:
+        """Use its keys and certificates from now on. Running replies go on. Raises StartupError."""
+        tls = _tls_context(settings) if self.address.url.scheme == "https" else None
+        key = _key_header(
+            settings.upstream_api_key or os.environ.get(KEY_VARIABLE, ""), "--upstream-api-key"
+        )
+        #: What an operator's command adds to the usual headers.
+        self.admin_headers = _key_header(settings.upstream_admin_key, "--upstream-admin-key")
+        self.settings, self._tls = settings, tls
+        self._headers = {"Content-Type": JSON, "Accept-Encoding": "identity"}
+        self._headers |= {"User-Agent": "tokenplane"} | key
+        self.close()
+        self._clients = {}
 
     def request(
         self,

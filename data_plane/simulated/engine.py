@@ -156,6 +156,7 @@ class SimulatedEngine(Engine):
         if job not in self._prefilling:
             return  # It was cancelled during the step.
         del self._prefilling[job]
+        job.attempt.count_prompt(job.prompt_tokens)
         if hashes := list(job.attempt.prefix_hashes):
             evicted = self._cache.store(hashes, job.prompt_tokens)
             self._report.stored(reversed(hashes))

@@ -2,13 +2,15 @@
 
 import asyncio
 import socket
-import ssl
-from pathlib import Path
+from collections.abc import Callable
+from typing import Any
 
 import grpc
 
-from data_plane.access.settings import AccessSettings
-from data_plane.contract.failure import StartupError
+from data_plane.access.keys import Access
+from data_plane.access.tls import Certificates
+from data_plane.contract.failure import Failure, StartupError
+from tokenplane.v1.error_pb2 import REASON_UNAVAILABLE
 
 # Replies and fragments are not bounded by --max-body-bytes, so they have a bound of their own.
 MAX_MESSAGE_BYTES = 1 << 30
@@ -43,17 +45,16 @@ _SERVER = (
 )
 
 
-def open_channel(address: str, access: AccessSettings, name: str = "") -> grpc.aio.Channel:
+def open_channel(address: str, access: Access, name: str = "") -> grpc.aio.Channel:
     """Dial HOST:PORT or unix:PATH. `name` is the host that `address` was resolved from.
 
     File permissions guard a unix socket, so it never has TLS.
     """
-    if address.startswith("unix:") or not (access.tls_ca or access.tls_cert):
+    files = access.certificates
+    if address.startswith("unix:") or not (files.ca or files.cert):
         return grpc.aio.insecure_channel(address, _CHANNEL)
-    credentials = grpc.ssl_channel_credentials(
-        _read(access.tls_ca), _read(access.tls_key), _read(access.tls_cert)
-    )
-    name = access.tls_server_name or name
+    credentials = grpc.ssl_channel_credentials(files.ca, files.key, files.cert)
+    name = access.settings.tls_server_name or name
     expected = (("grpc.ssl_target_name_override", name),) if name else ()
     return grpc.aio.secure_channel(address, credentials, (*_CHANNEL, *expected))
 
@@ -63,39 +64,32 @@ def new_server(max_message_bytes: int) -> grpc.aio.Server:
     return grpc.aio.server(options=(*_SERVER, *_KEEPALIVE, limit))
 
 
-def listen(server: grpc.aio.Server, address: str, access: AccessSettings, flag: str) -> int:
+def listen(server: grpc.aio.Server, address: str, access: Access, flag: str) -> int:
     """Bind HOST:PORT or unix:PATH and return the port. `flag` is how the user picks another."""
     try:
         _probe(address)
-        if address.startswith("unix:") or not access.tls_cert:
+        if address.startswith("unix:") or not access.certificates.cert:
             return server.add_insecure_port(address)
-        credentials = grpc.ssl_server_credentials(
-            [(Path(access.tls_key).read_bytes(), Path(access.tls_cert).read_bytes())],
-            _read(access.tls_client_ca),
-            require_client_auth=bool(access.tls_client_ca),
-        )
-        return server.add_secure_port(address, credentials)
+        return server.add_secure_port(address, _server_credentials(access))
     except (OSError, RuntimeError) as problem:
         cause = problem.strerror if isinstance(problem, OSError) else "the address cannot be bound"
         raise StartupError(f"cannot listen on {address}: {cause}; choose another {flag}") from None
 
 
-def check_tls(access: AccessSettings) -> None:
-    """Name a missing or unreadable TLS file now. gRPC would only fail each handshake."""
-    if bool(access.tls_cert) != bool(access.tls_key):
-        raise StartupError("--tls-cert and --tls-key go together; give both")
-    if access.tls_client_ca and not access.tls_cert:
-        raise StartupError("--tls-client-ca needs --tls-cert and --tls-key")
-    context, flag = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), "--tls-cert with --tls-key"
-    try:
-        if access.tls_cert:
-            context.load_cert_chain(access.tls_cert, access.tls_key, password="")
-        for name, path in (("--tls-ca", access.tls_ca), ("--tls-client-ca", access.tls_client_ca)):
-            flag = name
-            if path:
-                context.load_verify_locations(path)
-    except OSError as problem:
-        raise StartupError(f"cannot use {flag}: {problem.strerror}; give PEM files") from None
+def _server_credentials(access: Access) -> grpc.ServerCredentials:
+    """gRPC asks before each handshake whether there is a newer certificate."""
+    in_use = access.certificates
+
+    def configuration(files: Certificates) -> grpc.ServerCertificateConfiguration:
+        pairs = [(files.key or b"", files.cert or b"")]
+        return grpc.ssl_server_certificate_configuration(pairs, files.client_ca)
+
+    def newer() -> Any:
+        nonlocal in_use
+        before, in_use = in_use, access.certificates
+        return None if in_use is before else configuration(in_use)
+
+    return grpc.dynamic_ssl_server_credentials(configuration(in_use), newer, bool(in_use.client_ca))
 
 
 def join_address(host: str, port: int | str) -> str:
@@ -135,5 +129,10 @@ def _probe(address: str) -> None:
         probe.bind((host, port))
 
 
-def _read(path: str) -> bytes | None:
-    return Path(path).read_bytes() if path else None
+def method_of(
+    stub: Callable[[grpc.aio.Channel], object], channel: grpc.aio.Channel, name: str
+) -> Any:
+    """Raises Failure if the channel has been closed. A stub made for it would abort the process."""
+    if channel.get_state() == grpc.ChannelConnectivity.SHUTDOWN:
+        raise Failure(REASON_UNAVAILABLE, "the connection to the control plane has just ended")
+    return getattr(stub(channel), name)

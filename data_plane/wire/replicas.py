@@ -8,7 +8,7 @@ from random import Random
 import grpc
 from tenacity import AsyncRetrying, retry_if_exception_type
 
-from data_plane.access.settings import AccessSettings
+from data_plane.access.keys import Access
 from data_plane.runtime.backoff import JitteredWait
 from data_plane.wire.channels import open_channel, resolve, split_address
 
@@ -27,7 +27,7 @@ Session = Callable[[grpc.aio.Channel, str], Awaitable[None]]
 class Replicas:
     """Resolves the addresses again and again, and dials each one that they stand for."""
 
-    def __init__(self, addresses: Sequence[str], access: AccessSettings, session: Session) -> None:
+    def __init__(self, addresses: Sequence[str], access: Access, session: Session) -> None:
         self._hosts = {
             address: "" if address.startswith("unix:") else split_address(address)[0]
             for address in (part.strip() for each in addresses for part in each.split(","))

@@ -12,7 +12,7 @@ from data_plane.wire.fields import field_head, number_field
 from data_plane.wire.outbox import FRAME_BYTES, Outbox
 from tokenplane.v1.engine_pb2 import AttachRequest
 from tokenplane.v1.inference_pb2 import MultiplexResponse
-from tokenplane.v1.output_pb2 import Origin, Output
+from tokenplane.v1.output_pb2 import Origin, Output, Usage
 from tokenplane.v1.step_pb2 import Dequeued, End, Event, Fragment, Queued, Reserved, Step
 
 PROTOCOL_VERSION = 1
@@ -69,6 +69,9 @@ class StepOutbox(Outbox):
 
     def reserved(self, id: int) -> None:
         self._event(id, Event.RESERVED_FIELD_NUMBER, Reserved())
+
+    def counted(self, id: int, prompt_tokens: int) -> None:
+        self._event(id, Event.COUNTED_FIELD_NUMBER, Usage(prompt_tokens=prompt_tokens))
 
     def queued(self, id: int, is_queued: bool) -> None:
         if is_queued:
@@ -166,10 +169,10 @@ def _unpack(step: Step) -> tuple[int, Iterator[_Delta]]:
     return count, zip(*columns, strict=False)
 
 
-def deliver(step: Step, sinks: Mapping[int, Sink], **notices: Callable[[int], object]) -> None:
+def deliver(step: Step, sinks: Mapping[int, Sink], **notices: Callable[[Event], object]) -> None:
     """Hand a step's deltas and events to the sinks, in order. Those of other ids are dropped.
 
-    An event that is no part of an answer goes, as its id, to the callback that has its name.
+    An event that is no part of an answer goes to the callback that has its name.
     """
     find = sinks.get
     count, deltas = _unpack(step)
@@ -196,6 +199,6 @@ def deliver(step: Step, sinks: Mapping[int, Sink], **notices: Callable[[int], ob
             case "accepted":
                 sink.accepted(event.accepted)
             case str(name) if name in notices:
-                notices[name](event.id)
+                notices[name](event)
     if done < count:
         deliver_deltas(count - done)

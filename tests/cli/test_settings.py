@@ -7,6 +7,7 @@ import pytest
 
 from control_plane.routing.settings import RoutingSettings
 from control_plane.settings import ControlSettings
+from data_plane.access.callers import Limits
 from data_plane.access.keys import Access, Caller
 from data_plane.access.settings import AccessSettings
 from data_plane.contract.steering import PRIORITIES
@@ -246,7 +247,9 @@ def test_a_version_1_file_serves_several_commands_however_it_was_saved(save, fil
     assert serve.get(ControlSettings) == ControlSettings(resume=False)
     assert serve.get(UpstreamSettings).upstream == ("http://10.0.0.3:8000", "http://10.0.0.4:8000")
     access = Access(serve.get(AccessSettings))
-    assert access.client("first-key") == Caller("café", PRIORITIES["high"], max_concurrency=8)
+    assert access.client("first-key") == Caller(
+        "café", "café", PRIORITIES["high"], (Limits("key", "café", max_concurrency=8),)
+    )
     assert access.client("second-key").name == "key2"
 
     assert load(f"facade --config {path}").get(FacadeSettings) == FacadeSettings(port=9001)

@@ -12,7 +12,7 @@ from data_plane.access.settings import AccessSettings
 from data_plane.contract.failure import StartupError
 from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
-from data_plane.wire.channels import check_tls, open_channel
+from data_plane.wire.channels import open_channel
 from tests.harness.scripted import Asked, Scripted, chat, hang
 from tests.harness.waiting import until
 from tokenplane.v1.admin_pb2 import ListEnginesRequest, ListRequestsRequest
@@ -41,7 +41,9 @@ async def test_each_secret_opens_only_its_own_service(start):
         if secret != "engine":
             link = LinkSettings(control_plane=(fleet.address,))
             with pytest.raises(StartupError, match=r"refused the engine: \w+ engine secret"):
-                await EngineHost(Scripted(), link, AccessSettings(engine_secret=secret)).run()
+                await EngineHost(
+                    Scripted(), link, Access(AccessSettings(engine_secret=secret))
+                ).run()
     health = await HealthStub(fleet.channel).Check(HealthCheckRequest())
     assert health.status == HealthCheckResponse.SERVING
 
@@ -106,19 +108,19 @@ async def test_mutual_tls_lets_in_only_the_authoritys_certificates(start, tmp_pa
         AccessSettings(),
         AccessSettings(tls_ca=ours["tls_ca"]),
         replace(AccessSettings(**theirs), tls_ca=ours["tls_ca"]),
-        replace(fleet.access, tls_ca=theirs["tls_ca"]),
+        replace(fleet.access.settings, tls_ca=theirs["tls_ca"]),
     ):
-        async with open_channel(fleet.address, stranger) as channel:
+        async with open_channel(fleet.address, Access(stranger)) as channel:
             assert await code_of(HealthStub(channel).Check(HealthCheckRequest())) == "UNAVAILABLE"
 
 
 def test_a_bad_tls_file_is_named(tmp_path):
     good = AccessSettings(**certificates(tmp_path / "tls"))
-    check_tls(good)
+    Access(good)
     for change, flag in (
         ({"tls_key": ""}, "--tls-key"),
         ({"tls_key": good.tls_ca}, "--tls-key"),
         ({"tls_client_ca": str(tmp_path / "missing")}, "--tls-client-ca"),
     ):
         with pytest.raises(StartupError, match=flag):
-            check_tls(replace(good, **change))
+            Access(replace(good, **change))

@@ -235,7 +235,7 @@ async def test_a_model_that_is_away_waits_and_one_that_is_gone_does_not(start):
     await fleet.add(changing)
     (await fleet.add(Scripted(model="away"))).task.cancel()
     changing.report.profile(Profile(models=[Model(name="new")]))
-    await until(lambda: [model.name for model in fleet.plane.registry.models()] == ["new"])
+    await until(lambda: [model.name for model in fleet.plane.registry.served()] == ["new"])
     outcomes = [Asked(fleet.server.inference, chat(model=name)) for name in ("away", "old")]
     assert [(await each).outcome for each in outcomes] == ["unavailable", "unknown_model"]
 

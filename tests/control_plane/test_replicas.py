@@ -6,14 +6,17 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from data_plane.access.settings import AccessSettings
+from data_plane.access.keys import Access
+from data_plane.contract.failure import Failure
 from data_plane.facade.replicas import client
 from data_plane.facade.replicas import request as remote_request
 from data_plane.facade.replicas import stream as replica_stream
 from data_plane.facade.replicas.client import RemoteInference
+from data_plane.facade.replicas.responses import RemoteResponses
 from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
 from data_plane.wire import replicas
+from data_plane.wire.channels import open_channel
 from tests.harness.processes import free_port
 from tests.harness.scripted import Asked, Scripted, chat, counted, counting, greet, hang
 from tests.harness.waiting import until
@@ -139,7 +142,7 @@ async def test_a_stream_survives_the_death_of_its_control_plane(
     hosting = asyncio.create_task(host.run())
     try:
         await until(lambda: sum(link.welcomed for link in host.links) == 2)
-        async with RemoteInference(addresses, AccessSettings()) as inference:
+        async with RemoteInference(addresses, Access()) as inference:
             asked = Asked(inference)
             await asked.says(counted(5))
             engine.script = counting()
@@ -156,7 +159,7 @@ async def test_a_stream_survives_the_death_of_its_control_plane(
 
 async def test_with_no_replica_a_request_fails_with_the_cause(monkeypatch):
     monkeypatch.setattr(client, "PATIENCE_SECONDS", 0.2)
-    async with RemoteInference([f"127.0.0.1:{free_port()}"], AccessSettings()) as inference:
+    async with RemoteInference([f"127.0.0.1:{free_port()}"], Access()) as inference:
         assert "no control plane is reachable" in (await Asked(inference)).failure.message
 
 
@@ -165,7 +168,7 @@ async def moving_between(start, **settings):
     """A stream of the model "m" that is five tokens in, and the replica that it must move to."""
     old, port = await start(), free_port()
     await old.add(Scripted(counting(stop_at=5)))
-    async with RemoteInference([old.address, f"127.0.0.1:{port}"], AccessSettings()) as inference:
+    async with RemoteInference([old.address, f"127.0.0.1:{port}"], Access()) as inference:
         asked = Asked(inference)
         await asked.says(counted(5))
         yield asked, old, await start(port=port, **settings)
@@ -229,3 +232,11 @@ async def test_a_replica_knows_the_others_backlog_and_kv_memory_also_if_it_start
     go_on.set()
     assert (await earlier).said == (await later).said == "hello"
     await until(lambda: not (account.backlog.tokens or account.memory._running.tokens))
+
+
+async def test_a_call_on_a_channel_that_has_just_closed_fails_and_aborts_nothing(start):
+    fleet = await start()
+    async with open_channel(fleet.address, fleet.access) as channel:
+        responses = RemoteResponses(lambda: [channel], fleet.access)
+    with pytest.raises(Failure, match="has just ended"):
+        await responses.get("", "resp_1")

@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from data_plane.access.settings import AccessSettings
+from data_plane.access.keys import Access
 from data_plane.embedded.engine import EmbeddedEngine
 from data_plane.embedded.settings import EmbeddedSettings
 from data_plane.sdk.settings import LinkSettings
@@ -20,7 +20,7 @@ async def embedded(tmp_path):
             engine = EmbeddedEngine(
                 EmbeddedSettings(**defaults | settings),
                 LinkSettings(role=role),
-                access or AccessSettings(),
+                Access(access),
             )
             return await stack.enter_async_context(driven(engine))
 

@@ -10,7 +10,7 @@ import pydantic
 import pytest
 from jsonschema import validate
 
-from data_plane.access.settings import AccessSettings
+from data_plane.access.keys import Access
 from data_plane.contract.failure import Failure
 from data_plane.embedded.engine import EmbeddedEngine
 from data_plane.embedded.settings import EmbeddedSettings
@@ -44,7 +44,7 @@ class Mortal(EmbeddedEngine):
 
     def __init__(self, model, breaks):
         settings = EmbeddedSettings(model=str(model), threads=1, kv_memory_mb=64)
-        super().__init__(settings, LinkSettings(), AccessSettings())
+        super().__init__(settings, LinkSettings(), Access())
         self.breaks, self.resumed = breaks, 0
 
     async def generate(self, attempt):

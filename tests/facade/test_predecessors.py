@@ -1,6 +1,7 @@
 """The routes of the programs that Tokenplane replaces."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -137,7 +138,8 @@ async def test_register_answers_as_fastdeploys_router_does(start_site):
             raise Failure.invalid("no such role")
         registered.append(json.loads(text))
 
-    site = await start_site(allow_register=("127.0.0.0/8",), admin_secret="s", register=register)
+    sidecars = SimpleNamespace(may_change=True, register=register)
+    site = await start_site(allow_register=("127.0.0.0/8",), admin_secret="s", sidecars=sidecars)
     assert await site.call("POST", "/register", json=REGISTRATION) == (200, {"status": "success"})
     assert registered == [REGISTRATION]
     assert await site.call("POST", "/register", json={"role": 1}) == (

@@ -19,6 +19,7 @@ class Reply:
         self.deltas = []
         self.outputs = []
         self.was_accepted = False
+        self.counted_prompt = None
         self.attempt = Attempt(start, _Outbox(self))
         self.ending = self.attempt.ending
         self.task = asyncio.create_task(engine.generate(self.attempt))
@@ -106,6 +107,9 @@ class _Outbox:
 
     def accepted(self, id, origin):
         self._reply.was_accepted = True
+
+    def counted(self, id, prompt_tokens):
+        self._reply.counted_prompt = prompt_tokens
 
     def delta(self, id, text, token_id, kind, timestamp):
         self._reply.deltas.append(Choice(index=0, text=text, token_ids=[token_id]))

@@ -13,6 +13,7 @@ from control_plane.plane import ControlPlane
 from control_plane.routing.settings import RoutingSettings
 from control_plane.services.server import ControlPlaneServer
 from control_plane.settings import ControlSettings
+from data_plane.access.keys import Access
 from data_plane.access.settings import AccessSettings
 from data_plane.facade.replicas.client import RemoteInference
 from data_plane.runtime.clock import LoopClock
@@ -33,11 +34,11 @@ def take(kind, settings):
 
 class Fleet:
     def __init__(self, port=0, **settings):
-        """What is no setting goes to ControlPlaneServer: metrics, config, register."""
+        """What is no setting goes to ControlPlaneServer: metrics, config, sidecars, sharing."""
         settings.setdefault("timeout_graceful_shutdown", 0)
         self.control = take(ControlSettings, settings)
         self.routing = take(RoutingSettings, settings)
-        self.access = take(AccessSettings, settings)
+        self.access = Access(take(AccessSettings, settings))
         self.process = take(ProcessSettings, settings)
         self._port = port
         self._server_options = settings
@@ -94,7 +95,7 @@ class Fleet:
         facade = FacadeServer(inference, lambda: self.channel, settings, self.access, self.process)
         await facade.start()
         self._stack.push_async_callback(facade.stop)
-        return f"{'https' if self.access.tls_cert else 'http'}://127.0.0.1:{settings.port}"
+        return f"{'https' if self.access.settings.tls_cert else 'http'}://127.0.0.1:{settings.port}"
 
     async def idle(self):
         """Wait until no request, lease or attempt is left."""

@@ -17,7 +17,9 @@ from tests.harness.waiting import PATIENCE, until
 
 ROOT = Path(__file__).resolve().parents[2]
 # Where `.ci/run` and `make test-engines` install outside programs.
-_PROGRAMS = [str(ROOT / ".build" / name / "bin") for name in ("tools", "llamacpp", "ollama")]
+_PROGRAMS = [
+    str(ROOT / ".build" / name / "bin") for name in ("tools", "servers", "llamacpp", "ollama")
+]
 
 
 def _own_ports():

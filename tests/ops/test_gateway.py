@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from starlette.datastructures import QueryParams
 
-from data_plane.access.settings import AccessSettings
+from data_plane.access.keys import Access
 from data_plane.contract.failure import Failure
 from data_plane.facade.gateway.binding import bindings
 from data_plane.facade.gateway.routes import include_gateway
@@ -95,7 +95,7 @@ async def rest():
     server = grpc.aio.server()
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(rest.servicer, server)
     admin_pb2_grpc.add_AdminServiceServicer_to_server(rest.servicer, server)
-    opened = open_channel(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}", AccessSettings())
+    opened = open_channel(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}", Access())
     await server.start()
 
     def channel():

@@ -141,5 +141,20 @@ async def test_it_calls_every_admin_rpc(grpcurl):
     assert "FastDeploy" in grpcurl.admin_text("ConfigureShards", shards={"load_shards_num": 2})
     assert "--allow-register" in grpcurl.admin_text("RegisterEngine", registration_json="{}")
 
+    for method, body, part in (
+        ("AddUpstream", {"url": "http://127.0.0.1:1"}, "--allow-register"),
+        ("RemoveUpstream", {"url": "one"}, "--allow-register"),
+        ("GetFleet", {}, '"ready_engines": 1'),
+        ("GetReplica", {}, grpcurl.served.address),
+        ("GetRequest", {"request_id": "long"}, '"outcome": "cancelled"'),
+        ("GetHistory", {"span": "600s"}, '"p50"'),
+        ("GetUsage", {}, '"team": "key1"'),
+        ("ListEvents", {}, "EVENT_KIND_ENGINE_DRAINED"),
+    ):
+        assert part in grpcurl.admin_text(method, **body)
+    watch = grpcurl.command("tokenplane.v1.AdminService/WatchEvents", secret=ADMIN_SECRET)
+    await processes.start(*watch).says("EVENT_KIND_CONFIG_CHANGED")
+    grpcurl.called.add("WatchEvents")
+
     service = admin_pb2.DESCRIPTOR.services_by_name["AdminService"]
     assert grpcurl.called == set(service.methods_by_name)

@@ -8,7 +8,7 @@ from control_plane.plane import ControlPlane
 from control_plane.routing.settings import RoutingSettings
 from control_plane.settings import ControlSettings
 from control_plane.simulator.clock import VirtualClock
-from data_plane.access.keys import ANONYMOUS
+from data_plane.access.callers import ANONYMOUS, Caller, Limits
 from data_plane.contract.failure import Failure, failure_of
 from tokenplane.v1.engine_pb2 import AttachRequest, Heartbeat, Hello
 from tokenplane.v1.error_pb2 import REASON_ENGINE_LOST
@@ -24,11 +24,17 @@ def text(seed, tokens):
     return Random(seed).randbytes(2 * tokens).hex()
 
 
-def ask(prompt="hi", max_tokens=2, **fields):
-    request = Request(**{"stream": True} | fields)
+def ask(prompt="hi", max_tokens=2, model=None, **fields):
+    request = Request(**{"stream": True, "completion": {"model": model}} | fields)
     request.completion.prompts.add(text=prompt)
     request.completion.sampling.max_tokens = max_tokens
     return request
+
+
+def caller(name, priority=0, weight=1, models=None, **limits):
+    """The holder of a key, in a team of its own name."""
+    limited = (Limits("team", name, **limits),) if limits else ()
+    return Caller(name, name, priority, limited, models and frozenset(models), weight)
 
 
 class Sent:
@@ -94,8 +100,8 @@ class Rig:
         for name in engines:
             self.add(name)
 
-    def add(self, name, context_limit=0, cold=False, is_at_work=False, **profile):
-        models = [Model(name=MODEL, context_limit=context_limit, cold=cold)]
+    def add(self, name, context_limit=0, cold=False, is_at_work=False, model=MODEL, **profile):
+        models = [Model(name=model, context_limit=context_limit, cold=cold)]
         hello = Hello(protocol_version=1, profile=Profile(name=name, models=models, **profile))
         hello.is_at_work = is_at_work
         self.links[name] = self.plane.attach(AttachRequest(hello=hello))

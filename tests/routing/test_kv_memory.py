@@ -7,9 +7,8 @@ from msgspec.structs import replace
 
 from control_plane.routing.kv.memory import MARK_TOKENS, Memory
 from control_plane.routing.kv.pauses import Pauses
-from data_plane.access.keys import Caller
 from data_plane.contract.other_attempts import began, ended, first_token
-from tests.routing.rig import Rig, ask, text
+from tests.routing.rig import Rig, ask, caller, text
 from tokenplane.v1.engine_pb2 import Start
 from tokenplane.v1.error_pb2 import REASON_ENGINE_LOST
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_PREFILL
@@ -190,7 +189,7 @@ def test_a_high_class_gets_the_room_first_and_lower_ones_do_not_fill_it_meanwhil
 
 def test_callers_take_turns_and_each_has_its_oldest_first(rig):
     names = ["x1", "x2", "x3", "y1"]
-    sent = {name: rig.send(ask(prompt(name, 25_000)), Caller(name[0])) for name in names}
+    sent = {name: rig.send(ask(prompt(name, 25_000)), caller(name[0])) for name in names}
     assert admitted_in_order(rig, sent) == ["x1", "y1", "x2", "x3"]
 
 

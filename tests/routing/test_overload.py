@@ -5,9 +5,9 @@ from random import Random
 import pytest
 
 from control_plane.jobs.observer import Observer
-from data_plane.access.keys import ANONYMOUS, Caller
+from data_plane.access.callers import ANONYMOUS
 from data_plane.contract.failure import Failure
-from tests.routing.rig import Rig, ask
+from tests.routing.rig import Rig, ask, caller
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.output_pb2 import Usage
 from tokenplane.v1.request_pb2 import PRIORITY_HIGH, PRIORITY_LOW, Progress
@@ -137,8 +137,8 @@ def test_a_tight_deadline_behind_a_burst_is_refused_early_and_alone():
 
 
 def test_a_flood_costs_another_caller_nothing_and_leaves_a_low_class_its_turns():
-    fleet, calm, low = Fleet(), Caller("calm"), Caller("low", PRIORITY_LOW)
-    fleet.offer(10, 60, "wait", Caller("flood"))
+    fleet, calm, low = Fleet(), caller("calm"), caller("low", PRIORITY_LOW)
+    fleet.offer(10, 60, "wait", caller("flood"))
     fleet.offer(0.2, 60, "wait", calm)
     fleet.offer(1, 60, "wait", low)
     fleet.clock.call_later(30, lambda: [fleet.arrive("wait", calm) for _ in range(20)])
@@ -171,9 +171,9 @@ def test_the_request_of_a_lost_engine_is_not_shed():
 
 
 @pytest.mark.parametrize("limit", [{"max_queue": 4}, {"control": {"max_concurrency": 5}}])
-@pytest.mark.parametrize("newcomer", [Caller("high", PRIORITY_HIGH), Caller("other", PRIORITY_LOW)])
+@pytest.mark.parametrize("newcomer", [caller("high", PRIORITY_HIGH), caller("other", PRIORITY_LOW)])
 def test_one_key_cannot_fill_the_queue_for_the_others(limit, newcomer):
-    rig, flood = Rig(**limit), Caller("flood", PRIORITY_LOW)
+    rig, flood = Rig(**limit), caller("flood", PRIORITY_LOW)
     rig.add("a", capacity=1)
     running, *waiting, refused = [rig.send(ask(), flood) for _ in range(6)]
     assert refused.failure.reason == error.REASON_OVER_LIMIT
@@ -190,7 +190,7 @@ def test_a_clients_own_resume_buys_no_priority(moved):
     def pretend():
         request = ask(moved=moved)
         request.completion.resume.choices.append(Progress(text="x", token_ids=[1], deltas=1))
-        return rig.send(request, Caller("low", PRIORITY_LOW))
+        return rig.send(request, caller("low", PRIORITY_LOW))
 
     running, honest, pretender = rig.send(), rig.send(), pretend()
     assert pretend().failure.reason == error.REASON_OVER_LIMIT
@@ -224,7 +224,11 @@ def test_an_engine_that_asks_for_a_rest_gets_it_and_clients_are_told():
 
 
 def test_a_keys_limits_tell_the_true_wait():
-    rig, slow, few = Rig("a"), Caller("slow", requests_per_minute=2), Caller("few", 0, 1)
+    rig, slow, few = (
+        Rig("a"),
+        caller("slow", requests_per_minute=2),
+        caller("few", max_concurrency=1),
+    )
     rig.send(ask(), slow), rig.send(ask(), slow)
     rig.clock.advance(10)
     assert rig.send(ask(), slow).failure.retry_after == pytest.approx(20, abs=0.01)

@@ -1,5 +1,4 @@
-from data_plane.access.keys import Caller
-from tests.routing.rig import Rig, ask, text
+from tests.routing.rig import Rig, ask, caller, text
 from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_OVER_LIMIT, REASON_UNAVAILABLE
 from tokenplane.v1.request_pb2 import PRIORITY_HIGH, PRIORITY_LOW
 
@@ -24,18 +23,18 @@ def test_classes_go_in_order_and_a_request_cannot_raise_the_class_of_its_key():
     rig, blocker = one_slot()
     waiting = {
         "low": rig.send(ask(priority=PRIORITY_LOW)),
-        "pretender": rig.send(ask(priority=PRIORITY_HIGH), Caller("batch", PRIORITY_LOW)),
+        "pretender": rig.send(ask(priority=PRIORITY_HIGH), caller("batch", PRIORITY_LOW)),
         "normal": rig.send(),
-        "high": rig.send(ask(), Caller("live", PRIORITY_HIGH)),
+        "high": rig.send(ask(), caller("live", PRIORITY_HIGH)),
     }
     assert order_served(blocker, waiting) == ["high", "normal", "low", "pretender"]
 
 
 def test_a_flood_from_one_caller_does_not_delay_another():
     rig, blocker = one_slot()
-    waiting = {f"flood {n}": rig.send(ask(), Caller("flood")) for n in range(20)}
+    waiting = {f"flood {n}": rig.send(ask(), caller("flood")) for n in range(20)}
     rig.clock.advance(15)
-    waiting |= {f"calm {n}": rig.send(ask(), Caller("calm")) for n in range(3)}
+    waiting |= {f"calm {n}": rig.send(ask(), caller("calm")) for n in range(3)}
     assert [name[0] for name in order_served(blocker, waiting)[:6]] == list("fcfcfc")
 
 

@@ -46,7 +46,7 @@ async def test_a_grpc_client_gets_the_engines_own_fields_with_each_piece(rig):
 @pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")])
 def test_a_prompts_ids_have_one_digest_whether_they_are_cut_out_or_parsed(separators):
     chunk = {"text": '{"prompt_token_ids":[9]', "prompt_token_ids": [1, 22, 333], "z": [4]}
-    data, digest = cut_prompt_ids(
+    data, digest, _ = cut_prompt_ids(
         json.dumps(chunk, separators=separators).encode(), "prompt_token_ids"
     )
     rest = json.loads(data)

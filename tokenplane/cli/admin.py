@@ -2,7 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Iterable
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import TYPE_CHECKING, TypeVar, cast
 
 import grpc
@@ -13,12 +14,19 @@ from data_plane.access.keys import Access, bearer
 from data_plane.access.settings import AccessSettings
 from data_plane.contract.failure import Failure, StartupError
 from data_plane.runtime.options import UsageError
-from data_plane.wire.channels import check_tls, open_channel, split_address
+from data_plane.wire.channels import open_channel, split_address
 from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.settings import ReplicaSettings
-from tokenplane.v1.admin_pb2 import ListEnginesRequest, ListEnginesResponse, Outcome
+from tokenplane.cli.terminal import printable
+from tokenplane.v1.admin_pb2 import (
+    GetFleetRequest,
+    GetFleetResponse,
+    ListEnginesRequest,
+    Outcome,
+)
 from tokenplane.v1.admin_pb2_grpc import AdminServiceStub
-from tokenplane.v1.error_pb2 import REASON_UNAUTHENTICATED
+from tokenplane.v1.error_pb2 import REASON_UNAUTHENTICATED, REASON_UNSUPPORTED
+from tokenplane.v1.process_pb2 import MissedReplica
 
 if TYPE_CHECKING:
     from tokenplane.v1.admin_pb2_grpc import AdminServiceAsyncStub
@@ -45,12 +53,46 @@ class Admin:
         timeout: float | None = QUICK_SECONDS,
     ) -> Reply:
         try:
-            return await method(request, metadata=self._metadata, timeout=timeout)
+            reply = await method(request, metadata=self._metadata, timeout=timeout)
         except grpc.aio.AioRpcError as failed:
-            raise Failure.from_call(failed) from None
+            raise self._failure_of(failed) from None
+        if not isinstance(reply, GetFleetResponse):  # Its views show them.
+            warn_of_missed(getattr(reply, "missed", ()))
+        return reply
 
-    async def engines(self, model: str = "", timeout: float = QUICK_SECONDS) -> ListEnginesResponse:
-        return await self.call(self.stub.ListEngines, ListEnginesRequest(model=model), timeout)
+    async def watch(
+        self, method: "grpc.aio.UnaryStreamMultiCallable[Asked, Reply]", request: Asked
+    ) -> AsyncIterator[Reply]:
+        try:
+            async for reply in method(request, metadata=self._metadata):
+                yield reply
+        except grpc.aio.AioRpcError as failed:
+            raise self._failure_of(failed) from None
+
+    async def engines(self, model: str = "", timeout: float = QUICK_SECONDS) -> GetFleetResponse:
+        """All replicas together. Of one that is too old for that, only its engines and totals."""
+        try:
+            return await self.call(self.stub.GetFleet, GetFleetRequest(model=model), timeout)
+        except Failure as failure:
+            if failure.reason != REASON_UNSUPPORTED:
+                raise
+        own = await self.call(self.stub.ListEngines, ListEnginesRequest(model=model), timeout)
+        return GetFleetResponse(scope=own.scope, engines=own.engines, totals=own.totals)
+
+    def _failure_of(self, failed: grpc.aio.AioRpcError) -> Failure:
+        if failed.code() == grpc.StatusCode.UNIMPLEMENTED and not failed.trailing_metadata():
+            return Failure(
+                REASON_UNSUPPORTED, f"{self.address} is of an earlier release; upgrade it"
+            )
+        return Failure.from_call(failed)
+
+
+def warn_of_missed(missed: Iterable[MissedReplica]) -> None:
+    for each in missed:
+        print(
+            printable(f"tokenplane: missed the replica {each.replica}: {each.error}"),
+            file=sys.stderr,
+        )
 
 
 def run_client(
@@ -65,15 +107,13 @@ def run_client(
 async def _run(
     config: Configuration, command: Callable[[Configuration, Admin], Awaitable[None]]
 ) -> None:
-    access = config.get(AccessSettings)
-    check_tls(access)
-    Access(access)  # Names a secret that no header could carry.
+    access = Access(config.get(AccessSettings))
     addresses = config.get(ReplicaSettings).control_plane
     for address in addresses:
         if not address.startswith("unix:"):
             split_address(address)
         async with open_channel(address, access) as channel:
-            admin = Admin(address, channel, access.admin_secret)
+            admin = Admin(address, channel, access.settings.admin_secret)
             if await _answers(admin):
                 return await command(config, admin)
     raise StartupError(
@@ -84,7 +124,7 @@ async def _run(
 
 async def _answers(admin: Admin) -> bool:
     try:
-        await admin.engines(timeout=_CONNECT_SECONDS)
+        await admin.call(admin.stub.ListEngines, ListEnginesRequest(), _CONNECT_SECONDS)
     except Failure as failure:
         if failure.reason == REASON_UNAUTHENTICATED:
             raise UsageError(

@@ -10,7 +10,9 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+
+import msgspec
 
 from data_plane.contract.failure import StartupError
 from tokenplane.cli.parent_pipe import PIPE_VARIABLE
@@ -29,7 +31,7 @@ class Child:
         self,
         name: str,
         arguments: Sequence[str],
-        settings: Mapping[str, object],
+        settings: Callable[[], Mapping[str, object]],
         sockets: Mapping[str, socket.socket] | None = None,
     ) -> None:
         self.name = name
@@ -39,6 +41,7 @@ class Child:
         self._fds = {key: listener.fileno() for key, listener in (sockets or {}).items()}
         self._process: subprocess.Popen[bytes] | None = None
         self._stopping = asyncio.Event()
+        self._writer: asyncio.StreamWriter | None = None
 
     async def run(self) -> None:
         """Return after `stop`. Raise StartupError if it dies before it was `ready` once."""
@@ -55,6 +58,11 @@ class Child:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._stopping.wait(), pause)
             pause = min(max(2 * pause, 0.25), _LONGEST_PAUSE)
+
+    def hand_settings(self) -> None:
+        if self._writer is not None and not self._writer.is_closing():
+            handed = {"name": self.name, "settings": self._settings(), "sockets": self._fds}
+            self._writer.write(json.dumps(msgspec.to_builtins(handed)).encode() + b"\n")
 
     def stop(self, how: signal.Signals = signal.SIGTERM) -> None:
         self._stopping.set()
@@ -73,8 +81,8 @@ class Child:
         reader, writer = await asyncio.open_connection(sock=ours)
         failure = ""
         with contextlib.closing(writer), contextlib.suppress(ConnectionError):
-            handed = {"name": self.name, "settings": self._settings, "sockets": self._fds}
-            writer.write(json.dumps(handed).encode() + b"\n")
+            self._writer = writer
+            self.hand_settings()
             async for line in reader:
                 report = json.loads(line)
                 failure = report.get("failure", "")

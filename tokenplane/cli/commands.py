@@ -7,6 +7,7 @@ from typing import Literal
 from control_plane.routing.settings import RoutingSettings
 from control_plane.settings import ControlSettings
 from control_plane.simulator.settings import SimulateSettings
+from control_plane.store.settings import SharingSettings
 from control_plane.telemetry.settings import TelemetrySettings
 from data_plane.access.settings import AccessSettings
 from data_plane.embedded.settings import EmbeddedSettings
@@ -60,6 +61,7 @@ _MODEL = Group("model", settings.ModelSettings)
 _ADAPTER = Group("adapter", settings.AdapterSettings)
 _SIDECAR = Group("sidecar", SidecarSettings)
 _LINK = Group("link", LinkSettings)
+_READINESS = Group("readiness", settings.ReadinessSettings)
 _PROCESS = (Group("process", ProcessSettings), Group("log", settings.LogSettings), _FILE)
 _LISTENER = (Group("access", AccessSettings), *_PROCESS)
 _ENGINE = (
@@ -73,6 +75,7 @@ _SERVE = (
     Group("upstream", settings.UpstreamSettings),
     Group("control", ControlSettings),
     Group("routing", RoutingSettings),
+    Group("sharing", SharingSettings),
     Group("telemetry", TelemetrySettings),
     _SIDECAR,
     Group("link", LinkSettings, without=("control_plane", "name", "role", "served_model_name")),
@@ -81,7 +84,9 @@ _SERVE = (
 _CLIENT = (
     _OUTPUT,
     _REPLICAS,
-    Group("access", AccessSettings, ("api_key", "engine_secret", "insecure", "tls_client_ca")),
+    Group(
+        "access", AccessSettings, ("api_key", "team", "engine_secret", "insecure", "tls_client_ca")
+    ),
     _FILE,
 )
 _ALL = (
@@ -105,7 +110,13 @@ _ALL = (
         "Run the embedded engine, or a simulated one.",
         "service",
         "engine:engine",
-        (*_ENGINE, _LINK, Group("access", AccessSettings, ("api_key", "admin_secret")), *_PROCESS),
+        (
+            *_ENGINE,
+            _LINK,
+            _READINESS,
+            Group("access", AccessSettings, ("api_key", "team", "admin_secret")),
+            *_PROCESS,
+        ),
     ),
     Command(
         "attach",
@@ -115,20 +126,50 @@ _ALL = (
         (
             Group("attach", settings.AttachSettings),
             _LINK,
+            _READINESS,
             _SIDECAR,
             Group(
-                "access", AccessSettings, ("api_key", "admin_secret", "insecure", "tls_client_ca")
+                "access",
+                AccessSettings,
+                ("api_key", "team", "admin_secret", "insecure", "tls_client_ca"),
             ),
             *_PROCESS,
         ),
     ),
-    Command("status", "List the engines.", "client", "status:status", _CLIENT),
+    Command(
+        "status",
+        "Say what is wrong, and list the models and engines.",
+        "client",
+        "status:status",
+        _CLIENT,
+    ),
     Command(
         "top",
         "Watch the fleet live.",
         "client",
         "top:top",
         (Group("top", settings.TopSettings), *_CLIENT),
+    ),
+    Command(
+        "events",
+        "Follow what happens to the fleet.",
+        "client",
+        "events:events",
+        (Group("events", settings.EventsSettings), *_CLIENT),
+    ),
+    Command(
+        "request",
+        "Tell what happened to a recent request.",
+        "client",
+        "story:request",
+        (Group("request", settings.RequestSettings), *_CLIENT),
+    ),
+    Command(
+        "usage",
+        "Say which team used what.",
+        "client",
+        "usage:usage",
+        (Group("usage", settings.UsageSettings), *_CLIENT),
     ),
     Command(
         "drain",
@@ -192,6 +233,20 @@ _ALL = (
         "client",
         "poison:clear",
         (Group("poison", settings.PoisonSettings), *_CLIENT),
+    ),
+    Command(
+        "key",
+        "Make a client key, and print its lines for the config file.",
+        "local",
+        "key:key",
+        (Group("key", settings.KeySettings), _OUTPUT),
+    ),
+    Command(
+        "check",
+        "Check a config file.",
+        "local",
+        "check:check",
+        (Group("check", settings.CheckSettings),),
     ),
     Command(
         "simulate",

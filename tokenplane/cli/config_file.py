@@ -10,6 +10,7 @@ import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 
+from data_plane.access.callers import KEY_FIELDS
 from data_plane.runtime.options import UsageError, suggestion
 from tokenplane.cli.commands import FIRST_WORDS, Command, known_keys
 
@@ -114,7 +115,7 @@ def _key_specs(value: object, where: str) -> list[object]:
         if isinstance(entry, dict):
             if any("," in str(field) for field in entry.values()):
                 raise UsageError(f"{where}: the values of an api_key table cannot hold a comma")
-            if strays := sorted(entry.keys() & known_keys() - {"name", "max_concurrency"}):
+            if strays := sorted(entry.keys() & known_keys() - set(KEY_FIELDS)):
                 raise UsageError(f"{where}: {strays[0]} is inside an api_key table; move it above")
             entry = ",".join(f"{name.replace('-', '_')}={field}" for name, field in entry.items())
         specs.append(entry)

@@ -15,10 +15,17 @@ Settings = TypeVar("Settings", bound=Struct)
 
 
 class Configuration:
-    def __init__(self, command: Command, given: Mapping[str, object]) -> None:
+    def __init__(
+        self,
+        command: Command,
+        given: Mapping[str, object],
+        fixed: Mapping[str, object] | None = None,
+    ) -> None:
         """`given` holds the settings that are not left to their defaults, by key."""
         self.command = command
         self.given = given
+        #: Those among them that come from flags and variables.
+        self.fixed = fixed or {}
         for option in command.options.values():
             if option.required and option.key not in given:
                 name = option.key.upper() if option.positional else option.flag
@@ -36,14 +43,28 @@ class Configuration:
 
         A child process has neither of the last two: its parent has read them and `handed` them on.
         """
-        flags = read_flags(command, words)
+        fixed = read_flags(command, words)
+        if handed is None:
+            fixed = read_variables(command, environment) | fixed
+        return cls._over(command, fixed, handed)
+
+    def read_again(self, handed: Mapping[str, object] | None = None) -> Self:
+        return self._over(self.command, self.fixed, handed)
+
+    @classmethod
+    def _over(
+        cls, command: Command, fixed: Mapping[str, object], handed: Mapping[str, object] | None
+    ) -> Self:
+        below: dict[str, object] = {}
         if handed is not None:
             own = handed.keys() & command.options.keys()
-            return cls(command, {k: command.options[k].convert(handed[k], k) for k in own} | flags)
-        given = read_variables(command, environment) | flags
-        if path := given.get("config"):
-            given = read_config_file(command, str(path)) | given
-        return cls(command, given)
+            below = {key: command.options[key].convert(handed[key], key) for key in own}
+        elif path := fixed.get("config"):
+            below = read_config_file(command, str(path))
+        return cls(command, {**below, **fixed}, fixed)
+
+    def value(self, key: str) -> object:
+        return self.given.get(key, self.command.options[key].default)
 
     def get(self, struct: type[Settings]) -> Settings:
         group = next(group for group in self.command.groups if group.struct is struct)
@@ -55,7 +76,4 @@ class Configuration:
 
     def shown(self) -> dict[str, object]:
         """Every setting's value, with secrets hidden."""
-        return {
-            key: option.shown(self.given.get(key, option.default))
-            for key, option in self.command.options.items()
-        }
+        return {key: option.shown(self.value(key)) for key, option in self.command.options.items()}

@@ -1,18 +1,26 @@
 """`tokenplane engine` and `tokenplane attach`: one engine, joined to the fleet by the SDK."""
 
+import contextlib
+import logging
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
 from data_plane.access.keys import Access
-from data_plane.access.settings import AccessSettings
 from data_plane.contract.failure import StartupError
+from data_plane.contract.names import OUTSIDE
 from data_plane.embedded.settings import EmbeddedSettings
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.engine import Engine
 from data_plane.sdk.host import EngineHost
-from data_plane.sdk.settings import LinkSettings
-from data_plane.sidecar.settings import SidecarSettings
+from data_plane.sdk.settings import LIVE_LINK_KEYS, LinkSettings
+from data_plane.sidecar.settings import LIVE_SIDECAR_KEYS, SidecarSettings
 from data_plane.simulated.settings import SimulatedSettings
 from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.lifetime import Lifetime
-from tokenplane.cli.settings import AttachSettings, EngineSettings
+from tokenplane.cli.settings import AttachSettings, EngineSettings, ReadinessSettings
+
+log = logging.getLogger("tokenplane.engine")
 
 
 async def engine(config: Configuration, lifetime: Lifetime) -> None:
@@ -21,18 +29,32 @@ async def engine(config: Configuration, lifetime: Lifetime) -> None:
 
         await _host(SimulatedEngine(config.get(SimulatedSettings)), config, lifetime)
     else:
-        await _host(_embedded(config), config, lifetime)
+        await _host(_embedded(config, lifetime.access), config, lifetime)
 
 
 async def attach(config: Configuration, lifetime: Lifetime) -> None:
+    from data_plane.sidecar.address import Address
     from data_plane.sidecar.engine import Sidecar
+    from data_plane.sidecar.listing import Listing, borrowed_key_warning
+    from data_plane.sidecar.outside import OutsideSidecar
+    from data_plane.sidecar.upstream import Upstream
 
     url = config.get(AttachSettings).url
     settings, link = config.get(SidecarSettings), config.get(LinkSettings)
-    await _host(Sidecar(url, settings, link, budget=lifetime.budget), config, lifetime)
+    kind = OutsideSidecar if settings.dialect == OUTSIDE else Sidecar
+    sidecar = kind(url, settings, link, budget=lifetime.budget)
+    if warning := borrowed_key_warning([Listing(url, settings, link)]):
+        log.warning(warning)
+
+    def prepare(new: Configuration, _: set[str]) -> Callable[[], None]:
+        Upstream(Address.parse(url), new.get(SidecarSettings))  # It checks the key and the files.
+        return partial(sidecar.configure, new.get(SidecarSettings), new.get(LinkSettings))
+
+    lifetime.reloader.follow((*LIVE_SIDECAR_KEYS, *LIVE_LINK_KEYS), prepare)
+    await _host(sidecar, config, lifetime)
 
 
-def _embedded(config: Configuration) -> Engine:
+def _embedded(config: Configuration, access: Access) -> Engine:
     try:
         from data_plane.embedded.engine import EmbeddedEngine
     except ModuleNotFoundError as missing:
@@ -41,18 +63,37 @@ def _embedded(config: Configuration) -> Engine:
             "(pip install '.[engine]' in the checkout, or 'tokenplane[engine] @ git+URL'), "
             "or give --simulated"
         ) from None
-    return EmbeddedEngine(
-        config.get(EmbeddedSettings), config.get(LinkSettings), config.get(AccessSettings)
-    )
+    return EmbeddedEngine(config.get(EmbeddedSettings), config.get(LinkSettings), access)
 
 
 async def _host(engine: Engine, config: Configuration, lifetime: Lifetime) -> None:
-    access = config.get(AccessSettings)
-    Access(access)  # Names a secret that no header could carry.
-    host = EngineHost(engine, config.get(LinkSettings), access, config.get(ProcessSettings))
+    link, process = config.get(LinkSettings), config.get(ProcessSettings)
+    host = EngineHost(engine, link, lifetime.access, process, presence=lifetime.presence)
+    lifetime.reloader.follow(
+        LIVE_LINK_KEYS, lambda new, _: partial(host.configure, new.get(LinkSettings))
+    )
+    if path := config.get(ReadinessSettings).ready_file:
+        _keep_ready_file(Path(path), lifetime)
     running = lifetime.keep(host.run())
     running.add_done_callback(lambda _: lifetime.stop())
     lifetime.started()
     await lifetime.stopping()
     host.stop()
     await running
+
+
+def _keep_ready_file(path: Path, lifetime: Lifetime) -> None:
+    def show() -> None:
+        with contextlib.suppress(OSError):
+            if lifetime.presence.state.replicas:
+                path.touch()
+            else:
+                path.unlink()
+
+    try:
+        path.touch()
+        path.unlink()
+    except OSError as problem:
+        raise StartupError(f"cannot write the --ready-file {path}: {problem.strerror}") from None
+    lifetime.presence.on_change.append(show)
+    lifetime.cleanup.callback(path.unlink, missing_ok=True)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 
-from data_plane.access.settings import AccessSettings
 from data_plane.contract.failure import Failure
 from data_plane.facade.replicas.client import RemoteInference
 from data_plane.facade.server import FacadeServer
@@ -19,9 +18,11 @@ _FIRST_CONTACT_SECONDS = 1.0
 
 
 async def facade(config: Configuration, lifetime: Lifetime) -> None:
-    access = config.get(AccessSettings)
-    sockets = lifetime.parent.sockets if lifetime.parent else bind_http(config)
-    async with RemoteInference(config.get(ReplicaSettings).control_plane, access) as inference:
+    access = lifetime.access
+    sockets = lifetime.parent.sockets if lifetime.parent else bind_http(config, access)
+    async with RemoteInference(
+        config.get(ReplicaSettings).control_plane, access, lifetime.presence
+    ) as inference:
         server = FacadeServer(
             inference,
             inference.channel,

@@ -84,5 +84,9 @@ def _value(option: Option, values: list[str]) -> object:
     if not option.repeats:
         return option.convert(values[-1], option.flag)
     if not (option.secret or option.positional):
-        values = [part for value in values for part in value.split(",") if part]
+        values = [part for value in values for part in _parts(option, value) if part]
     return option.convert(values, option.flag)
+
+
+def _parts(option: Option, value: str) -> list[str]:
+    return [value] if option.table and "{" in value else value.split(",")

@@ -10,9 +10,9 @@ from data_plane.wire.channels import join_address
 from tokenplane.cli.configuration import Configuration
 
 
-def bind_http(config: Configuration) -> dict[str, socket.socket]:
+def bind_http(config: Configuration, access: Access) -> dict[str, socket.socket]:
     settings = config.get(FacadeSettings)
-    Access(config.get(AccessSettings)).require(settings.host, "api_key", "admin_secret")
+    access.require(settings.host, "api_key", "admin_secret")
     return bind(settings)
 
 

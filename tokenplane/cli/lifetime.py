@@ -7,23 +7,25 @@ import logging
 import os
 import resource
 import signal
+import socket
 import threading
 import time
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import Self
 
 import uvloop
 
-from data_plane.access.settings import AccessSettings
 from data_plane.runtime.allocator import give_large_blocks_back
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.log_stream import LogStream
 from data_plane.runtime.race import first_to_end
 from data_plane.runtime.settings import ProcessSettings
-from data_plane.wire.channels import check_tls
+from data_plane.wire.presence import Presence
 from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.logs import set_up_logging
+from tokenplane.cli.logs import set_log_level, set_up_logging
 from tokenplane.cli.parent_pipe import Parent
+from tokenplane.cli.reloading import Reloader
 from tokenplane.cli.settings import LogSettings
 
 log = logging.getLogger("tokenplane.process")
@@ -48,6 +50,10 @@ class Lifetime:
         self.log_stream = LogStream()
         self.cleanup.callback(self.log_stream.drain)
         self.budget = Budget(config.get(ProcessSettings))
+        self.presence = Presence(f"{socket.gethostname()}/{os.getpid()}")
+        self.reloader = Reloader(config, self.presence, parent)
+        #: The process's secrets and certificates, which follow its files.
+        self.access = self.reloader.access
         self._config = config
         self._grace = config.get(ProcessSettings).timeout_graceful_shutdown
         self._stopping = asyncio.Event()
@@ -57,12 +63,17 @@ class Lifetime:
     def run(self, service: Callable[[Configuration, Self], Awaitable[None]]) -> None:
         name = self.parent.child_name if self.parent else ""
         set_up_logging(self._config.get(LogSettings), name, self.log_stream)
-        check_tls(self._config.get(AccessSettings))
+        self.reloader.follow(
+            ["log_level"], lambda new, _: partial(set_log_level, new.get(LogSettings))
+        )
         _raise_open_files_limit()
         give_large_blocks_back()
         loop = uvloop.new_event_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._on_signal, number)
+        loop.add_signal_handler(signal.SIGHUP, self.reloader.ask)
+        if self.parent:
+            self.parent.on_settings = lambda: loop.call_soon_threadsafe(self.reloader.ask)
         # The loop is not closed: that would wait for its threads before an error is reported.
         try:
             with self.cleanup:
@@ -87,7 +98,14 @@ class Lifetime:
         return asyncio.create_task(guarded())
 
     def started(self) -> None:
-        """What exists now lives to the end, so the collector need not look at it again."""
+        """Every part that follows the config file has said so by now."""
+        self._watching = self.keep(self.reloader.watch())
+        if (
+            self.parent
+            and self._config.read_again(self.parent.settings).given != self._config.given
+        ):
+            self.reloader.ask()  # They changed while it was starting.
+        # What exists now lives to the end, so the collector need not look at it again.
         gc.freeze()
         gc.set_threshold(_GC_THRESHOLD)
 

@@ -15,14 +15,19 @@ def set_up_logging(settings: LogSettings, process_name: str, stream: LogStream) 
     handler.setFormatter(
         (JsonFormat if settings.log_format == "json" else TextFormat)(process_name)
     )
-    level = logging.getLevelNamesMapping()[settings.log_level.upper()]
-    # Libraries' debug lines hold headers and bodies.
-    logging.basicConfig(level=max(level, logging.WARNING), handlers=[handler], force=True)
-    logging.getLogger("tokenplane").setLevel(level)
+    logging.basicConfig(handlers=[handler], force=True)
+    set_log_level(settings)
     logging.captureWarnings(True)
     # Each request makes a record, so skip the look-ups that neither format uses.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging._srcfile = None
+
+
+def set_log_level(settings: LogSettings) -> None:
+    level = logging.getLevelNamesMapping()[settings.log_level.upper()]
+    # Libraries' debug lines hold headers and bodies.
+    logging.getLogger().setLevel(max(level, logging.WARNING))
+    logging.getLogger("tokenplane").setLevel(level)
 
 
 class _Format(logging.Formatter):

@@ -1,8 +1,8 @@
 """The child's end of the socket that ties it to the process that started it.
 
 The parent sends one JSON line with the child's settings, so that no secret stands in a command
-line. The child answers with JSON lines. The kernel closes the socket when either process ends, in
-whatever way, and that is how the other one learns of it.
+line, and another whenever they change. The child answers with JSON lines. The kernel closes the
+socket when either process ends, in whatever way, and that is how the other one learns of it.
 """
 
 import contextlib
@@ -12,6 +12,7 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Callable
 from typing import Self
 
 # The name is fixed: a parent of an earlier release may restart a child of this one.
@@ -24,13 +25,16 @@ class Parent:
     def __init__(self, pipe: socket.socket) -> None:
         self._pipe = pipe
         pipe.set_inheritable(False)
-        line = pipe.makefile("rb").readline()
+        self._lines = pipe.makefile("rb")
+        line = self._lines.readline()
         if not line.endswith(b"\n"):
             raise SystemExit(1)
         handed = json.loads(line)
         self.child_name: str = handed["name"]
         self.settings: dict[str, object] = handed["settings"]
         self.sockets = {key: socket.socket(fileno=fd) for key, fd in handed["sockets"].items()}
+        #: Called, on another thread, when `settings` has changed.
+        self.on_settings: Callable[[], object] = lambda: None
         threading.Thread(target=self._follow, name="parent-pipe", daemon=True).start()
 
     @classmethod
@@ -50,8 +54,10 @@ class Parent:
 
     def _follow(self) -> None:
         """End this process once the parent is gone, even if the event loop is stuck."""
-        with contextlib.suppress(OSError):
-            self._pipe.recv(1)
+        with contextlib.suppress(OSError, ValueError):
+            for line in self._lines:
+                self.settings = json.loads(line)["settings"]
+                self.on_settings()
         os.kill(os.getpid(), signal.SIGTERM)
         time.sleep(_ORPHAN_SECONDS)
         os._exit(1)

@@ -10,15 +10,18 @@ from typing import Self
 
 from control_plane.plane import ControlPlane
 from control_plane.routing.settings import RoutingSettings
+from control_plane.services import live_settings
 from control_plane.services.server import ControlPlaneServer
 from control_plane.settings import ControlSettings
+from control_plane.store.settings import SharingSettings
 from control_plane.telemetry.settings import TelemetrySettings
 from control_plane.telemetry.telemetry import Telemetry
-from data_plane.access.settings import AccessSettings
+from data_plane.contract.names import OUTSIDE
 from data_plane.facade.settings import FacadeSettings
 from data_plane.runtime.clock import LoopClock
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.wire.channels import join_address, open_channel
+from tokenplane.cli import upstreams
 from tokenplane.cli.children import Child
 from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.http_ports import bind_http, http_url
@@ -46,29 +49,35 @@ class Router:
     def __init__(self, config: Configuration, lifetime: Lifetime) -> None:
         self._config = config
         self._lifetime = lifetime
-        self._access = config.get(AccessSettings)
+        self.access = lifetime.access
         self._process = config.get(ProcessSettings)
         # The parts that take requests stop first, and the engines when nothing needs them.
         self._front: list[Stop] = []
         self._engines: list[Stop] = []
+        self._children: list[Child] = []
 
         grpc = config.get(ServeSettings)
         if not grpc.workers:
             # It takes a second. An open port that does not answer would hold a balancer's requests.
             importlib.import_module("data_plane.facade.server")
         grpc_host = grpc.grpc_host or config.get(FacadeSettings).host
-        self._sockets = bind_http(config)
+        self._sockets = bind_http(config, self.access)
         self.url = http_url(config, self._sockets)
-        self._upstreams = Upstreams(config, lifetime)
+        self._plane = ControlPlane(
+            config.get(ControlSettings), config.get(RoutingSettings), LoopClock(), random.Random()
+        )
+        self._upstreams = Upstreams(config, self._plane, lifetime.budget)
+        self._shown = config.shown()
         self._server = self._control_plane()
         port = self._server.listen(join_address(grpc_host, grpc.grpc_port), "--grpc-port")
         self.grpc_address = join_address(grpc_host, port)
         self.folder = lifetime.cleanup.enter_context(_private_folder())
         self.private_address = f"unix:{self.folder}/grpc"
         self._server.listen(self.private_address, "$TMPDIR")
+        self._follow_the_config()
 
     async def __aenter__(self) -> Self:
-        self.channel = open_channel(self.private_address, self._access)
+        self.channel = open_channel(self.private_address, self.access)
         await self._server.start()
         self._front.append(self._server.finish)
         return self
@@ -81,9 +90,8 @@ class Router:
 
     async def open(self, workers: int) -> bool:
         """Start taking requests, and say whether that came about before the process was to stop."""
-        if self._upstreams.wanted:
-            self._upstreams.start(self._server.dial)
-            self._engines.append(self._upstreams.stop)
+        self._upstreams.start(self._server.dial)
+        self._engines.append(self._upstreams.stop)
         if workers:
             await self._lifetime.unless_stopping(self._start_workers(workers))
         else:
@@ -93,17 +101,12 @@ class Router:
 
     def start_engine(self, name: str, role: str, settings: Mapping[str, object]) -> Child:
         arguments = ["engine", "--name", name, "--role", role]
-        child = Child(name, arguments, self._handed() | dict(settings))
+        child = Child(name, arguments, lambda: self._handed() | dict(settings))
         self._engines.append(self._keep(child))
         return child
 
     def _control_plane(self) -> ControlPlaneServer:
-        config = self._config
-        may_register = config.get(FacadeSettings).allow_register
-        plane = ControlPlane(
-            config.get(ControlSettings), config.get(RoutingSettings), LoopClock(), random.Random()
-        )
-        plane.scheduler.list_engines(list(self._upstreams.listed))
+        config, plane = self._config, self._plane
         json_log = config.get(LogSettings).log_format == "json"
         telemetry = Telemetry(
             plane,
@@ -113,16 +116,50 @@ class Router:
             json_log=json_log,
         )
         self._lifetime.cleanup.callback(telemetry.close)
-        return ControlPlaneServer(
+        server = ControlPlaneServer(
             plane,
-            self._access,
+            self.access,
             self._process,
             metrics=telemetry.metrics,
-            config=config.shown(),
+            config=self._shown,
             budget=self._lifetime.budget,
             forward_headers=config.get(FacadeSettings).forward_header,
-            register=self._upstreams.register if may_register else None,
+            sidecars=self._upstreams,
+            sharing=config.get(SharingSettings),
         )
+        telemetry.watch_store(server.store)
+        return server
+
+    def _follow_the_config(self) -> None:
+        plane, presence, reloader = self._plane, self._lifetime.presence, self._lifetime.reloader
+        # What UpdateConfig has set stays, unless the file changes that very setting.
+        reloader.follow(
+            live_settings.changeable(plane),
+            lambda new, keys: live_settings.prepare(plane, {key: new.value(key) for key in keys}),
+        )
+        reloader.follow(upstreams.LIVE_KEYS, lambda new, _: self._upstreams.prepare(new))
+        reloader.on_change.append(self._config_changed)
+        name = f"control plane {plane.processes.card.address}"
+        presence.on_change.append(
+            lambda: plane.processes.note_config(self, name, presence.state.config)
+        )
+        self._expect_named_models()
+
+    def _config_changed(self, keys: set[str]) -> None:
+        self._config = self._lifetime.reloader.config
+        self._shown.update(self._config.shown())
+        self._server.history.config_changed("the files", keys)
+        self._expect_named_models()
+        for child in self._children:
+            child.hand_settings()
+
+    def _expect_named_models(self) -> None:
+        names = [name for team in self.access.settings.team for name in team.models or ()]
+        for _, settings, link in self._upstreams.listed.values():
+            if settings.dialect != OUTSIDE:
+                names += [spec.partition("=")[0].strip() for spec in link.served_model_name[:1]]
+        self._plane.catalog.named_elsewhere = names
+        self._plane.catalog.configure()
 
     async def _start_facade(self) -> None:
         # Imported here, so that a parent of workers does not load the HTTP stack.
@@ -132,18 +169,18 @@ class Router:
             self._server.inference,
             lambda: self.channel,
             self._config.get(FacadeSettings),
-            self._access,
+            self.access,
             self._process,
             sockets=self._sockets,
             budget=self._lifetime.budget,
-            files_per_client=2 if self._upstreams.wanted else 1,
+            files_per_client=2 if self._upstreams.listed or self._upstreams.may_change else 1,
         )
         await facade.start()
         self._front.append(facade.stop)
 
     async def _start_workers(self, count: int) -> None:
         workers = [
-            Child(f"facade-{number}", ["facade"], self._handed(), self._sockets)
+            Child(f"facade-{number}", ["facade"], self._handed, self._sockets)
             for number in range(count)
         ]
         self._front += [*map(self._keep, workers), self._close_sockets]
@@ -162,6 +199,7 @@ class Router:
 
     def _keep(self, child: Child) -> Stop:
         running = self._lifetime.keep(child.run())
+        self._children.append(child)
 
         async def stop() -> None:
             child.stop()

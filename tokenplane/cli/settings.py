@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from data_plane.sidecar.settings import UpstreamTable
+
 POSITIONAL = {"positional": True}
 DEFAULT_CONTROL_PLANE = "127.0.0.1:50051"
 
@@ -54,7 +56,10 @@ class ServeSettings(Struct, frozen=True):
 class UpstreamSettings(Struct, frozen=True):
     """HTTP engines that get a sidecar inside this process."""
 
-    upstream: Annotated[tuple[str, ...], Meta(description="an engine's URL")] = ()
+    upstream: Annotated[
+        tuple[UpstreamTable | str, ...],
+        Meta(description="an engine's URL, or a table of its settings; [[upstream]] in the file"),
+    ] = ()
     server_hosts: Annotated[
         tuple[str, ...], Meta(description="engines' hosts, one for each of --server-ports")
     ] = ()
@@ -101,6 +106,14 @@ class AttachSettings(Struct, frozen=True):
     """The engine to attach."""
 
     url: Annotated[str, Meta(description="the engine's URL or socket path", extra=POSITIONAL)]
+
+
+class ReadinessSettings(Struct, frozen=True):
+    """For a readiness probe."""
+
+    ready_file: Annotated[
+        str, Meta(description="a file that exists only while the engine is attached to a replica")
+    ] = ""
 
 
 class ReplicaSettings(Struct, frozen=True):
@@ -210,3 +223,41 @@ class RolloutSettings(Struct, frozen=True):
         float,
         Meta(gt=0, description="seconds that an engine gets to drain, to reload or to answer"),
     ] = 1800.0
+
+
+class EventsSettings(Struct, frozen=True):
+    """Which events to show."""
+
+    last: Annotated[int, Meta(ge=1, le=2000, description="how many past events come first")] = 20
+    follow: Annotated[bool, Meta(description="go on printing events as they happen")] = True
+
+
+class RequestSettings(Struct, frozen=True):
+    """The request to look up."""
+
+    request_id: Annotated[str, Meta(description="its X-Request-Id", extra=POSITIONAL)]
+
+
+class UsageSettings(Struct, frozen=True):
+    """Which usage to show, and how."""
+
+    days: Annotated[int, Meta(ge=1, le=400, description="so many days up to today, in UTC")] = 30
+    by_day: Annotated[bool, Meta(description="give each day rows of its own")] = False
+    csv: Annotated[bool, Meta(description="print CSV")] = False
+
+
+class KeySettings(Struct, frozen=True):
+    """The key to make."""
+
+    key_name: Annotated[str, Meta(description="its name in logs and lists", extra=POSITIONAL)]
+    team: Annotated[str, Meta(description="its team (default: it is a team of its own)")] = ""
+
+
+class CheckSettings(Struct, frozen=True):
+    """The file to check."""
+
+    file: Annotated[str, Meta(description="the config file", extra=POSITIONAL)]
+    command: Annotated[
+        Literal["", "up", "serve", "facade", "engine", "attach"],
+        Meta(description="check it only for this command (default: for all)"),
+    ] = ""

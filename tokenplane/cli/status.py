@@ -1,4 +1,4 @@
-"""`tokenplane status`: the engines, and what is wrong with any of them."""
+"""`tokenplane status`: what is wrong, how each model is doing, and the engines."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,8 +8,19 @@ from rich.text import Text
 from tokenplane.cli.admin import Admin, print_json
 from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.settings import OutputSettings
-from tokenplane.cli.tables import cell, counted, new_console, role_name, table
-from tokenplane.v1.admin_pb2 import EngineStatus, ListEnginesResponse
+from tokenplane.cli.tables import (
+    WAITS,
+    cell,
+    counted,
+    local_time,
+    natural,
+    new_console,
+    role_name,
+    seconds_text,
+    table,
+)
+from tokenplane.v1.admin_pb2 import EngineStatus, GetFleetResponse
+from tokenplane.v1.overview_pb2 import ModelStatus
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL
 
 _FAULTY = ("unhealthy", "stalled", "tripped")
@@ -21,35 +32,80 @@ async def status(config: Configuration, admin: Admin) -> None:
         print_json(fleet)
         return
     console = new_console()
-    console.print(summary(admin.address, fleet))
+    console.print(summary(admin.address, fleet), *warnings(fleet), sep="\n")
+    if fleet.models:
+        console.print("", model_table(fleet.models), sep="\n")
     if fleet.engines:
-        console.print("", engine_table(fleet.engines), *warnings(fleet.engines), sep="\n")
-    else:
+        console.print("", engine_table(fleet.engines), sep="\n")
+    elif not fleet.upstreams:
         console.print(cell(f"Add one: tokenplane attach URL --control-plane {admin.address}"))
 
 
-def summary(address: str, fleet: ListEnginesResponse) -> Text:
+def summary(address: str, fleet: GetFleetResponse) -> Text:
+    where = f"on {len(fleet.replicas)} replicas" if len(fleet.replicas) > 1 else f"at {address}"
+    lost = f", {len(fleet.lost):,} lost" if fleet.lost else ""
     ready = sum(engine.state == "ready" for engine in fleet.engines)
     totals = fleet.totals
     return cell(
-        f"{counted(len(fleet.engines), 'engine')}, {ready:,} ready; "
+        f"{counted(len(fleet.engines), 'engine')}, {ready:,} ready{lost}; "
         f"{totals.running:,} running, {totals.waiting:,} waiting, "
-        f"{totals.requests:,} ended, {totals.failures:,} failed at {address}"
+        f"{totals.requests:,} ended, {totals.failures:,} failed {where}"
     )
 
 
 def engine_table(engines: Sequence[EngineStatus]) -> Table:
     """Columns that are empty for every engine are left out."""
-    rows = [_row(engine) for engine in engines]
+    rows = [_row(engine) for engine in sorted(engines, key=lambda each: natural(each.profile.name))]
     headings = [heading for heading in rows[0] if any(row[heading].plain for row in rows)]
     cells = ([row[heading] for heading in headings] for row in rows)
     return table(headings, cells, numbers=("RANKS", "RUNNING", "TOKENS", "KV"), yielding="MODEL")
 
 
-def warnings(engines: Sequence[EngineStatus]) -> Iterator[Text]:
-    for engine in engines:
+def model_table(models: Sequence[ModelStatus]) -> Table:
+    """The last three columns are of the last five minutes."""
+    headings = ("MODEL", "READY", "RUNNING", "WAITING", "KV", "TOKENS/S", "HITS", "FIRST TOKEN")
+    return table(headings, map(_model_row, models), numbers=headings[1:], yielding="MODEL")
+
+
+def _model_row(model: ModelStatus) -> list[Text]:
+    recent, is_short = model.recent, model.ready_engines < max(model.engines, 1)
+    return [
+        cell(model.name),
+        cell(f"{model.ready_engines}/{model.engines}", "yellow" if is_short else ""),
+        cell(f"{model.running:,}"),
+        cell(f"{model.waiting:,}", "yellow" if model.waiting else ""),
+        cell(f"{model.kv_usage:.0%}" if model.HasField("kv_usage") else "-"),
+        cell(f"{recent.output_tokens / max(recent.seconds, 1):,.1f}"),
+        cell(f"{recent.cached_tokens / recent.prompt_tokens:.0%}" if recent.prompt_tokens else "-"),
+        cell(seconds_text(recent.first_token.p50) if recent.first_token.count else "-"),
+    ]
+
+
+def warnings(fleet: GetFleetResponse) -> Iterator[Text]:
+    for missed in fleet.missed:
+        yield cell(f"the replica {missed.replica} is left out: {missed.error}", "red")
+    for replica in fleet.replicas:
+        if replica.store_error:
+            yield cell(f"{replica.name} cannot use the store: {replica.store_error}", "red")
+    for problem in fleet.config_problems:
+        if error := problem.state.error:
+            yield cell(f"{problem.process} keeps its earlier settings: {error}", "red")
+        if keys := problem.state.needs_restart:
+            yield cell(f"{problem.process} needs a restart for {', '.join(keys)}", "yellow")
+    for model in fleet.models:
+        for wait in model.waits:
+            lack = WAITS.get(wait.reason, "their turn")
+            yield cell(
+                f"{model.name} has {counted(wait.requests, 'request')} waiting for {lack}", "yellow"
+            )
+    for lost in reversed(fleet.lost):
+        yield cell(f"{lost.name} was lost at {local_time(lost.time)}: {lost.cause}", "red")
+    down = [each for each in fleet.upstreams if each.state == "down"]
+    for url, reason in dict.fromkeys((each.url, each.reason) for each in down):
+        yield cell(f"the upstream {url} is down: {reason}", "red")
+    for engine in fleet.engines:
         name = engine.profile.name
-        if engine.condition.trouble:
+        if engine.condition.trouble and all(each.engine != name for each in down):
             yield cell(f"{name}: {engine.condition.trouble}", "red")
         if engine.without_partner:
             wanted = "decode" if engine.profile.role == ROLE_PREFILL else "prefill"

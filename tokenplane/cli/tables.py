@@ -1,16 +1,28 @@
 """Tables for the terminal. Every cell is plain text, whatever an engine calls itself."""
 
+import re
+import time
 from collections.abc import Iterable, Sequence
 
+from google.protobuf.timestamp_pb2 import Timestamp
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from tokenplane.cli.terminal import printable
+from tokenplane.v1 import history_pb2 as history
 from tokenplane.v1.profile_pb2 import ROLE_MIXED, Role
 
 # A pipe has no width, and a name that is cut or folded could not be used.
 _PIPE_COLUMNS = 10_000
+#: What a request waits for.
+WAITS = {
+    history.WAIT_REASON_NO_ENGINE: "an engine to come up",
+    history.WAIT_REASON_BUSY: "a free engine",
+    history.WAIT_REASON_KV_MEMORY: "KV memory",
+    history.WAIT_REASON_PAUSED: "a pause to end",
+    history.WAIT_REASON_RETRY: "a retry",
+}
 
 
 def new_console() -> Console:
@@ -44,3 +56,16 @@ def role_name(role: Role.ValueType) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def seconds_text(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s"
+
+
+def local_time(moment: Timestamp) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment.seconds))
+
+
+def natural(name: str) -> list[tuple[int, str]]:
+    """A key that sorts engine-2 before engine-10."""
+    return [(int(x), "") if x.isdecimal() else (-1, x) for x in re.split("([0-9]+)", name)]

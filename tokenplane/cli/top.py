@@ -12,17 +12,17 @@ from data_plane.contract.failure import Failure
 from tokenplane.cli.admin import Admin, print_json
 from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.settings import OutputSettings, TopSettings
-from tokenplane.cli.status import engine_table, summary, warnings
+from tokenplane.cli.status import engine_table, model_table, summary, warnings
 from tokenplane.cli.tables import cell, new_console
-from tokenplane.v1.admin_pb2 import ListEnginesResponse, Totals
+from tokenplane.v1.admin_pb2 import GetFleetResponse, Totals
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _HISTORY = 200
 # The counts advance in jumps, so a rate is taken over several readings.
 _SMOOTHING = 5
 _LABEL_COLUMNS = 26
-_MOST_WARNINGS = 3
-_OTHER_LINES = 9
+_MOST_WARNINGS, _MOST_MODELS = 3, 6
+_OTHER_LINES = 10
 
 
 async def top(config: Configuration, admin: Admin) -> None:
@@ -39,7 +39,7 @@ async def top(config: Configuration, admin: Admin) -> None:
             live.update(screen.show(reading, console.width, console.height), refresh=True)
 
 
-async def _readings(admin: Admin, interval: float) -> AsyncIterator[ListEnginesResponse | Failure]:
+async def _readings(admin: Admin, interval: float) -> AsyncIterator[GetFleetResponse | Failure]:
     """Endless. It asks anew each time, so the view outlasts a restart of the control plane."""
     while True:
         try:
@@ -52,24 +52,33 @@ async def _readings(admin: Admin, interval: float) -> AsyncIterator[ListEnginesR
 class Screen:
     def __init__(self, address: str) -> None:
         self._address = address
+        self._replicas: list[str] = []
         self._recent = deque[Totals](maxlen=_SMOOTHING + 1)
         self._series = {
             label: deque[float](maxlen=_HISTORY)
             for label in ("tokens/s", "requests/s", "first token, ms")
         }
 
-    def show(self, fleet: ListEnginesResponse | Failure, width: int, height: int) -> RenderableType:
+    def show(self, fleet: GetFleetResponse | Failure, width: int, height: int) -> RenderableType:
         if isinstance(fleet, Failure):
             self._recent.clear()
             return cell(f"{self._address} does not answer; trying again. Ctrl-C quits.", "red")
+        if (replicas := [each.name for each in fleet.replicas]) != self._replicas:
+            self._replicas = replicas
+            self._recent.clear()  # The sums have jumped.
         self._record(fleet.totals)
         plots = [_plot(label, list(values), width) for label, values in self._series.items()]
-        parts: list[RenderableType] = [summary(self._address, fleet), "", *plots, ""]
+        parts: list[RenderableType] = [summary(self._address, fleet)]
+        parts += [*list(warnings(fleet))[:_MOST_WARNINGS], "", *plots, ""]
         # Those in trouble and the busiest come first, if not all fit.
-        room = max(1, height - _OTHER_LINES - _MOST_WARNINGS)
-        ranked = sorted(fleet.engines, key=lambda engine: (engine.state == "ready", -engine.leases))
-        if shown := sorted(ranked[:room], key=lambda engine: engine.profile.name):
-            parts += [engine_table(shown), *list(warnings(ranked))[:_MOST_WARNINGS]]
+        if models := sorted(fleet.models, key=lambda x: (-x.waiting, -x.running))[:_MOST_MODELS]:
+            parts += [model_table(sorted(models, key=lambda model: model.name)), ""]
+        room = max(1, height - _OTHER_LINES - _MOST_WARNINGS - len(models))
+        ranked = sorted(
+            fleet.engines, key=lambda x: (x.state == "ready", -x.leases - x.elsewhere.attempts)
+        )
+        if ranked:
+            parts.append(engine_table(ranked[:room]))
         if len(ranked) > room:
             parts.append(cell(f"and {len(ranked) - room:,} more: tokenplane status", "dim"))
         return Group(*parts)

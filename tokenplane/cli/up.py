@@ -6,7 +6,6 @@ import shlex
 from collections.abc import Mapping
 
 from control_plane.settings import ControlSettings
-from data_plane.access.settings import AccessSettings
 from data_plane.embedded.settings import EmbeddedSettings
 from data_plane.runtime.options import UsageError
 from data_plane.sdk.settings import LinkSettings
@@ -67,7 +66,7 @@ def _engine_settings(
 
 async def _announce(config: Configuration, router: Router, engines: list[Child]) -> None:
     """Wait until every engine has attached, and say how to ask the first question."""
-    access = config.get(AccessSettings)
+    access = router.access.settings
     admin = Admin(router.private_address, router.channel, access.admin_secret)
     while True:
         models = {e.profile.name: e.profile.models for e in (await admin.engines()).engines}

@@ -1,73 +1,209 @@
-"""The sidecars inside `serve`: those that its flags name, and those that POST /register adds."""
+"""The sidecars inside `serve`: those of its settings, of AddUpstream, and of POST /register."""
 
 import asyncio
+import logging
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING
 
-from msgspec.structs import replace
+from google.protobuf.json_format import MessageToDict
 
+from control_plane.plane import ControlPlane
 from control_plane.settings import ControlSettings
+from data_plane.contract.failure import Failure, StartupError
+from data_plane.contract.names import OUTSIDE
 from data_plane.facade.settings import FacadeSettings
-from data_plane.runtime.options import UsageError
+from data_plane.runtime.budget import Budget
+from data_plane.runtime.options import UsageError, options_of, read_table
 from data_plane.runtime.settings import ProcessSettings
-from data_plane.sdk.settings import LinkSettings
+from data_plane.sdk.settings import LIVE_LINK_KEYS, LinkSettings
 from data_plane.sidecar.address import Address
-from data_plane.sidecar.settings import SidecarSettings
+from data_plane.sidecar.listing import Listing, borrowed_key_warning
+from data_plane.sidecar.settings import LIVE_SIDECAR_KEYS, SidecarSettings, UpstreamTable
 from data_plane.wire.channels import join_address
 from data_plane.wire.stream import Dialer
 from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.lifetime import Lifetime
 from tokenplane.cli.settings import UpstreamSettings
+from tokenplane.v1.error_pb2 import REASON_NOT_FOUND, REASON_SHUTTING_DOWN
+from tokenplane.v1.upstream_pb2 import AddUpstreamRequest, RemoveUpstreamRequest, UpstreamStatus
+
+# These are imported only when needed, so that a router without sidecars loads no HTTP client.
+if TYPE_CHECKING:
+    from data_plane.sidecar.listed import ListedEngine
+    from data_plane.sidecar.registrar import Registrar
+    from data_plane.sidecar.roster import Roster
+
+log = logging.getLogger("tokenplane.sidecar")
+
+LIVE_KEYS = {
+    *(x.key for x in options_of(UpstreamSettings)),
+    *LIVE_SIDECAR_KEYS,
+    *LIVE_LINK_KEYS,
+} - {"served_model_name"}
+_MOST_ADDED = 4096
 
 
 class Upstreams:
-    def __init__(self, config: Configuration, lifetime: Lifetime) -> None:
-        self._config = config
-        self._lifetime = lifetime
-        self.listed = _listed(config)
-        self.wanted = bool(self.listed or config.get(FacadeSettings).allow_register)
+    def __init__(self, config: Configuration, plane: ControlPlane, budget: Budget) -> None:
+        self._config, self._plane, self._budget = config, plane, budget
+        self._networks = config.get(FacadeSettings).allow_register
+        self.may_change = bool(self._networks)
+        #: By their engines' names.
+        self.listed = listings_of(config)
+        self._added: dict[str, UpstreamTable] = {}
+        #: The listed ones that RemoveUpstream has taken out, until the file has changed them.
+        self._removed: dict[str, str] = {}
+        self._dialer: Dialer | None = None
+        self._roster: Roster | None = None
+        self._registrar: Registrar | None = None
+        self._warning = ""
 
     def start(self, dialer: Dialer) -> None:
-        # Imported here, so that a router without sidecars does not load their HTTP client.
-        from data_plane.sidecar.listed import ListedEngine
-        from data_plane.sidecar.registrar import Registrar
+        self._dialer, config = dialer, self._config
+        if self.may_change:
+            from data_plane.sidecar.registrar import Registrar
 
-        config, budget = self._config, self._lifetime.budget
-        settings, process = config.get(SidecarSettings), config.get(ProcessSettings)
-        self._registrar = Registrar(
-            config.get(FacadeSettings).allow_register,
-            config.get(ControlSettings).splitwise,
-            dialer,
-            settings,
-            config.get(LinkSettings),
-            process,
-            budget,
-        )
-        engines = [
-            ListedEngine(url, settings, link, process, dialer, budget)
-            for url, link in self.listed.values()
-        ]
-        self._running = {engine: self._lifetime.keep(engine.run()) for engine in engines}
-
-    async def register(self, body: str) -> None:
-        await self._registrar.register(body)
+            self._registrar = Registrar(
+                self._networks,
+                config.get(ControlSettings).splitwise,
+                dialer,
+                config.get(SidecarSettings),
+                config.get(LinkSettings),
+                config.get(ProcessSettings),
+                self._budget,
+            )
+        self._apply()
 
     async def stop(self) -> None:
-        for engine in self._running:
-            engine.stop()
-        await asyncio.gather(self._registrar.close(), *self._running.values())
+        self._dialer = None
+        await asyncio.gather(*(each.close() for each in (self._registrar, self._roster) if each))
+
+    def prepare(self, config: Configuration) -> Callable[[], None]:
+        """Gives what puts other settings in force. Raises StartupError."""
+        listed = listings_of(config)
+
+        def commit() -> None:
+            self._config, self.listed = config, listed
+            self._added = {k: v for k, v in self._added.items() if k not in listed}
+            self._removed = {
+                k: url for k, url in self._removed.items() if k in listed and listed[k].url == url
+            }
+            if self._registrar:
+                self._registrar.configure(config.get(SidecarSettings), config.get(LinkSettings))
+            self._apply()
+
+        return commit
+
+    # For AdminService
+
+    def statuses(self) -> list[UpstreamStatus]:
+        return self._roster.statuses() if self._roster else []
+
+    async def register(self, body: str) -> None:
+        await self._open_registrar().register(body)
+
+    async def add(self, ask: AddUpstreamRequest) -> UpstreamStatus:
+        fields = MessageToDict(ask, preserving_proto_field_name=True)
+        fields["role"] = str(fields.get("role", "")).removeprefix("ROLE_").lower()
+        try:
+            table = read_table(UpstreamTable, fields, "the upstream")
+            (listing,) = _checked(self._config, [table]).values()
+        except StartupError as problem:
+            raise Failure.invalid(str(problem)) from None
+        await self._open_registrar().check_allowed(Address.parse(listing.url))
+        name, wanted = listing.link.name, self._wanted()
+        for other, known in wanted.items():
+            if (other == name and name not in self._added) or (
+                other != name and known.url == listing.url
+            ):
+                raise Failure.invalid(f"{known.url} is an upstream already, named {other!r}", "url")
+        if len(self._added) >= _MOST_ADDED:
+            raise Failure.invalid(f"{_MOST_ADDED} upstreams have been added already")
+        self._added[name] = table
+        self._apply()
+        assert self._roster is not None
+        return await self._roster.settled(name)
+
+    async def remove(self, ask: RemoveUpstreamRequest) -> UpstreamStatus:
+        wanted = self._wanted()
+        name = ask.url if ask.url in wanted else _name_at(ask.url, wanted)
+        if self._added.pop(name, None) is None:
+            self._removed[name] = wanted[name].url
+        self._apply()
+        if ask.wait and self._roster:
+            await self._roster.drained(name)
+        return UpstreamStatus(url=wanted[name].url, engine=name, state="draining")
+
+    def _open_registrar(self) -> "Registrar":
+        if self._registrar is None or self._dialer is None:
+            raise Failure(REASON_SHUTTING_DOWN, "the router is starting or stopping")
+        return self._registrar
+
+    def _wanted(self) -> dict[str, Listing]:
+        general = self._config.get(SidecarSettings), self._config.get(LinkSettings)
+        listed = {name: each for name, each in self.listed.items() if name not in self._removed}
+        return listed | {name: Listing.of(table, *general) for name, table in self._added.items()}
+
+    def _apply(self) -> None:
+        wanted = self._wanted()
+        if self._dialer is None or not (wanted or self._roster):
+            return
+        if self._roster is None:
+            from data_plane.sidecar.roster import Roster
+
+            self._roster = Roster(
+                self._new_engine, lambda: self._plane.settings.request_timeout_secs
+            )
+        if self._warning != (warning := borrowed_key_warning(wanted.values())) and warning:
+            log.warning(warning)
+        self._warning = warning
+        self._plane.scheduler.list_engines(list(wanted))
+        self._roster.change(wanted)
+
+    def _new_engine(self, listing: Listing) -> "ListedEngine":
+        from data_plane.sidecar.listed import ListedEngine
+        from data_plane.sidecar.registrar import AllowedResolver
+
+        assert self._dialer is not None
+        is_listed = any(x.url == listing.url for x in self.listed.values())
+        resolver = () if is_listed else (AllowedResolver(self._networks),)
+        return ListedEngine(
+            listing, self._config.get(ProcessSettings), self._dialer, self._budget, *resolver
+        )
 
 
-def _listed(config: Configuration) -> dict[str, tuple[str, LinkSettings]]:
-    """Each upstream's URL and settings by its engine's name, in the order of the flags."""
-    named, link = config.get(UpstreamSettings), config.get(LinkSettings)
+def listings_of(config: Configuration) -> dict[str, Listing]:
+    """By their engines' names, in the order of the flags. Raises StartupError."""
+    named = config.get(UpstreamSettings)
     mixed = [*named.upstream, *map(join_address, named.server_hosts, named.server_ports)]
-    if mixed and config.get(ControlSettings).splitwise:
-        raise UsageError("--splitwise takes no mixed engine; use --prefill-addr and --decode-addr")
-    listed: dict[str, tuple[str, LinkSettings]] = {}
-    for role, urls in (("", mixed), ("prefill", named.prefill_addr), ("decode", named.decode_addr)):
-        for url in urls:
-            name = Address.parse(url).engine_name
-            # The second sidecar of one engine would push the first out of the fleet.
-            if name in listed:
-                raise UsageError(f"the engine {url} is named twice; remove one")
-            listed[name] = url, replace(link, role=role)
-    return listed
+    tables = [UpstreamTable(each) if isinstance(each, str) else each for each in mixed]
+    tables += [UpstreamTable(url, role="prefill") for url in named.prefill_addr]
+    tables += [UpstreamTable(url, role="decode") for url in named.decode_addr]
+    return _checked(config, tables)
+
+
+def _checked(config: Configuration, tables: Iterable[UpstreamTable]) -> dict[str, Listing]:
+    general = config.get(SidecarSettings), config.get(LinkSettings)
+    listings: dict[str, Listing] = {}
+    for table in tables:
+        from data_plane.sidecar.upstream import Upstream
+
+        listing = Listing.of(table, *general)
+        is_mixed = table.role in ("", "mixed") and listing.settings.dialect != OUTSIDE
+        if is_mixed and config.get(ControlSettings).splitwise:
+            raise UsageError(
+                "--splitwise takes no mixed engine; use --prefill-addr and --decode-addr"
+            )
+        # The second sidecar of one engine would push the first out of the fleet.
+        if listing.link.name in listings:
+            raise UsageError(f"the engine {table.name or table.url} is named twice; remove one")
+        Upstream(Address.parse(listing.url), listing.settings)  # It checks the key and the files.
+        listings[listing.link.name] = listing
+    return listings
+
+
+def _name_at(url: str, wanted: Mapping[str, Listing]) -> str:
+    try:
+        address = str(Address.parse(url))
+        return next(name for name, listing in wanted.items() if listing.url == address)
+    except (StartupError, StopIteration):
+        raise Failure(REASON_NOT_FOUND, "no upstream has that URL or name", "url") from None

@@ -18,7 +18,7 @@ from data_plane.contract.failure import Failure
 from data_plane.contract.steering import STEERING
 
 METADATA_PREFIX = "grpc-metadata-"
-_FORWARDED = frozenset(("authorization", "x-api-key", "x-request-id", *STEERING))
+_FORWARDED = frozenset(("authorization", "x-api-key", "x-request-id", "x-scope", *STEERING))
 # The parser's messages quote the value at fault, which may be as long as the body.
 _LONGEST_COMPLAINT = 400
 _TIMEOUT_UNITS = {"H": 3600.0, "M": 60.0, "S": 1.0, "m": 1e-3, "u": 1e-6, "n": 1e-9}

@@ -72,9 +72,7 @@ class Exchange(Response):
             status, body = error_of(refusal)
             # A client that waits for "100 Continue" will not send the body that it announced.
             closing = [(b"connection", b"close")] if "expect" in Headers(scope=scope) else []
-            await self._write(
-                send, body, status, error_headers(status, refusal.retry_after) + closing
-            )
+            await self._write(send, body, status, error_headers(status, refusal) + closing)
             return
         streams = self._binding.method.server_streaming
         relay = self._stream(call, send) if streams else self._unary(call, send)
@@ -86,7 +84,7 @@ class Exchange(Response):
         except (Failure, grpc.aio.AioRpcError) as error:
             status, body = error_of(error)
             failure = error if isinstance(error, Failure) else Failure.from_call(error)
-            headers = error_headers(status, failure.retry_after)
+            headers = error_headers(status, failure)
             await self._write(send, {"error": body} if streams else body, status, headers)
         finally:
             call.cancel()

@@ -9,7 +9,6 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from data_plane.access.keys import Access, bearer
-from data_plane.access.settings import AccessSettings
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import ClientSink
 from data_plane.facade.replicas.placer import Placer
@@ -18,6 +17,8 @@ from data_plane.facade.replicas.responses import RemoteResponses
 from data_plane.facade.replicas.stream import PATIENCE_SECONDS, ReplicaStream
 from data_plane.runtime.clock import LoopClock
 from data_plane.runtime.race import first_to_end
+from data_plane.wire.channels import method_of
+from data_plane.wire.presence import Presence
 from data_plane.wire.replicas import Replicas
 from data_plane.wire.stream import exchange
 from tokenplane.v1 import error_pb2 as error
@@ -29,6 +30,7 @@ from tokenplane.v1.inference_pb2 import (
     MultiplexRequest,
 )
 from tokenplane.v1.inference_pb2_grpc import InferenceServiceStub
+from tokenplane.v1.process_pb2 import ReplicaCard
 from tokenplane.v1.profile_pb2 import Model
 from tokenplane.v1.request_pb2 import Request
 
@@ -40,10 +42,14 @@ log = logging.getLogger("tokenplane.link")
 class RemoteInference:
     """The `Inference` of a facade that runs apart. Use it as an async context manager."""
 
-    def __init__(self, addresses: Sequence[str], access: AccessSettings) -> None:
+    def __init__(
+        self, addresses: Sequence[str], access: Access, presence: Presence | None = None
+    ) -> None:
         self._replicas = Replicas(addresses, access, self._session)
-        self._metadata = bearer(Access(access).first_key)
-        self.responses = RemoteResponses(self._channels, Access(access).first_key)
+        self._access = access
+        self._presence = presence or Presence()
+        self._presence.on_change.append(self._show_presence)
+        self.responses = RemoteResponses(self._channels, access)
         self._placer = Placer(LoopClock())
         self._streams = self._placer.streams
         self._channel_of: dict[ReplicaStream, grpc.aio.Channel] = {}
@@ -64,8 +70,10 @@ class RemoteInference:
         if self._streams:
             self._streams[0].outbox.control(MultiplexRequest(refusals=[reason]))
 
-    async def models(self) -> list[Model]:
-        replies: list[ListModelsResponse] = await self._ask("ListModels", ListModelsRequest())
+    async def models(self, api_key: str | None = None) -> list[Model]:
+        replies: list[ListModelsResponse] = await self._ask(
+            "ListModels", ListModelsRequest(), api_key
+        )
         models = {model.name: model for reply in reversed(replies) for model in reply.models}
         return [models[name] for name in sorted(models)]
 
@@ -79,20 +87,28 @@ class RemoteInference:
         return self._channels()[0]
 
     def _channels(self) -> list[grpc.aio.Channel]:
-        """Those of replicas that are stopping come last."""
+        """Those of replicas that are stopping, or that cannot speak for the others, come last."""
         if not self._streams:
             raise self._placer.unreachable()
-        return [self._channel_of[x] for x in sorted(self._streams, key=lambda x: x.stopping)]
+        streams = sorted(self._streams, key=lambda each: (each.stopping, not each.card.id))
+        return [self._channel_of[stream] for stream in streams]
 
-    async def _ask(self, method: str, request: Message) -> list[Any]:
+    def _show_presence(self) -> None:
+        for stream in self._streams:
+            stream.outbox.control(MultiplexRequest(process=self._presence.state))
+
+    async def _ask(self, method: str, request: Message, key: str | None = None) -> list[Any]:
         """The replies of the replicas. Once one has answered, the others get only a moment."""
+        metadata = bearer(self._access.facades_secret if key is None else key)
 
         async def ask(channel: grpc.aio.Channel) -> Any:
-            call = getattr(InferenceServiceStub(channel), method)
             try:
-                return await call(request, metadata=self._metadata, timeout=PATIENCE_SECONDS)
+                call = method_of(InferenceServiceStub, channel, method)
+                return await call(request, metadata=metadata, timeout=PATIENCE_SECONDS)
             except grpc.aio.AioRpcError as failed:
                 return Failure.from_call(failed)
+            except Failure as closed:
+                return closed
 
         tasks = [asyncio.create_task(ask(channel)) for channel in self._channels()]
         try:
@@ -113,16 +129,21 @@ class RemoteInference:
         stream = ReplicaStream(placer.served_changed)
 
         def receive(frame: bytes) -> None:
+            card = stream.card
             stream.receive(frame)
-            if stream not in self._channel_of:
+            if is_new := stream not in self._channel_of:
                 log.info("connected to the control plane at %s", address)
                 self._channel_of[stream] = channel
                 placer.joined(stream)
+            if is_new or stream.card is not card:
+                self._presence.met(
+                    stream, stream.card if stream.card.id else ReplicaCard(address=address)
+                )
 
         multiplex: grpc.aio.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(
             "/tokenplane.v1.InferenceService/Multiplex"
         )
-        rpc = multiplex(metadata=self._metadata)
+        rpc = multiplex(metadata=bearer(self._access.facades_secret))
         try:
             await first_to_end(exchange(rpc, stream.outbox, receive), stream.fall_silent())
             placer.problem = "it fell silent or shut down"
@@ -134,6 +155,7 @@ class RemoteInference:
             if worked := stream in self._channel_of:
                 placer.lost(stream)
                 del self._channel_of[stream]
+                self._presence.lost(stream)
         if not worked:
             raise ConnectionError(placer.problem)
         log.warning("lost the control plane at %s: %s", address, placer.problem)

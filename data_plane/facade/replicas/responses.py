@@ -1,7 +1,7 @@
 """ResponseService over gRPC.
 
-Each replica has a store of its own. A response is put into two, so that a chain outlives the death
-of a replica, and is looked for in all.
+Without --store, each replica has a store of its own. So a response is put into two, that a chain
+may outlive the death of a replica, and is looked for in all.
 """
 
 import asyncio
@@ -12,9 +12,10 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from data_plane.access.keys import bearer
+from data_plane.access.keys import Access, bearer
 from data_plane.contract.failure import Failure
 from data_plane.facade.replicas.stream import PATIENCE_SECONDS
+from data_plane.wire.channels import method_of
 from tokenplane.v1.error_pb2 import REASON_NOT_FOUND, REASON_UNAUTHENTICATED, REASON_UNSUPPORTED
 from tokenplane.v1.response_pb2 import ResponseName, StoredResponse
 from tokenplane.v1.response_pb2_grpc import ResponseServiceStub
@@ -25,9 +26,9 @@ _GRACE_SECONDS = 0.5
 
 
 class RemoteResponses:
-    def __init__(self, channels: Callable[[], Sequence[grpc.aio.Channel]], own_key: str) -> None:
+    def __init__(self, channels: Callable[[], Sequence[grpc.aio.Channel]], access: Access) -> None:
         """`channels` gives those of the replicas, or raises Failure if there is none."""
-        self._channels, self._own_key = channels, own_key
+        self._channels, self._access = channels, access
 
     async def put(self, api_key: str, response: StoredResponse) -> None:
         channels = list(self._channels())
@@ -65,17 +66,19 @@ class RemoteResponses:
         """The replies of those that could do it. If none could, one's failure is raised."""
         if not all(each.isascii() and each.isprintable() for each in api_key.split("\n")):
             raise Failure(REASON_UNAUTHENTICATED, "wrong API key; it must be printable ASCII")
-        metadata, replies, failures = bearer(api_key or self._own_key), [], []
+        metadata, replies, failures = bearer(api_key or self._access.own_key), [], []
 
         async def ask(channel: grpc.aio.Channel) -> None:
-            call = getattr(ResponseServiceStub(channel), method)
             try:
+                call = method_of(ResponseServiceStub, channel, method)
                 replies.append(await call(message, metadata=metadata, timeout=PATIENCE_SECONDS))
             except grpc.aio.AioRpcError as failed:
                 failure = Failure.from_call(failed)
                 is_old = failed.code() == grpc.StatusCode.UNIMPLEMENTED
                 if failure.reason != REASON_NOT_FOUND and not is_old:
                     failures.append(failure)
+            except Failure as closed:
+                failures.append(closed)
 
         asking = {asyncio.create_task(ask(channel)) for channel in channels}
         try:

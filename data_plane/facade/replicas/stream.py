@@ -16,6 +16,8 @@ from tokenplane.v1.inference_pb2 import (
     MultiplexRequest,
     MultiplexResponse,
 )
+from tokenplane.v1.process_pb2 import ReplicaCard
+from tokenplane.v1.step_pb2 import Event
 
 # How long a replica may be silent, and how long a call waits while there is none.
 PATIENCE_SECONDS = 10
@@ -31,6 +33,8 @@ class MovableSink(ClientSink, Protocol):
 
 class ReplicaStream:
     def __init__(self, on_served: Callable[[], None]) -> None:
+        #: Empty if it is too old to have one, or if this facade lacks the admin secret.
+        self.card = ReplicaCard()
         #: The names of the models that it can serve. None if it is too old to say.
         self.served: frozenset[str] | None = None
         self._caseless: frozenset[str] = frozenset()
@@ -50,6 +54,8 @@ class ReplicaStream:
         self.stopping |= frame.stopping
         self.reads_json_messages |= frame.reads_json_messages
         self.resumes_parsed_output |= frame.resumes_parsed_output
+        if frame.HasField("card"):
+            self.card = frame.card
         if frame.HasField("served"):
             self.served = frozenset(frame.served.names)
             self._caseless = frozenset(frame.served.caseless_names)
@@ -63,11 +69,11 @@ class ReplicaStream:
         """Whether it has said so."""
         return model in (self.served or ()) or model[:LONGEST_NAME].lower() in self._caseless
 
-    def _queued(self, id: int) -> None:
-        self.calls[id].queued(True)
+    def _queued(self, event: Event) -> None:
+        self.calls[event.id].queued(True)
 
-    def _dequeued(self, id: int) -> None:
-        self.calls[id].queued(False)
+    def _dequeued(self, event: Event) -> None:
+        self.calls[event.id].queued(False)
 
     async def fall_silent(self) -> None:
         while self._silent_seconds < PATIENCE_SECONDS:

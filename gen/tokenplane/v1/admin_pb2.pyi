@@ -10,12 +10,17 @@ import google.protobuf.duration_pb2
 import google.protobuf.internal.containers
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
+import google.protobuf.timestamp_pb2
 import google.rpc.status_pb2
 import sys
 import tokenplane.v1.engine_pb2
+import tokenplane.v1.history_pb2
+import tokenplane.v1.overview_pb2
 import tokenplane.v1.poison_pb2
+import tokenplane.v1.process_pb2
 import tokenplane.v1.profile_pb2
 import tokenplane.v1.request_pb2
+import tokenplane.v1.upstream_pb2
 import typing
 
 if sys.version_info >= (3, 10):
@@ -36,7 +41,7 @@ class _ScopeEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumType
     SCOPE_REPLICA: _Scope.ValueType  # 1
     """Only the replica that answered."""
     SCOPE_FLEET: _Scope.ValueType  # 2
-    """Every replica, because the engines hold the state."""
+    """Every replica, but for those that the reply names as missed."""
 
 class Scope(_Scope, metaclass=_ScopeEnumTypeWrapper):
     """How far a reply or an action reaches."""
@@ -46,7 +51,7 @@ SCOPE_UNSPECIFIED: Scope.ValueType  # 0
 SCOPE_REPLICA: Scope.ValueType  # 1
 """Only the replica that answered."""
 SCOPE_FLEET: Scope.ValueType  # 2
-"""Every replica, because the engines hold the state."""
+"""Every replica, but for those that the reply names as missed."""
 global___Scope = Scope
 
 @typing.final
@@ -154,7 +159,7 @@ global___RankStatus = RankStatus
 
 @typing.final
 class Totals(google.protobuf.message.Message):
-    """Counts of one replica. The difference between two readings gives rates and means."""
+    """Counts of one replica, or their sums. The difference between two readings gives rates and means."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -227,6 +232,136 @@ class Outcome(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["engine", b"engine", "error", b"error"]) -> None: ...
 
 global___Outcome = Outcome
+
+@typing.final
+class GetFleetRequest(google.protobuf.message.Message):
+    """Asks for the view of the fleet."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    model: builtins.str
+    """Only the engines with this model, if set."""
+    def __init__(
+        self,
+        *,
+        model: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model"]) -> None: ...
+
+global___GetFleetRequest = GetFleetRequest
+
+@typing.final
+class GetFleetResponse(google.protobuf.message.Message):
+    """All replicas together."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SCOPE_FIELD_NUMBER: builtins.int
+    ENGINES_FIELD_NUMBER: builtins.int
+    TOTALS_FIELD_NUMBER: builtins.int
+    MODELS_FIELD_NUMBER: builtins.int
+    TEAMS_FIELD_NUMBER: builtins.int
+    LOST_FIELD_NUMBER: builtins.int
+    UPSTREAMS_FIELD_NUMBER: builtins.int
+    CONFIG_PROBLEMS_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
+    MISSED_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    scope: global___Scope.ValueType
+    """The fleet."""
+    @property
+    def engines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EngineStatus]:
+        """By name. An engine runs its `leases` plus its `elsewhere.attempts`."""
+
+    @property
+    def totals(self) -> global___Totals:
+        """The sums of the replicas' counts, and the longest uptime."""
+
+    @property
+    def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.overview_pb2.ModelStatus]:
+        """By name, with those that are configured and have no engine."""
+
+    @property
+    def teams(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.overview_pb2.TeamStatus]:
+        """Those that were active today: the 100 with the most requests now, and then the most tokens."""
+
+    @property
+    def lost(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.overview_pb2.LostEngine]:
+        """The newest last."""
+
+    @property
+    def upstreams(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.upstream_pb2.UpstreamStatus]:
+        """Each replica's upstreams."""
+
+    @property
+    def config_problems(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.overview_pb2.ConfigProblem]:
+        """The processes whose config files are not in force."""
+
+    @property
+    def replicas(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.overview_pb2.ReplicaStatus]:
+        """The replicas that answered."""
+
+    @property
+    def missed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.process_pb2.MissedReplica]:
+        """The replicas that did not answer."""
+
+    @property
+    def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When this was put together."""
+
+    def __init__(
+        self,
+        *,
+        scope: global___Scope.ValueType = ...,
+        engines: collections.abc.Iterable[global___EngineStatus] | None = ...,
+        totals: global___Totals | None = ...,
+        models: collections.abc.Iterable[tokenplane.v1.overview_pb2.ModelStatus] | None = ...,
+        teams: collections.abc.Iterable[tokenplane.v1.overview_pb2.TeamStatus] | None = ...,
+        lost: collections.abc.Iterable[tokenplane.v1.overview_pb2.LostEngine] | None = ...,
+        upstreams: collections.abc.Iterable[tokenplane.v1.upstream_pb2.UpstreamStatus] | None = ...,
+        config_problems: collections.abc.Iterable[tokenplane.v1.overview_pb2.ConfigProblem] | None = ...,
+        replicas: collections.abc.Iterable[tokenplane.v1.overview_pb2.ReplicaStatus] | None = ...,
+        missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
+        time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["time", b"time", "totals", b"totals"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["config_problems", b"config_problems", "engines", b"engines", "lost", b"lost", "missed", b"missed", "models", b"models", "replicas", b"replicas", "scope", b"scope", "teams", b"teams", "time", b"time", "totals", b"totals", "upstreams", b"upstreams"]) -> None: ...
+
+global___GetFleetResponse = GetFleetResponse
+
+@typing.final
+class GetReplicaRequest(google.protobuf.message.Message):
+    """Asks who a replica is."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___GetReplicaRequest = GetReplicaRequest
+
+@typing.final
+class GetReplicaResponse(google.protobuf.message.Message):
+    """Who a replica is."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CARD_FIELD_NUMBER: builtins.int
+    @property
+    def card(self) -> tokenplane.v1.process_pb2.ReplicaCard:
+        """Its card."""
+
+    def __init__(
+        self,
+        *,
+        card: tokenplane.v1.process_pb2.ReplicaCard | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["card", b"card"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["card", b"card"]) -> None: ...
+
+global___GetReplicaResponse = GetReplicaResponse
 
 @typing.final
 class ListEnginesRequest(google.protobuf.message.Message):
@@ -367,20 +502,26 @@ class DrainEngineResponse(google.protobuf.message.Message):
 
     SCOPE_FIELD_NUMBER: builtins.int
     ENGINE_FIELD_NUMBER: builtins.int
+    MISSED_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
     """The fleet."""
     @property
     def engine(self) -> global___EngineStatus:
         """The engine afterwards."""
 
+    @property
+    def missed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.process_pb2.MissedReplica]:
+        """The replicas that did not answer."""
+
     def __init__(
         self,
         *,
         scope: global___Scope.ValueType = ...,
         engine: global___EngineStatus | None = ...,
+        missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["engine", b"engine"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["engine", b"engine", "scope", b"scope"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engine", b"engine", "missed", b"missed", "scope", b"scope"]) -> None: ...
 
 global___DrainEngineResponse = DrainEngineResponse
 
@@ -410,20 +551,26 @@ class ResumeEngineResponse(google.protobuf.message.Message):
 
     SCOPE_FIELD_NUMBER: builtins.int
     ENGINE_FIELD_NUMBER: builtins.int
+    MISSED_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
     """The fleet."""
     @property
     def engine(self) -> global___EngineStatus:
         """The engine afterwards."""
 
+    @property
+    def missed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.process_pb2.MissedReplica]:
+        """The replicas that did not answer."""
+
     def __init__(
         self,
         *,
         scope: global___Scope.ValueType = ...,
         engine: global___EngineStatus | None = ...,
+        missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["engine", b"engine"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["engine", b"engine", "scope", b"scope"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engine", b"engine", "missed", b"missed", "scope", b"scope"]) -> None: ...
 
 global___ResumeEngineResponse = ResumeEngineResponse
 
@@ -457,19 +604,25 @@ class CheckEnginesResponse(google.protobuf.message.Message):
 
     SCOPE_FIELD_NUMBER: builtins.int
     OUTCOMES_FIELD_NUMBER: builtins.int
+    MISSED_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
     """The fleet."""
     @property
     def outcomes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Outcome]:
         """One for each engine."""
 
+    @property
+    def missed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.process_pb2.MissedReplica]:
+        """The replicas that did not answer."""
+
     def __init__(
         self,
         *,
         scope: global___Scope.ValueType = ...,
         outcomes: collections.abc.Iterable[global___Outcome] | None = ...,
+        missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["outcomes", b"outcomes", "scope", b"scope"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["missed", b"missed", "outcomes", b"outcomes", "scope", b"scope"]) -> None: ...
 
 global___CheckEnginesResponse = CheckEnginesResponse
 
@@ -498,14 +651,20 @@ class RegisterEngineResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SCOPE_FIELD_NUMBER: builtins.int
+    MISSED_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
-    """This replica."""
+    """The fleet."""
+    @property
+    def missed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.process_pb2.MissedReplica]:
+        """The replicas that did not answer."""
+
     def __init__(
         self,
         *,
         scope: global___Scope.ValueType = ...,
+        missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["scope", b"scope"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["missed", b"missed", "scope", b"scope"]) -> None: ...
 
 global___RegisterEngineResponse = RegisterEngineResponse
 
@@ -529,20 +688,25 @@ global___ListRequestsRequest = ListRequestsRequest
 
 @typing.final
 class ListRequestsResponse(google.protobuf.message.Message):
-    """The requests of one replica."""
+    """The requests of all replicas."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     SCOPE_FIELD_NUMBER: builtins.int
     REQUESTS_FIELD_NUMBER: builtins.int
     TOTAL_FIELD_NUMBER: builtins.int
+    MISSED_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
-    """This replica."""
+    """The fleet."""
     total: builtins.int
     """How many there are in all."""
     @property
     def requests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RequestStatus]:
         """The requests, without their prompts."""
+
+    @property
+    def missed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.process_pb2.MissedReplica]:
+        """The replicas that did not answer."""
 
     def __init__(
         self,
@@ -550,8 +714,9 @@ class ListRequestsResponse(google.protobuf.message.Message):
         scope: global___Scope.ValueType = ...,
         requests: collections.abc.Iterable[global___RequestStatus] | None = ...,
         total: builtins.int = ...,
+        missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["requests", b"requests", "scope", b"scope", "total", b"total"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["missed", b"missed", "requests", b"requests", "scope", b"scope", "total", b"total"]) -> None: ...
 
 global___ListRequestsResponse = ListRequestsResponse
 
@@ -569,6 +734,9 @@ class RequestStatus(google.protobuf.message.Message):
     TRIES_FIELD_NUMBER: builtins.int
     DELTAS_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
+    TEAM_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
+    WAITS_FOR_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """Its X-Request-Id."""
     model: builtins.str
@@ -581,6 +749,12 @@ class RequestStatus(google.protobuf.message.Message):
     """How many deltas it has had."""
     priority: tokenplane.v1.request_pb2.Priority.ValueType
     """Its class in the queue."""
+    team: builtins.str
+    """Its key's team."""
+    replica: builtins.str
+    """The replica that has it."""
+    waits_for: tokenplane.v1.history_pb2.WaitReason.ValueType
+    """What it waits for, if it does."""
     @property
     def engines(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The engines that work on it. Empty while it waits."""
@@ -600,9 +774,12 @@ class RequestStatus(google.protobuf.message.Message):
         tries: builtins.int = ...,
         deltas: builtins.int = ...,
         priority: tokenplane.v1.request_pb2.Priority.ValueType = ...,
+        team: builtins.str = ...,
+        replica: builtins.str = ...,
+        waits_for: tokenplane.v1.history_pb2.WaitReason.ValueType = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["age", b"age"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["age", b"age", "caller", b"caller", "deltas", b"deltas", "engines", b"engines", "model", b"model", "priority", b"priority", "request_id", b"request_id", "tries", b"tries"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "caller", b"caller", "deltas", b"deltas", "engines", b"engines", "model", b"model", "priority", b"priority", "replica", b"replica", "request_id", b"request_id", "team", b"team", "tries", b"tries", "waits_for", b"waits_for"]) -> None: ...
 
 global___RequestStatus = RequestStatus
 
@@ -632,17 +809,23 @@ class CancelRequestResponse(google.protobuf.message.Message):
 
     SCOPE_FIELD_NUMBER: builtins.int
     CANCELLED_FIELD_NUMBER: builtins.int
+    MISSED_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
-    """This replica."""
+    """The fleet."""
     cancelled: builtins.int
     """How many requests had the id."""
+    @property
+    def missed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.process_pb2.MissedReplica]:
+        """The replicas that did not answer."""
+
     def __init__(
         self,
         *,
         scope: global___Scope.ValueType = ...,
         cancelled: builtins.int = ...,
+        missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "scope", b"scope"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancelled", b"cancelled", "missed", b"missed", "scope", b"scope"]) -> None: ...
 
 global___CancelRequestResponse = CancelRequestResponse
 
@@ -666,19 +849,25 @@ class ListPoisonResponse(google.protobuf.message.Message):
 
     SCOPE_FIELD_NUMBER: builtins.int
     REQUESTS_FIELD_NUMBER: builtins.int
+    MISSED_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
     """The fleet."""
     @property
     def requests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.poison_pb2.PoisonRequest]:
         """The oldest first."""
 
+    @property
+    def missed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.process_pb2.MissedReplica]:
+        """The replicas that did not answer."""
+
     def __init__(
         self,
         *,
         scope: global___Scope.ValueType = ...,
         requests: collections.abc.Iterable[tokenplane.v1.poison_pb2.PoisonRequest] | None = ...,
+        missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["requests", b"requests", "scope", b"scope"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["missed", b"missed", "requests", b"requests", "scope", b"scope"]) -> None: ...
 
 global___ListPoisonResponse = ListPoisonResponse
 
@@ -714,17 +903,23 @@ class ClearPoisonResponse(google.protobuf.message.Message):
 
     SCOPE_FIELD_NUMBER: builtins.int
     CLEARED_FIELD_NUMBER: builtins.int
+    MISSED_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
     """The fleet."""
     cleared: builtins.int
     """How many were cleared."""
+    @property
+    def missed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.process_pb2.MissedReplica]:
+        """The replicas that did not answer."""
+
     def __init__(
         self,
         *,
         scope: global___Scope.ValueType = ...,
         cleared: builtins.int = ...,
+        missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cleared", b"cleared", "scope", b"scope"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cleared", b"cleared", "missed", b"missed", "scope", b"scope"]) -> None: ...
 
 global___ClearPoisonResponse = ClearPoisonResponse
 
@@ -754,19 +949,25 @@ class PauseModelResponse(google.protobuf.message.Message):
 
     SCOPE_FIELD_NUMBER: builtins.int
     OUTCOMES_FIELD_NUMBER: builtins.int
+    MISSED_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
     """The fleet."""
     @property
     def outcomes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Outcome]:
         """One for each engine."""
 
+    @property
+    def missed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.process_pb2.MissedReplica]:
+        """The replicas that did not answer."""
+
     def __init__(
         self,
         *,
         scope: global___Scope.ValueType = ...,
         outcomes: collections.abc.Iterable[global___Outcome] | None = ...,
+        missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["outcomes", b"outcomes", "scope", b"scope"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["missed", b"missed", "outcomes", b"outcomes", "scope", b"scope"]) -> None: ...
 
 global___PauseModelResponse = PauseModelResponse
 
@@ -802,19 +1003,25 @@ class ResumeModelResponse(google.protobuf.message.Message):
 
     SCOPE_FIELD_NUMBER: builtins.int
     OUTCOMES_FIELD_NUMBER: builtins.int
+    MISSED_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
     """The fleet."""
     @property
     def outcomes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Outcome]:
         """One for each engine."""
 
+    @property
+    def missed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.process_pb2.MissedReplica]:
+        """The replicas that did not answer."""
+
     def __init__(
         self,
         *,
         scope: global___Scope.ValueType = ...,
         outcomes: collections.abc.Iterable[global___Outcome] | None = ...,
+        missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["outcomes", b"outcomes", "scope", b"scope"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["missed", b"missed", "outcomes", b"outcomes", "scope", b"scope"]) -> None: ...
 
 global___ResumeModelResponse = ResumeModelResponse
 
@@ -848,19 +1055,25 @@ class ClearWeightsResponse(google.protobuf.message.Message):
 
     SCOPE_FIELD_NUMBER: builtins.int
     OUTCOMES_FIELD_NUMBER: builtins.int
+    MISSED_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
     """The fleet."""
     @property
     def outcomes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Outcome]:
         """One for each engine."""
 
+    @property
+    def missed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.process_pb2.MissedReplica]:
+        """The replicas that did not answer."""
+
     def __init__(
         self,
         *,
         scope: global___Scope.ValueType = ...,
         outcomes: collections.abc.Iterable[global___Outcome] | None = ...,
+        missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["outcomes", b"outcomes", "scope", b"scope"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["missed", b"missed", "outcomes", b"outcomes", "scope", b"scope"]) -> None: ...
 
 global___ClearWeightsResponse = ClearWeightsResponse
 
@@ -904,19 +1117,25 @@ class UpdateWeightsResponse(google.protobuf.message.Message):
 
     SCOPE_FIELD_NUMBER: builtins.int
     OUTCOMES_FIELD_NUMBER: builtins.int
+    MISSED_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
     """The fleet."""
     @property
     def outcomes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Outcome]:
         """One for each engine."""
 
+    @property
+    def missed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.process_pb2.MissedReplica]:
+        """The replicas that did not answer."""
+
     def __init__(
         self,
         *,
         scope: global___Scope.ValueType = ...,
         outcomes: collections.abc.Iterable[global___Outcome] | None = ...,
+        missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["outcomes", b"outcomes", "scope", b"scope"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["missed", b"missed", "outcomes", b"outcomes", "scope", b"scope"]) -> None: ...
 
 global___UpdateWeightsResponse = UpdateWeightsResponse
 
@@ -960,19 +1179,25 @@ class LoadAdapterResponse(google.protobuf.message.Message):
 
     SCOPE_FIELD_NUMBER: builtins.int
     OUTCOMES_FIELD_NUMBER: builtins.int
+    MISSED_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
     """The fleet."""
     @property
     def outcomes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Outcome]:
         """One for each engine."""
 
+    @property
+    def missed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.process_pb2.MissedReplica]:
+        """The replicas that did not answer."""
+
     def __init__(
         self,
         *,
         scope: global___Scope.ValueType = ...,
         outcomes: collections.abc.Iterable[global___Outcome] | None = ...,
+        missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["outcomes", b"outcomes", "scope", b"scope"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["missed", b"missed", "outcomes", b"outcomes", "scope", b"scope"]) -> None: ...
 
 global___LoadAdapterResponse = LoadAdapterResponse
 
@@ -1012,19 +1237,25 @@ class UnloadAdapterResponse(google.protobuf.message.Message):
 
     SCOPE_FIELD_NUMBER: builtins.int
     OUTCOMES_FIELD_NUMBER: builtins.int
+    MISSED_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
     """The fleet."""
     @property
     def outcomes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Outcome]:
         """One for each engine."""
 
+    @property
+    def missed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.process_pb2.MissedReplica]:
+        """The replicas that did not answer."""
+
     def __init__(
         self,
         *,
         scope: global___Scope.ValueType = ...,
         outcomes: collections.abc.Iterable[global___Outcome] | None = ...,
+        missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["outcomes", b"outcomes", "scope", b"scope"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["missed", b"missed", "outcomes", b"outcomes", "scope", b"scope"]) -> None: ...
 
 global___UnloadAdapterResponse = UnloadAdapterResponse
 
@@ -1049,13 +1280,18 @@ class ResetSchedulerResponse(google.protobuf.message.Message):
     SCOPE_FIELD_NUMBER: builtins.int
     DROPPED_FIELD_NUMBER: builtins.int
     NOT_CLEARED_FIELD_NUMBER: builtins.int
+    MISSED_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
-    """This replica, for the queue and the index. The engines' caches belong to the fleet."""
+    """The fleet."""
     dropped: builtins.int
     """How many waiting requests were ended with an error."""
     @property
     def not_cleared(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Outcome]:
         """The engines that could not empty their cache."""
+
+    @property
+    def missed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.process_pb2.MissedReplica]:
+        """The replicas that did not answer."""
 
     def __init__(
         self,
@@ -1063,8 +1299,9 @@ class ResetSchedulerResponse(google.protobuf.message.Message):
         scope: global___Scope.ValueType = ...,
         dropped: builtins.int = ...,
         not_cleared: collections.abc.Iterable[global___Outcome] | None = ...,
+        missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dropped", b"dropped", "not_cleared", b"not_cleared", "scope", b"scope"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dropped", b"dropped", "missed", b"missed", "not_cleared", b"not_cleared", "scope", b"scope"]) -> None: ...
 
 global___ResetSchedulerResponse = ResetSchedulerResponse
 
@@ -1097,19 +1334,25 @@ class ConfigureShardsResponse(google.protobuf.message.Message):
 
     SCOPE_FIELD_NUMBER: builtins.int
     OUTCOMES_FIELD_NUMBER: builtins.int
+    MISSED_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
     """The fleet."""
     @property
     def outcomes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Outcome]:
         """One for each engine that has shards."""
 
+    @property
+    def missed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.process_pb2.MissedReplica]:
+        """The replicas that did not answer."""
+
     def __init__(
         self,
         *,
         scope: global___Scope.ValueType = ...,
         outcomes: collections.abc.Iterable[global___Outcome] | None = ...,
+        missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["outcomes", b"outcomes", "scope", b"scope"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["missed", b"missed", "outcomes", b"outcomes", "scope", b"scope"]) -> None: ...
 
 global___ConfigureShardsResponse = ConfigureShardsResponse
 
@@ -1360,19 +1603,25 @@ class UpdateConfigResponse(google.protobuf.message.Message):
 
     SCOPE_FIELD_NUMBER: builtins.int
     SETTINGS_FIELD_NUMBER: builtins.int
+    MISSED_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
-    """This replica."""
+    """The fleet."""
     @property
     def settings(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Each setting's value as JSON, afterwards."""
+
+    @property
+    def missed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.process_pb2.MissedReplica]:
+        """The replicas that did not answer."""
 
     def __init__(
         self,
         *,
         scope: global___Scope.ValueType = ...,
         settings: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["scope", b"scope", "settings", b"settings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["missed", b"missed", "scope", b"scope", "settings", b"settings"]) -> None: ...
 
 global___UpdateConfigResponse = UpdateConfigResponse
 

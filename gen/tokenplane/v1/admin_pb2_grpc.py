@@ -4,6 +4,9 @@ import grpc
 import warnings
 
 from tokenplane.v1 import admin_pb2 as tokenplane_dot_v1_dot_admin__pb2
+from tokenplane.v1 import history_pb2 as tokenplane_dot_v1_dot_history__pb2
+from tokenplane.v1 import upstream_pb2 as tokenplane_dot_v1_dot_upstream__pb2
+from tokenplane.v1 import usage_pb2 as tokenplane_dot_v1_dot_usage__pb2
 
 GRPC_GENERATED_VERSION = '1.71.0'
 GRPC_VERSION = grpc.__version__
@@ -28,6 +31,9 @@ if _version_not_supported:
 class AdminServiceStub(object):
     """Everything that an operator can do. The admin secret goes in the metadata:
     `authorization: Bearer ...` or `x-api-key`.
+
+    A call whose reply has `missed` goes to all replicas, whichever of them takes it. With the metadata
+    `x-scope: replica` it stays on that one.
     """
 
     def __init__(self, channel):
@@ -36,6 +42,36 @@ class AdminServiceStub(object):
         Args:
             channel: A grpc.Channel.
         """
+        self.GetFleet = channel.unary_unary(
+                '/tokenplane.v1.AdminService/GetFleet',
+                request_serializer=tokenplane_dot_v1_dot_admin__pb2.GetFleetRequest.SerializeToString,
+                response_deserializer=tokenplane_dot_v1_dot_admin__pb2.GetFleetResponse.FromString,
+                _registered_method=True)
+        self.ListEvents = channel.unary_unary(
+                '/tokenplane.v1.AdminService/ListEvents',
+                request_serializer=tokenplane_dot_v1_dot_history__pb2.ListEventsRequest.SerializeToString,
+                response_deserializer=tokenplane_dot_v1_dot_history__pb2.ListEventsResponse.FromString,
+                _registered_method=True)
+        self.WatchEvents = channel.unary_stream(
+                '/tokenplane.v1.AdminService/WatchEvents',
+                request_serializer=tokenplane_dot_v1_dot_history__pb2.WatchEventsRequest.SerializeToString,
+                response_deserializer=tokenplane_dot_v1_dot_history__pb2.WatchEventsResponse.FromString,
+                _registered_method=True)
+        self.GetHistory = channel.unary_unary(
+                '/tokenplane.v1.AdminService/GetHistory',
+                request_serializer=tokenplane_dot_v1_dot_history__pb2.GetHistoryRequest.SerializeToString,
+                response_deserializer=tokenplane_dot_v1_dot_history__pb2.GetHistoryResponse.FromString,
+                _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/tokenplane.v1.AdminService/GetUsage',
+                request_serializer=tokenplane_dot_v1_dot_usage__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=tokenplane_dot_v1_dot_usage__pb2.GetUsageResponse.FromString,
+                _registered_method=True)
+        self.GetReplica = channel.unary_unary(
+                '/tokenplane.v1.AdminService/GetReplica',
+                request_serializer=tokenplane_dot_v1_dot_admin__pb2.GetReplicaRequest.SerializeToString,
+                response_deserializer=tokenplane_dot_v1_dot_admin__pb2.GetReplicaResponse.FromString,
+                _registered_method=True)
         self.ListEngines = channel.unary_unary(
                 '/tokenplane.v1.AdminService/ListEngines',
                 request_serializer=tokenplane_dot_v1_dot_admin__pb2.ListEnginesRequest.SerializeToString,
@@ -66,10 +102,25 @@ class AdminServiceStub(object):
                 request_serializer=tokenplane_dot_v1_dot_admin__pb2.RegisterEngineRequest.SerializeToString,
                 response_deserializer=tokenplane_dot_v1_dot_admin__pb2.RegisterEngineResponse.FromString,
                 _registered_method=True)
+        self.AddUpstream = channel.unary_unary(
+                '/tokenplane.v1.AdminService/AddUpstream',
+                request_serializer=tokenplane_dot_v1_dot_upstream__pb2.AddUpstreamRequest.SerializeToString,
+                response_deserializer=tokenplane_dot_v1_dot_upstream__pb2.AddUpstreamResponse.FromString,
+                _registered_method=True)
+        self.RemoveUpstream = channel.unary_unary(
+                '/tokenplane.v1.AdminService/RemoveUpstream',
+                request_serializer=tokenplane_dot_v1_dot_upstream__pb2.RemoveUpstreamRequest.SerializeToString,
+                response_deserializer=tokenplane_dot_v1_dot_upstream__pb2.RemoveUpstreamResponse.FromString,
+                _registered_method=True)
         self.ListRequests = channel.unary_unary(
                 '/tokenplane.v1.AdminService/ListRequests',
                 request_serializer=tokenplane_dot_v1_dot_admin__pb2.ListRequestsRequest.SerializeToString,
                 response_deserializer=tokenplane_dot_v1_dot_admin__pb2.ListRequestsResponse.FromString,
+                _registered_method=True)
+        self.GetRequest = channel.unary_unary(
+                '/tokenplane.v1.AdminService/GetRequest',
+                request_serializer=tokenplane_dot_v1_dot_history__pb2.GetRequestRequest.SerializeToString,
+                response_deserializer=tokenplane_dot_v1_dot_history__pb2.GetRequestResponse.FromString,
                 _registered_method=True)
         self.CancelRequest = channel.unary_unary(
                 '/tokenplane.v1.AdminService/CancelRequest',
@@ -151,10 +202,55 @@ class AdminServiceStub(object):
 class AdminServiceServicer(object):
     """Everything that an operator can do. The admin secret goes in the metadata:
     `authorization: Bearer ...` or `x-api-key`.
+
+    A call whose reply has `missed` goes to all replicas, whichever of them takes it. With the metadata
+    `x-scope: replica` it stays on that one.
     """
 
+    def GetFleet(self, request, context):
+        """Says how the whole fleet is doing: what is wrong, and its models, engines and teams.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListEvents(self, request, context):
+        """Lists what has happened to the fleet.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchEvents(self, request, context):
+        """Lists that now, and then as it happens.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetHistory(self, request, context):
+        """Gives up to an hour of rates and latencies for each model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUsage(self, request, context):
+        """Says which team used what.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetReplica(self, request, context):
+        """Says who this replica is. The other replicas ask it under --peer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListEngines(self, request, context):
-        """Lists the attached engines.
+        """Lists the engines that are attached to this replica.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -195,8 +291,29 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AddUpstream(self, request, context):
+        """Starts a sidecar for an HTTP engine, in each replica. Needs --allow-register.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveUpstream(self, request, context):
+        """Drains an upstream, and then stops its sidecars. Needs --allow-register.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListRequests(self, request, context):
         """Lists the requests that are waiting or running.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetRequest(self, request, context):
+        """Tells the story of a recent request.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -294,7 +411,7 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def UpdateConfig(self, request, context):
-        """Changes the policy or limits until the replica restarts.
+        """Changes the policy, limits or routes, on each replica until it restarts.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -310,6 +427,36 @@ class AdminServiceServicer(object):
 
 def add_AdminServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'GetFleet': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetFleet,
+                    request_deserializer=tokenplane_dot_v1_dot_admin__pb2.GetFleetRequest.FromString,
+                    response_serializer=tokenplane_dot_v1_dot_admin__pb2.GetFleetResponse.SerializeToString,
+            ),
+            'ListEvents': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListEvents,
+                    request_deserializer=tokenplane_dot_v1_dot_history__pb2.ListEventsRequest.FromString,
+                    response_serializer=tokenplane_dot_v1_dot_history__pb2.ListEventsResponse.SerializeToString,
+            ),
+            'WatchEvents': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchEvents,
+                    request_deserializer=tokenplane_dot_v1_dot_history__pb2.WatchEventsRequest.FromString,
+                    response_serializer=tokenplane_dot_v1_dot_history__pb2.WatchEventsResponse.SerializeToString,
+            ),
+            'GetHistory': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetHistory,
+                    request_deserializer=tokenplane_dot_v1_dot_history__pb2.GetHistoryRequest.FromString,
+                    response_serializer=tokenplane_dot_v1_dot_history__pb2.GetHistoryResponse.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=tokenplane_dot_v1_dot_usage__pb2.GetUsageRequest.FromString,
+                    response_serializer=tokenplane_dot_v1_dot_usage__pb2.GetUsageResponse.SerializeToString,
+            ),
+            'GetReplica': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetReplica,
+                    request_deserializer=tokenplane_dot_v1_dot_admin__pb2.GetReplicaRequest.FromString,
+                    response_serializer=tokenplane_dot_v1_dot_admin__pb2.GetReplicaResponse.SerializeToString,
+            ),
             'ListEngines': grpc.unary_unary_rpc_method_handler(
                     servicer.ListEngines,
                     request_deserializer=tokenplane_dot_v1_dot_admin__pb2.ListEnginesRequest.FromString,
@@ -340,10 +487,25 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     request_deserializer=tokenplane_dot_v1_dot_admin__pb2.RegisterEngineRequest.FromString,
                     response_serializer=tokenplane_dot_v1_dot_admin__pb2.RegisterEngineResponse.SerializeToString,
             ),
+            'AddUpstream': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddUpstream,
+                    request_deserializer=tokenplane_dot_v1_dot_upstream__pb2.AddUpstreamRequest.FromString,
+                    response_serializer=tokenplane_dot_v1_dot_upstream__pb2.AddUpstreamResponse.SerializeToString,
+            ),
+            'RemoveUpstream': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveUpstream,
+                    request_deserializer=tokenplane_dot_v1_dot_upstream__pb2.RemoveUpstreamRequest.FromString,
+                    response_serializer=tokenplane_dot_v1_dot_upstream__pb2.RemoveUpstreamResponse.SerializeToString,
+            ),
             'ListRequests': grpc.unary_unary_rpc_method_handler(
                     servicer.ListRequests,
                     request_deserializer=tokenplane_dot_v1_dot_admin__pb2.ListRequestsRequest.FromString,
                     response_serializer=tokenplane_dot_v1_dot_admin__pb2.ListRequestsResponse.SerializeToString,
+            ),
+            'GetRequest': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetRequest,
+                    request_deserializer=tokenplane_dot_v1_dot_history__pb2.GetRequestRequest.FromString,
+                    response_serializer=tokenplane_dot_v1_dot_history__pb2.GetRequestResponse.SerializeToString,
             ),
             'CancelRequest': grpc.unary_unary_rpc_method_handler(
                     servicer.CancelRequest,
@@ -431,7 +593,172 @@ def add_AdminServiceServicer_to_server(servicer, server):
 class AdminService(object):
     """Everything that an operator can do. The admin secret goes in the metadata:
     `authorization: Bearer ...` or `x-api-key`.
+
+    A call whose reply has `missed` goes to all replicas, whichever of them takes it. With the metadata
+    `x-scope: replica` it stays on that one.
     """
+
+    @staticmethod
+    def GetFleet(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenplane.v1.AdminService/GetFleet',
+            tokenplane_dot_v1_dot_admin__pb2.GetFleetRequest.SerializeToString,
+            tokenplane_dot_v1_dot_admin__pb2.GetFleetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenplane.v1.AdminService/ListEvents',
+            tokenplane_dot_v1_dot_history__pb2.ListEventsRequest.SerializeToString,
+            tokenplane_dot_v1_dot_history__pb2.ListEventsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tokenplane.v1.AdminService/WatchEvents',
+            tokenplane_dot_v1_dot_history__pb2.WatchEventsRequest.SerializeToString,
+            tokenplane_dot_v1_dot_history__pb2.WatchEventsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetHistory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenplane.v1.AdminService/GetHistory',
+            tokenplane_dot_v1_dot_history__pb2.GetHistoryRequest.SerializeToString,
+            tokenplane_dot_v1_dot_history__pb2.GetHistoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenplane.v1.AdminService/GetUsage',
+            tokenplane_dot_v1_dot_usage__pb2.GetUsageRequest.SerializeToString,
+            tokenplane_dot_v1_dot_usage__pb2.GetUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetReplica(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenplane.v1.AdminService/GetReplica',
+            tokenplane_dot_v1_dot_admin__pb2.GetReplicaRequest.SerializeToString,
+            tokenplane_dot_v1_dot_admin__pb2.GetReplicaResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def ListEngines(request,
@@ -596,6 +923,60 @@ class AdminService(object):
             _registered_method=True)
 
     @staticmethod
+    def AddUpstream(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenplane.v1.AdminService/AddUpstream',
+            tokenplane_dot_v1_dot_upstream__pb2.AddUpstreamRequest.SerializeToString,
+            tokenplane_dot_v1_dot_upstream__pb2.AddUpstreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveUpstream(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenplane.v1.AdminService/RemoveUpstream',
+            tokenplane_dot_v1_dot_upstream__pb2.RemoveUpstreamRequest.SerializeToString,
+            tokenplane_dot_v1_dot_upstream__pb2.RemoveUpstreamResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def ListRequests(request,
             target,
             options=(),
@@ -612,6 +993,33 @@ class AdminService(object):
             '/tokenplane.v1.AdminService/ListRequests',
             tokenplane_dot_v1_dot_admin__pb2.ListRequestsRequest.SerializeToString,
             tokenplane_dot_v1_dot_admin__pb2.ListRequestsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetRequest(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenplane.v1.AdminService/GetRequest',
+            tokenplane_dot_v1_dot_history__pb2.GetRequestRequest.SerializeToString,
+            tokenplane_dot_v1_dot_history__pb2.GetRequestResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -8,6 +8,9 @@ import collections.abc
 import grpc
 import grpc.aio
 import tokenplane.v1.admin_pb2
+import tokenplane.v1.history_pb2
+import tokenplane.v1.upstream_pb2
+import tokenplane.v1.usage_pb2
 import typing
 
 _T = typing.TypeVar("_T")
@@ -20,14 +23,53 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
 class AdminServiceStub:
     """Everything that an operator can do. The admin secret goes in the metadata:
     `authorization: Bearer ...` or `x-api-key`.
+
+    A call whose reply has `missed` goes to all replicas, whichever of them takes it. With the metadata
+    `x-scope: replica` it stays on that one.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
+    GetFleet: grpc.UnaryUnaryMultiCallable[
+        tokenplane.v1.admin_pb2.GetFleetRequest,
+        tokenplane.v1.admin_pb2.GetFleetResponse,
+    ]
+    """Says how the whole fleet is doing: what is wrong, and its models, engines and teams."""
+
+    ListEvents: grpc.UnaryUnaryMultiCallable[
+        tokenplane.v1.history_pb2.ListEventsRequest,
+        tokenplane.v1.history_pb2.ListEventsResponse,
+    ]
+    """Lists what has happened to the fleet."""
+
+    WatchEvents: grpc.UnaryStreamMultiCallable[
+        tokenplane.v1.history_pb2.WatchEventsRequest,
+        tokenplane.v1.history_pb2.WatchEventsResponse,
+    ]
+    """Lists that now, and then as it happens."""
+
+    GetHistory: grpc.UnaryUnaryMultiCallable[
+        tokenplane.v1.history_pb2.GetHistoryRequest,
+        tokenplane.v1.history_pb2.GetHistoryResponse,
+    ]
+    """Gives up to an hour of rates and latencies for each model."""
+
+    GetUsage: grpc.UnaryUnaryMultiCallable[
+        tokenplane.v1.usage_pb2.GetUsageRequest,
+        tokenplane.v1.usage_pb2.GetUsageResponse,
+    ]
+    """Says which team used what."""
+
+    GetReplica: grpc.UnaryUnaryMultiCallable[
+        tokenplane.v1.admin_pb2.GetReplicaRequest,
+        tokenplane.v1.admin_pb2.GetReplicaResponse,
+    ]
+    """Says who this replica is. The other replicas ask it under --peer."""
+
     ListEngines: grpc.UnaryUnaryMultiCallable[
         tokenplane.v1.admin_pb2.ListEnginesRequest,
         tokenplane.v1.admin_pb2.ListEnginesResponse,
     ]
-    """Lists the attached engines."""
+    """Lists the engines that are attached to this replica."""
 
     WatchEngines: grpc.UnaryStreamMultiCallable[
         tokenplane.v1.admin_pb2.WatchEnginesRequest,
@@ -59,11 +101,29 @@ class AdminServiceStub:
     ]
     """Attaches an engine by the body of FastDeploy's POST /register. Needs --allow-register."""
 
+    AddUpstream: grpc.UnaryUnaryMultiCallable[
+        tokenplane.v1.upstream_pb2.AddUpstreamRequest,
+        tokenplane.v1.upstream_pb2.AddUpstreamResponse,
+    ]
+    """Starts a sidecar for an HTTP engine, in each replica. Needs --allow-register."""
+
+    RemoveUpstream: grpc.UnaryUnaryMultiCallable[
+        tokenplane.v1.upstream_pb2.RemoveUpstreamRequest,
+        tokenplane.v1.upstream_pb2.RemoveUpstreamResponse,
+    ]
+    """Drains an upstream, and then stops its sidecars. Needs --allow-register."""
+
     ListRequests: grpc.UnaryUnaryMultiCallable[
         tokenplane.v1.admin_pb2.ListRequestsRequest,
         tokenplane.v1.admin_pb2.ListRequestsResponse,
     ]
     """Lists the requests that are waiting or running."""
+
+    GetRequest: grpc.UnaryUnaryMultiCallable[
+        tokenplane.v1.history_pb2.GetRequestRequest,
+        tokenplane.v1.history_pb2.GetRequestResponse,
+    ]
+    """Tells the story of a recent request."""
 
     CancelRequest: grpc.UnaryUnaryMultiCallable[
         tokenplane.v1.admin_pb2.CancelRequestRequest,
@@ -147,7 +207,7 @@ class AdminServiceStub:
         tokenplane.v1.admin_pb2.UpdateConfigRequest,
         tokenplane.v1.admin_pb2.UpdateConfigResponse,
     ]
-    """Changes the policy or limits until the replica restarts."""
+    """Changes the policy, limits or routes, on each replica until it restarts."""
 
     GetMetrics: grpc.UnaryUnaryMultiCallable[
         tokenplane.v1.admin_pb2.GetMetricsRequest,
@@ -158,13 +218,52 @@ class AdminServiceStub:
 class AdminServiceAsyncStub:
     """Everything that an operator can do. The admin secret goes in the metadata:
     `authorization: Bearer ...` or `x-api-key`.
+
+    A call whose reply has `missed` goes to all replicas, whichever of them takes it. With the metadata
+    `x-scope: replica` it stays on that one.
     """
+
+    GetFleet: grpc.aio.UnaryUnaryMultiCallable[
+        tokenplane.v1.admin_pb2.GetFleetRequest,
+        tokenplane.v1.admin_pb2.GetFleetResponse,
+    ]
+    """Says how the whole fleet is doing: what is wrong, and its models, engines and teams."""
+
+    ListEvents: grpc.aio.UnaryUnaryMultiCallable[
+        tokenplane.v1.history_pb2.ListEventsRequest,
+        tokenplane.v1.history_pb2.ListEventsResponse,
+    ]
+    """Lists what has happened to the fleet."""
+
+    WatchEvents: grpc.aio.UnaryStreamMultiCallable[
+        tokenplane.v1.history_pb2.WatchEventsRequest,
+        tokenplane.v1.history_pb2.WatchEventsResponse,
+    ]
+    """Lists that now, and then as it happens."""
+
+    GetHistory: grpc.aio.UnaryUnaryMultiCallable[
+        tokenplane.v1.history_pb2.GetHistoryRequest,
+        tokenplane.v1.history_pb2.GetHistoryResponse,
+    ]
+    """Gives up to an hour of rates and latencies for each model."""
+
+    GetUsage: grpc.aio.UnaryUnaryMultiCallable[
+        tokenplane.v1.usage_pb2.GetUsageRequest,
+        tokenplane.v1.usage_pb2.GetUsageResponse,
+    ]
+    """Says which team used what."""
+
+    GetReplica: grpc.aio.UnaryUnaryMultiCallable[
+        tokenplane.v1.admin_pb2.GetReplicaRequest,
+        tokenplane.v1.admin_pb2.GetReplicaResponse,
+    ]
+    """Says who this replica is. The other replicas ask it under --peer."""
 
     ListEngines: grpc.aio.UnaryUnaryMultiCallable[
         tokenplane.v1.admin_pb2.ListEnginesRequest,
         tokenplane.v1.admin_pb2.ListEnginesResponse,
     ]
-    """Lists the attached engines."""
+    """Lists the engines that are attached to this replica."""
 
     WatchEngines: grpc.aio.UnaryStreamMultiCallable[
         tokenplane.v1.admin_pb2.WatchEnginesRequest,
@@ -196,11 +295,29 @@ class AdminServiceAsyncStub:
     ]
     """Attaches an engine by the body of FastDeploy's POST /register. Needs --allow-register."""
 
+    AddUpstream: grpc.aio.UnaryUnaryMultiCallable[
+        tokenplane.v1.upstream_pb2.AddUpstreamRequest,
+        tokenplane.v1.upstream_pb2.AddUpstreamResponse,
+    ]
+    """Starts a sidecar for an HTTP engine, in each replica. Needs --allow-register."""
+
+    RemoveUpstream: grpc.aio.UnaryUnaryMultiCallable[
+        tokenplane.v1.upstream_pb2.RemoveUpstreamRequest,
+        tokenplane.v1.upstream_pb2.RemoveUpstreamResponse,
+    ]
+    """Drains an upstream, and then stops its sidecars. Needs --allow-register."""
+
     ListRequests: grpc.aio.UnaryUnaryMultiCallable[
         tokenplane.v1.admin_pb2.ListRequestsRequest,
         tokenplane.v1.admin_pb2.ListRequestsResponse,
     ]
     """Lists the requests that are waiting or running."""
+
+    GetRequest: grpc.aio.UnaryUnaryMultiCallable[
+        tokenplane.v1.history_pb2.GetRequestRequest,
+        tokenplane.v1.history_pb2.GetRequestResponse,
+    ]
+    """Tells the story of a recent request."""
 
     CancelRequest: grpc.aio.UnaryUnaryMultiCallable[
         tokenplane.v1.admin_pb2.CancelRequestRequest,
@@ -284,7 +401,7 @@ class AdminServiceAsyncStub:
         tokenplane.v1.admin_pb2.UpdateConfigRequest,
         tokenplane.v1.admin_pb2.UpdateConfigResponse,
     ]
-    """Changes the policy or limits until the replica restarts."""
+    """Changes the policy, limits or routes, on each replica until it restarts."""
 
     GetMetrics: grpc.aio.UnaryUnaryMultiCallable[
         tokenplane.v1.admin_pb2.GetMetricsRequest,
@@ -295,7 +412,58 @@ class AdminServiceAsyncStub:
 class AdminServiceServicer(metaclass=abc.ABCMeta):
     """Everything that an operator can do. The admin secret goes in the metadata:
     `authorization: Bearer ...` or `x-api-key`.
+
+    A call whose reply has `missed` goes to all replicas, whichever of them takes it. With the metadata
+    `x-scope: replica` it stays on that one.
     """
+
+    @abc.abstractmethod
+    def GetFleet(
+        self,
+        request: tokenplane.v1.admin_pb2.GetFleetRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenplane.v1.admin_pb2.GetFleetResponse, collections.abc.Awaitable[tokenplane.v1.admin_pb2.GetFleetResponse]]:
+        """Says how the whole fleet is doing: what is wrong, and its models, engines and teams."""
+
+    @abc.abstractmethod
+    def ListEvents(
+        self,
+        request: tokenplane.v1.history_pb2.ListEventsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenplane.v1.history_pb2.ListEventsResponse, collections.abc.Awaitable[tokenplane.v1.history_pb2.ListEventsResponse]]:
+        """Lists what has happened to the fleet."""
+
+    @abc.abstractmethod
+    def WatchEvents(
+        self,
+        request: tokenplane.v1.history_pb2.WatchEventsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[collections.abc.Iterator[tokenplane.v1.history_pb2.WatchEventsResponse], collections.abc.AsyncIterator[tokenplane.v1.history_pb2.WatchEventsResponse]]:
+        """Lists that now, and then as it happens."""
+
+    @abc.abstractmethod
+    def GetHistory(
+        self,
+        request: tokenplane.v1.history_pb2.GetHistoryRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenplane.v1.history_pb2.GetHistoryResponse, collections.abc.Awaitable[tokenplane.v1.history_pb2.GetHistoryResponse]]:
+        """Gives up to an hour of rates and latencies for each model."""
+
+    @abc.abstractmethod
+    def GetUsage(
+        self,
+        request: tokenplane.v1.usage_pb2.GetUsageRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenplane.v1.usage_pb2.GetUsageResponse, collections.abc.Awaitable[tokenplane.v1.usage_pb2.GetUsageResponse]]:
+        """Says which team used what."""
+
+    @abc.abstractmethod
+    def GetReplica(
+        self,
+        request: tokenplane.v1.admin_pb2.GetReplicaRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenplane.v1.admin_pb2.GetReplicaResponse, collections.abc.Awaitable[tokenplane.v1.admin_pb2.GetReplicaResponse]]:
+        """Says who this replica is. The other replicas ask it under --peer."""
 
     @abc.abstractmethod
     def ListEngines(
@@ -303,7 +471,7 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         request: tokenplane.v1.admin_pb2.ListEnginesRequest,
         context: _ServicerContext,
     ) -> typing.Union[tokenplane.v1.admin_pb2.ListEnginesResponse, collections.abc.Awaitable[tokenplane.v1.admin_pb2.ListEnginesResponse]]:
-        """Lists the attached engines."""
+        """Lists the engines that are attached to this replica."""
 
     @abc.abstractmethod
     def WatchEngines(
@@ -346,12 +514,36 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         """Attaches an engine by the body of FastDeploy's POST /register. Needs --allow-register."""
 
     @abc.abstractmethod
+    def AddUpstream(
+        self,
+        request: tokenplane.v1.upstream_pb2.AddUpstreamRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenplane.v1.upstream_pb2.AddUpstreamResponse, collections.abc.Awaitable[tokenplane.v1.upstream_pb2.AddUpstreamResponse]]:
+        """Starts a sidecar for an HTTP engine, in each replica. Needs --allow-register."""
+
+    @abc.abstractmethod
+    def RemoveUpstream(
+        self,
+        request: tokenplane.v1.upstream_pb2.RemoveUpstreamRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenplane.v1.upstream_pb2.RemoveUpstreamResponse, collections.abc.Awaitable[tokenplane.v1.upstream_pb2.RemoveUpstreamResponse]]:
+        """Drains an upstream, and then stops its sidecars. Needs --allow-register."""
+
+    @abc.abstractmethod
     def ListRequests(
         self,
         request: tokenplane.v1.admin_pb2.ListRequestsRequest,
         context: _ServicerContext,
     ) -> typing.Union[tokenplane.v1.admin_pb2.ListRequestsResponse, collections.abc.Awaitable[tokenplane.v1.admin_pb2.ListRequestsResponse]]:
         """Lists the requests that are waiting or running."""
+
+    @abc.abstractmethod
+    def GetRequest(
+        self,
+        request: tokenplane.v1.history_pb2.GetRequestRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenplane.v1.history_pb2.GetRequestResponse, collections.abc.Awaitable[tokenplane.v1.history_pb2.GetRequestResponse]]:
+        """Tells the story of a recent request."""
 
     @abc.abstractmethod
     def CancelRequest(
@@ -463,7 +655,7 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         request: tokenplane.v1.admin_pb2.UpdateConfigRequest,
         context: _ServicerContext,
     ) -> typing.Union[tokenplane.v1.admin_pb2.UpdateConfigResponse, collections.abc.Awaitable[tokenplane.v1.admin_pb2.UpdateConfigResponse]]:
-        """Changes the policy or limits until the replica restarts."""
+        """Changes the policy, limits or routes, on each replica until it restarts."""
 
     @abc.abstractmethod
     def GetMetrics(

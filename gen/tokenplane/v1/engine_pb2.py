@@ -26,12 +26,13 @@ from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb
 from google.rpc import status_pb2 as google_dot_rpc_dot_status__pb2
 from tokenplane.v1 import output_pb2 as tokenplane_dot_v1_dot_output__pb2
 from tokenplane.v1 import poison_pb2 as tokenplane_dot_v1_dot_poison__pb2
+from tokenplane.v1 import process_pb2 as tokenplane_dot_v1_dot_process__pb2
 from tokenplane.v1 import profile_pb2 as tokenplane_dot_v1_dot_profile__pb2
 from tokenplane.v1 import request_pb2 as tokenplane_dot_v1_dot_request__pb2
 from tokenplane.v1 import step_pb2 as tokenplane_dot_v1_dot_step__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atokenplane/v1/engine.proto\x12\rtokenplane.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x17google/rpc/status.proto\x1a\x1atokenplane/v1/output.proto\x1a\x1atokenplane/v1/poison.proto\x1a\x1btokenplane/v1/profile.proto\x1a\x1btokenplane/v1/request.proto\x1a\x18tokenplane/v1/step.proto\"\xde\x01\n\rAttachRequest\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x14.tokenplane.v1.Hello\x12+\n\theartbeat\x18\x02 \x01(\x0b\x32\x18.tokenplane.v1.Heartbeat\x12-\n\x07results\x18\x03 \x03(\x0b\x32\x1c.tokenplane.v1.CommandResult\x12!\n\x04step\x18\x04 \x01(\x0b\x32\x13.tokenplane.v1.Step\x12)\n\x08\x66ragment\x18\x05 \x01(\x0b\x32\x17.tokenplane.v1.Fragment\"\x91\x03\n\x0e\x41ttachResponse\x12\'\n\x07welcome\x18\x01 \x01(\x0b\x32\x16.tokenplane.v1.Welcome\x12(\n\x08reserves\x18\x02 \x03(\x0b\x32\x16.tokenplane.v1.Reserve\x12$\n\x06starts\x18\x03 \x03(\x0b\x32\x14.tokenplane.v1.Start\x12\x0f\n\x07\x63\x61ncels\x18\x04 \x03(\x04\x12\x0e\n\x06pauses\x18\x05 \x03(\x04\x12\x10\n\x08unpauses\x18\x06 \x03(\x04\x12(\n\x08releases\x18\x07 \x03(\x0b\x32\x16.tokenplane.v1.Release\x12(\n\x08\x63ommands\x18\x08 \x03(\x0b\x32\x16.tokenplane.v1.Command\x12)\n\x08\x66ragment\x18\t \x01(\x0b\x32\x17.tokenplane.v1.Fragment\x12&\n\x07tickets\x18\n \x03(\x0b\x32\x15.tokenplane.v1.Ticket\x12,\n\x06poison\x18\x0b \x03(\x0b\x32\x1c.tokenplane.v1.PoisonRequest\"w\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\'\n\x07profile\x18\x02 \x01(\x0b\x32\x16.tokenplane.v1.Profile\x12\x12\n\nis_at_work\x18\x03 \x01(\x08\x12\x17\n\x0f\x63onfirms_trials\x18\x04 \x01(\x08\"^\n\x07Welcome\x12\x35\n\x12heartbeat_interval\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x1c\n\x14reads_other_attempts\x18\x02 \x01(\x08\"\xdb\x03\n\tHeartbeat\x12\'\n\x07profile\x18\x01 \x01(\x0b\x32\x16.tokenplane.v1.Profile\x12+\n\tcondition\x18\x02 \x01(\x0b\x32\x18.tokenplane.v1.Condition\x12!\n\x04load\x18\x03 \x01(\x0b\x32\x13.tokenplane.v1.Load\x12+\n\telsewhere\x18\x04 \x01(\x0b\x32\x18.tokenplane.v1.Elsewhere\x12*\n\x05\x63\x61\x63he\x18\x05 \x01(\x0b\x32\x1b.tokenplane.v1.CacheChanges\x12\x12\n\nstate_keys\x18\x06 \x03(\t\x12\x10\n\x08stranded\x18\x07 \x01(\r\x12?\n\x0cstate_owners\x18\x08 \x03(\x0b\x32).tokenplane.v1.Heartbeat.StateOwnersEntry\x12\x33\n\x0eother_attempts\x18\t \x03(\x0b\x32\x1b.tokenplane.v1.OtherAttempt\x12,\n\x06poison\x18\n \x03(\x0b\x32\x1c.tokenplane.v1.PoisonRequest\x1a\x32\n\x10StateOwnersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8f\x03\n\x0cOtherAttempt\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x13\n\x0bseconds_ago\x18\x02 \x01(\x02\x12\x32\n\x05\x62\x65gan\x18\x03 \x01(\x0b\x32!.tokenplane.v1.OtherAttempt.BeganH\x00\x12=\n\x0b\x66irst_token\x18\x04 \x01(\x0b\x32&.tokenplane.v1.OtherAttempt.FirstTokenH\x00\x12\x32\n\x05\x65nded\x18\x05 \x01(\x0b\x32!.tokenplane.v1.OtherAttempt.EndedH\x00\x1ak\n\x05\x42\x65gan\x12\r\n\x05marks\x18\x01 \x03(\x06\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x16\n\x0eprefill_tokens\x18\x03 \x01(\r\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x16\n\x0ewaited_seconds\x18\x05 \x01(\x02\x1a\x0c\n\nFirstToken\x1a\x34\n\x05\x45nded\x12\x10\n\x08\x63omputed\x18\x01 \x01(\x08\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\rB\x06\n\x04kind\"u\n\tElsewhere\x12\x10\n\x08\x61ttempts\x18\x01 \x01(\r\x12\x15\n\ractive_tokens\x18\x02 \x01(\x04\x12\x16\n\x0eprefill_tokens\x18\x03 \x01(\x04\x12\'\n\x05ranks\x18\x04 \x03(\x0b\x32\x18.tokenplane.v1.Elsewhere\"N\n\x0c\x43\x61\x63heChanges\x12\x0f\n\x07\x63leared\x18\x01 \x01(\x08\x12\x0f\n\x07\x65victed\x18\x02 \x03(\x06\x12\x0e\n\x06stored\x18\x03 \x03(\x06\x12\x0c\n\x04rank\x18\x04 \x01(\r\"\xe1\x02\n\x05Start\x12\n\n\x02id\x18\x01 \x01(\x04\x12\'\n\x07request\x18\x02 \x01(\x0b\x32\x16.tokenplane.v1.Request\x12\r\n\x05model\x18\x03 \x01(\t\x12\x15\n\rprefix_hashes\x18\x04 \x03(\x06\x12\x0c\n\x04seed\x18\x05 \x01(\x03\x12\x1f\n\x03leg\x18\x06 \x01(\x0b\x32\x12.tokenplane.v1.Leg\x12\x15\n\ractive_tokens\x18\x07 \x01(\r\x12\x16\n\x0eprefill_tokens\x18\x08 \x01(\r\x12\x17\n\x0fweights_version\x18\t \x01(\t\x12\x11\n\x04rank\x18\n \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0ctyped_deltas\x18\x0b \x01(\x08\x12\x0e\n\x06\x63\x61ller\x18\x0c \x01(\t\x12\x15\n\rprompt_tokens\x18\r \x01(\r\x12\x16\n\x0ewaited_seconds\x18\x0e \x01(\x02\x12\x15\n\rtrial_seconds\x18\x0f \x01(\x02\x42\x07\n\x05_rank\"\xda\x01\n\x03Leg\x12!\n\x04role\x18\x01 \x01(\x0e\x32\x13.tokenplane.v1.Role\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x0e\n\x06handle\x18\x03 \x01(\x04\x12\x0f\n\x07partner\x18\x04 \x01(\t\x12\x0e\n\x06ticket\x18\x05 \x01(\x0c\x12+\n\rprefill_usage\x18\x06 \x01(\x0b\x32\x14.tokenplane.v1.Usage\x12\x19\n\x0cpartner_rank\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x16\n\x0eticket_follows\x18\x08 \x01(\x08\x42\x0f\n\r_partner_rank\"$\n\x06Ticket\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06ticket\x18\x02 \x01(\x0c\"@\n\x07Reserve\x12\n\n\x02id\x18\x01 \x01(\x04\x12)\n\x06\x65xpiry\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"(\n\x07Release\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\tpicked_up\x18\x02 \x01(\x08\"\x92\x04\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12$\n\x05\x64rain\x18\x02 \x01(\x0b\x32\x13.tokenplane.v1.HaltH\x00\x12(\n\x06resume\x18\x03 \x01(\x0b\x32\x16.tokenplane.v1.ProceedH\x00\x12$\n\x05pause\x18\x04 \x01(\x0b\x32\x13.tokenplane.v1.HaltH\x00\x12)\n\x07unpause\x18\x05 \x01(\x0b\x32\x16.tokenplane.v1.ProceedH\x00\x12\x30\n\x0b\x63lear_cache\x18\x06 \x01(\x0b\x32\x19.tokenplane.v1.ClearCacheH\x00\x12\x34\n\rclear_weights\x18\x07 \x01(\x0b\x32\x1b.tokenplane.v1.ClearWeightsH\x00\x12\x36\n\x0eupdate_weights\x18\x08 \x01(\x0b\x32\x1c.tokenplane.v1.UpdateWeightsH\x00\x12%\n\x05\x63heck\x18\t \x01(\x0b\x32\x14.tokenplane.v1.CheckH\x00\x12\'\n\x06shards\x18\n \x01(\x0b\x32\x15.tokenplane.v1.ShardsH\x00\x12.\n\x0cload_adapter\x18\x0b \x01(\x0b\x32\x16.tokenplane.v1.AdapterH\x00\x12\x30\n\x0eunload_adapter\x18\x0c \x01(\x0b\x32\x16.tokenplane.v1.AdapterH\x00\x42\x08\n\x06\x61\x63tion\"$\n\x04Halt\x12\x0c\n\x04wait\x18\x01 \x01(\x08\x12\x0e\n\x06reason\x18\x02 \x01(\t\";\n\x07Proceed\x12\x1c\n\x0fweights_version\x18\x01 \x01(\tH\x00\x88\x01\x01\x42\x12\n\x10_weights_version\"\x0c\n\nClearCache\"\x0e\n\x0c\x43learWeights\"Q\n\rUpdateWeights\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x1c\n\x0fweights_version\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x12\n\x10_weights_version\"\'\n\x07\x41\x64\x61pter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\"\x07\n\x05\x43heck\"T\n\x06Shards\x12\x1c\n\x0fload_shards_num\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x10reallocate_shard\x18\x02 \x01(\x08\x42\x12\n\x10_load_shards_num\">\n\rCommandResult\x12\n\n\x02id\x18\x01 \x01(\x04\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.google.rpc.Status2Z\n\rEngineService\x12I\n\x06\x41ttach\x12\x1c.tokenplane.v1.AttachRequest\x1a\x1d.tokenplane.v1.AttachResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1atokenplane/v1/engine.proto\x12\rtokenplane.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x17google/rpc/status.proto\x1a\x1atokenplane/v1/output.proto\x1a\x1atokenplane/v1/poison.proto\x1a\x1btokenplane/v1/process.proto\x1a\x1btokenplane/v1/profile.proto\x1a\x1btokenplane/v1/request.proto\x1a\x18tokenplane/v1/step.proto\"\xde\x01\n\rAttachRequest\x12#\n\x05hello\x18\x01 \x01(\x0b\x32\x14.tokenplane.v1.Hello\x12+\n\theartbeat\x18\x02 \x01(\x0b\x32\x18.tokenplane.v1.Heartbeat\x12-\n\x07results\x18\x03 \x03(\x0b\x32\x1c.tokenplane.v1.CommandResult\x12!\n\x04step\x18\x04 \x01(\x0b\x32\x13.tokenplane.v1.Step\x12)\n\x08\x66ragment\x18\x05 \x01(\x0b\x32\x17.tokenplane.v1.Fragment\"\xbb\x03\n\x0e\x41ttachResponse\x12\'\n\x07welcome\x18\x01 \x01(\x0b\x32\x16.tokenplane.v1.Welcome\x12(\n\x08reserves\x18\x02 \x03(\x0b\x32\x16.tokenplane.v1.Reserve\x12$\n\x06starts\x18\x03 \x03(\x0b\x32\x14.tokenplane.v1.Start\x12\x0f\n\x07\x63\x61ncels\x18\x04 \x03(\x04\x12\x0e\n\x06pauses\x18\x05 \x03(\x04\x12\x10\n\x08unpauses\x18\x06 \x03(\x04\x12(\n\x08releases\x18\x07 \x03(\x0b\x32\x16.tokenplane.v1.Release\x12(\n\x08\x63ommands\x18\x08 \x03(\x0b\x32\x16.tokenplane.v1.Command\x12)\n\x08\x66ragment\x18\t \x01(\x0b\x32\x17.tokenplane.v1.Fragment\x12&\n\x07tickets\x18\n \x03(\x0b\x32\x15.tokenplane.v1.Ticket\x12,\n\x06poison\x18\x0b \x03(\x0b\x32\x1c.tokenplane.v1.PoisonRequest\x12(\n\x04\x63\x61rd\x18\x0c \x01(\x0b\x32\x1a.tokenplane.v1.ReplicaCard\"w\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\'\n\x07profile\x18\x02 \x01(\x0b\x32\x16.tokenplane.v1.Profile\x12\x12\n\nis_at_work\x18\x03 \x01(\x08\x12\x17\n\x0f\x63onfirms_trials\x18\x04 \x01(\x08\"^\n\x07Welcome\x12\x35\n\x12heartbeat_interval\x18\x01 \x01(\x0b\x32\x19.google.protobuf.Duration\x12\x1c\n\x14reads_other_attempts\x18\x02 \x01(\x08\"\x89\x04\n\tHeartbeat\x12\'\n\x07profile\x18\x01 \x01(\x0b\x32\x16.tokenplane.v1.Profile\x12+\n\tcondition\x18\x02 \x01(\x0b\x32\x18.tokenplane.v1.Condition\x12!\n\x04load\x18\x03 \x01(\x0b\x32\x13.tokenplane.v1.Load\x12+\n\telsewhere\x18\x04 \x01(\x0b\x32\x18.tokenplane.v1.Elsewhere\x12*\n\x05\x63\x61\x63he\x18\x05 \x01(\x0b\x32\x1b.tokenplane.v1.CacheChanges\x12\x12\n\nstate_keys\x18\x06 \x03(\t\x12\x10\n\x08stranded\x18\x07 \x01(\r\x12?\n\x0cstate_owners\x18\x08 \x03(\x0b\x32).tokenplane.v1.Heartbeat.StateOwnersEntry\x12\x33\n\x0eother_attempts\x18\t \x03(\x0b\x32\x1b.tokenplane.v1.OtherAttempt\x12,\n\x06poison\x18\n \x03(\x0b\x32\x1c.tokenplane.v1.PoisonRequest\x12,\n\x07process\x18\x0b \x01(\x0b\x32\x1b.tokenplane.v1.ProcessState\x1a\x32\n\x10StateOwnersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8f\x03\n\x0cOtherAttempt\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x13\n\x0bseconds_ago\x18\x02 \x01(\x02\x12\x32\n\x05\x62\x65gan\x18\x03 \x01(\x0b\x32!.tokenplane.v1.OtherAttempt.BeganH\x00\x12=\n\x0b\x66irst_token\x18\x04 \x01(\x0b\x32&.tokenplane.v1.OtherAttempt.FirstTokenH\x00\x12\x32\n\x05\x65nded\x18\x05 \x01(\x0b\x32!.tokenplane.v1.OtherAttempt.EndedH\x00\x1ak\n\x05\x42\x65gan\x12\r\n\x05marks\x18\x01 \x03(\x06\x12\x15\n\rprompt_tokens\x18\x02 \x01(\r\x12\x16\n\x0eprefill_tokens\x18\x03 \x01(\r\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12\x16\n\x0ewaited_seconds\x18\x05 \x01(\x02\x1a\x0c\n\nFirstToken\x1a\x34\n\x05\x45nded\x12\x10\n\x08\x63omputed\x18\x01 \x01(\x08\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\rB\x06\n\x04kind\"u\n\tElsewhere\x12\x10\n\x08\x61ttempts\x18\x01 \x01(\r\x12\x15\n\ractive_tokens\x18\x02 \x01(\x04\x12\x16\n\x0eprefill_tokens\x18\x03 \x01(\x04\x12\'\n\x05ranks\x18\x04 \x03(\x0b\x32\x18.tokenplane.v1.Elsewhere\"N\n\x0c\x43\x61\x63heChanges\x12\x0f\n\x07\x63leared\x18\x01 \x01(\x08\x12\x0f\n\x07\x65victed\x18\x02 \x03(\x06\x12\x0e\n\x06stored\x18\x03 \x03(\x06\x12\x0c\n\x04rank\x18\x04 \x01(\r\"\xe1\x02\n\x05Start\x12\n\n\x02id\x18\x01 \x01(\x04\x12\'\n\x07request\x18\x02 \x01(\x0b\x32\x16.tokenplane.v1.Request\x12\r\n\x05model\x18\x03 \x01(\t\x12\x15\n\rprefix_hashes\x18\x04 \x03(\x06\x12\x0c\n\x04seed\x18\x05 \x01(\x03\x12\x1f\n\x03leg\x18\x06 \x01(\x0b\x32\x12.tokenplane.v1.Leg\x12\x15\n\ractive_tokens\x18\x07 \x01(\r\x12\x16\n\x0eprefill_tokens\x18\x08 \x01(\r\x12\x17\n\x0fweights_version\x18\t \x01(\t\x12\x11\n\x04rank\x18\n \x01(\rH\x00\x88\x01\x01\x12\x14\n\x0ctyped_deltas\x18\x0b \x01(\x08\x12\x0e\n\x06\x63\x61ller\x18\x0c \x01(\t\x12\x15\n\rprompt_tokens\x18\r \x01(\r\x12\x16\n\x0ewaited_seconds\x18\x0e \x01(\x02\x12\x15\n\rtrial_seconds\x18\x0f \x01(\x02\x42\x07\n\x05_rank\"\xda\x01\n\x03Leg\x12!\n\x04role\x18\x01 \x01(\x0e\x32\x13.tokenplane.v1.Role\x12\x0e\n\x06method\x18\x02 \x01(\t\x12\x0e\n\x06handle\x18\x03 \x01(\x04\x12\x0f\n\x07partner\x18\x04 \x01(\t\x12\x0e\n\x06ticket\x18\x05 \x01(\x0c\x12+\n\rprefill_usage\x18\x06 \x01(\x0b\x32\x14.tokenplane.v1.Usage\x12\x19\n\x0cpartner_rank\x18\x07 \x01(\rH\x00\x88\x01\x01\x12\x16\n\x0eticket_follows\x18\x08 \x01(\x08\x42\x0f\n\r_partner_rank\"$\n\x06Ticket\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06ticket\x18\x02 \x01(\x0c\"@\n\x07Reserve\x12\n\n\x02id\x18\x01 \x01(\x04\x12)\n\x06\x65xpiry\x18\x02 \x01(\x0b\x32\x19.google.protobuf.Duration\"(\n\x07Release\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x11\n\tpicked_up\x18\x02 \x01(\x08\"\x92\x04\n\x07\x43ommand\x12\n\n\x02id\x18\x01 \x01(\x04\x12$\n\x05\x64rain\x18\x02 \x01(\x0b\x32\x13.tokenplane.v1.HaltH\x00\x12(\n\x06resume\x18\x03 \x01(\x0b\x32\x16.tokenplane.v1.ProceedH\x00\x12$\n\x05pause\x18\x04 \x01(\x0b\x32\x13.tokenplane.v1.HaltH\x00\x12)\n\x07unpause\x18\x05 \x01(\x0b\x32\x16.tokenplane.v1.ProceedH\x00\x12\x30\n\x0b\x63lear_cache\x18\x06 \x01(\x0b\x32\x19.tokenplane.v1.ClearCacheH\x00\x12\x34\n\rclear_weights\x18\x07 \x01(\x0b\x32\x1b.tokenplane.v1.ClearWeightsH\x00\x12\x36\n\x0eupdate_weights\x18\x08 \x01(\x0b\x32\x1c.tokenplane.v1.UpdateWeightsH\x00\x12%\n\x05\x63heck\x18\t \x01(\x0b\x32\x14.tokenplane.v1.CheckH\x00\x12\'\n\x06shards\x18\n \x01(\x0b\x32\x15.tokenplane.v1.ShardsH\x00\x12.\n\x0cload_adapter\x18\x0b \x01(\x0b\x32\x16.tokenplane.v1.AdapterH\x00\x12\x30\n\x0eunload_adapter\x18\x0c \x01(\x0b\x32\x16.tokenplane.v1.AdapterH\x00\x42\x08\n\x06\x61\x63tion\"$\n\x04Halt\x12\x0c\n\x04wait\x18\x01 \x01(\x08\x12\x0e\n\x06reason\x18\x02 \x01(\t\";\n\x07Proceed\x12\x1c\n\x0fweights_version\x18\x01 \x01(\tH\x00\x88\x01\x01\x42\x12\n\x10_weights_version\"\x0c\n\nClearCache\"\x0e\n\x0c\x43learWeights\"Q\n\rUpdateWeights\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\x1c\n\x0fweights_version\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x12\n\x10_weights_version\"\'\n\x07\x41\x64\x61pter\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\"\x07\n\x05\x43heck\"T\n\x06Shards\x12\x1c\n\x0fload_shards_num\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x10reallocate_shard\x18\x02 \x01(\x08\x42\x12\n\x10_load_shards_num\">\n\rCommandResult\x12\n\n\x02id\x18\x01 \x01(\x04\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.google.rpc.Status2Z\n\rEngineService\x12I\n\x06\x41ttach\x12\x1c.tokenplane.v1.AttachRequest\x1a\x1d.tokenplane.v1.AttachResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,60 +41,60 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_HEARTBEAT_STATEOWNERSENTRY']._loaded_options = None
   _globals['_HEARTBEAT_STATEOWNERSENTRY']._serialized_options = b'8\001'
-  _globals['_ATTACHREQUEST']._serialized_start=243
-  _globals['_ATTACHREQUEST']._serialized_end=465
-  _globals['_ATTACHRESPONSE']._serialized_start=468
-  _globals['_ATTACHRESPONSE']._serialized_end=869
-  _globals['_HELLO']._serialized_start=871
-  _globals['_HELLO']._serialized_end=990
-  _globals['_WELCOME']._serialized_start=992
-  _globals['_WELCOME']._serialized_end=1086
-  _globals['_HEARTBEAT']._serialized_start=1089
-  _globals['_HEARTBEAT']._serialized_end=1564
-  _globals['_HEARTBEAT_STATEOWNERSENTRY']._serialized_start=1514
-  _globals['_HEARTBEAT_STATEOWNERSENTRY']._serialized_end=1564
-  _globals['_OTHERATTEMPT']._serialized_start=1567
-  _globals['_OTHERATTEMPT']._serialized_end=1966
-  _globals['_OTHERATTEMPT_BEGAN']._serialized_start=1783
-  _globals['_OTHERATTEMPT_BEGAN']._serialized_end=1890
-  _globals['_OTHERATTEMPT_FIRSTTOKEN']._serialized_start=1892
-  _globals['_OTHERATTEMPT_FIRSTTOKEN']._serialized_end=1904
-  _globals['_OTHERATTEMPT_ENDED']._serialized_start=1906
-  _globals['_OTHERATTEMPT_ENDED']._serialized_end=1958
-  _globals['_ELSEWHERE']._serialized_start=1968
-  _globals['_ELSEWHERE']._serialized_end=2085
-  _globals['_CACHECHANGES']._serialized_start=2087
-  _globals['_CACHECHANGES']._serialized_end=2165
-  _globals['_START']._serialized_start=2168
-  _globals['_START']._serialized_end=2521
-  _globals['_LEG']._serialized_start=2524
-  _globals['_LEG']._serialized_end=2742
-  _globals['_TICKET']._serialized_start=2744
-  _globals['_TICKET']._serialized_end=2780
-  _globals['_RESERVE']._serialized_start=2782
-  _globals['_RESERVE']._serialized_end=2846
-  _globals['_RELEASE']._serialized_start=2848
-  _globals['_RELEASE']._serialized_end=2888
-  _globals['_COMMAND']._serialized_start=2891
-  _globals['_COMMAND']._serialized_end=3421
-  _globals['_HALT']._serialized_start=3423
-  _globals['_HALT']._serialized_end=3459
-  _globals['_PROCEED']._serialized_start=3461
-  _globals['_PROCEED']._serialized_end=3520
-  _globals['_CLEARCACHE']._serialized_start=3522
-  _globals['_CLEARCACHE']._serialized_end=3534
-  _globals['_CLEARWEIGHTS']._serialized_start=3536
-  _globals['_CLEARWEIGHTS']._serialized_end=3550
-  _globals['_UPDATEWEIGHTS']._serialized_start=3552
-  _globals['_UPDATEWEIGHTS']._serialized_end=3633
-  _globals['_ADAPTER']._serialized_start=3635
-  _globals['_ADAPTER']._serialized_end=3674
-  _globals['_CHECK']._serialized_start=3676
-  _globals['_CHECK']._serialized_end=3683
-  _globals['_SHARDS']._serialized_start=3685
-  _globals['_SHARDS']._serialized_end=3769
-  _globals['_COMMANDRESULT']._serialized_start=3771
-  _globals['_COMMANDRESULT']._serialized_end=3833
-  _globals['_ENGINESERVICE']._serialized_start=3835
-  _globals['_ENGINESERVICE']._serialized_end=3925
+  _globals['_ATTACHREQUEST']._serialized_start=272
+  _globals['_ATTACHREQUEST']._serialized_end=494
+  _globals['_ATTACHRESPONSE']._serialized_start=497
+  _globals['_ATTACHRESPONSE']._serialized_end=940
+  _globals['_HELLO']._serialized_start=942
+  _globals['_HELLO']._serialized_end=1061
+  _globals['_WELCOME']._serialized_start=1063
+  _globals['_WELCOME']._serialized_end=1157
+  _globals['_HEARTBEAT']._serialized_start=1160
+  _globals['_HEARTBEAT']._serialized_end=1681
+  _globals['_HEARTBEAT_STATEOWNERSENTRY']._serialized_start=1631
+  _globals['_HEARTBEAT_STATEOWNERSENTRY']._serialized_end=1681
+  _globals['_OTHERATTEMPT']._serialized_start=1684
+  _globals['_OTHERATTEMPT']._serialized_end=2083
+  _globals['_OTHERATTEMPT_BEGAN']._serialized_start=1900
+  _globals['_OTHERATTEMPT_BEGAN']._serialized_end=2007
+  _globals['_OTHERATTEMPT_FIRSTTOKEN']._serialized_start=2009
+  _globals['_OTHERATTEMPT_FIRSTTOKEN']._serialized_end=2021
+  _globals['_OTHERATTEMPT_ENDED']._serialized_start=2023
+  _globals['_OTHERATTEMPT_ENDED']._serialized_end=2075
+  _globals['_ELSEWHERE']._serialized_start=2085
+  _globals['_ELSEWHERE']._serialized_end=2202
+  _globals['_CACHECHANGES']._serialized_start=2204
+  _globals['_CACHECHANGES']._serialized_end=2282
+  _globals['_START']._serialized_start=2285
+  _globals['_START']._serialized_end=2638
+  _globals['_LEG']._serialized_start=2641
+  _globals['_LEG']._serialized_end=2859
+  _globals['_TICKET']._serialized_start=2861
+  _globals['_TICKET']._serialized_end=2897
+  _globals['_RESERVE']._serialized_start=2899
+  _globals['_RESERVE']._serialized_end=2963
+  _globals['_RELEASE']._serialized_start=2965
+  _globals['_RELEASE']._serialized_end=3005
+  _globals['_COMMAND']._serialized_start=3008
+  _globals['_COMMAND']._serialized_end=3538
+  _globals['_HALT']._serialized_start=3540
+  _globals['_HALT']._serialized_end=3576
+  _globals['_PROCEED']._serialized_start=3578
+  _globals['_PROCEED']._serialized_end=3637
+  _globals['_CLEARCACHE']._serialized_start=3639
+  _globals['_CLEARCACHE']._serialized_end=3651
+  _globals['_CLEARWEIGHTS']._serialized_start=3653
+  _globals['_CLEARWEIGHTS']._serialized_end=3667
+  _globals['_UPDATEWEIGHTS']._serialized_start=3669
+  _globals['_UPDATEWEIGHTS']._serialized_end=3750
+  _globals['_ADAPTER']._serialized_start=3752
+  _globals['_ADAPTER']._serialized_end=3791
+  _globals['_CHECK']._serialized_start=3793
+  _globals['_CHECK']._serialized_end=3800
+  _globals['_SHARDS']._serialized_start=3802
+  _globals['_SHARDS']._serialized_end=3886
+  _globals['_COMMANDRESULT']._serialized_start=3888
+  _globals['_COMMANDRESULT']._serialized_end=3950
+  _globals['_ENGINESERVICE']._serialized_start=3952
+  _globals['_ENGINESERVICE']._serialized_end=4042
 # @@protoc_insertion_point(module_scope)

@@ -12,6 +12,7 @@ import google.protobuf.message
 import google.rpc.status_pb2
 import tokenplane.v1.output_pb2
 import tokenplane.v1.poison_pb2
+import tokenplane.v1.process_pb2
 import tokenplane.v1.profile_pb2
 import tokenplane.v1.request_pb2
 import tokenplane.v1.step_pb2
@@ -83,6 +84,7 @@ class AttachResponse(google.protobuf.message.Message):
     FRAGMENT_FIELD_NUMBER: builtins.int
     TICKETS_FIELD_NUMBER: builtins.int
     POISON_FIELD_NUMBER: builtins.int
+    CARD_FIELD_NUMBER: builtins.int
     @property
     def welcome(self) -> global___Welcome:
         """Set in the first frame, and only there."""
@@ -127,6 +129,10 @@ class AttachResponse(google.protobuf.message.Message):
     def poison(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.poison_pb2.PoisonRequest]:
         """Entries for the engine to keep and to pass on to the other replicas. It may ignore them."""
 
+    @property
+    def card(self) -> tokenplane.v1.process_pb2.ReplicaCard:
+        """For the engine to pass on in `Heartbeat.process`. Set in the first frame, and when it changes."""
+
     def __init__(
         self,
         *,
@@ -141,9 +147,10 @@ class AttachResponse(google.protobuf.message.Message):
         fragment: tokenplane.v1.step_pb2.Fragment | None = ...,
         tickets: collections.abc.Iterable[global___Ticket] | None = ...,
         poison: collections.abc.Iterable[tokenplane.v1.poison_pb2.PoisonRequest] | None = ...,
+        card: tokenplane.v1.process_pb2.ReplicaCard | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["fragment", b"fragment", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancels", b"cancels", "commands", b"commands", "fragment", b"fragment", "pauses", b"pauses", "poison", b"poison", "releases", b"releases", "reserves", b"reserves", "starts", b"starts", "tickets", b"tickets", "unpauses", b"unpauses", "welcome", b"welcome"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["card", b"card", "fragment", b"fragment", "welcome", b"welcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cancels", b"cancels", "card", b"card", "commands", b"commands", "fragment", b"fragment", "pauses", b"pauses", "poison", b"poison", "releases", b"releases", "reserves", b"reserves", "starts", b"starts", "tickets", b"tickets", "unpauses", b"unpauses", "welcome", b"welcome"]) -> None: ...
 
 global___AttachResponse = AttachResponse
 
@@ -241,6 +248,7 @@ class Heartbeat(google.protobuf.message.Message):
     STATE_OWNERS_FIELD_NUMBER: builtins.int
     OTHER_ATTEMPTS_FIELD_NUMBER: builtins.int
     POISON_FIELD_NUMBER: builtins.int
+    PROCESS_FIELD_NUMBER: builtins.int
     stranded: builtins.int
     """How many held KVs it could not free since the last heartbeat."""
     @property
@@ -281,6 +289,10 @@ class Heartbeat(google.protobuf.message.Message):
     def poison(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.poison_pb2.PoisonRequest]:
         """What replicas have sent in `AttachResponse.poison`. A link's first heartbeat lists all of it."""
 
+    @property
+    def process(self) -> tokenplane.v1.process_pb2.ProcessState:
+        """The new state of the engine's process, if it changed. An engine need not send it."""
+
     def __init__(
         self,
         *,
@@ -294,9 +306,10 @@ class Heartbeat(google.protobuf.message.Message):
         state_owners: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         other_attempts: collections.abc.Iterable[global___OtherAttempt] | None = ...,
         poison: collections.abc.Iterable[tokenplane.v1.poison_pb2.PoisonRequest] | None = ...,
+        process: tokenplane.v1.process_pb2.ProcessState | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cache", b"cache", "condition", b"condition", "elsewhere", b"elsewhere", "load", b"load", "profile", b"profile"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache", b"cache", "condition", b"condition", "elsewhere", b"elsewhere", "load", b"load", "other_attempts", b"other_attempts", "poison", b"poison", "profile", b"profile", "state_keys", b"state_keys", "state_owners", b"state_owners", "stranded", b"stranded"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["cache", b"cache", "condition", b"condition", "elsewhere", b"elsewhere", "load", b"load", "process", b"process", "profile", b"profile"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cache", b"cache", "condition", b"condition", "elsewhere", b"elsewhere", "load", b"load", "other_attempts", b"other_attempts", "poison", b"poison", "process", b"process", "profile", b"profile", "state_keys", b"state_keys", "state_owners", b"state_owners", "stranded", b"stranded"]) -> None: ...
 
 global___Heartbeat = Heartbeat
 
@@ -514,7 +527,7 @@ class Start(google.protobuf.message.Message):
     typed_deltas: builtins.bool
     """Whether the attempt may use `Step.kinds` and `Step.timestamps`. If not, it sends outputs."""
     caller: builtins.str
-    """For a relayed request: the name of the client's key."""
+    """For a relayed request: whose it is. The keys of one team have the same value."""
     prompt_tokens: builtins.int
     """The router's estimate of the whole prompt's tokens, to be passed on to other replicas."""
     waited_seconds: builtins.float

@@ -23,19 +23,20 @@ _sym_db = _symbol_database.Default()
 
 
 from google.protobuf import duration_pb2 as google_dot_protobuf_dot_duration__pb2
+from tokenplane.v1 import limits_pb2 as tokenplane_dot_v1_dot_limits__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenplane/v1/error.proto\x12\rtokenplane.v1\x1a\x1egoogle/protobuf/duration.proto\"\x9b\x01\n\x0b\x45rrorDetail\x12%\n\x06reason\x18\x01 \x01(\x0e\x32\x15.tokenplane.v1.Reason\x12\r\n\x05param\x18\x02 \x01(\t\x12&\n\x04http\x18\x03 \x01(\x0b\x32\x18.tokenplane.v1.HttpReply\x12.\n\x0bretry_after\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\"?\n\tHttpReply\x12\x0e\n\x06status\x18\x01 \x01(\r\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\x12\x14\n\x0c\x63ontent_type\x18\x03 \x01(\t*\xcb\x03\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x1a\n\x16REASON_INVALID_REQUEST\x10\x01\x12\x1b\n\x17REASON_CONTEXT_EXCEEDED\x10\x02\x12\x14\n\x10REASON_TOO_LARGE\x10\x03\x12\x18\n\x14REASON_UNKNOWN_MODEL\x10\x04\x12\x14\n\x10REASON_NOT_FOUND\x10\x05\x12\x1a\n\x16REASON_UNAUTHENTICATED\x10\x06\x12\x15\n\x11REASON_OVER_LIMIT\x10\x07\x12\x0f\n\x0bREASON_BUSY\x10\x08\x12\x18\n\x14REASON_ENGINE_FAILED\x10\t\x12\x16\n\x12REASON_ENGINE_LOST\x10\n\x12\x16\n\x12REASON_UNAVAILABLE\x10\x0b\x12\x12\n\x0eREASON_TIMEOUT\x10\x0c\x12\x18\n\x14REASON_CANNOT_RESUME\x10\r\x12\x14\n\x10REASON_CANCELLED\x10\x0e\x12\x16\n\x12REASON_UNSUPPORTED\x10\x0f\x12\x18\n\x14REASON_SHUTTING_DOWN\x10\x10\x12\x13\n\x0fREASON_INTERNAL\x10\x11\x12\x11\n\rREASON_POISON\x10\x12\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenplane/v1/error.proto\x12\rtokenplane.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1atokenplane/v1/limits.proto\"\xc6\x01\n\x0b\x45rrorDetail\x12%\n\x06reason\x18\x01 \x01(\x0e\x32\x15.tokenplane.v1.Reason\x12\r\n\x05param\x18\x02 \x01(\t\x12&\n\x04http\x18\x03 \x01(\x0b\x32\x18.tokenplane.v1.HttpReply\x12.\n\x0bretry_after\x18\x04 \x01(\x0b\x32\x19.google.protobuf.Duration\x12)\n\x06limits\x18\x05 \x01(\x0b\x32\x19.tokenplane.v1.RateLimits\"?\n\tHttpReply\x12\x0e\n\x06status\x18\x01 \x01(\r\x12\x0c\n\x04\x62ody\x18\x02 \x01(\x0c\x12\x14\n\x0c\x63ontent_type\x18\x03 \x01(\t*\xcb\x03\n\x06Reason\x12\x16\n\x12REASON_UNSPECIFIED\x10\x00\x12\x1a\n\x16REASON_INVALID_REQUEST\x10\x01\x12\x1b\n\x17REASON_CONTEXT_EXCEEDED\x10\x02\x12\x14\n\x10REASON_TOO_LARGE\x10\x03\x12\x18\n\x14REASON_UNKNOWN_MODEL\x10\x04\x12\x14\n\x10REASON_NOT_FOUND\x10\x05\x12\x1a\n\x16REASON_UNAUTHENTICATED\x10\x06\x12\x15\n\x11REASON_OVER_LIMIT\x10\x07\x12\x0f\n\x0bREASON_BUSY\x10\x08\x12\x18\n\x14REASON_ENGINE_FAILED\x10\t\x12\x16\n\x12REASON_ENGINE_LOST\x10\n\x12\x16\n\x12REASON_UNAVAILABLE\x10\x0b\x12\x12\n\x0eREASON_TIMEOUT\x10\x0c\x12\x18\n\x14REASON_CANNOT_RESUME\x10\r\x12\x14\n\x10REASON_CANCELLED\x10\x0e\x12\x16\n\x12REASON_UNSUPPORTED\x10\x0f\x12\x18\n\x14REASON_SHUTTING_DOWN\x10\x10\x12\x13\n\x0fREASON_INTERNAL\x10\x11\x12\x11\n\rREASON_POISON\x10\x12\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenplane.v1.error_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_REASON']._serialized_start=300
-  _globals['_REASON']._serialized_end=759
-  _globals['_ERRORDETAIL']._serialized_start=77
-  _globals['_ERRORDETAIL']._serialized_end=232
-  _globals['_HTTPREPLY']._serialized_start=234
-  _globals['_HTTPREPLY']._serialized_end=297
+  _globals['_REASON']._serialized_start=371
+  _globals['_REASON']._serialized_end=830
+  _globals['_ERRORDETAIL']._serialized_start=105
+  _globals['_ERRORDETAIL']._serialized_end=303
+  _globals['_HTTPREPLY']._serialized_start=305
+  _globals['_HTTPREPLY']._serialized_end=368
 # @@protoc_insertion_point(module_scope)

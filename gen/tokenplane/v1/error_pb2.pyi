@@ -9,6 +9,7 @@ import google.protobuf.duration_pb2
 import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import sys
+import tokenplane.v1.limits_pb2
 import typing
 
 if sys.version_info >= (3, 10):
@@ -119,6 +120,7 @@ class ErrorDetail(google.protobuf.message.Message):
     PARAM_FIELD_NUMBER: builtins.int
     HTTP_FIELD_NUMBER: builtins.int
     RETRY_AFTER_FIELD_NUMBER: builtins.int
+    LIMITS_FIELD_NUMBER: builtins.int
     reason: global___Reason.ValueType
     """The kind of error."""
     param: builtins.str
@@ -133,6 +135,10 @@ class ErrorDetail(google.protobuf.message.Message):
         wants no new work for so long.
         """
 
+    @property
+    def limits(self) -> tokenplane.v1.limits_pb2.RateLimits:
+        """Set if one of the caller's own limits refused the request."""
+
     def __init__(
         self,
         *,
@@ -140,9 +146,10 @@ class ErrorDetail(google.protobuf.message.Message):
         param: builtins.str = ...,
         http: global___HttpReply | None = ...,
         retry_after: google.protobuf.duration_pb2.Duration | None = ...,
+        limits: tokenplane.v1.limits_pb2.RateLimits | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["http", b"http", "retry_after", b"retry_after"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["http", b"http", "param", b"param", "reason", b"reason", "retry_after", b"retry_after"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["http", b"http", "limits", b"limits", "retry_after", b"retry_after"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["http", b"http", "limits", b"limits", "param", b"param", "reason", b"reason", "retry_after", b"retry_after"]) -> None: ...
 
 global___ErrorDetail = ErrorDetail
 

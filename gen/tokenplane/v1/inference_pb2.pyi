@@ -9,6 +9,7 @@ import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
 import tokenplane.v1.error_pb2
+import tokenplane.v1.process_pb2
 import tokenplane.v1.profile_pb2
 import tokenplane.v1.request_pb2
 import tokenplane.v1.step_pb2
@@ -106,6 +107,7 @@ class MultiplexRequest(google.protobuf.message.Message):
     UNPAUSES_FIELD_NUMBER: builtins.int
     REFUSALS_FIELD_NUMBER: builtins.int
     FRAGMENT_FIELD_NUMBER: builtins.int
+    PROCESS_FIELD_NUMBER: builtins.int
     @property
     def starts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Call]:
         """Calls to begin."""
@@ -130,6 +132,10 @@ class MultiplexRequest(google.protobuf.message.Message):
     def fragment(self) -> tokenplane.v1.step_pb2.Fragment:
         """A piece of a large frame."""
 
+    @property
+    def process(self) -> tokenplane.v1.process_pb2.ProcessState:
+        """The new state of the facade's process, if it changed. It counts only with the admin secret."""
+
     def __init__(
         self,
         *,
@@ -139,9 +145,10 @@ class MultiplexRequest(google.protobuf.message.Message):
         unpauses: collections.abc.Iterable[builtins.int] | None = ...,
         refusals: collections.abc.Iterable[tokenplane.v1.error_pb2.Reason.ValueType] | None = ...,
         fragment: tokenplane.v1.step_pb2.Fragment | None = ...,
+        process: tokenplane.v1.process_pb2.ProcessState | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["fragment", b"fragment"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancels", b"cancels", "fragment", b"fragment", "pauses", b"pauses", "refusals", b"refusals", "starts", b"starts", "unpauses", b"unpauses"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["fragment", b"fragment", "process", b"process"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cancels", b"cancels", "fragment", b"fragment", "pauses", b"pauses", "process", b"process", "refusals", b"refusals", "starts", b"starts", "unpauses", b"unpauses"]) -> None: ...
 
 global___MultiplexRequest = MultiplexRequest
 
@@ -190,6 +197,7 @@ class MultiplexResponse(google.protobuf.message.Message):
     STEP_FIELD_NUMBER: builtins.int
     FRAGMENT_FIELD_NUMBER: builtins.int
     SERVED_FIELD_NUMBER: builtins.int
+    CARD_FIELD_NUMBER: builtins.int
     stopping: builtins.bool
     """The replica is stopping: begin new calls elsewhere."""
     reads_json_messages: builtins.bool
@@ -210,6 +218,10 @@ class MultiplexResponse(google.protobuf.message.Message):
         sends this also sends `Event.queued` and `Event.dequeued`.
         """
 
+    @property
+    def card(self) -> tokenplane.v1.process_pb2.ReplicaCard:
+        """For the facade to pass on in `process`. Set in the first frame, and when it changes."""
+
     def __init__(
         self,
         *,
@@ -219,9 +231,10 @@ class MultiplexResponse(google.protobuf.message.Message):
         step: tokenplane.v1.step_pb2.Step | None = ...,
         fragment: tokenplane.v1.step_pb2.Fragment | None = ...,
         served: global___ServedModels | None = ...,
+        card: tokenplane.v1.process_pb2.ReplicaCard | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["fragment", b"fragment", "served", b"served", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["fragment", b"fragment", "reads_json_messages", b"reads_json_messages", "resumes_parsed_output", b"resumes_parsed_output", "served", b"served", "step", b"step", "stopping", b"stopping"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["card", b"card", "fragment", b"fragment", "served", b"served", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["card", b"card", "fragment", b"fragment", "reads_json_messages", b"reads_json_messages", "resumes_parsed_output", b"resumes_parsed_output", "served", b"served", "step", b"step", "stopping", b"stopping"]) -> None: ...
 
 global___MultiplexResponse = MultiplexResponse
 

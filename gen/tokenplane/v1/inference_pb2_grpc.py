@@ -123,7 +123,7 @@ class InferenceServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ListModels(self, request, context):
-        """Lists the models of the fleet.
+        """Lists the models and routes that the key may use.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -137,7 +137,8 @@ class InferenceServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Multiplex(self, request_iterator, context):
-        """Carries many calls on one stream, in batched frames. Facades use it.
+        """Carries many calls on one stream, in batched frames. Facades use it, and also show the admin
+        secret, as `x-api-key`. Only then is a moved call let past the limits that it has passed before.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -60,7 +60,7 @@ class InferenceServiceStub:
         tokenplane.v1.inference_pb2.ListModelsRequest,
         tokenplane.v1.inference_pb2.ListModelsResponse,
     ]
-    """Lists the models of the fleet."""
+    """Lists the models and routes that the key may use."""
 
     GetStatus: grpc.UnaryUnaryMultiCallable[
         tokenplane.v1.inference_pb2.GetStatusRequest,
@@ -72,7 +72,9 @@ class InferenceServiceStub:
         tokenplane.v1.inference_pb2.MultiplexRequest,
         tokenplane.v1.inference_pb2.MultiplexResponse,
     ]
-    """Carries many calls on one stream, in batched frames. Facades use it."""
+    """Carries many calls on one stream, in batched frames. Facades use it, and also show the admin
+    secret, as `x-api-key`. Only then is a moved call let past the limits that it has passed before.
+    """
 
 class InferenceServiceAsyncStub:
     """Answers requests. Metadata: `authorization: Bearer KEY` or `x-api-key`, and optionally
@@ -114,7 +116,7 @@ class InferenceServiceAsyncStub:
         tokenplane.v1.inference_pb2.ListModelsRequest,
         tokenplane.v1.inference_pb2.ListModelsResponse,
     ]
-    """Lists the models of the fleet."""
+    """Lists the models and routes that the key may use."""
 
     GetStatus: grpc.aio.UnaryUnaryMultiCallable[
         tokenplane.v1.inference_pb2.GetStatusRequest,
@@ -126,7 +128,9 @@ class InferenceServiceAsyncStub:
         tokenplane.v1.inference_pb2.MultiplexRequest,
         tokenplane.v1.inference_pb2.MultiplexResponse,
     ]
-    """Carries many calls on one stream, in batched frames. Facades use it."""
+    """Carries many calls on one stream, in batched frames. Facades use it, and also show the admin
+    secret, as `x-api-key`. Only then is a moved call let past the limits that it has passed before.
+    """
 
 class InferenceServiceServicer(metaclass=abc.ABCMeta):
     """Answers requests. Metadata: `authorization: Bearer KEY` or `x-api-key`, and optionally
@@ -180,7 +184,7 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
         request: tokenplane.v1.inference_pb2.ListModelsRequest,
         context: _ServicerContext,
     ) -> typing.Union[tokenplane.v1.inference_pb2.ListModelsResponse, collections.abc.Awaitable[tokenplane.v1.inference_pb2.ListModelsResponse]]:
-        """Lists the models of the fleet."""
+        """Lists the models and routes that the key may use."""
 
     @abc.abstractmethod
     def GetStatus(
@@ -196,6 +200,8 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
         request_iterator: _MaybeAsyncIterator[tokenplane.v1.inference_pb2.MultiplexRequest],
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[tokenplane.v1.inference_pb2.MultiplexResponse], collections.abc.AsyncIterator[tokenplane.v1.inference_pb2.MultiplexResponse]]:
-        """Carries many calls on one stream, in batched frames. Facades use it."""
+        """Carries many calls on one stream, in batched frames. Facades use it, and also show the admin
+        secret, as `x-api-key`. Only then is a moved call let past the limits that it has passed before.
+        """
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -8,6 +8,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import tokenplane.v1.limits_pb2
 import tokenplane.v1.request_pb2
 import typing
 
@@ -136,6 +137,7 @@ class Origin(google.protobuf.message.Message):
     CONTENT_TYPE_FIELD_NUMBER: builtins.int
     ANSWER_ID_FIELD_NUMBER: builtins.int
     CREATED_FIELD_NUMBER: builtins.int
+    LIMITS_FIELD_NUMBER: builtins.int
     engine: builtins.str
     """The engine's name."""
     model: builtins.str
@@ -152,6 +154,10 @@ class Origin(google.protobuf.message.Message):
     """The id of a streamed answer, unless its first output brings one."""
     created: builtins.int
     """The time that goes with that id, in seconds since 1970."""
+    @property
+    def limits(self) -> tokenplane.v1.limits_pb2.RateLimits:
+        """What is left of the caller's limits, if it has any."""
+
     def __init__(
         self,
         *,
@@ -163,8 +169,10 @@ class Origin(google.protobuf.message.Message):
         content_type: builtins.str = ...,
         answer_id: builtins.str = ...,
         created: builtins.int = ...,
+        limits: tokenplane.v1.limits_pb2.RateLimits | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["answer_id", b"answer_id", "content_type", b"content_type", "created", b"created", "engine", b"engine", "http_status", b"http_status", "model", b"model", "seed", b"seed", "weights_version", b"weights_version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["answer_id", b"answer_id", "content_type", b"content_type", "created", b"created", "engine", b"engine", "http_status", b"http_status", "limits", b"limits", "model", b"model", "seed", b"seed", "weights_version", b"weights_version"]) -> None: ...
 
 global___Origin = Origin
 

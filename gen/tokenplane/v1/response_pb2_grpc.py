@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class ResponseServiceStub(object):
-    """Facades use it. Each call needs a client's key, and sees only that key's responses.
+    """Facades use it. Each call needs a client's key, and sees only its team's responses.
     """
 
     def __init__(self, channel):
@@ -58,7 +58,7 @@ class ResponseServiceStub(object):
 
 
 class ResponseServiceServicer(object):
-    """Facades use it. Each call needs a client's key, and sees only that key's responses.
+    """Facades use it. Each call needs a client's key, and sees only its team's responses.
     """
 
     def PutResponse(self, request, context):
@@ -121,7 +121,7 @@ def add_ResponseServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ResponseService(object):
-    """Facades use it. Each call needs a client's key, and sees only that key's responses.
+    """Facades use it. Each call needs a client's key, and sees only its team's responses.
     """
 
     @staticmethod

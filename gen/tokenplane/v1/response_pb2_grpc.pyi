@@ -18,7 +18,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class ResponseServiceStub:
-    """Facades use it. Each call needs a client's key, and sees only that key's responses."""
+    """Facades use it. Each call needs a client's key, and sees only its team's responses."""
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     PutResponse: grpc.UnaryUnaryMultiCallable[
@@ -46,7 +46,7 @@ class ResponseServiceStub:
     """Ends the request that is writing a response. Without one the status is NOT_FOUND."""
 
 class ResponseServiceAsyncStub:
-    """Facades use it. Each call needs a client's key, and sees only that key's responses."""
+    """Facades use it. Each call needs a client's key, and sees only its team's responses."""
 
     PutResponse: grpc.aio.UnaryUnaryMultiCallable[
         tokenplane.v1.response_pb2.StoredResponse,
@@ -73,7 +73,7 @@ class ResponseServiceAsyncStub:
     """Ends the request that is writing a response. Without one the status is NOT_FOUND."""
 
 class ResponseServiceServicer(metaclass=abc.ABCMeta):
-    """Facades use it. Each call needs a client's key, and sees only that key's responses."""
+    """Facades use it. Each call needs a client's key, and sees only its team's responses."""
 
     @abc.abstractmethod
     def PutResponse(

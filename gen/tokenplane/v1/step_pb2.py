@@ -26,7 +26,7 @@ from google.rpc import status_pb2 as google_dot_rpc_dot_status__pb2
 from tokenplane.v1 import output_pb2 as tokenplane_dot_v1_dot_output__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tokenplane/v1/step.proto\x12\rtokenplane.v1\x1a\x17google/rpc/status.proto\x1a\x1atokenplane/v1/output.proto\"~\n\x04Step\x12\x0b\n\x03ids\x18\x01 \x03(\x04\x12\r\n\x05texts\x18\x02 \x03(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x11\x12\r\n\x05kinds\x18\x05 \x03(\r\x12\x12\n\ntimestamps\x18\x06 \x03(\x01\x12$\n\x06\x65vents\x18\x04 \x03(\x0b\x32\x14.tokenplane.v1.Event\"\xa7\x02\n\x05\x45vent\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08position\x18\x02 \x01(\r\x12)\n\x08\x61\x63\x63\x65pted\x18\x03 \x01(\x0b\x32\x15.tokenplane.v1.OriginH\x00\x12\'\n\x06output\x18\x04 \x01(\x0b\x32\x15.tokenplane.v1.OutputH\x00\x12!\n\x03\x65nd\x18\x05 \x01(\x0b\x32\x12.tokenplane.v1.EndH\x00\x12+\n\x08reserved\x18\x06 \x01(\x0b\x32\x17.tokenplane.v1.ReservedH\x00\x12\'\n\x06queued\x18\x07 \x01(\x0b\x32\x15.tokenplane.v1.QueuedH\x00\x12+\n\x08\x64\x65queued\x18\x08 \x01(\x0b\x32\x17.tokenplane.v1.DequeuedH\x00\x42\x06\n\x04kind\"\x08\n\x06Queued\"\n\n\x08\x44\x65queued\"\n\n\x08Reserved\"\xa3\x01\n\x03\x45nd\x12!\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x12.google.rpc.Status\x12#\n\x05usage\x18\x02 \x01(\x0b\x32\x14.tokenplane.v1.Usage\x12\x0e\n\x06ticket\x18\x03 \x01(\x0c\x12\x10\n\x08kv_bytes\x18\x04 \x01(\x04\x12\x11\n\tkv_failed\x18\x05 \x01(\x08\x12\x0f\n\x07retries\x18\x06 \x01(\r\x12\x0e\n\x06unsent\x18\x07 \x01(\x08\"2\n\x08\x46ragment\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tokenplane/v1/step.proto\x12\rtokenplane.v1\x1a\x17google/rpc/status.proto\x1a\x1atokenplane/v1/output.proto\"~\n\x04Step\x12\x0b\n\x03ids\x18\x01 \x03(\x04\x12\r\n\x05texts\x18\x02 \x03(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x11\x12\r\n\x05kinds\x18\x05 \x03(\r\x12\x12\n\ntimestamps\x18\x06 \x03(\x01\x12$\n\x06\x65vents\x18\x04 \x03(\x0b\x32\x14.tokenplane.v1.Event\"\xd0\x02\n\x05\x45vent\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x10\n\x08position\x18\x02 \x01(\r\x12)\n\x08\x61\x63\x63\x65pted\x18\x03 \x01(\x0b\x32\x15.tokenplane.v1.OriginH\x00\x12\'\n\x06output\x18\x04 \x01(\x0b\x32\x15.tokenplane.v1.OutputH\x00\x12!\n\x03\x65nd\x18\x05 \x01(\x0b\x32\x12.tokenplane.v1.EndH\x00\x12+\n\x08reserved\x18\x06 \x01(\x0b\x32\x17.tokenplane.v1.ReservedH\x00\x12\'\n\x06queued\x18\x07 \x01(\x0b\x32\x15.tokenplane.v1.QueuedH\x00\x12+\n\x08\x64\x65queued\x18\x08 \x01(\x0b\x32\x17.tokenplane.v1.DequeuedH\x00\x12\'\n\x07\x63ounted\x18\t \x01(\x0b\x32\x14.tokenplane.v1.UsageH\x00\x42\x06\n\x04kind\"\x08\n\x06Queued\"\n\n\x08\x44\x65queued\"\n\n\x08Reserved\"\xa3\x01\n\x03\x45nd\x12!\n\x05\x65rror\x18\x01 \x01(\x0b\x32\x12.google.rpc.Status\x12#\n\x05usage\x18\x02 \x01(\x0b\x32\x14.tokenplane.v1.Usage\x12\x0e\n\x06ticket\x18\x03 \x01(\x0c\x12\x10\n\x08kv_bytes\x18\x04 \x01(\x04\x12\x11\n\tkv_failed\x18\x05 \x01(\x08\x12\x0f\n\x07retries\x18\x06 \x01(\r\x12\x0e\n\x06unsent\x18\x07 \x01(\x08\"2\n\x08\x46ragment\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0c\n\x04last\x18\x03 \x01(\x08\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,15 +36,15 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_STEP']._serialized_start=96
   _globals['_STEP']._serialized_end=222
   _globals['_EVENT']._serialized_start=225
-  _globals['_EVENT']._serialized_end=520
-  _globals['_QUEUED']._serialized_start=522
-  _globals['_QUEUED']._serialized_end=530
-  _globals['_DEQUEUED']._serialized_start=532
-  _globals['_DEQUEUED']._serialized_end=542
-  _globals['_RESERVED']._serialized_start=544
-  _globals['_RESERVED']._serialized_end=554
-  _globals['_END']._serialized_start=557
-  _globals['_END']._serialized_end=720
-  _globals['_FRAGMENT']._serialized_start=722
-  _globals['_FRAGMENT']._serialized_end=772
+  _globals['_EVENT']._serialized_end=561
+  _globals['_QUEUED']._serialized_start=563
+  _globals['_QUEUED']._serialized_end=571
+  _globals['_DEQUEUED']._serialized_start=573
+  _globals['_DEQUEUED']._serialized_end=583
+  _globals['_RESERVED']._serialized_start=585
+  _globals['_RESERVED']._serialized_end=595
+  _globals['_END']._serialized_start=598
+  _globals['_END']._serialized_end=761
+  _globals['_FRAGMENT']._serialized_start=763
+  _globals['_FRAGMENT']._serialized_end=813
 # @@protoc_insertion_point(module_scope)

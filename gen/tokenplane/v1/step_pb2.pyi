@@ -85,6 +85,7 @@ class Event(google.protobuf.message.Message):
     RESERVED_FIELD_NUMBER: builtins.int
     QUEUED_FIELD_NUMBER: builtins.int
     DEQUEUED_FIELD_NUMBER: builtins.int
+    COUNTED_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The attempt or call."""
     position: builtins.int
@@ -115,6 +116,10 @@ class Event(google.protobuf.message.Message):
     def dequeued(self) -> global___Dequeued:
         """From a control plane: that wait is over. The call is with an engine, or waits for KV memory."""
 
+    @property
+    def counted(self) -> tokenplane.v1.output_pb2.Usage:
+        """From an engine: the size of the prompt, in case the client leaves before `End.usage` comes."""
+
     def __init__(
         self,
         *,
@@ -126,10 +131,11 @@ class Event(google.protobuf.message.Message):
         reserved: global___Reserved | None = ...,
         queued: global___Queued | None = ...,
         dequeued: global___Dequeued | None = ...,
+        counted: tokenplane.v1.output_pb2.Usage | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["accepted", b"accepted", "dequeued", b"dequeued", "end", b"end", "kind", b"kind", "output", b"output", "queued", b"queued", "reserved", b"reserved"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "dequeued", b"dequeued", "end", b"end", "id", b"id", "kind", b"kind", "output", b"output", "position", b"position", "queued", b"queued", "reserved", b"reserved"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["accepted", "output", "end", "reserved", "queued", "dequeued"] | None: ...
+    def HasField(self, field_name: typing.Literal["accepted", b"accepted", "counted", b"counted", "dequeued", b"dequeued", "end", b"end", "kind", b"kind", "output", b"output", "queued", b"queued", "reserved", b"reserved"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["accepted", b"accepted", "counted", b"counted", "dequeued", b"dequeued", "end", b"end", "id", b"id", "kind", b"kind", "output", b"output", "position", b"position", "queued", b"queued", "reserved", b"reserved"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["accepted", "output", "end", "reserved", "queued", "dequeued", "counted"] | None: ...
 
 global___Event = Event
 

@@ -1,0 +1,1 @@
+"""What has happened, to the fleet and to single requests, in bounded memory."""

@@ -1,0 +1,58 @@
+"""The events that one replica has seen, and how those of several are put together."""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from tokenplane.v1.history_pb2 import EVENT_KIND_ANSWERS_RESUMED, EventKind, FleetEvent
+
+MOST_EVENTS = 2000
+# Replicas see one thing within so many seconds of each other.
+_SAME_SECONDS = 3.0
+_LONGEST_CAUSE = 1000
+
+
+class EventLog:
+    def __init__(self, wall: Callable[[], float]) -> None:
+        self._wall = wall
+        self.events = deque[FleetEvent](maxlen=MOST_EVENTS)
+
+    def add(
+        self,
+        kind: EventKind.ValueType,
+        cause: str,
+        engine: str = "",
+        model: str = "",
+        count: int = 0,
+    ) -> FleetEvent:
+        event = FleetEvent(
+            kind=kind, cause=cause[:_LONGEST_CAUSE], engine=engine, model=model, count=count
+        )
+        event.time.FromMicroseconds(round(self._wall() * 1e6))
+        self.events.append(event)
+        return event
+
+
+def merged(events: Iterable[FleetEvent]) -> list[FleetEvent]:
+    """In order of time. Each comes with one replica's name."""
+    result: list[FleetEvent] = []
+    latest: dict[object, FleetEvent] = {}
+    for event in sorted(events, key=lambda each: each.time.ToMicroseconds()):
+        subject = event.kind, event.engine or event.cause, event.model
+        if (first := latest.get(subject)) is not None and is_repeat(event, first):
+            first.count += event.count
+            first.replicas.extend(set(event.replicas).difference(first.replicas))
+        else:
+            result.append(first := FleetEvent())
+            first.CopyFrom(event)
+            latest[subject] = first
+    return result
+
+
+def is_repeat(event: FleetEvent, first: FleetEvent) -> bool:
+    """Whether it is another replica's word on the same thing, or more of the same resumptions."""
+    return (
+        (event.kind, event.engine or event.cause, event.model)
+        == (first.kind, first.engine or first.cause, first.model)
+        and abs(event.time.ToMilliseconds() - first.time.ToMilliseconds()) <= _SAME_SECONDS * 1000
+        and (event.kind == EVENT_KIND_ANSWERS_RESUMED or event.replicas[0] not in first.replicas)
+    )

@@ -1,0 +1,126 @@
+"""An hour of counts and latencies for each model.
+
+They are kept in slices of ten seconds. These follow the time of day, so that all replicas cut
+theirs at the same moments.
+"""
+
+import math
+from array import array
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Mapping
+from itertools import chain
+
+from control_plane.history.latency import add_latency, find_percentiles
+from data_plane.contract.names import OTHER_MODELS, UNKNOWN_MODEL
+from tokenplane.v1.history_pb2 import Period
+
+SLICE_SECONDS, KEPT_SECONDS = 10, 3600
+_MOST_MODELS = 64
+_COUNTS = ("requests", "failures", "resumptions", "prompt_tokens", "cached_tokens", "output_tokens")
+_LATENCIES = ("first_token", "duration")
+
+
+class Slice:
+    __slots__ = ("_packed", "start", *_COUNTS, *_LATENCIES)
+
+    def __init__(self, start: int) -> None:
+        self.start = start
+        self.requests = self.failures = self.resumptions = 0
+        self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
+        #: How many times fell into each bucket.
+        self.first_token: dict[int, int] = {}
+        self.duration: dict[int, int] = {}
+        self._packed: dict[str, array[int]] = {}
+
+    def pack(self) -> None:
+        """It is over, and takes a tenth of the memory from now on."""
+        for name in _LATENCIES:
+            self._packed[name] = array("I", chain.from_iterable(getattr(self, name).items()))
+            getattr(self, name).clear()
+
+    def buckets(self, name: str) -> Iterable[tuple[int, int]]:
+        if (packed := self._packed.get(name)) is not None:
+            return zip(packed[::2], packed[1::2], strict=True)
+        buckets: Mapping[int, int] = getattr(self, name)
+        return buckets.items()
+
+
+class Rates:
+    def __init__(self, wall: Callable[[], float]) -> None:
+        self._wall, self._began = wall, wall()
+        self.by_model: dict[str, deque[Slice]] = {}
+
+    def now(self, model: str) -> Slice:
+        """The slice to count in."""
+        now, model = self._wall(), model or UNKNOWN_MODEL
+        if (slices := self.by_model.get(model)) is None:
+            name = model if len(self.by_model) < _MOST_MODELS else OTHER_MODELS
+            slices = self.by_model.setdefault(name, deque())
+        if not slices or now >= slices[-1].start + SLICE_SECONDS:
+            if slices:
+                slices[-1].pack()
+            slices.append(Slice(int(now // SLICE_SECONDS * SLICE_SECONDS)))
+        return slices[-1]
+
+    def forget_old(self) -> None:
+        oldest = self._wall() - KEPT_SECONDS - SLICE_SECONDS
+        for model, slices in list(self.by_model.items()):
+            while slices and slices[0].start < oldest:
+                slices.popleft()
+            if not slices:
+                del self.by_model[model]
+
+    def periods(self, model: str, span: float, step: float) -> list[Period]:
+        step, now = math.ceil(step / SLICE_SECONDS) * SLICE_SECONDS, self._wall()
+        first = int(max(now - span, self._began) // step * step)
+        held: dict[int, list[Slice]] = {start: [] for start in range(first, int(now) + 1, step)}
+        for each in self.by_model.get(model, ()):
+            held.get(each.start // step * step, []).append(each)
+        return [self._period(start, min(start + step, now), held[start]) for start in held]
+
+    def recent(self, model: str, span: float) -> Period:
+        now = self._wall()
+        start = int((now - span) // SLICE_SECONDS * SLICE_SECONDS)
+        return self._period(
+            start, now, [x for x in self.by_model.get(model, ()) if x.start >= start]
+        )
+
+    def _period(self, start: int, end: float, slices: list[Slice]) -> Period:
+        period = Period(seconds=max(end - max(start, self._began), 0))
+        period.start.FromSeconds(start)
+        for name in _COUNTS:
+            setattr(period, name, sum(getattr(each, name) for each in slices))
+        for name in _LATENCIES:
+            buckets = Counter[int]()
+            for bucket, count in chain.from_iterable(each.buckets(name) for each in slices):
+                buckets[bucket] += count
+            if buckets:
+                getattr(period, name).buckets.update(buckets)
+        return period
+
+
+def add_period(total: Period, more: Period) -> None:
+    """Both cover the same time, of other models or on other replicas."""
+    if more.seconds >= total.seconds:
+        total.seconds = more.seconds
+        total.start.CopyFrom(more.start)
+    for name in _COUNTS:
+        setattr(total, name, getattr(total, name) + getattr(more, name))
+    for name in _LATENCIES:
+        add_latency(getattr(total, name), getattr(more, name))
+
+
+def summed(periods: Iterable[Period]) -> list[Period]:
+    """One for each start, in order."""
+    totals: dict[int, Period] = {}
+    for period in periods:
+        add_period(totals.setdefault(period.start.seconds, Period()), period)
+    return [totals[start] for start in sorted(totals)]
+
+
+def conclude(period: Period) -> None:
+    """Nothing more will be added, so put percentiles in the place of its histograms."""
+    for name in _LATENCIES:
+        if period.HasField(name):  # type: ignore[arg-type]
+            find_percentiles(latency := getattr(period, name))
+            latency.ClearField("buckets")

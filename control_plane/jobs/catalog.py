@@ -1,0 +1,107 @@
+"""The names that a caller may ask for, and what each stands for: a model's pool, or a route."""
+
+from collections.abc import Iterable
+
+from control_plane.fleet.registry import Pool
+from control_plane.jobs.context import JobContext
+from control_plane.routing.routes import describe, pools_of
+from control_plane.settings import RouteSettings
+from data_plane.access.callers import Caller
+from data_plane.contract.failure import Failure
+from data_plane.contract.names import OUTSIDE_PREFIX
+from tokenplane.v1.error_pb2 import REASON_UNKNOWN_MODEL
+from tokenplane.v1.inference_pb2 import ServedModels
+from tokenplane.v1.profile_pb2 import Model
+
+_UNNAMED = ("", "default")
+
+
+class Catalog:
+    def __init__(self, context: JobContext) -> None:
+        self._context, self._registry = context, context.registry
+        #: False just after a start, when an unknown model's engines may still be on their way.
+        self.is_settled = False
+        #: The models that teams, upstreams and the like are configured with.
+        self.named_elsewhere: Iterable[str] = ()
+        self.configure()
+
+    def configure(self) -> None:
+        """Call it when the settings, or `named_elsewhere`, have changed."""
+        settings = self._context.settings
+        self.routes = {route.name: route for route in settings.route}
+        self._expected = {*settings.expected_model, *self.named_elsewhere} - self.routes.keys()
+        self._expected.update(*((*each.weights, *each.fallback) for each in settings.route))
+
+    def find(self, name: str, caller: Caller) -> Pool | RouteSettings | None:
+        """None if the model may yet come. Raises Failure if it will not."""
+        default = self._context.settings.default_model
+        if name in _UNNAMED and default:
+            name = default
+        if caller.models is not None:
+            name = self._permitted(name, caller.models)
+        if found := self._look_up(name):
+            return found
+        if not (self.is_settled and self._registry.engines) or self._is_expected(name):
+            return None
+        if default and caller.models is None and (found := self._look_up(default)):
+            return found
+        if not (self._registry.served() or self.routes):
+            return None
+        raise _unknown(name, [model.name for model in self.models(caller)])
+
+    def models(self, caller: Caller) -> list[Model]:
+        pools = self._registry.served()
+        routes = list(self.routes.values())
+        if (names := caller.models) is not None:
+            allowed = set(map(self._registry.find, names - self.routes.keys()))
+            pools = [pool for pool in pools if pool in allowed]
+            routes = [route for route in routes if route.name in names]
+        models = {pool.name: pool.describe() for pool in pools}
+        models |= {route.name: describe(route, self._registry) for route in routes}
+        return [models[name] for name in sorted(models)]
+
+    def served(self) -> ServedModels:
+        """The names under which a request would find an engine now."""
+        registry, scheduler = self._registry, self._context.scheduler
+        ready = {pool for pool in registry.served() if scheduler.ready(pool)}
+        names, caseless = registry.names_of(ready)
+        for route in self.routes.values():
+            if any(map(scheduler.ready, pools_of(route, registry))):
+                names.append(route.name)
+        default = self._context.settings.default_model
+        if default in names or registry.find(default) in ready:
+            names += _UNNAMED
+        return ServedModels(names=sorted(set(names)), caseless_names=sorted(caseless))
+
+    def expected(self) -> list[str]:
+        """The configured models that have never had an engine here."""
+        return sorted(filter(self._is_expected, self._expected))
+
+    def _is_expected(self, name: str) -> bool:
+        find = self._registry.find
+        return name in self._expected and not (find(name) or find(OUTSIDE_PREFIX + name))
+
+    def _look_up(self, name: str) -> Pool | RouteSettings | None:
+        if name in self.routes:
+            return self.routes[name]
+        pool = self._registry.find(name)
+        return None if pool is None or pool.is_outside else pool
+
+    def _permitted(self, name: str, allowed: frozenset[str]) -> str:
+        """To a team, a model that it may not use is like one that does not exist."""
+        for each in (name, self._context.settings.default_model):
+            found = self._look_up(each) if each and each not in allowed else None
+            if each in allowed or (found and found in map(self._look_up, allowed)):
+                return each
+        if name in _UNNAMED and len(allowed) == 1:
+            return next(iter(allowed))
+        raise _unknown(name, sorted(allowed))
+
+
+def _unknown(name: str, known: list[str]) -> Failure:
+    listed = f"the fleet has: {', '.join(known[:20]) or 'none for this key'}"
+    if name in _UNNAMED:
+        return Failure.invalid(f"name a model; {listed}", "model")
+    return Failure(
+        REASON_UNKNOWN_MODEL, f"the model {name[:200]!r} does not exist; {listed}", "model"
+    )

@@ -1,0 +1,71 @@
+"""What a request is charged.
+
+While it runs, its team's limits carry an estimate of its prompt and the tokens written so far, so
+that many requests at once cannot slip past them. At its end the engine's own counts replace that.
+A client that leaves gets no such counts. It pays for the tokens that were written, and for its
+prompt: as the engine counted it, if the engine said so early, and otherwise as estimated from the
+model's other prompts. A request that failed before its first token is free.
+"""
+
+from control_plane.jobs.records import JobRecord
+from control_plane.teams.quota import lately
+from control_plane.teams.quotas import Quotas
+from data_plane.contract.failure import Failure
+from tokenplane.v1 import error_pb2 as error
+
+# In a shorter prompt, the chat template's own tokens outweigh the error of the estimate.
+_LONG_PROMPT = 512
+_LEAST_RATIO, _MOST_RATIO = 0.5, 3.0
+_MOST_MODELS = 1000
+_GIVEN_UP = (error.REASON_CANCELLED, error.REASON_TIMEOUT)
+
+
+class Charges:
+    def __init__(self, quotas: Quotas) -> None:
+        self.quotas = quotas
+        #: By model: real tokens for each estimated one, and the tokens that its template adds.
+        self._ratios: dict[str, float] = {}
+        self._overheads: dict[str, float] = {}
+
+    def update(self, job: JobRecord, output_tokens: int) -> None:
+        """For a job that has quotas, and has found its model."""
+        self._charge(job, self._prompt_of(job) + output_tokens)
+
+    def settle(self, job: JobRecord, failure: Failure | None, was_running: bool) -> None:
+        if (usage := job.usage) is not None and (prompt := usage.prompt_tokens):
+            job.charge = prompt, usage.cached_tokens, usage.completion_tokens
+            self._learn(job, prompt)
+        elif failure is None:
+            has_tokens = not (job.request.count_tokens or job.request.HasField("relay"))
+            job.charge = (self._prompt_of(job), 0, job.past_deltas) if has_tokens else (0, 0, 0)
+        elif failure.reason == error.REASON_SHUTTING_DOWN:
+            pass  # The replica that finishes the answer charges all of it.
+        elif (job.streamed and job.past_deltas) or (was_running and failure.reason in _GIVEN_UP):
+            job.charge = self._prompt_of(job), 0, job.past_deltas
+        if charge := job.charge:
+            self.quotas.book.add(job.caller.team, job.model, *charge)
+        if job.quotas:
+            self._charge(job, charge[0] + charge[2] if charge else 0)
+            seconds = None if failure else self.quotas.clock.now() - job.arrived_at
+            self.quotas.leave(job.quotas, job.charged_tokens, seconds)
+
+    def _charge(self, job: JobRecord, total: int) -> None:
+        if total != job.charged_tokens:
+            self.quotas.charge(job.quotas, total - job.charged_tokens)
+            job.charged_tokens = total
+
+    def _prompt_of(self, job: JobRecord) -> int:
+        ratio, overhead = self._ratios.get(job.model, 1), self._overheads.get(job.model, 0)
+        return job.counted_prompt or round(job.demand.prompt_tokens * ratio + overhead)
+
+    def _learn(self, job: JobRecord, real: int) -> None:
+        if job.demand.route:
+            return
+        model, estimate = job.model, job.demand.prompt_tokens
+        if estimate < _LONG_PROMPT:
+            known, seen = self._overheads, min(max(real - estimate, 0.0), _LONG_PROMPT)
+        else:
+            known, seen = self._ratios, min(max(real / estimate, _LEAST_RATIO), _MOST_RATIO)
+        if len(known) > _MOST_MODELS:
+            known.clear()
+        known[model] = lately(known.get(model, 0), seen)

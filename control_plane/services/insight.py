@@ -1,0 +1,159 @@
+"""The calls of AdminService that say how things are and were, as far as this replica knows.
+
+`replicas/joining.py` makes a whole reply of such parts, also if there is only one.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Protocol
+
+from control_plane.history.history import History
+from control_plane.history.rates import KEPT_SECONDS
+from control_plane.jobs.scaling import wanted_by
+from control_plane.plane import ControlPlane
+from control_plane.services import views
+from control_plane.services.handlers import Context
+from control_plane.services.upstreams import UpstreamService
+from control_plane.teams.usage import MOST_DAYS
+from data_plane.contract.failure import Failure
+from tokenplane.v1 import history_pb2 as pb
+from tokenplane.v1.admin_pb2 import GetFleetRequest, GetFleetResponse
+from tokenplane.v1.error_pb2 import REASON_NOT_FOUND
+from tokenplane.v1.overview_pb2 import ModelStatus, ReplicaStatus, TeamStatus
+from tokenplane.v1.usage_pb2 import GetUsageRequest, GetUsageResponse, TeamUsage
+
+USUAL_EVENTS = 100
+_USUAL_DAYS, _USUAL_STEP, _RECENT_SECONDS = 30, 60, 300
+_MOST_TEAMS = 100
+
+
+class SharedBook(Protocol):
+    """The store of --store."""
+
+    @property
+    def error(self) -> str: ...
+
+    async def usage(self, days: range) -> list[TeamUsage] | None: ...
+
+
+class InsightService:
+    def __init__(
+        self,
+        plane: ControlPlane,
+        history: History,
+        upstreams: UpstreamService,
+        store: SharedBook | None,
+    ) -> None:
+        self._plane, self._history, self._upstreams, self._store = plane, history, upstreams, store
+
+    @property
+    def _name(self) -> str:
+        return self._plane.processes.card.address
+
+    async def get_fleet(self, ask: GetFleetRequest, _: Context) -> GetFleetResponse:
+        plane = self._plane
+        pool = plane.registry.find(ask.model) if ask.model else None
+        only = pool.name if pool else ask.model
+        replica = ReplicaStatus(
+            name=self._name,
+            engines=len(plane.registry.engines),
+            requests=len(plane.jobs),
+            store_error=self._store.error if self._store else "",
+        )
+        fleet = GetFleetResponse(
+            engines=views.engine_statuses(plane, ask.model),
+            totals=views.totals(plane),
+            models=[model for model in self._models() if only in ("", model.name)],
+            teams=busiest(self._teams()),
+            lost=[x for x in self._history.engines.lost.values() if not only or only in x.models],
+            upstreams=self._upstreams.statuses(),
+            config_problems=plane.processes.problems(),
+            replicas=[replica],
+        )
+        fleet.time.FromMilliseconds(round(plane.usage.wall() * 1000))
+        return fleet
+
+    def _models(self) -> Iterable[ModelStatus]:
+        plane = self._plane
+        demands = dict.fromkeys(plane.registry.pools, 0.0) | plane.demands()
+        models = {
+            name: ModelStatus(
+                name=name,
+                demand_engines=demand,
+                recent=self._history.rates.recent(name, _RECENT_SECONDS),
+            )
+            for name, demand in demands.items()
+        }
+        waits = Counter[tuple[str, pb.WaitReason.ValueType]]()
+        for job in plane.jobs:
+            if (model := models.get(job.model or wanted_by(job))) is None:
+                continue
+            if job.running:
+                model.running += 1
+            else:
+                model.waiting += 1
+                waits[model.name, job.waits_for or pb.WAIT_REASON_RETRY] += 1
+        for (name, reason), count in waits.items():
+            models[name].waits.add(reason=reason, requests=count)
+        return models.values()
+
+    def _teams(self) -> Iterable[TeamStatus]:
+        plane, book = self._plane, self._plane.usage
+        teams = defaultdict[str, TeamStatus](TeamStatus)
+        for (name, _), counts in book.days[book.today()].items():
+            teams[name].requests_today += counts[0]
+            teams[name].tokens_today += counts[1] + counts[3]
+        for name, count in book.refused_today.items():
+            teams[name].refused_today = count
+        for job in plane.jobs:
+            team = teams[job.caller.team]
+            team.running += job.running is not None
+            team.waiting += job.running is None
+        for name, team in teams.items():
+            team.name = name
+        for (_, name), quota in plane.quotas.by_name.items():
+            if quota.limits.tokens_per_day and name in teams:
+                teams[name].tokens_per_day = quota.limits.tokens_per_day
+        return teams.values()
+
+    async def list_events(self, ask: pb.ListEventsRequest, _: Context) -> pb.ListEventsResponse:
+        reply = pb.ListEventsResponse(
+            events=list(self._history.log.events)[-(ask.limit or USUAL_EVENTS) :]
+        )
+        for event in reply.events:
+            event.replicas.append(self._name)
+        return reply
+
+    async def get_request(self, ask: pb.GetRequestRequest, _: Context) -> pb.GetRequestResponse:
+        if not (stories := self._history.stories(ask.request_id, self._name)):
+            why = f"no recent request has the id {ask.request_id[:200]!r}"
+            raise Failure(REASON_NOT_FOUND, why, "request_id")
+        return pb.GetRequestResponse(stories=stories[-USUAL_EVENTS:])
+
+    async def get_history(self, ask: pb.GetHistoryRequest, _: Context) -> pb.GetHistoryResponse:
+        span, step = (each.ToNanoseconds() / 1e9 for each in (ask.span, ask.step))
+        if min(span, step) < 0:
+            raise Failure.invalid(
+                "a span or a step cannot be negative", "span" if span < 0 else "step"
+            )
+        span, step = min(span or KEPT_SECONDS, KEPT_SECONDS), min(step or _USUAL_STEP, KEPT_SECONDS)
+        rates, reply = self._history.rates, pb.GetHistoryResponse()
+        for model in rates.by_model:
+            if ask.model in ("", model):
+                reply.models.add(model=model, periods=rates.periods(model, span, step))
+        return reply
+
+    async def get_usage(self, ask: GetUsageRequest, _: Context) -> GetUsageResponse:
+        if ask.days > MOST_DAYS:
+            raise Failure.invalid(f"usage is kept for {MOST_DAYS} days", "days")
+        after = self._plane.usage.today() + 1
+        days = range(after - (ask.days or _USUAL_DAYS), after)
+        if self._store and (rows := await self._store.usage(days)) is not None:
+            return GetUsageResponse(usage=rows, from_store=True)
+        return GetUsageResponse(usage=self._plane.usage.rows(days))
+
+
+def busiest(teams: Iterable[TeamStatus]) -> list[TeamStatus]:
+    return sorted(teams, key=lambda x: (-x.running - x.waiting, -x.tokens_today, x.name))[
+        :_MOST_TEAMS
+    ]

@@ -1,0 +1,103 @@
+"""Keeps a replica in step with the store, through any outage. No request fails for lack of it."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+from collections.abc import Callable
+
+from control_plane.fleet.processes import Processes
+from control_plane.store.interface import Store
+from control_plane.store.shared.connection import PATIENCE_SECONDS, STORE_ERRORS, Connection
+from control_plane.store.shared.limits import SharedLimits
+from control_plane.store.shared.responses import SharedResponses
+from control_plane.store.shared.usage import SharedUsage
+from control_plane.teams.quotas import Quotas
+from data_plane.runtime.race import first_to_end
+from tokenplane.v1.usage_pb2 import TeamUsage
+
+_SETTLE_SECONDS, _REDIAL_SECONDS = 1.0, 0.5
+_SETTLINGS_PER_READ = 30
+
+log = logging.getLogger("tokenplane.store")
+
+
+class SharedStore:
+    def __init__(
+        self,
+        url: str,
+        replica: str,
+        quotas: Quotas,
+        processes: Processes,
+        memory: Store,
+        max_age: Callable[[], float],
+    ) -> None:
+        """Raises StartupError."""
+        self._connection = connection = Connection(url)
+        self.responses = SharedResponses(connection, memory, max_age)
+        self._limits = SharedLimits(connection, quotas, processes)
+        self._usage = SharedUsage(connection, quotas.book, replica)
+        self._has_tried = asyncio.Event()
+
+    @property
+    def error(self) -> str:
+        return self._connection.error
+
+    async def start(self) -> None:
+        """Wait for the first try, so that a restart does not lift the day's limits."""
+        self._task = asyncio.create_task(self._run())
+        await self._has_tried.wait()
+
+    async def stop(self) -> None:
+        self._task.cancel()
+        await asyncio.gather(self._task, return_exceptions=True)
+        with contextlib.suppress(*STORE_ERRORS):
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                await self._settle()
+        if self._usage.unsettled:
+            log.warning("the store is down, so this replica's latest usage is lost")
+        await self._connection.client.aclose()
+
+    async def usage(self, days: range) -> list[TeamUsage] | None:
+        """None while the store is down."""
+        with contextlib.suppress(*STORE_ERRORS):
+            return None if self.error else await self._usage.rows(days)
+        return None
+
+    async def _run(self) -> None:
+        while True:
+            try:
+                await self._session()
+            except STORE_ERRORS as problem:
+                self._connection.note_down(problem)
+            self._has_tried.set()
+            self._limits.forget()
+            with contextlib.suppress(*STORE_ERRORS):
+                await self._connection.client.connection_pool.disconnect()
+            await asyncio.sleep(_REDIAL_SECONDS)
+
+    async def _session(self) -> None:
+        connection = self._connection
+        self._usage.unsettle_all()  # It may have come back from an older snapshot.
+        await self._settle()
+        await self._usage.learn_today()
+        async with connection.client.pubsub() as subscription:
+            await subscription.subscribe(connection.channel)
+            await subscription.get_message(timeout=PATIENCE_SECONDS)  # The confirmation.
+            connection.note_up()
+            self._has_tried.set()
+            limits = self._limits
+            await first_to_end(limits.listen(subscription), limits.tell(), self._keep_settling())
+
+    async def _keep_settling(self) -> None:
+        for number in itertools.count(1):
+            await asyncio.sleep(_SETTLE_SECONDS)
+            await self._settle()
+            if number % _SETTLINGS_PER_READ == 0:
+                await self._usage.learn_today()
+
+    async def _settle(self) -> None:
+        if await self._connection.check_format():
+            self._usage.unsettle_all()
+        await self._usage.settle()
+        await self.responses.settle()

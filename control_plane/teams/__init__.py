@@ -1,0 +1,1 @@
+"""What each team has used, and what it may still use."""

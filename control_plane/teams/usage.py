@@ -1,0 +1,103 @@
+"""This replica's count of what each team has used, by day and model."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from datetime import date, timedelta
+
+from tokenplane.v1.usage_pb2 import TeamUsage
+
+DAY_SECONDS = 86_400
+MOST_DAYS = 400
+# Past this many rows, the oldest days are forgotten.
+_MOST_ROWS = 100_000
+
+#: A team and a model.
+Payer = tuple[str, str]
+#: Requests, and prompt, cached and output tokens.
+Counts = list[int]
+
+
+class UsageBook:
+    """A day is a number of days since 1970, in UTC. `wall` gives the seconds since then."""
+
+    def __init__(self, wall: Callable[[], float]) -> None:
+        self.wall = wall
+        self.days: dict[int, dict[Payer, Counts]] = {}
+        #: The rows that the store has yet to be told of. None without a store.
+        self.unsettled: set[tuple[int, Payer]] | None = None
+        #: By team, the requests that a limit has refused today.
+        self.refused_today = Counter[str]()
+        #: The same since the start, by team and limit.
+        self.refusals = Counter[tuple[str, str]]()
+        #: By team and replica: the latest day that is known of that replica, and its tokens then.
+        self.elsewhere: dict[str, dict[str, tuple[int, int]]] = {}
+        self._forgotten: dict[Payer, Counts] = {}
+        self._tokens_today: dict[str, int] = {}
+        self._day = -1
+
+    def today(self) -> int:
+        """It never goes back, whatever the clock does."""
+        if (day := int(self.wall() // DAY_SECONDS)) > self._day:
+            self._day, self.days[day], self._tokens_today = day, {}, {}
+            self.refused_today.clear()
+            self.elsewhere.clear()
+            self._forget_old_days()
+        return self._day
+
+    def add(self, team: str, model: str, prompt: int, cached: int, output: int) -> None:
+        rows = self.days[day := self.today()]
+        if (counts := rows.get(payer := (team, model))) is None:
+            counts = rows[payer] = [0, 0, 0, 0]
+        counts[0] += 1
+        counts[1] += prompt
+        counts[2] += cached
+        counts[3] += output
+        self._tokens_today[team] = self._tokens_today.get(team, 0) + prompt + output
+        if self.unsettled is not None:
+            self.unsettled.add((day, payer))
+
+    def note_refusal(self, team: str, limit: str) -> None:
+        self.today()
+        self.refused_today[team] += 1
+        self.refusals[team, limit] += 1
+
+    def tokens_today(self, team: str) -> int:
+        self.today()
+        return self._tokens_today.get(team, 0)
+
+    def tokens_elsewhere(self, team: str) -> int:
+        today = self.today()
+        return sum(tokens for day, tokens in self.elsewhere.get(team, {}).values() if day == today)
+
+    def rows(self, days: range) -> Iterator[TeamUsage]:
+        for day in days:
+            for payer, counts in self.days.get(day, {}).items():
+                yield row_of(day, payer, counts)
+
+    def since_start(self) -> Iterator[tuple[Payer, Counts]]:
+        """A payer may come several times."""
+        for rows in (self._forgotten, *self.days.values()):
+            yield from rows.items()
+
+    def _forget_old_days(self) -> None:
+        while len(self.days) > MOST_DAYS or sum(map(len, self.days.values())) > _MOST_ROWS:
+            for payer, counts in self.days.pop(next(iter(self.days))).items():
+                before = self._forgotten.get(payer, [0, 0, 0, 0])
+                self._forgotten[payer] = [a + b for a, b in zip(before, counts, strict=True)]
+
+
+def name_of(day: int) -> str:
+    return (date(1970, 1, 1) + timedelta(day)).isoformat()
+
+
+def row_of(day: int, payer: Payer, counts: Counts) -> TeamUsage:
+    requests, prompt, cached, output = counts
+    return TeamUsage(
+        day=name_of(day),
+        team=payer[0],
+        model=payer[1],
+        requests=requests,
+        prompt_tokens=prompt,
+        cached_tokens=cached,
+        output_tokens=output,
+    )

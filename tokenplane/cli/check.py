@@ -1,0 +1,57 @@
+"""`tokenplane check`: whether the commands that serve would take a config file."""
+
+import os
+
+from control_plane.settings import ControlSettings
+from control_plane.store.settings import SharingSettings
+from data_plane.access.keys import Access
+from data_plane.access.settings import AccessSettings
+from data_plane.contract.forwarding import forwarded_names
+from data_plane.facade.cors import origins_of
+from data_plane.facade.guard import Guard
+from data_plane.facade.settings import FacadeSettings
+from data_plane.wire.channels import split_address
+from tokenplane.cli.commands import COMMANDS, Command
+from tokenplane.cli.config_file import read_config_file
+from tokenplane.cli.configuration import Configuration
+from tokenplane.cli.settings import CheckSettings
+from tokenplane.cli.tables import counted
+from tokenplane.cli.terminal import printable
+from tokenplane.cli.upstreams import listings_of
+from tokenplane.cli.variables import read_variables
+
+
+def check(config: Configuration) -> None:
+    settings, found = config.get(CheckSettings), ""
+    for command in COMMANDS.values():
+        if "config" in command.options and settings.command in ("", command.name):
+            given = read_config_file(command, settings.file)
+            if command.kind == "service":
+                found = (
+                    _check_service(command, given | read_variables(command, os.environ)) or found
+                )
+    print(printable(f"{settings.file} is good{found}"))
+
+
+def _check_service(command: Command, given: dict[str, object]) -> str:
+    """Raises StartupError. For a control plane, it says what the file holds."""
+    config = Configuration(command, {"url": ""} | given)  # `attach` may get its URL as a flag.
+    structs = {group.struct: config.get(group.struct) for group in command.groups}
+    access = Access(config.get(AccessSettings))
+    if FacadeSettings in structs:
+        facade = config.get(FacadeSettings)
+        Guard(access, facade.allow_register)
+        origins_of(facade.allow_origin)
+        forwarded_names(facade.forward_header)
+    if ControlSettings not in structs:
+        return ""
+    sharing = config.get(SharingSettings)
+    for address in filter(None, (*sharing.peer, sharing.advertise_address)):
+        split_address(address)
+    counts = {
+        "key": len(access.settings.api_key),
+        "team": len(access.settings.team),
+        "route": len(config.get(ControlSettings).route),
+        "upstream": len(listings_of(config)),
+    }
+    return ": " + ", ".join(counted(count, noun) for noun, count in counts.items())

@@ -1,0 +1,72 @@
+"""`tokenplane events`: what has happened to the fleet, and then what happens."""
+
+import asyncio
+import sys
+from collections.abc import Iterable
+
+from data_plane.contract.failure import Failure
+from tokenplane.cli.admin import Admin, print_json, warn_of_missed
+from tokenplane.cli.configuration import Configuration
+from tokenplane.cli.settings import EventsSettings, OutputSettings
+from tokenplane.cli.tables import counted, local_time
+from tokenplane.cli.terminal import printable
+from tokenplane.v1 import history_pb2 as pb
+from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN, REASON_UNAVAILABLE
+
+_REDIAL_SECONDS = 1.0
+
+
+async def events(config: Configuration, admin: Admin) -> None:
+    settings, as_json = config.get(EventsSettings), config.get(OutputSettings).json
+    if not settings.follow:
+        listed = await admin.call(admin.stub.ListEvents, pb.ListEventsRequest(limit=settings.last))
+        _print(listed.events, as_json)
+        return
+    shown_until, is_away = 0, False
+    while True:
+        since, missed = shown_until, set[str]()
+        try:
+            async for reply in admin.watch(
+                admin.stub.WatchEvents, pb.WatchEventsRequest(limit=settings.last)
+            ):
+                warn_of_missed(each for each in reply.missed if each.replica not in missed)
+                missed, is_away = {each.replica for each in reply.missed}, False
+                _print((x for x in reply.events if x.time.ToNanoseconds() > since), as_json)
+                shown_until = max([shown_until, *(x.time.ToNanoseconds() for x in reply.events)])
+        except Failure as failure:
+            if failure.reason not in (REASON_UNAVAILABLE, REASON_SHUTTING_DOWN):
+                raise
+            if not is_away:
+                print(f"tokenplane: {admin.address} does not answer; trying again", file=sys.stderr)
+            is_away = True
+        await asyncio.sleep(_REDIAL_SECONDS)
+
+
+def _print(listed: Iterable[pb.FleetEvent], as_json: bool) -> None:
+    for event in listed:
+        if as_json:
+            print_json(event)
+        else:
+            print(printable(f"{local_time(event.time)}  {sentence_of(event)}"), flush=True)
+
+
+def sentence_of(event: pb.FleetEvent) -> str:
+    engine, count = event.engine, event.count
+    happened = {
+        pb.EVENT_KIND_ENGINE_JOINED: f"{engine} joined with {event.model or 'no model'}",
+        pb.EVENT_KIND_ENGINE_LOST: f"{engine} was lost with {counted(count, 'request')} running",
+        pb.EVENT_KIND_ENGINE_LEFT: f"{engine} left",
+        pb.EVENT_KIND_ENGINE_TRIPPED: f"{engine} tripped",
+        pb.EVENT_KIND_ENGINE_UNHEALTHY: f"{engine} is unhealthy",
+        pb.EVENT_KIND_ENGINE_DRAINED: f"{engine} was drained",
+        pb.EVENT_KIND_ENGINE_PAUSED: f"{engine} is paused",
+        pb.EVENT_KIND_ENGINE_RELOADED: f"{engine} was reloaded",
+        pb.EVENT_KIND_ENGINE_READY: f"{engine} is ready again",
+        pb.EVENT_KIND_ANSWERS_RESUMED: (
+            f"resumed {counted(count, 'answer')} of {engine or event.model}"
+        ),
+        pb.EVENT_KIND_POISON: f"a request to {event.model} was taken for poison",
+        pb.EVENT_KIND_CONFIG_CHANGED: "new settings",
+        pb.EVENT_KIND_CONFIG_REFUSED: "settings are not in force",
+    }.get(event.kind, engine)
+    return f"{happened}: {event.cause}" if event.cause else happened

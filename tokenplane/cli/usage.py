@@ -1,0 +1,56 @@
+"""`tokenplane usage`: which team used what."""
+
+import csv
+import sys
+from collections.abc import Iterable
+
+from tokenplane.cli.admin import Admin, print_json
+from tokenplane.cli.configuration import Configuration
+from tokenplane.cli.settings import OutputSettings, UsageSettings
+from tokenplane.cli.tables import cell, counted, new_console, table
+from tokenplane.cli.terminal import printable
+from tokenplane.v1.usage_pb2 import GetUsageRequest, TeamUsage
+
+_COUNTS = ("requests", "prompt_tokens", "cached_tokens", "output_tokens")
+
+
+async def usage(config: Configuration, admin: Admin) -> None:
+    settings = config.get(UsageSettings)
+    reply = await admin.call(admin.stub.GetUsage, GetUsageRequest(days=settings.days))
+    if config.get(OutputSettings).json:
+        print_json(reply)
+        return
+    names = ("day", "team", "model") if settings.by_day else ("team", "model")
+    sums = _summed(reply.usage, names)
+    if settings.csv:
+        rows = [[*map(_as_text, key), *counts] for key, counts in sums.items()]
+        csv.writer(sys.stdout, lineterminator="\n").writerows([[*names, *_COUNTS], *rows])
+    elif sums:
+        headings = [name.removesuffix("_tokens").upper() for name in (*names, *_COUNTS)]
+        cells = (
+            [*map(cell, key), *(cell(f"{n:,}") for n in counts)] for key, counts in sums.items()
+        )
+        new_console().print(
+            table(headings, cells, numbers=headings[len(names) :], yielding="MODEL")
+        )
+    else:
+        print(f"Nothing was used in the last {counted(settings.days, 'day')}.")
+    if not reply.from_store:
+        print(
+            "Without a --store that is up, this counts from each replica's start.", file=sys.stderr
+        )
+
+
+def _summed(rows: Iterable[TeamUsage], names: tuple[str, ...]) -> dict[tuple[str, ...], list[int]]:
+    sums: dict[tuple[str, ...], list[int]] = {}
+    for row in rows:
+        counts = sums.setdefault(tuple(getattr(row, name) for name in names), [0] * len(_COUNTS))
+        counts[:] = [
+            total + getattr(row, name) for total, name in zip(counts, _COUNTS, strict=True)
+        ]
+    return dict(sorted(sums.items()))
+
+
+def _as_text(name: str) -> str:
+    """A spreadsheet would run a cell that begins like a formula."""
+    return "'" * name.lstrip().startswith(("=", "+", "-", "@")) + printable(name)
