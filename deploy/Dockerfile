@@ -1,7 +1,7 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t tokenplane .
-# Add --build-arg EXTRAS=kv-events,tracing,engine for an image that can run the embedded engine.
+# Add --build-arg EXTRAS=kv-events,store,tracing,engine for an image that can run the embedded engine.
 FROM python:3.11-slim-bookworm AS build
-ARG EXTRAS=kv-events,tracing
+ARG EXTRAS=kv-events,store,tracing
 WORKDIR /source
 COPY pyproject.toml README.md requirements/pins.txt ./
 COPY control_plane control_plane

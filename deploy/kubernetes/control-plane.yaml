@@ -3,6 +3,8 @@ apiVersion: v1
 kind: Service
 metadata:
   name: tokenplane-control-plane
+  labels:
+    app: tokenplane-control-plane
 spec:
   clusterIP: None
   # A replica has no engines until they find it, so they must find it before it is ready.
@@ -45,10 +47,13 @@ spec:
       containers:
         - name: control-plane
           image: tokenplane
-          args: [serve, --host=0.0.0.0, --log-format=json, --timeout-graceful-shutdown=30]
+          args:
+            - serve
+            - --host=0.0.0.0
+            - --config=/etc/tokenplane/tokenplane.toml
+            - --log-format=json
+            - --timeout-graceful-shutdown=30
           env:
-            - name: TOKENPLANE_API_KEY
-              valueFrom: {secretKeyRef: {name: tokenplane, key: api-key}}
             - name: TOKENPLANE_ENGINE_SECRET
               valueFrom: {secretKeyRef: {name: tokenplane, key: engine-secret}}
             - name: TOKENPLANE_ADMIN_SECRET
@@ -75,7 +80,10 @@ spec:
           volumeMounts:
             # For the private unix socket.
             - {name: tmp, mountPath: /tmp}
+            # With a subPath, the file would never change.
+            - {name: config, mountPath: /etc/tokenplane, readOnly: true}
       volumes:
+        - {name: config, configMap: {name: tokenplane}}
         - {name: tmp, emptyDir: {}}
 ---
 apiVersion: policy/v1

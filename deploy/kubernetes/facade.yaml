@@ -33,18 +33,18 @@ spec:
           args:
             - facade
             - --host=0.0.0.0
+            - --config=/etc/tokenplane/tokenplane.toml
             - --control-plane=tokenplane-control-plane:50051
             - --log-format=json
             - --timeout-graceful-shutdown=300
           env:
-            - name: TOKENPLANE_API_KEY
-              valueFrom: {secretKeyRef: {name: tokenplane, key: api-key}}
             - name: TOKENPLANE_ADMIN_SECRET
               valueFrom: {secretKeyRef: {name: tokenplane, key: admin-secret}}
           ports:
             - {name: http, containerPort: 8000}
+          # It needs a control plane but no engine, so that requests can scale a model from zero.
           readinessProbe:
-            httpGet: {path: /ready, port: http}
+            httpGet: {path: /healthcheck, port: http}
             periodSeconds: 5
             timeoutSeconds: 2
           livenessProbe:
@@ -61,6 +61,11 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+          volumeMounts:
+            # With a subPath, the file would never change.
+            - {name: config, mountPath: /etc/tokenplane, readOnly: true}
+      volumes:
+        - {name: config, configMap: {name: tokenplane}}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -60,6 +60,7 @@ spec:
             - http://127.0.0.1:8001
             - --control-plane=tokenplane-control-plane:50051
             - --state-dir=/state
+            - --ready-file=/run/tokenplane/ready
             - --log-format=json
             - --timeout-graceful-shutdown=60
             - --max-buffered-bytes=134217728
@@ -68,6 +69,9 @@ spec:
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - name: TOKENPLANE_ENGINE_SECRET
               valueFrom: {secretKeyRef: {name: tokenplane, key: engine-secret}}
+          readinessProbe:
+            exec: {command: [test, -e, /run/tokenplane/ready]}
+            periodSeconds: 5
           resources:
             requests: {cpu: 500m, memory: 256Mi}
           securityContext:
@@ -77,7 +81,9 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: state, mountPath: /state}
+            - {name: run, mountPath: /run/tokenplane}
       volumes:
+        - {name: run, emptyDir: {}}
         - {name: shared-memory, emptyDir: {medium: Memory}}
   volumeClaimTemplates:
     - metadata:
@@ -86,3 +92,15 @@ spec:
         accessModes: [ReadWriteOnce]
         resources:
           requests: {storage: 1Gi}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: vllm
+spec:
+  maxUnavailable: 1
+  # An engine that never attaches must not hold up the drain of its node.
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app: vllm

@@ -15,7 +15,7 @@ from tests.cli.rig import SteeredEngine
 from tests.harness.processes import free_port
 from tests.harness.waiting import until
 from tokenplane.cli.top import Screen
-from tokenplane.v1.admin_pb2 import EngineStatus, ListEnginesResponse
+from tokenplane.v1.admin_pb2 import EngineStatus, GetFleetResponse
 from tokenplane.v1.profile_pb2 import Model, Profile
 
 
@@ -57,8 +57,8 @@ async def test_status_explain_and_top_show_the_fleet(router):
 def test_top_gives_rates_fits_the_screen_and_keeps_names_as_text():
     names = ["\x1b[2Jwiped\nline", *(f"engine-{number}" for number in range(100))]
     engines = [EngineStatus(profile=Profile(name=n, models=[Model(name="m")])) for n in names]
-    fleet, screen = ListEnginesResponse(engines=engines), Screen("here")
-    drawn(screen, ListEnginesResponse())
+    fleet, screen = GetFleetResponse(engines=engines), Screen("here")
+    drawn(screen, GetFleetResponse())
     fleet.totals.uptime.FromSeconds(2)
     fleet.totals.first_token_time.FromSeconds(1)
     fleet.totals.output_tokens, fleet.totals.requests, fleet.totals.first_tokens = 300, 10, 4

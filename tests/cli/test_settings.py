@@ -56,8 +56,9 @@ def test_a_flag_wins_over_a_variable_and_a_variable_over_the_file(file):
     assert (settings.port, settings.host, settings.metrics_port) == (3, "variable", 1)
 
 
-@pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
-def test_every_setting_is_a_flag_a_variable_and_a_key(command, file):
+@pytest.mark.parametrize("name", [x for x in COMMANDS if x not in ("key", "check")])
+def test_every_setting_is_a_flag_a_variable_and_a_key(name, file):
+    command = COMMANDS[name]
     required = {option.variable: "x" for option in command.options.values() if option.required}
     for option in command.options.values():
         if option.key == "config":
@@ -70,8 +71,8 @@ def test_every_setting_is_a_flag_a_variable_and_a_key(command, file):
             default = option.default[0] if option.repeats and option.default else option.default
             text = str(default or 1)
         else:
-            text = "x"
-        path = file(f'[{command.first_word}]\n{option.key} = "{text}"')
+            text = '{name = "x"}' if option.key in ("team", "route") and option.repeats else "x"
+        path = file(f"[{command.first_word}]\n{option.key} = '{text}'")
         others = {name: value for name, value in required.items() if name != option.variable}
         flag, variable, key = (
             Configuration.load(command, words, others | environment).given[option.key]

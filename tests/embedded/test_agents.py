@@ -59,7 +59,7 @@ class Mortal(EmbeddedEngine):
 
 class _Cutting:
     def __init__(self, outbox, left):
-        self._outbox, self.left = outbox, left
+        self._outbox, self.left, self.counted = outbox, left, outbox.counted
 
     def __getattr__(self, name):
         self.left -= 1

@@ -54,6 +54,7 @@ def is_waiting(site):
 
 
 async def test_a_held_stream_gets_its_head_and_comments_and_then_its_answer(site, caplog):
+    caplog.set_level(logging.INFO, "tokenplane.requests")
     plane, lines = site.fleet.plane, io.StringIO()
     metrics = Metrics(plane, LogStream(), Budget(site.fleet.process))
     plane.observers += [metrics, log := RequestLog(plane, lines, as_json=True)]

@@ -10,6 +10,7 @@ from kubernetes_validate.utils import latest_version
 
 from tests.harness.processes import ROOT
 from tests.ops.served import CLIENT_KEY, Served, chat, samples
+from tests.teams.rig import Valkey
 from tokenplane.cli.commands import COMMANDS
 from tokenplane.cli.configuration import Configuration
 
@@ -25,8 +26,8 @@ SERVICES = {
     each["metadata"]["name"]: each["spec"] for each in RESOURCES if each["kind"] == "Service"
 }
 NEEDED_SECRETS = {
-    "serve": {"api_key", "engine_secret", "admin_secret"},
-    "facade": {"api_key", "admin_secret"},
+    "serve": {"config", "engine_secret", "admin_secret"},
+    "facade": {"config", "admin_secret"},
     "attach": {"engine_secret"},
 }
 
@@ -41,7 +42,8 @@ def configuration(words, environment):
 def container_of(pod):
     (container,) = pod["spec"]["containers"]
     environment = {variable["name"]: "some-value" for variable in container["env"]}
-    config = configuration(container["args"], environment)
+    words = [x.replace("/etc/tokenplane", str(DEPLOY / "kubernetes")) for x in container["args"]]
+    config = configuration(words, environment)
     assert {name.removeprefix("TOKENPLANE_").lower() for name in environment} <= set(config.given)
     return container, config
 
@@ -50,7 +52,7 @@ def container_of(pod):
 def test_the_manifests_fit_the_schema(version):
     assert {path.name for path in (DEPLOY / "kubernetes").iterdir()} == {
         *FILES,
-        "kustomization.yaml",
+        *("kustomization.yaml", "tokenplane.toml", "keda.yaml", "service-monitor.yaml"),
     }
     for resource in RESOURCES:
         kubernetes_validate.validate(resource, version, strict=True)
@@ -76,6 +78,12 @@ def test_each_pod_runs_a_real_command_line(pod):
             True,
         )
         assert {"name": "grpc", "port": int(port), "targetPort": "grpc"} in SERVICES[host]["ports"]
+    mounts = {each["mountPath"]: each for each in container["volumeMounts"]}
+    if "config" in config.given:
+        assert "subPath" not in mounts["/etc/tokenplane"]
+    if path := settings.get("ready_file"):
+        assert path in container["readinessProbe"]["exec"]["command"]
+        assert path.rpartition("/")[0] in mounts
     docs = (ROOT / "docs" / "deployment.md").read_text()
     for secret in re.findall(r"'secretKeyRef': {'name': 'tokenplane', 'key': '(.*?)'", str(pod)):
         assert f"--from-literal={secret}=" in docs
@@ -84,6 +92,19 @@ def test_each_pod_runs_a_real_command_line(pod):
 def test_each_service_selects_a_pod():
     for service in SERVICES.values():
         assert service["selector"] in [pod["metadata"]["labels"] for pod in PODS]
+
+
+def extra(name):
+    return yaml.safe_load((DEPLOY / "kubernetes" / name).read_text())["spec"]
+
+
+def test_keda_and_the_service_monitor_point_at_what_is_there():
+    by_name = {(each["kind"], each["metadata"]["name"]): each for each in RESOURCES}
+    target, monitor = extra("keda.yaml")["scaleTargetRef"], extra("service-monitor.yaml")
+    assert by_name[target["kind"], target["name"]]["apiVersion"] == target["apiVersion"]
+    service = by_name["Service", "tokenplane-control-plane"]
+    assert monitor["selector"]["matchLabels"] == service["metadata"]["labels"]
+    assert monitor["endpoints"][0]["port"] in [port["name"] for port in service["spec"]["ports"]]
 
 
 def test_the_dockerfile_copies_what_exists_and_runs_a_real_command_line():
@@ -96,13 +117,19 @@ def test_the_dockerfile_copies_what_exists_and_runs_a_real_command_line():
 
 
 async def test_probes_grafana_and_the_docs_name_what_the_product_serves(processes):
-    served = Served(processes)
-    served.simulated("one")
-    await served.has("one")
+    store = await Valkey(processes).start()
+    config = DEPLOY / "kubernetes" / "tokenplane.toml"
+    served = Served(processes, "--config", config, "--store", store.url)
+    await served.has()
     for path in re.findall(r"'httpGet': {'path': '(.*?)'", str(PODS)):
         await served.text(path, secret="")
+    (trigger,) = extra("keda.yaml")["triggers"]
+    series = re.fullmatch(r"sum\((.*)\)", trigger["metadata"]["query"])[1]
+    assert f"{series} 0.0" in await served.text("/metrics")
 
-    await served.rest("chat", chat(sampling={"maxTokens": 1}), secret=CLIENT_KEY)
+    served.simulated("one")
+    await served.has("one")
+    await served.rest("chat", chat(model="simulated", sampling={"maxTokens": 1}), secret=CLIENT_KEY)
     scrape = await served.text("/metrics")
     labels = {each.name: {"job", "instance", *each.labels} for each in samples(scrape)}
     # The simulated engine does not report every figure, but each has its TYPE line.

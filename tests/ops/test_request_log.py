@@ -20,6 +20,11 @@ from tokenplane.v1.error_pb2 import REASON_TOO_LARGE
 from tokenplane.v1.request_pb2 import Request
 
 
+@pytest.fixture(autouse=True)
+def at_info(caplog):
+    caplog.set_level(logging.INFO, "tokenplane")
+
+
 @contextlib.asynccontextmanager
 async def logging_fleet(as_json):
     async with Fleet() as fleet:
