@@ -15,6 +15,7 @@ from data_plane.codec.forms import INT32_MAX
 from data_plane.codec.jsontext import load_object
 from data_plane.contract.failure import Failure
 from data_plane.facade.bodies import read_body
+from data_plane.facade.gateway.examples import REGISTRATION
 from data_plane.facade.guard import Guard
 from data_plane.facade.incoming import headers_of, secret_of, unless_disconnected
 from data_plane.facade.openapi import json_body
@@ -47,8 +48,7 @@ class AdminRoutes:
         self.fleet.get("/health_generate", tags=["Probes"])(self.health_generate)
         self.fleet.get("/update_model_weight")(self.update_model_weight)
         self.fleet.get("/clear_load_weight")(self.clear_load_weight)
-        registration = {"role": "mixed", "host_ip": "10.0.0.7", "port": 8188}
-        self.fleet.post("/register", openapi_extra=json_body({}, registration))(self.register)
+        self.fleet.post("/register", openapi_extra=json_body({}, REGISTRATION))(self.register)
         self.fleet.get("/decode_instances")(self.decode_instances)
         self.monitoring = APIRouter(tags=["Admin"])
         self.monitoring.get("/metrics", response_class=PlainTextResponse)(self.metrics)

@@ -31,6 +31,7 @@ from data_plane.facade.probes import probe_routes
 from data_plane.facade.refusals import error_response
 from data_plane.facade.responses import response_routes
 from data_plane.facade.settings import FacadeSettings
+from data_plane.facade.swagger import swagger_routes
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.settings import ProcessSettings
 
@@ -42,7 +43,8 @@ class App(FastAPI):
     """An app whose replies carry x-request-id, and whose errors have OpenAI's shape."""
 
     def __init__(self, budget: Budget) -> None:
-        super().__init__(title="Tokenplane", version="v1", redoc_url=None)
+        super().__init__(title="Tokenplane", version="v1", docs_url=None, redoc_url=None)
+        self.include_router(swagger_routes())
         self.budget = budget
         self.exception_handler(Failure)(_on_failure)
         self.exception_handler(HTTPException)(_on_http_error)

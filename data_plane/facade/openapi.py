@@ -5,8 +5,8 @@ from data_plane.apis.catalog import APIS
 from data_plane.apis.multipart import FORM
 from data_plane.codec.jsontext import Object
 from data_plane.contract.steering import STEERING
+from data_plane.facade.gateway.examples import QUESTION
 
-_QUESTION = "What is the capital of France?"
 _PASSED_ON = "Fields that are not listed reach the engine as they were sent."
 _TRANSLATED = "It is translated into chat. With a field that chat cannot carry, it is relayed."
 _HEADERS = {"x-request-id": "Names the request in logs, at the engine and in the reply."} | {
@@ -58,4 +58,4 @@ def _operation(api: Api) -> Object:
 
 
 def _json_body_of(api: Api) -> Object:
-    return json_body(api.schema(), {"model": "default"} | api.example(_QUESTION))
+    return json_body(api.schema(), {"model": "default"} | api.example(QUESTION))

@@ -225,22 +225,3 @@ async def test_models_are_listed_with_aliases_and_found_with_slashes(site):
     with pytest.raises(openai.NotFoundError) as caught:
         await site.openai.models.retrieve("org/other")
     assert caught.value.code == "model_not_found"
-
-
-async def test_every_example_of_the_openapi_page_is_answered(site):
-    async def answer(attempt):
-        attempt.output(Output(choices=[{"text": "Paris"}]))
-        attempt.usage(3, 1)
-
-    await site.add(Scripted(answer))
-    assert "swagger" in (await site.get("/docs"))[1]
-    paths = (await site.get("/openapi.json"))[1]["paths"]
-    bodies = {
-        path: paths[path]["post"]["requestBody"]["content"]["application/json"]
-        for path in (CHAT, "/v1/completions", "/v1/embeddings", *RELAY_PATHS)
-        if not path.startswith("/v1/audio/trans")  # These take a file, which has no example.
-    }
-    assert bodies[CHAT]["schema"]["properties"]["temperature"] == {"type": "number"}
-    for path, body in bodies.items():
-        async with site.http.post(path, json=body["example"]) as response:
-            assert response.status == 200, path

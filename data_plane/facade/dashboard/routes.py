@@ -3,7 +3,7 @@
 from importlib import resources
 
 from fastapi import APIRouter, HTTPException
-from fastapi.responses import Response
+from fastapi.responses import RedirectResponse, Response
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
@@ -32,5 +32,9 @@ def router() -> APIRouter:
     async def dashboard() -> Response:
         """The fleet, live, in a browser."""
         return await asset("index.html")
+
+    @routes.get("/", include_in_schema=False)
+    async def home() -> Response:
+        return RedirectResponse("dashboard")  # Relative, for a proxy's prefix.
 
     return routes

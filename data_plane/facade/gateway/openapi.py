@@ -7,6 +7,7 @@ from google.protobuf.descriptor_pb2 import DescriptorProto
 from google.rpc.status_pb2 import Status
 
 from data_plane.facade.gateway.binding import Binding
+from data_plane.facade.gateway.examples import BODIES, PATH_FIELDS
 
 Schema = dict[str, Any]
 
@@ -21,7 +22,8 @@ _SCALARS: dict[int, Schema] = {
     FieldDescriptor.CPPTYPE_STRING: {"type": "string"},
 }
 _WELL_KNOWN: dict[str, Schema] = {
-    "google.protobuf.Duration": {"type": "string", "examples": ["1.5s"]},
+    "google.protobuf.Duration": {"type": "string", "description": "Seconds, as in 1.5s"},
+    "google.protobuf.Timestamp": {"type": "string", "format": "date-time"},
     "google.protobuf.Any": {
         "type": "object",
         "properties": {"@type": {"type": "string"}},
@@ -46,6 +48,7 @@ class Schemas:
         operation: Schema = {
             "parameters": [
                 {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+                | ({"example": PATH_FIELDS[name]} if name in PATH_FIELDS else {})
                 for name in binding.path_fields
             ]
             + [
@@ -58,7 +61,8 @@ class Schemas:
             },
         }
         if binding.has_body:
-            operation["requestBody"] = _content(self._message(method.input_type))
+            example = BODIES.get(method.name, {})
+            operation["requestBody"] = _content(self._message(method.input_type), example=example)
         return operation
 
     def _message(self, message: Descriptor) -> Schema:
@@ -99,5 +103,5 @@ def _is_repeated(field: FieldDescriptor) -> bool:
     return message.field[field.index].label == FieldDescriptor.LABEL_REPEATED
 
 
-def _content(schema: Schema) -> Schema:
-    return {"content": {"application/json": {"schema": schema}}}
+def _content(schema: Schema, **more: object) -> Schema:
+    return {"content": {"application/json": {"schema": schema, **more}}}

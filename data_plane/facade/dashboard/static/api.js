@@ -1,5 +1,10 @@
 // Calls to /api/v1. Paths are relative, so the page works behind a proxy's prefix.
 
+import { byId } from "./page.js";
+
+// A connection that died in silence would leave the page "live".
+const PATIENCE_MS = 10000;
+
 export class ApiError extends Error {
   constructor({ code, message }) {
     super(message);
@@ -7,7 +12,9 @@ export class ApiError extends Error {
   }
 }
 
-async function open(path, { secret, body, signal }) {
+// A secret is kept in its field alone, so a reload forgets it.
+async function open(path, field, body, signal = AbortSignal.timeout(PATIENCE_MS)) {
+  const secret = byId(field).value.trim();
   if (/[^ -~]/.test(secret)) {
     throw new ApiError({ code: 16, message: "a secret has only ASCII characters" });
   }
@@ -15,6 +22,7 @@ async function open(path, { secret, body, signal }) {
     method: body ? "POST" : "GET",
     headers: { "content-type": "application/json", ...(secret && { "x-api-key": secret }) },
     body: body && JSON.stringify(body),
+    cache: "no-store",
     signal,
   });
   if (response.ok) return response;
@@ -22,12 +30,17 @@ async function open(path, { secret, body, signal }) {
   throw new ApiError(reply.error ?? reply);
 }
 
-export async function call(path, options) {
-  return (await open(path, options)).json();
+export const admin = async (path, body) => (await open(path, "admin-secret", body)).json();
+
+export const client = async (path) => (await open(path, "client-key")).json();
+
+export async function stream(path, body, signal) {
+  const response = await open(path, "client-key", body, signal);
+  return { requestId: response.headers.get("x-request-id"), results: resultsOf(response) };
 }
 
-export async function* stream(path, options) {
-  const reader = (await open(path, options)).body.pipeThrough(new TextDecoderStream()).getReader();
+async function* resultsOf(response) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (let read = await reader.read(); !read.done; read = await reader.read()) {
     const lines = (unfinished + read.value).split("\n");

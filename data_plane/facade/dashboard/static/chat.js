@@ -1,14 +1,23 @@
 // The chat box. It is a client like any other, so it needs a client key where clients do.
 
-import { explain, stream } from "./api.js";
-import { byId, format, fromTemplate, setText } from "./page.js";
+import { client, explain, stream } from "./api.js";
+import { byId, fromTemplate, notify, repeat, setOptions, setText } from "./page.js";
+import { storiesOf } from "./story.js";
+import { counted, span } from "./words.js";
+
+// Within so many pixels of the end, the conversation follows new text.
+const NEAR_END = 24;
 
 export class Chat {
   #history = [];
   #running = null;
+  // Once a model is picked or asked, the conversation stays with it.
+  #model = "";
+  #refusedKey = null;
 
-  constructor() {
-    const form = byId("chat-form");
+  // The models are listed anew after each `pause`.
+  constructor(pause) {
+    const [form, listModels] = [byId("chat-form"), repeat(pause, () => this.#listModels())];
     form.addEventListener("submit", (event) => {
       event.preventDefault();
       if (this.#running) this.#running.abort();
@@ -24,72 +33,113 @@ export class Chat {
       this.#history = [];
       byId("messages").replaceChildren();
     });
-    this.offer([]);
+    byId("client-key").addEventListener("change", listModels);
+    byId("model").addEventListener("change", () => {
+      this.#model = byId("model").value;
+      listModels();
+    });
   }
 
-  offer(models) {
-    const select = byId("model");
-    select.hidden = !models.length;
-    if ([...select.options].map((option) => option.value).join("\n") === models.join("\n")) return;
-    const chosen = select.value;
-    select.replaceChildren(...models.map((name) => new Option(name, name, false, name === chosen)));
+  async #listModels() {
+    const key = byId("client-key").value;
+    if (key === this.#refusedKey) return;
+    try {
+      const names = (await client("models")).models.map((model) => model.name);
+      const isGone = this.#model && !names.includes(this.#model);
+      const options = names.map((name) => [name, name]);
+      if (isGone) options.unshift([this.#model, `${this.#model} (no engine)`]);
+      setOptions(byId("model"), options, this.#model);
+      byId("model").hidden = !options.length;
+      const gone = `${this.#model} has no engine now. Wait for one, or pick another model.`;
+      notify(byId("chat-notice"), isGone ? gone : "");
+      this.#refusedKey = null;
+    } catch (error) {
+      if (!error.unauthenticated) return;
+      this.#refusedKey = key;
+      byId("key-field").hidden = false;
+      notify(byId("chat-notice"), key ? "That is not a client key." : "");
+    }
   }
 
   async #ask(content) {
     if (!content) return;
     const [history, question] = [this.#history, { role: "user", content }];
+    this.#model ||= byId("model").value;
     byId("prompt").value = "";
     bubble("user").text.append(content);
-    const answer = bubble("assistant");
-    this.#running = new AbortController();
+    const [answer, running] = [bubble("assistant"), (this.#running = new AbortController())];
     setText(byId("send"), "Stop");
+    let hasFailed = false;
     try {
       await this.#listen([...history, question], answer);
-      history.push(question, { role: "assistant", content: answer.text.textContent });
     } catch (error) {
-      const stopped = this.#running.signal.aborted;
-      answer.item.classList.toggle("failed", !stopped);
-      setText(answer.note, stopped ? "stopped" : explain(error));
-      if (!stopped) byId("prompt").value ||= content;
-      if (error.unauthenticated) {
-        byId("key-field").hidden = false;
-        byId("client-key").focus();
-      }
+      hasFailed = !running.signal.aborted;
+      answer.item.classList.toggle("failed", hasFailed);
+      answer.tell({ waiting: "", ending: hasFailed ? explain(error) : "stopped" });
+      if (error.unauthenticated) byId("client-key").focus();
     }
+    // The next turn is sent the conversation as it stands on the screen.
+    const said = answer.text.textContent;
+    if (hasFailed && !said) byId("prompt").value ||= content;
+    else history.push(question, { role: "assistant", content: said });
     this.#running = null;
     setText(byId("send"), "Send");
-    scrollDown();
+    if (answer.requestId) await nameEngines(answer);
   }
 
-  async #listen(messages, { text, note }) {
+  async #listen(messages, answer) {
     const began = performance.now();
-    const outputs = stream("chat:stream", {
-      secret: byId("client-key").value.trim(),
-      // Greedy, so that an engine with wrong weights stands out from the others.
-      body: { model: byId("model").value || undefined, messages, sampling: { temperature: 0 } },
-      signal: this.#running.signal,
-    });
-    const facts = {};
-    setText(note, "waiting for an engine");
-    for await (const { origin, choices, usage } of outputs) {
-      const piece = choices.map((choice) => choice.text ?? "").join("");
-      text.append(piece);
-      if (origin) facts.engine = `answered by ${origin.engine}`;
-      if (piece) facts.first ??= `first token in ${format(performance.now() - began)} ms`;
-      if (usage) facts.tokens = `${usage.completionTokens ?? 0} tokens`;
-      setText(note, Object.values(facts).join(" · "));
-      scrollDown();
+    // Greedy, so that an engine with wrong weights stands out from the others.
+    const body = { model: this.#model || undefined, messages, sampling: { temperature: 0 } };
+    answer.tell({ waiting: "waiting for an engine" });
+    const { requestId, results } = await stream("chat:stream", body, this.#running.signal);
+    answer.requestId = requestId;
+    let first = "";
+    for await (const { origin, choices, usage } of results) {
+      if (origin) answer.tell({ waiting: "", model: origin.model, engine: `began on ${origin.engine}` });
+      for (const choice of choices) {
+        const reasoning = choice.reasoningContent || JSON.parse(choice.messageExtraJson || "{}").reasoning;
+        answer.write(reasoning ?? "", choice.text ?? "");
+        if (reasoning || choice.text) first ||= `first token in ${span((performance.now() - began) / 1000)}`;
+        answer.tell({ first, ...(choice.finishReason === "length" && { ending: "cut off at its limit" }) });
+      }
+      if (usage) answer.tell({ tokens: counted(usage.completionTokens ?? 0, "token") });
     }
   }
+}
+
+// A client is told only where its answer began. The rest takes the admin secret.
+async function nameEngines(answer) {
+  const stories = await storiesOf(answer.requestId).catch(() => []);
+  const attempts = stories.flatMap((story) => story.attempts);
+  const names = attempts.filter((x) => x.deltas && x.role !== "prefill").map((x) => x.engine);
+  if (names.length) answer.tell({ engine: `answered by ${names.join(", then by ")}` });
 }
 
 function bubble(role) {
   const item = byId("messages").appendChild(fromTemplate("message"));
+  const [details, text, note] = item.children;
+  const facts = { waiting: "", model: "", engine: "", first: "", tokens: "", ending: "" };
   item.className = role;
-  scrollDown();
-  return { item, text: item.querySelector("p"), note: item.querySelector("small") };
+  byId("messages").scrollTop = byId("messages").scrollHeight;
+  return {
+    item,
+    text,
+    write: following((reasoning, piece) => {
+      if (reasoning) details.hidden = false;
+      if (reasoning) details.lastChild.append(reasoning);
+      if (piece) text.append(piece);
+    }),
+    tell: following((news) => {
+      setText(note, Object.values(Object.assign(facts, news)).filter(Boolean).join(" · "));
+    }),
+  };
 }
 
-function scrollDown() {
-  byId("messages").scrollTop = byId("messages").scrollHeight;
-}
+// Keeps the end in view through a change, unless the reader has scrolled up.
+const following = (change) => (...values) => {
+  const list = byId("messages");
+  const wasAtEnd = list.scrollHeight - list.scrollTop - list.clientHeight < NEAR_END;
+  change(...values);
+  if (wasAtEnd) list.scrollTop = list.scrollHeight;
+};

@@ -1,46 +1,59 @@
-// Follows WatchEngines, and hands each reading to the parts of the page.
+// Asks for the state of the fleet again and again, and hands it to the parts of the page.
 
-import { explain, stream } from "./api.js";
+import { admin, explain } from "./api.js";
 import { Chat } from "./chat.js";
-import { FleetTable } from "./fleet.js";
-import { byId, format, notify, setText } from "./page.js";
-import { Plot } from "./plot.js";
+import { Engines } from "./engines.js";
+import { showEvents } from "./events.js";
+import { showModels } from "./models.js";
+import { byId, notify, repeat, setText } from "./page.js";
+import { Plots } from "./plots.js";
+import { showProblems } from "./problems.js";
+import { watchStoryForm } from "./story.js";
+import { showTeams } from "./teams.js";
+import { counted, format } from "./words.js";
 
-const RETRY_MS = 2000;
-// Readings come every second. A connection that died in silence would leave the page "live".
-const SILENCE_MS = 10000;
+// The page holds no stream open. A browser has only six connections to a host, for all its tabs.
+const [FLEET_MS, SLOW_MS] = [1000, 3000];
 
-// The secret is kept in its field alone, so a reload forgets it.
-const secret = () => byId("admin-secret").value.trim();
-const table = new FleetTable(secret);
-const chat = new Chat();
-const [tokens, rate, latency] = ["tokens", "rate", "latency"].map((id) => new Plot(byId(id)));
+let isLocked = false;
+const readFleet = repeat(FLEET_MS, fleet);
+const readPlots = repeat(SLOW_MS, async () => isLocked || plots.read().catch(() => {}));
+const [engines, plots] = [new Engines(readFleet), new Plots(readPlots)];
+new Chat(SLOW_MS);
+watchStoryForm();
 
-async function watch() {
-  const silence = new AbortController();
-  let timer, before;
-  const expectReading = () => {
-    clearTimeout(timer);
-    timer = setTimeout(() => silence.abort(), SILENCE_MS);
-  };
+async function fleet() {
+  if (isLocked) return;
   try {
-    expectReading();
-    const readings = stream("engines:watch", { secret: secret(), signal: silence.signal });
-    for await (const { engines, totals } of readings) {
-      expectReading();
+    const [now, { events }] = await Promise.all([admin("fleet"), admin("events")]);
+    engines.inPlace(() => {
       connection("live", "good", "");
-      showFleet(engines, totals);
-      if (before) plot(before, totals);
-      before = totals;
-    }
+      show(now, events);
+    });
   } catch (error) {
-    if (error.unauthenticated) return askForSecret();
-    connection("offline", "bad", `${explain(error)}. Trying again.`);
-  } finally {
-    clearTimeout(timer);
+    if (error.unauthenticated) askForSecret();
+    else connection("offline", "bad", `${explain(error)}. Trying again.`);
   }
-  for (const each of [tokens, rate, latency]) each.add(null);
-  setTimeout(watch, RETRY_MS);
+}
+
+function show(now, events) {
+  const { totals, replicas } = now;
+  const ready = now.engines.filter((engine) => engine.state === "ready").length;
+  const facts = [
+    `${ready} of ${counted(now.engines.length, "engine")} ready`,
+    now.lost.length && `${now.lost.length} lost`,
+    `${format(totals.running)} running`,
+    `${format(totals.waiting)} waiting`,
+    replicas.length > 1 && counted(replicas.length, "replica"),
+  ];
+  setText(byId("summary"), facts.filter(Boolean).join(" · "));
+  byId("overview").hidden = false;
+  showProblems(now);
+  showModels(now.models);
+  plots.offer(now.models.map((model) => model.name));
+  showEvents(events);
+  engines.show(now);
+  showTeams(now.teams);
 }
 
 function connection(word, tone, trouble) {
@@ -51,39 +64,16 @@ function connection(word, tone, trouble) {
 }
 
 function askForSecret() {
-  connection("locked", "wary", secret() ? "That is not the admin secret." : "");
+  isLocked = true;
+  connection("locked", "wary", byId("admin-secret").value ? "That is not the admin secret." : "");
   byId("admin-form").hidden = false;
   byId("admin-secret").select();
 }
 
-function showFleet(engines, totals) {
-  const ready = engines.filter((engine) => engine.state === "ready");
-  setText(byId("ready"), `${ready.length} of ${engines.length}`);
-  for (const name of ["running", "waiting", "requests", "failures"]) {
-    setText(byId(name), format(totals[name]));
-  }
-  const minutes = Math.floor(seconds(totals.uptime) / 60);
-  const age = minutes < 120 ? `${minutes} min` : `${Math.floor(minutes / 60)} h`;
-  setText(byId("uptime"), `Counts and plots are of one replica, up ${age}`);
-  table.show(engines);
-  const models = engines.flatMap((engine) => engine.profile.models.map((model) => model.name));
-  chat.offer([...new Set(models)].sort());
-}
-
-function plot(before, now) {
-  const gained = (name) => Number(now[name]) - Number(before[name]);
-  const passed = (name) => seconds(now[name]) - seconds(before[name]);
-  tokens.add(gained("outputTokens") / passed("uptime"));
-  rate.add(gained("requests") / passed("uptime"));
-  const firsts = gained("firstTokens");
-  latency.add(firsts ? (1000 * passed("firstTokenTime")) / firsts : null);
-}
-
-const seconds = (duration) => parseFloat(duration ?? "0s");
-
 byId("admin-form").addEventListener("submit", (event) => {
   event.preventDefault();
   byId("admin-form").hidden = true;
-  watch();
+  isLocked = false;
+  readFleet();
+  readPlots();
 });
-watch();

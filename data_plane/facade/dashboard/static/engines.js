@@ -1,0 +1,142 @@
+// Which engine? The table, with its drain and resume buttons.
+
+import { admin, explain } from "./api.js";
+import { byId, notify, setText } from "./page.js";
+import { FAULTY } from "./problems.js";
+import { numbers, Table } from "./table.js";
+import { clock, counted, format, percent } from "./words.js";
+
+const ERROR_MS = 10000;
+const ROLES = { ROLE_PREFILL: "prefill", ROLE_DECODE: "decode" };
+
+const toneOf = ({ state }) =>
+  state === "ready" ? "good" : state === "lost" || FAULTY.includes(state) ? "bad" : "wary";
+
+const COLUMNS = [
+  { label: "Name", text: (x) => x.name, note: (x) => x.about, style: "name" },
+  { label: "State", text: (x) => x.state, note: (x) => x.why, tone: toneOf, style: "state" },
+  { label: "Models", text: (x) => x.models.join(", "), style: "wide" },
+  numbers("Load", (x) => x.running, format, {
+    text: (x) => (x.state === "lost" ? "–" : `${x.running}${x.capacity ? ` of ${x.capacity}` : ""}`),
+    note: (x) => x.tokens > 0 && counted(x.tokens, "token"),
+    tone: (x) => x.capacity && x.running >= x.capacity && "wary",
+    style: "number load",
+  }),
+  numbers("KV memory", (x) => x.kvUsage, percent, { style: "number wide" }),
+  { label: "", text: () => "", style: "action" },
+];
+
+export class Engines {
+  #all = [];
+  #table = new Table(byId("engines"), COLUMNS, (row, engine) => this.#setButton(row, engine));
+  #commanded = new Set();
+  #draining;
+  #errorTimer;
+
+  // `refresh` has the fleet read again.
+  constructor(refresh) {
+    this.refresh = refresh;
+    byId("filter").addEventListener("input", () => this.#draw(true));
+    byId("drain-cancel").addEventListener("click", () => byId("drain").close());
+    // The second half of a double click on a row's button must not land in the dialog.
+    byId("drain").addEventListener("click", (event) => {
+      if (event.detail < 2) return;
+      event.preventDefault();
+      event.stopPropagation();
+    }, { capture: true });
+    byId("drain").addEventListener("submit", (event) => {
+      event.preventDefault();
+      byId("drain").close();
+      this.#command("drain", this.#draining, { reason: byId("drain-reason").value.trim() });
+    });
+  }
+
+  show({ engines, lost }) {
+    this.#all = [...engines.map(attached), ...lost.map(gone)];
+    this.#draw();
+  }
+
+  // Changes the page so that a table under the pointer stays there, whatever grows above it.
+  inPlace(change) {
+    const top = () => byId("engines-card").getBoundingClientRect().top;
+    const before = byId("engines").matches(":hover") ? top() : null;
+    change();
+    if (before !== null) scrollBy(0, top() - before);
+  }
+
+  #draw(mayMove) {
+    const wanted = byId("filter").value.toLowerCase();
+    const shown = this.#all.filter(({ name, about, state, models }) =>
+      [name, about, state, ...models].some((words) => words.toLowerCase().includes(wanted)),
+    );
+    this.#table.show(shown, mayMove);
+    byId("no-engines").hidden = this.#all.length > 0;
+    byId("no-match").hidden = !this.#all.length || shown.length > 0;
+  }
+
+  #setButton(row, engine) {
+    const button = row.querySelector("button") ?? row.lastChild.appendChild(document.createElement("button"));
+    button.disabled = !engine || engine.state === "lost" || this.#commanded.has(engine.name);
+    if (!engine) return;
+    setText(button, engine.isDrained ? "Resume" : "Drain");
+    button.onclick = (event) => {
+      if (event.detail > 1) return;
+      if (engine.isDrained) this.#command("resume", engine.name, {});
+      else this.#confirmDrain(engine);
+    };
+  }
+
+  #confirmDrain({ name, running, models, state, role }) {
+    const others = this.#all.filter((x) => x.name !== name && x.state === "ready" && x.role === role);
+    const orphans = models.filter((model) => !others.some((x) => x.models.includes(model)));
+    const finishes = running ? `finishes its ${counted(running, "request")}, and ` : "";
+    const warning = `It is the last ready ${role ? `${role} ` : ""}engine of ${orphans.join(", ")}.`;
+    this.#draining = name;
+    setText(byId("drain-title"), `Drain ${name}?`);
+    setText(byId("drain-effect"), `It ${finishes}gets no new work until it is resumed.`);
+    notify(byId("drain-warning"), state === "ready" && orphans.length ? warning : "");
+    byId("drain-reason").value = "";
+    byId("drain").showModal();
+  }
+
+  async #command(action, name, body) {
+    let problem = "";
+    this.#commanded.add(name);
+    this.#draw();
+    try {
+      const { missed } = await admin(`engines/${encodeURIComponent(name)}:${action}`, body);
+      problem = missed.map((x) => `${x.replica} was not told: ${x.error}`).join("; ");
+    } catch (error) {
+      problem = `Cannot ${action} ${name}: ${explain(error)}`;
+    }
+    notify(byId("command-error"), problem);
+    clearTimeout(this.#errorTimer);
+    this.#errorTimer = setTimeout(() => notify(byId("command-error"), ""), ERROR_MS);
+    await this.refresh();
+    this.#commanded.delete(name);
+    this.#draw();
+  }
+}
+
+function attached(engine) {
+  const { profile, condition, state } = engine;
+  const running = engine.leases + (engine.elsewhere?.attempts ?? 0);
+  const role = ROLES[profile.role];
+  return {
+    name: profile.name,
+    about: [profile.kind, role, profile.weightsVersion].filter(Boolean).join(" · "),
+    state: state === "drained" && running ? "draining" : state,
+    why: condition?.trouble || condition?.drainReason || (engine.withoutPartner && "no partner"),
+    models: profile.models.map((model) => model.name),
+    role,
+    running,
+    capacity: profile.capacity,
+    tokens: Number(engine.activeTokens),
+    kvUsage: engine.load?.kvUsage,
+    isDrained: condition?.drained,
+  };
+}
+
+function gone({ name, models, time, cause }) {
+  return { name, models, about: "", state: "lost", why: `${clock(time)}: ${cause}` };
+}

@@ -1,0 +1,77 @@
+// Rates and latencies over time. The control planes keep them, so a reload loses nothing.
+
+import { admin } from "./api.js";
+import { byId, fromTemplate, setOptions, setText } from "./page.js";
+import { format } from "./words.js";
+
+// A plot's frame, as the template draws it.
+const [WIDTH, TOP, BOTTOM] = [300, 14, 74];
+const POINTS = 45;
+// A figure is the mean of so many periods, and a period counts once it has lasted so many seconds.
+const [RECENT, SHORTEST] = [6, 5];
+
+const rateOf = (field) => (periods) =>
+  sum(periods, (x) => Number(x[field])) / Math.max(sum(periods, (x) => x.seconds), 1);
+
+function firstToken(periods) {
+  const latest = periods.findLast((period) => period.firstToken);
+  return latest ? 1000 * latest.firstToken.p50 : null;
+}
+
+const MEASURES = { tokens: rateOf("outputTokens"), rate: rateOf("requests"), latency: firstToken };
+
+export class Plots {
+  // `refresh` has `read` called again.
+  constructor(refresh) {
+    for (const id of Object.keys(MEASURES)) {
+      const svg = byId(id).appendChild(fromTemplate("plot"));
+      svg.ariaLabel = byId(id).querySelector("figcaption").firstChild.textContent.trim();
+    }
+    for (const id of ["plotted", "span"]) byId(id).addEventListener("change", refresh);
+  }
+
+  offer(models) {
+    const options = [["", "All models"], ...models.map((name) => [name, name])];
+    setOptions(byId("plotted"), options, byId("plotted").value);
+  }
+
+  async read() {
+    const [model, seconds] = [byId("plotted").value, Number(byId("span").value)];
+    const step = seconds / POINTS;
+    const query = new URLSearchParams({ model, span: `${seconds}s`, step: `${step}s` });
+    const periods = (await admin(`history?${query}`)).allModels;
+    const whole = periods.filter((period) => period.seconds >= SHORTEST);
+    const shown = (whole.length ? whole : periods).slice(-POINTS);
+    for (const [id, measure] of Object.entries(MEASURES)) {
+      const figure = measure(periods.slice(-RECENT));
+      setText(byId(id).querySelector("output"), figure === null ? "–" : format(figure));
+      setText(byId(id).querySelector(".since"), `${seconds / 60} min ago`);
+      draw(byId(id), shown.map((period) => measure([period])));
+    }
+  }
+}
+
+// A null leaves a gap.
+function draw(figure, values) {
+  const top = roundUp(Math.max(0, ...values) || 1);
+  const runs = [[]];
+  values.forEach((value, index) => {
+    const x = (WIDTH * (index + POINTS - values.length)) / (POINTS - 1);
+    if (value === null) runs.push([]);
+    else runs.at(-1).push([x, BOTTOM - ((BOTTOM - TOP) * value) / top]);
+  });
+  const drawn = runs.filter((run) => run.length);
+  const area = (run) => `M${run[0][0]},${BOTTOM}L${run.join(" ")}V${BOTTOM}Z`;
+  // The step of no length shows a lone reading as a dot.
+  const line = (run) => `M${run.join(" ")}h0`;
+  figure.querySelector(".area").setAttribute("d", drawn.map(area).join(""));
+  figure.querySelector(".line").setAttribute("d", drawn.map(line).join(""));
+  setText(figure.querySelector(".top"), format(top));
+}
+
+function roundUp(value) {
+  const power = 10 ** Math.floor(Math.log10(value));
+  return [1, 2, 3, 5, 10].find((step) => step * power >= value) * power;
+}
+
+const sum = (items, valueOf) => items.reduce((total, item) => total + valueOf(item), 0);

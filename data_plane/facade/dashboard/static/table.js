@@ -1,0 +1,95 @@
+// A table that sorts by any column. Its rows are updated in place.
+
+import { fromTemplate, setText } from "./page.js";
+import { naturally } from "./words.js";
+
+// A column has a label, and a function `text` of a row's item. It may also have the functions
+// `note` (a second line), `tone` and `order` (a number to sort by), and a `style`.
+export class Table {
+  #rows = new Map();
+  #items = [];
+  #sorted = { index: 0, sign: 1 };
+
+  // `decorate` is called with each row and its item, or with null once the item has gone.
+  constructor(element, columns, decorate = () => {}) {
+    Object.assign(this, { element, columns, decorate });
+    this.head = element.createTHead().insertRow();
+    this.body = element.createTBody();
+    columns.forEach(({ label, style = "" }, index) => {
+      const heading = this.head.appendChild(document.createElement("th"));
+      heading.className = style;
+      if (!label) return;
+      const button = heading.appendChild(document.createElement("button"));
+      button.append(label);
+      button.addEventListener("click", () => this.#sortBy(index));
+    });
+    this.head.cells[0].ariaSort = "ascending";
+  }
+
+  // Each item has a name. While the pointer is on a row, no row moves or goes.
+  show(items, mayMove = !this.body.matches(":hover") || matchMedia("(hover: none)").matches) {
+    this.#items = items;
+    const names = new Set(items.map((item) => item.name));
+    for (const [name, row] of this.#rows) {
+      row.classList.toggle("gone", !names.has(name));
+      if (names.has(name)) continue;
+      this.decorate(row, null);
+      if (mayMove && this.#rows.delete(name)) row.remove();
+    }
+    this.#inOrder(items).forEach((item, index) => {
+      const row = this.#rows.get(item.name) ?? this.#newRow(item.name);
+      const there = this.body.children[index];
+      if (mayMove && there !== row) this.body.insertBefore(row, there);
+      this.#fill(row, item);
+    });
+    this.element.hidden = !this.#rows.size;
+  }
+
+  #sortBy(index) {
+    const first = this.columns[index].order ? -1 : 1;
+    const sign = index === this.#sorted.index ? -this.#sorted.sign : first;
+    this.head.cells[this.#sorted.index].ariaSort = null;
+    this.head.cells[index].ariaSort = sign > 0 ? "ascending" : "descending";
+    this.#sorted = { index, sign };
+    this.show(this.#items, true);
+  }
+
+  #inOrder(items) {
+    const { text, order } = this.columns[this.#sorted.index];
+    const compare = (a, b) =>
+      order ? (order(a) || 0) - (order(b) || 0) : naturally(text(a), text(b));
+    return items.toSorted((a, b) => this.#sorted.sign * compare(a, b) || naturally(a.name, b.name));
+  }
+
+  #newRow(name) {
+    const row = this.body.insertRow();
+    for (const { label, style = "" } of this.columns) {
+      const cell = row.appendChild(fromTemplate("cell"));
+      cell.className = style;
+      cell.dataset.label = label;
+    }
+    this.#rows.set(name, row);
+    return row;
+  }
+
+  #fill(row, item) {
+    this.columns.forEach(({ text, note, tone }, index) => {
+      const [main, small] = row.cells[index].children;
+      for (const [element, words] of [[main, text(item)], [small, note?.(item) || ""]]) {
+        setText(element, words);
+        element.title = words;
+      }
+      main.dataset.tone = tone?.(item) || "";
+    });
+    this.decorate(row, item);
+  }
+}
+
+// A column of numbers.
+export const numbers = (label, order, text, more) => ({
+  label,
+  order,
+  text: (item) => text(order(item)),
+  style: "number",
+  ...more,
+});

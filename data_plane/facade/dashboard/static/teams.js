@@ -1,0 +1,23 @@
+// Which team uses what?
+
+import { byId } from "./page.js";
+import { numbers, Table } from "./table.js";
+import { format } from "./words.js";
+
+const count = (label, field, more) => numbers(label, (team) => Number(team[field]), format, more);
+
+const table = new Table(byId("teams"), [
+  { label: "Team", text: (team) => team.name, style: "name" },
+  count("Running", "running"),
+  count("Waiting", "waiting", { tone: (team) => team.waiting && "wary" }),
+  count("Requests", "requestsToday"),
+  count("Tokens", "tokensToday", {
+    note: (team) => team.tokensPerDay > 0 && `of ${format(team.tokensPerDay)}`,
+  }),
+  count("Over a limit", "refusedToday", { tone: (team) => team.refusedToday > 0 && "wary" }),
+]);
+
+export function showTeams(teams) {
+  byId("teams-card").hidden = !teams.length;
+  table.show(teams);
+}

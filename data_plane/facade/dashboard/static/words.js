@@ -1,0 +1,35 @@
+// Numbers, times and reasons as people read them.
+
+export function format(value) {
+  const digits = value < 1 ? 2 : value < 100 ? 1 : 0;
+  return Number(value).toLocaleString("en", { maximumFractionDigits: digits });
+}
+
+export const counted = (count, noun) => `${format(count)} ${noun}${Number(count) === 1 ? "" : "s"}`;
+
+export const percent = (share) => (Number.isFinite(share) ? `${Math.round(100 * share)}%` : "–");
+
+// Takes seconds, or a duration such as "1.5s".
+export function span(duration) {
+  const seconds = parseFloat(duration ?? 0);
+  return seconds < 1 ? `${Math.round(1000 * seconds)} ms` : `${format(seconds)} s`;
+}
+
+export function clock(time) {
+  const date = new Date(time);
+  const isToday = date.toDateString() === new Date().toDateString();
+  return `${isToday ? "" : `${date.toLocaleDateString("sv")} `}${date.toLocaleTimeString("sv")}`;
+}
+
+const WAITS = {
+  WAIT_REASON_NO_ENGINE: "an engine to come up",
+  WAIT_REASON_BUSY: "a free engine",
+  WAIT_REASON_KV_MEMORY: "KV memory",
+  WAIT_REASON_PAUSED: "the end of a pause",
+  WAIT_REASON_RETRY: "a retry",
+};
+
+export const awaited = (reason) => WAITS[reason] ?? "a turn";
+
+// Puts engine-2 before engine-10.
+export const naturally = new Intl.Collator("en", { numeric: true }).compare;

@@ -1,0 +1,75 @@
+"""The page at /docs, and its examples."""
+
+import json
+import re
+
+import aiohttp
+from playwright.async_api import expect
+
+from tests.cli.rig import HttpEngine, Router
+from tests.dashboard.browser import opened
+from tests.facade.engines import Obedient, Scripted
+from tokenplane.v1.output_pb2 import Output
+
+# These change which engines there are and whether they serve, so they come last, in this order.
+LAST = ["clear_load", "update_model", "upstreams:add", "upstreams:remove", "register"]
+
+
+class Willing(Obedient):
+    async def load_adapter(self, name, source):
+        self.commands.append("load_adapter")
+
+    async def unload_adapter(self, name):
+        self.commands.append("unload_adapter")
+
+
+async def answer(attempt):
+    attempt.output(Output(choices=[{"text": "Paris"}]))
+    attempt.usage(3, 1)
+
+
+async def test_the_page_needs_no_other_host_and_sends_its_example(fleet):
+    await fleet.add(Scripted(answer))
+    async with opened(fleet.url, "/docs") as page:
+        operation = page.locator("#operations-InferenceService-InferenceService_Chat")
+        await operation.locator(".opblock-summary-control").click()
+        await operation.get_by_role("button", name="Try it out").click()
+        await operation.get_by_role("button", name="Execute").click()
+        await expect(operation.locator(".live-responses-table")).to_contain_text('"Paris"')
+
+
+def examples(document):
+    """The verb, path and body of each operation that the page fills in whole."""
+    for path, operations in document["paths"].items():
+        for verb, operation in operations.items():
+            values = {x["name"]: x.get("example") for x in operation.get("parameters", [])}
+            content = operation.get("requestBody", {}).get("content", {"application/json": {}})
+            # The others take a file, or the id of something that the reader has made.
+            if "application/json" in content and all(map(values.get, re.findall(r"{(\w+)}", path))):
+                body = content["application/json"]
+                yield verb, path.format_map(values), body["example"] if body else None
+
+
+async def test_every_example_is_answered(processes):
+    router, upstream = Router(processes), HttpEngine()
+    await upstream.start()
+    await router.start("serve", "--allow-register", "127.0.0.1/32")
+    try:
+        await router.add("engine-0", Willing(answer, models=[{"name": "m"}]))
+        tried = sorted(
+            examples((await router.http("/openapi.json")).json),
+            key=lambda example: [word in example[1] for word in reversed(LAST)],
+        )
+        url, headers = f"http://127.0.0.1:{router.port}", {"x-request-id": "my-request"}
+        refused = {}
+        async with aiohttp.ClientSession(url, headers=headers) as http:
+            for verb, path, body in tried:
+                body = json.loads(re.sub("8001|8188", str(upstream.port), json.dumps(body)))
+                async with http.request(verb, path, json=body) as reply:
+                    if reply.status != 200:
+                        refused[path] = reply.status, await reply.text()
+    finally:
+        await router.close()
+        await upstream.runner.cleanup()
+    assert len(tried) > 60
+    assert refused == {}
