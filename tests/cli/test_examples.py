@@ -29,7 +29,7 @@ async def test_the_readmes_story_survives_its_kill(processes):
     model_folder()
     shell = processes.start("bash", "-c", script + "kill $two $router", env=env)
     assert await shell.exited() == 0
-    assert re.search(r"one .* engine_lost.* two .* 80 output tokens", shell.output, re.DOTALL)
+    assert re.search(r"80 output tokens.* one .* engine_lost.* two .*; ok", shell.output, re.DOTALL)
 
 
 async def test_the_python_client_of_the_grpc_page(processes):

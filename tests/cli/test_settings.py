@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from control_plane.routing.settings import RoutingSettings
-from control_plane.settings import ControlSettings
+from control_plane.settings import ControlSettings, RouteSettings
+from control_plane.store.settings import SharingSettings
 from data_plane.access.callers import Limits
 from data_plane.access.keys import Access, Caller
 from data_plane.access.settings import AccessSettings
@@ -14,6 +15,7 @@ from data_plane.contract.steering import PRIORITIES
 from data_plane.embedded.settings import EmbeddedSettings
 from data_plane.facade.settings import FacadeSettings
 from data_plane.runtime.options import UsageError
+from data_plane.sidecar.settings import UpstreamTable
 from data_plane.simulated.settings import SimulatedSettings
 from tokenplane.cli.commands import COMMANDS
 from tokenplane.cli.configuration import Configuration
@@ -263,6 +265,22 @@ def test_a_version_1_file_serves_several_commands_however_it_was_saved(save, fil
         "capacity": 32,
         "weights_version": "2",
     }
+
+
+def test_a_version_1_file_with_teams_routes_and_a_store_keeps_its_meaning():
+    serve = load(f"serve --config {VERSION_1.with_stem('version-1-teams')}")
+    caller = Access(serve.get(AccessSettings)).client("first-key")
+    assert (caller.name, caller.team, caller.models) == ("laptop", "search", {"chat"})
+    assert (caller.weight, caller.priority) == (3, PRIORITIES["high"])
+    assert caller.limits == (Limits("team", "search", 100, 600, 2_000_000, 900_000_000),)
+    assert serve.get(AccessSettings).team[0].private_cache
+    (route,), (upstream,) = serve.get(ControlSettings).route, serve.get(UpstreamSettings).upstream
+    assert route == RouteSettings("chat", {"stable": 90, "tuned": 10}, ("small",), 2)
+    assert upstream == UpstreamTable(
+        "http://10.0.0.5:8001", "engine-key", "prefill", "gpu-5", ("stable",), 64
+    )
+    sharing = serve.get(SharingSettings)
+    assert (sharing.store, sharing.peer) == ("redis://127.0.0.1:6379/0", ("10.0.0.2:50051",))
 
 
 def test_no_error_quotes_a_secret(file):

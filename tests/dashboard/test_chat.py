@@ -1,6 +1,7 @@
 """The dashboard's chat box."""
 
 import asyncio
+import re
 
 from playwright.async_api import expect
 
@@ -31,8 +32,7 @@ async def test_a_kill_in_mid_answer_shows_everywhere(fleet):
 
         await page.reload()
         await expect(page.locator("#events")).to_contain_text("first was lost with 1 request")
-        await expect(page.locator("#rate output")).not_to_have_text("–")
-        await expect(page.locator("#rate output")).not_to_have_text("0")
+        await expect(page.locator("#rate output")).to_have_text(re.compile("[1-9]"))
         assert await page.locator("#latency .line").get_attribute("d")
 
 

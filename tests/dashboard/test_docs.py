@@ -16,11 +16,16 @@ LAST = ["clear_load", "update_model", "upstreams:add", "upstreams:remove", "regi
 
 
 class Willing(Obedient):
+    async def watch(self, report):
+        self.report = report
+
     async def load_adapter(self, name, source):
-        self.commands.append("load_adapter")
+        self.profile["models"].append({"name": name, "parent": "m"})
+        self.report.profile(await self.describe())
 
     async def unload_adapter(self, name):
-        self.commands.append("unload_adapter")
+        self.profile["models"].pop()
+        self.report.profile(await self.describe())
 
 
 async def answer(attempt):
@@ -60,9 +65,8 @@ async def test_every_example_is_answered(processes):
             examples((await router.http("/openapi.json")).json),
             key=lambda example: [word in example[1] for word in reversed(LAST)],
         )
-        url, headers = f"http://127.0.0.1:{router.port}", {"x-request-id": "my-request"}
         refused = {}
-        async with aiohttp.ClientSession(url, headers=headers) as http:
+        async with aiohttp.ClientSession(f"http://127.0.0.1:{router.port}") as http:
             for verb, path, body in tried:
                 body = json.loads(re.sub("8001|8188", str(upstream.port), json.dumps(body)))
                 async with http.request(verb, path, json=body) as reply:

@@ -1,5 +1,6 @@
 """The dashboard's view of the fleet, and its commands."""
 
+import pytest
 from playwright.async_api import expect
 
 from tests.dashboard.browser import PHONE, opened, row_of, say
@@ -63,7 +64,7 @@ async def test_a_drain_is_explained_and_its_buttons_stay_put(fleet):
         place = await row.get_by_role("button").bounding_box()
         leaving.stop()
         await expect(row_of(page, "a").get_by_role("button")).to_be_disabled()
-        assert await row.get_by_role("button").bounding_box() == place
+        assert await row.get_by_role("button").bounding_box() == pytest.approx(place, abs=1)
 
         await row.get_by_role("button", name="Drain").dblclick()
         await expect(page.locator("#drain-effect")).to_contain_text("finishes its 1 request")

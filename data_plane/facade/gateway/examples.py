@@ -12,7 +12,7 @@ _CHAT = {"messages": [{"role": "user", "content": QUESTION}], "sampling": {"maxT
 _COMPLETION = {"prompts": [{"text": "The capital of France is"}], "sampling": {"maxTokens": 32}}
 _UPSTREAM = {"url": "http://127.0.0.1:8001"}
 
-PATH_FIELDS = {"name": _ENGINE, "request_id": "my-request"}
+PATH_FIELDS = {"name": _ENGINE}
 #: An RPC that is not listed takes an empty body.
 BODIES: dict[str, Object] = {
     "Chat": _CHAT,

@@ -96,12 +96,18 @@ export class Chat {
     answer.requestId = requestId;
     let first = "";
     for await (const { origin, choices, usage } of results) {
-      if (origin) answer.tell({ waiting: "", model: origin.model, engine: `began on ${origin.engine}` });
+      if (origin) {
+        answer.tell({ waiting: "", model: origin.model, engine: `began on ${origin.engine}` });
+      }
       for (const choice of choices) {
-        const reasoning = choice.reasoningContent || JSON.parse(choice.messageExtraJson || "{}").reasoning;
+        const extra = JSON.parse(choice.messageExtraJson || "{}");
+        const reasoning = choice.reasoningContent || extra.reasoning;
         answer.write(reasoning ?? "", choice.text ?? "");
-        if (reasoning || choice.text) first ||= `first token in ${span((performance.now() - began) / 1000)}`;
-        answer.tell({ first, ...(choice.finishReason === "length" && { ending: "cut off at its limit" }) });
+        if (!first && (reasoning || choice.text)) {
+          first = `first token in ${span((performance.now() - began) / 1000)}`;
+          answer.tell({ first });
+        }
+        if (choice.finishReason === "length") answer.tell({ ending: "cut off at its limit" });
       }
       if (usage) answer.tell({ tokens: counted(usage.completionTokens ?? 0, "token") });
     }

@@ -17,7 +17,8 @@ const COLUMNS = [
   { label: "State", text: (x) => x.state, note: (x) => x.why, tone: toneOf, style: "state" },
   { label: "Models", text: (x) => x.models.join(", "), style: "wide" },
   numbers("Load", (x) => x.running, format, {
-    text: (x) => (x.state === "lost" ? "–" : `${x.running}${x.capacity ? ` of ${x.capacity}` : ""}`),
+    text: ({ state, running, capacity }) =>
+      state === "lost" ? "–" : `${running}${capacity ? ` of ${capacity}` : ""}`,
     note: (x) => x.tokens > 0 && counted(x.tokens, "token"),
     tone: (x) => x.capacity && x.running >= x.capacity && "wary",
     style: "number load",
@@ -75,7 +76,8 @@ export class Engines {
   }
 
   #setButton(row, engine) {
-    const button = row.querySelector("button") ?? row.lastChild.appendChild(document.createElement("button"));
+    const button =
+      row.querySelector("button") ?? row.lastChild.appendChild(document.createElement("button"));
     button.disabled = !engine || engine.state === "lost" || this.#commanded.has(engine.name);
     if (!engine) return;
     setText(button, engine.isDrained ? "Resume" : "Drain");
@@ -87,7 +89,8 @@ export class Engines {
   }
 
   #confirmDrain({ name, running, models, state, role }) {
-    const others = this.#all.filter((x) => x.name !== name && x.state === "ready" && x.role === role);
+    const ready = this.#all.filter((x) => x.state === "ready" && x.role === role);
+    const others = ready.filter((x) => x.name !== name);
     const orphans = models.filter((model) => !others.some((x) => x.models.includes(model)));
     const finishes = running ? `finishes its ${counted(running, "request")}, and ` : "";
     const warning = `It is the last ready ${role ? `${role} ` : ""}engine of ${orphans.join(", ")}.`;

@@ -30,14 +30,15 @@ function linesOf(story) {
   const ending = [
     outcomeOf(story),
     story.firstToken && `first token after ${span(story.firstToken)}`,
-    usage && `${counted(usage.promptTokens, "prompt token")} (${format(usage.cachedTokens)} cached)`,
+    usage && counted(usage.promptTokens, "prompt token"),
+    usage && `${format(usage.cachedTokens)} cached`,
     usage && counted(usage.completionTokens, "output token"),
-  ];
+  ].filter(Boolean);
   const model = story.model || story.askedModel || "no model";
   return [
     { time: clock(story.time), text: `${story.team} asked ${story.replica} for ${model}` },
     ...steps.map((step) => ({ ...step, time: `+${span(step.start)}` })),
-    { time: `+${span(story.duration)}`, text: ending.filter(Boolean).join(" · "), tone: toneOf(story) },
+    { time: `+${span(story.duration)}`, text: ending.join(" · "), tone: toneOf(story) },
   ];
 }
 
