@@ -1,5 +1,6 @@
 """The headers that steer a request, and those that a reply carries."""
 
+import functools
 import math
 import random
 from urllib.parse import quote
@@ -27,6 +28,9 @@ def header_safe(text: str) -> bytes:
     return (text if text.isascii() and text.isprintable() else quote(text, _PRINTABLE)).encode()
 
 
+_name_safe = functools.lru_cache(maxsize=4096)(header_safe)
+
+
 def request_id_of(headers: Headers) -> bytes:
     if b"x-request-id" in headers and (given := header_safe(header(headers, b"x-request-id"))):
         return given
@@ -46,11 +50,11 @@ def steer(request: Request, headers: Headers) -> None:
 
 def origin_headers(origin: Origin) -> HeaderList:
     headers = [
-        (b"x-tokenplane-engine", header_safe(origin.engine)),
-        (b"x-tokenplane-model", header_safe(origin.model)),
+        (b"x-tokenplane-engine", _name_safe(origin.engine)),
+        (b"x-tokenplane-model", _name_safe(origin.model)),
     ]
     if origin.weights_version:
-        headers.append((b"x-tokenplane-weights-version", header_safe(origin.weights_version)))
+        headers.append((b"x-tokenplane-weights-version", _name_safe(origin.weights_version)))
     if origin.HasField("limits"):
         headers += _limit_headers(origin.limits)
     return headers

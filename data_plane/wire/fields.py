@@ -4,7 +4,7 @@ To put one message into another, the library writes it, reads it back and writes
 is instead joined from the bytes of its parts, each of which is written once.
 """
 
-_SMALL = tuple(bytes((number,)) for number in range(0x80))
+_SMALL = tuple(bytes((number,)) for number in range(0x100))
 
 
 def number_field(field: int, number: int) -> bytes:
@@ -19,6 +19,8 @@ def field_head(field: int, size: int) -> bytes:
 def _varint(number: int) -> bytes:
     if number < 0x80:
         return _SMALL[number]
+    if number < 0x4000:
+        return _SMALL[number & 0x7F | 0x80] + _SMALL[number >> 7]
     digits = []
     while number > 0x7F:
         digits.append(number & 0x7F | 0x80)
