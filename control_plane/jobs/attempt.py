@@ -8,6 +8,7 @@ from control_plane.jobs.records import MOST_KEPT, AttemptRecord, JobRecord, Stat
 from control_plane.jobs.recovery import FAULTS
 from control_plane.jobs.wording import safe_message
 from control_plane.routing.ledger import Lease
+from data_plane.access.callers import ANONYMOUS
 from data_plane.codec.messages import type_messages
 from data_plane.contract.deltas import is_opening
 from data_plane.contract.failure import Failure, failure_of
@@ -103,6 +104,8 @@ class Attempt(AttemptRecord):
         )
         if self._trial_seconds:
             start.trial_seconds = self._trial_seconds
+        if job.caller is not ANONYMOUS:
+            start.is_charged = True
         if request.HasField("relay"):
             start.caller = job.caller.owner
         if request.HasField("json_messages") and not self.engine.abilities.reads_json_messages:

@@ -1,15 +1,11 @@
 """What the sidecar that begins an answer leaves for one that may have to continue it."""
 
-import zlib
 from typing import Self
 
 import msgspec
 import xxhash
 
 from data_plane.codec.jsontext import dump
-
-_ONE_FOR_A_COMMA = bytes(byte == ord(",") for byte in range(256))
-_LARGEST_SUM = 65_520
 
 
 class Hint(msgspec.Struct, omit_defaults=True):
@@ -37,25 +33,17 @@ def digest_of(token_ids: list[int]) -> int:
     return xxhash.xxh3_64_intdigest(dump(token_ids)) if token_ids else 0
 
 
-def cut_prompt_ids(data: bytes, field: str) -> tuple[bytes, int, int]:
-    """Put null for the prompt's ids in a chunk's JSON, and give their digest and number, or 0.
+def cut_prompt_ids(data: bytes, field: str) -> tuple[bytes, int, bytes]:
+    """Put null for the prompt's ids in a chunk's JSON, and give their digest and JSON, if any.
 
     An agent's prompt has tens of thousands of ids, and parsing them would cost more than all else
     that its request does. Written without spaces, they are already what `digest_of` hashes.
     """
     key = b'"%b":[' % field.encode()
     if (at := data.find(key)) < 1 or data[at - 1] not in b",{":
-        return data, 0, 0
+        return data, 0, b""
     start = at + len(key) - 1
     ids = data[start : (end := data.find(b"]", start) + 1)]
     if len(ids) < 3 or b" " in ids or b"[" in ids[1:] or b'"' in ids:
-        return data, 0, 0
-    rest = b"%bnull%b" % (data[:start], data[end:])
-    return rest, xxhash.xxh3_64_intdigest(ids), _commas_in(ids) + 1
-
-
-def _commas_in(data: bytes) -> int:
-    """`bytes.count` takes two thirds longer. The low half of an Adler-32 is the bytes' sum."""
-    marks = memoryview(data.translate(_ONE_FOR_A_COMMA))
-    pieces = (marks[at : at + _LARGEST_SUM] for at in range(0, len(marks), _LARGEST_SUM))
-    return sum(zlib.adler32(piece, 0) & 0xFFFF for piece in pieces)
+        return data, 0, b""
+    return b"%bnull%b" % (data[:start], data[end:]), xxhash.xxh3_64_intdigest(ids), ids

@@ -53,9 +53,3 @@ def test_a_prompts_ids_have_one_digest_whether_they_are_cut_out_or_parsed(separa
     assert (digest or digest_of(rest["prompt_token_ids"])) == digest_of([1, 22, 333])
     assert rest | {"prompt_token_ids": None} == chunk | {"prompt_token_ids": None}
     assert bool(digest) == (separators == (",", ":"))
-
-
-@pytest.mark.parametrize("count", [1, 2, 20_000, 300_000])
-def test_a_prompts_ids_are_counted_as_they_are_cut_out(count):
-    data = json.dumps({"ids": [7] * count}, separators=(",", ":")).encode()
-    assert cut_prompt_ids(data, "ids")[2] == count

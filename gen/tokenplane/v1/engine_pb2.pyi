@@ -510,6 +510,7 @@ class Start(google.protobuf.message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     WAITED_SECONDS_FIELD_NUMBER: builtins.int
     TRIAL_SECONDS_FIELD_NUMBER: builtins.int
+    IS_CHARGED_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Names the attempt on this link."""
     model: builtins.str
@@ -536,6 +537,8 @@ class Start(google.protobuf.message.Message):
     """Above 0, the request is suspected of crashing engines, and this attempt is its trial. For so
     many seconds, or until it has a few tokens, the engine answers another link's trial as busy.
     """
+    is_charged: builtins.bool
+    """A client key pays for this request, so the event `counted` is worth some work."""
     @property
     def request(self) -> tokenplane.v1.request_pb2.Request:
         """What the client sent."""
@@ -568,9 +571,10 @@ class Start(google.protobuf.message.Message):
         prompt_tokens: builtins.int = ...,
         waited_seconds: builtins.float = ...,
         trial_seconds: builtins.float = ...,
+        is_charged: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_rank", b"_rank", "leg", b"leg", "rank", b"rank", "request", b"request"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "active_tokens", b"active_tokens", "caller", b"caller", "id", b"id", "leg", b"leg", "model", b"model", "prefill_tokens", b"prefill_tokens", "prefix_hashes", b"prefix_hashes", "prompt_tokens", b"prompt_tokens", "rank", b"rank", "request", b"request", "seed", b"seed", "trial_seconds", b"trial_seconds", "typed_deltas", b"typed_deltas", "waited_seconds", b"waited_seconds", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_rank", b"_rank", "active_tokens", b"active_tokens", "caller", b"caller", "id", b"id", "is_charged", b"is_charged", "leg", b"leg", "model", b"model", "prefill_tokens", b"prefill_tokens", "prefix_hashes", b"prefix_hashes", "prompt_tokens", b"prompt_tokens", "rank", b"rank", "request", b"request", "seed", b"seed", "trial_seconds", b"trial_seconds", "typed_deltas", b"typed_deltas", "waited_seconds", b"waited_seconds", "weights_version", b"weights_version"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_rank", b"_rank"]) -> typing.Literal["rank"] | None: ...
 
 global___Start = Start
