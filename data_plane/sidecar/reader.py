@@ -126,9 +126,9 @@ class Reader:
         if not (data := data_of(event)) or data == DONE:
             return bool(data)
         answer, splice, additions = self._answer, self._request.splice, self._additions
-        digest, ids = 0, b""
+        digest, cut = 0, b""
         if len(data) > _LONG_CHUNK_BYTES and answer.own_ids and not self._request.on_prompt_ids:
-            data, digest, ids = cut_prompt_ids(data, self._dialect.prompt_id_fields[0])
+            data, digest, cut = cut_prompt_ids(data, self._dialect.prompt_id_fields[0])
         chunk = parse(data)
         raise_if_error(chunk, data)
         begun = len(self._ended)
@@ -138,7 +138,7 @@ class Reader:
             return False
         own_ids = [_token_ids(self._dialect, choice) for choice in choices]
         if len(self._ended) > begun:  # A choice's first chunk may show the prompt's ids.
-            self._note_prompt(chunk, choices[0], digest, ids)
+            self._note_prompt(chunk, choices[0], digest, cut)
         hidden_keys = self._hidden_keys(choices)
         if additions.hide_ids(chunk, choices, own_ids):
             return False
@@ -188,7 +188,7 @@ class Reader:
             self._usage = self._usage or {}
             usage.add(self._usage, deepcopy(counts) if is_first else usage.without_prompt(counts))
 
-    def _note_prompt(self, chunk: Object, choice: Object, digest: int, ids: bytes) -> None:
+    def _note_prompt(self, chunk: Object, choice: Object, digest: int, cut: bytes) -> None:
         """Leave a hint for an engine that may continue this choice, or check a continuation."""
         dialect = self._dialect
         if not dialect.reach:
@@ -203,7 +203,7 @@ class Reader:
             self._hints[index_of(choice)] = Hint(dialect.name, digest).encode()
             attempt, is_alone = self._answer.attempt, self._request.choices == 1
             if digest and attempt.start.is_charged and is_alone and not self._answer.joined:
-                attempt.count_prompt(ids.count(b",") + 1 if ids else len(shown or ()))
+                attempt.count_prompt(cut.count(b",") + 1 if cut else len(shown or ()))
         elif digest and splice.prompt_digest not in (0, digest):
             raise cannot_resume("the engine made another prompt of the continuation")
 
