@@ -88,8 +88,9 @@ async def test_a_drain_survives_a_restart_of_attach(router, http_engine):
 
     engine.flowing.clear()
     stream = await router.begin_chat()
-    drain = asyncio.create_task(router.cli("drain", name, "--wait"))
+    drain = asyncio.create_task(router.cli("drain", name, "--wait", "--reason", "new driver"))
     await states_are("drained")
+    assert "new driver" in (await router.cli("status")).stdout
     assert not drain.done()
     engine.flowing.set()
     assert (await stream).text == "one two"

@@ -144,6 +144,7 @@ class DrainSettings(Struct, frozen=True):
     wait: Annotated[bool, Meta(description="return only when its running requests have ended")] = (
         False
     )
+    reason: Annotated[str, Meta(max_length=200, description="why, for other operators")] = ""
 
 
 class ModelSettings(Struct, frozen=True):

@@ -16,7 +16,10 @@ async def drain(config: Configuration, admin: Admin) -> None:
     settings = config.get(DrainSettings)
     await _check_names(admin, settings.engine)
     # All are drained before the first is waited for, or the others would take its work.
-    requests = [admin_pb2.DrainEngineRequest(name=n, wait=settings.wait) for n in settings.engine]
+    requests = [
+        admin_pb2.DrainEngineRequest(name=name, wait=settings.wait, reason=settings.reason)
+        for name in settings.engine
+    ]
     for reply in await asyncio.gather(
         *(admin.call(admin.stub.DrainEngine, request, timeout=None) for request in requests)
     ):
