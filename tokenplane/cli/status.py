@@ -107,6 +107,8 @@ def warnings(fleet: GetFleetResponse) -> Iterator[Text]:
         name = engine.profile.name
         if engine.condition.trouble and all(each.engine != name for each in down):
             yield cell(f"{name}: {engine.condition.trouble}", "red")
+        if engine.condition.drained and engine.condition.drain_reason:
+            yield cell(f"{name} is drained: {engine.condition.drain_reason}", "yellow")
         if engine.without_partner:
             wanted = "decode" if engine.profile.role == ROLE_PREFILL else "prefill"
             yield cell(
