@@ -3,6 +3,7 @@
 import pytest
 
 from data_plane.access.settings import TeamSettings
+from tests.engines.servers.sglang import ADMIN_KEY
 from tests.harness.waiting import until
 from tokenplane.v1.admin_pb2 import ResetSchedulerRequest
 from tokenplane.v1.usage_pb2 import GetUsageRequest
@@ -16,7 +17,7 @@ MESSAGES = [{"role": "user", "content": "Our plan is to sell umbrellas in Bergen
 @pytest.fixture
 async def teams(start_rig, engine):
     rig = await start_rig(api_key=KEYS, team=(TeamSettings("red", private_cache=True),))
-    await rig.attach(engine)
+    await rig.attach(engine, upstream_admin_key=ADMIN_KEY)
     return rig
 
 
@@ -30,7 +31,8 @@ async def usage_of(rig, key):
 
 
 async def test_a_private_cache_serves_its_team_and_no_other(teams):
-    await teams.fleet.admin.ResetScheduler(ResetSchedulerRequest())
+    await usage_of(teams, "eve")  # Whichever tests ran before, the shared cache is not empty.
+    assert not (await teams.fleet.admin.ResetScheduler(ResetSchedulerRequest())).not_cleared
     usages = [await usage_of(teams, key) for key in ("ann", "eve", "bob")]
     first, other, fellow = [
         (each.get("prompt_tokens_details") or {}).get("cached_tokens", 0) for each in usages
