@@ -28,7 +28,10 @@ def read_prompts(request: Request, parameters: Parameters, model: Model) -> list
     for prompt in prompts:
         check_tokens(prompt, model.vocabulary.size, field)
         if len(prompt) >= model.context:
-            message = f"the maximum context length is {model.context} tokens; shorten the {field}"
+            message = (
+                f"the maximum context length is {model.context} tokens, but there are at least "
+                f"{len(prompt)} input tokens; shorten the {field}"
+            )
             raise Failure(REASON_CONTEXT_EXCEEDED, message, field)
         if len(prompt) + answer > model.context:
             raise _no_room(request, len(prompt), answer, model.context)

@@ -14,12 +14,14 @@ from data_plane.contract.failure import Failure
 from data_plane.contract.reach import has_begun
 from data_plane.runtime.large import off_loop_if_large
 from data_plane.sdk.attempt import Attempt
+from data_plane.sdk.output_limit import can_drop_limit
 from data_plane.sidecar import usage
 from data_plane.sidecar.answer import Answer
 from data_plane.sidecar.connectors.fields import drop_hand_off_fields
 from data_plane.sidecar.connectors.shared import KvConnector
 from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.kv_events.follower import Watch
+from data_plane.sidecar.output_limit import clamp_chat_limit
 from data_plane.sidecar.reader import Reader
 from data_plane.sidecar.request import UpstreamRequest, fan_out, request_of, yield_to_clients_rank
 from data_plane.sidecar.resuming.rewrite import resume
@@ -63,7 +65,7 @@ class Generation:
         try:
             await self._run()
         except Failure as failure:
-            if failure.reason not in _REFUSALS:
+            if failure.reason not in _REFUSALS or can_drop_limit(self._attempt, failure):
                 raise
             if self._resume:  # The request was accepted once, so the rewriting is at fault.
                 raise cannot_resume(failure.message) from None
@@ -123,6 +125,8 @@ class Generation:
         drop_hand_off_fields(body)
         whole = request_of(attempt, body, size)
         yield_to_clients_rank(attempt, whole, dialect.rank_field)
+        if request.clamp_max_tokens:
+            clamp_chat_limit(dialect, attempt.model, body)
         await dialect.adapt(whole, attempt.model)
         if request.stream:
             fields = dialect.count_fields(whole)

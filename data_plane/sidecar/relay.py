@@ -22,6 +22,7 @@ from data_plane.sidecar.dialects.openai import UNNAMED_MODEL
 from data_plane.sidecar.events import DONE, EventSplitter, data_of
 from data_plane.sidecar.http.response import Response
 from data_plane.sidecar.meter import is_opening, note_usage
+from data_plane.sidecar.output_limit import RELAYED_LIMIT_FIELDS, lower_relayed_limit
 from data_plane.sidecar.reader import cut_short
 from data_plane.sidecar.replies import garbage
 from data_plane.sidecar.request import NATIVE_PATH, NATIVE_RANK_FIELD, header_value, headers_of
@@ -56,6 +57,19 @@ class _ResponseReply(_Identified):
 
 async def relay(upstream: Upstream, attempt: Attempt, holds: Callable[[str, str], None]) -> None:
     """`holds` is told the id and the owner of each response that the engine may have stored."""
+    limit = None
+    while True:
+        try:
+            return await _relay(upstream, attempt, holds, limit)
+        except Failure as failure:
+            if (limit := lower_relayed_limit(attempt, limit, failure)) is None:
+                raise
+
+
+async def _relay(
+    upstream: Upstream, attempt: Attempt, holds: Callable[[str, str], None], limit: int | None
+) -> None:
+    """`limit`, if set, replaces the request's output limit."""
     asked = attempt.request.relay
     if asked.path not in RELAYED:
         raise Failure(REASON_UNSUPPORTED, f"the sidecar does not relay {asked.path[:100]!r}")
@@ -79,7 +93,7 @@ async def relay(upstream: Upstream, attempt: Attempt, holds: Callable[[str, str]
         body = await off_loop_if_large(len(body), _rewritten_form, body, attempt)
     else:
         rank = headers.get(RANK_HEADER)
-        body = await off_loop_if_large(len(body), _rewritten, body, attempt, rank)
+        body = await off_loop_if_large(len(body), _rewritten, body, attempt, rank, limit)
     async with upstream.request("POST", asked.path, body, headers, attempt.count_retry) as reply:
         if asked.path == Embeddings.path and reply.content_type == _BINARY:
             await _pass_bytes(upstream, attempt, reply, _BINARY)
@@ -176,8 +190,8 @@ def _require_json(data: bytes) -> None:
         raise garbage(data) from None
 
 
-def _rewritten(body: bytes, attempt: Attempt, rank: str | None) -> bytes:
-    """The client's bytes, but for hand-off fields, the model's name, a team's salt and a rank."""
+def _rewritten(body: bytes, attempt: Attempt, rank: str | None, limit: int | None) -> bytes:
+    """The client's body, with only the fields that the router controls replaced."""
     path, own_model = attempt.request.relay.path, attempt.model
     try:
         fields = split_object(body)
@@ -195,6 +209,8 @@ def _rewritten(body: bytes, attempt: Attempt, rank: str | None) -> bytes:
     is_the_clients = NATIVE_RANK_FIELD in fields and not attempt.request.HasField("rank")
     if path == NATIVE_PATH and rank is not None and not is_the_clients:
         fields[NATIVE_RANK_FIELD], changed = msgspec.Raw(rank), True
+    if limit is not None:
+        fields[RELAYED_LIMIT_FIELDS[path]], changed = msgspec.Raw(dump(limit)), True
     return dump(fields) if changed else body
 
 

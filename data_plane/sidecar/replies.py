@@ -9,6 +9,7 @@ import msgspec
 
 from data_plane.codec.jsontext import JSON, Object
 from data_plane.contract.failure import Failure
+from data_plane.contract.overflow import OUTPUT_LIMIT_FIELDS, sizes_in
 from data_plane.runtime.large import LARGE_BYTES
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.error_pb2 import HttpReply, Reason
@@ -33,6 +34,13 @@ _STATUS_OF_TYPE = {
 _CONTEXT_EXCEEDED = re.compile(
     r"context[ _](length|size|window)|max(imum)?[ _]model[ _]len|input.{0,40} too long", re.I
 )
+# The limit alone exceeds the context, in the words of vLLM, SGLang and FastDeploy.
+_OUTPUT_LIMIT_EXCEEDED = re.compile(
+    r"max_(completion_|output_)?tokens(=\d+ cannot be greater than|'? is too large"
+    r"| can be defined \[1, \d+\)(?!, but now it's (0|-)))"
+)
+# The prompt and the limit are refused together, by SGLang, OpenAI and older releases of vLLM.
+_MENTIONS_OUTPUT = re.compile(r"\d (tokens )?(for|in) the completion|requested \d+ output tokens")
 _QUOTED_BYTES = 200
 _MESSAGE_CHARS = 2000
 
@@ -104,7 +112,10 @@ def refusal(status: int, body: bytes) -> Failure:
     http = HttpReply(status=status, body=body, content_type=JSON) if status >= 400 else None
     param = str(details.get("param") or "")[:_QUOTED_BYTES]
     message = message[:_MESSAGE_CHARS]
-    return Failure(_reason(status, message), message, param, http)
+    reason = _reason(status, message)
+    if reason == error.REASON_CONTEXT_EXCEEDED:
+        param = _overflowing_field(message, param)
+    return Failure(reason, message, param, http)
 
 
 def _reason(status: int, message: str) -> Reason.ValueType:
@@ -112,9 +123,21 @@ def _reason(status: int, message: str) -> Reason.ValueType:
         return _REASON_OF[status]
     if not 400 <= status < 500:
         return error.REASON_ENGINE_FAILED
-    if _CONTEXT_EXCEEDED.search(message):
+    if _CONTEXT_EXCEEDED.search(message) or _OUTPUT_LIMIT_EXCEEDED.search(message):
         return error.REASON_CONTEXT_EXCEEDED
     return error.REASON_INVALID_REQUEST
+
+
+def _overflowing_field(message: str, param: str) -> str:
+    """The output limit's name if a lower limit may help, and otherwise the engine's own `param`."""
+    names_limit, sizes = param in OUTPUT_LIMIT_FIELDS, sizes_in(message)
+    if 0 < sizes.context <= sizes.prompt:
+        return "" if names_limit else param
+    if not names_limit and (
+        _OUTPUT_LIMIT_EXCEEDED.search(message) or (all(sizes) and _MENTIONS_OUTPUT.search(message))
+    ):
+        return "max_tokens"
+    return param
 
 
 def _details(value: Object) -> Object:

@@ -90,6 +90,9 @@ class Dialect:
     aborted_finishes: ClassVar[tuple[str, ...]] = ("abort",)
     #: The fields that limit the answer's length, the strongest first.
     limit_keys: ClassVar[tuple[str, ...]] = ("max_completion_tokens", "max_tokens")
+    #: Whether it refuses an output limit that exceeds what the prompt leaves of the context, and
+    #: generates until the context is full when it is given no limit.
+    checks_total_tokens: ClassVar[bool] = False
     default_completion_tokens: ClassVar[int | None] = 16
     #: Whether the sidecar must apply truncate_prompt_tokens, which the engine would ignore.
     needs_truncation: ClassVar[bool] = False

@@ -47,7 +47,7 @@ class Sglang(Dialect):
     )
     rank_field = NATIVE_RANK_FIELD
     gives_token_ids = ("completion",)  # A streamed chat refuses the field.
-    null_usage = True
+    null_usage = checks_total_tokens = True
     reach = REACH_REASONING
     stop_string_field = "matched_stop"
     reasoning_count_places = ("", "completion_tokens_details")

@@ -95,6 +95,9 @@ class Request(google.protobuf.message.Message):
     COUNT_TOKENS_FIELD_NUMBER: builtins.int
     RESPONSE_ID_FIELD_NUMBER: builtins.int
     FORWARDED_HEADERS_FIELD_NUMBER: builtins.int
+    CLAMP_MAX_TOKENS_FIELD_NUMBER: builtins.int
+    IGNORED_FIELDS_FIELD_NUMBER: builtins.int
+    RELAY_CAUSE_FIELD_NUMBER: builtins.int
     stream: builtins.bool
     """Whether the client takes the answer piece by piece. If not, the request is unary."""
     request_id: builtins.str
@@ -127,6 +130,12 @@ class Request(google.protobuf.message.Message):
     """
     response_id: builtins.str
     """The id under which `ResponseService` finds the request while it runs."""
+    clamp_max_tokens: builtins.bool
+    """A chat's output limit is only an upper bound. If the context leaves less, the answer ends when
+    the context is full, and the request is not refused.
+    """
+    relay_cause: builtins.str
+    """Why a facade relays a Responses or Messages request: usually a field that chat cannot carry."""
     @property
     def chat(self) -> global___ChatRequest:
         """The next turn of a conversation."""
@@ -155,6 +164,10 @@ class Request(google.protobuf.message.Message):
     def forwarded_headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The client's headers that --forward-header names, with their names in lower case."""
 
+    @property
+    def ignored_fields(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The fields and tools that a facade dropped when it translated the request into a chat."""
+
     def __init__(
         self,
         *,
@@ -178,9 +191,12 @@ class Request(google.protobuf.message.Message):
         count_tokens: builtins.bool = ...,
         response_id: builtins.str = ...,
         forwarded_headers: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        clamp_max_tokens: builtins.bool = ...,
+        ignored_fields: collections.abc.Iterable[builtins.str] | None = ...,
+        relay_cause: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_hold_tool_calls", b"_hold_tool_calls", "_rank", b"_rank", "body", b"body", "chat", b"chat", "completion", b"completion", "embedding", b"embedding", "hold_tool_calls", b"hold_tool_calls", "json_messages", b"json_messages", "rank", b"rank", "relay", b"relay", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_hold_tool_calls", b"_hold_tool_calls", "_rank", b"_rank", "body", b"body", "chat", b"chat", "completion", b"completion", "count_tokens", b"count_tokens", "embedding", b"embedding", "forwarded_headers", b"forwarded_headers", "hold_tool_calls", b"hold_tool_calls", "json_messages", b"json_messages", "moved", b"moved", "priority", b"priority", "rank", b"rank", "relay", b"relay", "request_id", b"request_id", "response_id", b"response_id", "session", b"session", "stream", b"stream", "timeout", b"timeout", "traceparent", b"traceparent", "tracestate", b"tracestate", "typed_deltas", b"typed_deltas", "wants_json", b"wants_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_hold_tool_calls", b"_hold_tool_calls", "_rank", b"_rank", "body", b"body", "chat", b"chat", "clamp_max_tokens", b"clamp_max_tokens", "completion", b"completion", "count_tokens", b"count_tokens", "embedding", b"embedding", "forwarded_headers", b"forwarded_headers", "hold_tool_calls", b"hold_tool_calls", "ignored_fields", b"ignored_fields", "json_messages", b"json_messages", "moved", b"moved", "priority", b"priority", "rank", b"rank", "relay", b"relay", "relay_cause", b"relay_cause", "request_id", b"request_id", "response_id", b"response_id", "session", b"session", "stream", b"stream", "timeout", b"timeout", "traceparent", b"traceparent", "tracestate", b"tracestate", "typed_deltas", b"typed_deltas", "wants_json", b"wants_json"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_hold_tool_calls", b"_hold_tool_calls"]) -> typing.Literal["hold_tool_calls"] | None: ...
     @typing.overload
