@@ -3,6 +3,7 @@
 from control_plane.fleet.breaker import Breaker
 from control_plane.fleet.link import Link
 from data_plane.contract.reach import reach_of
+from data_plane.contract.weights import weights_versions
 from tokenplane.v1.engine_pb2 import Elsewhere
 from tokenplane.v1.profile_pb2 import ROLE_MIXED, Condition, Load, Profile
 
@@ -46,6 +47,8 @@ class Engine:
         self.capacity = profile.capacity
         self.ranks = profile.ranks
         self.weights_version = profile.weights_version
+        #: By model: the declared version, or one derived from what the engine reports.
+        self.weights_versions = weights_versions(profile)
         self.abilities = profile.abilities
         self.reach = reach_of(profile.abilities)
         self.models = {model.name: model for model in profile.models}

@@ -54,7 +54,7 @@ class Attempt(AttemptRecord):
     ) -> None:
         super().__init__(job, lease, now := context.clock.now())
         engine = lease.engine
-        self.weights_version = engine.weights_version
+        self.weights_version = engine.weights_versions.get(job.model, engine.weights_version)
         self.id = engine.link.open(self)
         self.open = True
         #: Until this is set, the engine's acceptance and its role chunks do not reach the client.

@@ -93,7 +93,7 @@ def objection(engine: Engine, need: Need) -> str:
         return "does not serve this route"
     if need.engine_name not in ("", engine.name):
         return "another engine holds the request's state"
-    if need.weights_version not in (None, engine.weights_version):
+    if need.weights_version not in (None, engine.weights_versions[need.pool.name]):
         return "has other weights than the answer so far"
     if engine.reach < need.reach:
         return "cannot go on from where the answer stands"
@@ -131,7 +131,7 @@ class Plans:
         """The prefill and decode engines that have a partner, halted or not."""
         if pool not in self._partnered:
             self._partnered[pool] = 0
-            for pair in self._pairs(pool.engines):
+            for pair in self._pairs(pool, pool.engines):
                 self._partnered[pool] |= pair.prefill | pair.decode
         return self._partnered[pool]
 
@@ -153,10 +153,12 @@ class Plans:
         if not splits:
             alone = alone or members(engines)
         cold = members(each for each in engines if each.models[need.pool.name].cold)
-        pairs = tuple(self._pairs(engines, need.rank)) if splits else ()
+        pairs = tuple(self._pairs(need.pool, engines, need.rank)) if splits else ()
         return Plan(mixed, pairs, alone & ~mixed, cold)
 
-    def _pairs(self, engines: Iterable[Engine], rank: int | None = None) -> Iterator[Pair]:
+    def _pairs(
+        self, pool: Pool, engines: Iterable[Engine], rank: int | None = None
+    ) -> Iterator[Pair]:
         """Each kind of prefill engine lists its methods in its own order of preference."""
         prefills: dict[tuple[str, str, tuple[str, ...]], Members] = defaultdict(int)
         decodes: dict[tuple[str, str, str], Members] = defaultdict(int)
@@ -165,10 +167,11 @@ class Plans:
                 continue
             bits, group = self._targets.members([engine], rank), engine.profile.kv_group
             methods = tuple(transfer.method for transfer in engine.profile.transfers)
+            weights = engine.weights_versions[pool.name]
             if engine.role == ROLE_PREFILL:
-                prefills[engine.weights_version, group, methods] |= bits
+                prefills[weights, group, methods] |= bits
             for method in methods if engine.role == ROLE_DECODE else ():
-                decodes[engine.weights_version, group, method] |= bits
+                decodes[weights, group, method] |= bits
         for (weights, group, methods), prefill in prefills.items():
             for method in methods:
                 if decode := decodes[weights, group, method]:

@@ -114,6 +114,7 @@ class EmbeddedEngine(Engine):
     async def _load(self, folder: Path) -> None:
         self._model = await asyncio.to_thread(Model, folder, self._settings)
         self._profile.models[0].context_limit = self._model.context
+        self._profile.models[0].weights_identity = f"xxh3:{self._model.fingerprint}"
         log.info("loaded %s, with a context of %d tokens", folder, self._model.context)
 
     def _start_worker(self) -> None:

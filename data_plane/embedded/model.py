@@ -36,7 +36,10 @@ class Model:
         self.call_format = own_format or HERMES
         self.vocabulary.show_those_in(self.call_format.write("", {}))
         self.grammars = Grammars(self.vocabulary, self.call_format)
-        self.llama = Llama(config, Weights(folder), self.context, settings.thread_count())
+        weights = Weights(folder)
+        self.llama = Llama(config, weights, self.context, settings.thread_count())
+        #: A hash of the tensors, so copies of a model in different folders are equal.
+        self.fingerprint = weights.fingerprint
 
 
 def _context(settings: EmbeddedSettings, trained: int, kv_tokens: int) -> int:

@@ -8,6 +8,7 @@ from typing import Any
 from data_plane.contract.failure import Failure
 from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.engine import Engine
+from data_plane.sdk.label import Label
 from data_plane.sdk.state import EngineState
 from data_plane.sdk.state_file import SavedState, StateFile
 from data_plane.sdk.workload import Workload
@@ -32,8 +33,9 @@ class Commands:
         state.set_condition(
             drained=saved.drained, drain_reason=saved.drain_reason, paused=saved.paused
         )
-        if saved.started_with == state.started_with:
-            state.set_version(saved.weights_version)
+        state.on_label_change = self._save
+        if saved.weights_version is not None and saved.started_with == state.started_with:
+            state.set_label(Label(saved.weights_version, saved.weights_identities, saved.instance))
 
     def spawn(self, command: Coroutine[Any, Any, None]) -> None:
         """A command outlives its link: weights must not be left half loaded."""
@@ -88,6 +90,8 @@ class Commands:
     async def _proceed(self, proceed: Proceed, **condition: bool | str) -> None:
         state = self._state
         version = proceed.weights_version
+        if proceed.HasField("weights_version"):
+            await self._engine.refresh_profile()
         if proceed.HasField("weights_version") and version != state.current.weights_version:
             try:
                 await self._engine.clear_cache()  # KV from the old weights is wrong for the new.
@@ -95,7 +99,7 @@ class Commands:
             except Failure as failure:
                 if failure.reason != error.REASON_UNSUPPORTED:
                     raise
-            state.set_version(version)
+            state.set_version(version, pushed=True)
         state.set_condition(**condition)
         self._save()
         self._workload.changed()
@@ -104,7 +108,8 @@ class Commands:
         async with self._weights:
             await self._with_weights_out(lambda: self._engine.update_weights(update.source))
             if update.HasField("weights_version"):
-                self._state.set_version(update.weights_version)
+                await self._engine.refresh_profile()
+                self._state.set_version(update.weights_version, pushed=False)
                 self._save()
             self._state.set_condition(weights_out=False)
 
@@ -155,7 +160,8 @@ class Commands:
         saved = SavedState(state.condition.drained, state.condition.drain_reason)
         if self._engine.external_weights:
             saved.paused = state.condition.paused
-            if state.commanded_version is not None:
-                saved.weights_version = state.commanded_version
+            if label := state.label:
+                saved.weights_version = label.version
+                saved.weights_identities, saved.instance = label.identities, label.instance
                 saved.started_with = state.started_with
         self._file.write(saved)

@@ -93,6 +93,9 @@ class Engine(ABC):
         """
         raise Failure(REASON_UNSUPPORTED, "this engine cannot reload its weights")
 
+    async def refresh_profile(self) -> None:  # noqa: B027
+        """Report the profile if it may be stale. Called before a command sets a weights version."""
+
     async def load_adapter(self, name: str, source: str) -> None:
         """Load a LoRA adapter, and report a profile that lists it before returning."""
         raise Failure(REASON_UNSUPPORTED, "this engine cannot load adapters")

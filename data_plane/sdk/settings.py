@@ -32,7 +32,11 @@ class LinkSettings(Struct, frozen=True):
         ),
     ] = 0
     weights_version: Annotated[
-        str, Meta(description="engines pair up and continue each other only if this is equal")
+        str,
+        Meta(
+            description="declares that engines with this value have the same weights, so they "
+            "can pair up and continue each other (default: derived from what the engine reports)"
+        ),
     ] = ""
     kv_group: Annotated[
         str, Meta(description="prefill and decode engines pair up only within a group")

@@ -1,20 +1,25 @@
 """The engine's state, which every replica is told of."""
 
+import logging
 import time
 from array import array
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from data_plane.contract.names import rename_models
 from data_plane.contract.poison import PoisonTable
+from data_plane.contract.weights import base_identities, weights_versions
 from data_plane.sdk.heart import Heart
 from data_plane.sdk.history import History
+from data_plane.sdk.label import Label
 from data_plane.sdk.settings import LinkSettings
 from data_plane.wire.presence import Presence
 from data_plane.wire.steps import PROTOCOL_VERSION
 from tokenplane.v1.engine_pb2 import AttachRequest, Heartbeat, Hello
 from tokenplane.v1.poison_pb2 import PoisonRequest
 from tokenplane.v1.profile_pb2 import Condition, Load, Profile, Role
+
+log = logging.getLogger("tokenplane.engine")
 
 # Two megabytes of the latest prompts, in which each prompt counts as some hashes more.
 _MOST_SENT_HASHES, _PROMPT_OVERHEAD = 262_144, 12
@@ -33,7 +38,11 @@ class EngineState:
         self.has_attached = False
         self.condition = Condition()
         #: The version that a command set, which wins over the setting and the engine's own.
-        self.commanded_version: str | None = None
+        self.label: Label | None = None
+        #: Called when a new profile has changed what must be saved with the label.
+        self.on_label_change: Callable[[], None] = lambda: None
+        self.started_with = ""
+        self._own_profile = profile
         self._settings = settings
         self._name = name
         self._load = Load()
@@ -85,11 +94,12 @@ class EngineState:
         current.kv_group = settings.kv_group or profile.kv_group
         if settings.role:
             current.role = Role.Value(f"ROLE_{settings.role.upper()}")
-        self.started_with = settings.weights_version or profile.weights_version
-        commanded = self.commanded_version
-        current.weights_version = self.started_with if commanded is None else commanded
+        self._follow_weights(profile)
+        current.weights_version = self.started_with if self.label is None else self.label.version
         rename_models(current, settings.served_model_name)
         self._own_profile = profile
+        versions = weights_versions(current)
+        self._versions = {x.local_name or x.name: versions[x.name] for x in current.models}
         #: The profile as the fleet sees it.
         self.current = current
         if current.abilities.reports_cache != self._is_exact:
@@ -156,9 +166,16 @@ class EngineState:
         self._settings = settings
         self.profile(self._own_profile)
 
-    def set_version(self, version: str | None) -> None:
-        self.commanded_version = version
+    def set_label(self, label: Label) -> None:
+        self.label = label
         self.profile(self._own_profile)
+
+    def set_version(self, version: str, *, pushed: bool) -> None:
+        """Label the weights that the engine has now."""
+        self.set_label(Label.of(version, self._own_profile, pushed=pushed))
+
+    def weights_version(self, local_name: str) -> str:
+        return self._versions.get(local_name, self.current.weights_version)
 
     def cache_cleared(self) -> None:
         self._cache.clear()
@@ -168,6 +185,21 @@ class EngineState:
             heart.cache.clear()
             heart.pending.cache.cleared = True
             heart.beat()
+
+    def _follow_weights(self, profile: Profile) -> None:
+        """Drop the label and the cache estimates if `profile` reports other weights."""
+        old, new = base_identities(self._own_profile), base_identities(profile)
+        if not self._is_exact and any(old[name] != new[name] for name in old.keys() & new.keys()):
+            self.cache_cleared()
+        label, started_with = self.label, self.started_with
+        self.started_with = self._settings.weights_version or profile.weights_version
+        if label is None:
+            return
+        self.label = label.checked_against(profile)
+        if self.label is None:
+            log.info("%s no longer has the weights of version %r", self._name, label.version)
+        if (self.label, self.started_with) != (label, started_with):
+            self.on_label_change()
 
     def _tell_cache(self, changes: dict[int, bool], rank: int, but: Heart | None = None) -> None:
         for heart in self.hearts:

@@ -21,6 +21,9 @@ class SavedState(msgspec.Struct, omit_defaults=True):
     #: it with another one overrules the command.
     weights_version: str | None = None
     started_with: str = ""
+    #: The `Label.identities` and `Label.instance` of that version. Release 0.2.0 wrote neither.
+    weights_identities: dict[str, str] = {}
+    instance: str = ""
 
 
 class StateFile:

@@ -151,7 +151,7 @@ class Uplink(LinkWork):
         elif refusal := self._refusal():
             self._refuse(id, refusal)
             return
-        if start.weights_version != self._state.current.weights_version:
+        if start.weights_version != self._state.weights_version(start.model):
             self._refuse(id, "has other weights now")
             return
         attempt = Attempt(start, self.outbox)

@@ -239,11 +239,14 @@ class Sidecar(Engine):
         if await self._lists_adapter(name):
             raise Failure(error.REASON_ENGINE_FAILED, f"the engine still lists {name!r}")
 
-    async def _lists_adapter(self, name: str) -> bool:
+    async def refresh_profile(self) -> None:
         async with self._monitor.suspended():
             await self._dialect.refresh()
             _check_models(self._dialect)
             self._report_profile()
+
+    async def _lists_adapter(self, name: str) -> bool:
+        await self.refresh_profile()
         return any(model.name == name and model.parent for model in self._dialect.models)
 
     async def configure_shards(self, shards: Shards) -> None:
@@ -274,7 +277,8 @@ class Sidecar(Engine):
             await self._dialect.refresh()
         except Failure as failure:
             # A healthy engine keeps the models that it had. Its health route wants no key, though.
-            if refuses_key(failure):
+            # One that was out may have restarted with other weights, so it must describe itself.
+            if refuses_key(failure) or self._monitor.trouble:
                 raise
         _check_models(self._dialect)
         await self._report_state()
@@ -318,6 +322,7 @@ class Sidecar(Engine):
             ranks=dialect.ranks,
             kv_memory_tokens=dialect.kv_memory_tokens,
             weights_version=self._registration.weights_version if self._registration else "",
+            instance=dialect.instance,
             transfers=connector.transfers(self._role == "prefill") if split else (),
             abilities=Abilities(
                 resumes=bool(dialect.reach) and can_tokenize,

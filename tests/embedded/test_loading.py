@@ -64,6 +64,7 @@ async def test_weights_can_lie_in_shards(embedded, tiny, tmp_path):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     sharded = await embedded(model=str(folder))
     assert (await sharded.ask("hi")).deltas == (await tiny.ask("hi")).deltas
+    assert sharded.described.models[0].weights_identity == tiny.described.models[0].weights_identity
 
 
 def test_sentencepiece_tokens_have_their_bytes(tmp_path):
@@ -78,6 +79,7 @@ def test_sentencepiece_tokens_have_their_bytes(tmp_path):
 
 async def test_weights_are_really_unloaded_and_reloaded(embedded, tiny, tmp_path):
     before = await tiny.ask("hello", hashes=[1])
+    identity = tiny.described.models[0].weights_identity
     model = weakref.ref(tiny.engine._model.llama)
     tiny_model(tmp_path / "tiny", seed=1, max_position_embeddings=512)
     assert (await tiny.ask("hello")).deltas == before.deltas
@@ -87,6 +89,7 @@ async def test_weights_are_really_unloaded_and_reloaded(embedded, tiny, tmp_path
     after = await tiny.ask("hello")
     assert after.deltas == (await (await embedded()).ask("hello")).deltas != before.deltas
     assert tiny.described.models[0].context_limit == 512
+    assert tiny.described.models[0].weights_identity != identity
     await tiny.engine.update_weights(str(tiny_model(tmp_path / "first")))
     assert (await tiny.ask("hello")).deltas == before.deltas
 

@@ -84,6 +84,8 @@ async def test_weights_go_out_and_come_back(rig, engine):
 async def test_a_rollout_reloads_vllms_weights(rig, vllm, cli):
     await rig.attach(vllm, **SETTINGS)
     weights, before = vllm.folder / "model.safetensors", await ask(rig, STORY)
+    profile = rig.seen_as(vllm).profile
+    assert (profile.models[0].weights_identity, bool(profile.instance)) == (str(vllm.folder), True)
     original = weights.resolve()
     models.write_other_weights(weights)
     try:
@@ -110,6 +112,9 @@ async def test_a_rollout_from_a_folder_leaves_sglangs_model_under_its_name(
         await sglang.host.task
         await rig.attach(sglang, **SETTINGS)
         assert [card["id"] for card in (await call(rig, "/v1/models"))["data"]] == [MODEL]
+        profile = rig.seen_as(sglang).profile
+        assert (profile.weights_version, profile.models[0].weights_identity) == ("v2", str(folder))
+        assert profile.instance
     finally:
         back = ("--source", models.chat_model(), "--weights-version", "v3")
         assert (await cli("rollout", *back))[0] == 0

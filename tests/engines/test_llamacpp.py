@@ -7,7 +7,7 @@ from tests.engines import table
 from tests.engines.client import ask, call
 from tests.engines.killing import answer_through_a_kill
 from tests.engines.servers.llamacpp import CONTEXT, llama_server
-from tests.engines.servers.models import MODEL
+from tests.engines.servers.models import MODEL, gguf_file
 from tests.engines.servers.server import ready
 from tests.harness.waiting import until
 
@@ -32,6 +32,7 @@ async def test_llama_server_answers_as_it_does_directly(rig, llamas):
     profile = rig.seen_as(engine).profile
     assert (profile.kind, profile.capacity) == ("llamacpp", 2)
     assert profile.models[0].context_limit == CONTEXT
+    assert profile.models[0].weights_identity.startswith(f"{gguf_file()} (")
     assert profile.kv_memory_tokens == 2 * CONTEXT
     for body in table.SMALL:
         direct = await ask(engine, body)
@@ -69,11 +70,13 @@ async def test_in_router_mode_a_model_shows_its_limits_once_it_is_loaded(rig, pr
         0,
         0,
     )
+    identity = seen.models[MODEL].weights_identity
     endless = table.COUNTING | {"model": MODEL, "max_tokens": 450, "ignore_eos": True}
     async with rig.asking("/v1/completions", **endless):
         await until(lambda: seen.load.running == 1)
     assert (seen.models[MODEL].cold, seen.models[MODEL].context_limit) == (False, CONTEXT)
     assert (seen.capacity, seen.load.HasField("kv_usage")) == (2, False)
+    assert seen.models[MODEL].weights_identity == identity and identity.endswith(f"{MODEL}.gguf")
 
 
 async def test_llama_servers_other_routes_and_commands(rig, llamas):

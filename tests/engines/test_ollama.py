@@ -6,7 +6,7 @@ import pytest
 
 from tests.engines import table
 from tests.engines.breaks import Breaks
-from tests.engines.client import ask
+from tests.engines.client import ask, call
 from tests.engines.servers.models import MODEL
 from tests.engines.servers.ollama import CONTEXT, ollama
 from tests.harness.agents import APIS, Agents
@@ -27,6 +27,8 @@ def unnamed(outcome):
 async def test_ollama_answers_as_it_does_directly(rig, server):
     await rig.attach(server)
     assert rig.seen_as(server).profile.kind == "ollama"
+    [tag] = (await call(server, "/api/tags"))["models"]
+    assert rig.seen_as(server).profile.models[0].weights_identity == tag["digest"]
     for body in [*table.SMALL, {"prompt": "a b " * 600, "max_tokens": 1}]:
         direct = await ask(server, body)
         assert direct.choices[0]["finish"] in ("stop", "length")

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
 from data_plane.contract.failure import Failure, StartupError
+from data_plane.contract.weights import weights_versions
 from data_plane.runtime.options import UsageError
 from tokenplane.cli.admin import Admin, print_json
 from tokenplane.cli.configuration import Configuration
@@ -66,6 +67,7 @@ class Rollout:
         self._task = progress.add_task("")
 
     async def run(self) -> None:
+        await self._check_origins()
         # The fleet is listed again at the end, for engines that joined meanwhile.
         while engines := [e for e in await self._fleet() if e.profile.name not in self.results]:
             names = [engine.profile.name for engine in in_order(engines)]
@@ -86,6 +88,18 @@ class Rollout:
                 raise StartupError(
                     f"{engine.profile.name} has restarted with other weights. {self._again}"
                 )
+
+    async def _check_origins(self) -> None:
+        """A generated version must not declare engines equal that reload from different places."""
+        if self._settings.weights_version or self._settings.source:
+            return
+        profiles = [engine.profile for engine in await self._fleet()]
+        unlabelled = [each for each in profiles if not each.weights_version]
+        if len({weights_versions(each).get(self._model) for each in unlabelled}) > 1:
+            raise UsageError(
+                f"the engines of {self._model!r} report different weights; give --source to load "
+                "the same on all, or --weights-version to declare them equal"
+            )
 
     async def _update(self, name: str) -> str:
         before = await self._engine(name)

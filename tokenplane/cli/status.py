@@ -19,6 +19,7 @@ from tokenplane.cli.tables import (
     seconds_text,
     table,
 )
+from tokenplane.cli.weights import differing_weights
 from tokenplane.v1.admin_pb2 import EngineStatus, GetFleetResponse
 from tokenplane.v1.overview_pb2 import ModelStatus
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL
@@ -98,6 +99,8 @@ def warnings(fleet: GetFleetResponse) -> Iterator[Text]:
             yield cell(
                 f"{model.name} has {counted(wait.requests, 'request')} waiting for {lack}", "yellow"
             )
+    for message in differing_weights(fleet.engines):
+        yield cell(message, "yellow")
     for lost in reversed(fleet.lost):
         yield cell(f"{lost.name} was lost at {local_time(lost.time)}: {lost.cause}", "red")
     down = [each for each in fleet.upstreams if each.state == "down"]

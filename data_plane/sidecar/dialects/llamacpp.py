@@ -1,19 +1,25 @@
 """llama.cpp's llama-server."""
 
+from itertools import pairwise
 from urllib.parse import quote
 
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
 from data_plane.sidecar import usage
-from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.dialects.openai import Dialect, entries_of, identity_of
 from data_plane.sidecar.fields.engines import LLAMACPP
 from data_plane.sidecar.gauges import Gauges, total_of
+from data_plane.sidecar.replies import parse
 from data_plane.sidecar.request import UpstreamRequest
 from data_plane.sidecar.upstream import Upstream
-from tokenplane.v1.error_pb2 import REASON_INVALID_REQUEST
+from tokenplane.v1.error_pb2 import REASON_INVALID_REQUEST, REASON_UNSUPPORTED
 from tokenplane.v1.profile_pb2 import REACH_REASONING, Load, Model
 
 _GAUGES = Gauges("llamacpp:requests_processing", "llamacpp:requests_deferred")
+_WEIGHTS_FLAGS = (
+    *("-m", "--model", "-mu", "--model-url", "-hf", "--hf-repo", "-hff", "--hf-file"),
+    *("--lora", "--lora-scaled"),
+)
 
 
 class LlamaCpp(Dialect):
@@ -34,6 +40,8 @@ class LlamaCpp(Dialect):
         self._router_mode = False
         #: What /props says of each model that is loaded.
         self._props: dict[str, Object] = {}
+        #: The adapters that the server applies to every request. None until they have been read.
+        self._adapters: str | None = None
 
     def model_of(self, entry: Object) -> Model:
         model = super().model_of(entry)
@@ -42,6 +50,13 @@ class LlamaCpp(Dialect):
         status = entry.get("status")
         self._router_mode = type(status) is dict
         model.cold = type(status) is dict and status.get("value") != "loaded"
+        if type(status) is dict:
+            # Unlike /props, the command line is known before the model is loaded.
+            args = pairwise(status.get("args") or ())
+            files = [value for flag, value in args if flag in _WEIGHTS_FLAGS]
+            model.weights_identity = identity_of(*files or [entry.get("path")])
+        elif size := (entry.get("meta") or {}).get("size"):
+            model.weights_identity = f"({size} bytes)"
         return model
 
     async def complete(self, models: list[Model]) -> None:
@@ -50,6 +65,12 @@ class LlamaCpp(Dialect):
             if props := {} if model.cold else await self._props_of(model.name):
                 loaded[model.name] = props
             model.cold |= bool(props.get("is_sleeping"))
+            if not self._router_mode:
+                if self._adapters is None and not model.cold:
+                    self._adapters = await self._applied_adapters()
+                model.weights_identity = identity_of(
+                    props.get("model_path"), model.weights_identity, self._adapters
+                )
             # A limit shows only while its model is loaded.
             limit = (props.get("default_generation_settings") or {}).get("n_ctx")
             model.context_limit = usage.count(limit) or self.context_limit(model.name)
@@ -131,6 +152,17 @@ class LlamaCpp(Dialect):
             for slot in range(usage.count(props.get("total_slots"))):
                 route = f"/slots/{slot}?action=erase"
                 await self.commands.post(route, {"model": model}, needs="--slot-save-path")
+
+    async def _applied_adapters(self) -> str:
+        """Read only once, because this route is a task and so keeps the server awake."""
+        try:
+            listed = parse(b'{"adapters":%b}' % await self.upstream.get("/lora-adapters"))
+        except Failure as failure:
+            if failure.reason != REASON_UNSUPPORTED:
+                raise
+            return ""
+        applied = [each for each in entries_of(listed, "adapters") if each.get("scale")]
+        return identity_of(*(f"{each.get('path')}:{each['scale']}" for each in applied))
 
     async def _props_of(self, model: str) -> Object:
         try:

@@ -2,7 +2,7 @@
 
 from data_plane.codec.jsontext import Object, dump, load_field
 from data_plane.sidecar.dialects.commands import weights_touched
-from data_plane.sidecar.dialects.openai import Dialect, entries_of
+from data_plane.sidecar.dialects.openai import Dialect, entries_of, identity_of
 from data_plane.sidecar.request import UpstreamRequest, prompts_of
 from data_plane.sidecar.usage import count
 from tokenplane.v1.profile_pb2 import Model
@@ -31,7 +31,10 @@ class Ollama(Dialect):
 
     async def complete(self, models: list[Model]) -> None:
         loaded = await self._loaded()
+        tags = entries_of(await self.upstream.find("/api/tags"), "models")
+        digests = {str(tag.get("name")): tag.get("digest") for tag in tags}
         for model in models:
+            model.weights_identity = identity_of(digests.get(model.name))
             model.cold = model.name not in loaded
             # The limit shows only while the model is loaded.
             model.context_limit = loaded.get(model.name) or self.context_limit(model.name)

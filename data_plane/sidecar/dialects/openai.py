@@ -111,6 +111,8 @@ class Dialect:
         self.ranks = 0
         #: The tokens in each rank's KV memory. 0 if the engine does not say.
         self.kv_memory_tokens = 0
+        #: A value that changes when the engine restarts. Empty if the engine reports none.
+        self.instance = ""
         self._openapi: Object | None = None
 
     # What the engine is, and how it is doing.
@@ -144,7 +146,8 @@ class Dialect:
     def model_of(self, entry: Object) -> Model:
         limit = next(filter(None, (count(entry.get(key)) for key in _CONTEXT_KEYS)), 0)
         name, parent = str(entry.get("id") or ""), str(entry.get("parent") or "")
-        return Model(name=name, context_limit=limit, parent=parent)
+        identity = identity_of(entry.get("root"), entry.get("revision"), entry.get("digest"))
+        return Model(name=name, context_limit=limit, parent=parent, weights_identity=identity)
 
     async def complete(self, models: list[Model]) -> None:
         """Fill in what the model list does not say, and the capacity."""
@@ -329,6 +332,11 @@ class Dialect:
 
 def own_name(model: Model) -> str:
     return model.local_name or model.name
+
+
+def identity_of(*parts: object) -> str:
+    """Join what an engine reports about its weights, such as a path and a revision."""
+    return " ".join(str(part).rstrip("/") for part in parts if part)
 
 
 def entries_of(reply: Object, key: str) -> list[Object]:

@@ -6,7 +6,7 @@ import contextlib
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
 from data_plane.sidecar.dialects.commands import weights_touched
-from data_plane.sidecar.dialects.openai import Dialect, entries_of
+from data_plane.sidecar.dialects.openai import Dialect, entries_of, identity_of
 from data_plane.sidecar.fields.engines import SGLANG
 from data_plane.sidecar.gauges import Gauges
 from data_plane.sidecar.kv_source import Source
@@ -93,7 +93,21 @@ class Sglang(Dialect):
         keeps_prefixes = not info.get("disable_radix_cache")
         self.kv_memory_tokens = count(info.get("max_total_num_tokens")) * keeps_prefixes
         self.bootstrap_port = count(info.get("disaggregation_bootstrap_port"))
+        # SGLang draws the seed at each start, unless --random-seed is set.
+        self.instance = identity_of(info.get("random_seed"), info.get("startup_time"))
+        identity = await self._weights_identity(info)
+        for model in models:
+            if not model.parent:
+                model.weights_identity = identity
         _name_models(models, str(info.get("served_model_name") or ""))
+
+    async def _weights_identity(self, server_info: Object) -> str:
+        """Only /model_info follows a reload. The model list's `root` is just the served name."""
+        info = await self.upstream.find("/model_info", "/get_model_info")
+        version = info.get("weight_version")
+        return identity_of(
+            info.get("model_path"), server_info.get("revision"), version != "default" and version
+        )
 
     async def kv_event_sources(self) -> list[Source]:
         try:

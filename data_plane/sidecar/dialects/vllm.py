@@ -20,6 +20,7 @@ from tokenplane.v1.profile_pb2 import REACH_REASONING, Load, Model
 _DEV_MODE = "VLLM_SERVER_DEV_MODE=1"
 _SLEEP_MODE = f"{_DEV_MODE} and --enable-sleep-mode"
 _ADAPTERS = "--enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+_START_TIME = re.compile(r"^process_start_time_seconds (\S{1,40})$", re.MULTILINE)
 # vLLM samples greedily below this temperature.
 _GREEDY_BELOW = 1e-5
 # What shapes a chat's prompt, and so must go to /tokenize with it.
@@ -66,6 +67,8 @@ class Vllm(Dialect):
         if (load := super().read_metrics(metrics)) and load.HasField("running"):
             self.ranks = len(load.ranks) or 1
         self.kv_memory_tokens = _kv_memory_tokens(metrics, self.ranks or 1)
+        if started := _START_TIME.search(metrics):
+            self.instance = started[1]
         return load
 
     async def kv_event_sources(self) -> list[Source]:

@@ -99,6 +99,7 @@ class Profile(google.protobuf.message.Message):
     KIND_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
     KV_MEMORY_TOKENS_FIELD_NUMBER: builtins.int
+    INSTANCE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Unique in the fleet. An engine that attaches under a name in use replaces its holder."""
     role: global___Role.ValueType
@@ -106,7 +107,9 @@ class Profile(google.protobuf.message.Message):
     capacity: builtins.int
     """How many attempts it runs at once, over all replicas. 0 means no limit."""
     weights_version: builtins.str
-    """Engines pair up and continue each other's answers only if this is equal."""
+    """The declared version of its weights. Engines pair up and continue each other's answers only if
+    this is equal. If it is empty, each `Model.weights_identity` must be equal instead.
+    """
     kv_group: builtins.str
     """Prefill and decode engines pair up only within a group."""
     kind: builtins.str
@@ -117,6 +120,8 @@ class Profile(google.protobuf.message.Message):
     """
     kv_memory_tokens: builtins.int
     """How many tokens the KV memory of each rank holds, running and cached together. 0 means unknown."""
+    instance: builtins.str
+    """An opaque value that changes when the process that holds the weights restarts. Empty if unknown."""
     @property
     def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Model]:
         """The models that it serves."""
@@ -143,9 +148,10 @@ class Profile(google.protobuf.message.Message):
         kind: builtins.str = ...,
         ranks: builtins.int = ...,
         kv_memory_tokens: builtins.int = ...,
+        instance: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["abilities", b"abilities"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abilities", b"abilities", "capacity", b"capacity", "kind", b"kind", "kv_group", b"kv_group", "kv_memory_tokens", b"kv_memory_tokens", "models", b"models", "name", b"name", "ranks", b"ranks", "role", b"role", "transfers", b"transfers", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abilities", b"abilities", "capacity", b"capacity", "instance", b"instance", "kind", b"kind", "kv_group", b"kv_group", "kv_memory_tokens", b"kv_memory_tokens", "models", b"models", "name", b"name", "ranks", b"ranks", "role", b"role", "transfers", b"transfers", "weights_version", b"weights_version"]) -> None: ...
 
 global___Profile = Profile
 
@@ -164,6 +170,7 @@ class Model(google.protobuf.message.Message):
     COLD_FIELD_NUMBER: builtins.int
     IGNORES_CASE_FIELD_NUMBER: builtins.int
     STORES_NO_RESPONSES_FIELD_NUMBER: builtins.int
+    WEIGHTS_IDENTITY_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The name that clients use."""
     context_limit: builtins.int
@@ -179,6 +186,10 @@ class Model(google.protobuf.message.Message):
     stores_no_responses: builtins.bool
     """The engine is known not to store responses for a later `previous_response_id`. In a model
     list: none of the model's engines does.
+    """
+    weights_identity: builtins.str
+    """What the engine reports about the weights: their path, revision or digest. Empty if unknown,
+    and in a model list. Adapters must have equal identities even under an equal weights version.
     """
     @property
     def aliases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -200,8 +211,9 @@ class Model(google.protobuf.message.Message):
         cold: builtins.bool = ...,
         ignores_case: builtins.bool = ...,
         stores_no_responses: builtins.bool = ...,
+        weights_identity: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "cold", b"cold", "context_limit", b"context_limit", "hidden_aliases", b"hidden_aliases", "ignores_case", b"ignores_case", "local_name", b"local_name", "name", b"name", "parent", b"parent", "stores_no_responses", b"stores_no_responses"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["aliases", b"aliases", "cold", b"cold", "context_limit", b"context_limit", "hidden_aliases", b"hidden_aliases", "ignores_case", b"ignores_case", "local_name", b"local_name", "name", b"name", "parent", b"parent", "stores_no_responses", b"stores_no_responses", "weights_identity", b"weights_identity"]) -> None: ...
 
 global___Model = Model
 
