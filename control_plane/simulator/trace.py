@@ -1,8 +1,8 @@
 """Traces in Mooncake's format: a JSON object on each line, for each request."""
 
-import codecs
 import gzip
 import itertools
+import json
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -87,9 +87,8 @@ def text_of(path: Path) -> str:
             data = gzip.decompress(data)
     except (OSError, EOFError, zlib.error) as error:
         raise TraceError(f"cannot read {path}: {getattr(error, 'strerror', 0) or error}") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # A byte that is no UTF-8 does harm only where JSON allows none, and that line is then named.
-    text = data.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    # An undecodable byte matters only outside a JSON string, where the error names its line.
+    text = data.decode(json.detect_encoding(data), errors="replace")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

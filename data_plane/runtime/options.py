@@ -1,12 +1,11 @@
 """One field of a settings struct, seen as a flag, a variable and a key of the config file.
 
 Every value of a setting is read here: those of the command line, of the SDK and of UpdateConfig.
-A setting whose items are structs takes tables: those of the file, or their text in JSON or TOML.
+A setting whose items are structs takes tables: from the file, or as TOML inline tables.
 """
 
 import contextlib
 import difflib
-import json
 import math
 import re
 import tomllib
@@ -25,6 +24,8 @@ Table = TypeVar("Table", bound=Struct)
 VARIABLE_PREFIX = "TOKENPLANE_"
 HIDDEN = "***"
 _URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+# The start of a TOML array, as opposed to an IPv6 address such as [::1]:8000.
+_ARRAY = re.compile(r"""\s*\[([\s"'{]|[\d.,\s]*\]\s*$)""")
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
     ("false", "no", "off", "0"), False
 )
@@ -80,8 +81,8 @@ class Option:
         """Check a value from any source and give it the field's type. `where` names the source."""
         if not self.repeats:
             return self._checked(self._read(given), given, where)
-        if self.table and isinstance(given, str) and re.match(r"\s*\[\s*[{\]]", given):
-            given = _parsed(given, where)
+        if self.table and isinstance(given, str) and _ARRAY.match(given):
+            given = _inline_toml(given, where)
         items = given if isinstance(given, list | tuple) else [given]
         if self.table:
             return tuple(
@@ -108,7 +109,7 @@ class Option:
     def _table(self, item: object, where: str) -> object:
         assert self.table is not None
         if isinstance(item, str) and item.lstrip().startswith("{"):
-            item = _parsed(item, where)
+            item = _inline_toml(item, where)
         if isinstance(item, Mapping):
             return read_table(self.table, item, where)
         if self._takes_text and isinstance(item, str):
@@ -116,15 +117,8 @@ class Option:
         raise UsageError(f'{where} must be a table, as in {{name = "a"}}', self.key)
 
     def _items(self, text: str) -> object:
-        if text.lstrip().startswith(('["', "[]", "[ ")) or re.fullmatch(
-            r"\s*\[[\d.,\s]*\]\s*", text
-        ):
-            try:
-                return json.loads(text)
-            except ValueError:
-                raise UsageError(
-                    f"{self.variable} begins like a JSON array but is not one"
-                ) from None
+        if _ARRAY.match(text):
+            return _inline_toml(text, self.variable)
         # Commas belong to the syntax of a client key.
         return (text if self.secret else text.replace(",", " ")).split()
 
@@ -206,7 +200,7 @@ def read_table(struct: type[Table], table: Mapping[str, object], where: str) -> 
         if (option := options.get(written.replace("-", "_"))) is None:
             hint = suggestion(written, options) or f"; it takes: {', '.join(options)}"
             raise UsageError(f"{where} has no field {written!r}{hint}")
-        if value is not None:  # JSON's way to leave a field out.
+        if value is not None:  # A parent process hands unset fields on as null.
             values[option.key] = option.convert(value, f"{where}: {option.key}")
     for option in options.values():
         if option.required and option.key not in values:
@@ -217,14 +211,14 @@ def read_table(struct: type[Table], table: Mapping[str, object], where: str) -> 
         raise UsageError(f"{where}: {problem}") from None
 
 
-def _parsed(text: str, where: str) -> object:
-    """The text is never quoted, since it may hold a secret."""
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(text)
+def _inline_toml(text: str, where: str) -> object:
+    """Parse an inline array or table. The error never quotes it, since it may hold a secret."""
     try:
-        return tomllib.loads(f"value = {text}")["value"]
+        return tomllib.loads(f"value = {text.strip()}")["value"]
     except (tomllib.TOMLDecodeError, RecursionError):
-        raise UsageError(f"{where} begins like a table, but is neither TOML nor JSON") from None
+        raise UsageError(
+            f'{where} is not valid TOML; write a list as ["a", "b"] and a table as {{name = "a"}}'
+        ) from None
 
 
 def flag_of(key: str) -> str:

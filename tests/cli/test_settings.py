@@ -121,7 +121,10 @@ def test_flags(line, key, value):
         ("UPSTREAM", "http://a http://b", ("http://a", "http://b")),
         ("UPSTREAM", "http://a, http://b", ("http://a", "http://b")),
         ("UPSTREAM", '["/run/my engine.sock"]', ("/run/my engine.sock",)),
+        ("UPSTREAM", '["A","B"]', ("A", "B")),
+        ("UPSTREAM", "[]", ()),
         ("UPSTREAM", "[::1]:8000", ("[::1]:8000",)),
+        ("UPSTREAM", "[2001:db8::1]:8000", ("[2001:db8::1]:8000",)),
         ("SERVER_PORTS", "[1, 2]", (1, 2)),
         ("API_KEY", "name=a,key=b\nc\n", ("name=a,key=b", "c")),
         ("PORT", " 9\r", 9),
@@ -189,6 +192,14 @@ def test_a_mistake_in_a_flag_is_named(line, message):
     assert message in refusal(line)
 
 
+def test_a_table_in_a_flag_or_a_variable_is_written_as_in_the_file():
+    table = '{name = "pub", split = {"a-1.5" = 9, b = 1}}'
+    for config in (load(["serve", "--route", table]), load("serve", ROUTE=f"[{table}]")):
+        [route] = config.get(ControlSettings).route
+        assert (route.name, route.split) == ("pub", {"a-1.5": 9, "b": 1})
+    assert 'a table as {name = "a"}' in refusal(["serve", "--route", '{"name": "pub"}'])
+
+
 def test_a_mistake_in_a_variable_is_named():
     assert "TOKENPLANE_POLCY is not a setting; did you mean TOKENPLANE_POLICY?" in refusal(
         "serve", POLCY="random"
@@ -210,10 +221,10 @@ def test_a_mistake_in_a_variable_is_named():
         ("port = true", "port must be a whole number"),
         ("weights_version = 1.10", "weights_version must be text"),
         ("max-retries = 1\nmax_retries = 2", "max_retries is set twice"),
-        ("\nhost = localhost", 'line 2, column 8); put text in "quotes"'),
-        ("host: localhost", "write key = value"),
-        ("resume = False", "write true or false"),
-        ("host = \u201ca\u201d", "straight quotes"),
+        ("\nhost = localhost", "line 2, column 8"),
+        ("host: localhost", "line 1, column 5"),
+        ("resume = False", "line 1, column 10"),
+        ("host = \u201ca\u201d", "line 1, column 8"),
         ('[[api_key]]\nkey = "a"\nport = 1', "port is inside an api_key table"),
         (
             "version = 2\nfrom_the_future = 1",

@@ -4,7 +4,7 @@ A key at the top applies to every command that has it. A table named after a com
 [serve], applies to that command alone and wins over the top.
 """
 
-import codecs
+import json
 import re
 import tomllib
 from collections.abc import Mapping
@@ -38,7 +38,8 @@ def read_config_file(command: Command, path: str) -> dict[str, object]:
 
 def _parse(path: str) -> dict[str, object]:
     try:
-        text = _decode(Path(path).expanduser().read_bytes())
+        raw = Path(path).expanduser().read_bytes()
+        text = raw.decode(json.detect_encoding(raw))
     except OSError as problem:
         raise UsageError(f"cannot read the config file {path}: {problem.strerror}") from None
     except UnicodeError:
@@ -48,30 +49,7 @@ def _parse(path: str) -> dict[str, object]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as problem:
-        raise UsageError(f"{path} is not TOML: {problem}{_syntax_hint(text, problem)}") from None
-
-
-def _decode(raw: bytes) -> str:
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16")
-    if b"\0" in raw[:2]:
-        return raw.decode("utf-16-be" if raw[0] == 0 else "utf-16-le")
-    return raw.decode()
-
-
-def _syntax_hint(text: str, problem: tomllib.TOMLDecodeError) -> str:
-    """Advice for the usual slips. The line is never quoted, since it may hold a secret."""
-    at = re.search(r"at line (\d+)", str(problem))
-    line = text.split("\n")[int(at[1]) - 1 if at else -1]
-    if re.search("[\u201c\u201d\u2018\u2019\u00a0]", line):
-        return "; retype the line with straight quotes and plain spaces"
-    if re.match(r"\s*[\w-]+\s*:", line):
-        return "; write key = value"
-    if re.search(r"=\s*(True|False|TRUE|FALSE|yes|no)\s*(#|$)", line):
-        return "; write true or false"
-    if re.search(r"""=\s*[^\s"'\[{]""", line) and "overwrite" not in str(problem):
-        return '; put text in "quotes"'
-    return ""
+        raise UsageError(f"{path} is not TOML: {problem}") from None
 
 
 def _check_version(version: object, path: str) -> None:
