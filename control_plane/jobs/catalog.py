@@ -1,5 +1,6 @@
 """The names that a caller may ask for, and what each stands for: a model's pool, or a route."""
 
+import re
 from collections.abc import Iterable
 
 from control_plane.fleet.registry import Pool
@@ -14,6 +15,17 @@ from tokenplane.v1.inference_pb2 import ServedModels
 from tokenplane.v1.profile_pb2 import Model
 
 _UNNAMED = ("", "default")
+# Coding agents ask for their vendors' models until they are configured otherwise.
+_VENDOR_HINTS = {
+    re.compile(r"claude-"): (
+        "In Claude Code, set ANTHROPIC_MODEL to a model of the fleet "
+        "(`tokenplane connect claude-code` prints all the settings)"
+    ),
+    re.compile(r"gpt-\d|o\d\b|codex-"): (
+        "In Codex, set `model` in config.toml to a model of the fleet "
+        "(`tokenplane connect codex` prints all the settings)"
+    ),
+}
 
 
 class Catalog:
@@ -102,6 +114,8 @@ def _unknown(name: str, known: list[str]) -> Failure:
     listed = f"the fleet has: {', '.join(known[:20]) or 'none for this key'}"
     if name in _UNNAMED:
         return Failure.invalid(f"name a model; {listed}", "model")
-    return Failure(
-        REASON_UNKNOWN_MODEL, f"the model {name[:200]!r} does not exist; {listed}", "model"
-    )
+    message = f"the model {name[:200]!r} does not exist; {listed}"
+    for pattern, hint in _VENDOR_HINTS.items():
+        if known and pattern.match(name):
+            message += f". {hint}, or start the router with --default-model"
+    return Failure(REASON_UNKNOWN_MODEL, message, "model")

@@ -19,6 +19,8 @@ MAX_VALUE_CHARACTERS = 256
 # The SDKs ignore a longer Retry-After, and would ask again at once.
 _LONGEST_SDK_WAIT = 60
 _STEERING = {name.encode(): steering for name, steering in STEERING.items()}
+# The session ids of Codex and Claude Code, which their sub-agents share. OpenCode's is x-session-id.
+_AGENT_SESSIONS = (b"session-id", b"x-claude-code-session-id")
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 
 
@@ -44,6 +46,9 @@ def is_anthropics(headers: Headers) -> bool:
 
 def steer(request: Request, headers: Headers) -> None:
     """Copy into the request what its headers ask. Raises Failure for a bad value."""
+    for name in _AGENT_SESSIONS:
+        if headers.get(name):
+            request.session = header(headers, name)
     for name in _STEERING.keys() & headers.keys():
         _STEERING[name].apply(request, header(headers, name))
 

@@ -3,8 +3,9 @@
 import asyncio
 import time
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, HTTPException, Request, Response
 
+from data_plane.apis.errors import refusal
 from data_plane.apis.responses.api import CANCEL_PATH, STORED_PATH
 from data_plane.apis.responses.writer import bare_response
 from data_plane.codec.jsontext import JSON, dump, load_field
@@ -39,6 +40,13 @@ def response_routes(inference: Inference, guard: Guard) -> APIRouter:
         # A control plane of 0.1.0 takes it for a request to a model, on a route that none serves.
         lacks_route = failure.reason == error.REASON_UNSUPPORTED or failure.param == "model"
         raise no_such_response(id) if lacks_route and failure.http is None else failure
+
+    @router.get("/v1/responses", include_in_schema=False)
+    async def refuse_websocket(request: Request) -> None:
+        """Codex falls back to HTTP at once on 426. After any other status it keeps trying."""
+        if "sec-websocket-key" in request.headers:
+            raise refusal(426, "WebSocket is not supported; use POST /v1/responses")
+        raise HTTPException(405, headers={"allow": "POST"})
 
     @router.get(STORED_PATH)
     async def get_response(request: Request, id: str) -> Response:
