@@ -58,6 +58,8 @@ class History(Observer):
     def ended(self, job: JobRecord, failure: Failure | None) -> None:
         now, counts = self._clock.now(), self.rates.now(job.model)
         counts.requests += 1
+        if (cause := job.request.relay_cause) and job.tries:
+            counts.count_relay(cause)
         if charge := job.charge:
             counts.prompt_tokens += charge[0]
             counts.cached_tokens += charge[1]

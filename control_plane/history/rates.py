@@ -11,17 +11,18 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 
 from control_plane.history.latency import add_latency, find_percentiles
-from data_plane.contract.names import OTHER_MODELS, UNKNOWN_MODEL
+from data_plane.contract.names import OTHER_MODELS, UNKNOWN_MODEL, field_label
 from tokenplane.v1.history_pb2 import Period
 
 SLICE_SECONDS, KEPT_SECONDS = 10, 3600
 _MOST_MODELS = 64
+_MAX_RELAY_CAUSES = 8
 _COUNTS = ("requests", "failures", "resumptions", "prompt_tokens", "cached_tokens", "output_tokens")
 _LATENCIES = ("first_token", "duration")
 
 
 class Slice:
-    __slots__ = ("_packed", "start", *_COUNTS, *_LATENCIES)
+    __slots__ = ("_packed", "relayed", "start", *_COUNTS, *_LATENCIES)
 
     def __init__(self, start: int) -> None:
         self.start = start
@@ -31,6 +32,12 @@ class Slice:
         self.first_token: dict[int, int] = {}
         self.duration: dict[int, int] = {}
         self._packed: dict[str, array[int]] = {}
+        #: Relayed requests, by cause.
+        self.relayed: dict[str, int] = {}
+
+    def count_relay(self, cause: str) -> None:
+        label = field_label(cause, self.relayed, _MAX_RELAY_CAUSES)
+        self.relayed[label] = self.relayed.get(label, 0) + 1
 
     def pack(self) -> None:
         """It is over, and takes a tenth of the memory from now on."""
@@ -96,6 +103,8 @@ class Rates:
                 buckets[bucket] += count
             if buckets:
                 getattr(period, name).buckets.update(buckets)
+        for each in slices:
+            _add_relays(period, each.relayed)
         return period
 
 
@@ -108,6 +117,12 @@ def add_period(total: Period, more: Period) -> None:
         setattr(total, name, getattr(total, name) + getattr(more, name))
     for name in _LATENCIES:
         add_latency(getattr(total, name), getattr(more, name))
+    _add_relays(total, more.relayed)
+
+
+def _add_relays(period: Period, relayed: Mapping[str, int]) -> None:
+    for cause, count in relayed.items():
+        period.relayed[field_label(cause, period.relayed, _MAX_RELAY_CAUSES)] += count
 
 
 def summed(periods: Iterable[Period]) -> list[Period]:

@@ -40,6 +40,7 @@ _FIELDS = (
     "kv_wait_ms",
     "team",
     "failed_attempts",
+    "relay_cause",
 )
 _is_one_word = re.compile(rf"[A-Za-z0-9_./:@+-]{{1,{_LONGEST_VALUE}}}").fullmatch
 
@@ -78,6 +79,7 @@ class RequestLog(Observer):
             round(job.kv_wait_seconds * 1000) if job.kv_wait_seconds else absent,
             quote(job.caller.team),
             (self._failed_attempts(job) if failure or job.tries > 1 else "") or absent,
+            quote(cause) if (cause := job.request.relay_cause) else absent,
         )
 
     def refused(self, reason: Reason.ValueType) -> None:

@@ -11,6 +11,7 @@ from control_plane.telemetry.fleet_metrics import FleetMetrics
 from control_plane.telemetry.metrics import Metrics
 from control_plane.telemetry.request_log import RequestLog
 from control_plane.telemetry.settings import TelemetrySettings
+from control_plane.telemetry.translation import TranslationReport
 from data_plane.contract.failure import StartupError
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.log_stream import LogStream
@@ -39,7 +40,9 @@ class Telemetry:
         self._fleet = FleetMetrics(plane)
         self._metrics.register(self._fleet)
         self._log = RequestLog(plane, stream, as_json=json_log)
+        self._metrics.register(translation := TranslationReport())
         plane.observers.append(self._metrics)
+        plane.observers.append(translation)
         if settings.request_log:
             plane.observers.append(self._log)
         if self._traces:

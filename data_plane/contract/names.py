@@ -1,6 +1,7 @@
-"""Names of engines and models: which are valid, and the public ones of --served-model-name."""
+"""Names of engines, models and request fields: validation, labels and --served-model-name."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 
 from data_plane.contract.failure import Failure
 from tokenplane.v1.profile_pb2 import Profile
@@ -12,6 +13,14 @@ OUTSIDE = "outside"
 OUTSIDE_PREFIX = "outside:"
 #: In counts by model: the requests that found none, and the models past a limit on their number.
 UNKNOWN_MODEL, OTHER_MODELS = "(unknown)", "(other)"
+OTHER_FIELDS = "(other)"
+_is_field_name = re.compile(r"[A-Za-z0-9_.:\[\]-]{1,64}").fullmatch
+
+
+def field_label(name: str, known: Collection[str], limit: int) -> str:
+    """The label under which to count a field name, which a client chooses freely."""
+    is_kept = name in known or (len(known) < limit and _is_field_name(name))
+    return name if is_kept else OTHER_FIELDS
 
 
 def check_name(name: str) -> None:

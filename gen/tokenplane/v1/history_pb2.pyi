@@ -569,6 +569,22 @@ class Period(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class RelayedEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     START_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
     REQUESTS_FIELD_NUMBER: builtins.int
@@ -579,6 +595,7 @@ class Period(google.protobuf.message.Message):
     OUTPUT_TOKENS_FIELD_NUMBER: builtins.int
     FIRST_TOKEN_FIELD_NUMBER: builtins.int
     DURATION_FIELD_NUMBER: builtins.int
+    RELAYED_FIELD_NUMBER: builtins.int
     seconds: builtins.float
     """For how long it was counted."""
     requests: builtins.int
@@ -605,6 +622,10 @@ class Period(google.protobuf.message.Message):
     def duration(self) -> global___Latency:
         """From arrival to the end, of the requests that succeeded."""
 
+    @property
+    def relayed(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """Responses and Messages requests that were relayed and not translated, by `Request.relay_cause`."""
+
     def __init__(
         self,
         *,
@@ -618,9 +639,10 @@ class Period(google.protobuf.message.Message):
         output_tokens: builtins.int = ...,
         first_token: global___Latency | None = ...,
         duration: global___Latency | None = ...,
+        relayed: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["duration", b"duration", "first_token", b"first_token", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "duration", b"duration", "failures", b"failures", "first_token", b"first_token", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "requests", b"requests", "resumptions", b"resumptions", "seconds", b"seconds", "start", b"start"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "duration", b"duration", "failures", b"failures", "first_token", b"first_token", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "relayed", b"relayed", "requests", b"requests", "resumptions", b"resumptions", "seconds", b"seconds", "start", b"start"]) -> None: ...
 
 global___Period = Period
 
