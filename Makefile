@@ -5,6 +5,8 @@ UV_INSTALL = $(BIN)/uv pip install --quiet --python $(@D)/bin/python
 STUBS := .build/stubs-venv/bin/python
 RELEASED := proto/released.binpb
 ENGINES := vllm sglang llamacpp ollama
+export CLIENTS ?= clients
+NPM_INSTALL = npm install --no-audit --no-fund --no-package-lock --loglevel error --prefix $(@D)
 # A CPU build, where pip is set up to find one. The engines' shims rely on these exact versions.
 TORCH := torch==2.13.0
 # The release whose processes must work beside these, and the newest Python that we test on.
@@ -15,21 +17,26 @@ CONDA := micromamba create --yes --quiet --channel conda-forge --prefix
 # Outside programs that .ci/run installs are found before the system's.
 export PATH := $(CURDIR)/.build/tools/bin:$(PATH)
 
-.PHONY: run test test-compat test-engines lint baseline stubs protos bench pins
+.PHONY: run test test-compat test-clients test-engines lint baseline stubs protos bench pins
 
 ## Start a control plane, a facade and an embedded engine. ARGS="--engines 2" adds flags.
 run: .venv/.run
 	exec $(BIN)/tokenplane up $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/compat --ignore tests/engines $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/compat --ignore tests/engines --ignore tests/clients $(ARGS)
 
 ## Test beside release 0.1.0, with the lowest declared versions, and on the newest Python.
 test-compat: .venv/.dev .build/release-0.1.0/.done .build/lowest/.done .build/newest-python/.done
 	$(BIN)/pytest -n 2 tests/compat $(ARGS)
 
+## Install Codex, Claude Code and OpenCode into .build (1 GB, needs npm), and test with them.
+## CLIENTS=clients-newest tests their newest versions instead of those in requirements/clients.txt.
+test-clients: .venv/.dev .build/$(CLIENTS)/.done
+	$(BIN)/pytest -n 2 tests/clients $(ARGS)
+
 ## Install vLLM, SGLang, llama.cpp and Ollama into .build (7 GB), and test against them on the CPU.
-test-engines: .venv/.dev $(ENGINES:%=.build/%/.done)
+test-engines: .venv/.dev $(ENGINES:%=.build/%/.done) .build/$(CLIENTS)/.done
 	$(BIN)/python -m tests.engines.servers.models
 	tests/engines/isolated $(BIN)/pytest -n 2 --dist loadgroup --timeout 900 tests/engines $(ARGS)
 
@@ -99,6 +106,15 @@ $(BIN)/python:
 	  { test -x $(@D)/bin/python || $(CONDA) $(CURDIR)/$(@D) python=$(NEWEST_PYTHON); } && \
 	  $(UV_INSTALL) --reinstall-package tokenplane . && touch $@; \
 	else echo "Without micromamba, Python $(NEWEST_PYTHON) is not installed."; fi
+
+.build/clients/.done: requirements/clients.txt
+	mkdir -p $(@D) && $(NPM_INSTALL) $$(cat $<)
+	touch $@
+
+.PHONY: .build/clients-newest/.done
+.build/clients-newest/.done: requirements/clients.txt
+	mkdir -p $(@D) && $(NPM_INSTALL) $$(sed 's/@[^@]*$$/@latest/' $<)
+	npm list --prefix $(@D)
 
 .build/vllm/.done: $(wildcard tests/engines/shims/vllm/*.*)
 .build/vllm/.done: SHIM := tests/engines/shims/vllm

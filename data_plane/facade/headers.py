@@ -19,7 +19,7 @@ MAX_VALUE_CHARACTERS = 256
 # The SDKs ignore a longer Retry-After, and would ask again at once.
 _LONGEST_SDK_WAIT = 60
 _STEERING = {name.encode(): steering for name, steering in STEERING.items()}
-# The session ids of Codex and Claude Code, which their sub-agents share. OpenCode's is x-session-id.
+# Codex's and Claude Code's session ids, shared by their sub-agents. OpenCode sends x-session-id.
 _AGENT_SESSIONS = (b"session-id", b"x-claude-code-session-id")
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 
