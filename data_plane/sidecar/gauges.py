@@ -1,15 +1,17 @@
 """An engine's load, read from its Prometheus metrics."""
 
+import contextlib
 import math
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
 from data_plane.sidecar.usage import count
 from tokenplane.v1.profile_pb2 import Load
-
-_NUMBER = r"\d+(?:\.\d*)?(?:[eE][+-]?\d+)?"
 
 
 @dataclass(frozen=True)
@@ -34,17 +36,27 @@ class Gauges:
         return total_of([_load_of(by_rank[rank]) for rank in sorted(by_rank)])
 
     def _series(self, name: str, metrics: str) -> Iterator[tuple[int, float]]:
-        line = rf"\n(?:{name})(\{{.*\}})? +({_NUMBER})"
-        for labels, value in re.findall(line, f"\n{metrics}") if name else ():
-            rank = re.search(rf'[{{,]{self.rank_label}="(\d{{1,9}})"', labels)
-            if math.isfinite(number := float(value)):
-                yield int(rank[1]) if rank else 0, number
+        for sample in _samples(name, metrics) if name else ():
+            rank = sample.labels.get(self.rank_label, "")
+            if 0 <= sample.value < math.inf:
+                yield int(rank) if rank.isdecimal() and len(rank) < 10 else 0, sample.value
 
 
 def labels_of(name: str, metrics: str) -> dict[str, str]:
-    """Those of a metric's first series."""
-    series = re.search(rf"\n{name}\{{(.*)\}}", f"\n{metrics}")
-    return dict(re.findall(r'(\w{1,99})="([^"]*)"', series[1])) if series else {}
+    """The labels of a metric's first series."""
+    return next((sample.labels for sample in _samples(name, metrics)), {})
+
+
+def _samples(name: str, metrics: str) -> Iterator[Sample]:
+    """The samples whose metric name matches the pattern `name`. Malformed lines are skipped.
+
+    Only the matching lines are parsed: a whole vLLM page takes about 15 ms, which would stall
+    token streams at each of up to four polls a second.
+    """
+    for line in re.findall(rf"\n((?:{name})[{{ ].*)", f"\n{metrics}"):
+        with contextlib.suppress(ValueError, IndexError):
+            for family in text_string_to_metric_families(line):
+                yield from family.samples
 
 
 def total_of(ranks: Sequence[Load]) -> Load:
