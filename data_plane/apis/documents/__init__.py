@@ -1,0 +1,1 @@
+"""Attachments of Responses and Messages requests, replaced by their text before translation."""
