@@ -25,6 +25,7 @@ class Story(NamedTuple):
     """Its times are those of the control plane's clock."""
 
     request_id: str
+    session: str
     caller: Caller
     asked_model: str
     model: str
@@ -41,6 +42,7 @@ class Story(NamedTuple):
 def story_of(job: JobRecord, outcome: str, error: str, now: float) -> Story:
     return Story(
         job.request.request_id[:LONGEST_NAME],
+        job.request.session[:LONGEST_NAME],
         job.caller,
         job.asked_model[:LONGEST_NAME],
         job.model,
@@ -91,6 +93,7 @@ def told(story: Story, replica: str, clock_to_wall: float) -> RequestStory:
     arrived_at = story.arrived_at
     message = RequestStory(
         request_id=story.request_id,
+        session=story.session,
         replica=replica,
         caller=story.caller.name,
         team=story.caller.team,

@@ -113,7 +113,7 @@ async def test_a_retry_and_a_kill_show_in_the_log_the_events_and_the_story(proce
     try:
         first = await router.add("first", Scripted(fail_once))
         (dying,) = router._hosts.values()
-        answer = await router.begin_chat(content=prompt)
+        answer = await router.begin_chat(content=prompt, prompt_cache_key="chat-7")
         await router.add("second", Scripted(counting()))
         dying.cancel()
         await asyncio.wait([dying])
@@ -125,6 +125,7 @@ async def test_a_retry_and_a_kill_show_in_the_log_the_events_and_the_story(proce
         assert "1 ready, 1 lost" in status and "first was lost at " in status
 
         story = (await router.cli("request", id := (await answer).headers["x-request-id"])).stdout
+        assert "  session   chat-7\n" in story
         tries = re.findall(r"(\w+) had .* gave (\d+) .*; (\w+)", story)
         assert tries == [
             ("first", "0", "engine_failed"),

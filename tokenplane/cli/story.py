@@ -26,6 +26,8 @@ def _lines(story: RequestStory) -> Iterator[str]:
     yield f"{story.request_id}: {outcome}"
     team = f" of team {story.team}" if story.team != story.caller else ""
     yield f"  came      {local_time(story.time)} from {story.caller}{team}, to {story.replica}"
+    if story.session:
+        yield f"  session   {story.session}"
     asked = (
         f", asked for as {story.asked_model}" if story.asked_model not in ("", story.model) else ""
     )

@@ -326,6 +326,7 @@ class RequestStory(google.protobuf.message.Message):
     USAGE_FIELD_NUMBER: builtins.int
     WAITS_FIELD_NUMBER: builtins.int
     ATTEMPTS_FIELD_NUMBER: builtins.int
+    SESSION_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """Its X-Request-Id."""
     replica: builtins.str
@@ -342,6 +343,8 @@ class RequestStory(google.protobuf.message.Message):
     """"ok", "running", "waiting", or the reason of its failure, such as "engine_lost"."""
     error: builtins.str
     """The failure's message, unless that may quote the prompt."""
+    session: builtins.str
+    """Its session key, such as a coding agent's session id. Empty if it has none."""
     @property
     def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it came."""
@@ -383,9 +386,10 @@ class RequestStory(google.protobuf.message.Message):
         usage: tokenplane.v1.output_pb2.Usage | None = ...,
         waits: collections.abc.Iterable[global___Wait] | None = ...,
         attempts: collections.abc.Iterable[global___AttemptStory] | None = ...,
+        session: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["duration", b"duration", "first_token", b"first_token", "time", b"time", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["asked_model", b"asked_model", "attempts", b"attempts", "caller", b"caller", "duration", b"duration", "error", b"error", "first_token", b"first_token", "model", b"model", "outcome", b"outcome", "replica", b"replica", "request_id", b"request_id", "team", b"team", "time", b"time", "usage", b"usage", "waits", b"waits"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["asked_model", b"asked_model", "attempts", b"attempts", "caller", b"caller", "duration", b"duration", "error", b"error", "first_token", b"first_token", "model", b"model", "outcome", b"outcome", "replica", b"replica", "request_id", b"request_id", "session", b"session", "team", b"team", "time", b"time", "usage", b"usage", "waits", b"waits"]) -> None: ...
 
 global___RequestStory = RequestStory
 

@@ -35,8 +35,9 @@ function linesOf(story) {
     usage && counted(usage.completionTokens, "output token"),
   ].filter(Boolean);
   const model = story.model || story.askedModel || "no model";
+  const session = story.session ? ` in session ${story.session}` : "";
   return [
-    { time: clock(story.time), text: `${story.team} asked ${story.replica} for ${model}` },
+    { time: clock(story.time), text: `${story.team} asked ${story.replica} for ${model}${session}` },
     ...steps.map((step) => ({ ...step, time: `+${span(step.start)}` })),
     { time: `+${span(story.duration)}`, text: ending.join(" · "), tone: toneOf(story) },
   ];
