@@ -12,7 +12,7 @@ from control_plane.plane import ControlPlane
 from control_plane.routing.routes import Choices
 from control_plane.services import live_settings, views
 from control_plane.services.handlers import Context
-from control_plane.services.replicas.turns import is_first, left_to_tell
+from control_plane.services.replicas.delivery import assigned_engines, is_coordinator
 from control_plane.settings import RouteSettings
 from data_plane.access.callers import ANONYMOUS
 from data_plane.contract.failure import Failure
@@ -224,7 +224,7 @@ class AdminService:
             for outcome in await self._tell(context, engines, Command(shards=ask.shards))
             if Failure.from_status(outcome.error).reason != error.REASON_UNSUPPORTED
         ]
-        if not outcomes and is_first(context):
+        if not outcomes and is_coordinator(context):
             raise Failure.invalid("shards belong to FastDeploy engines, and none is attached")
         return pb.ConfigureShardsResponse(outcomes=outcomes)
 
@@ -323,5 +323,5 @@ class AdminService:
                 failure = Failure(error.REASON_TIMEOUT, f"no answer within {seconds} s")
             return Outcome(engine=engine.name, error=failure.status() if failure else None)
 
-        ours = left_to_tell(self._plane, engines, context)
+        ours = assigned_engines(self._plane, engines, context)
         return await asyncio.gather(*map(tell, sorted(ours, key=lambda engine: engine.name)))

@@ -1,6 +1,6 @@
 """The calls of AdminService that say how things are and were, as far as this replica knows.
 
-`replicas/joining.py` makes a whole reply of such parts, also if there is only one.
+`replicas/merge.py` makes a whole reply of such parts, also if there is only one.
 """
 
 from collections import Counter, defaultdict

@@ -18,8 +18,8 @@ from control_plane.services.engines import EngineService
 from control_plane.services.handlers import handlers
 from control_plane.services.inference import InferenceService
 from control_plane.services.insight import InsightService
+from control_plane.services.replicas.fanout import FanoutService
 from control_plane.services.replicas.peers import Peers
-from control_plane.services.replicas.spread import AllReplicas
 from control_plane.services.responses import ResponseService
 from control_plane.services.upstreams import Sidecars, UpstreamService
 from control_plane.store.settings import SharingSettings
@@ -72,7 +72,7 @@ class ControlPlaneServer:
         self.dial = engines.dial
         self._calls = InferenceService(self.inference, door)
         upstreams = UpstreamService(plane.processes, sidecars)
-        admin = AllReplicas(
+        admin = FanoutService(
             plane,
             self._peers,
             AdminService(plane, metrics, {} if config is None else config, self.history),

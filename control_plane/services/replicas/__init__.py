@@ -1,1 +1,1 @@
-"""AdminService over all replicas: finding the others, asking them, and joining their replies."""
+"""AdminService across replicas: peer discovery, fan-out of calls, and merging of replies."""

@@ -1,7 +1,11 @@
-"""The other replicas. Engines, facades and the store pass their cards on, and --peer names more.
+"""Discovers the other replicas, and makes admin calls to them.
 
-A card is signed with the admin secret, so an engine cannot invent a replica. And a replica is shown
-a token that only it accepts, so whoever takes over its address learns nothing of use.
+Each replica publishes an announcement (`ReplicaCard`) with its id and address. Engines, facades
+and the shared store relay the announcements, and --peer names further addresses.
+
+Announcements are signed with the admin secret, so an engine cannot invent a replica. A call to a
+peer carries a token derived from that peer's id, not the secret, so whoever takes over the peer's
+address learns nothing reusable.
 """
 
 import asyncio
@@ -9,7 +13,7 @@ import contextlib
 import hmac
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +24,7 @@ from control_plane.fleet.processes import Processes
 from data_plane.access.keys import Access, bearer
 from data_plane.contract.failure import Failure, StartupError
 from data_plane.wire.channels import method_of, open_channel, resolve, split_address
+from data_plane.wire.version import WIRE_VERSION, incompatible
 from tokenplane.v1.admin_pb2 import GetReplicaRequest
 from tokenplane.v1.admin_pb2_grpc import AdminServiceStub
 from tokenplane.v1.error_pb2 import REASON_UNAVAILABLE
@@ -27,36 +32,37 @@ from tokenplane.v1.process_pb2 import ReplicaCard
 
 Metadata = Sequence[tuple[str, str | bytes]]
 
-SCOPE, LEAVING = "x-scope", "x-leaving"
-PATIENCE_SECONDS = 2.0
-_LOOK_SECONDS = 1.0
-# For so long, a replica that has vanished without a word is named as missed.
+SCOPE, LEAVING, VERSION = "x-scope", "x-leaving", "x-wire-version"
+OWN_VERSION = ((VERSION, str(WIRE_VERSION)),)
+PEER_TIMEOUT_SECONDS = 2.0
+_POLL_SECONDS = 1.0
+# How long a replica that disappeared without a graceful shutdown is reported as missed.
 _MISSED_SECONDS = 60.0
-_MOST_PEERS = 64
-_SILENCES = {
+_MAX_PEERS = 64
+_UNREACHABLE = {
     grpc.StatusCode.UNAVAILABLE: "it cannot be reached",
     grpc.StatusCode.DEADLINE_EXCEEDED: "it does not answer",
-    grpc.StatusCode.UNIMPLEMENTED: "it is of an earlier release",
+    grpc.StatusCode.UNIMPLEMENTED: incompatible("it", 0).message,
 }
 
 
 @dataclass
 class Peer:
     address: str
-    #: Empty if it cannot be asked. `problem` then says why.
+    #: Empty if the peer cannot be called, in which case `problem` gives the reason.
     id: str
     problem: str
-    heard_at: float
+    seen_at: float
 
 
 class Peers:
     def __init__(self, processes: Processes, access: Access, named: Sequence[str]) -> None:
-        """Raises StartupError."""
+        """`named` holds the addresses of --peer. Raises StartupError if one is malformed."""
         self.id = secrets.token_hex(8)
         self._processes, self._access = processes, access
         self._named = {name: split_address(name)[0] for name in named}
         self._known: dict[str, Peer] = {}
-        #: By address: the name that it was resolved from, and the channel.
+        #: For each address, the host name that it was resolved from, for TLS verification.
         self._hosts: dict[str, str] = {}
         self._channels: dict[str, grpc.aio.Channel] = {}
         self._certificates = access.certificates
@@ -74,80 +80,81 @@ class Peers:
             self._processes.set_card(card)
 
     def check_secret(self, secret: str) -> None:
-        """Lets in an admin, or another replica."""
+        """Accept the admin secret or a peer's token. Raises Failure for anything else."""
         if not hmac.compare_digest(secret.encode(errors="replace"), self._token(self.id).encode()):
             self._access.admin(secret)
 
     def all(self) -> list[Peer]:
+        """Update the peers from the announcements, drop expired ones, and return the rest."""
         now = time.monotonic()
         cards = {(card.id, card.address, card.signature): card for card in self._processes.cards()}
-        for card in sorted(cards.values(), key=lambda each: bool(each.id)):
-            if not card.id:
-                self._note(card.address, "", "it is of an earlier release", now)
-            elif hmac.compare_digest(card.signature, self._signature(card)):
-                self._note(card.address, card.id, "", now)
-            elif card.id != self.id and card.address not in self._known:
-                self._note(card.address, "", "it has another admin secret", now)
+        for card in cards.values():
+            if hmac.compare_digest(card.signature, self._signature(card)):
+                self._record(card.address, card.id, "", now)
+            elif card.id not in ("", self.id) and card.address not in self._known:
+                self._record(card.address, "", "it has another admin secret", now)
         for address, peer in list(self._known.items()):
-            if now - peer.heard_at > (
-                _MISSED_SECONDS if peer.id else 2 * PATIENCE_SECONDS + _LOOK_SECONDS
+            if now - peer.seen_at > (
+                _MISSED_SECONDS if peer.id else 2 * PEER_TIMEOUT_SECONDS + _POLL_SECONDS
             ):
                 del self._known[address]
         # One replica may be known under its own address and under that of --peer.
-        peers = sorted(self._known.values(), key=lambda each: (each.heard_at, each.address))
+        peers = sorted(self._known.values(), key=lambda each: (each.seen_at, each.address))
         return sorted({x.id or x.address: x for x in peers}.values(), key=lambda x: x.address)
 
     def has_left(self, id: str) -> None:
-        self._left = [*self._left[-_MOST_PEERS:], id]
+        self._left = [*self._left[-_MAX_PEERS:], id]
         self._known = {address: peer for address, peer in self._known.items() if peer.id != id}
 
     async def call(
-        self, peer: Peer, method: str, ask: Message, seconds: float | None, more: Metadata = ()
+        self, peer: Peer, method: str, request: Message, timeout: float | None, extra: Metadata = ()
     ) -> Any:
-        """Raises Failure."""
+        """Call an AdminService method on `peer`. Raises Failure."""
         if not peer.id:
-            raise Unreached(peer.problem)
-        return await self._call(peer.address, self._token(peer.id), method, ask, seconds, more)
+            raise Unreachable(peer.problem)
+        return await self._call(peer.address, self._token(peer.id), method, request, timeout, extra)
 
     async def run(self) -> None:
+        """Poll the --peer addresses, and drop stale channels, until cancelled."""
         while True:
             await asyncio.gather(*map(self._look_up, self._named))
             self.all()
             stale = self._channels.keys() - self._known.keys()
             if self._certificates is not self._access.certificates:
                 self._certificates, stale = self._access.certificates, set(self._channels)
-            for address in stale:  # gRPC closes a channel once its last call has let go of it.
+            for address in stale:  # gRPC closes a channel once no call refers to it.
                 del self._channels[address]
-            await asyncio.sleep(_LOOK_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def leave(self) -> None:
-        """Tell the others, so that they do not name this replica as missed."""
-        word = ((LEAVING, self.id),)
+        """Announce this replica's shutdown, so that the peers do not report it as missed."""
+        metadata = ((LEAVING, self.id),)
         calls = (
-            self.call(x, "GetReplica", GetReplicaRequest(), _LOOK_SECONDS, word) for x in self.all()
+            self.call(x, "GetReplica", GetReplicaRequest(), _POLL_SECONDS, metadata)
+            for x in self.all()
         )
         await asyncio.gather(*calls, return_exceptions=True)
         await asyncio.gather(*(channel.close() for channel in self._channels.values()))
 
     async def _look_up(self, name: str) -> None:
-        async def ask(address: str) -> None:
+        async def identify(address: str) -> None:
             self._hosts[address], secret = self._named[name], self._access.settings.admin_secret
             try:
                 reply = await self._call(
-                    address, secret, "GetReplica", GetReplicaRequest(), PATIENCE_SECONDS, ()
+                    address, secret, "GetReplica", GetReplicaRequest(), PEER_TIMEOUT_SECONDS, ()
                 )
-                self._note(address, reply.card.id, "", time.monotonic())
+                self._record(address, reply.card.id, "", time.monotonic())
             except Failure as failure:
-                self._note(address, "", failure.message, time.monotonic())
+                self._record(address, "", failure.message, time.monotonic())
 
         with contextlib.suppress(OSError, UnicodeError, StartupError):
-            await asyncio.gather(*map(ask, await resolve(name)))
+            await asyncio.gather(*map(identify, await resolve(name)))
 
-    def _note(self, address: str, id: str, problem: str, now: float) -> None:
-        has_room = address in self._known or len(self._known) < _MOST_PEERS
+    def _record(self, address: str, id: str, problem: str, now: float) -> None:
+        fits = address in self._known or len(self._known) < _MAX_PEERS
         if id == self.id:
             self._known.pop(address, None)
-        elif address != self.name and id not in self._left and has_room:
+        elif address != self.name and id not in self._left and fits:
             self._known[address] = Peer(address, id, problem, now)
 
     async def _call(
@@ -155,21 +162,24 @@ class Peers:
         address: str,
         secret: str,
         method: str,
-        ask: Message,
-        seconds: float | None,
-        more: Metadata,
+        request: Message,
+        timeout: float | None,
+        extra: Metadata,
     ) -> Any:
         if address not in self._channels:
             host = self._hosts.get(address, "")
             self._channels[address] = open_channel(address, self._access, host)
         call = method_of(AdminServiceStub, self._channels[address], method)
-        metadata = (*bearer(secret), (SCOPE, "replica"), *more)
+        metadata = (*bearer(secret), (SCOPE, "replica"), *OWN_VERSION, *extra)
         try:
-            return await call(ask, metadata=metadata, timeout=seconds)
+            reply = await (rpc := call(request, metadata=metadata, timeout=timeout))
         except grpc.aio.AioRpcError as failed:
-            if not failed.trailing_metadata() and failed.code() in _SILENCES:
-                raise Unreached(_SILENCES[failed.code()]) from None
+            if not failed.trailing_metadata() and failed.code() in _UNREACHABLE:
+                raise Unreachable(_UNREACHABLE[failed.code()]) from None
             raise Failure.from_call(failed) from None
+        if (version := wire_version_in(await rpc.initial_metadata())) != WIRE_VERSION:
+            raise Unreachable(incompatible("it", version).message)
+        return reply
 
     def _signature(self, card: ReplicaCard) -> bytes:
         return self._access.sign("card", card.id, card.address)
@@ -178,8 +188,14 @@ class Peers:
         return self._access.sign("token", id).hex()
 
 
-class Unreached(Failure):
-    """The replica did not answer at all."""
+def wire_version_in(metadata: Iterable[tuple[str, str | bytes]]) -> int:
+    """The wire version in a replica's request or reply metadata, or 0 if there is none."""
+    value = next((str(value) for key, value in metadata if key == VERSION), "")
+    return int(value) if value.isdecimal() and len(value) < 10 else 0
+
+
+class Unreachable(Failure):
+    """The peer did not answer, or cannot be called."""
 
     def __init__(self, why: str) -> None:
         super().__init__(REASON_UNAVAILABLE, why)

@@ -1,75 +1,88 @@
-"""How the replies of several replicas become one. The called replica's reply comes first."""
+"""Merges the replicas' partial replies to an admin RPC into one. table.py picks the function.
+
+Each function takes the request and the replies, of which the coordinating replica's comes first.
+It also runs on a single reply, because some fields, such as percentiles, are computed only here.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from control_plane.history import events
+from control_plane.history.events import merged
 from control_plane.history.rates import add_period, conclude, summed
 from control_plane.services.insight import USUAL_EVENTS, busiest
 from tokenplane.v1 import admin_pb2 as pb
-from tokenplane.v1 import history_pb2 as history
+from tokenplane.v1 import history_pb2
 from tokenplane.v1.overview_pb2 import ModelStatus, TeamStatus
 from tokenplane.v1.usage_pb2 import GetUsageResponse, TeamUsage
 
 Item = TypeVar("Item", bound=Message)
-Join = Callable[[Any, Sequence[Any]], Any]
+Merge = Callable[[Any, Sequence[Any]], Any]
 
 
-def join(ask: Any, replies: Sequence[Any]) -> Any:
-    return _SPECIAL.get(type(replies[0]), _plain)(ask, replies)
+@dataclass(frozen=True)
+class Fields:
+    """A merge that is given field by field, with each field's name under one of three rules."""
+
+    summed: tuple[str, ...] = ()
+    concatenated: tuple[str, ...] = ()
+    #: The first reply's value is kept.
+    first: tuple[str, ...] = ()
+
+    def __call__(self, _: object, replies: Sequence[Any]) -> Any:
+        whole = replies[0]
+        for reply in replies[1:]:
+            _add(whole, reply, *self.summed)
+            for field in self.concatenated:
+                getattr(whole, field).extend(getattr(reply, field))
+        return whole
 
 
-def _plain(_: object, replies: Sequence[Any]) -> Any:
-    """Lists are joined, counts are added, and of all else the first reply's stands."""
-    whole = replies[0]
-    for reply in replies[1:]:
-        for field, value in reply.ListFields():
-            if field.type == field.TYPE_UINT32:
-                setattr(whole, field.name, getattr(whole, field.name) + value)
-            elif hasattr(value, "extend"):
-                getattr(whole, field.name).extend(value)
-    return whole
-
-
-def _requests(ask: pb.ListRequestsRequest, replies: Sequence[Any]) -> Any:
-    whole = _plain(ask, replies)
+def requests(request: pb.ListRequestsRequest, replies: Sequence[Any]) -> Any:
+    """The oldest requests of all replicas, up to the limit."""
+    whole = Fields(summed=("total",), concatenated=("requests",))(request, replies)
     whole.requests.sort(key=lambda each: -each.age.ToNanoseconds())
-    del whole.requests[ask.limit or 1000 :]
+    del whole.requests[request.limit or 1000 :]
     return whole
 
 
-def _stories(ask: object, replies: Sequence[Any]) -> Any:
-    (whole := _plain(ask, replies)).stories.sort(key=lambda each: each.time.ToNanoseconds())
+def timelines(request: object, replies: Sequence[Any]) -> Any:
+    whole = Fields(concatenated=("stories",))(request, replies)
+    whole.stories.sort(key=lambda each: each.time.ToNanoseconds())
     return whole
 
 
-def _poison(_: object, replies: Sequence[pb.ListPoisonResponse]) -> pb.ListPoisonResponse:
-    entries = _once((x for reply in replies for x in reply.requests), lambda x: x.hash)
+def poison(_: object, replies: Sequence[pb.ListPoisonResponse]) -> pb.ListPoisonResponse:
+    entries = _unique((x for reply in replies for x in reply.requests), lambda x: x.hash)
     return pb.ListPoisonResponse(requests=sorted(entries, key=lambda x: -x.age.ToNanoseconds()))
 
 
-def _cleared(_: object, replies: Sequence[pb.ClearPoisonResponse]) -> pb.ClearPoisonResponse:
+def cleared_poison(_: object, replies: Sequence[pb.ClearPoisonResponse]) -> pb.ClearPoisonResponse:
+    """Replicas share their poison entries, so a sum would count each entry several times."""
     return max(replies, key=lambda reply: reply.cleared)
 
 
-def _events(
-    ask: history.ListEventsRequest, replies: Sequence[history.ListEventsResponse]
-) -> history.ListEventsResponse:
-    merged = events.merged(event for reply in replies for event in reply.events)
-    return history.ListEventsResponse(events=merged[-(ask.limit or USUAL_EVENTS) :])
+def events(
+    request: history_pb2.ListEventsRequest, replies: Sequence[history_pb2.ListEventsResponse]
+) -> history_pb2.ListEventsResponse:
+    listed = merged(event for reply in replies for event in reply.events)
+    return history_pb2.ListEventsResponse(events=listed[-(request.limit or USUAL_EVENTS) :])
 
 
-def _history(
-    _: object, replies: Sequence[history.GetHistoryResponse]
-) -> history.GetHistoryResponse:
+def history(
+    _: object, replies: Sequence[history_pb2.GetHistoryResponse]
+) -> history_pb2.GetHistoryResponse:
     models = [model for reply in replies for model in reply.models]
-    whole = history.GetHistoryResponse(
+    whole = history_pb2.GetHistoryResponse(
         all_models=summed(x for each in models for x in each.periods)
     )
-    empty = [history.Period(start=each.start, seconds=each.seconds) for each in whole.all_models]
+    # Every model gets the same periods, including those in which it had no requests.
+    empty = [
+        history_pb2.Period(start=each.start, seconds=each.seconds) for each in whole.all_models
+    ]
     for name in sorted({model.model for model in models}):
         own = [period for model in models if model.model == name for period in model.periods]
         whole.models.add(model=name, periods=summed(empty + own))
@@ -79,7 +92,8 @@ def _history(
     return whole
 
 
-def _usage(_: object, replies: Sequence[GetUsageResponse]) -> GetUsageResponse:
+def usage(_: object, replies: Sequence[GetUsageResponse]) -> GetUsageResponse:
+    """Totals from a shared store already cover every replica. Otherwise the rows are summed."""
     stored = [reply for reply in replies if reply.from_store][:1]
     rows: dict[tuple[str, str, str], TeamUsage] = {}
     for row in (row for reply in stored or replies for row in reply.usage):
@@ -90,13 +104,15 @@ def _usage(_: object, replies: Sequence[GetUsageResponse]) -> GetUsageResponse:
     return GetUsageResponse(usage=[rows[key] for key in sorted(rows)], from_store=bool(stored))
 
 
-def _fleet(ask: pb.GetFleetRequest, replies: Sequence[pb.GetFleetResponse]) -> pb.GetFleetResponse:
+def fleet(
+    request: pb.GetFleetRequest, replies: Sequence[pb.GetFleetResponse]
+) -> pb.GetFleetResponse:
     def each(field: str) -> list[Any]:
         return [item for reply in replies for item in getattr(reply, field)]
 
     engines = _engines(each("engines"))
     attached = {engine.profile.name for engine in engines}
-    lost = [x for x in _once(each("lost"), lambda x: x.name) if x.name not in attached]
+    lost = [x for x in _unique(each("lost"), lambda x: x.name) if x.name not in attached]
     return pb.GetFleetResponse(
         time=replies[0].time,
         engines=engines,
@@ -105,13 +121,16 @@ def _fleet(ask: pb.GetFleetRequest, replies: Sequence[pb.GetFleetResponse]) -> p
         teams=_teams(each("teams")),
         lost=sorted(lost, key=lambda x: x.time.ToNanoseconds()),
         upstreams=each("upstreams"),
-        config_problems=_once(each("config_problems"), lambda x: x.process),
+        config_problems=_unique(each("config_problems"), lambda x: x.process),
         replicas=sorted(each("replicas"), key=lambda x: x.name),
     )
 
 
 def _engines(views: Sequence[pb.EngineStatus]) -> list[pb.EngineStatus]:
-    """A replica knows an engine's whole load, unless each has a sidecar of its own for it."""
+    """One status per engine name, with the load from all replicas.
+
+    `elsewhere` is recomputed, because it is empty if each replica has its own sidecar (--upstream).
+    """
     engines: dict[str, pb.EngineStatus] = {}
     leases = Counter[str]()
     for view in views:
@@ -143,7 +162,7 @@ def _totals(parts: Sequence[pb.Totals]) -> pb.Totals:
 
 def _models(parts: Sequence[ModelStatus], engines: Sequence[pb.EngineStatus]) -> list[ModelStatus]:
     models = {name: ModelStatus(name=name) for name in sorted({part.name for part in parts})}
-    waits = Counter[tuple[str, history.WaitReason.ValueType]]()
+    waits = Counter[tuple[str, history_pb2.WaitReason.ValueType]]()
     for part in parts:
         _add(models[part.name], part, "running", "waiting", "demand_engines")
         add_period(models[part.name].recent, part.recent)
@@ -177,20 +196,8 @@ def _add(total: Item, part: Item, *fields: str) -> None:
         setattr(total, field, getattr(total, field) + getattr(part, field))
 
 
-def _once(items: Iterable[Item], key: Callable[[Item], str]) -> list[Item]:
+def _unique(items: Iterable[Item], key: Callable[[Item], str]) -> list[Item]:
     firsts: dict[str, Item] = {}
     for item in items:
         firsts.setdefault(key(item), item)
     return list(firsts.values())
-
-
-_SPECIAL: dict[type, Join] = {
-    pb.ListRequestsResponse: _requests,
-    pb.ListPoisonResponse: _poison,
-    pb.ClearPoisonResponse: _cleared,
-    pb.GetFleetResponse: _fleet,
-    history.GetRequestResponse: _stories,
-    history.ListEventsResponse: _events,
-    history.GetHistoryResponse: _history,
-    GetUsageResponse: _usage,
-}
