@@ -31,8 +31,10 @@ class Writer(ABC):
 
     __slots__ = ()
 
-    #: What a quiet stream is sent, so that no one on the way takes it for dead.
-    keep_alive = b": keep-alive\n\n"
+    @property
+    def keep_alive(self) -> bytes:
+        """What to send on an idle stream, so that no client or proxy times it out."""
+        return b": keep-alive\n\n"
 
     @abstractmethod
     def whole(self, origin: Origin, outputs: Sequence[Output], end: End) -> WholeReply: ...

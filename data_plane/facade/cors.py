@@ -13,7 +13,7 @@ _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+")
 _EXPOSED = (
     *("x-request-id", "request-id", "retry-after"),
     *("x-tokenplane-engine", "x-tokenplane-model", "x-tokenplane-weights-version"),
-    *("x-should-retry", *LIMIT_HEADERS),
+    *("x-tokenplane-ignored", "x-should-retry", *LIMIT_HEADERS),
 )
 
 

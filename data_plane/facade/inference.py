@@ -47,7 +47,7 @@ class InferenceRoutes:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         api, headers = APIS[scope["path"]], headers_of(scope)
         request_id = request_id_of(headers)
-        id_headers = [(name, request_id) for name in api.id_headers]
+        reply_headers = [(name, request_id) for name in api.id_headers]
         charge = Charge(self._budget, owner_of(headers))
         try:
             try:
@@ -56,18 +56,21 @@ class InferenceRoutes:
             except Failure as failure:
                 self._inference.refused(failure.reason)
                 response = error_response(failure, scope)
-                response.raw_headers += id_headers
+                response.raw_headers += reply_headers
                 charge.resize(0)
                 await response(scope, receive, send)
                 return
             request.request_id = request_id.decode()
             request.typed_deltas = True
+            if request.ignored_fields:
+                ignored = ", ".join(request.ignored_fields).encode()
+                reply_headers.append((b"x-tokenplane-ignored", ignored))
             if request.response_id:
                 responses = self._inference.responses
                 reply: Reply = StoringReply(send, scope.get(CORKED), writer, responses, key)
             else:
                 reply = Reply(send, scope.get(CORKED))
-            sink = HttpSink(api, writer, request.stream, reply, id_headers)
+            sink = HttpSink(api, writer, request.stream, reply, reply_headers)
             handle = self._inference.start(request, key, sink)
             del request  # It may be large, and the answer long.
             self._open.add(sink)

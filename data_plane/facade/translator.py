@@ -37,36 +37,50 @@ class Translator:
     ) -> tuple[Translation, int]:
         """Also gives its size, with that of a stored conversation. Raises Failure."""
         if self._mode == "relay":
-            return await _relayed(api, body, headers), len(body)
+            return await _relayed(api, body, headers, "--agent-apis"), len(body)
         value = await off_loop_if_large(len(body), load_object, body)
         previous_id = api.previous_id(value)
         previous = await self._previous(key, previous_id) if previous_id else None
-        may_relay = self._mode == "auto" and previous is None
+        referenced_ids = api.referenced_ids(value)
+        referenced = await self._referenced(key, referenced_ids, charge)
+        may_relay = self._mode == "auto" and previous is None and not referenced
         if (
             may_relay
             and (previous_id or api.stores(value))
             and await self._engines_store(value.get("model"))
         ):
-            return await _relayed(api, body, headers), len(body)
+            return await _relayed(api, body, headers, "store"), len(body)
         if previous_id and previous is None:
             raise no_such_response(previous_id, "previous_response_id")
         size = len(body) + (previous.ByteSize() if previous else 0)
         charge.resize(charge.size + _STORED_COPIES * (size - len(body)))
+        if referenced_ids:
+            size += sum(map(len, referenced))
+            value = await off_loop_if_large(size, api.resolve, value, referenced)
         try:
             return await off_loop_if_large(size, api.translate, value, previous), size
         except Untranslatable as field:
-            if previous is not None:
-                raise field.failure("and no engine has the previous response") from None
+            if previous is not None or referenced:
+                raise field.failure("and no engine has the earlier responses") from None
             if not may_relay:
                 raise field.failure("and --agent-apis is translate") from None
             lacking = field.failure(f"and the model's engines do not serve {api.path} themselves")
-            return await _relayed(api, body, headers, lacking), size
+            return await _relayed(api, body, headers, field.name, lacking), size
 
     async def _previous(self, key: str, id: str) -> StoredResponse | None:
         found = await self._inference.responses.get(key, id)
         if found is not None and not found.response_json:
             raise Failure.invalid("the previous response is still running", "previous_response_id")
         return found
+
+    async def _referenced(self, key: str, ids: list[str], charge: Charge) -> list[bytes]:
+        """Return the JSON of those of the responses that are stored."""
+        responses = []
+        for id in ids:
+            if (found := await self._inference.responses.get(key, id)) and found.response_json:
+                responses.append(found.response_json)
+                charge.resize(charge.size + _STORED_COPIES * len(responses[-1]))
+        return responses
 
     async def _engines_store(self, name: object) -> bool:
         """A name that is not listed may stand for any model, by default or by --default-model."""
@@ -87,9 +101,13 @@ class Translator:
 
 
 async def _relayed(
-    api: TranslatedApi, body: bytes, headers: Headers, if_unsupported: Failure | None = None
+    api: TranslatedApi,
+    body: bytes,
+    headers: Headers,
+    cause: str,
+    if_unsupported: Failure | None = None,
 ) -> Translation:
     request = await off_loop_if_large(len(body), api.read, body, headers)
-    writer = api.writer(request)
+    request.relay_cause, writer = cause, api.writer(request)
     writer.if_unsupported = if_unsupported
     return Translation(request, writer)

@@ -77,6 +77,7 @@ async def test_a_coding_agents_request_becomes_a_chat(site):
             {"role": "assistant", "content": "", "reasoning_content": "Hm", "tool_calls": calls},
             {"role": "tool", "tool_call_id": "a", "content": "Cold"},
             {"role": "tool", "tool_call_id": "b", "content": "The tool failed:\nNo such city"},
+            {"role": "assistant", "content": "(no reply)"},
             {"role": "user", "content": [picture, text("Go on")]},
         ],
         "max_tokens": 50,
@@ -166,9 +167,9 @@ PDF = {"type": "document", "source": {"type": "base64", "data": "AA"}}
 UNTRANSLATABLE = [
     ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
     ({"messages": [{"role": "user", "content": [PDF]}]}, "messages[0].content[0].source.type"),
-    ({"messages": [{"role": "user", "content": [text("") | {"novel": 1}]}]}, "content[0].novel"),
-    ({"container": "c"}, "container"),
-    ({"context_management": {"edits": [{"type": "compact"}]}}, "context_management.edits[0].type"),
+    ({"thread": {"type": "continue", "previous_message_id": "m"}}, "thread.type"),
+    ({"compaction": {"type": "summarize"}}, "compaction"),
+    ({"mcp_servers": [{"type": "url", "name": "notes"}]}, "mcp_servers"),
 ]
 WRONG = [
     ({"messages": []}, "messages"),
@@ -205,8 +206,8 @@ async def test_what_cannot_be_carried_is_relayed_or_refused_by_name(site):
 async def test_nothing_is_relayed_under_translate(start_site):
     site = await start_site(agent_apis="translate")
     await site.add(Scripted())
-    status, body = await site.call("POST", PATH, json=ASK | {"container": "c"})
-    assert (status, body["error"]["message"].split()[0]) == (400, "container")
+    status, body = await site.call("POST", PATH, json=ASK | {"compaction": {"type": "summarize"}})
+    assert (status, body["error"]["message"].split()[0]) == (400, "compaction")
 
 
 async def test_errors_have_the_apis_own_shape_and_words(site, client):

@@ -73,8 +73,7 @@ async def test_an_agents_request_becomes_a_chat(site):
             {"role": "system", "content": "One\n\nTwo"},
             {"role": "user", "content": parts},
             {"role": "assistant", "content": "So", "reasoning_content": "Hm", "tool_calls": calls},
-            {"role": "tool", "tool_call_id": "a", "content": "Cold"},
-            {"role": "user", "content": "Three"},
+            {"role": "tool", "tool_call_id": "a", "content": "Cold\n\nThree"},
         ],
         "max_tokens": 9,
         "tools": [TOOL],
@@ -94,7 +93,7 @@ async def test_prompt_cache_key_is_a_chats_session_too(site):
 
 
 async def test_every_event_is_valid_and_in_the_apis_order(site):
-    await chat_engine(site, acting(pieces=PIECES[1:3] + PIECES[5:7]))
+    await chat_engine(site, acting(pieces=[*PIECES[1:3], PIECES[5], ("arguments", "{}")]))
     events = await events_of(site, PATH, {"input": "Hi", "tools": [AIR]})
     for number, event in enumerate(events):
         assert EVENT.validate_python(event).sequence_number == number
@@ -143,7 +142,7 @@ async def test_reasoning_comes_back_from_its_sealed_form_or_its_summary(site, cl
     for key in ("encrypted_content", "summary"):
         item = {"type": "reasoning", key: first.output[0].to_dict()[key]}
         await client.responses.create(input=[item, {"role": "user", "content": "More"}])
-        assert chat_of(engine)["messages"][0]["reasoning_content"] == SAID[0]
+        assert chat_of(engine)["messages"][1]["reasoning_content"] == SAID[0]
 
 
 async def test_a_failure_in_the_stream_has_its_place_in_the_numbering(site, client):
@@ -161,7 +160,6 @@ async def test_a_failure_in_the_stream_has_its_place_in_the_numbering(site, clie
     [
         ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
         ({"background": True}, "background"),
-        ({"truncation": "auto"}, "truncation"),
         ({"conversation": "c"}, "conversation"),
         ({"include": ["message.output_text.logprobs"]}, "include"),
         ({"input": [{"type": "item_reference", "id": "x"}]}, "input[0].type"),
@@ -198,5 +196,5 @@ async def test_a_compacted_conversation_goes_on_from_its_summary(site, client):
     compacted = await client.responses.compact(model="default", input=items)
     assert "sum up" in chat_of(engine)["messages"][-1]["content"]
     await client.responses.create(input=[*compacted.output, {"role": "user", "content": "More"}])
-    system, summary, _ = chat_of(engine)["messages"]
-    assert system["content"] == "Be good" and summary["content"].endswith("\n\nHello")
+    system, user = chat_of(engine)["messages"]
+    assert system["content"] == "Be good" and user["content"].endswith("\n\nHello\n\nMore")

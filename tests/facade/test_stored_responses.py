@@ -5,7 +5,7 @@ import pytest
 
 from tests.facade.engines import Scripted, stay_silent
 from tests.facade.translating import chat_engine, chat_of
-from tests.harness.agent_engine import SAID, acting
+from tests.harness.agent_engine import PIECES, SAID, acting
 from tests.harness.agents import Agents
 from tests.harness.fleet import Fleet
 from tests.harness.waiting import until
@@ -23,11 +23,12 @@ async def responses(site):
 
 
 async def test_a_chain_has_all_its_turns_but_not_their_instructions(site, responses):
-    engine = await chat_engine(site)
+    engine = await chat_engine(site, acting(pieces=PIECES[:8]))
     async with responses.stream(model="default", input="One", instructions="Old") as stream:
         first = await stream.get_final_response()
     made = first.output[2].call_id
     result = {"type": "function_call_output", "call_id": made, "output": "Cold"}
+    engine.script = acting(pieces=PIECES[:5])
     second = await responses.create(input=[result], previous_response_id=first.id)
     await responses.delete(first.id)
     await responses.create(input="Three", previous_response_id=second.id, instructions="New")
@@ -104,7 +105,7 @@ async def test_a_response_that_does_not_fit_is_still_answered(start_site):
 
 async def test_a_chain_goes_on_over_another_facade_and_after_a_replicas_death():
     async with Fleet() as one, Fleet() as two, Fleet() as own:
-        engine = Scripted(acting(), abilities={})
+        engine = Scripted(acting(pieces=PIECES[:5]), abilities={})
         await one.add(engine, control_plane=(one.address, two.address))
         await until(lambda: one.plane.registry.engines and two.plane.registry.engines)
         remotes = [await one.remote(two) for _ in range(2)]

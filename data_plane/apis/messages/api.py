@@ -1,4 +1,4 @@
-"""The routes of Anthropic's API."""
+"""The routes of Anthropic's Messages API."""
 
 from data_plane.apis.api import event_of
 from data_plane.apis.errors import status_of, type_of
@@ -22,11 +22,11 @@ class Messages(TranslatedApi):
     id_headers = (b"x-request-id", b"request-id")
 
     def translate(self, body: Object, previous: StoredResponse | None) -> Translation:
-        asked = read(body)
-        request = request_of(asked.chat, asked.session)
-        if asked.is_eager:
+        parsed = read(body)
+        request = request_of(parsed.chat, parsed.session, parsed.ignored)
+        if parsed.is_eager:
             request.hold_tool_calls = False
-        return Translation(request, MessageWriter(asked.display))
+        return Translation(request, MessageWriter(parsed))
 
     def error_body(self, failure: Failure) -> Object:
         status = status_of(failure)
@@ -39,4 +39,5 @@ class Messages(TranslatedApi):
 
 class MessageTokens(Messages):
     def translate(self, body: Object, previous: StoredResponse | None) -> Translation:
-        return Translation(counting_request(read(body).chat), CountWriter({}))
+        parsed = read(body)
+        return Translation(counting_request(parsed.chat, parsed.ignored), CountWriter({}))

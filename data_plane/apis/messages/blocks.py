@@ -1,104 +1,160 @@
-"""The system prompt and the messages of Anthropic's API, as a chat's messages."""
+"""Translates the system prompt and messages of Anthropic's Messages API into a conversation."""
 
 from typing import Any
 
+from data_plane.apis.messages.tools import MessagesToolset
+from data_plane.apis.translation.api import effort_of
 from data_plane.apis.translation.conversation import Conversation, Piece, image, unsealed
-from data_plane.apis.translation.reading import Fields
-from data_plane.codec.jsontext import Object, dump
+from data_plane.apis.translation.reading import Fields, Untranslatable
+from data_plane.apis.translation.tools import loaded_note
+from data_plane.codec.jsontext import dump
 from data_plane.codec.prompts import BILLING_BLOCK
 from data_plane.contract.failure import Failure
 
+# Input that the model would have to respond to. Any other unknown block is dropped.
+_ESSENTIAL_BLOCKS = ("container_upload", "audio", "video")
 
-def messages_of(body: Fields) -> list[Object]:
-    conversation = Conversation([])
-    for text in _system_texts(body, "system", body.take("system", str, list)):
-        conversation.system(text)
-    if not (messages := body.require("messages", list)):
-        raise Failure.invalid("messages must not be empty", "messages")
-    for message in body.each("messages", messages):
-        role, content = message.require("role", str), message.require("content", str, list)
-        if role == "user":
-            _user(conversation, message, content)
-        elif role == "assistant":
-            _assistant(conversation, message, content)
-        elif role == "system":
-            conversation.system("\n\n".join(_system_texts(message, "content", content)))
+
+class MessagesReader:
+    def __init__(self, tools: MessagesToolset) -> None:
+        self.conversation = Conversation()
+        #: The latest effort that a message has set. It overrides the request's.
+        self.effort: str | None = None
+        self._tools = tools
+
+    def read(self, body: Fields) -> None:
+        self._system(body, "system", body.take("system", str, list))
+        if not (messages := body.require("messages", list)):
+            raise Failure.invalid("messages must not be empty", "messages")
+        for message in body.each("messages", messages):
+            role = message.require("role", str)
+            if role == "user":
+                _user(self.conversation, message)
+            elif role == "assistant":
+                _assistant(self.conversation, message)
+            elif role == "system":
+                self._system(message, "content", message.take("content", str, list))
+            else:
+                raise message.wrong("role", "user, assistant or system")
+            config = message.child("output_config")
+            self.effort = effort_of(config) or self.effort
+            config.close()
+
+    def _system(self, holder: Fields, key: str, content: str | list[Any] | None) -> None:
+        for block in holder.each(key, _blocks(content)):
+            kind = block.require("type", str)
+            if kind == "text":
+                text = block.require("text", str)
+                if isinstance(content, str) or not text.startswith(BILLING_BLOCK):
+                    self.conversation.system(text)
+            elif kind in ("tool_addition", "tool_removal"):
+                self._tool_change(block.child("tool"), kind)
+            else:
+                block.discard(kind)
+
+    def _tool_change(self, tool: Fields, kind: str) -> None:
+        """Tell the model of the change. A removed tool stays listed, which keeps the prefix."""
+        name, source = None, tool.require("type", str)
+        if source == "tool_reference":
+            name = tool.require("name", str)
+        elif source == "tool_definition":
+            name = self._tools.read(definition := tool.child("definition"))
+            definition.close()
         else:
-            raise message.wrong("role", "user, assistant or system")
-    return conversation.close()
+            tool.discard(source)
+        tool.close()
+        if name is not None:
+            removed = f"The tool {name} can no longer be called."
+            self.conversation.system(loaded_note([name]) if kind == "tool_addition" else removed)
 
 
 def _blocks(content: str | list[Any] | None) -> list[Any]:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
 
 
-def _system_texts(holder: Fields, key: str, content: str | list[Any] | None) -> list[str]:
-    blocks = holder.each(key, _blocks(content))
-    texts = [str(_piece(block, block.choice("type", "text"))) for block in blocks]
-    if isinstance(content, list):
-        texts = [text for text in texts if not text.startswith(BILLING_BLOCK)]
-    return list(filter(None, texts))
-
-
-def _user(conversation: Conversation, message: Fields, content: str | list[Any]) -> None:
-    pieces, has_results = [], False
-    for block in message.each("content", _blocks(content)):
-        kind = block.choice("type", "text", "image", "document", "tool_result")
-        if kind == "tool_result":
+def _user(conversation: Conversation, message: Fields) -> None:
+    pieces: list[Piece] = []
+    has_results = False
+    for block in message.each("content", _blocks(message.require("content", str, list))):
+        if (kind := block.require("type", str)) == "tool_result":
             has_results = True
             conversation.result(block.require("tool_use_id", str), _result(block))
         else:
-            pieces.append(_piece(block, kind))
+            pieces += _pieces(block, kind)
     if pieces or not has_results:
         conversation.user(pieces)
 
 
 def _result(block: Fields) -> list[Piece]:
-    """Chat has no mark for a tool's failure, so the model is told in words."""
-    block.skip("cache_control")
-    status = block.choice("status", None, "completed", "failed")
+    """Read a tool result. Chat has no error flag, so a failure is stated in the text."""
+    status = block.hint("status", "completed", "failed")
     failed = block.take("is_error", bool) or status == "failed"
-    parts = block.each("content", _blocks(block.take("content", str, list)))
-    pieces = [_piece(part, part.choice("type", "text", "image", "document")) for part in parts]
-    return ["The tool failed:", *pieces] if failed else pieces
+    pieces: list[Piece] = ["The tool failed:"] if failed else []
+    loaded = []
+    for part in block.each("content", _blocks(block.take("content", str, list))):
+        if (kind := part.require("type", str)) == "tool_reference":
+            loaded.append(part.require("tool_name", str))
+        else:
+            pieces += _pieces(part, kind)
+    return [*pieces, loaded_note(loaded)] if loaded else pieces
 
 
-def _piece(block: Fields, kind: str) -> Piece:
-    block.skip("cache_control")
-    if kind == "text":
-        return str(block.require("text", str))
-    source = block.child("source")
-    piece: Piece
-    if kind == "document":
-        source.choice("type", "text")
-        source.skip("media_type")
-        block.choice("citations", None, {"enabled": False})
-        texts = block.take("title", str), block.take("context", str), source.require("data", str)
-        piece = "\n".join(filter(None, texts))
-    elif source.choice("type", "base64", "url") == "url":
-        piece = image(source.require("url", str))
+def _pieces(block: Fields, kind: str) -> list[Piece]:
+    match kind:
+        case "text":
+            return [block.require("text", str)]
+        case "image":
+            return [_image(block.child("source"))]
+        case "document":
+            return [_document(block)]
+        case "search_result":
+            parts = block.each("content", block.require("content", list))
+            texts = [part.require("text", str) for part in parts if part.choice("type", "text")]
+            return [block.require("title", str), block.require("source", str), *texts]
+        case _ if kind in _ESSENTIAL_BLOCKS:
+            raise Untranslatable(block.path_of("type"), kind)
+    block.discard(kind)
+    return []
+
+
+def _image(source: Fields) -> Piece:
+    if source.choice("type", "base64", "url") == "url":
+        url = source.require("url", str)
     else:
-        piece = image(
-            f"data:{source.require('media_type', str)};base64,{source.require('data', str)}"
-        )
+        url = f"data:{source.require('media_type', str)};base64,{source.require('data', str)}"
     source.close()
-    return piece
+    return image(url)
 
 
-def _assistant(conversation: Conversation, message: Fields, content: str | list[Any]) -> None:
-    conversation.text("")
-    for block in message.each("content", _blocks(content)):
-        block.skip("cache_control")
-        match block.choice("type", "text", "thinking", "redacted_thinking", "tool_use"):
-            case "text":
-                block.skip("parsed_output")  # The SDK's own copy of the text.
-                conversation.text(block.require("text", str))
-            case "thinking":
-                hidden = unsealed(block.take("signature", str) or "")
-                conversation.reasoning(block.take("thinking", str) or hidden or "")
-            case "redacted_thinking":
-                block.skip("data")  # Only the server that wrote it can read it.
-            case "tool_use":
-                block.choice("caller", None, {"type": "direct"})
-                id, name = block.require("id", str), block.require("name", str)
-                conversation.call(id, name, dump(block.require("input", dict)).decode())
+def _document(block: Fields) -> str:
+    source = block.child("source")
+    source.choice("type", "text")
+    source.skip("media_type")
+    block.hint("citations", {"enabled": False})
+    texts = block.take("title", str), block.take("context", str), source.require("data", str)
+    source.close()
+    return "\n".join(filter(None, texts))
+
+
+def _assistant(conversation: Conversation, message: Fields) -> None:
+    # Adjacent text blocks are one text, which the API splits wherever a citation begins.
+    texts: list[str] = []
+    for block in message.each("content", _blocks(message.require("content", str, list))):
+        if (kind := block.require("type", str)) == "text":
+            block.skip("parsed_output")  # The SDK's parsed copy of the text.
+            texts.append(block.require("text", str))
+            continue
+        conversation.text("".join(texts))
+        texts.clear()
+        if kind == "thinking":
+            hidden = unsealed(block.take("signature", str) or "")
+            conversation.reasoning(block.take("thinking", str) or hidden or "")
+        elif kind == "tool_use":
+            block.hint("caller", {"type": "direct"})
+            id, name = block.require("id", str), block.require("name", str)
+            conversation.call(id, name, dump(block.require("input", dict)).decode())
+        elif kind == "compaction":  # Another server's summary of the messages that it replaced.
+            conversation.text(block.take("content", str) or "")
+        else:
+            block.discard(kind)
+    conversation.text("".join(texts))

@@ -1,20 +1,20 @@
-"""A chat's answer as a message of Anthropic's API, or as its events."""
+"""Writes a chat answer as a message of Anthropic's API, or as the events of its stream."""
 
 import secrets
 
 from data_plane.apis.api import event_of
 from data_plane.apis.event_template import TEXT_MARK, EventTemplate, template_of
-from data_plane.apis.messages.request import Display
+from data_plane.apis.messages.request import ParsedRequest
 from data_plane.apis.translation.conversation import sealed
 from data_plane.apis.translation.parts import Part, PartsWriter
 from data_plane.codec.jsontext import Object, load_field
-from data_plane.contract.calls import Function, ToolCall
 from data_plane.contract.deltas import REASONING, TEXT
 from data_plane.contract.failure import Failure
 from tokenplane.v1.error_pb2 import REASON_CONTEXT_EXCEEDED, REASON_ENGINE_FAILED
+from tokenplane.v1.output_pb2 import Output
 
 _STOP_REASON_OF = {"length": "max_tokens", "content_filter": "refusal"}
-# By kind of delta: the type of its event, and the key of its text. The last is for tool calls.
+# By delta kind: the event's type, and the key of its text. The last is for tool calls.
 _DELTAS = (
     ("text_delta", "text"),
     ("thinking_delta", "thinking"),
@@ -25,13 +25,18 @@ _NO_SIGNATURE = "unsigned"
 
 
 class MessageWriter(PartsWriter):
-    keep_alive = event_of({"type": "ping"}, b"ping")
+    """`message_start` waits for the first output, which may report the size of the prompt."""
 
-    def __init__(self, display: Display) -> None:
-        super().__init__()
-        self._display = display
+    def __init__(self, parsed: ParsedRequest) -> None:
+        super().__init__(parsed.call_ids, parsed.chat.get("max_tokens"))
+        self._display = parsed.display
         self._id = f"msg_{secrets.token_hex(16)}"
         self._template: EventTemplate | None = None
+        self._has_started = False
+
+    @property
+    def keep_alive(self) -> bytes:
+        return self._start() + _event("ping")
 
     def reworded(self, failure: Failure) -> Failure:
         failure = super().reworded(failure)
@@ -44,14 +49,20 @@ class MessageWriter(PartsWriter):
             return b""
         return super().delta(text, kind, timestamp)
 
+    def output(self, output: Output) -> bytes:
+        events = super().output(output)
+        return self._start() + events if self.usage.prompt_tokens else events
+
     def template(self, kind: int) -> EventTemplate | None:
-        return self._template if self.part and self.part.kind == kind else None
+        """Calls get no template, because the writer must see whether their arguments are whole."""
+        part = self.part
+        return self._template if part and part.kind == kind and not part.is_call else None
 
     def answer(self) -> Object:
         return self._message([self._block(part) for part in self.parts]) | self._outcome()
 
     def first_events(self) -> bytes:
-        return _event("message_start", message=self._message([]))
+        return b""
 
     def opened(self, part: Part) -> bytes:
         self._template = None
@@ -59,7 +70,7 @@ class MessageWriter(PartsWriter):
             name, key = _DELTAS[min(part.kind, len(_DELTAS) - 1)]
             self._template = template_of(_delta(part, {"type": name, key: TEXT_MARK}))
         block = self._block(part) | ({"signature": ""} if part.kind == REASONING else {})
-        return _event("content_block_start", index=part.index, content_block=block)
+        return self._start() + _event("content_block_start", index=part.index, content_block=block)
 
     def added(self, part: Part, text: str) -> bytes:
         return self._template.fill(text, 0) if self._template else b""
@@ -73,11 +84,15 @@ class MessageWriter(PartsWriter):
 
     def last_events(self) -> bytes:
         delta = _event("message_delta", delta=self._outcome(), usage=self._usage())
-        return delta + _event("message_stop")
+        return self._start() + delta + _event("message_stop")
+
+    def _start(self) -> bytes:
+        has_started, self._has_started = self._has_started, True
+        return b"" if has_started else _event("message_start", message=self._message([]))
 
     def _message(self, content: list[Object]) -> Object:
-        heading = {"id": self._id, "type": "message", "role": "assistant", "model": self.model}
-        return heading | {
+        envelope = {"id": self._id, "type": "message", "role": "assistant", "model": self.model}
+        return envelope | {
             "content": content,
             "stop_reason": None,
             "stop_sequence": None,
@@ -88,16 +103,16 @@ class MessageWriter(PartsWriter):
         if part.kind == TEXT:
             return {"type": "text", "text": part.text}
         if part.kind != REASONING:
-            heading = {"type": "tool_use", "id": part.call_id, "name": part.name}
-            return heading | {"input": self._input_of(part)}
+            envelope = {"type": "tool_use", "id": part.call_id, "name": part.name}
+            return envelope | {"input": self._input_of(part)}
         if self._display == "omitted":
             return {"type": "thinking", "thinking": "", "signature": sealed(part.text)}
         return {"type": "thinking", "thinking": part.text, "signature": _NO_SIGNATURE}
 
     def _input_of(self, part: Part) -> object:
-        if ToolCall(function=Function(arguments=part.text)).is_whole:
+        if part.has_whole_arguments:
             return load_field(part.text, "arguments")
-        if part.text.strip() and self.finish_reason != "length":
+        if part.text.strip() and not part.is_cut:
             raise Failure(REASON_ENGINE_FAILED, "a tool call's arguments are not a JSON object")
         return {}
 
@@ -108,7 +123,7 @@ class MessageWriter(PartsWriter):
         return {"stop_reason": reason, "stop_sequence": self.stop_string or None}
 
     def _usage(self) -> Object:
-        """This API counts the cached tokens apart from the rest of the prompt."""
+        """Return the usage. In this API, `input_tokens` excludes the cached tokens."""
         cached = min(self.usage.cached_tokens, self.usage.prompt_tokens)
         return {
             "input_tokens": self.usage.prompt_tokens - cached,

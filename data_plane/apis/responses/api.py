@@ -1,6 +1,9 @@
-"""The routes of the Responses API that engines answer."""
+"""The Responses API routes that are served by an engine."""
+
+from collections.abc import Sequence
 
 from data_plane.apis.relay import RelayWriter
+from data_plane.apis.responses import references
 from data_plane.apis.responses.compaction import compaction_of
 from data_plane.apis.responses.errors import RelayedResponseWriter
 from data_plane.apis.responses.request import read
@@ -17,7 +20,7 @@ from data_plane.codec.jsontext import Object
 from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.response_pb2 import StoredResponse
 
-#: The paths by which a response is reached on the engine that has stored it.
+#: The paths of a response that an engine has stored.
 STORED_PATH, CANCEL_PATH = "/v1/responses/{id}", "/v1/responses/{id}/cancel"
 
 
@@ -25,14 +28,21 @@ class _Chained(TranslatedApi):
     def previous_id(self, body: Object) -> str:
         return str(Fields(body).take("previous_response_id", str) or "")
 
+    def referenced_ids(self, body: Object) -> list[str]:
+        return references.referenced_ids(body)
+
+    def resolve(self, body: Object, responses: Sequence[bytes]) -> Object:
+        return references.resolve(body, responses)
+
 
 class Responses(_Chained):
     def stores(self, body: Object) -> bool:
         return body.get("store") is not False
 
     def translate(self, body: Object, previous: StoredResponse | None) -> Translation:
-        asked = read(body, previous)
-        request, writer = request_of(asked.chat, asked.session), ResponseWriter(asked)
+        parsed = read(body, previous)
+        writer = ResponseWriter(parsed)
+        request = request_of(parsed.chat, parsed.session, parsed.ignored)
         if self.stores(body):
             request.response_id = writer.id
         return Translation(request, writer)
@@ -43,10 +53,11 @@ class Responses(_Chained):
 
 class InputTokens(_Chained):
     def translate(self, body: Object, previous: StoredResponse | None) -> Translation:
-        request = counting_request(read(body, previous).chat)
+        parsed = read(body, previous)
+        request = counting_request(parsed.chat, parsed.ignored)
         return Translation(request, CountWriter({"object": "response.input_tokens"}))
 
 
 class Compaction(_Chained):
     def translate(self, body: Object, previous: StoredResponse | None) -> Translation:
-        return compaction_of(read(body, previous))
+        return compaction_of(body, previous)

@@ -1,4 +1,4 @@
-"""The error event of the Responses API, which has a place in the stream's numbering."""
+"""The error event of the Responses API, which must continue the stream's sequence numbers."""
 
 import re
 
@@ -13,7 +13,7 @@ _NUMBER = re.compile(rb'[{, ]"sequence_number": ?(\d{1,9})')
 
 
 def error_event(failure: Failure, sequence_number: int) -> bytes:
-    """This API's fields stand at the top. `error` is there because it makes OpenAI's SDK raise."""
+    """Build the event. The API has the fields at the top level; `error` makes the SDK raise."""
     error = engines_error(failure) or openai_error(failure)
     code, message = error.get("code"), str(error.get("message"))
     fields = {"code": code if code is None else str(code), "message": message}

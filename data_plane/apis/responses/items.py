@@ -1,56 +1,134 @@
-"""The items of the Responses API, as a chat's messages."""
+"""Translates the input items of the Responses API into a conversation."""
 
 from typing import Any
 
 import msgspec
 
+from data_plane.apis.responses.tools import TOOL_SEARCH, add_tools, called_name, custom_arguments
 from data_plane.apis.translation.conversation import Conversation, Piece, image, unsealed
 from data_plane.apis.translation.reading import Fields, Untranslatable
-from data_plane.codec.jsontext import load_field
+from data_plane.apis.translation.tools import Toolset, loaded_note
+from data_plane.codec.jsontext import Object, dump, load_field
 from tokenplane.v1.response_pb2 import StoredResponse
 
-_ITEMS = (None, "message", "reasoning", "function_call", "function_call_output", "compaction")
-_SUMMARY = "The conversation so far was replaced by this summary of it:\n\n"
+_SUMMARY_PREFACE = "The conversation so far was replaced by this summary of it:\n\n"
+# Input that the model would have to respond to. Any other unknown item or part is dropped.
+_ESSENTIAL_ITEMS = (
+    *("item_reference", "compaction_trigger", "mcp_approval_response", "computer_call_output"),
+    *("shell_call_output", "local_shell_call_output", "apply_patch_call_output"),
+)
+_ESSENTIAL_PARTS = ("input_file", "input_audio", "input_video")
+# The role of a stored entry that is no message, and holds the tools that items have declared.
+_DECLARED_TOOLS = "tools"
 
 
 class Compacted(msgspec.Struct):
-    """What a compaction item holds."""
+    """The content of a compaction item."""
 
     system: str
     summary: str
 
 
-def conversation_of(body: Fields, previous: StoredResponse | None) -> Conversation:
-    conversation = Conversation(load_field(previous.messages_json, "messages") if previous else [])
-    if previous:
-        _add_items(conversation, body, load_field(previous.response_json, "response")["output"])
-    items = body.take("input", str, list)
-    if isinstance(items, str):
-        conversation.user([items])
-    else:
-        _add_items(conversation, body, items or [])
-    return conversation
+class InputReader:
+    """Reads a previous response's chain, and then a request's `input`."""
 
+    def __init__(self, tools: Toolset) -> None:
+        self.conversation = Conversation()
+        #: The latest `reasoning` and `text` settings from `configuration_update` items.
+        self.settings: dict[str, Fields] = {}
+        self._tools = tools
+        self._declared: list[Any] = []
 
-def _add_items(conversation: Conversation, body: Fields, items: list[Any]) -> None:
-    for item in body.each("input", items):
-        kind = item.choice("type", *_ITEMS)
-        item.skip("id", "status", "phase", "created_by")
-        if kind == "reasoning":
-            conversation.reasoning(_reasoning(item))
-        elif kind == "function_call":
-            item.choice("caller", None, {"type": "direct"})
-            item.skip("parsed_arguments")  # The SDK's own copy of them.
-            id, name = item.require("call_id", str), item.require("name", str)
-            conversation.call(id, name, item.require("arguments", str) or "{}")
-        elif kind == "function_call_output":
-            item.choice("caller", None, {"type": "direct"})
-            item.skip("name")
-            conversation.result(item.require("call_id", str), _pieces(item, "output"))
-        elif kind == "compaction":
-            _add_compacted(conversation, item)
+    def read(self, body: Fields, previous: StoredResponse | None) -> None:
+        if previous:
+            self._read_chain(previous)
+        items = body.take("input", str, list)
+        if isinstance(items, str):
+            self.conversation.user([items])
         else:
-            _add_message(conversation, item)
+            self._read_items(body, items)
+
+    def chain(self, messages: list[Object]) -> list[Object]:
+        """Return what to store as `StoredResponse.messages_json`."""
+        declared = [{"role": _DECLARED_TOOLS, "tools": self._declared}] if self._declared else []
+        return declared + messages
+
+    def _read_chain(self, previous: StoredResponse) -> None:
+        # A separate root, so that nothing in stored data is reported as ignored.
+        stored, messages = Fields({}), load_field(previous.messages_json, "messages")
+        if messages and messages[0]["role"] == _DECLARED_TOOLS:
+            self._declare(stored, "tools", messages.pop(0)["tools"])
+        self.conversation.extend(messages)
+        self._read_items(stored, load_field(previous.response_json, "response")["output"])
+
+    def _read_items(self, body: Fields, items: list[Any] | None) -> None:
+        for item in body.each("input", items):
+            id = item.take("id")
+            item.skip("status", "phase", "created_by")
+            kind = item.take("type", str) or ("item_reference" if id and not item else "message")
+            self._read_item(item, kind)
+
+    def _read_item(self, item: Fields, kind: str) -> None:
+        conversation = self.conversation
+        match kind:
+            case "message":
+                _add_message(conversation, item)
+            case "agent_message":  # Codex's message from one agent to another.
+                item.skip("author", "recipient")  # The text names both.
+                conversation.user(_pieces(item, "content"))
+            case "reasoning":
+                conversation.reasoning(_reasoning(item))
+            case "function_call" | "custom_tool_call":
+                item.hint("caller", {"type": "direct"})
+                item.skip("parsed_arguments")  # The SDK's parsed copy of the arguments.
+                id, name = item.require("call_id", str), called_name(self._tools, item)
+                if kind == "function_call":
+                    conversation.call(id, name, item.require("arguments", str))
+                else:
+                    conversation.call(id, name, custom_arguments(item.require("input", str)))
+            case "function_call_output" | "custom_tool_call_output":
+                item.hint("caller", {"type": "direct"})
+                item.skip("name", "namespace")
+                conversation.result(item.require("call_id", str), _pieces(item, "output"))
+            case "tool_search_call" | "tool_search_output":
+                self._read_tool_search(item, kind)
+            case "additional_tools":
+                item.skip("role")
+                self._declare(item, "tools", item.require("tools", list))
+            case "configuration_update":
+                self._read_update(item)
+            case "compaction":
+                _add_compacted(conversation, item)
+            case _ if kind in _ESSENTIAL_ITEMS:
+                raise Untranslatable(item.path_of("type"), kind)
+            case _:
+                item.discard(kind)
+
+    def _read_tool_search(self, item: Fields, kind: str) -> None:
+        """A search that another server ran has no call id. Only the tools that it found matter."""
+        item.skip("execution")
+        id, arguments = item.take("call_id", str), item.take("arguments")
+        if kind == "tool_search_output":
+            names = self._declare(item, "tools", item.require("tools", list))
+            if id:
+                self.conversation.result(id, [loaded_note(names)])
+        elif id:
+            text = arguments if isinstance(arguments, str) else dump(arguments or {}).decode()
+            self.conversation.call(id, self._tools.chat_name(TOOL_SEARCH), text)
+
+    def _read_update(self, item: Fields) -> None:
+        for key in ("reasoning", "text"):
+            if setting := item.child(key):
+                self.settings[key] = setting
+        change = item.child("tools")
+        self._declare(change, "add", change.take("add", list) or [])
+        change.choice("remove", None, [])
+        change.choice("replace", None)
+        change.close()
+
+    def _declare(self, holder: Fields, key: str, tools: list[Any]) -> list[str]:
+        self._declared += tools
+        return add_tools(self._tools, holder, key, tools)
 
 
 def _add_message(conversation: Conversation, item: Fields) -> None:
@@ -60,7 +138,7 @@ def _add_message(conversation: Conversation, item: Fields) -> None:
     elif role not in ("assistant", "system", "developer"):
         raise item.wrong("role", "user, assistant, system or developer")
     elif not all(isinstance(piece, str) for piece in pieces):
-        raise Untranslatable(item.path_of("content"))
+        conversation.user(pieces)  # Chat allows images only in user messages.
     elif role == "assistant":
         conversation.text("".join(map(str, pieces)))
     else:
@@ -70,28 +148,35 @@ def _add_message(conversation: Conversation, item: Fields) -> None:
 def _pieces(item: Fields, key: str) -> list[Piece]:
     if isinstance(content := item.require(key, str, list), str):
         return [content]
-    pieces: list[Piece] = []
-    for part in item.each(key, content):
-        kind = part.choice("type", "input_text", "output_text", "text", "refusal", "input_image")
-        part.skip("annotations", "logprobs", "parsed", "prompt_cache_breakpoint")
-        if kind == "input_image":
-            part.choice("file_id", None)
-            pieces.append(image(part.require("image_url", str), part.take("detail", str)))
-        else:
-            pieces.append(part.require("refusal" if kind == "refusal" else "text", str))
-    return pieces
+    return [piece for part in item.each(key, content) if (piece := _part(part)) is not None]
+
+
+def _part(part: Fields) -> Piece | None:
+    kind = part.require("type", str)
+    part.skip("annotations", "logprobs", "parsed")
+    if kind in ("input_text", "output_text", "text", "refusal"):
+        return str(part.require("refusal" if kind == "refusal" else "text", str))
+    if kind == "input_image":
+        part.choice("file_id", None)
+        return image(part.require("image_url", str), part.take("detail", str))
+    if kind == "encrypted_content":
+        # Codex puts a tool argument here that OpenAI's server would have encrypted. We did not.
+        return str(part.require("encrypted_content", str))
+    if kind in _ESSENTIAL_PARTS:
+        raise Untranslatable(part.path_of("type"), kind)
+    part.discard(kind)
+    return None
 
 
 def _reasoning(item: Fields) -> str:
-    """Another server's encrypted reasoning cannot be read, so then its summary must do."""
-    texts = {}
-    for key in ("content", "summary"):
-        texts[key] = ""
+    """Return an item's reasoning. If another server encrypted it, only its summary is readable."""
+    texts: dict[str, list[str]] = {"content": [], "summary": []}
+    for key, found in texts.items():
         for part in item.each(key, item.take(key, list)):
             part.skip("type")
-            texts[key] += part.require("text", str)
+            found.append(part.require("text", str))
     hidden = unsealed(item.take("encrypted_content", str) or "")
-    return texts["content"] or hidden or texts["summary"]
+    return "".join(texts["content"]) or hidden or "\n\n".join(texts["summary"])
 
 
 def _add_compacted(conversation: Conversation, item: Fields) -> None:
@@ -100,6 +185,6 @@ def _add_compacted(conversation: Conversation, item: Fields) -> None:
         compacted = msgspec.json.decode(packed, type=Compacted)
     except (msgspec.DecodeError, RecursionError):
         raise Untranslatable(item.path_of("encrypted_content")) from None
-    if compacted.system and not conversation.messages:
+    if conversation.is_empty:
         conversation.system(compacted.system)
-    conversation.user([_SUMMARY + compacted.summary])
+    conversation.user([_SUMMARY_PREFACE + compacted.summary])

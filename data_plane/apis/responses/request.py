@@ -1,23 +1,19 @@
-"""A body of the Responses API as the body of a chat."""
+"""Translates a Responses request body into a chat request body."""
 
 from typing import NamedTuple
 
-from data_plane.apis.responses.items import conversation_of
-from data_plane.apis.translation.api import (
-    function_tool,
-    limit_of,
-    set_thinking,
-    shared_fields,
-    tool_fields,
-)
-from data_plane.apis.translation.conversation import Conversation, with_instructions
+from data_plane.apis.responses.items import InputReader
+from data_plane.apis.responses.tools import add_tools, tool_fields
+from data_plane.apis.translation.api import effort_of, limit_of, set_thinking, shared_fields
+from data_plane.apis.translation.conversation import with_instructions
 from data_plane.apis.translation.reading import Fields, Untranslatable, given
+from data_plane.apis.translation.tools import Tool, Toolset
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
 from tokenplane.v1.response_pb2 import StoredResponse
 
-# A response repeats these of its request, or else has these defaults.
-_REPEATED: Object = {
+# The request fields that a response echoes, with their defaults.
+_ECHOED: Object = {
     **dict.fromkeys(("instructions", "max_output_tokens", "previous_response_id", "reasoning")),
     **dict.fromkeys(("temperature", "top_p", "user", "prompt_cache_key", "safety_identifier")),
     "metadata": {},
@@ -26,79 +22,88 @@ _REPEATED: Object = {
     "text": {"format": {"type": "text"}},
     "tool_choice": "auto",
     "tools": [],
-    "truncation": "disabled",
 }
-# They are about billing, OpenAI's own cache, or built-in tools, which the request then lacks.
-_WITHOUT_EFFECT = (
-    *("service_tier", "safety_identifier", "prompt_cache_retention", "prompt_cache_options"),
-    *("stream_options", "client_metadata", "max_tool_calls", "previous_response_id"),
-)
+_NOT_TRUNCATED = {"truncation": "disabled"}
+_ENCRYPTED_REASONING, _LOGPROBS = "reasoning.encrypted_content", "message.output_text.logprobs"
 
 
-class Asked(NamedTuple):
+class ParsedRequest(NamedTuple):
     chat: Object
     session: str | None
-    conversation: Conversation
-    #: The fields that a response repeats.
-    repeated: Object
+    ignored: list[str]
+    #: The conversation to store. It lacks `instructions`, which a later response does not inherit.
+    chain: list[Object]
+    #: The text of the leading system and developer items.
+    system_prompt: str
+    call_ids: set[str]
+    #: The tools, by the names that the model may call.
+    tools: dict[str, Tool]
+    #: The fields that the response echoes.
+    echoed: Object
     #: Whether a reasoning item also has its text as `encrypted_content`, and as its `summary`.
     seals_reasoning: bool
     summarizes_reasoning: bool
 
 
-def read(value: Object, previous: StoredResponse | None) -> Asked:
-    body = Fields(value)
+def read(value: Object, previous: StoredResponse | None, task: str = "") -> ParsedRequest:
+    """Translate a body. `task` is appended to the conversation as a user message."""
+    body, tools = Fields(value), Toolset()
     chat = shared_fields(body) | given(max_tokens=limit_of(body, "max_output_tokens"))
-    body.choice("background", None, False)
-    body.choice("truncation", None, "disabled")
-    body.choice("top_logprobs", None, 0)
-    included = body.take("include", list) or []
-    if "message.output_text.logprobs" in included:
-        raise Untranslatable("include", "message.output_text.logprobs")
-    conversation = conversation_of(body, previous)
-    instructions = body.take("instructions", str) or ""
-    chat["messages"] = with_instructions(conversation.close(), instructions)
-    _read_tools(body, chat)
-    _read_text(body.child("text"), chat)
-    summarizes = _read_reasoning(body.child("reasoning"), chat)
+    _check_translatable(body)
+    seals = _read_include(body)
+    add_tools(tools, body, "tools", body.take("tools", list))
+    reader = InputReader(tools)
+    reader.read(body, previous)
+    conversation = reader.conversation
+    if conversation.is_empty:
+        raise Failure.invalid("input is required and must not be empty", "input")
+    if task:
+        conversation.user([task])
+    messages = conversation.close()
+    chat["messages"] = with_instructions(messages, body.take("instructions", str) or "")
+    chat |= tool_fields(tools, body)
+    for text in filter(None, (body.child("text"), reader.settings.get("text"))):
+        _read_text(text, chat)
+    summarizes = _read_reasoning([body.child("reasoning"), reader.settings.get("reasoning")], chat)
     session = body.take("prompt_cache_key", str)
     body.take("metadata", dict)
     body.take("store", bool)
-    body.skip(*_WITHOUT_EFFECT)
+    body.hint("truncation", "disabled")
+    body.skip("previous_response_id")
     body.close()
-    if not conversation.messages:
-        raise Failure.invalid("input is required and must not be empty", "input")
-    repeated = _REPEATED | given(**{key: value.get(key) for key in _REPEATED})
-    seals = "reasoning.encrypted_content" in included
-    return Asked(chat, session, conversation, repeated, seals, summarizes)
+    return ParsedRequest(
+        chat=chat,
+        session=session,
+        ignored=body.ignored,
+        chain=reader.chain(messages),
+        system_prompt=conversation.system_prompt,
+        call_ids=conversation.call_ids,
+        tools=tools.by_called_name(),
+        echoed=_ECHOED | given(**{key: value.get(key) for key in _ECHOED}) | _NOT_TRUNCATED,
+        seals_reasoning=seals,
+        summarizes_reasoning=summarizes,
+    )
 
 
-def _read_tools(body: Fields, chat: Object) -> None:
-    tools = []
-    for tool in body.each("tools", body.take("tools", list)):
-        tool.choice("type", "function")
-        tool.choice("defer_loading", None, False)
-        tool.choice("allowed_callers", None, ["direct"])
-        tool.skip("output_schema")  # It describes what the client sends back.
-        name, description = tool.require("name", str), tool.take("description", str)
-        schema = tool.take("parameters", dict) or {"type": "object", "properties": {}}
-        tools.append(function_tool(name, description, schema, tool.take("strict", bool)))
-    choice = body.take("tool_choice", str, dict)
-    if isinstance(choice, dict):
-        asked = Fields(choice, "tool_choice")
-        if asked.choice("type", "function", "allowed_tools") == "function":
-            choice = {"type": "function", "function": {"name": asked.require("name", str)}}
-        else:
-            allowed = asked.each("tools", asked.require("tools", list))
-            names = [
-                (each.choice("type", "function"), each.require("name", str)) for each in allowed
-            ]
-            tools = [tool for tool in tools if ("function", tool["function"]["name"]) in names]
-            choice = asked.choice("mode", "auto", "required")
-        asked.close()
-    elif choice not in (None, "auto", "none", "required"):
-        raise body.wrong("tool_choice", "auto, none, required or an object")
-    chat |= tool_fields(tools, choice, body.take("parallel_tool_calls", bool))
+def _check_translatable(body: Fields) -> None:
+    """Raise Untranslatable for server-side state, or output that a chat answer does not have."""
+    for key in ("conversation", "prompt", "previous_input_messages"):
+        if body.take(key):
+            raise Untranslatable(key)
+    body.choice("background", None, False)
+    body.choice("enable_response_messages", None, False)
+    body.choice("top_logprobs", None, 0)
+
+
+def _read_include(body: Fields) -> bool:
+    """Return whether encrypted reasoning is requested."""
+    included = body.take("include", list) or []
+    for name in included:
+        if name == _LOGPROBS:
+            raise Untranslatable("include", name)
+        if name != _ENCRYPTED_REASONING:
+            body.ignore("include", name)
+    return _ENCRYPTED_REASONING in included
 
 
 def _read_text(text: Fields, chat: Object) -> None:
@@ -106,7 +111,9 @@ def _read_text(text: Fields, chat: Object) -> None:
         chat["verbosity"] = verbosity
     wanted = text.child("format")
     kind = wanted.choice("type", None, "text", "json_object", "json_schema")
-    if kind == "json_object":
+    if kind == "text":
+        chat.pop("response_format", None)
+    elif kind == "json_object":
         chat["response_format"] = {"type": kind}
     elif kind == "json_schema":
         described = given(
@@ -120,13 +127,17 @@ def _read_text(text: Fields, chat: Object) -> None:
     text.close()
 
 
-def _read_reasoning(reasoning: Fields, chat: Object) -> bool:
-    """Say whether a summary is wanted."""
-    if effort := reasoning.take("effort", str):
+def _read_reasoning(settings: list[Fields | None], chat: Object) -> bool:
+    """Apply the settings in order, and return whether a summary is requested."""
+    effort, summarizes = None, False
+    for reasoning in filter(None, settings):
+        effort = effort_of(reasoning) or effort
+        reasoning.hint("context", "auto")
+        reasoning.hint("mode", "standard")
+        for key in ("summary", "generate_summary"):
+            summarizes |= reasoning.take(key, str) not in (None, "", "none")
+        reasoning.close()
+    if effort:
         chat["reasoning_effort"] = effort
         set_thinking(chat, effort != "none")
-    reasoning.choice("context", None, "auto")
-    reasoning.choice("mode", None, "standard")
-    summaries = reasoning.take("summary", str), reasoning.take("generate_summary", str)
-    reasoning.close()
-    return any(summaries)
+    return summarizes

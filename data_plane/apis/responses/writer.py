@@ -1,4 +1,4 @@
-"""A chat's answer as a response object, or as its events."""
+"""Writes a chat answer as a response object, or as the events of a Responses stream."""
 
 import secrets
 import time
@@ -6,20 +6,34 @@ import time
 from data_plane.apis.api import event_of
 from data_plane.apis.errors import status_of
 from data_plane.apis.responses.errors import error_event
-from data_plane.apis.responses.request import Asked
+from data_plane.apis.responses.references import item_id
+from data_plane.apis.responses.request import ParsedRequest
+from data_plane.apis.responses.tools import TOOL_SEARCH, custom_input
 from data_plane.apis.translation.conversation import sealed
 from data_plane.apis.translation.parts import Part, PartsWriter, reasoning_tokens_in
-from data_plane.codec.jsontext import Object, dump
+from data_plane.apis.translation.tools import Tool
+from data_plane.codec.jsontext import Object, dump, load_field
 from data_plane.contract.deltas import REASONING, TEXT
 from data_plane.contract.failure import Failure
-from tokenplane.v1.error_pb2 import REASON_CANCELLED
+from tokenplane.v1.error_pb2 import REASON_CANCELLED, REASON_CONTEXT_EXCEEDED
 from tokenplane.v1.output_pb2 import Usage
 from tokenplane.v1.response_pb2 import StoredResponse
 
 _INCOMPLETE = {"length": "max_output_tokens", "content_filter": "content_filter"}
 _CODE_OF = {400: "invalid_prompt", 429: "rate_limit_exceeded"}
-# By kind of delta, what its events are named after. The last is for tool calls.
-_SUBJECTS = ("output_text", "reasoning_text", "function_call_arguments")
+# By item type: the prefix of its id, and the stem of the names of its delta and done events.
+_ITEM_TYPES = {
+    "message": ("msg", "output_text"),
+    "reasoning": ("rs", "reasoning_text"),
+    "function_call": ("fc", "function_call_arguments"),
+    "custom_tool_call": ("ctc", "custom_tool_call_input"),
+    "tool_search_call": ("tsc", ""),
+}
+_CALL_TYPES = {
+    "function": "function_call",
+    "custom": "custom_tool_call",
+    TOOL_SEARCH: "tool_search_call",
+}
 
 
 def new_id(prefix: str) -> str:
@@ -27,9 +41,9 @@ def new_id(prefix: str) -> str:
 
 
 def bare_response(id: str, model: str, created_at: int, status: str) -> Object:
-    """The fields that every response must have."""
-    heading = {"id": id, "object": "response", "created_at": created_at, "status": status}
-    return heading | {
+    """Return the fields that every response object must have."""
+    envelope = {"id": id, "object": "response", "created_at": created_at, "status": status}
+    return envelope | {
         "model": model,
         "output": [],
         "usage": None,
@@ -53,16 +67,16 @@ def usage_json(usage: Usage) -> Object:
 
 
 class ResponseWriter(PartsWriter):
-    def __init__(self, asked: Asked) -> None:
-        super().__init__()
+    def __init__(self, parsed: ParsedRequest) -> None:
+        super().__init__(parsed.call_ids, parsed.chat.get("max_tokens"))
         self.id, self._created_at = new_id("resp"), int(time.time())
-        self._repeated = asked.repeated
-        self._seals, self._summarizes = asked.seals_reasoning, asked.summarizes_reasoning
-        #: The chain's messages, if the response is to be stored.
-        self._messages = dump(asked.conversation.messages) if asked.repeated["store"] else b""
+        self._echoed, self._tools = parsed.echoed, parsed.tools
+        self._seals, self._summarizes = parsed.seals_reasoning, parsed.summarizes_reasoning
+        #: The conversation as JSON, if the response is to be stored.
+        self._messages = dump(parsed.chain) if parsed.echoed["store"] else b""
         self._events = 0
-        #: The delta event of the open part, with a place for its number and its text.
-        self._delta_form = b""
+        #: The open part's delta events, as format strings for a sequence number and a text.
+        self._delta_formats: list[bytes] = []
         self._final: Object | None = None
 
     def record(self) -> StoredResponse | None:
@@ -90,31 +104,47 @@ class ResponseWriter(PartsWriter):
         )
 
     def opened(self, part: Part) -> bytes:
-        item, place = self._item(part, "in_progress"), self._place_of(part)
-        if part.kind <= REASONING:
+        item, location = self._item(part, "in_progress"), self._location(part)
+        if not part.is_call:
             item["content"] = []
         events = self._event("output_item.added", output_index=part.index, item=item)
-        if part.kind <= REASONING:
-            events += self._event("content_part.added", **place, part=_content_of(part))
-        name = f"response.{_subject_of(part)}.delta"
-        fields = dump({"type": name} | place | ({"logprobs": []} if part.kind == TEXT else {}))
-        form = b'event: %b\ndata: %b,"sequence_number":%%d,"delta":%%b}\n\n'
-        self._delta_form = form % (name.encode(), fields[:-1])
+        self._delta_formats = []
+        if item["type"] == "function_call":
+            self._delta_formats.append(_delta_format("function_call_arguments", location))
+        elif not part.is_call:
+            where, content = location | {"content_index": 0}, _content_of(part)
+            events += self._event("content_part.added", **where, part=content)
+            self._delta_formats.append(_delta_format(content["type"], where | _logprobs_of(part)))
+        if part.kind == REASONING and self._summarizes:
+            where = location | {"summary_index": 0}
+            events += self._event("reasoning_summary_part.added", **where, part=_summary_of(part))
+            self._delta_formats.append(_delta_format("reasoning_summary_text", where))
         return events
 
     def added(self, part: Part, text: str) -> bytes:
-        self._events += 1
-        return self._delta_form % (self._events - 1, dump(text))
+        events, quoted = b"", dump(text)
+        for form in self._delta_formats:
+            events += form % (self._events, quoted)
+            self._events += 1
+        return events
 
     def closed(self, part: Part) -> bytes:
-        place, name = self._place_of(part), f"{_subject_of(part)}.done"
-        if part.kind > REASONING:
-            events = self._event(name, **place, name=part.name, arguments=part.text)
-        else:
-            logprobs: Object = {"logprobs": []} if part.kind == TEXT else {}
-            events = self._event(name, **place, text=part.text, **logprobs)
-            events += self._event("content_part.done", **place, part=_content_of(part))
-        item = self._item(part, self._status_of(part))
+        item, location = self._item(part, _status_of(part)), self._location(part)
+        stem, events = _ITEM_TYPES[item["type"]][1], b""
+        if item["type"] == "function_call":
+            events = self._event(f"{stem}.done", **location, name=item["name"], arguments=part.text)
+        elif item["type"] == "custom_tool_call":
+            # The input is inside the JSON arguments, so it is known only once they are complete.
+            events = self._event(f"{stem}.delta", **location, delta=item["input"])
+            events += self._event(f"{stem}.done", **location, input=item["input"])
+        elif not part.is_call:
+            where = location | {"content_index": 0}
+            events = self._event(f"{stem}.done", **where, text=part.text, **_logprobs_of(part))
+            events += self._event("content_part.done", **where, part=_content_of(part))
+        if part.kind == REASONING and self._summarizes:
+            where = location | {"summary_index": 0}
+            events += self._event("reasoning_summary_text.done", **where, text=part.text)
+            events += self._event("reasoning_summary_part.done", **where, part=_summary_of(part))
         return events + self._event("output_item.done", output_index=part.index, item=item)
 
     def last_events(self) -> bytes:
@@ -123,6 +153,8 @@ class ResponseWriter(PartsWriter):
 
     def failed(self, failure: Failure) -> bytes:
         code = _CODE_OF.get(status_of(failure), "server_error")
+        if failure.reason == REASON_CONTEXT_EXCEEDED:
+            code = "context_length_exceeded"
         self._final = self._response(
             "cancelled" if failure.reason == REASON_CANCELLED else "failed"
         )
@@ -130,33 +162,36 @@ class ResponseWriter(PartsWriter):
         return self._event("failed", response=self._final) + error_event(failure, self._events)
 
     def _response(self, status: str) -> Object:
-        response = bare_response(self.id, self.model, self._created_at, status) | self._repeated
-        response["output"] = [self._item(part, self._status_of(part)) for part in self.parts]
+        response = bare_response(self.id, self.model, self._created_at, status) | self._echoed
+        response["output"] = [self._item(part, _status_of(part)) for part in self.parts]
         return response
 
-    def _status_of(self, part: Part) -> str:
-        is_cut = part is self.parts[-1] and self.finish_reason in _INCOMPLETE
-        return "incomplete" if is_cut or part is self.part else "completed"
-
     def _item(self, part: Part, status: str) -> Object:
-        item: Object = {"id": self._place_of(part)["item_id"], "status": status}
+        item: Object = {"id": self._item_id(part), "status": status, "type": self._type_of(part)}
+        if part.is_call:
+            return item | {"call_id": part.call_id} | _call_fields(part, self._tool_of(part))
         if part.kind == TEXT:
-            return item | {"type": "message", "role": "assistant", "content": [_content_of(part)]}
-        if part.kind > REASONING:
-            call = {"call_id": part.call_id, "name": part.name, "arguments": part.text}
-            return item | {"type": "function_call"} | call
-        item |= {"type": "reasoning", "summary": [], "content": [_content_of(part)]}
+            return item | {"role": "assistant", "content": [_content_of(part)]}
+        item |= {"summary": [], "content": [_content_of(part)]}
         if self._summarizes and part.content:
-            item["summary"] = [{"type": "summary_text", "text": part.text}]
+            item["summary"] = [_summary_of(part)]
         if self._seals and part.content:
             item["encrypted_content"] = sealed(part.text)
         return item
 
-    def _place_of(self, part: Part) -> Object:
-        prefix = {TEXT: "msg", REASONING: "rs"}.get(part.kind, "fc")
-        item_id = f"{self.id.replace('resp', prefix)}{part.index:02x}"
-        content = {"content_index": 0} if part.kind <= REASONING else {}
-        return {"item_id": item_id, "output_index": part.index} | content
+    def _tool_of(self, part: Part) -> Tool:
+        return self._tools.get(part.name) or Tool(part.name)
+
+    def _type_of(self, part: Part) -> str:
+        if part.is_call:
+            return _CALL_TYPES[self._tool_of(part).kind]
+        return "message" if part.kind == TEXT else "reasoning"
+
+    def _item_id(self, part: Part) -> str:
+        return item_id(_ITEM_TYPES[self._type_of(part)][0], self.id, part.index)
+
+    def _location(self, part: Part) -> Object:
+        return {"item_id": self._item_id(part), "output_index": part.index}
 
     def _event(self, what: str, /, **fields: object) -> bytes:
         self._events += 1
@@ -164,10 +199,36 @@ class ResponseWriter(PartsWriter):
         return event_of({"type": name, "sequence_number": self._events - 1} | fields, name.encode())
 
 
-def _subject_of(part: Part) -> str:
-    return _SUBJECTS[min(part.kind, len(_SUBJECTS) - 1)]
+def _delta_format(stem: str, fields: Object) -> bytes:
+    name = f"response.{stem}.delta"
+    form = b'event: %b\ndata: %b,"sequence_number":%%d,"delta":%%b}\n\n'
+    return form % (name.encode(), dump({"type": name} | fields)[:-1])
+
+
+def _status_of(part: Part) -> str:
+    return "completed" if part.is_closed and not part.is_cut else "incomplete"
+
+
+def _call_fields(part: Part, tool: Tool) -> Object:
+    if tool.kind == TOOL_SEARCH:
+        arguments = load_field(part.text, "arguments") if part.has_whole_arguments else {}
+        return {"execution": "client", "arguments": arguments}
+    fields = {"name": tool.name} | ({"namespace": tool.namespace} if tool.namespace else {})
+    if tool.kind == "function":
+        return fields | {"arguments": part.text}
+    # A client may run a call whatever its status, and half a script or patch must not run.
+    return fields | {"input": custom_input(part.text) if _status_of(part) == "completed" else ""}
 
 
 def _content_of(part: Part) -> Object:
-    content: Object = {"type": _subject_of(part), "text": part.text}
-    return content | {"annotations": [], "logprobs": []} if part.kind == TEXT else content
+    if part.kind == TEXT:
+        return {"type": "output_text", "text": part.text, "annotations": [], "logprobs": []}
+    return {"type": "reasoning_text", "text": part.text}
+
+
+def _summary_of(part: Part) -> Object:
+    return {"type": "summary_text", "text": part.text}
+
+
+def _logprobs_of(part: Part) -> Object:
+    return {"logprobs": []} if part.kind == TEXT else {}

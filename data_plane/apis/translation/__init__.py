@@ -1,1 +1,1 @@
-"""What the APIs share that the facade translates into chat: Responses and Messages."""
+"""Code shared by the two APIs that are translated into chat completions: Responses and Messages."""

@@ -1,4 +1,4 @@
-"""An API that is translated into chat where it can be, and relayed where it cannot."""
+"""Base classes and shared fields of the APIs that are translated into chat completions."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -16,12 +16,20 @@ from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.response_pb2 import StoredResponse
 from tokenplane.v1.step_pb2 import End
 
-# These mean the same in a chat. Most are the engines' own additions to the APIs.
-_AS_THEY_ARE = (
+# These mean the same in a chat request. Most are the engines' own extensions of the APIs.
+_PASSED_THROUGH = (
     *("model", "temperature", "top_p", "top_k", "min_p", "seed", "stop", "min_tokens", "user"),
     *("frequency_penalty", "presence_penalty", "repetition_penalty", "logit_bias", "ignore_eos"),
-    *("cache_salt", "priority", "stream"),
+    *("cache_salt", "priority", "stream", "stop_token_ids", "bad_words", "lora_path", "extra_key"),
+    *("skip_special_tokens", "include_stop_str_in_output", "mm_processor_kwargs", "vllm_xargs"),
+    *("structured_outputs", "regex", "ebnf", "grammar", "thinking_token_budget"),
 )
+_EFFORTS = {
+    "none": "none",
+    **dict.fromkeys(("minimal", "low"), "low"),
+    "medium": "medium",
+    **dict.fromkeys(("high", "xhigh", "max"), "high"),
+}
 _LIMITS = range(1, 1 << 31)
 
 
@@ -31,21 +39,29 @@ class Translation(NamedTuple):
 
 
 class TranslatedApi(Relay):
-    """`read` and `writer` are for a request that is relayed."""
+    """An API with a translation into chat. The inherited `read` and `writer` relay instead."""
 
     tag = "Agents"
     is_translated = True
 
     @abstractmethod
     def translate(self, body: Object, previous: StoredResponse | None) -> Translation:
-        """Raises Failure for a wrong body, and Untranslatable for one that chat cannot carry."""
+        """Raises Failure for an invalid body, and Untranslatable if chat cannot express it."""
 
     def previous_id(self, body: Object) -> str:
-        """The stored response that the request builds on, or ""."""
+        """Return the id of the stored response that the request continues, or ""."""
         return ""
 
+    def referenced_ids(self, body: Object) -> list[str]:
+        """Return the ids of the stored responses whose output items the request refers to."""
+        return []
+
+    def resolve(self, body: Object, responses: Sequence[bytes]) -> Object:
+        """Replace those references by the items, given the JSON of the responses that exist."""
+        return body
+
     def stores(self, body: Object) -> bool:
-        """Whether the answer is to be stored."""
+        """Return whether the response is to be stored."""
         return False
 
 
@@ -53,19 +69,19 @@ class TranslatedWriter(Writer):
     __slots__ = ()
 
     def reworded(self, failure: Failure) -> Failure:
-        """An engine's own reply has the shape of chat's errors."""
+        """Drop the engine's own error body, which has the chat API's format."""
         http = failure.http and HttpReply(status=failure.http.status)
         return Failure(failure.reason, failure.message, failure.param, http)
 
 
 class CountWriter(TranslatedWriter):
-    def __init__(self, heading: Object) -> None:
-        self._heading = heading
+    def __init__(self, envelope: Object) -> None:
+        self._envelope = envelope
 
     def whole(self, origin: Origin, outputs: Sequence[Output], end: End) -> WholeReply:
         if not (tokens := usage_in(outputs, end).prompt_tokens):
             raise Failure(REASON_ENGINE_FAILED, "it has no count of the prompt's tokens")
-        return WholeReply(dump(self._heading | {"input_tokens": tokens}))
+        return WholeReply(dump(self._envelope | {"input_tokens": tokens}))
 
 
 def usage_in(outputs: Sequence[Output], end: End) -> Usage:
@@ -73,7 +89,7 @@ def usage_in(outputs: Sequence[Output], end: End) -> Usage:
 
 
 def shared_fields(fields: Fields) -> Object:
-    chat = given(**{key: fields.take(key) for key in _AS_THEY_ARE})
+    chat = given(**{key: fields.take(key) for key in _PASSED_THROUGH})
     return chat | given(chat_template_kwargs=fields.take("chat_template_kwargs", dict))
 
 
@@ -83,38 +99,30 @@ def limit_of(fields: Fields, key: str) -> int | None:
     return None if limit is None else int(limit)
 
 
-def function_tool(name: str, description: str | None, schema: Object, strict: object) -> Object:
-    described = given(name=name, description=description, parameters=schema, strict=strict or None)
-    return {"type": "function", "function": described}
-
-
-def tool_fields(tools: list[Object], choice: str | Object | None, parallel: bool | None) -> Object:
-    """Engines refuse a choice among no tools."""
-    names = [tool["function"]["name"] for tool in tools]
-    if isinstance(choice, dict) and choice["function"]["name"] not in names:
-        raise Failure.invalid("tool_choice names a tool that is not among tools", "tool_choice")
-    if not tools and choice == "required":
-        raise Failure.invalid("tool_choice asks for a call, but there are no tools", "tool_choice")
-    return given(tools=tools, tool_choice=choice, parallel_tool_calls=parallel) if tools else {}
-
-
 def set_thinking(chat: Object, thinks: bool) -> None:
-    """Chat templates have either of two names for the switch."""
+    """Turn reasoning on or off, under both of the names that chat templates use for the switch."""
     switches = {"enable_thinking": thinks, "thinking": thinks}
     chat["chat_template_kwargs"] = switches | chat.get("chat_template_kwargs", {})
 
 
-def request_of(chat: Object, session: str | None) -> Request:
+def effort_of(fields: Fields) -> str | None:
+    """Take `effort`, as the nearest level that every engine accepts."""
+    return _EFFORTS.get(fields.hint("effort", *_EFFORTS))
+
+
+def request_of(chat: Object, session: str | None, ignored: list[str]) -> Request:
     if chat.get("stream") is True:
         chat["stream_options"] = {"include_usage": True}
     request = chat_request(chat)
-    request.session = session or ""
+    request.session, request.clamp_max_tokens = session or "", True
+    request.ignored_fields.extend(ignored)
     return request
 
 
-def counting_request(chat: Object) -> Request:
-    """An engine that cannot count without generating makes one token, under no grammar."""
+def counting_request(chat: Object, ignored: list[str]) -> Request:
+    """Build a token count request. An engine that cannot only count generates one token."""
     chat = {key: value for key, value in chat.items() if key not in ("stream", "response_format")}
     request = chat_request(chat | {"max_tokens": 1})
     request.count_tokens = True
+    request.ignored_fields.extend(ignored)
     return request

@@ -1,26 +1,44 @@
-"""Reading a body so that no field is dropped in silence: each is taken, or it is reported."""
+"""Reads a request body so that every field is accounted for.
 
+A field is either taken (translated), ignored (dropped, and reported to the client), or raises
+`Untranslatable` because the answer would be wrong without it. Whatever is left in an object when
+it is closed counts as ignored, so a field that a client adds next week needs no change here.
+"""
+
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
 
-_WORDS = {
+MAX_IGNORED_NAMES, MAX_NAME_LENGTH = 32, 64
+_TYPE_NAMES = {
     str: "a string",
     int: "a whole number",
     bool: "true or false",
     list: "a list",
     dict: "an object",
 }
-_LONGEST_PATH = 200
+_MAX_PATH_LENGTH = 200
+_LIST_INDEX = re.compile(r"\[\d+\]")
+_UNSAFE_CHARACTER = re.compile(r"[^A-Za-z0-9_.:\[\]-]")
+
+
+def field_name(path: str, value: object = None) -> str:
+    """Name a field for headers, logs and metrics, such as `tools[].type:web_search`."""
+    name = _LIST_INDEX.sub("[]", path[:_MAX_PATH_LENGTH])
+    if isinstance(value, str):
+        name += f":{value[:MAX_NAME_LENGTH]}"
+    return _UNSAFE_CHARACTER.sub("_", name[:MAX_NAME_LENGTH]) or "_"
 
 
 class Untranslatable(Exception):
-    """A field that chat has no place for. An engine with the API of its own may take it."""
+    """The answer depends on a field that chat cannot express. The request may still be relayed."""
 
     def __init__(self, path: str, value: object = None) -> None:
-        self.path = path[:_LONGEST_PATH]
+        self.path = path[:_MAX_PATH_LENGTH]
+        self.name = field_name(path, value)
         self._what = f"{self.path} {value[:50]!r}" if isinstance(value, str) else self.path
 
     def failure(self, why: str) -> Failure:
@@ -28,23 +46,30 @@ class Untranslatable(Exception):
 
 
 class Fields:
-    """One JSON object. A field that is null counts as missing. Wrong types raise Failure."""
+    """The unread fields of one JSON object. Null counts as missing; a wrong type raises Failure."""
 
-    __slots__ = ("_left", "path")
+    __slots__ = ("_ignored", "_unread", "path")
 
-    def __init__(self, value: object, path: str = "") -> None:
+    def __init__(self, value: object, path: str = "", parent: "Fields | None" = None) -> None:
         if type(value) is not dict:
             raise Failure.invalid(f"{path} must be an object", path)
-        self._left: Object = dict(value)
+        self._unread: Object = dict(value)
+        # An ordered set, shared by all the objects of one request.
+        self._ignored: dict[str, None] = {} if parent is None else parent._ignored
         self.path = path
+
+    @property
+    def ignored(self) -> list[str]:
+        """The names of the fields that have been dropped anywhere in the request."""
+        return list(self._ignored)
 
     def path_of(self, key: str) -> str:
         return f"{self.path}.{key}" if self.path else key
 
     def take(self, key: str, *types: type) -> Any:
-        value = self._left.pop(key, None)
+        value = self._unread.pop(key, None)
         if types and value is not None and type(value) not in types:
-            raise self.wrong(key, " or ".join(_WORDS[each] for each in types))
+            raise self.wrong(key, " or ".join(_TYPE_NAMES[each] for each in types))
         return value
 
     def require(self, key: str, *types: type) -> Any:
@@ -53,42 +78,59 @@ class Fields:
         return value
 
     def choice(self, key: str, *known: object) -> Any:
-        """A field that is translated only with these values. With None it may be missing."""
-        value = self._left.pop(key, None) if None in known else self.require(key)
+        """Take a field whose other values are untranslatable. List None if it is optional."""
+        value = self._unread.pop(key, None) if None in known else self.require(key)
         if value not in known:
             raise Untranslatable(self.path_of(key), value)
         return value
 
+    def hint(self, key: str, *known: object) -> Any:
+        """Take an optional field whose other values are ignored, and read as None."""
+        value = self._unread.pop(key, None)
+        if value is None or value in known:
+            return value
+        self.ignore(key, value)
+        return None
+
     def child(self, key: str) -> "Fields":
-        """An object, which may be missing."""
-        return Fields(self.take(key, dict) or {}, self.path_of(key))
+        """Take an optional object. The caller closes it."""
+        return Fields(self.take(key, dict) or {}, self.path_of(key), self)
 
     def each(self, key: str, values: list[Any] | None) -> Iterator["Fields"]:
-        """The objects of a list that was taken. Each is closed when the next is asked for."""
+        """Iterate over the objects of a list that was taken, closing each one after its turn."""
         path = self.path_of(key)
-        for place, value in enumerate(values or ()):
-            fields = Fields(value, f"{path}[{place}]")
+        for index, value in enumerate(values or ()):
+            fields = Fields(value, f"{path}[{index}]", self)
             yield fields
             fields.close()
 
     def skip(self, *keys: str) -> None:
-        """For fields that change nothing of the answer."""
+        """Drop bookkeeping fields, such as an item's id, without reporting them."""
         for key in keys:
-            self._left.pop(key, None)
+            self._unread.pop(key, None)
+
+    def ignore(self, key: str, value: object = None) -> None:
+        if len(self._ignored) < MAX_IGNORED_NAMES:
+            self._ignored[field_name(self.path_of(key), value)] = None
+
+    def discard(self, kind: object) -> None:
+        """Drop the whole object, and report it by its type."""
+        self.ignore("type", kind)
+        self._unread.clear()
 
     def close(self) -> None:
-        """Raise Untranslatable if a field is left."""
-        for key, value in self._left.items():
+        """Report the unread fields as ignored."""
+        for key, value in self._unread.items():
             if value not in (None, [], {}):
-                raise Untranslatable(self.path_of(key))
+                self.ignore(key)
 
     def wrong(self, key: str, expected: str) -> Failure:
         return Failure.invalid(f"{self.path_of(key)} must be {expected}", self.path_of(key))
 
     def __bool__(self) -> bool:
-        return bool(self._left)
+        return bool(self._unread)
 
 
 def given(**fields: Any) -> Object:
-    """The fields that are not None."""
+    """Return the fields that are not None."""
     return {key: value for key, value in fields.items() if value is not None}
