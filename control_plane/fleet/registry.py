@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 
 from control_plane.fleet.engine import Engine
 from data_plane.contract.names import LONGEST_NAME, OUTSIDE_PREFIX
+from data_plane.contract.response_ids import model_tag, model_tag_in
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL, Model, Role
 
 _MOST_AWAY_MODELS = 1000
@@ -142,6 +143,20 @@ class Registry:
 
     def holder(self, key: str) -> Holder:
         return self._holders.get(key, Holder())
+
+    def models_holding(self, key: str) -> list[str]:
+        """The models whose engines may hold a state key.
+
+        If no engine has reported the key, as after a restart, a model's engines are asked in turn.
+        """
+        if engine := self.engines.get(self.holder(key).engine_name):
+            models = list(engine.models.values())
+        else:
+            storing = (pool for pool in self.served() if not pool.describe().stores_no_responses)
+            models = [each.models[pool.name] for pool in storing for each in pool.engines]
+        tag = model_tag_in(key)
+        tagged = [model for model in models if model_tag(model.local_name or model.name) == tag]
+        return [model.name for model in tagged or models]
 
     def _forget(self, pool: Pool) -> None:
         del self.pools[pool.name], self._away[pool.name]

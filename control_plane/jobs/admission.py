@@ -3,11 +3,12 @@
 from control_plane.fleet.registry import Pool, Registry
 from control_plane.settings import ControlSettings
 from control_plane.teams.quota import lately
-from data_plane.access.callers import Caller
+from data_plane.access.callers import ANONYMOUS, Caller
 from data_plane.answers.transcript import Transcript
 from data_plane.codec.messages import check_json_messages
 from data_plane.contract.failure import Failure
 from data_plane.contract.requests import choice_count
+from data_plane.contract.response_ids import is_signed_with
 from data_plane.contract.responses import no_such_response
 from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME, REASON_OVER_LIMIT
 from tokenplane.v1.request_pb2 import Request
@@ -62,17 +63,18 @@ def check_form(request: Request, settings: ControlSettings) -> str:
 
 
 def check_state(request: Request, caller: Caller, registry: Registry) -> str:
-    """Refuse another team's response on an engine, and give the name of the model to ask for."""
+    """Refuse a response on an engine unless it is known to be the caller's. Return the model."""
     relay = request.relay
     holder = registry.holder(relay.state_key)
+    is_shared = bool(holder.engine_name) and not holder.owner and not relay.method
+    is_own = holder.owner == caller.owner or is_signed_with(relay.state_key, relay.id_key)
+    if not (caller is ANONYMOUS or is_own or is_shared):
+        raise no_such_response(relay.state_key, "" if relay.method else "previous_response_id")
     if not relay.method:
-        if holder.owner not in ("", caller.owner):
-            raise no_such_response(relay.state_key, "previous_response_id")
         return relay.model
-    engine = registry.engines.get(holder.engine_name)
-    if engine is None or holder.owner != caller.owner:
+    if not (models := registry.models_holding(relay.state_key)):
         raise no_such_response(relay.state_key)
-    return next(iter(engine.models), "")
+    return models[0]
 
 
 def check_truncation(keep: int, pool: Pool) -> None:

@@ -40,8 +40,8 @@ class Choices:
             seed = xxh3_64_intdigest(conversation, xxh3_64_intdigest(route.name.encode()))
             self.sides.sort(key=lambda name: _draw(name, seed) / route.weights[name])
         if key := request.relay.state_key:  # Only one engine has the previous response.
-            holder = registry.engines.get(registry.holder(key).engine_name)
-            self.sides = [x for x in self.sides if holder and x in holder.models] or self.sides
+            holding = registry.models_holding(key)
+            self.sides = [x for x in self.sides if x in holding] or self.sides
 
     @property
     def has_several(self) -> bool:

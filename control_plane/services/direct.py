@@ -30,6 +30,9 @@ class DirectInference:
             return _Ended()
         if caller.has_private_cache:
             self._salt(request, caller)
+        if request.HasField("relay"):
+            has_key = caller is not ANONYMOUS
+            request.relay.id_key = self.access.sign("response", caller.owner) if has_key else b""
         return self.plane.start(request, sink, caller, was_admitted)
 
     def _salt(self, request: Request, caller: Caller) -> None:

@@ -14,6 +14,7 @@ from data_plane.apis.relay import API_HEADERS, REPLY_HEADERS
 from data_plane.apis.responses.api import CANCEL_PATH, STORED_PATH
 from data_plane.codec.jsontext import JSON, dump, split_object
 from data_plane.contract.failure import Failure
+from data_plane.contract.response_ids import engine_id_of
 from data_plane.contract.steering import RANK_HEADER
 from data_plane.runtime.large import off_loop_if_large
 from data_plane.sdk.attempt import Attempt
@@ -26,6 +27,7 @@ from data_plane.sidecar.output_limit import RELAYED_LIMIT_FIELDS, lower_relayed_
 from data_plane.sidecar.reader import cut_short
 from data_plane.sidecar.replies import garbage
 from data_plane.sidecar.request import NATIVE_PATH, NATIVE_RANK_FIELD, header_value, headers_of
+from data_plane.sidecar.response_ids import RESPONSES_PATH, ResponseIds, rewrite_request_ids
 from data_plane.sidecar.upstream import Upstream
 from tokenplane.v1.error_pb2 import REASON_UNSUPPORTED
 from tokenplane.v1.output_pb2 import Output
@@ -36,23 +38,12 @@ _EVENT_STREAM = "text/event-stream"
 _BINARY = "application/octet-stream"
 # A browser must not take a reply for a page of our origin.
 _HARMLESS_TYPE = re.compile(r"audio/[\w.+-]+|text/(plain|vtt|srt)|application/x-subrip")
-_RESPONSES = "/v1/responses"
 # The last event of a whole stream, in each of the relayed APIs.
 _LAST_EVENT = re.compile(
     rb'(event: ?|"type": ?")(response\.(completed|incomplete|failed)|message_stop|error'
     rb"|(transcript\.text|speech\.audio)\.done)\b"
     rb'|data: ?(\[DONE\]|\{"error")'
 )
-
-
-class _Identified(msgspec.Struct):
-    id: str = ""
-
-
-class _ResponseReply(_Identified):
-    """A unary reply has the id itself, and an event has it in its response."""
-
-    response: _Identified | None = None
 
 
 async def relay(upstream: Upstream, attempt: Attempt, holds: Callable[[str, str], None]) -> None:
@@ -74,18 +65,11 @@ async def _relay(
     if asked.path not in RELAYED:
         raise Failure(REASON_UNSUPPORTED, f"the sidecar does not relay {asked.path[:100]!r}")
     if asked.path in _METHODS:
-        await _reach_stored(upstream, attempt)
+        await _reach_stored(upstream, attempt, ResponseIds(attempt, holds))
         return
     headers = headers_of(attempt) | {
         name: header_value(value) for name, value in asked.headers.items() if name in API_HEADERS
     }
-
-    def note_response(data: bytes) -> bool:
-        if asked.path != _RESPONSES:
-            return True
-        if response_id := _response_id(data):
-            holds(response_id, attempt.start.caller)
-        return bool(response_id)
 
     body = asked.body  # Each read of the field is a copy.
     if asked.content_type:
@@ -101,21 +85,26 @@ async def _relay(
             is_harmless = _HARMLESS_TYPE.fullmatch(reply.content_type)
             content_type = reply.header("content-type") if is_harmless else None
             await _pass_bytes(upstream, attempt, reply, content_type or _BINARY)
+        elif asked.path == RESPONSES_PATH:
+            ids = ResponseIds(attempt, holds)
+            amend = ids.make_public if ids.are_signed else None
+            await pass_reply(upstream, attempt, reply, ids.note_created, amend)
         else:
-            await pass_reply(upstream, attempt, reply, note_response)
+            await pass_reply(upstream, attempt, reply)
 
 
-async def _reach_stored(upstream: Upstream, attempt: Attempt) -> None:
-    """A control plane that names no caller has not checked whose response it is."""
+async def _reach_stored(upstream: Upstream, attempt: Attempt, ids: ResponseIds) -> None:
+    """Get, delete or cancel a stored response. The control plane has checked its owner."""
     asked = attempt.request.relay
-    if asked.method not in _METHODS[asked.path] or not (asked.state_key and attempt.start.caller):
+    if asked.method not in _METHODS[asked.path] or not asked.state_key:
         raise Failure(REASON_UNSUPPORTED, "the sidecar does not relay this call")
-    path = asked.path.format(id=quote(asked.state_key, safe=""))
+    path = asked.path.format(id=quote(engine_id_of(asked.state_key), safe=""))
     body = b"{}" if asked.method == "POST" else None
     async with upstream.request(asked.method, path, body, headers_of(attempt)) as reply:
         data = await upstream.read(reply) or b"{}"
     await off_loop_if_large(len(data), _require_json, data)
-    attempt.output(Output(raw=data))
+    ids.note_fetched(data)
+    attempt.output(Output(raw=await off_loop_if_large(len(data), ids.make_public, data)))
 
 
 async def pass_reply(
@@ -135,8 +124,10 @@ async def pass_reply(
     await off_loop_if_large(len(data), _require_json, data)
     note(data)
     await off_loop_if_large(len(data), note_usage, data, attempt.ending.usage)
+    if amend:
+        data = await off_loop_if_large(len(data), amend, data)
     attempt.accept(reply.status, JSON)
-    attempt.output(Output(raw=amend(data) if amend else data))
+    attempt.output(Output(raw=data))
 
 
 async def _pass_bytes(
@@ -169,7 +160,7 @@ async def _relay_events(
                     note_usage(data_of(last) if data == DONE else data, attempt.ending.usage)
                 noted, last = noted or note(data), event
                 if amend:
-                    events[place] = b"data: " + amend(data)
+                    events[place] = _with_data(event, amend(data))
         attempt.output(Output(raw=b"\n\n".join([*events, b""]), opening=opening))
 
     while data := await reply.read_some():
@@ -181,6 +172,12 @@ async def _relay_events(
         send([rest])
     if not _LAST_EVENT.search(last):
         raise cut_short()
+
+
+def _with_data(event: bytes, data: bytes) -> bytes:
+    """Replace an event's data, and keep its other fields, such as its name."""
+    others = [line for line in event.splitlines() if not line.startswith(b"data:")]
+    return b"\n".join([*others, *(b"data: " + line for line in data.splitlines())])
 
 
 def _require_json(data: bytes) -> None:
@@ -195,7 +192,7 @@ def _rewritten(body: bytes, attempt: Attempt, rank: str | None, limit: int | Non
     path, own_model = attempt.request.relay.path, attempt.model
     try:
         fields = split_object(body)
-        changed = drop_hand_off_fields(fields)
+        changed = drop_hand_off_fields(fields) | rewrite_request_ids(fields, attempt)
         model = msgspec.json.decode(fields.get("model", b"null"))
     except (msgspec.DecodeError, RecursionError, UnicodeError) as problem:
         raise Failure.invalid(f"the body is not a JSON object: {problem}") from None
@@ -226,11 +223,3 @@ def _rewritten_form(body: bytes, attempt: Attempt) -> bytes:
     form = read_form(body, attempt.request.relay.content_type)
     is_right = attempt.model in (form.text("model"), UNNAMED_MODEL)
     return body if is_right else form.with_text("model", attempt.model)
-
-
-def _response_id(data: bytes) -> str:
-    try:
-        reply = msgspec.json.decode(data, type=_ResponseReply)
-    except (msgspec.DecodeError, RecursionError):
-        return ""
-    return (reply.response or reply).id

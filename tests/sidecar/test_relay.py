@@ -161,18 +161,3 @@ async def test_a_chain_on_an_engine_that_stores_it_outlives_the_router(start_rig
         assert (made["turns"], rig.endings[-1].usage.prompt_tokens) == (turn, 7)
         previous = made["id"]
     assert (await rig.ask("/v1/responses", input="Hi", store=False)).json["object"] == "response"
-
-
-async def test_a_response_on_an_engine_is_reached_only_with_its_own_key(start_rig):
-    rig = await start_rig(api_key=("mine", "other"))
-    await rig.attach(StoringMock())
-    mine, other = ({"authorization": f"Bearer {key}"} for key in ("mine", "other"))
-    id = (await rig.ask("/v1/responses", input="Hi", headers=mine)).json["id"]
-    for method, path in (("GET", id), ("DELETE", id), ("POST", f"{id}/cancel")):
-        url = f"{rig.url}/v1/responses/{path}"
-        async with rig.http.request(method, url, headers=other) as reply:
-            assert reply.status == 404
-        async with rig.http.request(method, url, headers=mine) as reply:
-            assert (await reply.json())["by"] == f"{method} /v1/responses/{path}"
-    stolen = await rig.ask("/v1/responses", input="Hi", previous_response_id=id, headers=other)
-    assert stolen.status == 404

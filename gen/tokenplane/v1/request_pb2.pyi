@@ -497,6 +497,7 @@ class RelayRequest(google.protobuf.message.Message):
     CACHE_SALT_FIELD_NUMBER: builtins.int
     METHOD_FIELD_NUMBER: builtins.int
     CONTENT_TYPE_FIELD_NUMBER: builtins.int
+    ID_KEY_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The model. Unset or "default" means the fleet's only one."""
     path: builtins.str
@@ -517,6 +518,10 @@ class RelayRequest(google.protobuf.message.Message):
     """For a path with `{id}`: "GET", "DELETE" or "POST". Any other path takes a POST."""
     content_type: builtins.str
     """For a form: its content type, with the boundary."""
+    id_key: builtins.bytes
+    """The key with which the ids of the caller's stored responses are signed. Only the control plane
+    sets it, and only for a caller with a client key.
+    """
     @property
     def headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """Headers that belong to the API, such as anthropic-version. Never credentials."""
@@ -534,9 +539,10 @@ class RelayRequest(google.protobuf.message.Message):
         cache_salt: builtins.str | None = ...,
         method: builtins.str = ...,
         content_type: builtins.str = ...,
+        id_key: builtins.bytes = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "_max_tokens", b"_max_tokens", "_model", b"_model", "cache_salt", b"cache_salt", "max_tokens", b"max_tokens", "model", b"model"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "_max_tokens", b"_max_tokens", "_model", b"_model", "body", b"body", "cache_salt", b"cache_salt", "content_type", b"content_type", "headers", b"headers", "max_tokens", b"max_tokens", "method", b"method", "model", b"model", "path", b"path", "prompt", b"prompt", "state_key", b"state_key"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "_max_tokens", b"_max_tokens", "_model", b"_model", "body", b"body", "cache_salt", b"cache_salt", "content_type", b"content_type", "headers", b"headers", "id_key", b"id_key", "max_tokens", b"max_tokens", "method", b"method", "model", b"model", "path", b"path", "prompt", b"prompt", "state_key", b"state_key"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_cache_salt", b"_cache_salt"]) -> typing.Literal["cache_salt"] | None: ...
     @typing.overload
