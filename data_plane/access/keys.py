@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Self
 
 from data_plane.access.callers import ANONYMOUS, Caller, digest_of, read_keys
+from data_plane.access.generated import find_generated, with_generated_secrets
 from data_plane.access.settings import AccessSettings
 from data_plane.access.tls import load_certificates
 from data_plane.contract.failure import Failure, StartupError
@@ -20,9 +21,10 @@ _STRETCHING_ROUNDS = 50_000
 class Access:
     """A process's secrets and certificates. A kind of caller for which none is set is let in."""
 
-    def __init__(self, settings: AccessSettings | None = None) -> None:
-        """Raises StartupError."""
-        self.settings = settings = settings or AccessSettings()
+    def __init__(self, settings: AccessSettings | None = None, *, generate: bool = False) -> None:
+        """`generate` creates the secrets that client keys require. Raises StartupError."""
+        self._explicit = settings = settings or AccessSettings()
+        self.settings = settings = with_generated_secrets(settings) if generate else settings
         self.certificates = load_certificates(settings)
         #: Called after `adopt`.
         self.on_change: list[Callable[[], None]] = []
@@ -90,8 +92,11 @@ class Access:
         return secret and hashlib.pbkdf2_hmac("sha256", secret, b"tokenplane", _STRETCHING_ROUNDS)
 
     def require(self, host: str, *names: str) -> None:
-        """Refuse to listen on `host` beyond loopback unless the named settings are set."""
-        missing = [name for name in names if not getattr(self.settings, name)]
+        """Refuse to listen on `host` beyond loopback unless the named settings are set.
+
+        A generated secret does not count, since processes on other machines cannot read it.
+        """
+        missing = [name for name in names if not getattr(self._explicit, name)]
         if missing and not self.settings.insecure and not is_loopback(host):
             flags = ", ".join("--" + name.replace("_", "-") for name in missing)
             raise StartupError(
@@ -104,6 +109,16 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def is_local(address: str) -> bool:
+    """Whether a gRPC address, HOST:PORT or unix:PATH, is on this machine."""
+    return address.startswith("unix:") or is_loopback(address.strip().rpartition(":")[0])
+
+
+def local_secret(name: str, address: str, state_dir: str) -> str:
+    """Return the generated secret to send to `address`. It never leaves this machine."""
+    return find_generated(name, state_dir) if is_local(address) else ""
 
 
 def shown_secret(authorization: str, api_key: str) -> str:

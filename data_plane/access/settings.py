@@ -56,10 +56,23 @@ class AccessSettings(Struct, frozen=True):
     ] = ()
     engine_secret: Annotated[
         str,
-        Meta(description="the secret that engines show to attach and to fetch KV", extra=SECRET),
+        Meta(
+            description="the secret that engines send to attach and to fetch KV "
+            "(default: with client keys, one that is generated in --state-dir)",
+            extra=SECRET,
+        ),
     ] = ""
     admin_secret: Annotated[
-        str, Meta(description="the secret for admin calls and metrics", extra=SECRET)
+        str,
+        Meta(
+            description="the secret for admin calls and metrics "
+            "(default: with client keys, one that is generated in --state-dir)",
+            extra=SECRET,
+        ),
+    ] = ""
+    state_dir: Annotated[
+        str,
+        Meta(description="where generated secrets are kept (default: $XDG_STATE_HOME/tokenplane)"),
     ] = ""
     insecure: Annotated[bool, Meta(description="listen beyond loopback without secrets")] = False
     tls_cert: Annotated[

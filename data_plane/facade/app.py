@@ -81,7 +81,7 @@ class Facade(App):
         self.stopping = asyncio.Event()
         #: The app of each listener, this one among them.
         self.apps = {name: self if name == "port" else App(budget) for name in settings.listeners()}
-        guard = Guard(access, settings.allow_register)
+        guard = Guard(access, settings)
         self.inference = InferenceRoutes(inference, guard, process.max_body_bytes, settings, budget)
         self.router.routes += [Route(path, self.inference, methods=["POST"]) for path in APIS]
         self.include_router(model_routes(inference, guard))

@@ -10,7 +10,8 @@ import socket
 import grpc
 from google.protobuf.message import DecodeError
 
-from data_plane.access.keys import Access, bearer
+from data_plane.access.generated import ENGINE_SECRET
+from data_plane.access.keys import Access, bearer, local_secret
 from data_plane.contract.failure import Failure, StartupError
 from data_plane.runtime.race import first_to_end
 from data_plane.runtime.settings import ProcessSettings
@@ -141,12 +142,20 @@ class EngineHost:
             "/tokenplane.v1.EngineService/Attach"
         )
         link, problem = self._new_link(address), "it ended the link"
+        secret = self._access.settings.engine_secret or local_secret(
+            ENGINE_SECRET, address, self._settings.state_dir
+        )
         try:
-            await link.run(attach(metadata=bearer(self._access.settings.engine_secret)))
+            await link.run(attach(metadata=bearer(secret)))
         except DecodeError as malformed:
             problem = f"malformed frame: {malformed}"
         except grpc.aio.AioRpcError as failed:
             problem = failed.details() or failed.code().name
+            if failed.code() == grpc.StatusCode.UNAUTHENTICATED:
+                problem += (
+                    " (--engine-secret). A router with client keys generates one if none is set, "
+                    f"in the file {ENGINE_SECRET} of its --state-dir"
+                )
             if failed.code() == grpc.StatusCode.ALREADY_EXISTS:
                 name = self.state.current.name
                 raise StartupError(

@@ -1,21 +1,15 @@
 """An upstream with all of its settings filled in."""
 
 import os
-from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
+from data_plane.contract.failure import StartupError
 from data_plane.contract.names import OUTSIDE
 from data_plane.sdk.settings import LIVE_LINK_KEYS, LinkSettings
 from data_plane.sidecar.address import Address
-from data_plane.sidecar.settings import (
-    KEY_VARIABLE,
-    LIVE_SIDECAR_KEYS,
-    NO_KEY,
-    SidecarSettings,
-    UpstreamTable,
-)
+from data_plane.sidecar.settings import LIVE_SIDECAR_KEYS, SidecarSettings, UpstreamTable
 
 
 class Listing(NamedTuple):
@@ -31,10 +25,8 @@ class Listing(NamedTuple):
         if table.dialect == OUTSIDE:  # The fleet's keys and certificates are not for it.
             settings = SidecarSettings(connect_timeout=settings.connect_timeout)
             link = LinkSettings(state_dir=link.state_dir)
-        if table.key is not None:
-            settings = replace(
-                settings, upstream_api_key=table.key or NO_KEY, upstream_admin_key=""
-            )
+        if (key := _key_of(table)) is not None:
+            settings = replace(settings, upstream_api_key=key, upstream_admin_key="")
         link = replace(
             link,
             name=table.name or address.engine_name,
@@ -56,11 +48,10 @@ class Listing(NamedTuple):
         return (self.url, settings, link) == other and not is_renamed
 
 
-def borrowed_key_warning(listings: Iterable[Listing]) -> str:
-    """The variable may have been set for another program, and hold a key that is worth money."""
-    urls = [each.url for each in listings if not each.settings.upstream_api_key]
-    if not (urls and os.environ.get(KEY_VARIABLE, "").strip()):
-        return ""
-    named = ", ".join(urls[:5]) + (f" and {len(urls) - 5} more" if len(urls) > 5 else "")
-    remedy = "to keep it from them, unset it or give --upstream-api-key"
-    return f"{KEY_VARIABLE} is set, and will be sent to {named}; {remedy}"
+def _key_of(table: UpstreamTable) -> str | None:
+    if not table.key_env:
+        return table.key
+    if key := os.environ.get(table.key_env, "").strip():
+        return key
+    # The message omits the variable's name, in case the key itself was written there.
+    raise StartupError(f"the variable in key_env of {Address.parse(table.url)} is not set")

@@ -7,9 +7,6 @@ from msgspec import Meta, Struct
 from data_plane.runtime.settings import SECRET, check_names
 
 DialectName = Literal["", "vllm", "sglang", "fastdeploy", "llamacpp", "ollama", "openai", "outside"]
-KEY_VARIABLE = "OPENAI_API_KEY"
-#: As `upstream_api_key`: no key, and not that of KEY_VARIABLE either.
-NO_KEY = " "
 #: The settings that a running sidecar can change.
 LIVE_SIDECAR_KEYS = (
     *("upstream_api_key", "upstream_admin_key"),
@@ -34,8 +31,13 @@ class UpstreamTable(Struct, frozen=True):
     ] = ()
     capacity: Annotated[int, Meta(ge=0, le=1_000_000, description="its requests at once")] = 0
     dialect: Annotated[DialectName, Meta(description="the kind of engine")] = ""
+    key_env: Annotated[
+        str, Meta(description="the environment variable that holds its key, in place of key")
+    ] = ""
 
     def __post_init__(self) -> None:
+        if self.key_env and self.key is not None:
+            raise ValueError("give either key or key_env")
         check_names("upstream", filter(None, [self.name]))
         check_names("model", (each.partition("=")[0].strip() for each in self.served_model_name))
         if self.dialect == "outside" and self.role in ("prefill", "decode"):
@@ -89,7 +91,7 @@ class SidecarSettings(Struct, frozen=True):
         ),
     ] = ""
     upstream_api_key: Annotated[
-        str, Meta(description="the key to show the engine (default: $OPENAI_API_KEY)", extra=SECRET)
+        str, Meta(description="the API key to send to the engine", extra=SECRET)
     ] = ""
     upstream_admin_key: Annotated[
         str,

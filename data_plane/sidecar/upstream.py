@@ -1,7 +1,6 @@
 """HTTP to one engine. Whatever goes wrong on the way comes out as a Failure."""
 
 import asyncio
-import os
 import ssl
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -20,7 +19,7 @@ from data_plane.sidecar.http.response import Response
 from data_plane.sidecar.progress import Progress
 from data_plane.sidecar.replies import parse
 from data_plane.sidecar.request import NATIVE_RANK_FIELD, UpstreamRequest
-from data_plane.sidecar.settings import KEY_VARIABLE, SidecarSettings
+from data_plane.sidecar.settings import SidecarSettings
 from tokenplane.v1 import error_pb2 as error
 
 
@@ -60,9 +59,7 @@ class Upstream:
     def configure(self, settings: SidecarSettings) -> None:
         """Use its keys and certificates from now on. Running replies go on. Raises StartupError."""
         tls = _tls_context(settings) if self.address.url.scheme == "https" else None
-        key = _key_header(
-            settings.upstream_api_key or os.environ.get(KEY_VARIABLE, ""), "--upstream-api-key"
-        )
+        key = _key_header(settings.upstream_api_key, "--upstream-api-key")
         #: What an operator's command adds to the usual headers.
         self.admin_headers = _key_header(settings.upstream_admin_key, "--upstream-admin-key")
         self.settings, self._tls = settings, tls

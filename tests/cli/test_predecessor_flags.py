@@ -16,7 +16,7 @@ async def test_server_hosts_server_ports_and_served_model_name(router, http_engi
         "serve",
         *("--host", "127.0.0.1", "--served-model-name", "public", "--policy", "round_robin"),
         *("--server-hosts", "127.0.0.1", "127.0.0.1", "--server-ports", *(e.port for e in engines)),
-        env={"OPENAI_API_KEY": "engine-key"},
+        env={"TOKENPLANE_UPSTREAM_API_KEY": "engine-key"},
     )
     await router.has_ready(2)
     assert [model["id"] for model in (await router.http("/v1/models")).json["data"]] == ["public"]

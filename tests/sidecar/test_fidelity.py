@@ -159,10 +159,9 @@ async def test_embeddings_keep_their_numbers(rig):
     assert (await rig.ask(**body)).json == (await rig.ask(engine=engine, **body)).json
 
 
-async def test_the_engine_gets_its_own_key_the_request_id_and_the_trace(start_rig, monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", "engine-key")
+async def test_the_engine_gets_its_own_key_the_request_id_and_the_trace(start_rig):
     rig = await start_rig(api_key=("client-key",))
-    engine = await rig.attach(OpenAiMock(key="engine-key"))
+    engine = await rig.attach(OpenAiMock(key="engine-key"), upstream_api_key="engine-key")
     trace = f"00-{'a' * 32}-{'b' * 16}-01"
     headers = {"authorization": "Bearer client-key", "x-request-id": "r-1", "traceparent": trace}
     assert (await rig.ask(headers=headers)).status == 200

@@ -10,6 +10,7 @@ import aiohttp
 import pytest
 import trustme
 
+from data_plane.access.generated import ADMIN_SECRET, find_generated
 from data_plane.simulated.text import answer_text
 from tests.cli.rig import CHAT, Reply, SteeredEngine
 from tests.harness.processes import free_port
@@ -111,7 +112,8 @@ async def test_a_canary_goes_from_a_tenth_to_all(router, config, workers):
 
     numbers = iter(range(10**6))
     configure(10)
-    await router.start("serve", "--config", config, "--workers", workers)
+    router.secret = "admin"
+    await router.start("serve", "--config", config, "--workers", workers, "--admin-secret", "admin")
     for name in ("old", "new"):
         await router.add(name, SteeredEngine(name))
     async with Traffic(side, clients=16) as traffic:
@@ -137,9 +139,8 @@ async def test_an_upstream_is_swapped_and_drained_first(router, http_engine, con
         return await states() == expected
 
     publish(config, f'[[upstream]]\nurl = "{old.url}"\nname = "old"\n')
-    await router.start("serve", "--config", config, env={"OPENAI_API_KEY": "costly"})
+    await router.start("serve", "--config", config)
     await router.has_ready(1)
-    assert f"OPENAI_API_KEY is set, and will be sent to {old.url}" in router.process.output
     async with Traffic(answer) as traffic:
         old.flowing.clear()
         held = await router.begin_chat()
@@ -239,6 +240,7 @@ async def test_key_check_and_usage_work_together(router, processes, config):
         check = processes.tokenplane("check", config)
         assert bool(await check.exited()) == status and said in check.output
     await router.start("serve", "--config", config)
+    router.secret = find_generated(ADMIN_SECRET, "")
     await router.add("one", Scripted(counting(8)))
     assert (await router.chat(secret=secret)).text
     rows = (await router.cli("usage", "--csv")).stdout.splitlines()

@@ -10,7 +10,8 @@ import grpc
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
-from data_plane.access.keys import Access, bearer
+from data_plane.access.generated import ADMIN_SECRET
+from data_plane.access.keys import Access, bearer, local_secret
 from data_plane.access.settings import AccessSettings
 from data_plane.contract.failure import Failure, StartupError
 from data_plane.runtime.options import UsageError
@@ -42,7 +43,7 @@ class Admin:
     """One replica's AdminService. A call that fails raises Failure."""
 
     def __init__(self, address: str, channel: grpc.aio.Channel, secret: str) -> None:
-        self.address = address
+        self.address, self.secret = address, secret
         self.stub = cast("AdminServiceAsyncStub", AdminServiceStub(channel))
         self._metadata = bearer(secret)
 
@@ -113,7 +114,8 @@ async def _run(
         if not address.startswith("unix:"):
             split_address(address)
         async with open_channel(address, access) as channel:
-            admin = Admin(address, channel, access.settings.admin_secret)
+            generated = local_secret(ADMIN_SECRET, address, access.settings.state_dir)
+            admin = Admin(address, channel, access.settings.admin_secret or generated)
             if await _answers(admin):
                 return await command(config, admin)
     raise StartupError(
@@ -128,7 +130,8 @@ async def _answers(admin: Admin) -> bool:
     except Failure as failure:
         if failure.reason == REASON_UNAUTHENTICATED:
             raise UsageError(
-                f"{admin.address} wants its admin secret; set TOKENPLANE_ADMIN_SECRET to it"
+                f"{admin.address} wants its admin secret; set TOKENPLANE_ADMIN_SECRET to it, "
+                "or give the router's --state-dir if it generated one"
             ) from None
         return False
     return True

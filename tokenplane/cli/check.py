@@ -7,7 +7,6 @@ from control_plane.store.settings import SharingSettings
 from data_plane.access.keys import Access
 from data_plane.access.settings import AccessSettings
 from data_plane.contract.forwarding import forwarded_names
-from data_plane.facade.cors import origins_of
 from data_plane.facade.guard import Guard
 from data_plane.facade.settings import FacadeSettings
 from data_plane.wire.channels import split_address
@@ -40,8 +39,7 @@ def _check_service(command: Command, given: dict[str, object]) -> str:
     access = Access(config.get(AccessSettings))
     if FacadeSettings in structs:
         facade = config.get(FacadeSettings)
-        Guard(access, facade.allow_register)
-        origins_of(facade.allow_origin)
+        Guard(access, facade)
         forwarded_names(facade.forward_header)
     if ControlSettings not in structs:
         return ""

@@ -151,6 +151,13 @@ _ALL = (
         (Group("top", settings.TopSettings), *_CLIENT),
     ),
     Command(
+        "dashboard",
+        "Print a link to the dashboard that includes the admin secret.",
+        "client",
+        "dashboard:dashboard",
+        (Group("dashboard", settings.DashboardSettings), *_CLIENT),
+    ),
+    Command(
         "events",
         "Follow what happens to the fleet.",
         "client",

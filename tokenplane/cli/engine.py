@@ -1,7 +1,6 @@
 """`tokenplane engine` and `tokenplane attach`: one engine, joined to the fleet by the SDK."""
 
 import contextlib
-import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -20,8 +19,6 @@ from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.lifetime import Lifetime
 from tokenplane.cli.settings import AttachSettings, EngineSettings, ReadinessSettings
 
-log = logging.getLogger("tokenplane.engine")
-
 
 async def engine(config: Configuration, lifetime: Lifetime) -> None:
     if config.get(EngineSettings).simulated:
@@ -35,7 +32,6 @@ async def engine(config: Configuration, lifetime: Lifetime) -> None:
 async def attach(config: Configuration, lifetime: Lifetime) -> None:
     from data_plane.sidecar.address import Address
     from data_plane.sidecar.engine import Sidecar
-    from data_plane.sidecar.listing import Listing, borrowed_key_warning
     from data_plane.sidecar.outside import OutsideSidecar
     from data_plane.sidecar.upstream import Upstream
 
@@ -43,8 +39,6 @@ async def attach(config: Configuration, lifetime: Lifetime) -> None:
     settings, link = config.get(SidecarSettings), config.get(LinkSettings)
     kind = OutsideSidecar if settings.dialect == OUTSIDE else Sidecar
     sidecar = kind(url, settings, link, budget=lifetime.budget)
-    if warning := borrowed_key_warning([Listing(url, settings, link)]):
-        log.warning(warning)
 
     def prepare(new: Configuration, _: set[str]) -> Callable[[], None]:
         Upstream(Address.parse(url), new.get(SidecarSettings))  # It checks the key and the files.

@@ -31,7 +31,7 @@ _LOOK_SECONDS = 0.5
 _TLS_FILES = ("tls_cert", "tls_key", "tls_ca", "tls_client_ca")
 _FILES = (*_TLS_FILES, "upstream_tls_ca", "upstream_tls_cert", "upstream_tls_key")
 _SECRETS = ("api_key", "engine_secret", "admin_secret")
-_ACCESS_KEYS = {option.key for option in options_of(AccessSettings)} - {"insecure"}
+_ACCESS_KEYS = {option.key for option in options_of(AccessSettings)} - {"insecure", "state_dir"}
 
 
 class Reloader:
@@ -41,7 +41,7 @@ class Reloader:
         #: The settings that are in force.
         self.config = self._latest = config
         self._loaded = self._stamps()
-        self.access = Access(config.get(AccessSettings))
+        self.access = Access(config.get(AccessSettings), generate=True)
         #: Told of the keys of each change that has been made.
         self.on_change: list[Callable[[set[str]], None]] = []
         self._parts: list[tuple[Collection[str], Prepare]] = []
@@ -111,7 +111,7 @@ class Reloader:
         given = {key: value for key, value in new.given.items() if key not in waiting}
         given |= {key: old.given[key] for key in waiting & old.given.keys()}
         config = Configuration(new.command, given, new.fixed)
-        return config, Access(config.get(AccessSettings)), waiting
+        return config, Access(config.get(AccessSettings), generate=True), waiting
 
     def _stamps(self) -> dict[str, object]:
         """These change with a file, also if a link to it is swapped, as Kubernetes does."""

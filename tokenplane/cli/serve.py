@@ -16,10 +16,12 @@ from control_plane.settings import ControlSettings
 from control_plane.store.settings import SharingSettings
 from control_plane.telemetry.settings import TelemetrySettings
 from control_plane.telemetry.telemetry import Telemetry
+from data_plane.access.settings import AccessSettings
 from data_plane.contract.names import OUTSIDE
 from data_plane.facade.settings import FacadeSettings
 from data_plane.runtime.clock import LoopClock
 from data_plane.runtime.settings import ProcessSettings
+from data_plane.runtime.state_folder import state_folder
 from data_plane.wire.channels import join_address, open_channel
 from tokenplane.cli import upstreams
 from tokenplane.cli.children import Child
@@ -27,6 +29,7 @@ from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.http_ports import bind_http, http_url
 from tokenplane.cli.lifetime import Lifetime
 from tokenplane.cli.settings import LogSettings, ServeSettings
+from tokenplane.cli.terminal import printable
 from tokenplane.cli.upstreams import Upstreams
 
 # A socket's path holds about 100 bytes, and $TMPDIR may be longer than that.
@@ -40,6 +43,9 @@ async def serve(config: Configuration, lifetime: Lifetime) -> None:
         if await router.open(config.get(ServeSettings).workers):
             print(f"Tokenplane is listening on {router.url}", flush=True)
             print(f"Engines attach at {router.grpc_address}", flush=True)
+            if (settings := router.access.settings) != config.get(AccessSettings):
+                folder = printable(str(state_folder(settings.state_dir)))
+                print(f"Generated secrets are in {folder}; see `tokenplane dashboard`", flush=True)
         await lifetime.stopping()
 
 

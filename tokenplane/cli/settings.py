@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from data_plane.runtime.settings import SECRET
 from data_plane.sidecar.settings import UpstreamTable
 
 POSITIONAL = {"positional": True}
@@ -73,6 +74,14 @@ class UpstreamSettings(Struct, frozen=True):
     decode_addr: Annotated[
         tuple[str, ...], Meta(description="a decode engine's URL or socket path")
     ] = ()
+    registered_api_key: Annotated[
+        str,
+        Meta(
+            description="the API key to send to engines that POST /register "
+            "(default: --upstream-api-key if no engine is listed, else none)",
+            extra=SECRET,
+        ),
+    ] = ""
 
     def __post_init__(self) -> None:
         hosts, ports = len(self.server_hosts), len(self.server_ports)
@@ -135,6 +144,15 @@ class TopSettings(Struct, frozen=True):
     """The live view."""
 
     interval: Annotated[float, Meta(ge=0.1, le=3600, description="seconds between updates")] = 1.0
+
+
+class DashboardSettings(Struct, frozen=True):
+    """Where the dashboard is served."""
+
+    router_url: Annotated[
+        str,
+        Meta(description="the router's HTTP address (default: its own port)", extra=POSITIONAL),
+    ] = ""
 
 
 class DrainSettings(Struct, frozen=True):

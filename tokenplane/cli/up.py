@@ -80,12 +80,15 @@ async def _announce(config: Configuration, router: Router, engines: list[Child])
     model = next((models[c.name][0].name for c in engines if models.get(c.name)), "default")
     body = {"model": model, "messages": [{"role": "user", "content": "Hello!"}]}
     key = ' -H "Authorization: Bearer $API_KEY"' if access.api_key else ""
+    unlock = (
+        " (`tokenplane dashboard` prints a link that unlocks it)" if access.admin_secret else ""
+    )
     note = (
         " (simulated engines: the text is made up)" if config.get(EngineSettings).simulated else ""
     )
     print(
         f"Tokenplane is ready at {router.url}{note}",
-        f"  dashboard  {router.url}/dashboard",
+        f"  dashboard  {router.url}/dashboard{unlock}",
         f"  gRPC       {router.grpc_address}",
         f"  curl {router.url}/v1/chat/completions -H 'Content-Type: application/json'{key} "
         f"-d {printable(shlex.quote(json.dumps(body)))}",

@@ -1,11 +1,11 @@
 """The sidecars inside `serve`: those of its settings, of AddUpstream, and of POST /register."""
 
 import asyncio
-import logging
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
 from google.protobuf.json_format import MessageToDict
+from msgspec.structs import replace
 
 from control_plane.plane import ControlPlane
 from control_plane.settings import ControlSettings
@@ -17,7 +17,7 @@ from data_plane.runtime.options import UsageError, options_of, read_table
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.settings import LIVE_LINK_KEYS, LinkSettings
 from data_plane.sidecar.address import Address
-from data_plane.sidecar.listing import Listing, borrowed_key_warning
+from data_plane.sidecar.listing import Listing
 from data_plane.sidecar.settings import LIVE_SIDECAR_KEYS, SidecarSettings, UpstreamTable
 from data_plane.wire.channels import join_address
 from data_plane.wire.stream import Dialer
@@ -31,8 +31,6 @@ if TYPE_CHECKING:
     from data_plane.sidecar.listed import ListedEngine
     from data_plane.sidecar.registrar import Registrar
     from data_plane.sidecar.roster import Roster
-
-log = logging.getLogger("tokenplane.sidecar")
 
 LIVE_KEYS = {
     *(x.key for x in options_of(UpstreamSettings)),
@@ -55,7 +53,6 @@ class Upstreams:
         self._dialer: Dialer | None = None
         self._roster: Roster | None = None
         self._registrar: Registrar | None = None
-        self._warning = ""
 
     def start(self, dialer: Dialer) -> None:
         self._dialer, config = dialer, self._config
@@ -66,7 +63,7 @@ class Upstreams:
                 self._networks,
                 config.get(ControlSettings).splitwise,
                 dialer,
-                config.get(SidecarSettings),
+                self._registered_settings(),
                 config.get(LinkSettings),
                 config.get(ProcessSettings),
                 self._budget,
@@ -88,7 +85,7 @@ class Upstreams:
                 k: url for k, url in self._removed.items() if k in listed and listed[k].url == url
             }
             if self._registrar:
-                self._registrar.configure(config.get(SidecarSettings), config.get(LinkSettings))
+                self._registrar.configure(self._registered_settings(), config.get(LinkSettings))
             self._apply()
 
         return commit
@@ -133,6 +130,14 @@ class Upstreams:
             await self._roster.drained(name)
         return UpstreamStatus(url=wanted[name].url, engine=name, state="draining")
 
+    def _registered_settings(self) -> SidecarSettings:
+        """Settings for engines that register themselves, which never get a listed engine's keys."""
+        general = self._config.get(SidecarSettings)
+        key = self._config.get(UpstreamSettings).registered_api_key
+        if key or any(each.settings.dialect != OUTSIDE for each in self.listed.values()):
+            return replace(general, upstream_api_key=key, upstream_admin_key="")
+        return general
+
     def _open_registrar(self) -> "Registrar":
         if self._registrar is None or self._dialer is None:
             raise Failure(REASON_SHUTTING_DOWN, "the router is starting or stopping")
@@ -153,9 +158,6 @@ class Upstreams:
             self._roster = Roster(
                 self._new_engine, lambda: self._plane.settings.request_timeout_secs
             )
-        if self._warning != (warning := borrowed_key_warning(wanted.values())) and warning:
-            log.warning(warning)
-        self._warning = warning
         self._plane.scheduler.list_engines(list(wanted))
         self._roster.change(wanted)
 

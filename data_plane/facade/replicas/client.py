@@ -8,7 +8,8 @@ from typing import Any, Self
 import grpc
 from google.protobuf.message import DecodeError, Message
 
-from data_plane.access.keys import Access, bearer
+from data_plane.access.generated import ADMIN_SECRET, find_generated
+from data_plane.access.keys import Access, bearer, is_local
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import ClientSink
 from data_plane.facade.replicas.placer import Placer
@@ -47,6 +48,7 @@ class RemoteInference:
     ) -> None:
         self._replicas = Replicas(addresses, access, self._session)
         self._access = access
+        self._is_local = all(map(is_local, ",".join(addresses).split(",")))
         self._presence = presence or Presence()
         self._presence.on_change.append(self._show_presence)
         self.responses = RemoteResponses(self._channels, access)
@@ -93,13 +95,20 @@ class RemoteInference:
         streams = sorted(self._streams, key=lambda each: (each.stopping, not each.card.id))
         return [self._channel_of[stream] for stream in streams]
 
+    @property
+    def _secret(self) -> str:
+        """A facade without secrets uses the generated one, if all its replicas are local."""
+        if self._access.facades_secret or not self._is_local:
+            return self._access.facades_secret
+        return find_generated(ADMIN_SECRET, self._access.settings.state_dir)
+
     def _show_presence(self) -> None:
         for stream in self._streams:
             stream.outbox.control(MultiplexRequest(process=self._presence.state))
 
     async def _ask(self, method: str, request: Message, key: str | None = None) -> list[Any]:
         """The replies of the replicas. Once one has answered, the others get only a moment."""
-        metadata = bearer(self._access.facades_secret if key is None else key)
+        metadata = bearer(self._secret if key is None else key)
 
         async def ask(channel: grpc.aio.Channel) -> Any:
             try:
@@ -143,7 +152,7 @@ class RemoteInference:
         multiplex: grpc.aio.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(
             "/tokenplane.v1.InferenceService/Multiplex"
         )
-        rpc = multiplex(metadata=bearer(self._access.facades_secret))
+        rpc = multiplex(metadata=bearer(self._secret))
         try:
             await first_to_end(exchange(rpc, stream.outbox, receive), stream.fall_silent())
             placer.problem = "it fell silent or shut down"

@@ -16,6 +16,7 @@ import { counted, format } from "./words.js";
 const [FLEET_MS, SLOW_MS] = [1000, 3000];
 
 let isLocked = false;
+takeSecretFromLink();
 const readFleet = repeat(FLEET_MS, fleet);
 const readPlots = repeat(SLOW_MS, async () => isLocked || plots.read().catch(() => {}));
 const [engines, plots] = [new Engines(readFleet), new Plots(readPlots)];
@@ -70,10 +71,25 @@ function askForSecret() {
   byId("admin-secret").select();
 }
 
-byId("admin-form").addEventListener("submit", (event) => {
-  event.preventDefault();
+// `tokenplane dashboard` prints a link with the secret in its fragment.
+function takeSecretFromLink() {
+  const secret = new URLSearchParams(location.hash.slice(1)).get("admin-secret");
+  if (secret === null) return false;
+  byId("admin-secret").value = secret;
+  history.replaceState(null, "", location.pathname + location.search);
+  return true;
+}
+
+function unlock() {
   byId("admin-form").hidden = true;
   isLocked = false;
   readFleet();
   readPlots();
+}
+
+byId("admin-form").addEventListener("submit", (event) => {
+  event.preventDefault();
+  unlock();
 });
+// Pasting the link into an open page changes only the fragment, which does not reload it.
+addEventListener("hashchange", () => takeSecretFromLink() && unlock());
