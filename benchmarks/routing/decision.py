@@ -8,7 +8,7 @@ from typing import get_args
 
 from control_plane.plane import ControlPlane
 from control_plane.routing.demand import Demand
-from control_plane.routing.ledger import Lease, Route
+from control_plane.routing.lease import Lease, Leases
 from control_plane.routing.settings import PolicyName, RoutingSettings
 from control_plane.settings import ControlSettings
 from control_plane.simulator.clock import VirtualClock
@@ -55,7 +55,7 @@ class _Router:
                 scheduler.release(self._running.popleft(), None, None)
         return (time.process_time() - began) / len(requests)
 
-    def launch(self, route: Route) -> None:
+    def launch(self, route: Leases) -> None:
         self._running.append(route.lease)
 
     def queued(self, is_queued: bool) -> None:

@@ -8,9 +8,9 @@ it knows exact token counts, and counts the tools that conversations share only 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from control_plane.routing.ledger import Account
-from control_plane.routing.policies.policy import Offer, Policy
+from control_plane.routing.policies.policy import Candidates, Policy
 from control_plane.routing.settings import RoutingSettings
+from control_plane.routing.target import Target
 from control_plane.simulator.replay import Client, Replay
 from control_plane.simulator.report import FleetSize
 from control_plane.simulator.settings import SimulateSettings
@@ -41,10 +41,10 @@ class _Assigned(Policy):
     def __init__(self, programs: dict[str, _Program]) -> None:
         self._programs = programs
 
-    def choose(self, offer: Offer) -> Account:
-        engine = self._programs[offer.demand.session].engine
+    def choose(self, candidates: Candidates) -> Target:
+        engine = self._programs[candidates.demand.session].engine
         assert engine is not None
-        return offer.targets.by_number[engine]
+        return candidates.targets.by_number[engine]
 
 
 class ThunderAgent(Replay):

@@ -7,7 +7,7 @@ from control_plane.jobs.context import JobContext
 from control_plane.jobs.records import MOST_KEPT, AttemptRecord, JobRecord, State
 from control_plane.jobs.recovery import FAULTS
 from control_plane.jobs.wording import safe_message
-from control_plane.routing.ledger import Lease
+from control_plane.routing.lease import Lease
 from data_plane.access.callers import ANONYMOUS
 from data_plane.codec.messages import type_messages
 from data_plane.contract.deltas import is_opening
@@ -99,7 +99,7 @@ class Attempt(AttemptRecord):
             prompt_tokens=min(lease.demand.prompt_tokens, _UINT32),
             waited_seconds=self._context.clock.now() - job.arrived_at,
             weights_version=self.weights_version,
-            rank=lease.account.rank,
+            rank=lease.target.rank,
             typed_deltas=request.typed_deltas or not job.streamed,
         )
         if self._trial_seconds:

@@ -16,7 +16,7 @@ from control_plane.jobs.poison import hash_of
 from control_plane.jobs.records import JobRecord, State
 from control_plane.jobs.recovery import Retry, Situation
 from control_plane.jobs.split_attempt import SplitAttempt
-from control_plane.routing.ledger import Route
+from control_plane.routing.lease import Leases
 from control_plane.routing.routes import Choices
 from data_plane.access.callers import Caller
 from data_plane.answers.transcript import Transcript
@@ -237,7 +237,7 @@ class Job(JobRecord):
 
     # Lease and relay
 
-    def launch(self, route: Route) -> None:
+    def launch(self, route: Leases) -> None:
         """The scheduler has chosen, and has made the leases."""
         context = self._context
         self.move_to(State.RUNNING)

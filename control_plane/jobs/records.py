@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from control_plane.fleet.engine import Engine
 from control_plane.routing.demand import Demand
-from control_plane.routing.ledger import Lease
+from control_plane.routing.lease import Lease
 from control_plane.teams.quota import Quota
 from data_plane.access.callers import Caller
 from data_plane.contract.inference import Sink

@@ -7,7 +7,7 @@ through unread.
 from control_plane.jobs.attempt import Attempt, Guard, OnEnd
 from control_plane.jobs.context import JobContext
 from control_plane.jobs.records import JobRecord
-from control_plane.routing.ledger import Lease, Route
+from control_plane.routing.lease import Lease, Leases
 from data_plane.contract.failure import Failure
 from tokenplane.v1.engine_pb2 import Leg
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_PREFILL, Transfer
@@ -20,7 +20,7 @@ class SplitAttempt:
     """Looks to its job like a single attempt. When one leg fails, the other is cancelled."""
 
     def __init__(
-        self, context: JobContext, job: JobRecord, route: Route, on_end: OnEnd, guard: Guard
+        self, context: JobContext, job: JobRecord, route: Leases, on_end: OnEnd, guard: Guard
     ) -> None:
         decode, prefill, method = route
         assert prefill is not None
@@ -35,14 +35,14 @@ class SplitAttempt:
             method=method,
             handle=handle,
             partner=theirs.contact,
-            partner_rank=decode.account.rank,
+            partner_rank=decode.target.rank,
         )
         self._decode_leg = Leg(
             role=ROLE_DECODE,
             method=method,
             handle=handle,
             partner=ours.contact,
-            partner_rank=prefill.account.rank,
+            partner_rank=prefill.target.rank,
             ticket_follows=self._together,
         )
         self._decoding = False

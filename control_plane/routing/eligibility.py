@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from control_plane.fleet.engine import Engine
 from control_plane.fleet.registry import Pool
+from control_plane.routing.bitset import TargetSet
 from control_plane.routing.demand import COUNTING, Demand
-from control_plane.routing.members import Members
 from control_plane.routing.targets import Targets
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL
 
@@ -36,22 +36,22 @@ class Need(NamedTuple):
 class Pair(NamedTuple):
     """Any of these prefill engines can work with any of these decode engines."""
 
-    prefill: Members
-    decode: Members
+    prefill: TargetSet
+    decode: TargetSet
     method: str
 
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    mixed: Members
+    mixed: TargetSet
     pairs: tuple[Pair, ...]
     #: Prefill and decode engines that can serve the whole request, if they have to.
-    alone: Members
+    alone: TargetSet
     #: Engines that would have to load the model first.
-    cold: Members
+    cold: TargetSet
 
     @property
-    def computing(self) -> Members:
+    def computing(self) -> TargetSet:
         """The engines that may have to compute a prompt."""
         members = self.mixed | self.alone
         for pair in self.pairs:
@@ -114,7 +114,7 @@ class Plans:
     def __init__(self, targets: Targets) -> None:
         self._targets = targets
         self._plans: dict[Need, Plan] = {}
-        self._partnered: dict[Pool, Members] = {}
+        self._partnered: dict[Pool, TargetSet] = {}
 
     def __getitem__(self, need: Need) -> Plan:
         if (plan := self._plans.get(need)) is None:
@@ -127,7 +127,7 @@ class Plans:
         self._plans.clear()
         self._partnered.clear()
 
-    def partnered(self, pool: Pool) -> Members:
+    def partnered(self, pool: Pool) -> TargetSet:
         """The prefill and decode engines that have a partner, halted or not."""
         if pool not in self._partnered:
             self._partnered[pool] = 0
@@ -160,8 +160,8 @@ class Plans:
         self, pool: Pool, engines: Iterable[Engine], rank: int | None = None
     ) -> Iterator[Pair]:
         """Each kind of prefill engine lists its methods in its own order of preference."""
-        prefills: dict[tuple[str, str, tuple[str, ...]], Members] = defaultdict(int)
-        decodes: dict[tuple[str, str, str], Members] = defaultdict(int)
+        prefills: dict[tuple[str, str, tuple[str, ...]], TargetSet] = defaultdict(int)
+        decodes: dict[tuple[str, str, str], TargetSet] = defaultdict(int)
         for engine in engines:
             if engine.role == ROLE_MIXED:
                 continue

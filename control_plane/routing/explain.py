@@ -1,12 +1,12 @@
 """A routing decision, spelt out for an operator."""
 
+from control_plane.routing.bitset import TargetSet
 from control_plane.routing.eligibility import context_limit, need_of, objection
-from control_plane.routing.ledger import Account
-from control_plane.routing.members import Members
 from control_plane.routing.placement import Decision
 from control_plane.routing.policies.least_tokens import LeastTokens
 from control_plane.routing.prompt import BLOCK_TOKENS
 from control_plane.routing.settings import RoutingSettings
+from control_plane.routing.target import Target
 from tokenplane.v1.admin_pb2 import ExplainRouteResponse
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL
 
@@ -42,14 +42,14 @@ def explain(decision: Decision, settings: RoutingSettings) -> ExplainRouteRespon
     return reply
 
 
-def _scores(decision: Decision) -> dict[Account, float]:
+def _scores(decision: Decision) -> dict[Target, float]:
     """Decode engines are always chosen by their active tokens."""
     whole, pairs = decision.ways()
-    prefills: Members = 0
-    decodes: Members = 0
+    prefills: TargetSet = 0
+    decodes: TargetSet = 0
     for pair in pairs:
         prefills, decodes = prefills | pair.prefill, decodes | pair.decode
-    scores: dict[Account, float] = {}
+    scores: dict[Target, float] = {}
     for role, eligible in (ROLE_MIXED, whole), (ROLE_PREFILL, prefills), (ROLE_DECODE, decodes):
         if free := decision.free(eligible) & ~decision.crowded:
             policy = LeastTokens() if role == ROLE_DECODE else decision.policy
@@ -58,7 +58,7 @@ def _scores(decision: Decision) -> dict[Account, float]:
     return scores
 
 
-def _reason(account: Account, decision: Decision) -> str:
+def _reason(account: Target, decision: Decision) -> str:
     engine, targets, demand = account.engine, decision.targets, decision.demand
     need = need_of(demand)
     if reason := objection(engine, need) or engine.halted:
@@ -68,7 +68,7 @@ def _reason(account: Account, decision: Decision) -> str:
     for members, reason in (
         (targets.full, "at its capacity"),
         (targets.busy, "answered busy a moment ago"),
-        (targets.resting, "its breaker has tripped" if engine.breaker.tripped else "is silent"),
+        (targets.unhealthy, "its breaker has tripped" if engine.breaker.tripped else "is silent"),
         (decision.crowded, "would evict a live conversation"),
         (decision.plan.cold, "would have to load the model"),
     ):

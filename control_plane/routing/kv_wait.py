@@ -12,7 +12,7 @@ from random import Random
 
 from control_plane.fleet.registry import Pool
 from control_plane.routing.demand import Demand
-from control_plane.routing.kv_rooms import Rooms
+from control_plane.routing.kv_capacity import KvCapacity
 from control_plane.routing.placement import Decision
 from control_plane.routing.queue import Queue
 from control_plane.routing.waiter import Waiter, lane_of
@@ -27,7 +27,7 @@ class KvWait:
 
     def __init__(
         self,
-        rooms: Rooms,
+        rooms: KvCapacity,
         clock: Clock,
         rng: Random,
         place: Callable[[Waiter], bool],
@@ -55,7 +55,7 @@ class KvWait:
 
         A newcomer gets no room while others wait for it.
         """
-        if not self._rooms.guarded:
+        if not self._rooms.protected:
             return False
         demand = decision.demand
         if demand.resumes or not (decision.policy.holds and demand.may_wait_for_kv):

@@ -15,18 +15,19 @@ together, or by one of those two alone. Its `Plan` has the eligible engines for 
 All sets of engines are bits (`members.py`), so no step scans the fleet.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
 
 from control_plane.routing.backlog import DEFAULT_SPEED
+from control_plane.routing.bitset import TargetSet
 from control_plane.routing.demand import Demand
 from control_plane.routing.eligibility import Pair, Plan
-from control_plane.routing.kv_rooms import Rooms
-from control_plane.routing.ledger import Account
-from control_plane.routing.members import Members
-from control_plane.routing.policies.policy import Offer, Policy
+from control_plane.routing.kv_capacity import KvCapacity
+from control_plane.routing.policies.policy import Candidates, Policy
 from control_plane.routing.settings import RoutingSettings
+from control_plane.routing.target import Target
 from control_plane.routing.targets import Targets
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL, Role
 
@@ -41,28 +42,28 @@ _OUT_OF_ROLE = 3
 
 class Pick(NamedTuple):
     #: The engine that answers.
-    account: Account
-    prefill: Account | None = None
+    account: Target
+    prefill: Target | None = None
     method: str = ""
 
 
 @dataclass(slots=True)
 class Decision:
-    """One request at one moment. It changes only a policy's memory, and that if `binding`."""
+    """One request at one moment. It changes nothing."""
 
     targets: Targets
-    rooms: Rooms
+    rooms: KvCapacity
     policy: Policy
     turns: Turns
     rng: Random
     demand: Demand
     plan: Plan
     now: float
-    binding: bool
+    on_commit: list[Callable[[], None]]
     #: The engines that may not compute its prompt, since they would evict a live conversation.
-    crowded: Members = 0
+    crowded: TargetSet = 0
     #: The engines that run a suspect, if this request is to run apart from those.
-    with_suspects: Members = 0
+    with_suspects: TargetSet = 0
 
     def mind_kv_memory(self, may_take_room: bool) -> bool:
         """Rule out the crowded engines, and say whether any is left."""
@@ -71,14 +72,14 @@ class Decision:
         for pair in pairs:
             members |= pair.prefill
         members = self._best(members)[1]
-        self.crowded = members ^ self.rooms.open_to(self.demand, members, may_take_room)
+        self.crowded = members ^ self.rooms.able_to_take(self.demand, members, may_take_room)
         return self.crowded != members or not members
 
     def pick(self, settings: RoutingSettings, may_hold: bool) -> Pick | None:
         """None if the request has to wait. With `may_hold`, also for engines that would take it."""
         plan, targets, held = self.plan, self.targets, 0
         if may_hold and not self.demand.resumes:
-            held = targets.behind & targets.measured if self.policy.holds else 0
+            held = targets.backlogged & targets.measured if self.policy.holds else 0
             held |= targets.saturated
         self.with_suspects = targets.with_suspects if may_hold and self.demand.awaits_trial else 0
         whole, pairs = self.ways() if plan.pairs or plan.alone else (plan.mixed, ())
@@ -93,7 +94,7 @@ class Decision:
                 return pick
         return Pick(self._choose(self.offer(whole, free, ROLE_MIXED))) if free else None
 
-    def ways(self) -> tuple[Members, tuple[Pair, ...]]:
+    def ways(self) -> tuple[TargetSet, tuple[Pair, ...]]:
         """Engines for the whole request, and pairs, as far as they have the least penalty."""
         plan, penalty = self.plan, self._penalty
         mixed, alone = penalty(plan.mixed), penalty(plan.alone) + _OUT_OF_ROLE
@@ -102,7 +103,7 @@ class Decision:
         whole = plan.mixed if mixed == best else plan.alone if alone == best else 0
         return whole, tuple(pair for pair in pairs if pairs[pair] == best)
 
-    def free(self, members: Members) -> Members:
+    def free(self, members: TargetSet) -> TargetSet:
         """Those that have room, among those with the least penalty."""
         taken = self.targets.full | self.targets.busy | self.with_suspects
         members = self._best(members)[1] & ~taken
@@ -118,18 +119,20 @@ class Decision:
             members
         ).backlog.speed
 
-    def offer(self, eligible: Members, free: Members, role: Role.ValueType) -> Offer:
+    def offer(self, eligible: TargetSet, free: TargetSet, role: Role.ValueType) -> Candidates:
         last = self.turns.get((self.demand.pool.name, role), -1)
-        return Offer(
-            self.targets, self.demand, eligible, free, last, self.now, self.rng, self.binding
+        return Candidates(
+            self.targets, self.demand, eligible, free, last, self.now, self.rng, self.on_commit
         )
 
-    def _choose(self, offer: Offer) -> Account:
+    def _choose(self, offer: Candidates) -> Target:
         if offer.free & offer.free - 1:
             return self.policy.choose(offer)
         return offer.next_of(offer.free)
 
-    def _pick_pair(self, pairs: tuple[Pair, ...], held: Members, local_tokens: int) -> Pick | None:
+    def _pick_pair(
+        self, pairs: tuple[Pair, ...], held: TargetSet, local_tokens: int
+    ) -> Pick | None:
         prefills = decodes = eligible = 0
         for pair in pairs:
             eligible |= pair.prefill
@@ -150,24 +153,24 @@ class Decision:
         decode = self.offer(partners, partners, ROLE_DECODE).least_tokens(partners)
         return Pick(decode, prefill, next(p.method for p in pairs if p.decode & decode.bit))
 
-    def _uncached(self, members: Members) -> int:
+    def _uncached(self, members: TargetSet) -> int:
         _, holders = self.targets.index.longest(self.demand.prefix_hashes, members)
         if not holders:
             return self.demand.uncached_tokens(0)
         return self.targets.by_number[holders.bit_length() - 1].uncached_tokens(self.demand)
 
-    def _penalty(self, members: Members) -> int:
+    def _penalty(self, members: TargetSet) -> int:
         return self._best(members)[0]
 
-    def _best(self, members: Members) -> tuple[int, Members]:
+    def _best(self, members: TargetSet) -> tuple[int, TargetSet]:
         """The least penalty among these engines, and those that have it."""
         demand, targets, penalty = self.demand, self.targets, _SOUND
         if demand.barred:
             members &= ~targets.members(demand.barred)
         if not members:
             return _NONE, 0
-        if members & ~targets.resting:
-            members &= ~targets.resting
+        if members & ~targets.unhealthy:
+            members &= ~targets.unhealthy
         else:
             penalty = _RESTING
         if demand.avoided:

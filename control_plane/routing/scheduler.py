@@ -11,16 +11,17 @@ from control_plane.routing.demand import Demand
 from control_plane.routing.eligibility import Need, Plans, need_of, objection, serves_route
 from control_plane.routing.engine_wait import EngineWait
 from control_plane.routing.explain import explain
-from control_plane.routing.kv_rooms import Rooms
+from control_plane.routing.kv_capacity import KvCapacity
 from control_plane.routing.kv_shortage import Shortage, shortage_of
 from control_plane.routing.kv_wait import KvWait
-from control_plane.routing.ledger import Account, Lease, Route
-from control_plane.routing.others import OtherAttempts
+from control_plane.routing.lease import Lease, Leases
+from control_plane.routing.other_replicas import OtherAttempts
 from control_plane.routing.placement import Decision, Turns
 from control_plane.routing.policies.catalog import policy_for
 from control_plane.routing.queue import Share, to_give_way
 from control_plane.routing.settings import RoutingSettings
 from control_plane.routing.stagger import LEAST_TOKENS, Stagger
+from control_plane.routing.target import Target
 from control_plane.routing.targets import Targets
 from control_plane.routing.waiter import Waiter, fit_of
 from data_plane.access.callers import Caller
@@ -53,7 +54,7 @@ class Scheduler:
         self._rng = rng
         self._targets = Targets()
         self._plans = Plans(self._targets)
-        self._rooms = Rooms(self._targets)
+        self._rooms = KvCapacity(self._targets)
         self._others: dict[Engine, OtherAttempts] = {}
         self._stagger = Stagger(clock, rng, self._enter)
         self._kv_wait = KvWait(self._rooms, clock, rng, self.place, self._enter)
@@ -79,7 +80,7 @@ class Scheduler:
             and (now := self._clock.now()) < self._stagger.until
             and not demand.resumes
         ):
-            tokens, seconds = self._decision(demand, now, self._rng, False).least_prefill()
+            tokens, seconds = self._decision(demand, now, self._rng).least_prefill()
             if tokens >= LEAST_TOKENS:
                 self._stagger.delay(waiter, seconds)
                 return
@@ -131,7 +132,7 @@ class Scheduler:
         """The attempt's first token has come. Never called for a silent or a prefill attempt."""
         now = self._clock.now()
         lease.prefilled(now)
-        self._changed(lease.account, now)
+        self._changed(lease.target, now)
 
     def release(self, lease: Lease, ending: End | None, failure: Failure | None) -> None:
         """End a lease. Called exactly once for each."""
@@ -149,7 +150,7 @@ class Scheduler:
         else:
             lease.demand.found_full.discard(lease.engine)
         lease.end(usage, now)
-        self._changed(lease.account, now)
+        self._changed(lease.target, now)
 
     # Questions
 
@@ -187,7 +188,7 @@ class Scheduler:
             self._plans.partnered(pools[name]) & bits for name in engine.models
         )
 
-    def accounts(self, engine: Engine) -> Sequence[Account]:
+    def accounts(self, engine: Engine) -> Sequence[Target]:
         """One for each of the engine's ranks."""
         return self._targets.by_engine[engine]
 
@@ -216,7 +217,7 @@ class Scheduler:
 
     def explain(self, demand: Demand) -> ExplainRouteResponse:
         """Where the request would go, without any side effect."""
-        decision = self._decision(demand, self._clock.now(), copy.copy(self._rng), binding=False)
+        decision = self._decision(demand, self._clock.now(), copy.copy(self._rng))
         waits = self._kv_wait.applies_to(decision)
         reply = explain(decision, self.settings)
         if waits:
@@ -240,7 +241,7 @@ class Scheduler:
     def configure(self, settings: RoutingSettings) -> None:
         """Change settings while running."""
         self.settings, self.policy = settings, policy_for(settings)
-        self._targets.share_index(settings.max_index_blocks)
+        self._targets.divide_index(settings.max_index_blocks)
         self._kv_wait.limit_to(settings.max_hold_time)
         self._serve()
 
@@ -275,7 +276,7 @@ class Scheduler:
         if self.accounts(engine)[0].was_paused and not engine.condition.paused:
             self._engine_wait.restart_waits(lambda pool: pool.name in engine.models)
         for account in self.accounts(engine):
-            eligibility_changed |= account.catch_up()
+            eligibility_changed |= account.sync()
             self._targets.refresh(account, now)
         if eligibility_changed:
             self._replan(engine)
@@ -316,7 +317,7 @@ class Scheduler:
 
     def others_changed(self, engine: Engine, moments: Sequence[OtherAttempt]) -> None:
         now = self._clock.now()
-        self._others[engine].take(moments, now)
+        self._others[engine].apply(moments, now)
         if moments[-1].seconds_ago == 0:  # Otherwise it may be this replica's own past.
             self._stagger.note_others(now)
         for account in self.accounts(engine):
@@ -324,38 +325,38 @@ class Scheduler:
 
     def _replan(self, engine: Engine) -> None:
         for account in self._targets.by_engine.get(engine, ()):
-            self._rooms.fit(account)
+            self._rooms.configure(account)
         self._plans.forget()
         for callback in self.on_replan:
             callback()
         if not engine.halted and engine in self._targets.by_engine:
             self._engine_wait.engines_changed(lambda pool: pool.name in engine.models)
         self.policy.fleet_changed()
-        self._targets.share_index(self.settings.max_index_blocks)
+        self._targets.divide_index(self.settings.max_index_blocks)
         pools = self._registry.pools
         self._turns = {key: last for key, last in self._turns.items() if key[0] in pools}
         if any(len(pools[name].context_limits) > 1 for name in engine.models if name in pools):
             self._engine_wait.queue.refit(fit_of)
 
-    def _changed(self, account: Account, now: float) -> None:
+    def _changed(self, account: Target, now: float) -> None:
         self._targets.refresh(account, now)
         if self._queued:
             self._serve()
 
     # Placing
 
-    def _decision(self, demand: Demand, now: float, rng: Random, binding: bool) -> Decision:
+    def _decision(self, demand: Demand, now: float, rng: Random) -> Decision:
         self._targets.advance(now)
         self._rooms.advance(now)
         plan = self._plans[need_of(demand)]
         return Decision(
-            self._targets, self._rooms, self.policy, self._turns, rng, demand, plan, now, binding
+            self._targets, self._rooms, self.policy, self._turns, rng, demand, plan, now, []
         )
 
     def place(self, waiter: Waiter, may_hold: bool = True) -> bool:
         """Choose, and count the load, in one step. True also if it begins to wait for KV memory."""
         demand, now = waiter.demand, self._clock.now()
-        decision = self._decision(demand, now, self._rng, True)
+        decision = self._decision(demand, now, self._rng)
         if may_hold and self._kv_wait.applies_to(decision, waiter):
             has_place = waiter in self._queued or self._has_place_in_queue()
             if waiter in self._kv_wait.waiters or not has_place:
@@ -366,16 +367,20 @@ class Scheduler:
         pick = decision.pick(self.settings, may_hold)
         if pick is None:
             return False
+        for update in decision.on_commit:
+            update()
         if pick.prefill is None:
-            route = Route(self._lease(pick.account, demand, ROLE_MIXED, now))
+            route = Leases(self._lease(pick.account, demand, ROLE_MIXED, now))
         else:
             decode = self._lease(pick.account, demand, ROLE_DECODE, now)
-            route = Route(decode, self._lease(pick.prefill, demand, ROLE_PREFILL, now), pick.method)
+            route = Leases(
+                decode, self._lease(pick.prefill, demand, ROLE_PREFILL, now), pick.method
+            )
         self.withdraw(waiter, has_started=True)
         waiter.launch(route)
         return True
 
-    def _lease(self, account: Account, demand: Demand, role: Role.ValueType, now: float) -> Lease:
+    def _lease(self, account: Target, demand: Demand, role: Role.ValueType, now: float) -> Lease:
         lease = Lease(account, demand, role, now)
         self._turns[demand.pool.name, role] = account.number
         self._targets.refresh(account, now)
@@ -385,7 +390,7 @@ class Scheduler:
 
     def _enqueue(self, waiter: Waiter) -> None:
         demand, now = waiter.demand, self._clock.now()
-        decision = self._decision(demand, now, self._rng, True)
+        decision = self._decision(demand, now, self._rng)
         tokens, seconds = decision.least_prefill()
         self._kv_wait.applies_to(decision)  # It works out which engines are crowded.
         demand.crowded = decision.crowded

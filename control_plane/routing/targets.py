@@ -1,84 +1,90 @@
-"""The engines' accounts, and the sets of those that are full, behind or resting."""
+"""All routing targets, and the bitsets of those that are full, backlogged or unhealthy.
+
+The sets are maintained incrementally, so that a placement only reads them. `refresh` must follow
+every change to a target, and `advance` applies the changes that the passage of time causes.
+"""
 
 import heapq
 import math
 from collections.abc import Callable, Iterable
 
 from control_plane.fleet.engine import Engine
-from control_plane.routing.index import PrefixIndex
-from control_plane.routing.ledger import Account
-from control_plane.routing.members import Members, Tally, in_turn
+from control_plane.routing.bitset import BitSlicedCounts, TargetSet, numbers_after
+from control_plane.routing.prefix_index import PrefixIndex
+from control_plane.routing.target import Target
 
-_LOOK_AGAIN_SECONDS = 0.025
+# How often the queue polls while an engine is busy or unhealthy, since either can simply expire.
+_POLL_SECONDS = 0.025
 
 
 class Targets:
-    """Each change of an account ends in `refresh`, so that a decision only reads the sets."""
-
     def __init__(self) -> None:
         self.index = PrefixIndex()
-        #: Each engine's accounts, one for each of its ranks.
-        self.by_engine: dict[Engine, list[Account]] = {}
-        self.by_number: dict[int, Account] = {}
-        #: The place of each engine that the operator listed, by name.
+        #: Each engine's targets, one per rank.
+        self.by_engine: dict[Engine, list[Target]] = {}
+        self.by_number: dict[int, Target] = {}
+        #: The position of each engine name in the operator's list of upstreams.
         self.listed_names: dict[str, int] = {}
-        self._bits: dict[Engine, Members] = {}
-        self._everyone: Members = 0
-        self._tallies: dict[Callable[[Account], int], Tally] = {}
-        self._openings: list[tuple[float, int]] = []
-        self._troubled: Members = 0
-        self._full_engines: Members = 0
-        self._full_ranks: Members = 0
+        self._bits: dict[Engine, TargetSet] = {}
+        self._all: TargetSet = 0
+        self._counts: dict[Callable[[Target], int], BitSlicedCounts] = {}
+        #: A heap of the times at which backlogs should have drained, with the targets' numbers.
+        self._checks: list[tuple[float, int]] = []
+        #: The targets that may be busy or unhealthy. `advance` evaluates only these.
+        self._watched: TargetSet = 0
+        self._full_engines: TargetSet = 0
+        self._full_ranks: TargetSet = 0
 
         #: At the engine's capacity, or at a rank's share of it.
-        self.full: Members = 0
-        #: With enough prompts to compute for now.
-        self.behind: Members = 0
-        #: With a known speed. Only for these can a request be held.
-        self.measured: Members = 0
-        #: Said "busy" a moment ago.
-        self.busy: Members = 0
-        #: With a tripped breaker and no probe due, or doubted for its silence.
-        self.resting: Members = 0
-        #: With a queue inside the engine.
-        self.saturated: Members = 0
+        self.full: TargetSet = 0
+        #: With enough prompts to prefill for now.
+        self.backlogged: TargetSet = 0
+        #: With a known prefill speed. A request is held for a backlog only on these.
+        self.measured: TargetSet = 0
+        #: Answered "busy" a moment ago.
+        self.busy: TargetSet = 0
+        #: Degraded, or with a tripped circuit breaker and no probe due.
+        self.unhealthy: TargetSet = 0
+        #: Queueing requests inside the engine.
+        self.saturated: TargetSet = 0
         #: Running a request that is suspected of crashing engines.
-        self.with_suspects: Members = 0
+        self.with_suspects: TargetSet = 0
 
     def add(self, engine: Engine) -> None:
-        """Each of its ranks gets the lowest number that is free."""
-        accounts = self.by_engine[engine] = []
+        """Create a target for each of the engine's ranks, with the lowest free number."""
+        targets = self.by_engine[engine] = []
         for rank in range(engine.ranks) if engine.ranks > 1 else [None]:
-            number = (~self._everyone & self._everyone + 1).bit_length() - 1
-            account = self.by_number[number] = Account(engine, rank, number, self.index)
-            accounts.append(account)
-            self._everyone |= account.bit
-        self._bits[engine] = sum(account.bit for account in accounts)
+            number = (~self._all & self._all + 1).bit_length() - 1
+            target = self.by_number[number] = Target(engine, rank, number, self.index)
+            targets.append(target)
+            self._all |= target.bit
+        self._bits[engine] = sum(target.bit for target in targets)
 
     def remove(self, engine: Engine) -> None:
-        for account in self.by_engine.pop(engine):
-            del self.by_number[account.number]
-            account.attached = False
-            account.cache.clear()
-        self._everyone ^= self._bits.pop(engine)
-        self._troubled &= self._everyone
-        self._full_engines &= self._everyone
-        self._full_ranks &= self._everyone
-        self.behind &= self._everyone
-        self.full &= self._everyone
-        self.saturated &= self._everyone
-        self.with_suspects &= self._everyone
-        for tally in self._tallies.values():
-            tally.stale &= self._everyone
+        for target in self.by_engine.pop(engine):
+            del self.by_number[target.number]
+            target.attached = False
+            target.cache.clear()
+        self._all ^= self._bits.pop(engine)
+        self._watched &= self._all
+        self._full_engines &= self._all
+        self._full_ranks &= self._all
+        self.backlogged &= self._all
+        self.full &= self._all
+        self.saturated &= self._all
+        self.with_suspects &= self._all
+        for counts in self._counts.values():
+            counts.stale &= self._all
 
-    def share_index(self, blocks: int) -> None:
-        """Give each account an equal part of the index."""
-        for account in self.by_number.values():
-            account.cache.resize(blocks // len(self.by_number))
+    def divide_index(self, blocks: int) -> None:
+        """Give each target an equal part of the prefix index's size limit."""
+        for target in self.by_number.values():
+            target.cache.resize(blocks // len(self.by_number))
 
-    def refresh(self, account: Account, now: float) -> None:
-        engine, backlog, bit = account.engine, account.backlog, account.bit
-        # A lease can outlast its account when the engine's number of ranks changes.
+    def refresh(self, target: Target, now: float) -> None:
+        """Recompute the target's membership of each set."""
+        engine, backlog, bit = target.engine, target.backlog, target.bit
+        # A lease can outlast its target when the engine's number of ranks changes.
         whole_engine = self._bits.get(engine, 0)
         if engine.full != bool(self._full_engines & whole_engine):
             self._full_engines ^= whole_engine
@@ -87,77 +93,78 @@ class Targets:
             self.saturated = _with(self.saturated, whole_engine, engine.is_saturated)
         if engine.suspects or self.with_suspects:
             self.with_suspects = _with(self.with_suspects, whole_engine, engine.suspects > 0)
-        if not account.attached:
+        if not target.attached:
             return
-        if account.rank is not None and account.has_its_share != bool(self._full_ranks & bit):
+        if target.rank is not None and target.rank_is_full != bool(self._full_ranks & bit):
             self._full_ranks ^= bit
             self.full = self._full_engines | self._full_ranks
         if (backlog.measured and backlog.known_until > now) != bool(self.measured & bit):
             self.measured ^= bit
-        if backlog.tokens and (opens_at := backlog.opens_at) > now:
-            self.behind |= bit
-            self._look_again_at(opens_at, account)
-        elif self.behind & bit:
-            self.behind ^= bit
+        if backlog.tokens and (ready_at := backlog.ready_at) > now:
+            self.backlogged |= bit
+            self._check_at(ready_at, target)
+        elif self.backlogged & bit:
+            self.backlogged ^= bit
         if engine.busy_until > now or engine.breaker.tripped or engine.is_doubted:
-            self._troubled |= whole_engine
-        for tally in self._tallies.values():
-            tally.stale |= bit
+            self._watched |= whole_engine
+        for counts in self._counts.values():
+            counts.stale |= bit
 
     def advance(self, now: float) -> None:
-        """Apply what time alone has changed."""
-        openings = self._openings
-        while openings and openings[0][0] <= now:
-            due, number = heapq.heappop(openings)
-            if (account := self.by_number.get(number)) is None or account.next_look != due:
+        """Update the sets for backlogs that have drained and cooldowns that have expired."""
+        checks = self._checks
+        while checks and checks[0][0] <= now:
+            due, number = heapq.heappop(checks)
+            if (target := self.by_number.get(number)) is None or target.next_check != due:
                 continue
-            account.next_look = math.inf
-            if (opens_at := account.backlog.opens_at) <= now:
-                self.behind &= ~account.bit
+            target.next_check = math.inf
+            if (ready_at := target.backlog.ready_at) <= now:
+                self.backlogged &= ~target.bit
             else:
-                self._look_again_at(opens_at, account)
-        self.busy = self.resting = 0
-        for account in self.listed(self._troubled) if self._troubled else ():
-            engine = account.engine
+                self._check_at(ready_at, target)
+        self.busy = self.unhealthy = 0
+        for target in self.listed(self._watched) if self._watched else ():
+            engine = target.engine
             if engine.is_doubted or not engine.breaker.admits(now):
-                self.resting |= account.bit
+                self.unhealthy |= target.bit
             if engine.busy_until > now:
-                self.busy |= account.bit
+                self.busy |= target.bit
             elif not (engine.breaker.tripped or engine.is_doubted):
-                self._troubled ^= account.bit
+                self._watched ^= target.bit
 
-    def _look_again_at(self, moment: float, account: Account) -> None:
-        """An earlier look will plan the next one, so most requests add nothing to the heap."""
-        if moment < account.next_look:
-            account.next_look = moment
-            heapq.heappush(self._openings, (moment, account.number))
+    def _check_at(self, when: float, target: Target) -> None:
+        # An earlier check schedules the next one, so most requests add nothing to the heap.
+        if when < target.next_check:
+            target.next_check = when
+            heapq.heappush(self._checks, (when, target.number))
 
     def next_change(self, now: float) -> float:
-        """When `advance` may next change a set."""
-        opening = self._openings[0][0] if self._openings else math.inf
-        return min(opening, now + _LOOK_AGAIN_SECONDS) if self._troubled else opening
+        """The earliest time at which `advance` may change a set."""
+        check = self._checks[0][0] if self._checks else math.inf
+        return min(check, now + _POLL_SECONDS) if self._watched else check
 
-    def tally(self, count_of: Callable[[Account], int]) -> Tally:
-        """Kept up from its first use on, so that a policy pays only for what it reads."""
-        if count_of not in self._tallies:
-            self._tallies[count_of] = Tally(lambda n: count_of(self.by_number[n]), self._everyone)
-        return self._tallies[count_of]
+    def counts(self, count_of: Callable[[Target], int]) -> BitSlicedCounts:
+        """`count_of` for all targets. It is maintained only once a policy has asked for it."""
+        if count_of not in self._counts:
+            by_number = self.by_number
+            self._counts[count_of] = BitSlicedCounts(lambda n: count_of(by_number[n]), self._all)
+        return self._counts[count_of]
 
-    def recount(self, count_of: Callable[[Account], int]) -> None:
-        """Time alone has changed this count."""
-        if count_of in self._tallies:
-            self._tallies[count_of].stale = self._everyone
+    def invalidate(self, count_of: Callable[[Target], int]) -> None:
+        """Mark a count as stale on all targets, for one that changes as time passes."""
+        if count_of in self._counts:
+            self._counts[count_of].stale = self._all
 
-    def members(self, engines: Iterable[Engine], rank: int | None = None) -> Members:
-        """All their ranks, or only this one of those that have several."""
+    def members(self, engines: Iterable[Engine], rank: int | None = None) -> TargetSet:
+        """The engines' targets. With `rank`, only that rank of an engine that has several."""
         if rank is None:
             return sum(self._bits.get(engine, 0) for engine in engines)
-        accounts = (account for engine in engines for account in self.by_engine.get(engine, ()))
-        return sum(account.bit for account in accounts if account.rank in (None, rank))
+        targets = (target for engine in engines for target in self.by_engine.get(engine, ()))
+        return sum(target.bit for target in targets if target.rank in (None, rank))
 
-    def listed(self, members: Members) -> list[Account]:
-        return [self.by_number[number] for number in in_turn(members, -1, members.bit_count())]
+    def listed(self, members: TargetSet) -> list[Target]:
+        return [self.by_number[n] for n in numbers_after(members, -1, members.bit_count())]
 
 
-def _with(members: Members, bits: Members, belong: bool) -> Members:
-    return members | bits if belong else members & ~bits
+def _with(members: TargetSet, bits: TargetSet, included: bool) -> TargetSet:
+    return members | bits if included else members & ~bits

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from control_plane.routing.demand import Demand
 from control_plane.routing.eligibility import need_of
-from control_plane.routing.ledger import Route
+from control_plane.routing.lease import Leases
 from control_plane.routing.queue import Lane
 from data_plane.contract.failure import Failure
 
@@ -16,7 +16,7 @@ class Waiter(Protocol):
     demand: Demand
     kv_wait_seconds: float
 
-    def launch(self, route: Route) -> None: ...
+    def launch(self, route: Leases) -> None: ...
 
     def refuse(self, failure: Failure) -> None: ...
 

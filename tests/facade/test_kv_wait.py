@@ -41,7 +41,7 @@ async def site(start_site):
     async def has_learned():
         await site.call("POST", "/v1/chat/completions", json=body(LIVE, stream=False))
         account.backlog.speed = 10_000  # No real engine computes a prompt in no time.
-        return account.memory.pauses.usual
+        return account.memory.idle_ttl.seconds
 
     await until(has_learned)
     await site.connect(body(f"{LIVE} slowly"))

@@ -5,8 +5,8 @@ from random import Random
 import pytest
 from msgspec.structs import replace
 
-from control_plane.routing.kv.memory import MARK_TOKENS, Memory
-from control_plane.routing.kv.pauses import Pauses
+from control_plane.routing.kv.idle_ttl import IdleTtl
+from control_plane.routing.kv.memory import SAMPLE_TOKENS, KvMemory
 from data_plane.contract.other_attempts import began, ended, first_token
 from tests.routing.rig import Rig, ask, caller, text
 from tokenplane.v1.engine_pb2 import Start
@@ -60,7 +60,7 @@ def keep_alive(rig, seconds, name="live", tokens=30_000):
 
 
 def test_a_cold_prompt_waits_until_the_conversation_has_paused_for_longer_than_usual(rig):
-    assert PAUSE <= memory_of(rig).pauses.usual < 1.1 * PAUSE
+    assert PAUSE <= memory_of(rig).idle_ttl.seconds < 1.1 * PAUSE
     cold = rig.send(ask(prompt("cold", 20_000)))
     keep_alive(rig, 60)  # Warm turns pass, and --max-waiting-time does not apply.
     rig.clock.advance(PAUSE - 1)
@@ -112,7 +112,7 @@ def test_nothing_waits_if_prompts_are_seldom_continued():
     rig.add("a", kv_memory_tokens=SIZE)
     for number in range(30):
         turn(rig, number - (number % 10 == 9), 15_000)
-    assert memory_of(rig).pauses.usual == 0
+    assert memory_of(rig).idle_ttl.seconds == 0
 
 
 @pytest.mark.parametrize("change", [{"max_hold_time": 0}, {"policy": "random"}, "a new engine"])
@@ -236,33 +236,35 @@ def test_another_replicas_conversation_counts_too():
 
 
 @pytest.mark.parametrize("scale", [1, 1 / 40])
-def test_the_usual_pause_leaves_out_a_long_tail_at_any_pace(scale):
-    pauses = Pauses()
+def test_the_idle_ttl_leaves_out_a_long_tail_at_any_pace(scale):
+    idle_ttl = IdleTtl()
     for number, pause in enumerate([5] * 70 + [20] * 20 + [300] * 8):
-        pauses.ended([number], 1000, 0)
-        pauses.began([number], pause * scale)
-    pauses.reckon(1e6, 85 * scale, 0)
-    assert 20 <= pauses.usual / scale < 22
+        idle_ttl.ended([number], 1000, 0)
+        idle_ttl.began([number], pause * scale)
+    idle_ttl.update(1e6, 85 * scale, 0)
+    assert 20 <= idle_ttl.seconds / scale < 22
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_memory_counts_each_token_once_and_keeps_nothing_of_what_is_gone(seed):
-    rng, memory, running, prompts = Random(seed), Memory(50 * MARK_TOKENS, Pauses()), [], [[]]
+    rng, memory, running, prompts = Random(seed), KvMemory(50 * SAMPLE_TOKENS, IdleTtl()), [], [[]]
     for now in range(300):
         if running and rng.random() < 0.55:
             ending = running.pop(rng.randrange(len(running)))
             memory.end(ending, rng.random() < 0.8, rng.randrange(300), now)
         else:
             before = rng.choice(prompts[-5:])
-            marks = before[: rng.randint(0, len(before))]
-            marks += [rng.getrandbits(64) for _ in range(rng.randrange(8))]
-            prompts.append(marks)
-            running.append(memory.begin(marks, len(marks) * MARK_TOKENS + rng.randint(1, 999), now))
+            samples = before[: rng.randint(0, len(before))]
+            samples += [rng.getrandbits(64) for _ in range(rng.randrange(8))]
+            prompts.append(samples)
+            running.append(
+                memory.begin(samples, len(samples) * SAMPLE_TOKENS + rng.randint(1, 999), now)
+            )
         groups = memory._running, memory._live, memory._stale
         assert all(group.tokens == sum(each.tokens for each in group.turns) for group in groups)
         assert all(owner.group for owner in memory._owners.values())
         assert sum(group.tokens for group in groups) <= max(memory.size, groups[0].tokens)
-        memory.age(now - 5)
+        memory.expire(now - 5)
     for each in running:
         memory.end(each, True, 0, 300)
     memory.clear()

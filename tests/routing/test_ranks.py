@@ -10,7 +10,7 @@ from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_PREFILL, Profile
 
 
 def target(sent):
-    return sent.job.running and (sent.engine, sent.job.running.lease.account.rank)
+    return sent.job.running and (sent.engine, sent.job.running.lease.target.rank)
 
 
 def test_a_conversation_stays_on_its_rank_and_new_ones_spread():
@@ -99,5 +99,5 @@ def test_both_legs_of_a_pair_have_ranks_of_their_own():
     rig.add("p", ranks=2, role=ROLE_PREFILL, transfers=[{"method": "x"}])
     rig.add("d", ranks=3, role=ROLE_DECODE, transfers=[{"method": "x"}])
     pairs = [rig.send().job.running for _ in range(6)]
-    assert Counter(pair.prefill.lease.account.rank for pair in pairs) == {0: 3, 1: 3}
-    assert Counter(pair.decode.lease.account.rank for pair in pairs) == {0: 2, 1: 2, 2: 2}
+    assert Counter(pair.prefill.lease.target.rank for pair in pairs) == {0: 3, 1: 3}
+    assert Counter(pair.decode.lease.target.rank for pair in pairs) == {0: 2, 1: 2, 2: 2}

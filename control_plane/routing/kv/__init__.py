@@ -1,1 +1,1 @@
-"""The model of a KV memory: what is in it, and how long that stays live."""
+"""A model of each target's KV memory, used to avoid evicting conversations that will continue."""

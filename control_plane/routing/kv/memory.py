@@ -1,11 +1,13 @@
-"""What is in one target's KV memory, as far as its attempts show.
+"""A model of one target's KV memory, built from the attempts that were sent to it.
 
-Engines keep the prompts of running requests, and fill the rest of the memory with those of ended
-ones, of which they evict the oldest first, from its tail. This does the same with whole turns. A
-turn takes over the tokens that it shares with earlier ones, so that each token counts once.
+An engine keeps the KV cache of running requests, and fills the rest of its memory with that of
+finished ones. It evicts the least recently used first, starting from the end of the prompt. This
+model does the same with whole turns of conversations. A new turn takes over the tokens that it
+shares with earlier turns, so each token is counted once. To keep that cheap, a prompt is tracked
+by samples: every eighth block hash.
 
-A turn is running, then live until it has been idle for the usual pause, and then stale. The room
-for a new prompt is the memory that neither running nor live turns take.
+A turn is running, then live until it has been idle for the idle TTL, and then stale. The free
+capacity for a new prompt is the memory that neither running nor live turns occupy.
 """
 
 import math
@@ -13,18 +15,20 @@ from bisect import bisect_left
 from collections import OrderedDict
 from itertools import groupby, repeat
 
-from control_plane.routing.kv.pauses import CONTINUED_SHARE, Pauses
+from control_plane.routing.kv.idle_ttl import CONTINUED_FRACTION, IdleTtl
 from control_plane.routing.prompt import BLOCK_TOKENS
 from data_plane.contract.other_attempts import BLOCKS_PER_MARK
 
-MARK_TOKENS = BLOCKS_PER_MARK * BLOCK_TOKENS
-_GROWTH_SHARE = 0.05
-# The engine's tokens for each that the router estimates.
-_LEAST_DENSITY, _MOST_DENSITY = 0.25, 4.0
+#: The tokens that one sampled block hash stands for.
+SAMPLE_TOKENS = BLOCKS_PER_MARK * BLOCK_TOKENS
+# The fraction of the memory that is reserved for the growth of live conversations.
+_HEADROOM = 0.05
+# Bounds on the engine's real tokens per token that the router estimates.
+_MIN_DENSITY, _MAX_DENSITY = 0.25, 4.0
 
 
 class _Group:
-    """Turns in one state, oldest first."""
+    """The turns in one state, oldest first."""
 
     __slots__ = ("tokens", "turns")
 
@@ -34,36 +38,36 @@ class _Group:
 
 
 class Turn:
-    """One attempt's tokens in a memory."""
+    """One attempt's tokens in a KV memory."""
 
-    __slots__ = ("ended_at", "found", "given_up", "group", "length", "marks", "tokens")
+    __slots__ = ("cached", "ended_at", "group", "length", "samples", "taken_over", "tokens")
 
-    def __init__(self, marks: list[int], tokens: int) -> None:
-        #: Those that are still in the memory. Later turns own the first `given_up` of them.
-        self.marks = marks
-        self.given_up = 0
-        #: The whole prompt's tokens, and those that the memory had already.
-        self.length, self.found = tokens, 0
-        #: The tokens that count for this turn.
+    def __init__(self, samples: list[int], tokens: int) -> None:
+        #: The samples that have not been evicted. Later turns own the first `taken_over` of them.
+        self.samples = samples
+        self.taken_over = 0
+        #: The tokens of the whole prompt, and how many of them were cached when it began.
+        self.length, self.cached = tokens, 0
+        #: The tokens that this turn owns now.
         self.tokens = tokens
         self.ended_at = 0.0
         self.group: _Group | None = None
 
 
-class Memory:
-    """All tokens here are the router's estimates, unless they are called the engine's."""
+class KvMemory:
+    """Token counts are in the router's estimated tokens, except for `engine_tokens`."""
 
-    def __init__(self, engine_tokens: int, pauses: Pauses) -> None:
+    def __init__(self, engine_tokens: int, idle_ttl: IdleTtl) -> None:
         self.engine_tokens = engine_tokens
         self.size = engine_tokens
-        self.pauses = pauses
+        self.idle_ttl = idle_ttl
         self._owners: dict[int, Turn] = {}
         self._running, self._live, self._stale = _Group(), _Group(), _Group()
-        #: The lengths of recent prompts, as the engine counted them and as the router did.
+        #: The lengths of recent prompts, as the engine counted and as the router estimated them.
         self._counted = self._estimated = 0.0
         #: Memory in use that no turn explains: long answers, and work that bypassed the router.
         self._unexplained = 0.0
-        #: The most running tokens since the engine's last report, and since the one before.
+        #: The peak of running tokens since the engine's last usage report, and the one before.
         self._peak = self._earlier_peak = 0
 
     @property
@@ -72,35 +76,34 @@ class Memory:
 
     @property
     def usable(self) -> float:
-        """Some of it is kept back, since the live conversations will grow."""
-        return self.size * (1 - _GROWTH_SHARE)
+        return self.size * (1 - _HEADROOM)
 
     @property
-    def room(self) -> float:
-        """For a cold prompt. One that needs all of the memory gets it when it is empty."""
-        if not (self.pauses.usual and (live := self.live_tokens)):
+    def free_tokens(self) -> float:
+        """The capacity for an uncached prompt. An empty memory accepts a prompt of any size."""
+        if not (self.idle_ttl.seconds and (live := self.live_tokens)):
             return math.inf
         return self.usable - live
 
-    def found(self, marks: list[int]) -> int:
-        """How many of a prompt's marks are here."""
+    def match(self, samples: list[int]) -> int:
+        """How many of a prompt's leading samples are in the memory."""
         owners = self._owners
-        return bisect_left(marks, True, key=lambda mark: mark not in owners)
+        return bisect_left(samples, True, key=lambda sample: sample not in owners)
 
-    def is_continued_by(self, marks: list[int], found: int) -> bool:
-        """Whether a prompt with so many marks here is the next turn of one that is nearly whole."""
-        if not found or (before := self._owners.get(marks[found - 1])) is None:
+    def is_continued_by(self, samples: list[int], matched: int) -> bool:
+        """Whether a prompt is the next turn of a conversation that is still mostly cached."""
+        if not matched or (before := self._owners.get(samples[matched - 1])) is None:
             return False
-        return found >= CONTINUED_SHARE * (before.length // MARK_TOKENS)
+        return matched >= CONTINUED_FRACTION * (before.length // SAMPLE_TOKENS)
 
-    def begin(self, marks: list[int], tokens: int, arrived_at: float) -> Turn:
-        turn = Turn(marks, tokens)
-        if marks:
-            self.pauses.began(marks, arrived_at)
-            for owner, run in groupby(map(self._owners.get, marks)):
+    def begin(self, samples: list[int], tokens: int, arrived_at: float) -> Turn:
+        turn = Turn(samples, tokens)
+        if samples:
+            self.idle_ttl.began(samples, arrived_at)
+            for owner, run in groupby(map(self._owners.get, samples)):
                 if owner is not None:
-                    turn.found += self._take_from(owner, len(list(run)))
-            self._owners.update(zip(marks, repeat(turn)))
+                    turn.cached += self._take_from(owner, len(list(run)))
+            self._owners.update(zip(samples, repeat(turn)))
         self._move(turn, self._running)
         self._peak = max(self._peak, self._running.tokens)
         self._evict()
@@ -110,45 +113,46 @@ class Memory:
         if turn.group is None:
             return
         if computed:
-            self.pauses.ended(turn.marks, turn.length, now)
+            self.idle_ttl.ended(turn.samples, turn.length, now)
         turn.ended_at = now
         self._move(turn, self._live, answer_tokens)
         if not computed or not turn.tokens:
-            self._shorten(turn, min(turn.length - turn.found, turn.tokens))
+            self._shorten(turn, min(turn.length - turn.cached, turn.tokens))
         self._evict()
 
-    def age(self, now: float) -> None:
-        live, oldest = self._live.turns, now - self.pauses.usual
+    def expire(self, now: float) -> None:
+        """Mark the turns that have been idle for the idle TTL as stale."""
+        live, oldest = self._live.turns, now - self.idle_ttl.seconds
         while live and (turn := next(iter(live))).ended_at <= oldest:
             self._move(turn, self._stale)
 
     def clear(self) -> None:
-        """The engine has emptied its cache."""
+        """Drop all finished turns, after the engine has emptied its prefix cache."""
         for group in self._stale, self._live:
             for turn in list(group.turns):
                 self._shorten(turn, turn.tokens)
 
     def calibrate(self, estimated: int, counted: int) -> None:
-        """The engine has counted a prompt's tokens. The last memory's worth of prompts counts."""
-        kept = math.exp(-estimated / self.size)
-        self._counted = self._counted * kept + counted
-        self._estimated = self._estimated * kept + estimated
-        density = min(max(self._counted / self._estimated, _LEAST_DENSITY), _MOST_DENSITY)
+        """Rescale `size` by the engine's count of a prompt, averaged over one memory's worth."""
+        decay = math.exp(-estimated / self.size)
+        self._counted = self._counted * decay + counted
+        self._estimated = self._estimated * decay + estimated
+        density = min(max(self._counted / self._estimated, _MIN_DENSITY), _MAX_DENSITY)
         self.size = max(int(self.engine_tokens / density), 1)
 
-    def note_usage(self, share: float) -> None:
-        """The engine's own measure is some seconds old, so it is set against the recent peak."""
-        self._unexplained = max(share * self.size - max(self._peak, self._earlier_peak), 0)
+    def note_usage(self, ratio: float) -> None:
+        """Apply the engine's KV usage gauge. It lags, so it is compared with the recent peak."""
+        self._unexplained = max(ratio * self.size - max(self._peak, self._earlier_peak), 0)
         self._earlier_peak, self._peak = self._peak, self._running.tokens
 
-    def _take_from(self, owner: Turn, marks: int) -> int:
-        """An ended turn that is taken over to its last mark is gone, with its answer."""
+    def _take_from(self, owner: Turn, samples: int) -> int:
+        """Transfer shared tokens. A finished turn that loses all its samples is dropped whole."""
         assert owner.group is not None
-        owner.given_up += marks
-        tokens = min(marks * MARK_TOKENS, owner.tokens)
+        owner.taken_over += samples
+        tokens = min(samples * SAMPLE_TOKENS, owner.tokens)
         owner.tokens -= tokens
         owner.group.tokens -= tokens
-        if owner.given_up >= len(owner.marks) and owner.group is not self._running:
+        if owner.taken_over >= len(owner.samples) and owner.group is not self._running:
             self._move(owner, None)
         return tokens
 
@@ -164,11 +168,11 @@ class Memory:
         assert turn.group is not None
         turn.tokens -= tokens
         turn.group.tokens -= tokens
-        kept = turn.given_up + turn.tokens // MARK_TOKENS
-        for mark in turn.marks[kept:]:
-            if self._owners.get(mark) is turn:
-                del self._owners[mark]
-        turn.marks = turn.marks[:kept]
+        kept = turn.taken_over + turn.tokens // SAMPLE_TOKENS
+        for sample in turn.samples[kept:]:
+            if self._owners.get(sample) is turn:
+                del self._owners[sample]
+        turn.samples = turn.samples[:kept]
         if not turn.tokens:
             self._move(turn, None)
 

@@ -1,4 +1,4 @@
-"""A group of engines for short prompts and one for long ones, which spill into each other.
+"""Splits the engines into a group for short prompts and one for long prompts, with spillover.
 
 The rule and its constants are those of vllm-ascend's dynamic bucket balancer.
 """
@@ -6,11 +6,11 @@ The rule and its constants are those of vllm-ascend's dynamic bucket balancer.
 import math
 from collections.abc import Iterable
 
+from control_plane.routing.bitset import TargetSet
 from control_plane.routing.eligibility import context_limit
-from control_plane.routing.ledger import Account
-from control_plane.routing.members import Members
-from control_plane.routing.policies.policy import Offer, Policy
+from control_plane.routing.policies.policy import Candidates, Policy
 from control_plane.routing.settings import RoutingSettings
+from control_plane.routing.target import Target
 
 SHORT, LONG = 0, 1
 _AFFINITY_STRENGTH = 0.1
@@ -21,10 +21,10 @@ class Bucket(Policy):
     def __init__(self, settings: RoutingSettings) -> None:
         self._threshold = settings.server_group_threshold
         self._widths = self._threshold, settings.max_request_tokens - self._threshold
-        self._groups: dict[tuple[str, int], tuple[Members, Members]] = {}
+        self._groups: dict[tuple[str, int], tuple[TargetSet, TargetSet]] = {}
 
     def spill_score(self, tokens: int, loads: tuple[int, int]) -> float:
-        """How much a prompt is drawn away from its own group, from 0 to 1."""
+        """How strongly the load imbalance pulls a prompt to the other group, from 0 to 1."""
         home = self._home(tokens)
         if loads[1 - home] >= loads[home]:
             return 0.0
@@ -35,14 +35,14 @@ class Bucket(Policy):
         home = self._home(tokens)
         return 1 - home if self.spill_score(tokens, loads) > _SPILL_ABOVE else home
 
-    def choose(self, offer: Offer) -> Account:
-        return offer.least_tokens(self._group(offer) & offer.free or offer.free)
+    def choose(self, candidates: Candidates) -> Target:
+        return candidates.least_tokens(self._group(candidates) & candidates.free or candidates.free)
 
-    def scores(self, offer: Offer, accounts: Iterable[Account]) -> list[float]:
-        """Active tokens. Those of the other group count on top of all in the chosen one."""
-        group = self._group(offer)
-        detour = offer.targets.tally(Account.active_tokens).total(group) + 1
-        return [each.active_tokens() + (0 if each.bit & group else detour) for each in accounts]
+    def scores(self, candidates: Candidates, targets: Iterable[Target]) -> list[float]:
+        """Active tokens, offset so that every target of the chosen group ranks first."""
+        group = self._group(candidates)
+        offset = candidates.targets.counts(Target.active_tokens).total(group) + 1
+        return [each.active_tokens() + (0 if each.bit & group else offset) for each in targets]
 
     def fleet_changed(self) -> None:
         self._groups.clear()
@@ -50,21 +50,21 @@ class Bucket(Policy):
     def _home(self, tokens: int) -> int:
         return SHORT if tokens < self._threshold else LONG
 
-    def _group(self, offer: Offer) -> Members:
-        role = offer.next_of(offer.free).engine.role
-        key = offer.demand.pool.name, role
+    def _group(self, candidates: Candidates) -> TargetSet:
+        role = candidates.next_of(candidates.free).engine.role
+        key = candidates.demand.pool.name, role
         if key not in self._groups:
-            pool, listed = offer.demand.pool, offer.targets.listed_names
+            pool, listed = candidates.demand.pool, candidates.targets.listed_names
             engines = sorted(
                 (engine for engine in pool.by_role[role] if not engine.halted),
                 key=lambda e: (context_limit(e, pool), listed.get(e.name, len(listed)), e.name),
             )
-            half, members = (len(engines) + 1) // 2, offer.targets.members
+            half, members = (len(engines) + 1) // 2, candidates.targets.members
             self._groups[key] = members(engines[:half]), members(engines[half:])
         short, long = groups = self._groups[key]
-        load = offer.targets.tally(_prompt_tokens).total
-        return groups[self.group_for(offer.demand.prompt_tokens, (load(short), load(long)))]
+        load = candidates.targets.counts(_prompt_tokens).total
+        return groups[self.group_for(candidates.demand.prompt_tokens, (load(short), load(long)))]
 
 
-def _prompt_tokens(account: Account) -> int:
-    return account.prompt_tokens + account.tokens_elsewhere
+def _prompt_tokens(target: Target) -> int:
+    return target.prompt_tokens + target.tokens_elsewhere

@@ -1,9 +1,9 @@
-"""The engine with the fewest active tokens: prompts, and the output that is expected."""
+"""Picks the target with the fewest active tokens: prompts plus expected output."""
 
-from control_plane.routing.ledger import Account
-from control_plane.routing.policies.policy import Offer, Policy
+from control_plane.routing.policies.policy import Candidates, Policy
+from control_plane.routing.target import Target
 
 
 class LeastTokens(Policy):
-    def choose(self, offer: Offer) -> Account:
-        return offer.least_tokens(offer.free)
+    def choose(self, candidates: Candidates) -> Target:
+        return candidates.least_tokens(candidates.free)

@@ -1,55 +1,55 @@
-"""What a policy is given, and what it has to do."""
+"""The interface of a routing policy, and its input."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
 from random import Random
 
+from msgspec import Struct
+
+from control_plane.routing.bitset import TargetSet, nth, numbers_after
 from control_plane.routing.demand import Demand
-from control_plane.routing.ledger import Account
-from control_plane.routing.members import Members, in_turn, nth
+from control_plane.routing.target import Target
 from control_plane.routing.targets import Targets
 
 
-@dataclass(slots=True)
-class Offer:
-    """One choice to make. No method here scans the fleet."""
+class Candidates(Struct, frozen=True):
+    """The targets to choose from for one request. No method here scans the fleet."""
 
     targets: Targets
     demand: Demand
-    #: The engines that could serve the request, with or without room.
-    eligible: Members
-    #: Those to choose from. There is at least one.
-    free: Members
-    #: The number of the engine that was picked last for this model.
+    #: The targets that could serve the request, including those that are full.
+    eligible: TargetSet
+    #: The targets to choose from. There is at least one.
+    free: TargetSet
+    #: The number of the target that was picked last for this model and role.
     last: int
     now: float
     rng: Random
-    #: False while a route is only explained: the policy must then remember nothing.
-    binding: bool
+    #: A policy appends its state updates here. They run only if the request is really sent.
+    on_commit: list[Callable[[], None]]
 
-    def next_of(self, members: Members) -> Account:
-        """Ties take turns."""
-        return self.targets.by_number[in_turn(members, self.last, 1)[0]]
+    def next_of(self, members: TargetSet) -> Target:
+        """The next member in round-robin order, which is how ties are broken."""
+        return self.targets.by_number[numbers_after(members, self.last, 1)[0]]
 
-    def any_of(self, members: Members) -> Account:
+    def any_of(self, members: TargetSet) -> Target:
         return self.targets.by_number[nth(members, self.rng.randrange(members.bit_count()))]
 
-    def least_tokens(self, members: Members) -> Account:
-        return self.next_of(self.targets.tally(Account.active_tokens).least(members))
+    def least_tokens(self, members: TargetSet) -> Target:
+        return self.next_of(self.targets.counts(Target.active_tokens).least(members))
 
 
 class Policy(ABC):
-    #: Whether requests wait in the queue while every engine has a prefill backlog, or no KV memory.
+    #: Whether requests are held while every target has a prefill backlog, or lacks KV capacity.
     holds = False
 
     @abstractmethod
-    def choose(self, offer: Offer) -> Account:
-        """One of `offer.free`. Not asked when there is only one."""
+    def choose(self, candidates: Candidates) -> Target:
+        """Pick one of `candidates.free`, without side effects. Not called if there is only one."""
 
-    def scores(self, offer: Offer, accounts: Iterable[Account]) -> list[float]:
-        """For explaining a route. Lower is better."""
-        return [account.active_tokens() for account in accounts]
+    def scores(self, candidates: Candidates, targets: Iterable[Target]) -> list[float]:
+        """The scores that `explain` shows. Lower is better."""
+        return [target.active_tokens() for target in targets]
 
     def fleet_changed(self) -> None:  # noqa: B027
-        """An engine came, went or changed, and its number may now be another's."""
+        """Drop state that is keyed by target numbers: an engine has joined, left or changed."""

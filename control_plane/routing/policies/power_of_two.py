@@ -1,10 +1,10 @@
-"""Of two engines at random, the one with fewer active tokens."""
+"""Draws two targets at random, and picks the one with fewer active tokens."""
 
-from control_plane.routing.ledger import Account
-from control_plane.routing.policies.policy import Offer, Policy
+from control_plane.routing.policies.policy import Candidates, Policy
+from control_plane.routing.target import Target
 
 
 class PowerOfTwo(Policy):
-    def choose(self, offer: Offer) -> Account:
-        first = offer.any_of(offer.free)
-        return min(first, offer.any_of(offer.free ^ first.bit), key=Account.active_tokens)
+    def choose(self, candidates: Candidates) -> Target:
+        first = candidates.any_of(candidates.free)
+        return min(first, candidates.any_of(candidates.free ^ first.bit), key=Target.active_tokens)

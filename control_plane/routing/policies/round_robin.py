@@ -1,18 +1,18 @@
-"""Each engine in turn."""
+"""Picks each target in turn."""
 
 from collections.abc import Iterable
 
-from control_plane.routing.ledger import Account
-from control_plane.routing.members import in_turn
-from control_plane.routing.policies.policy import Offer, Policy
+from control_plane.routing.bitset import numbers_after
+from control_plane.routing.policies.policy import Candidates, Policy
+from control_plane.routing.target import Target
 
 
 class RoundRobin(Policy):
-    def choose(self, offer: Offer) -> Account:
-        return offer.next_of(offer.free)
+    def choose(self, candidates: Candidates) -> Target:
+        return candidates.next_of(candidates.free)
 
-    def scores(self, offer: Offer, accounts: Iterable[Account]) -> list[float]:
-        """How many turns each is away."""
-        order = in_turn(offer.eligible, offer.last, offer.eligible.bit_count())
+    def scores(self, candidates: Candidates, targets: Iterable[Target]) -> list[float]:
+        """Each target's position in the rotation."""
+        order = numbers_after(candidates.eligible, candidates.last, candidates.eligible.bit_count())
         turns = {number: turn for turn, number in enumerate(order)}
-        return [turns[account.number] for account in accounts]
+        return [turns[target.number] for target in targets]

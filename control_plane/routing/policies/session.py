@@ -1,6 +1,7 @@
-"""Requests with one key stay on one engine: consistent hashing with bounded loads.
+"""Session affinity, by consistent hashing with bounded loads.
 
-The ring is made of names, so replicas agree, and an engine that leaves moves only its own keys.
+The ring is built from engine names, so all replicas agree on it, and when an engine leaves only
+its own sessions move.
 """
 
 from bisect import bisect
@@ -9,52 +10,52 @@ from itertools import islice
 
 from xxhash import xxh3_64_intdigest
 
-from control_plane.routing.ledger import Account
-from control_plane.routing.members import Members
-from control_plane.routing.policies.policy import Offer, Policy
+from control_plane.routing.bitset import TargetSet
+from control_plane.routing.policies.policy import Candidates, Policy
+from control_plane.routing.target import Target
 
 _POINTS_PER_ENGINE = 32
-_LONGEST_WALK = 32
-# An engine takes this much more than the mean. The slack keeps sessions in place at light load.
+_MAX_WALK = 32
+# The load bound, relative to the mean. The slack keeps sessions in place under light load.
 _LOAD_FACTOR = 1.25
 _LOAD_SLACK = 4
 
 
 class Session(Policy):
     def __init__(self) -> None:
-        self._rings: dict[Members, list[tuple[int, int]]] = {}
+        self._rings: dict[TargetSet, list[tuple[int, int]]] = {}
 
-    def choose(self, offer: Offer) -> Account:
-        if offer.demand.session:
-            running = offer.targets.tally(Account.running).total(offer.eligible)
-            bound = _LOAD_FACTOR * running / offer.eligible.bit_count() + _LOAD_SLACK
-            for account in islice(self._walk(offer), _LONGEST_WALK):
-                if account.bit & offer.free and account.running() < bound:
-                    return account
-        return offer.least_tokens(offer.free)
+    def choose(self, candidates: Candidates) -> Target:
+        if candidates.demand.session:
+            running = candidates.targets.counts(Target.running).total(candidates.eligible)
+            bound = _LOAD_FACTOR * running / candidates.eligible.bit_count() + _LOAD_SLACK
+            for target in islice(self._walk(candidates), _MAX_WALK):
+                if target.bit & candidates.free and target.running() < bound:
+                    return target
+        return candidates.least_tokens(candidates.free)
 
-    def scores(self, offer: Offer, accounts: Iterable[Account]) -> list[float]:
-        """Each engine's place in the key's order of preference."""
-        if not offer.demand.session:
-            return super().scores(offer, accounts)
-        places = {account: at for at, account in enumerate(dict.fromkeys(self._walk(offer)))}
-        return [places[account] for account in accounts]
+    def scores(self, candidates: Candidates, targets: Iterable[Target]) -> list[float]:
+        """Each target's position on the ring, counted from the session's hash."""
+        if not candidates.demand.session:
+            return super().scores(candidates, targets)
+        places = {target: at for at, target in enumerate(dict.fromkeys(self._walk(candidates)))}
+        return [places[target] for target in targets]
 
     def fleet_changed(self) -> None:
         self._rings.clear()
 
-    def _walk(self, offer: Offer) -> Iterator[Account]:
-        if (ring := self._rings.get(offer.eligible)) is None:
-            ring = self._rings[offer.eligible] = sorted(
-                (xxh3_64_intdigest(account.engine.name.encode(), point), account.number)
-                for account in offer.targets.listed(offer.eligible)
-                for point in _points_of(account)
+    def _walk(self, candidates: Candidates) -> Iterator[Target]:
+        if (ring := self._rings.get(candidates.eligible)) is None:
+            ring = self._rings[candidates.eligible] = sorted(
+                (xxh3_64_intdigest(target.engine.name.encode(), point), target.number)
+                for target in candidates.targets.listed(candidates.eligible)
+                for point in _points_of(target)
             )
-        start = bisect(ring, (xxh3_64_intdigest(offer.demand.session.encode()), 0))
+        start = bisect(ring, (xxh3_64_intdigest(candidates.demand.session.encode()), 0))
         for at in range(start, start + len(ring)):
-            yield offer.targets.by_number[ring[at % len(ring)][1]]
+            yield candidates.targets.by_number[ring[at % len(ring)][1]]
 
 
-def _points_of(account: Account) -> range:
-    first = (account.rank or 0) * _POINTS_PER_ENGINE
+def _points_of(target: Target) -> range:
+    first = (target.rank or 0) * _POINTS_PER_ENGINE
     return range(first, first + _POINTS_PER_ENGINE)

@@ -1,4 +1,11 @@
-"""The prefix index: which engines hold which prefixes."""
+"""The prefix index: which targets have which prompt prefixes in their KV cache.
+
+A prompt is a chain of block hashes, each of which covers all blocks before it. A target that has
+one block therefore has all earlier ones, and the longest match is a binary search.
+
+An engine that reports each store and eviction is tracked exactly. Any other is modelled as an LRU
+cache of the prompts that it was sent, with a capacity that is estimated from its hits and misses.
+"""
 
 import math
 from bisect import bisect_left
@@ -7,25 +14,26 @@ from collections.abc import Iterable, Sequence
 from itertools import repeat
 from typing import NamedTuple
 
-from control_plane.routing.members import Members
+from control_plane.routing.bitset import TargetSet
 from tokenplane.v1.engine_pb2 import CacheChanges
 
-# Four million tokens: an engine that reports no evictions is never taken to hold more.
-_MOST_ESTIMATED_BLOCKS = 32_768
-# Engines count in their own tokens and blocks, so less than this proves neither a hit nor a miss.
-_LEAST_CLAIM_BLOCKS = 4
-_SHORTEST_HORIZON = 16
+# Four million tokens: the upper bound for an engine that reports no evictions.
+_MAX_ESTIMATED_BLOCKS = 32_768
+_MIN_ESTIMATED_BLOCKS = 16
+# Engines count in their own tokens and blocks, so a shorter range proves neither a hit nor a miss.
+_MIN_TEST_BLOCKS = 4
 _REPORT_BATCH = 64
-# An exact engine's report of a store may trail the end of the answer.
+# An engine's report that it stored a block may arrive this long after the answer has ended.
 _REPORT_SECONDS = 1.0
 _UNCONFIRMED = -1
 
 
-class Claim(NamedTuple):
-    """A test of an engine's cache size, which the cached tokens in its answer will decide.
+class CapacityTest(NamedTuple):
+    """A test of a cache's capacity, which the cached token count of the answer decides.
 
-    Blocks `begin` to `end` of a prompt were sent there before, and `age` new blocks have followed.
-    A hit on them shows that the cache holds more than `age` blocks, and a miss that it holds fewer.
+    Blocks `begin` to `end` of a prompt were sent to the target before, and `age` new blocks have
+    followed. A hit shows that the cache holds more than `age` blocks, and a miss that it holds
+    fewer.
     """
 
     begin: int
@@ -34,13 +42,13 @@ class Claim(NamedTuple):
 
 
 class PrefixIndex:
-    """For each prefix hash, the engines that have an entry for it. Each `Cache` writes here."""
+    """Maps each block hash to the targets that have an entry for it. `PrefixCache` writes it."""
 
     def __init__(self) -> None:
-        self.holders: dict[int, Members] = {}
+        self.holders: dict[int, TargetSet] = {}
 
-    def longest(self, hashes: Sequence[int], among: Members) -> tuple[int, Members]:
-        """The most blocks of a prompt that any of these engines has, and the engines that do."""
+    def longest(self, hashes: Sequence[int], among: TargetSet) -> tuple[int, TargetSet]:
+        """The longest match, in blocks, on any of the targets, and the targets that have it."""
         find = self.holders.get
         if not hashes or not find(hashes[0], 0) & among:
             return 0, 0
@@ -48,61 +56,60 @@ class PrefixIndex:
         return blocks, self.holders[hashes[blocks - 1]] & among
 
 
-class Cache:
-    """What one engine is taken to hold.
+class PrefixCache:
+    """The blocks that one target is believed to have cached."""
 
-    An exact engine reports each store and eviction. Any other is taken to hold what it was sent,
-    until `horizon` new blocks have followed. The horizon is learned from hits and misses. Entries
-    beyond it stay, since only a hit on one of them can show that the cache is larger.
-    """
-
-    def __init__(self, index: PrefixIndex, bit: Members) -> None:
+    def __init__(self, index: PrefixIndex, bit: TargetSet) -> None:
         self._holders = index.holders
         self._bit = bit
         #: Least recently used first, each with the value of `_written` at its last use.
         self._entries: OrderedDict[int, int] = OrderedDict()
+        #: Blocks whose store the engine has yet to report, with the deadline for that report.
         self._awaited: deque[tuple[float, Sequence[int]]] = deque()
+        #: The number of new blocks ever sent to the target.
         self._written = 0
         self._limit = 0
+        #: Whether the engine reports its stores and evictions.
         self.exact = False
-        self.horizon = math.inf
+        #: In blocks. Older entries are kept, since only a hit on one can show a larger capacity.
+        self.estimated_capacity = math.inf
 
     def __len__(self) -> int:
-        return int(min(len(self._entries), self.horizon))
+        return int(min(len(self._entries), self.estimated_capacity))
 
     @property
-    def has_horizon(self) -> bool:
-        return self.horizon < math.inf
+    def has_estimate(self) -> bool:
+        return self.estimated_capacity < math.inf
 
     def match(self, hashes: Sequence[int]) -> int:
-        """How many blocks of a prompt the engine is taken to hold."""
-        return self._used_since(hashes, self._written - self.horizon)
+        """How many blocks of a prompt the target is believed to have."""
+        return self._used_since(hashes, self._written - self.estimated_capacity)
 
     def known(self, hashes: Sequence[int]) -> int:
-        """How many blocks of a prompt have entries, however old."""
+        """How many blocks of a prompt have entries, including those that are probably evicted."""
         return self._used_since(hashes, -math.inf)
 
-    def expect(self, hashes: Sequence[int], matched: int) -> Claim | None:
-        """Record a prompt that is sent to the engine. Gives a claim if the prompt makes one."""
+    def expect(self, hashes: Sequence[int], matched: int) -> CapacityTest | None:
+        """Record a prompt that is being sent. Returns a capacity test if the prompt is one."""
         if self.exact:
             self._store(hashes[matched:][::-1], _UNCONFIRMED)
             self._trim()
             return None
-        claim = None
-        if (end := self.known(hashes)) >= _LEAST_CLAIM_BLOCKS:
+        test = None
+        if (end := self.known(hashes)) >= _MIN_TEST_BLOCKS:
             used = self._entries[hashes[end - 1]]
             begin = self._used_since(hashes, used + 1)
-            if end - begin >= _LEAST_CLAIM_BLOCKS:
-                claim = Claim(begin, end, self._written - used)
+            if end - begin >= _MIN_TEST_BLOCKS:
+                test = CapacityTest(begin, end, self._written - used)
         self._written += len(hashes) - matched
         self._store(hashes[end:][::-1], self._written)
         if end:
             self._touch(hashes[:end][::-1])
         self._trim()
-        return claim
+        return test
 
     def settle(self, added: Sequence[int], computed: bool, now: float) -> None:
-        """The attempt is over. Take back what `expect` added, if it did not come true."""
+        """At the end of an attempt, undo what `expect` added if the engine did not store it."""
         if not self.exact:
             if not computed:
                 self._drop(added)
@@ -115,16 +122,17 @@ class Cache:
         while awaited and awaited[0][0] <= now:
             self._drop([hash for hash in awaited.popleft()[1] if find(hash) == _UNCONFIRMED])
 
-    def learn(self, claim: Claim, hit: bool) -> None:
-        """Correct a horizon that foretold the wrong result.
+    def learn(self, test: CapacityTest, hit: bool) -> None:
+        """Correct the estimated capacity if it predicted the wrong result.
 
-        It moves only halfway to the claim's age, so that one odd answer does little harm.
+        The estimate moves only halfway to the test's age, so that one outlier does little harm.
         """
-        if hit and claim.age > self.horizon:
-            self.horizon = math.sqrt(self.horizon * claim.age) + 1
-        elif not hit and claim.age < self.horizon:
-            horizon, age = min(self.horizon, self._limit), max(claim.age, _SHORTEST_HORIZON)
-            self.horizon = max(math.sqrt(horizon * age), horizon / 2)
+        if hit and test.age > self.estimated_capacity:
+            self.estimated_capacity = math.sqrt(self.estimated_capacity * test.age) + 1
+        elif not hit and test.age < self.estimated_capacity:
+            capacity = min(self.estimated_capacity, self._limit)
+            age = max(test.age, _MIN_ESTIMATED_BLOCKS)
+            self.estimated_capacity = max(math.sqrt(capacity * age), capacity / 2)
 
     def apply(self, changes: CacheChanges) -> None:
         self._drop(changes.evicted[:])
@@ -136,20 +144,20 @@ class Cache:
         # These are the prompts that other replicas sent or, after this replica's restart, all that
         # the engine has seen. They come oldest first, and are aged as if they were sent from here.
         for at in range(0, len(stored), _REPORT_BATCH):
-            batch, oldest = stored[at : at + _REPORT_BATCH], self._written - self.horizon
+            batch, oldest = stored[at : at + _REPORT_BATCH], self._written - self.estimated_capacity
             self._written += sum(self._entries.get(hash, -math.inf) <= oldest for hash in batch)
             self._store(batch, self._written)
             self._trim()
 
     def resize(self, blocks: int) -> None:
-        self._limit = blocks if self.exact else min(blocks, _MOST_ESTIMATED_BLOCKS)
+        self._limit = blocks if self.exact else min(blocks, _MAX_ESTIMATED_BLOCKS)
         self._trim()
 
     def clear(self) -> None:
         self._drop(list(self._entries))
 
     def _used_since(self, hashes: Sequence[int], since: float) -> int:
-        """A prompt's head is used whenever its tail is, so a binary search will do."""
+        """Count the leading blocks used since then. No block is older than its successors."""
         find = self._entries.get
         if not hashes or (used := find(hashes[0])) is None or used < since:
             return 0
@@ -158,11 +166,11 @@ class Cache:
         )
 
     def _touch(self, hashes: Sequence[int]) -> None:
-        """Note the use of entries that are there. It runs in C, and leaves the index alone."""
+        """Mark existing entries as used. Unlike `_store`, this loops in C and skips the index."""
         entries = self._entries
         try:
             deque(map(entries.move_to_end, hashes), maxlen=0)
-        except KeyError:  # A failed attempt has taken a block out of the middle.
+        except KeyError:  # A failed attempt has removed a block from the middle of the chain.
             self._store(hashes, self._written)
         else:
             entries.update(zip(hashes, repeat(self._written)))
