@@ -1,1 +1,1 @@
-"""The real control plane under a virtual clock."""
+"""A discrete-event simulator that runs the real control plane against simulated engines."""

@@ -1,4 +1,4 @@
-"""A clock that jumps from one timer to the next."""
+"""A virtual clock for discrete-event simulation, which jumps from one timer to the next."""
 
 import heapq
 import itertools
@@ -16,7 +16,7 @@ class VirtualTimer:
 
 
 class VirtualClock:
-    """Timers that are due at the same moment run in the order in which they were set."""
+    """Timers that are due at the same time run in the order in which they were scheduled."""
 
     def __init__(self) -> None:
         self._now = 0.0

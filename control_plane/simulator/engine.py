@@ -1,8 +1,9 @@
-"""An engine under the virtual clock: chunked prefill, batched decoding and one KV memory.
+"""A simulated engine with chunked prefill, continuous batching and one paged KV cache.
 
-Each step computes a chunk of prompts, in order of arrival, and a token of each running answer. A
-request waits until its prompt and its whole answer fit into the memory. Steps that only decode are
-all alike, so the clock jumps over them, to the next end of an answer or to the next arrival.
+Each step prefills a chunk of the waiting prompts, in arrival order, and decodes one token of each
+running request. A request is admitted only when its prompt and its whole answer fit in the KV
+cache. Decode-only steps all take the same time, so the clock skips over them to the next completion
+or arrival.
 """
 
 import heapq
@@ -26,30 +27,30 @@ class Work:
     """One request on one engine."""
 
     request: TracedRequest
-    #: False on a decode leg, which receives its prompt's KV.
+    #: False on a decode leg, which receives its prompt's KV from a prefill engine.
     computes_prompt: bool = True
     #: False on a prefill leg.
     generates: bool = True
     blocks_found: int = 0
     cached_tokens: int = 0
-    #: The blocks that it has in the memory. Empty until it fits.
+    #: The KV blocks allocated to the request. Empty until it is admitted.
     pinned: Sequence[int] = ()
     to_prefill: int = 0
 
     @property
     def kv_tokens(self) -> int:
-        """An answer's last token is never computed."""
+        """The tokens that need KV. The answer's last token is never fed back, so it needs none."""
         return self.request.prompt_tokens + (self.request.output_tokens - 1) * self.generates
 
     @property
     def running_tokens(self) -> int:
-        """Its mean length while it decodes."""
+        """The request's mean context length during decoding."""
         return self.request.prompt_tokens + self.request.output_tokens // 2
 
 
 class EngineListener(Protocol):
     def computed(self, work: Work) -> None:
-        """Its prompt is in the memory. If it generates, this is also its first token."""
+        """The prefill is done. Unless this is a prefill leg, the first token is ready too."""
 
     def ended(self, work: Work) -> None: ...
 
@@ -69,19 +70,19 @@ class VirtualEngine:
         self._clock = clock
         self._listener = listener
         self._memory = BlockPool(settings.cache_tokens // settings.block_tokens)
-        #: Blocks that no other request can find, such as those of an answer.
+        #: Ids for blocks that are never shared, such as those of generated tokens.
         self._private_blocks = itertools.count(-1, -1)
         self._waiting: deque[Work] = deque()
         self._receiving_until = 0.0
-        #: A heap, by the step that ends each answer.
+        #: A heap of the decoding requests, ordered by the step in which each finishes.
         self._decoding: list[tuple[int, int, Work]] = []
         self._order = itertools.count()
         self._running_tokens = self._steps = 0
-        #: The end of the steps that are under way. None while the engine is idle.
+        #: Fires when the steps in progress end. None while the engine is idle.
         self._timer: Timer | None = None
-        #: If those only decode: when they began, and how long each takes.
-        self._stretch: tuple[float, float] | None = None
-        #: Of all the prompts that it has computed.
+        #: During a run of decode-only steps: its start time and the duration of one step.
+        self._decode_run: tuple[float, float] | None = None
+        #: Prefix cache lookups and hits, in blocks, over all prefilled prompts.
         self.blocks_asked = self.blocks_found = 0
 
     def submit(self, work: Work) -> None:
@@ -94,7 +95,7 @@ class VirtualEngine:
         self._clock.call_later(self._receiving_until - now, lambda: self._enter(work))
 
     def cancel(self, work: Work) -> None:
-        """It ends with its next step, or at once if it has not begun."""
+        """Cancel a request: at once if it is waiting, otherwise at the end of its next step."""
         work.generates = False
         work.to_prefill = 0
         if not work.pinned and work in self._waiting:
@@ -108,14 +109,15 @@ class VirtualEngine:
         self._wake()
 
     def _wake(self) -> None:
+        """Start a step if idle, or cut a run of decode-only steps short at the next boundary."""
         if self._timer is None:
             self._timer = self._clock.call_later(0, self._begin_step)
-        elif self._stretch is not None:
-            (began, each), self._stretch = self._stretch, None
+        elif self._decode_run is not None:
+            (began, step_time), self._decode_run = self._decode_run, None
             elapsed = self._clock.now() - began
-            steps = max(math.ceil(elapsed / each), 1)
+            steps = max(math.ceil(elapsed / step_time), 1)
             self._timer.cancel()
-            self._end_in(steps * each - elapsed, steps, [])
+            self._end_in(steps * step_time - elapsed, steps, [])
 
     def _begin_step(self) -> None:
         settings, ready = self._settings, []
@@ -126,21 +128,21 @@ class VirtualEngine:
             budget -= spent
             if not work.to_prefill:
                 ready.append(self._waiting.popleft())
-        each = settings.step_seconds(len(self._decoding), self._running_tokens)
+        step_time = settings.step_seconds(len(self._decoding), self._running_tokens)
         prefill = (settings.chunk_tokens - budget) / self._prefill_rate
-        if prefill or ready or not (self._decoding and each):
-            self._end_in(each + prefill, 1, ready)
+        if prefill or ready or not (self._decoding and step_time):
+            self._end_in(step_time + prefill, 1, ready)
         else:
             steps = max(self._decoding[0][0] - self._steps, 1)
-            self._stretch = self._clock.now(), each
-            self._end_in(steps * each, steps, ready)
+            self._decode_run = self._clock.now(), step_time
+            self._end_in(steps * step_time, steps, ready)
 
     def _end_in(self, seconds: float, steps: int, ready: list[Work]) -> None:
         self._timer = self._clock.call_later(seconds, lambda: self._end_steps(steps, ready))
 
     def _end_steps(self, steps: int, ready: list[Work]) -> None:
         self._steps += steps
-        self._stretch = None
+        self._decode_run = None
         for work in ready:
             self._listener.computed(work)
             last_step = self._steps + (work.request.output_tokens - 1) * work.generates
@@ -158,7 +160,10 @@ class VirtualEngine:
             self._timer = None
 
     def _admit(self, work: Work) -> bool:
-        """Give it its memory, if it fits. A prompt's last token is computed even on a full hit."""
+        """Allocate the request's KV blocks if they fit.
+
+        As in vLLM, the prompt's last token is computed even on a full cache hit.
+        """
         if work.pinned:
             return True
         request, size = work.request, self._settings.block_tokens

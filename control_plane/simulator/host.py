@@ -1,7 +1,7 @@
-"""A virtual engine's links to the replicas. They speak the real protocol.
+"""Connects a simulated engine to the replicas, over the real engine protocol.
 
-Only an answer's first token travels alone: the others come with its end, since no decision of the
-control plane depends on them.
+Only an answer's first token is sent on its own. The rest is sent with the end of the attempt,
+because no control plane decision depends on the tokens in between.
 """
 
 import itertools
@@ -30,7 +30,7 @@ from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_PREFILL, Profile, Role
 
 
 class _Uplink:
-    """Steps go out at once, and heartbeats a little later, as from a real engine."""
+    """One replica's link. As in the SDK, steps are sent at once and heartbeats are batched."""
 
     def __init__(self, link: Link, clock: Clock) -> None:
         self.link = link
@@ -65,7 +65,7 @@ class _Uplink:
 class _Attempt:
     uplink: _Uplink
     id: int
-    #: Its id towards other replicas.
+    #: The attempt's `OtherAttempt.id`, as reported to the other replicas.
     number: int
     active_tokens: int
     prefix_hashes: Sequence[int]
@@ -79,7 +79,7 @@ class VirtualHost:
         requests: Mapping[str, TracedRequest],
         clock: Clock,
     ) -> None:
-        """`requests` has those that are under way, by their ids."""
+        """`requests` maps request ids to the requests in flight."""
         self.engine = VirtualEngine(settings, prefill_rate, clock, self)
         self._settings = settings
         self._is_exact = settings.cache_reports == "exact"
@@ -88,7 +88,7 @@ class VirtualHost:
         self._uplinks: list[_Uplink] = []
         self._attempts: dict[Work, _Attempt] = {}
         self._numbers = itertools.count()
-        #: The router's hashes of each block that it has been told of.
+        #: For each cached block that was reported, the router's prefix hashes that it covers.
         self._hashes: dict[int, Sequence[int]] = {}
 
     def attach(self, plane: ControlPlane, name: str, role: Role.ValueType) -> None:
@@ -126,25 +126,25 @@ class VirtualHost:
         self._attempts[work] = attempt
         uplink.attempts += 1
         uplink.active_tokens += attempt.active_tokens
-        for beat in self._tell_others(work, began(attempt.number, start)):
+        for beat in self._report_to_others(work, began(attempt.number, start)):
             if not self._is_exact:
                 beat.cache.stored.extend(hashes)
         self.engine.submit(work)
 
-    # What the engine does
+    # EngineListener
 
     def computed(self, work: Work) -> None:
         attempt = self._attempts[work]
         if work.generates:
-            _say(attempt, "first")
+            _send_text(attempt, "first")
         if self._is_exact and work.computes_prompt and self._settings.cache_tokens:
             self._report_stored(work, attempt.prefix_hashes)
-        self._tell_others(work, first_token(attempt.number))
+        self._report_to_others(work, first_token(attempt.number))
 
     def ended(self, work: Work) -> None:
         attempt, request = self._attempts[work], work.request
         if work.generates:
-            _say(attempt, " and the rest")
+            _send_text(attempt, " and the rest")
         step = attempt.uplink.frame().step
         end = step.events.add(id=attempt.id, position=len(step.ids)).end
         end.usage.prompt_tokens = request.prompt_tokens
@@ -156,21 +156,22 @@ class VirtualHost:
             end.ticket = b"held"
         attempt.uplink.attempts -= 1
         attempt.uplink.active_tokens -= attempt.active_tokens
-        self._tell_others(work, ended(attempt.number, True, end.usage.completion_tokens))
+        self._report_to_others(work, ended(attempt.number, True, end.usage.completion_tokens))
         del self._attempts[work]
 
     def evicted(self, blocks: Sequence[int]) -> None:
         if not (gone := [each for block in blocks for each in self._hashes.pop(block, ())]):
             return
         for uplink in self._uplinks:
-            # Evictions are read first, so what is gone again must not be listed as stored.
+            # A replica applies evictions before stores, so a block that was stored and then evicted
+            # within one frame must be removed from `stored`.
             changes = uplink.frame().heartbeat.cache
             if changes.stored:
                 changes.stored[:] = itertools.filterfalse(set(gone).__contains__, changes.stored)
             changes.evicted.extend(gone)
 
     def _report_stored(self, work: Work, hashes: Sequence[int]) -> None:
-        """The last block that was found is told again, since this prompt may fill more of it."""
+        """Report new blocks, and the last cache hit again, since this prompt may extend it."""
         size, blocks = self._settings.block_tokens, work.request.blocks
         first = max(work.blocks_found - 1, 0)
         for at in range(first, len(blocks)):
@@ -180,8 +181,8 @@ class VirtualHost:
         for uplink in self._uplinks:
             uplink.frame().heartbeat.cache.stored.extend(hashes[first * size // BLOCK_TOKENS :])
 
-    def _tell_others(self, work: Work, moment: OtherAttempt) -> list[Heartbeat]:
-        """Gives the heartbeats that are about to go to the other replicas."""
+    def _report_to_others(self, work: Work, event: OtherAttempt) -> list[Heartbeat]:
+        """Report an attempt event to the other replicas. Returns their pending heartbeats."""
         beats = []
         for uplink in self._uplinks:
             if uplink is not self._attempts[work].uplink:
@@ -190,11 +191,11 @@ class VirtualHost:
                 beat.elsewhere.attempts = sum(each.attempts for each in others)
                 beat.elsewhere.active_tokens = sum(each.active_tokens for each in others)
                 if work.computes_prompt:
-                    beat.other_attempts.append(moment)
+                    beat.other_attempts.append(event)
         return beats
 
 
-def _say(attempt: _Attempt, text: str) -> None:
+def _send_text(attempt: _Attempt, text: str) -> None:
     step = attempt.uplink.frame().step
     step.ids.append(attempt.id)
     step.texts.append(text)

@@ -1,7 +1,7 @@
-"""A virtual engine's KV memory, which running requests share with an LRU prefix cache.
+"""A simulated engine's KV cache, shared between running requests and an LRU prefix cache.
 
-It works as vLLM's block pool does. A running request pins its blocks. When it ends they become
-cache, with its tail first in line for eviction.
+It follows vLLM's block pool. A running request pins its blocks. When the request ends they become
+evictable, and its last blocks are evicted first.
 """
 
 from collections import OrderedDict
@@ -10,28 +10,28 @@ from collections.abc import Sequence
 
 class BlockPool:
     def __init__(self, blocks: int) -> None:
-        """A pool of 0 blocks caches nothing, and has room for any number of running requests."""
+        """A pool of 0 blocks caches nothing, and fits any number of running requests."""
         self._size = blocks
-        #: For each block in use, how many running requests have it.
+        #: The reference count of each block that a running request uses.
         self._pins: dict[int, int] = {}
-        #: The other blocks, least recently used first.
+        #: The evictable blocks, least recently used first.
         self._cached: OrderedDict[int, None] = OrderedDict()
 
     def found(self, blocks: Sequence[int]) -> int:
-        """How many blocks at a prompt's beginning are there."""
+        """The number of leading `blocks` that are in the cache."""
         pins, cached = self._pins, self._cached
         missing = (at for at, each in enumerate(blocks) if each not in cached and each not in pins)
         return next(missing, len(blocks)) if self._size else 0
 
     def fits(self, blocks: Sequence[int]) -> bool:
-        """A request that is larger than the whole memory runs alone."""
+        """Whether `blocks` can be pinned now. A request larger than the pool runs alone."""
         pins = self._pins
         if not (self._size and pins) or len(pins) + len(blocks) <= self._size:
             return True
         return len(pins) + sum(each not in pins for each in blocks) <= self._size
 
     def pin(self, blocks: Sequence[int]) -> list[int]:
-        """Gives the blocks that had to go."""
+        """Pin `blocks`, and return the blocks that were evicted for them."""
         pins, cached = self._pins, self._cached
         for each in blocks:
             pins[each] = pins.get(each, 0) + 1
@@ -39,7 +39,7 @@ class BlockPool:
         return self._evict()
 
     def unpin(self, blocks: Sequence[int], last_is_full: bool) -> list[int]:
-        """Gives the blocks that had to go. One that is not full is never cached."""
+        """Release `blocks`, and return the evicted ones. A partial last block is never cached."""
         pins, cached = self._pins, self._cached
         for each in reversed(blocks):
             if left := pins.pop(each) - 1:

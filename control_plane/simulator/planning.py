@@ -1,4 +1,4 @@
-"""Questions that take several replays: how many engines, and which split."""
+"""Capacity planning by repeated replays: the fleet size, and the best prefill/decode split."""
 
 from collections.abc import Callable
 
@@ -7,8 +7,9 @@ from control_plane.simulator.settings import MAX_ENGINES, SimulateSettings
 
 Run = Callable[[FleetSize], Result]
 
-# Once twice the engines gain less than this, the prompts' own length is what is left.
-_LEAST_GAIN = 0.02
+# If doubling the fleet improves latency by less than this fraction, latency is bounded by prompt
+# length and more engines will not help.
+_MIN_GAIN = 0.02
 
 
 def fleet_of(settings: SimulateSettings) -> FleetSize:
@@ -29,9 +30,9 @@ def shortfall(summary: Summary, settings: SimulateSettings) -> float:
 
 
 def fewest_engines(run: Run, settings: SimulateSettings) -> FleetSize | None:
-    """The smallest fleet with the given mix of roles that meets the goals, if any does.
+    """The smallest fleet with the given mix of roles that meets the goals, or None.
 
-    It doubles and then bisects, which takes more engines to be no worse.
+    The search doubles the fleet and then bisects, assuming that more engines are never slower.
     """
     mix = fleet_of(settings)
 
@@ -44,8 +45,9 @@ def fewest_engines(run: Run, settings: SimulateSettings) -> FleetSize | None:
 
     too_few, enough, before = (0 if mix.mixed else 1), mix.engines, float("inf")
     while (missed := shortfall(run(scaled(enough)).summary, settings)) > 1:
-        # A saturated fleet can be as bad at twice the size, so only a large one has levelled off.
-        if enough >= MAX_ENGINES or (enough >= 64 and missed > before * (1 - _LEAST_GAIN)):
+        # Doubling may not help a saturated fleet either, so only a large fleet counts as having
+        # reached a plateau.
+        if enough >= MAX_ENGINES or (enough >= 64 and missed > before * (1 - _MIN_GAIN)):
             return None
         too_few, enough, before = enough, min(2 * enough, MAX_ENGINES), missed
     while enough - too_few > 1:
@@ -58,7 +60,10 @@ def fewest_engines(run: Run, settings: SimulateSettings) -> FleetSize | None:
 
 
 def best_split(run: Run, settings: SimulateSettings) -> FleetSize:
-    """Of all mixed and each split: the one nearest to the goals, then the quickest to finish."""
+    """Compare an all-mixed fleet with every prefill/decode split of the same size.
+
+    The fleet closest to the goals wins. Ties go to the lowest mean request duration.
+    """
     size = fleet_of(settings).engines
     fleets = [
         FleetSize(size),

@@ -1,4 +1,4 @@
-"""The distributions of a simulation's latencies as a picture. Needs the extra `plot`."""
+"""Plots the cumulative distributions of a simulation's latencies. Needs the `plot` extra."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,7 +18,7 @@ def write_plot(curves: Mapping[str, Samples], path: Path) -> None:
     for label, samples in curves.items():
         first.plot(*_distribution(samples.first_token), label=label)
         later.plot(*_distribution([1000 * gap for gap in samples.per_token]))
-    for axes, name in (first, "time to first token (s)"), (later, "time per later token (ms)"):
+    for axes, name in (first, "time to first token (s)"), (later, "inter-token latency (ms)"):
         axes.set(xscale="log", xlabel=name, ylim=(0, 1.01))
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
         axes.xaxis.set_major_formatter("{x:g}")

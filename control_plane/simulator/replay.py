@@ -1,4 +1,4 @@
-"""Plays traffic through the real control plane, under a virtual clock."""
+"""Replays traffic through the real control plane under a virtual clock."""
 
 import itertools
 from collections.abc import Callable
@@ -22,7 +22,8 @@ from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL
 from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.step_pb2 import End
 
-# No limit turns a request away, so that overload shows as latency and policies can be compared.
+# Limits and timeouts are disabled, so that overload appears as latency and policies stay
+# comparable.
 _NEVER = 1e12
 _NO_LIMITS = ControlSettings(
     max_concurrency=2**31,
@@ -36,7 +37,7 @@ _PROGRESS_SECONDS = 5.0
 
 
 class Replay:
-    """One run. `policy` replaces the routing settings' own, for rules that are not shipped."""
+    """One simulation run. `policy` overrides the configured one, for benchmark baselines."""
 
     def __init__(
         self,
@@ -49,7 +50,7 @@ class Replay:
         self._fleet = fleet
         self.clock = VirtualClock()
         self.samples = Samples()
-        self._under_way: dict[str, TracedRequest] = {}
+        self._in_flight: dict[str, TracedRequest] = {}
         self._sent = 0
         routing = replace(routing, shed_overload=False)
         if settings.capacity:
@@ -64,7 +65,7 @@ class Replay:
         roles += [ROLE_DECODE] * fleet.decode
         self._engines = []
         for number, (role, rate) in enumerate(zip(roles, itertools.cycle(settings.prefill_rate))):
-            host = VirtualHost(settings, rate, self._under_way, self.clock)
+            host = VirtualHost(settings, rate, self._in_flight, self.clock)
             for plane in self.planes:
                 host.attach(plane, f"engine-{number:04}", role)
             self._engines.append(host.engine)
@@ -72,7 +73,7 @@ class Replay:
     def run(
         self, traffic: Traffic, progress: Callable[[int], object] = lambda ended: None
     ) -> Result:
-        """`progress` is told now and then how many requests have ended."""
+        """Run until all requests end. `progress` is called periodically with the number ended."""
         traffic.begin(self.clock, self.ask)
         totals = [plane.totals for plane in self.planes]
         while (ended := sum(each.requests for each in totals)) < traffic.requests:
@@ -97,24 +98,25 @@ class Replay:
         self.send(Client(traced, self.clock, self.samples, on_end))
 
     def send(self, client: "Client") -> None:
-        """The replicas take requests in turn, as behind a balancer."""
+        """Send a request to the next replica, as a round-robin load balancer would."""
         traced, id = client.request, str(self._sent)
         plane = self.planes[self._sent % len(self.planes)]
         self._sent += 1
-        # Mooncake's traces name no sessions. Past a shared opening, a conversation's turns agree.
+        # Mooncake's traces have no session ids. The first block is often a shared system prompt, so
+        # the second block identifies the conversation.
         session = traced.conversation or str(traced.blocks[:2][-1])
         request = Request(stream=True, request_id=id, session=session)
         completion = request.completion
         completion.model = MODEL
         completion.prompts.add(text=traced.prompt(self._settings.block_tokens))
         completion.sampling.max_tokens = traced.output_tokens
-        self._under_way[id] = traced
-        client.on_end.append(lambda: self._under_way.pop(id))
+        self._in_flight[id] = traced
+        client.on_end.append(lambda: self._in_flight.pop(id))
         plane.start(request, client)
 
 
 class Client:
-    """The sink of one request. Its times count from when it was made."""
+    """Receives one request's answer, and records its latencies from this object's creation."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What a replay measured."""
+"""The results of a simulation run."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from msgspec import Struct
 
 
 class Latency(Struct, frozen=True):
-    """In seconds."""
+    """Latency statistics, in seconds."""
 
     mean: float
     p50: float
@@ -26,7 +26,7 @@ class Latency(Struct, frozen=True):
 
 @dataclass
 class Samples:
-    """Seconds, with an entry for each request that was answered."""
+    """Latencies in seconds, with one entry per successful request."""
 
     first_token: list[float] = field(default_factory=list)
     per_token: list[float] = field(default_factory=list)
@@ -56,7 +56,7 @@ class FleetSize(Struct, frozen=True):
 
 
 class Summary(Struct, frozen=True):
-    """One policy on one fleet."""
+    """The results of one routing policy on one fleet."""
 
     policy: str
     fleet: FleetSize
@@ -65,7 +65,7 @@ class Summary(Struct, frozen=True):
     #: The share of prompt blocks that engines found in their caches.
     hit_rate: float
     first_token: Latency
-    #: Of each request's mean gap between tokens.
+    #: Inter-token latency (ITL), averaged within each request.
     per_token: Latency
     #: From arrival to the last token.
     whole: Latency

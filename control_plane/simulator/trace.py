@@ -1,4 +1,4 @@
-"""Traces in Mooncake's format: a JSON object on each line, for each request."""
+"""Reads request traces in Mooncake's format: JSON Lines, with one request per line."""
 
 import gzip
 import itertools
@@ -27,14 +27,14 @@ class TracedRequest:
     arrival: float
     prompt_tokens: int
     output_tokens: int
-    #: A number for each block of the prompt. Equal numbers mean an equal prefix.
+    #: An id for each block of the prompt. Equal ids imply an equal prefix up to that block.
     blocks: tuple[int, ...]
-    #: Names its conversation, if the trace knows of any.
+    #: The conversation's id, or "" if the trace has no conversations.
     conversation: str = ""
     is_last_turn: bool = False
 
     def prompt(self, block_tokens: int) -> str:
-        """Text of four characters a token, equal to other prompts where the blocks are."""
+        """Synthetic text, four characters per token. Equal block ids give equal text."""
         size = block_tokens * _CHARACTERS_PER_TOKEN
         text = "".join((f"{block:015x} "[::-1] * (size // 16 + 1))[:size] for block in self.blocks)
         return text[: self.prompt_tokens * _CHARACTERS_PER_TOKEN]
@@ -48,7 +48,7 @@ class _Line(msgspec.Struct):
 
 
 def read_trace(path: Path, block_tokens: int = 512) -> list[TracedRequest]:
-    """The requests of a file, which may be gzipped, in order of arrival."""
+    """Read a trace, which may be gzipped, and return its requests in arrival order."""
     lines = []
     for number, line in json_lines(path, _Line, ("turns", "conversations, which need --agents N")):
         if len(line.hash_ids) > -(-line.input_length // block_tokens):
@@ -64,7 +64,11 @@ def read_trace(path: Path, block_tokens: int = 512) -> list[TracedRequest]:
 
 
 def json_lines(path: Path, kind: type[Line], other: tuple[str, str]) -> Iterator[tuple[int, Line]]:
-    """Each line with its number. `other` is a key of the other kind of trace, and its name."""
+    """Yield each non-empty line's number and decoded value.
+
+    `other` is a key that identifies the other trace format, and a description of that format. It is
+    used for a hint when the user passes the wrong kind of file.
+    """
     for number, text in enumerate(text_of(path).split("\n"), 1):
         if text.strip():
             yield number, decode(text, kind, f"{path}, line {number}", other)
@@ -93,16 +97,19 @@ def text_of(path: Path) -> str:
 
 
 def _requests_of(lines: list[_Line], block_tokens: int) -> list[TracedRequest]:
-    """An id counts only after the same ids, and a block without an id is shared with no one."""
-    fresh = itertools.count()
+    """Renumber the hash ids so that blocks match only after an equal prefix.
+
+    Blocks beyond a line's `hash_ids` get unique ids, and are never shared.
+    """
+    new_ids = itertools.count()
     numbers: dict[tuple[int, str], int] = {}
     requests = []
     for line in lines:
         blocks, parent = [], -1
         for id in line.hash_ids:
-            parent = numbers.setdefault((parent, str(id)), next(fresh))
+            parent = numbers.setdefault((parent, str(id)), next(new_ids))
             blocks.append(parent)
-        blocks += itertools.islice(fresh, -(-line.input_length // block_tokens) - len(blocks))
+        blocks += itertools.islice(new_ids, -(-line.input_length // block_tokens) - len(blocks))
         arrival = (line.timestamp - lines[0].timestamp) / 1000
         output_tokens = max(line.output_length, 1)
         requests.append(TracedRequest(arrival, line.input_length, output_tokens, tuple(blocks)))

@@ -1,4 +1,4 @@
-"""When requests are sent: at their traced times, or by agents that wait for each answer."""
+"""Load generators: open loop at the traced arrival times, or closed loop by simulated agents."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -13,21 +13,21 @@ from data_plane.runtime.clock import Clock
 Ask = Callable[[TracedRequest, Callable[[], object]], object]
 
 _CONVERSATIONS_PER_AGENT = 4
-# The agents begin one after another, over this many seconds.
+# The agents' start times are spread evenly over this many seconds.
 _RAMP_SECONDS = 300.0
 
 
 class Traffic(Protocol):
-    #: How many it will send in all.
+    #: The total number of requests that will be sent.
     requests: int
-    #: From the first request to the last answer of each conversation that has ended.
+    #: The duration of each finished conversation, from its first request to its last answer.
     conversation_seconds: list[float]
 
     def begin(self, clock: Clock, ask: Ask) -> None: ...
 
 
 class OpenLoop:
-    """Each request comes at its time, whatever became of earlier ones."""
+    """Sends each request at its traced time, whether or not earlier requests have ended."""
 
     def __init__(self, trace: Sequence[TracedRequest], settings: SimulateSettings) -> None:
         self.requests = len(trace)
@@ -49,9 +49,10 @@ class OpenLoop:
 
 
 class ClosedLoop:
-    """An agent sends a turn, waits for the answer and pauses. At the end it takes the next one.
+    """Each agent sends a turn, waits for the answer, and pauses for the turn's think time.
 
-    If the trace runs out, its conversations are played again as new ones.
+    After a conversation's last turn, the agent takes the next conversation. If the trace runs out,
+    its conversations are replayed with new prompts.
     """
 
     def __init__(self, conversations: Sequence[Conversation], settings: SimulateSettings) -> None:
