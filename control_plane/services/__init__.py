@@ -1,1 +1,1 @@
-"""The gRPC services: all the I/O of the control plane."""
+"""The control plane's gRPC services, which do all of its network I/O."""

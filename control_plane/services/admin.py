@@ -1,4 +1,8 @@
-"""The commands of AdminService, on this replica. The state of an engine is told to the engine."""
+"""This replica's implementation of the AdminService commands.
+
+Engine state, such as a drain or a pause, lives in the engine. A command is therefore forwarded to
+the engine, which reports its new state to every replica.
+"""
 
 import asyncio
 import itertools
@@ -30,7 +34,7 @@ from tokenplane.v1.engine_pb2 import (
     Proceed,
 )
 
-# A reset succeeds even if an engine never answers.
+# A scheduler reset waits this long for each engine, and succeeds even if one never answers.
 _CLEAR_CACHE_SECONDS = 30.0
 
 
@@ -49,17 +53,19 @@ class AdminService:
 
     # Engines
 
-    async def list_engines(self, ask: pb.ListEnginesRequest, _: Context) -> pb.ListEnginesResponse:
-        engines = views.engine_statuses(self._plane, ask.model)
+    async def list_engines(
+        self, request: pb.ListEnginesRequest, _: Context
+    ) -> pb.ListEnginesResponse:
+        engines = views.engine_statuses(self._plane, request.model)
         return pb.ListEnginesResponse(
             scope=SCOPE_FLEET, engines=engines, totals=views.totals(self._plane)
         )
 
-    async def watch_engines(self, ask: pb.WatchEnginesRequest, context: Context) -> None:
-        interval = max(ask.interval.ToMilliseconds() / 1000 or 1.0, 0.1)
+    async def watch_engines(self, request: pb.WatchEnginesRequest, context: Context) -> None:
+        interval = max(request.interval.ToMilliseconds() / 1000 or 1.0, 0.1)
         while not self._plane.stopping:
             engines, totals = (
-                views.engine_statuses(self._plane, ask.model),
+                views.engine_statuses(self._plane, request.model),
                 views.totals(self._plane),
             )
             await context.write(
@@ -69,145 +75,150 @@ class AdminService:
         raise Failure(error.REASON_SHUTTING_DOWN, "the control plane is shutting down")
 
     async def drain_engine(
-        self, ask: pb.DrainEngineRequest, context: Context
+        self, request: pb.DrainEngineRequest, context: Context
     ) -> pb.DrainEngineResponse:
-        halt = Halt(wait=ask.wait, reason=ask.reason[:200])
-        status = await self._tell_one(context, ask.name, Command(drain=halt))
+        halt = Halt(wait=request.wait, reason=request.reason[:200])
+        status = await self._send_one(context, request.name, Command(drain=halt))
         return pb.DrainEngineResponse(engine=status)
 
     async def resume_engine(
-        self, ask: pb.ResumeEngineRequest, context: Context
+        self, request: pb.ResumeEngineRequest, context: Context
     ) -> pb.ResumeEngineResponse:
-        status = await self._tell_one(context, ask.name, Command(resume=Proceed()))
+        status = await self._send_one(context, request.name, Command(resume=Proceed()))
         return pb.ResumeEngineResponse(engine=status)
 
     async def check_engines(
-        self, ask: pb.CheckEnginesRequest, context: Context
+        self, request: pb.CheckEnginesRequest, context: Context
     ) -> pb.CheckEnginesResponse:
         limit = self._plane.settings.first_token_timeout
-        outcomes = await self._tell(
-            context, self._chosen(ask.name, ask.model), Command(check=Check()), limit
+        outcomes = await self._send(
+            context, self._chosen(request.name, request.model), Command(check=Check()), limit
         )
         return pb.CheckEnginesResponse(outcomes=outcomes)
 
     # Requests
 
     async def list_requests(
-        self, ask: pb.ListRequestsRequest, _: Context
+        self, request: pb.ListRequestsRequest, _: Context
     ) -> pb.ListRequestsResponse:
         jobs = self._plane.jobs
         oldest = [
             views.request_status(self._plane, job)
-            for job in itertools.islice(jobs, ask.limit or 1000)
+            for job in itertools.islice(jobs, request.limit or 1000)
         ]
         return pb.ListRequestsResponse(requests=oldest, total=len(jobs))
 
     async def cancel_request(
-        self, ask: pb.CancelRequestRequest, _: Context
+        self, request: pb.CancelRequestRequest, _: Context
     ) -> pb.CancelRequestResponse:
-        jobs = [job for job in self._plane.jobs if job.request.request_id == ask.request_id]
+        jobs = [job for job in self._plane.jobs if job.request.request_id == request.request_id]
         if not jobs:
             raise Failure(
-                error.REASON_NOT_FOUND, f"no request {ask.request_id[:200]!r} is under way"
+                error.REASON_NOT_FOUND,
+                f"no request {request.request_id[:200]!r} is waiting or running",
             )
         for job in jobs:
             job.fail(Failure(error.REASON_CANCELLED, "an operator cancelled the request"))
         return pb.CancelRequestResponse(cancelled=len(jobs))
 
-    async def list_poison(self, ask: pb.ListPoisonRequest, _: Context) -> pb.ListPoisonResponse:
+    async def list_poison(self, request: pb.ListPoisonRequest, _: Context) -> pb.ListPoisonResponse:
         listed = sorted(self._plane.poison.listed(), key=lambda each: -each.age.ToNanoseconds())
         return pb.ListPoisonResponse(requests=listed)
 
-    async def clear_poison(self, ask: pb.ClearPoisonRequest, _: Context) -> pb.ClearPoisonResponse:
+    async def clear_poison(
+        self, request: pb.ClearPoisonRequest, _: Context
+    ) -> pb.ClearPoisonResponse:
         known = {entry.hash for entry in self._plane.poison.listed()}
-        if ask.all == bool(ask.hashes):
+        if request.all == bool(request.hashes):
             raise Failure.invalid("give either the hashes to clear, or all", "hashes")
-        for hash in set(ask.hashes) - known:
+        for hash in set(request.hashes) - known:
             raise Failure(error.REASON_NOT_FOUND, f"no poison request has the hash {hash[:64]!r}")
-        self._plane.poison.clear(hashes := set(ask.hashes) or known)
+        self._plane.poison.clear(hashes := set(request.hashes) or known)
         return pb.ClearPoisonResponse(cleared=len(hashes))
 
     # Weights
 
     async def pause_model(
-        self, ask: pb.PauseModelRequest, context: Context
+        self, request: pb.PauseModelRequest, context: Context
     ) -> pb.PauseModelResponse:
-        outcomes = await self._tell(
-            context, self._serving(ask.model), Command(pause=Halt(wait=True))
+        outcomes = await self._send(
+            context, self._serving(request.model), Command(pause=Halt(wait=True))
         )
         return pb.PauseModelResponse(outcomes=outcomes)
 
     async def resume_model(
-        self, ask: pb.ResumeModelRequest, context: Context
+        self, request: pb.ResumeModelRequest, context: Context
     ) -> pb.ResumeModelResponse:
         command = Command(unpause=Proceed())
-        if ask.HasField("weights_version"):
-            command.unpause.weights_version = ask.weights_version
-        outcomes = await self._tell(context, self._serving(ask.model), command)
+        if request.HasField("weights_version"):
+            command.unpause.weights_version = request.weights_version
+        outcomes = await self._send(context, self._serving(request.model), command)
         return pb.ResumeModelResponse(outcomes=outcomes)
 
     async def clear_weights(
-        self, ask: pb.ClearWeightsRequest, context: Context
+        self, request: pb.ClearWeightsRequest, context: Context
     ) -> pb.ClearWeightsResponse:
         command = Command(clear_weights=ClearWeights())
-        outcomes = await self._tell(context, self._chosen(ask.name, ask.model), command)
+        outcomes = await self._send(context, self._chosen(request.name, request.model), command)
         return pb.ClearWeightsResponse(outcomes=outcomes)
 
     async def update_weights(
-        self, ask: pb.UpdateWeightsRequest, context: Context
+        self, request: pb.UpdateWeightsRequest, context: Context
     ) -> pb.UpdateWeightsResponse:
         command = Command()
-        command.update_weights.source = ask.source
-        if ask.HasField("weights_version"):
-            command.update_weights.weights_version = ask.weights_version
-        outcomes = await self._tell(context, self._chosen(ask.name, ask.model), command)
+        command.update_weights.source = request.source
+        if request.HasField("weights_version"):
+            command.update_weights.weights_version = request.weights_version
+        outcomes = await self._send(context, self._chosen(request.name, request.model), command)
         return pb.UpdateWeightsResponse(outcomes=outcomes)
 
     # Adapters
 
     async def load_adapter(
-        self, ask: pb.LoadAdapterRequest, context: Context
+        self, request: pb.LoadAdapterRequest, context: Context
     ) -> pb.LoadAdapterResponse:
-        check_name(ask.name)
-        if not ask.source:
-            raise Failure.invalid("say where the adapter is: a hub name or a folder", "source")
-        if (taken := self._plane.registry.find(ask.name)) and not taken.is_adapter:
+        check_name(request.name)
+        if not request.source:
+            raise Failure.invalid("source is required: the adapter's hub name or folder", "source")
+        if (taken := self._plane.registry.find(request.name)) and not taken.is_adapter:
             raise Failure.invalid(
-                f"{ask.name!r} already stands for the model {taken.name!r}", "name"
+                f"{request.name!r} already stands for the model {taken.name!r}", "name"
             )
-        engines = self._among(ask.engines, ask.model) or self._serving(ask.model)
-        outcomes = await self._tell(
-            context, engines, Command(load_adapter=Adapter(name=ask.name, source=ask.source))
+        engines = self._among(request.engines, request.model) or self._serving(request.model)
+        outcomes = await self._send(
+            context,
+            engines,
+            Command(load_adapter=Adapter(name=request.name, source=request.source)),
         )
         return pb.LoadAdapterResponse(outcomes=outcomes)
 
     async def unload_adapter(
-        self, ask: pb.UnloadAdapterRequest, context: Context
+        self, request: pb.UnloadAdapterRequest, context: Context
     ) -> pb.UnloadAdapterResponse:
-        pool = self._plane.registry.pools.get(ask.name)
+        pool = self._plane.registry.pools.get(request.name)
         holders = pool.engines if pool and pool.is_adapter else []
-        if ask.model:
-            holders = [engine for engine in self._serving(ask.model) if engine in holders]
-        if not (engines := self._among(ask.engines, ask.model) or holders):
-            why = f"no engine has an adapter named {ask.name[:200]!r}"
+        if request.model:
+            holders = [engine for engine in self._serving(request.model) if engine in holders]
+        if not (engines := self._among(request.engines, request.model) or holders):
+            why = f"no engine has an adapter named {request.name[:200]!r}"
             raise Failure(error.REASON_NOT_FOUND, why, "name")
-        outcomes = await self._tell(
-            context, engines, Command(unload_adapter=Adapter(name=ask.name))
+        outcomes = await self._send(
+            context, engines, Command(unload_adapter=Adapter(name=request.name))
         )
         return pb.UnloadAdapterResponse(outcomes=outcomes)
 
     # The scheduler
 
     async def reset_scheduler(
-        self, ask: pb.ResetSchedulerRequest, context: Context
+        self, request: pb.ResetSchedulerRequest, context: Context
     ) -> pb.ResetSchedulerResponse:
         waiting = self._plane.waiting()
         for job in waiting:
             why = "an operator reset the scheduler, which dropped this waiting request"
             job.fail(Failure(error.REASON_UNAVAILABLE, why))
         self._plane.scheduler.forget_caches()
-        engines = self._own_engines()
-        outcomes = await self._tell(
+        engines = self._managed_engines()
+        outcomes = await self._send(
             context, engines, Command(clear_cache=ClearCache()), _CLEAR_CACHE_SECONDS
         )
         return pb.ResetSchedulerResponse(
@@ -216,12 +227,12 @@ class AdminService:
         )
 
     async def configure_shards(
-        self, ask: pb.ConfigureShardsRequest, context: Context
+        self, request: pb.ConfigureShardsRequest, context: Context
     ) -> pb.ConfigureShardsResponse:
-        engines = self._own_engines()
+        engines = self._managed_engines()
         outcomes = [
             outcome
-            for outcome in await self._tell(context, engines, Command(shards=ask.shards))
+            for outcome in await self._send(context, engines, Command(shards=request.shards))
             if Failure.from_status(outcome.error).reason != error.REASON_UNSUPPORTED
         ]
         if not outcomes and is_coordinator(context):
@@ -229,23 +240,25 @@ class AdminService:
         return pb.ConfigureShardsResponse(outcomes=outcomes)
 
     async def explain_route(
-        self, ask: pb.ExplainRouteRequest, _: Context
+        self, request: pb.ExplainRouteRequest, _: Context
     ) -> pb.ExplainRouteResponse:
         plane = self._plane
-        model = check_form(ask.request, plane.settings)
+        model = check_form(request.request, plane.settings)
         if isinstance(pool := plane.catalog.find(model, ANONYMOUS), RouteSettings):
-            pool = Choices(pool, ask.request, plane.registry, plane.scheduler, Random()).first(True)
+            pool = Choices(pool, request.request, plane.registry, plane.scheduler, Random()).first(
+                True
+            )
         if pool is None:
             raise Failure(error.REASON_UNAVAILABLE, f"no engine serves the model {model!r} yet")
         reply = plane.scheduler.explain(
-            plane.scheduler.demand_of(ask.request, pool, ANONYMOUS, plane.clock.now())
+            plane.scheduler.demand_of(request.request, pool, ANONYMOUS, plane.clock.now())
         )
         reply.scope = SCOPE_REPLICA
         return reply
 
     # The replica
 
-    async def get_config(self, ask: pb.GetConfigRequest, _: Context) -> pb.GetConfigResponse:
+    async def get_config(self, request: pb.GetConfigRequest, _: Context) -> pb.GetConfigResponse:
         return pb.GetConfigResponse(
             scope=SCOPE_REPLICA,
             settings=live_settings.shown(self._plane, self._config),
@@ -253,14 +266,14 @@ class AdminService:
         )
 
     async def update_config(
-        self, ask: pb.UpdateConfigRequest, _: Context
+        self, request: pb.UpdateConfigRequest, _: Context
     ) -> pb.UpdateConfigResponse:
-        if keys := live_settings.change(self._plane, ask.settings):
+        if keys := live_settings.change(self._plane, request.settings):
             self._history.config_changed("an operator", keys)
         settings = live_settings.shown(self._plane, self._config)
         return pb.UpdateConfigResponse(settings=settings)
 
-    async def get_metrics(self, ask: pb.GetMetricsRequest, _: Context) -> pb.GetMetricsResponse:
+    async def get_metrics(self, request: pb.GetMetricsRequest, _: Context) -> pb.GetMetricsResponse:
         return pb.GetMetricsResponse(scope=SCOPE_REPLICA, text=self._metrics())
 
     # Choosing engines
@@ -280,7 +293,7 @@ class AdminService:
         return list(pool.engines)
 
     def _among(self, names: Sequence[str], model: str) -> list[Engine]:
-        """The named engines, which must serve the model if one is given."""
+        """The engines in `names`. If `model` is given, each of them must serve it."""
         engines = [self._named(name) for name in dict.fromkeys(names)]
         for engine in engines if model else ():
             if engine not in self._serving(model):
@@ -288,33 +301,35 @@ class AdminService:
         return engines
 
     def _chosen(self, name: str, model: str) -> list[Engine]:
+        """The engine `name`, else the engines of `model`, else all engines."""
         if name:
             return [self._named(name)]
         if model:
             return self._serving(model)
-        if not (engines := self._own_engines()):
+        if not (engines := self._managed_engines()):
             raise Failure(error.REASON_UNAVAILABLE, "no engine is attached")
         return engines
 
-    def _own_engines(self) -> list[Engine]:
+    def _managed_engines(self) -> list[Engine]:
+        """All engines except external providers, which take no commands."""
         return [x for x in self._plane.registry.engines.values() if x.profile.kind != OUTSIDE]
 
-    async def _tell_one(self, context: Context, name: str, command: Command) -> pb.EngineStatus:
-        for outcome in await self._tell(context, [self._named(name)], command):
+    async def _send_one(self, context: Context, name: str, command: Command) -> pb.EngineStatus:
+        for outcome in await self._send(context, [self._named(name)], command):
             if outcome.HasField("error"):
                 raise Failure.from_status(outcome.error)
         return views.engine_status(self._plane, self._named(name))
 
-    async def _tell(
+    async def _send(
         self,
         context: Context,
         engines: Sequence[Engine],
         command: Command,
         seconds: float | None = None,
     ) -> list[Outcome]:
-        """Those that another replica tells are left out."""
+        """Send `command` to the engines, skipping those that another replica sends it to."""
 
-        async def tell(engine: Engine) -> Outcome:
+        async def send(engine: Engine) -> Outcome:
             answer: asyncio.Queue[Failure | None] = asyncio.Queue()
             engine.link.command(command, answer.put_nowait)
             try:
@@ -323,5 +338,5 @@ class AdminService:
                 failure = Failure(error.REASON_TIMEOUT, f"no answer within {seconds} s")
             return Outcome(engine=engine.name, error=failure.status() if failure else None)
 
-        ours = assigned_engines(self._plane, engines, context)
-        return await asyncio.gather(*map(tell, sorted(ours, key=lambda engine: engine.name)))
+        assigned = assigned_engines(self._plane, engines, context)
+        return await asyncio.gather(*map(send, sorted(assigned, key=lambda engine: engine.name)))

@@ -1,4 +1,4 @@
-"""EngineService: a link over a gRPC stream, or over a pipe within this process."""
+"""EngineService: serves an engine's link over a gRPC stream or an in-process pipe."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -29,7 +29,7 @@ class EngineService:
 
     @asynccontextmanager
     async def dial(self) -> AsyncIterator[Stream]:
-        """The Dialer for engines in this process. Raises Failure if the engine must not return."""
+        """Connect an in-process engine. Raises Failure if the engine must not reconnect."""
         ours, theirs = Pipe.pair()
 
         async def serve() -> None:
@@ -53,13 +53,13 @@ class EngineService:
             async with asyncio.timeout(max(self._plane.settings.heartbeat_timeout, 10)):
                 first = await stream.read()
         except TimeoutError:
-            raise Failure(error.REASON_TIMEOUT, "no hello came") from None
+            raise Failure(error.REASON_TIMEOUT, "the engine sent no hello frame in time") from None
         return self._plane.attach(
             AttachRequest.FromString(first if isinstance(first, bytes) else b"")
         )
 
     async def _serve(self, link: Link, stream: Stream) -> Failure | None:
-        """Gives the reason if it was the control plane that ended the link."""
+        """Exchange frames until the link ends. Returns the reason if the control plane ended it."""
         try:
             await exchange(stream, link.outbox, link.receive)
             return link.ending

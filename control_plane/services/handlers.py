@@ -1,4 +1,4 @@
-"""Turns an object into the handlers of a service, with its secret checked in one place."""
+"""Builds a service's gRPC handlers, with authentication and memory accounting in one place."""
 
 import asyncio
 import re
@@ -12,7 +12,7 @@ from google.protobuf.descriptor import Descriptor, MethodDescriptor, ServiceDesc
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
-from control_plane.services.door import parsing_bytes
+from control_plane.services.ingress import parsing_bytes
 from data_plane.access.keys import secret_in
 from data_plane.codec.limits import KEPT_COPIES, PARSING_COPIES
 from data_plane.contract.failure import Failure
@@ -24,9 +24,10 @@ from tokenplane.v1.request_pb2 import Request
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-# A message's size shows only once gRPC has all of it. So a caller's messages are read in turn, and
-# of the others only a megabyte comes in meanwhile. One that is slow in coming gives up its turn.
-_TURN_SECONDS = 1.0
+# A message's size is unknown until gRPC has buffered all of it. To bound memory, each caller's
+# messages are read one at a time; flow control limits the unread ones to about 1 MB each. A slow
+# upload releases the lock after this long, so that it cannot block the caller's other requests.
+_READ_LOCK_SECONDS = 1.0
 _TRIM_BYTES = 4 << 20
 _BODY_FIELDS = {x.message_type: x.name for x in Request.DESCRIPTOR.oneofs_by_name["body"].fields}
 
@@ -37,10 +38,11 @@ def handlers(
     check_secret: Callable[[str], object],
     budget: Budget,
 ) -> grpc.GenericRpcHandler:
-    """Each RPC is the servicer's coroutine of that name in snake case. It may raise Failure.
+    """Map each RPC to the servicer's coroutine of that name in snake case, which may raise Failure.
 
-    One that streams writes to its context. A bidirectional one reads and writes serialized frames.
-    A chat, a completion or an embedding comes as the body of a `Request`, which spares it a copy.
+    A server-streaming RPC writes its replies to the context. A bidirectional RPC reads and writes
+    serialized frames. A chat, completion or embedding message is parsed directly into the body of a
+    `Request`, which avoids a copy.
     """
     reader = _Reader(budget)
     return grpc.method_handlers_generic_handler(
@@ -59,7 +61,11 @@ def _handler(
     check_secret: Callable[[str], object],
     reader: "_Reader",
 ) -> Any:
-    """Each is declared as taking a stream. That is the same on the wire, and leaves it the read."""
+    """Build one RPC's handler.
+
+    Every RPC is registered as client-streaming. That is identical on the wire, and lets the handler
+    authenticate and account for memory before it reads the message.
+    """
     serve = getattr(servicer, method_name(method))
 
     async def guarded(_: Any, context: Context) -> Any:
@@ -72,7 +78,8 @@ def _handler(
         except DecodeError as problem:
             await Failure.invalid(f"malformed message: {problem}").abort(context)
         except Failure as failure:
-            # gRPC keeps the error until the next collection, and its frames would keep the message.
+            # gRPC keeps the exception until the next garbage collection, and its traceback frames
+            # would keep the request message alive.
             traceback.clear_frames(failure.__traceback__)
             await failure.abort(context)
         finally:
@@ -87,7 +94,7 @@ def _handler(
 
 
 def owner_of(context: Context) -> tuple[str, int | None]:
-    """Whose share of the memory a call takes."""
+    """The API key and priority whose share of the memory budget a call is charged to."""
     metadata = context.invocation_metadata() or ()
     return secret_in(metadata), PRIORITIES.get(str(dict(metadata).get("x-priority")).lower())
 
@@ -95,17 +102,17 @@ def owner_of(context: Context) -> tuple[str, int | None]:
 class _Reader:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self._turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+        self._locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
     async def read(self, context: Context, kind: Descriptor, charge: Charge) -> Message:
-        async with self._turns.setdefault(owner_of(context), asyncio.Lock()):
+        async with self._locks.setdefault(owner_of(context), asyncio.Lock()):
             reading = asyncio.ensure_future(context.read())
-            await asyncio.wait([reading], timeout=_TURN_SECONDS)
+            await asyncio.wait([reading], timeout=_READ_LOCK_SECONDS)
         if not isinstance(data := await reading, bytes):
             raise Failure.invalid("the call has no message")
         del reading
         charge.resize(PARSING_COPIES * len(data))
-        if len(data) > _TRIM_BYTES:  # gRPC has had it in small pieces.
+        if len(data) > _TRIM_BYTES:  # Return gRPC's freed receive buffers to the OS.
             await asyncio.to_thread(give_small_blocks_back)
         if len(data) > LARGE_BYTES:
             charge.resize(await asyncio.to_thread(parsing_bytes, data, kind))

@@ -1,4 +1,4 @@
-"""InferenceService over gRPC."""
+"""InferenceService's gRPC handlers."""
 
 import asyncio
 import uuid
@@ -9,8 +9,8 @@ from typing import cast
 from urllib.parse import quote
 
 from control_plane.services.direct import DirectInference
-from control_plane.services.door import Door
 from control_plane.services.handlers import Context, owner_of
+from control_plane.services.ingress import Ingress
 from control_plane.services.multiplex import Multiplex
 from data_plane.access.keys import secret_in
 from data_plane.codec.limits import KEPT_COPIES, item_bytes
@@ -32,16 +32,17 @@ from tokenplane.v1.output_pb2 import Origin, Output
 from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.step_pb2 import End
 
-# A reader this far behind pauses its request, and one this far behind in spite of that loses it.
+# Backpressure: a request is paused when this much output is unread, and cancelled if the unread
+# output still reaches the second limit.
 _PAUSE_BYTES = 64 << 10
 _CANCEL_BYTES = 64 << 20
 _OUTPUT_OVERHEAD_BYTES = 200
 
 
 class InferenceService:
-    def __init__(self, inference: DirectInference, door: Door) -> None:
+    def __init__(self, inference: DirectInference, ingress: Ingress) -> None:
         self._inference = inference
-        self._door = door
+        self._ingress = ingress
         self.multiplexes: set[Multiplex] = set()
         self._stopping = False
 
@@ -67,7 +68,7 @@ class InferenceService:
 
     async def multiplex(self, context: Context) -> None:
         api_key = secret_in(context.invocation_metadata())
-        multiplex = Multiplex(self._inference, api_key, self._door)
+        multiplex = Multiplex(self._inference, api_key, self._ingress)
         self.multiplexes.add(multiplex)
         if self._stopping:
             multiplex.announce_stop()
@@ -82,19 +83,19 @@ class InferenceService:
             multiplex.announce_stop()
 
     async def _outputs(self, request: Request, context: Context) -> AsyncGenerator[Output, None]:
-        _read_metadata(request, context, self._door.forwarded)
-        inbox, charge = (
-            _Inbox(request.stream, self._door.budget),
-            Charge(self._door.budget, owner_of(context)),
+        _read_metadata(request, context, self._ingress.forwarded)
+        buffer, charge = (
+            _OutputBuffer(request.stream, self._ingress.budget),
+            Charge(self._ingress.budget, owner_of(context)),
         )
         charge.resize(KEPT_COPIES * item_bytes(request))
-        call = inbox.call = self._inference.start(
-            request, secret_in(context.invocation_metadata()), inbox
+        call = buffer.call = self._inference.start(
+            request, secret_in(context.invocation_metadata()), buffer
         )
         try:
-            if origin := await inbox.origin():
+            if origin := await buffer.origin():
                 await context.send_initial_metadata(_reply_metadata(request, origin))
-            async for output in inbox:
+            async for output in buffer:
                 if origin:
                     output.origin.CopyFrom(origin)
                     origin = None
@@ -102,11 +103,11 @@ class InferenceService:
         finally:
             call.cancel()
             charge.resize(0)
-            self._door.budget.clear_unsent(inbox)
+            self._ingress.budget.clear_unsent(buffer)
 
 
-class _Inbox:
-    """A sink that a gRPC handler reads at its client's pace."""
+class _OutputBuffer:
+    """Buffers a request's output, which the gRPC handler reads at its client's pace."""
 
     def __init__(self, streamed: bool, budget: Budget) -> None:
         self._streamed, self._budget = streamed, budget
@@ -119,7 +120,7 @@ class _Inbox:
         self._changed = asyncio.Event()
 
     def queued(self, is_queued: bool) -> None:
-        """gRPC's own pings keep the connection alive."""
+        """Nothing to do: gRPC's own pings keep the connection alive during a wait."""
 
     def accepted(self, origin: Origin) -> None:
         self._origin = origin
@@ -131,13 +132,13 @@ class _Inbox:
     def output(self, output: Output) -> None:
         output.template = False
         self._has_usage |= bool(output.usage.total_tokens)
-        behind = self._bytes
+        unread = self._bytes
         self._outputs.append(output)
         self._bytes += output.ByteSize() + _OUTPUT_OVERHEAD_BYTES
         self._changed.set()
-        if self.call and behind > _CANCEL_BYTES:
+        if self.call and unread > _CANCEL_BYTES:
             self._cut_off()
-        elif self.call and behind > _PAUSE_BYTES:
+        elif self.call and unread > _PAUSE_BYTES:
             self.call.pause()
             self._budget.set_unsent(self, self._bytes + UNDER_WAY_BYTES, self._cut_off)
 
@@ -145,7 +146,7 @@ class _Inbox:
         cast(RequestHandle, self.call).cancel()
         self._outputs.clear()
         self._budget.clear_unsent(self)
-        self._end = Failure(REASON_CANCELLED, "the client fell too far behind").end()
+        self._end = Failure(REASON_CANCELLED, "the client fell too far unread").end()
 
     def end(self, end: End) -> None:
         if end.HasField("usage") and not self._has_usage:

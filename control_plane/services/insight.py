@@ -1,6 +1,6 @@
-"""The calls of AdminService that say how things are and were, as far as this replica knows.
+"""This replica's implementation of the read-only AdminService RPCs: status, history and usage.
 
-`replicas/merge.py` makes a whole reply of such parts, also if there is only one.
+Each method returns a partial reply. `replicas/merge.py` completes it, even with a single replica.
 """
 
 from collections import Counter, defaultdict
@@ -22,13 +22,13 @@ from tokenplane.v1.error_pb2 import REASON_NOT_FOUND
 from tokenplane.v1.overview_pb2 import ModelStatus, ReplicaStatus, TeamStatus
 from tokenplane.v1.usage_pb2 import GetUsageRequest, GetUsageResponse, TeamUsage
 
-USUAL_EVENTS = 100
-_USUAL_DAYS, _USUAL_STEP, _RECENT_SECONDS = 30, 60, 300
-_MOST_TEAMS = 100
+DEFAULT_EVENTS = 100
+_DEFAULT_DAYS, _DEFAULT_STEP, _RECENT_SECONDS = 30, 60, 300
+_MAX_TEAMS = 100
 
 
-class SharedBook(Protocol):
-    """The store of --store."""
+class UsageStore(Protocol):
+    """The part of the shared store (--store) that these RPCs read."""
 
     @property
     def error(self) -> str: ...
@@ -42,7 +42,7 @@ class InsightService:
         plane: ControlPlane,
         history: History,
         upstreams: UpstreamService,
-        store: SharedBook | None,
+        store: UsageStore | None,
     ) -> None:
         self._plane, self._history, self._upstreams, self._store = plane, history, upstreams, store
 
@@ -50,10 +50,10 @@ class InsightService:
     def _name(self) -> str:
         return self._plane.processes.card.address
 
-    async def get_fleet(self, ask: GetFleetRequest, _: Context) -> GetFleetResponse:
+    async def get_fleet(self, request: GetFleetRequest, _: Context) -> GetFleetResponse:
         plane = self._plane
-        pool = plane.registry.find(ask.model) if ask.model else None
-        only = pool.name if pool else ask.model
+        pool = plane.registry.find(request.model) if request.model else None
+        only = pool.name if pool else request.model
         replica = ReplicaStatus(
             name=self._name,
             engines=len(plane.registry.engines),
@@ -61,7 +61,7 @@ class InsightService:
             store_error=self._store.error if self._store else "",
         )
         fleet = GetFleetResponse(
-            engines=views.engine_statuses(plane, ask.model),
+            engines=views.engine_statuses(plane, request.model),
             totals=views.totals(plane),
             models=[model for model in self._models() if only in ("", model.name)],
             teams=busiest(self._teams()),
@@ -116,44 +116,48 @@ class InsightService:
                 teams[name].tokens_per_day = quota.limits.tokens_per_day
         return teams.values()
 
-    async def list_events(self, ask: pb.ListEventsRequest, _: Context) -> pb.ListEventsResponse:
+    async def list_events(self, request: pb.ListEventsRequest, _: Context) -> pb.ListEventsResponse:
         reply = pb.ListEventsResponse(
-            events=list(self._history.log.events)[-(ask.limit or USUAL_EVENTS) :]
+            events=list(self._history.log.events)[-(request.limit or DEFAULT_EVENTS) :]
         )
         for event in reply.events:
             event.replicas.append(self._name)
         return reply
 
-    async def get_request(self, ask: pb.GetRequestRequest, _: Context) -> pb.GetRequestResponse:
-        if not (stories := self._history.stories(ask.request_id, self._name)):
-            why = f"no recent request has the id {ask.request_id[:200]!r}"
+    async def get_request(self, request: pb.GetRequestRequest, _: Context) -> pb.GetRequestResponse:
+        if not (stories := self._history.stories(request.request_id, self._name)):
+            why = f"no recent request has the id {request.request_id[:200]!r}"
             raise Failure(REASON_NOT_FOUND, why, "request_id")
-        return pb.GetRequestResponse(stories=stories[-USUAL_EVENTS:])
+        return pb.GetRequestResponse(stories=stories[-DEFAULT_EVENTS:])
 
-    async def get_history(self, ask: pb.GetHistoryRequest, _: Context) -> pb.GetHistoryResponse:
-        span, step = (each.ToNanoseconds() / 1e9 for each in (ask.span, ask.step))
+    async def get_history(self, request: pb.GetHistoryRequest, _: Context) -> pb.GetHistoryResponse:
+        span, step = (each.ToNanoseconds() / 1e9 for each in (request.span, request.step))
         if min(span, step) < 0:
             raise Failure.invalid(
                 "a span or a step cannot be negative", "span" if span < 0 else "step"
             )
-        span, step = min(span or KEPT_SECONDS, KEPT_SECONDS), min(step or _USUAL_STEP, KEPT_SECONDS)
+        span, step = (
+            min(span or KEPT_SECONDS, KEPT_SECONDS),
+            min(step or _DEFAULT_STEP, KEPT_SECONDS),
+        )
         rates, reply = self._history.rates, pb.GetHistoryResponse()
         for model in rates.by_model:
-            if ask.model in ("", model):
+            if request.model in ("", model):
                 reply.models.add(model=model, periods=rates.periods(model, span, step))
         return reply
 
-    async def get_usage(self, ask: GetUsageRequest, _: Context) -> GetUsageResponse:
-        if ask.days > MOST_DAYS:
+    async def get_usage(self, request: GetUsageRequest, _: Context) -> GetUsageResponse:
+        if request.days > MOST_DAYS:
             raise Failure.invalid(f"usage is kept for {MOST_DAYS} days", "days")
         after = self._plane.usage.today() + 1
-        days = range(after - (ask.days or _USUAL_DAYS), after)
+        days = range(after - (request.days or _DEFAULT_DAYS), after)
         if self._store and (rows := await self._store.usage(days)) is not None:
             return GetUsageResponse(usage=rows, from_store=True)
         return GetUsageResponse(usage=self._plane.usage.rows(days))
 
 
 def busiest(teams: Iterable[TeamStatus]) -> list[TeamStatus]:
+    """The teams with the most requests in flight, and then the most tokens today."""
     return sorted(teams, key=lambda x: (-x.running - x.waiting, -x.tokens_today, x.name))[
-        :_MOST_TEAMS
+        :_MAX_TEAMS
     ]

@@ -1,4 +1,4 @@
-"""Reading and changing the settings of a running replica."""
+"""Reads and changes the settings of a running replica."""
 
 import difflib
 from collections.abc import Callable, Mapping
@@ -13,25 +13,26 @@ from control_plane.settings import ControlSettings
 from data_plane.contract.failure import Failure
 from data_plane.runtime.options import UsageError, options_of
 
-# These were applied to each engine when it attached.
+# These settings are applied to each engine when it attaches, so changing them needs a restart.
 _FIXED = ("heartbeat_timeout", "served_model_name", "splitwise")
 
 Settings = TypeVar("Settings", bound=msgspec.Struct)
 
 
 def changeable(plane: ControlPlane) -> list[str]:
-    return sorted(_in_force(plane).keys() - _FIXED)
+    return sorted(_current(plane).keys() - _FIXED)
 
 
 def shown(plane: ControlPlane, at_start: Mapping[str, object]) -> dict[str, str]:
-    values = {**at_start, **_in_force(plane)}
+    """Every setting's current value as JSON. `at_start` supplies those that cannot change."""
+    values = {**at_start, **_current(plane)}
     return {key: msgspec.json.encode(value).decode() for key, value in values.items()}
 
 
 def change(plane: ControlPlane, typed: Mapping[str, str]) -> list[str]:
-    """Apply all of the values or, with a Failure, none. Gives the keys of those that differ."""
+    """Apply all of the values, or none and raise Failure. Returns the keys that changed."""
     texts = {key.lstrip("-").replace("-", "_"): value for key, value in typed.items()}
-    known, before = changeable(plane), _in_force(plane)
+    known, before = changeable(plane), _current(plane)
     for key in texts.keys() - known:
         close = difflib.get_close_matches(key, known, 1)
         hint = f"did you mean {close[0]!r}?" if close else f"these can: {', '.join(known)}"
@@ -46,7 +47,7 @@ def change(plane: ControlPlane, typed: Mapping[str, str]) -> list[str]:
 
 
 def prepare(plane: ControlPlane, values: Mapping[str, object]) -> Callable[[], None]:
-    """Gives what puts the values in force. Raises UsageError if they do not go together."""
+    """Validate `values`, and return a function that applies them. Raises UsageError."""
     control, routing = _changed(plane.settings, values), _changed(plane.scheduler.settings, values)
 
     def commit() -> None:
@@ -56,7 +57,7 @@ def prepare(plane: ControlPlane, values: Mapping[str, object]) -> Callable[[], N
     return commit
 
 
-def _in_force(plane: ControlPlane) -> dict[str, object]:
+def _current(plane: ControlPlane) -> dict[str, object]:
     return asdict(plane.settings) | asdict(plane.scheduler.settings)
 
 

@@ -1,10 +1,10 @@
-"""The control plane's end of a facade's multiplexed stream."""
+"""The control plane's end of a Multiplex stream, which carries many calls from one facade."""
 
 import asyncio
 from collections import deque
 
 from control_plane.services.direct import DirectInference
-from control_plane.services.door import Door, parsing_bytes
+from control_plane.services.ingress import Ingress, parsing_bytes
 from data_plane.access.keys import both
 from data_plane.codec.limits import KEPT_COPIES, item_bytes
 from data_plane.contract.deltas import TEXT, as_output
@@ -22,29 +22,32 @@ from tokenplane.v1.output_pb2 import Origin, Output
 from tokenplane.v1.request_pb2 import PRIORITY_HIGH
 from tokenplane.v1.step_pb2 import End, Fragment, Step
 
-# A facade's batch of small calls stays below this. A larger frame is one call.
-_LARGEST_BATCH = 3 * FRAME_BYTES
-_GATHER_SECONDS = 0.01
-_MOST_REFUSED = 256
+# A facade's batch of small calls stays below this size, so a larger frame holds a single call.
+_MAX_BATCH_BYTES = 3 * FRAME_BYTES
+_DEBOUNCE_SECONDS = 0.01
+_MAX_REFUSED = 256
 
 
 class Multiplex:
-    """Its calls end with it. Only `run` does I/O."""
+    """One stream and its calls, which are cancelled when it closes. Only `run` does I/O."""
 
-    def __init__(self, inference: DirectInference, api_key: str, door: Door) -> None:
+    def __init__(self, inference: DirectInference, api_key: str, ingress: Ingress) -> None:
         self.outbox = StepOutbox(MultiplexResponse)
         self.calls: dict[int, RequestHandle | None] = {}
         self._inference, self._plane = inference, inference.plane
         self._api_key = api_key
-        self._door = door
-        # A facade has held the body to the limit. A relayed one comes with a copy of its prompt.
-        self._largest_call = 2 * door.max_body_bytes + (4 << 20)
+        self._ingress = ingress
+        # The facade has already limited the HTTP body. A relayed request also carries a copy of its
+        # prompt for routing, hence the factor of two.
+        self._max_call_bytes = 2 * ingress.max_body_bytes + (4 << 20)
         self._fragments = Assembler()
-        #: Of the calls, and of those that are still in pieces.
+        #: The memory charged for each call, including calls whose fragments are still arriving.
         self._charges: dict[int, Charge] = {}
-        #: The calls that were refused in pieces, whose rest may still come.
-        self._refused: deque[int] = deque(maxlen=_MOST_REFUSED)
-        #: Whether it has the admin secret, as a facade does. Any client can open such a stream.
+        #: Calls that were rejected before their last fragment. Their remaining fragments are
+        #: dropped.
+        self._refused: deque[int] = deque(maxlen=_MAX_REFUSED)
+        #: Any client may open a Multiplex stream. Only one with the admin secret, as facades have,
+        #: is trusted.
         self._is_trusted = inference.access.is_admin(api_key)
         self._sees_all = self._is_trusted or inference.access.facade(api_key).models is None
         self._served = self._plane.catalog.served() if self._sees_all else None
@@ -62,7 +65,7 @@ class Multiplex:
 
     async def run(self, stream: Stream) -> None:
         try:
-            await first_to_end(exchange(stream, self.outbox, self.receive), self._show_life())
+            await first_to_end(exchange(stream, self.outbox, self.receive), self._send_heartbeats())
         finally:
             self.close()
 
@@ -77,15 +80,15 @@ class Multiplex:
     def announce_stop(self) -> None:
         self.outbox.control(MultiplexResponse(stopping=True))
 
-    async def _show_life(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             self.outbox.control(MultiplexResponse(step=Step()))
-            self._report_soon()  # Routes and the card can change too.
+            self._report_soon()  # Routes and the replica announcement change without a replan.
             await asyncio.sleep(1)
 
     def _report_soon(self) -> None:
         if self._next_report is None:
-            self._next_report = self._plane.clock.call_later(_GATHER_SECONDS, self._report)
+            self._next_report = self._plane.clock.call_later(_DEBOUNCE_SECONDS, self._report)
 
     def _report(self) -> None:
         self._next_report = None
@@ -97,13 +100,14 @@ class Multiplex:
             self.outbox.control(MultiplexResponse(served=served))
 
     def receive(self, data: bytes) -> None:
-        """Raises Failure or DecodeError, which ends the stream."""
-        if len(data) > _LARGEST_BATCH:  # No facade sends such a frame whole.
+        """Handle one frame. Raises Failure or DecodeError, which ends the stream."""
+        if len(data) > _MAX_BATCH_BYTES:  # A facade would fragment this, so check its item count.
             parsing_bytes(data, MultiplexRequest.DESCRIPTOR)
         self._handle(MultiplexRequest.FromString(data), len(data))
 
     def _handle(self, frame: MultiplexRequest, size: int) -> None:
-        # Calls that end here make room for those that begin here.
+        # Cancels come first, because the starts in the same frame may need the capacity that they
+        # free.
         cancelled = set(frame.cancels)
         for id in cancelled:
             self._cancel(id)
@@ -124,12 +128,14 @@ class Multiplex:
         if self._is_trusted and frame.HasField("process"):
             self._plane.processes.heard(self, f"facade {frame.process.name}", frame.process)
         if frame.HasField("fragment") and frame.fragment.id not in self._refused:
-            self._add_piece(frame.fragment)
+            self._add_fragment(frame.fragment)
 
     def _start(self, start: Call, size: int) -> None:
         id, request = start.id, start.request
         api_key = both(start.api_key, start.other_api_key) or self._api_key
-        charge = Charge(self._door.budget, (api_key, min(max(request.priority, 0), PRIORITY_HIGH)))
+        charge = Charge(
+            self._ingress.budget, (api_key, min(max(request.priority, 0), PRIORITY_HIGH))
+        )
         try:
             self._check_size(size)
             charge.resize(KEPT_COPIES * size + item_bytes(request))
@@ -137,24 +143,24 @@ class Multiplex:
             self._refuse(id, failure)
             return
         if request.forwarded_headers:
-            self._door.drop_other_headers(request)
+            self._ingress.drop_other_headers(request)
         self.calls[id], self._charges[id] = None, charge
         sink = _CallSink(self, id, request.typed_deltas)
         call = self._inference.start(request, api_key, sink, self._is_trusted and request.moved)
         if id in self.calls:
             self.calls[id] = call
 
-    def _add_piece(self, piece: Fragment) -> None:
-        id = piece.id
+    def _add_fragment(self, fragment: Fragment) -> None:
+        id = fragment.id
         if id in self.calls:
             raise Failure.invalid(f"call {id} is already open")
-        charge = self._charges.setdefault(id, Charge(self._door.budget, Multiplex))
+        charge = self._charges.setdefault(id, Charge(self._ingress.budget, Multiplex))
         try:
-            charge.resize(size := charge.size + len(piece.data))
+            charge.resize(size := charge.size + len(fragment.data))
             self._check_size(size)
-            if (whole := self._fragments.add(piece)) is None:
+            if (whole := self._fragments.add(fragment)) is None:
                 return
-            if size > _LARGEST_BATCH:
+            if size > _MAX_BATCH_BYTES:
                 charge.resize(parsing_bytes(whole, MultiplexRequest.DESCRIPTOR))
         except Failure as failure:
             self._cancel(id)
@@ -167,7 +173,7 @@ class Multiplex:
         self._handle(frame, size)
 
     def _check_size(self, size: int) -> None:
-        if size > self._largest_call:
+        if size > self._max_call_bytes:
             raise Failure(REASON_TOO_LARGE, "the request is too large")
 
     def _refuse(self, id: int, failure: Failure) -> None:
@@ -187,7 +193,7 @@ class Multiplex:
 
 
 class _CallSink:
-    """The sink of one call."""
+    """Forwards one call's events to the stream's outbox."""
 
     __slots__ = ("_id", "_multiplex", "_outbox", "_typed_deltas")
 
@@ -206,7 +212,7 @@ class _CallSink:
     def delta(self, text: str, token_id: int, kind: int, timestamp: float) -> None:
         if kind == TEXT or self._typed_deltas:
             self._outbox.delta(self._id, text, token_id, kind, timestamp)
-        else:  # The engine was not asked for it, and this caller would take it for text.
+        else:  # This caller did not ask for typed deltas, and would mistake one for text.
             self.output(as_output(text, token_id, kind))
 
     def output(self, output: Output) -> None:

@@ -1,4 +1,4 @@
-"""ResponseService: as plain calls, and over gRPC."""
+"""ResponseService, for stored Responses API objects: in-process calls and gRPC handlers."""
 
 from control_plane.jobs.job import Job
 from control_plane.plane import ControlPlane

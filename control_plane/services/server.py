@@ -13,10 +13,10 @@ from control_plane.history.history import History
 from control_plane.plane import ControlPlane
 from control_plane.services.admin import AdminService
 from control_plane.services.direct import DirectInference
-from control_plane.services.door import Door
 from control_plane.services.engines import EngineService
 from control_plane.services.handlers import handlers
 from control_plane.services.inference import InferenceService
+from control_plane.services.ingress import Ingress
 from control_plane.services.insight import InsightService
 from control_plane.services.replicas.fanout import FanoutService
 from control_plane.services.replicas.peers import Peers
@@ -33,7 +33,7 @@ from tokenplane.v1 import admin_pb2, engine_pb2, inference_pb2, response_pb2
 if TYPE_CHECKING:
     from control_plane.store.shared.store import SharedStore
 
-# What a message may carry beside a body of the largest size.
+# The allowance for a gRPC message's other fields, on top of the maximum body size.
 _ENVELOPE_BYTES = 1 << 20
 _FLUSH_SECONDS = 1.0
 
@@ -52,14 +52,14 @@ class ControlPlaneServer:
         budget: Budget | None = None,
         forward_headers: Iterable[str] = (),
     ) -> None:
-        """`config` has the settings to show, and may be changed later. Raises StartupError."""
-        door = Door(process, budget or Budget(process), forward_headers)
+        """Raises StartupError. `config` is what GetConfig reports, and the caller may update it."""
+        ingress = Ingress(process, budget or Budget(process), forward_headers)
         self._plane = plane
         self._access = access
         self._process = process
         self._sharing = sharing = sharing or SharingSettings()
         self._peers = Peers(plane.processes, access, sharing.peer)
-        #: Set under --store.
+        #: The shared store, if --store is set.
         self.store = _shared_store(plane, sharing.store, self._peers.id) if sharing.store else None
         self.history = History(plane)
         self._server = channels.new_server(process.max_body_bytes + _ENVELOPE_BYTES)
@@ -70,7 +70,7 @@ class ControlPlaneServer:
         engines = EngineService(plane)
         #: The Dialer for engines in this process.
         self.dial = engines.dial
-        self._calls = InferenceService(self.inference, door)
+        self._calls = InferenceService(self.inference, ingress)
         upstreams = UpstreamService(plane.processes, sidecars)
         admin = FanoutService(
             plane,
@@ -88,8 +88,8 @@ class ControlPlaneServer:
             (admin_pb2, admin, self._peers.check_secret),
         ):
             (service,) = module.DESCRIPTOR.services_by_name.values()
-            # An operator must get through when requests have taken all the memory.
-            own = Budget(process) if servicer is admin else door.budget
+            # Admin calls have their own memory budget, so they work when requests exhaust theirs.
+            own = Budget(process) if servicer is admin else ingress.budget
             self._server.add_generic_rpc_handlers([handlers(service, servicer, check_secret, own)])
             self._names.append(service.full_name)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -97,7 +97,7 @@ class ControlPlaneServer:
         reflection.enable_server_reflection(listed, self._server)
 
     def listen(self, address: str, flag: str = "--grpc-port") -> int:
-        """Bind HOST:PORT or unix:PATH, and give the port. Raises StartupError."""
+        """Bind HOST:PORT or unix:PATH, and return the port. Raises StartupError."""
         if address.startswith("unix:"):
             return channels.listen(self._server, address, self._access, flag)
         host, _ = channels.split_address(address)
@@ -111,13 +111,16 @@ class ControlPlaneServer:
     async def start(self) -> None:
         if self.store:
             await self.store.start()
-        self._looking = asyncio.create_task(self._peers.run())
+        self._discovery = asyncio.create_task(self._peers.run())
         for name in self._names:
             await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
 
     async def finish(self) -> None:
-        """Refuse new requests, and let the others end. Facades move those that take too long."""
+        """Drain: reject new requests, and wait for the running ones up to the shutdown timeout.
+
+        Requests that outlast the timeout are ended, and their facades move them to another replica.
+        """
         self._plane.stopping = True
         self._calls.announce_stop()
         await self._health.enter_graceful_shutdown()
@@ -128,9 +131,9 @@ class ControlPlaneServer:
         self._plane.end_requests()
 
     async def stop(self) -> None:
-        """`finish`, and then end every stream."""
+        """Drain with `finish`, then close every stream and the server."""
         await self.finish()
-        self._looking.cancel()
+        self._discovery.cancel()
         await asyncio.gather(self._peers.leave(), *([self.store.stop()] if self.store else ()))
         self._plane.close()
         for multiplex in self._calls.multiplexes:
@@ -156,7 +159,7 @@ def _shared_store(plane: ControlPlane, url: str, replica: str) -> "SharedStore":
 
 
 def _reachable(host: str) -> str:
-    """For a wildcard, the address of this machine's name. In Kubernetes that is the pod's."""
+    """The address to advertise. For a wildcard bind, this host's (in Kubernetes, the pod's)."""
     if host not in ("0.0.0.0", "::"):
         return host
     with contextlib.suppress(OSError, UnicodeError):

@@ -1,4 +1,4 @@
-"""The calls of AdminService that start and stop sidecars inside this process."""
+"""The AdminService RPCs that start and stop sidecars inside this process."""
 
 from typing import Protocol
 
@@ -11,7 +11,10 @@ from tokenplane.v1.error_pb2 import REASON_UNSUPPORTED
 
 
 class Sidecars(Protocol):
-    """They speak HTTP, which the control plane does not. Each call may raise Failure."""
+    """The in-process sidecars. Each method may raise Failure.
+
+    This is a protocol because sidecars speak HTTP, which the control plane must not import.
+    """
 
     @property
     def may_change(self) -> bool:
@@ -21,9 +24,9 @@ class Sidecars(Protocol):
 
     async def register(self, body: str) -> None: ...
 
-    async def add(self, ask: pb.AddUpstreamRequest) -> pb.UpstreamStatus: ...
+    async def add(self, request: pb.AddUpstreamRequest) -> pb.UpstreamStatus: ...
 
-    async def remove(self, ask: pb.RemoveUpstreamRequest) -> pb.UpstreamStatus: ...
+    async def remove(self, request: pb.RemoveUpstreamRequest) -> pb.UpstreamStatus: ...
 
 
 class UpstreamService:
@@ -31,22 +34,26 @@ class UpstreamService:
         self._processes, self._sidecars = processes, sidecars
 
     def statuses(self) -> list[pb.UpstreamStatus]:
-        return list(map(self._here, self._sidecars.statuses() if self._sidecars else ()))
+        return list(map(self._with_replica, self._sidecars.statuses() if self._sidecars else ()))
 
     async def register_engine(
-        self, ask: RegisterEngineRequest, _: Context
+        self, request: RegisterEngineRequest, _: Context
     ) -> RegisterEngineResponse:
-        await self._changeable().register(ask.registration_json)
+        await self._changeable().register(request.registration_json)
         return RegisterEngineResponse()
 
-    async def add_upstream(self, ask: pb.AddUpstreamRequest, _: Context) -> pb.AddUpstreamResponse:
-        return pb.AddUpstreamResponse(upstreams=[self._here(await self._changeable().add(ask))])
+    async def add_upstream(
+        self, request: pb.AddUpstreamRequest, _: Context
+    ) -> pb.AddUpstreamResponse:
+        return pb.AddUpstreamResponse(
+            upstreams=[self._with_replica(await self._changeable().add(request))]
+        )
 
     async def remove_upstream(
-        self, ask: pb.RemoveUpstreamRequest, _: Context
+        self, request: pb.RemoveUpstreamRequest, _: Context
     ) -> pb.RemoveUpstreamResponse:
         return pb.RemoveUpstreamResponse(
-            upstreams=[self._here(await self._changeable().remove(ask))]
+            upstreams=[self._with_replica(await self._changeable().remove(request))]
         )
 
     def _changeable(self) -> Sidecars:
@@ -54,6 +61,6 @@ class UpstreamService:
             raise Failure(REASON_UNSUPPORTED, "registration is off; see --allow-register")
         return self._sidecars
 
-    def _here(self, status: pb.UpstreamStatus) -> pb.UpstreamStatus:
+    def _with_replica(self, status: pb.UpstreamStatus) -> pb.UpstreamStatus:
         status.replica = self._processes.card.address
         return status

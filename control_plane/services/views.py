@@ -1,4 +1,4 @@
-"""The control plane's state as admin messages."""
+"""Converts the control plane's state into AdminService messages."""
 
 from datetime import timedelta
 
@@ -70,5 +70,5 @@ def totals(plane: ControlPlane) -> Totals:
     return message
 
 
-def _since(plane: ControlPlane, moment: float) -> timedelta:
-    return timedelta(seconds=plane.clock.now() - moment)
+def _since(plane: ControlPlane, start: float) -> timedelta:
+    return timedelta(seconds=plane.clock.now() - start)

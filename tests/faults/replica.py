@@ -4,7 +4,7 @@ from random import Random
 
 from control_plane.plane import ControlPlane
 from control_plane.services.direct import DirectInference
-from control_plane.services.door import Door
+from control_plane.services.ingress import Ingress
 from control_plane.services.multiplex import Multiplex
 from data_plane.access.keys import Access
 from data_plane.access.settings import AccessSettings
@@ -29,7 +29,7 @@ class Replica:
     def connect(self):
         if not self.alive or self.stream or not (facade := self.world.facade):
             return
-        self.multiplex = Multiplex(self.inference, "", Door(ProcessSettings(), self.budget, ()))
+        self.multiplex = Multiplex(self.inference, "", Ingress(ProcessSettings(), self.budget, ()))
         stream = self.stream = ReplicaStream(facade.served_changed)
         stream.receive(self.multiplex.outbox.take())
         self.wires = Wire(self.world, self.multiplex.receive), Wire(self.world, stream.receive)

@@ -14,7 +14,7 @@ from google.protobuf.message import Message
 from control_plane.history.events import MOST_EVENTS, is_repeat, merged
 from control_plane.plane import ControlPlane
 from control_plane.services.handlers import Context, method_name
-from control_plane.services.insight import USUAL_EVENTS
+from control_plane.services.insight import DEFAULT_EVENTS
 from control_plane.services.replicas.delivery import delivery_metadata
 from control_plane.services.replicas.peers import (
     LEAVING,
@@ -61,7 +61,7 @@ class FanoutService:
     async def watch_events(self, request: history.WatchEventsRequest, context: Context) -> None:
         seen: dict[bytes, None] = {}
         sent: list[history.FleetEvent] = []
-        limit, was_missed = min(request.limit or USUAL_EVENTS, MOST_EVENTS), None
+        limit, was_missed = min(request.limit or DEFAULT_EVENTS, MOST_EVENTS), None
         listing = history.ListEventsRequest(limit=max(limit, _WATCHED_EVENTS))
         while not self._plane.stopping:
             replies, missed = await self._call_all("ListEvents", listing, context)

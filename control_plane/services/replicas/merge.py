@@ -13,7 +13,7 @@ from google.protobuf.message import Message
 
 from control_plane.history.events import merged
 from control_plane.history.rates import add_period, conclude, summed
-from control_plane.services.insight import USUAL_EVENTS, busiest
+from control_plane.services.insight import DEFAULT_EVENTS, busiest
 from tokenplane.v1 import admin_pb2 as pb
 from tokenplane.v1 import history_pb2
 from tokenplane.v1.overview_pb2 import ModelStatus, TeamStatus
@@ -69,7 +69,7 @@ def events(
     request: history_pb2.ListEventsRequest, replies: Sequence[history_pb2.ListEventsResponse]
 ) -> history_pb2.ListEventsResponse:
     listed = merged(event for reply in replies for event in reply.events)
-    return history_pb2.ListEventsResponse(events=listed[-(request.limit or USUAL_EVENTS) :])
+    return history_pb2.ListEventsResponse(events=listed[-(request.limit or DEFAULT_EVENTS) :])
 
 
 def history(
