@@ -5,6 +5,7 @@ import pytest
 from openai.types.responses import ResponseStreamEvent
 from pydantic import TypeAdapter
 
+from tests.facade.engines import Scripted
 from tests.facade.translating import (
     PNG,
     SCHEMA,
@@ -198,3 +199,24 @@ async def test_a_compacted_conversation_goes_on_from_its_summary(site, client):
     await client.responses.create(input=[*compacted.output, {"role": "user", "content": "More"}])
     system, user = chat_of(engine)["messages"]
     assert system["content"] == "Be good" and user["content"].endswith("\n\nHello\n\nMore")
+
+
+@pytest.mark.parametrize("reason", ["length", "content_filter"])
+async def test_a_summary_that_is_cut_off_is_an_error(site, client, reason):
+    await chat_engine(site, ending_with(reason))
+    with pytest.raises(openai.InternalServerError, match="summary is incomplete"):
+        await client.responses.compact(model="default", input="Long")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_dropped_fields_are_named_in_a_bounded_header_and_cause_no_relay(site, stream):
+    engine = await site.add(Scripted(acting()))
+    body = {"input": "Hi", "store": False, "stream": stream}
+    async with site.http.post(PATH, json=body) as reply:
+        assert "x-tokenplane-ignored" not in reply.headers
+    body |= {"tools": [AIR, {"type": "web_search"}], "a\r\nset-cookie: é, b": 1}
+    async with site.http.post(PATH, json=body | {f"{n}{'x' * 500}": 1 for n in range(99)}) as reply:
+        names = reply.headers["x-tokenplane-ignored"].split(", ")
+    assert names[:2] == ["tools[].type:web_search", "a__set-cookie:____b"]
+    assert (reply.status, len(names), max(map(len, names))) == (200, 32, 64)
+    assert chat_of(engine)["tools"] == [TOOL]

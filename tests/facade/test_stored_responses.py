@@ -38,6 +38,26 @@ async def test_a_chain_has_all_its_turns_but_not_their_instructions(site, respon
     assert second.previous_response_id == first.id
 
 
+async def test_item_references_are_resolved_for_their_owner_only(site, responses):
+    engine = await chat_engine(site)
+    first = await responses.create(input="One")
+    question = {"role": "user", "content": "One"}
+    await responses.create(input=[question, *first.output])
+    replayed = chat_of(engine)
+    references = [{"type": "item_reference", "id": item.id} for item in first.output]
+    del references[0]["type"]  # It is optional.
+    await responses.create(input=[question, *references])
+    assert chat_of(engine) == replayed and replayed["messages"][1]["content"] == SAID[1]
+    with pytest.raises(openai.BadRequestError, match="a second time"):
+        await responses.create(input=references * 2)
+    async with Agents(site.url, "other") as other:
+        with pytest.raises(openai.NotFoundError, match=r"input\[0\].id"):
+            await other.openai.responses.create(input=references)
+    await responses.delete(first.id)
+    with pytest.raises(openai.NotFoundError, match=first.output[0].id):
+        await responses.create(input=references)
+
+
 async def test_a_response_is_there_until_it_is_deleted(site, responses):
     await chat_engine(site)
     made = await responses.create(input="Hi")
