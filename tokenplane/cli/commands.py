@@ -249,6 +249,13 @@ _ALL = (
         (Group("key", settings.KeySettings), _OUTPUT),
     ),
     Command(
+        "connect",
+        "Print the configuration that points Codex, Claude Code or OpenCode at a router.",
+        "local",
+        "connect:connect",
+        (Group("connect", settings.ConnectSettings), _MODEL, _OUTPUT, _FILE),
+    ),
+    Command(
         "check",
         "Check a config file.",
         "local",

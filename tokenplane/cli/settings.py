@@ -272,6 +272,33 @@ class KeySettings(Struct, frozen=True):
     team: Annotated[str, Meta(description="its team (default: it is a team of its own)")] = ""
 
 
+class ConnectSettings(Struct, frozen=True):
+    """The coding agent, and the router that it is to use."""
+
+    agent: Annotated[
+        Literal["codex", "claude-code", "opencode"],
+        Meta(description="codex, claude-code or opencode", extra=POSITIONAL),
+    ]
+    url: Annotated[
+        str, Meta(description="the router's HTTP address, as the agent sees it", extra=POSITIONAL)
+    ] = "http://127.0.0.1:8000"
+    client_key: Annotated[
+        str,
+        Meta(
+            description="your API key, if the router needs one; "
+            "the agent reads it from TOKENPLANE_CLIENT_KEY",
+            extra=SECRET,
+        ),
+    ] = ""
+    context_tokens: Annotated[
+        int,
+        Meta(ge=0, le=1 << 31, description="the model's context size (default: ask the router)"),
+    ] = 0
+    write: Annotated[
+        bool, Meta(description="merge the settings into the agent's own file, and keep a backup")
+    ] = False
+
+
 class CheckSettings(Struct, frozen=True):
     """The file to check."""
 
