@@ -61,7 +61,7 @@ def test_a_flag_wins_over_a_variable_and_a_variable_over_the_file(file):
 @pytest.mark.parametrize("name", [x for x in COMMANDS if x not in ("key", "check")])
 def test_every_setting_is_a_flag_a_variable_and_a_key(name, file):
     command = COMMANDS[name]
-    required = {option.variable: "x" for option in command.options.values() if option.required}
+    required = {x.variable: [*x.choices, "x"][0] for x in command.options.values() if x.required}
     for option in command.options.values():
         if option.key == "config":
             continue

@@ -26,7 +26,7 @@ class Target(NamedTuple):
     @property
     def output_tokens(self) -> int:
         """Agents reserve their output limit in the context, and compact when the rest is full."""
-        return max(1, min(_MAX_OUTPUT_TOKENS, self.context_tokens // 4))
+        return max(1, min(_MAX_OUTPUT_TOKENS, self.context_tokens // 8))
 
 
 def _codex(target: Target) -> Settings:
@@ -62,8 +62,10 @@ def _claude_code(target: Target) -> Settings:
 
 
 def _opencode(target: Target) -> Settings:
+    context, output = target.context_tokens, target.output_tokens
     model = {
-        "limit": {"context": target.context_tokens, "output": target.output_tokens},
+        # Without an input limit, OpenCode leaves no margin for tool results and compacts too late.
+        "limit": {"context": context, "input": context - output, "output": output},
         "modalities": {"input": ["text", "image"], "output": ["text"]},
     }
     key = f"{{env:{KEY_VARIABLE}}}" if target.needs_key else None
