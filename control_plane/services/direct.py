@@ -14,10 +14,10 @@ from tokenplane.v1.request_pb2 import Request
 
 
 class DirectInference:
-    def __init__(self, plane: ControlPlane, access: Access) -> None:
+    def __init__(self, plane: ControlPlane, access: Access, responses: DirectResponses) -> None:
         self.plane = plane
         self.access = access
-        self.responses = DirectResponses(plane, access)
+        self.responses = responses
 
     def start(
         self, request: Request, api_key: str, sink: ClientSink, was_admitted: bool = False

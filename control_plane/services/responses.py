@@ -1,24 +1,33 @@
 """ResponseService, for stored Responses API objects: in-process calls and gRPC handlers."""
 
+import time
+
 from control_plane.jobs.job import Job
 from control_plane.plane import ControlPlane
 from control_plane.services.handlers import Context
+from control_plane.services.replicas.deletion import Deleter
 from data_plane.access.keys import Access, secret_in
 from data_plane.contract.failure import Failure
+from data_plane.contract.names import LONGEST_NAME
 from data_plane.contract.responses import no_such_response
 from tokenplane.v1.error_pb2 import REASON_CANCELLED
 from tokenplane.v1.response_pb2 import ResponseDone, ResponseName, StoredResponse
 
 
 class DirectResponses:
-    def __init__(self, plane: ControlPlane, access: Access) -> None:
-        self._plane, self._access = plane, access
+    def __init__(self, plane: ControlPlane, access: Access, deleter: Deleter) -> None:
+        self._plane, self._access, self._deleter = plane, access, deleter
 
     async def put(self, api_key: str, response: StoredResponse) -> None:
-        await self._plane.store.put(self._owner(api_key), response.id, response.SerializeToString())
+        name = self._owner(api_key), response.id
+        if len(response.id) > LONGEST_NAME:
+            raise Failure.invalid(f"a response's id has at most {LONGEST_NAME} characters", "id")
+        if name not in self._deleter.tombstones:
+            await self._plane.store.put(*name, response.SerializeToString())
 
     async def get(self, api_key: str, id: str) -> StoredResponse | None:
-        if (data := await self._plane.store.get(self._owner(api_key), id)) is not None:
+        data = await self._plane.store.get(owner := self._owner(api_key), id)
+        if data is not None and (owner, id) not in self._deleter.tombstones:
             return StoredResponse.FromString(data)
         if (job := self._running(api_key, id)) is None:
             return None
@@ -26,7 +35,7 @@ class DirectResponses:
         return StoredResponse(id=id, model=job.model, age=age)
 
     async def delete(self, api_key: str, id: str) -> bool:
-        return await self._plane.store.delete(self._owner(api_key), id)
+        return await self._deleter.delete(self._owner(api_key), id)
 
     async def cancel(self, api_key: str, id: str) -> bool:
         if job := self._running(api_key, id):
@@ -46,6 +55,7 @@ class ResponseService:
         self._responses = responses
 
     async def put_response(self, response: StoredResponse, context: Context) -> ResponseDone:
+        response.copied_at = time.time()
         await self._responses.put(_key_of(context), response)
         return ResponseDone()
 

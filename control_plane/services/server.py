@@ -18,17 +18,21 @@ from control_plane.services.handlers import handlers
 from control_plane.services.inference import InferenceService
 from control_plane.services.ingress import Ingress
 from control_plane.services.insight import InsightService
+from control_plane.services.replicas.deletion import Deleter
 from control_plane.services.replicas.fanout import FanoutService
 from control_plane.services.replicas.peers import Peers
-from control_plane.services.responses import ResponseService
+from control_plane.services.responses import DirectResponses, ResponseService
 from control_plane.services.upstreams import Sidecars, UpstreamService
+from control_plane.store.memory import MemoryStore
 from control_plane.store.settings import SharingSettings
+from control_plane.store.tombstones import Tombstones
 from data_plane.access.keys import Access, is_loopback
 from data_plane.contract.failure import StartupError
 from data_plane.runtime.budget import Budget
+from data_plane.runtime.race import first_to_end
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.wire import channels
-from tokenplane.v1 import admin_pb2, engine_pb2, inference_pb2, response_pb2
+from tokenplane.v1 import admin_pb2, engine_pb2, inference_pb2, replica_pb2, response_pb2
 
 if TYPE_CHECKING:
     from control_plane.store.shared.store import SharedStore
@@ -59,14 +63,24 @@ class ControlPlaneServer:
         self._process = process
         self._sharing = sharing = sharing or SharingSettings()
         self._peers = Peers(plane.processes, access, sharing.peer)
+        local = plane.store
+        tombstones = Tombstones(plane.clock, lambda: plane.settings.store_max_age)
         #: The shared store, if --store is set.
-        self.store = _shared_store(plane, sharing.store, self._peers.id) if sharing.store else None
+        self.store = (
+            _shared_store(plane, sharing.store, self._peers.id, tombstones)
+            if sharing.store
+            else None
+        )
+        shared = self.store.responses if self.store else None
+        self._deleter = Deleter(tombstones, local, shared, self._peers)
         self.history = History(plane)
         self._server = channels.new_server(process.max_body_bytes + _ENVELOPE_BYTES)
         self._health = health.aio.HealthServicer()
 
         #: The `Inference` for a facade in this process.
-        self.inference = DirectInference(plane, access)
+        self.inference = DirectInference(
+            plane, access, DirectResponses(plane, access, self._deleter)
+        )
         engines = EngineService(plane)
         #: The Dialer for engines in this process.
         self.dial = engines.dial
@@ -85,11 +99,12 @@ class ControlPlaneServer:
             (engine_pb2, engines, access.engine),
             (inference_pb2, self._calls, access.facade),
             (response_pb2, ResponseService(self.inference.responses), access.client),
+            (replica_pb2, self._deleter, self._peers.check_secret),
             (admin_pb2, admin, self._peers.check_secret),
         ):
             (service,) = module.DESCRIPTOR.services_by_name.values()
             # Admin calls have their own memory budget, so they work when requests exhaust theirs.
-            own = Budget(process) if servicer is admin else ingress.budget
+            own = Budget(process) if servicer in (admin, self._deleter) else ingress.budget
             self._server.add_generic_rpc_handlers([handlers(service, servicer, check_secret, own)])
             self._names.append(service.full_name)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -111,7 +126,7 @@ class ControlPlaneServer:
     async def start(self) -> None:
         if self.store:
             await self.store.start()
-        self._discovery = asyncio.create_task(self._peers.run())
+        self._discovery = asyncio.create_task(first_to_end(self._peers.run(), self._deleter.run()))
         for name in self._names:
             await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
@@ -141,17 +156,21 @@ class ControlPlaneServer:
         await self._server.stop(_FLUSH_SECONDS)
 
 
-def _shared_store(plane: ControlPlane, url: str, replica: str) -> "SharedStore":
+def _shared_store(
+    plane: ControlPlane, url: str, replica: str, tombstones: Tombstones
+) -> "SharedStore":
     try:
         from control_plane.store.shared.store import SharedStore
     except ModuleNotFoundError:
         raise StartupError("--store needs the extra `store`: install tokenplane[store]") from None
+    assert isinstance(plane.store, MemoryStore)
     store = SharedStore(
         url,
         replica,
         plane.quotas,
         plane.processes,
         plane.store,
+        tombstones,
         lambda: plane.settings.store_max_age,
     )
     plane.store = store.responses

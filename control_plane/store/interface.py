@@ -12,4 +12,4 @@ class Store(Protocol):
     async def get(self, owner: str, key: str) -> bytes | None: ...
 
     async def delete(self, owner: str, key: str) -> bool:
-        """Say whether there was a value."""
+        """Return whether there was a value. Raises Failure if it may still be there."""

@@ -5,7 +5,7 @@ cannot push out the little that another keeps.
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from control_plane.settings import ControlSettings
 from data_plane.contract.failure import Failure
@@ -49,6 +49,12 @@ class MemoryStore:
     async def delete(self, owner: str, key: str) -> bool:
         self._expire(owner)
         return self._remove(owner, key)
+
+    def keep_only(self, names: Container[tuple[str, str]]) -> None:
+        """Remove each value whose owner and key are not among `names`."""
+        for owner, values in list(self._values.items()):
+            for key in [key for key in values if (owner, key) not in names]:
+                self._remove(owner, key)
 
     def _remove(self, owner: str, key: str) -> bool:
         if owner not in self._values or (entry := self._values[owner].pop(key, None)) is None:

@@ -22,7 +22,7 @@ class Replica:
         self.plane = ControlPlane(
             settings, routing, world.clock, Random(world.rng.random()), [world]
         )
-        self.inference = DirectInference(self.plane, Access(AccessSettings()))
+        self.inference = DirectInference(self.plane, Access(AccessSettings()), responses=None)
         self.budget = Budget(ProcessSettings())
         self.connect()
 

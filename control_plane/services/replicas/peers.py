@@ -67,6 +67,8 @@ class Peers:
         self._channels: dict[str, grpc.aio.Channel] = {}
         self._certificates = access.certificates
         self._left: list[str] = []
+        #: By address: the ids of the replicas that fell silent, and when, by the wall clock.
+        self._lost: dict[str, tuple[str, float]] = {}
         access.on_change.append(lambda: self.advertise(self.name))
 
     @property
@@ -98,21 +100,37 @@ class Peers:
                 _MISSED_SECONDS if peer.id else 2 * PEER_TIMEOUT_SECONDS + _POLL_SECONDS
             ):
                 del self._known[address]
+                if peer.id:
+                    self._lost[address] = peer.id, time.time()
+        while len(self._lost) > _MAX_PEERS:
+            del self._lost[next(iter(self._lost))]
         # One replica may be known under its own address and under that of --peer.
         peers = sorted(self._known.values(), key=lambda each: (each.seen_at, each.address))
         return sorted({x.id or x.address: x for x in peers}.values(), key=lambda x: x.address)
+
+    def lost_since(self, moment: float) -> list[str]:
+        """The addresses of replicas that vanished after `moment`, and may still be running."""
+        return [address for address, (_, lost_at) in self._lost.items() if lost_at > moment]
 
     def has_left(self, id: str) -> None:
         self._left = [*self._left[-_MAX_PEERS:], id]
         self._known = {address: peer for address, peer in self._known.items() if peer.id != id}
 
     async def call(
-        self, peer: Peer, method: str, request: Message, timeout: float | None, extra: Metadata = ()
+        self,
+        peer: Peer,
+        method: str,
+        request: Message,
+        timeout: float | None,
+        extra: Metadata = (),
+        stub: type = AdminServiceStub,
     ) -> Any:
-        """Call an AdminService method on `peer`. Raises Failure."""
+        """Call a method of `stub`'s service on `peer`. Raises Failure."""
         if not peer.id:
             raise Unreachable(peer.problem)
-        return await self._call(peer.address, self._token(peer.id), method, request, timeout, extra)
+        return await self._call(
+            peer.address, self._token(peer.id), method, request, timeout, extra, stub
+        )
 
     async def run(self) -> None:
         """Poll the --peer addresses, and drop stale channels, until cancelled."""
@@ -151,6 +169,8 @@ class Peers:
             await asyncio.gather(*map(identify, await resolve(name)))
 
     def _record(self, address: str, id: str, problem: str, now: float) -> None:
+        if id:  # A lost replica is back, or its process has ended and another has its address.
+            self._lost = {x: v for x, v in self._lost.items() if x != address and v[0] != id}
         fits = address in self._known or len(self._known) < _MAX_PEERS
         if id == self.id:
             self._known.pop(address, None)
@@ -165,11 +185,12 @@ class Peers:
         request: Message,
         timeout: float | None,
         extra: Metadata,
+        stub: type = AdminServiceStub,
     ) -> Any:
         if address not in self._channels:
             host = self._hosts.get(address, "")
             self._channels[address] = open_channel(address, self._access, host)
-        call = method_of(AdminServiceStub, self._channels[address], method)
+        call = method_of(stub, self._channels[address], method)
         metadata = (*bearer(secret), (SCOPE, "replica"), *OWN_VERSION, *extra)
         try:
             reply = await (rpc := call(request, metadata=metadata, timeout=timeout))

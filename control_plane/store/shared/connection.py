@@ -5,7 +5,7 @@ import logging
 from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisError
+from redis.exceptions import RedisError, ResponseError
 
 from data_plane.contract.failure import StartupError
 
@@ -38,6 +38,8 @@ class Connection:
         self.channel = f"tokenplane:limits:{database}"
         #: Why it cannot be used now, or "".
         self.error = "it has not answered yet"
+        #: Whether it answers reads, as it also does while it is full or read-only.
+        self.is_readable = False
 
     async def check_format(self) -> bool:
         """Say whether the store was empty. One in a later release's format is left alone."""
@@ -50,9 +52,10 @@ class Connection:
 
     def note_up(self) -> None:
         log.info("the store is up")
-        self.error = ""
+        self.error, self.is_readable = "", True
 
     def note_down(self, problem: BaseException) -> None:
+        self.is_readable = isinstance(problem, ResponseError)
         before, self.error = self.error, str(problem) or "it does not answer"
         if self.error != before:
             log.warning("the store is down, so each replica counts by itself: %s", self.error)

@@ -7,11 +7,12 @@ import logging
 from collections.abc import Callable
 
 from control_plane.fleet.processes import Processes
-from control_plane.store.interface import Store
+from control_plane.store.memory import MemoryStore
 from control_plane.store.shared.connection import PATIENCE_SECONDS, STORE_ERRORS, Connection
 from control_plane.store.shared.limits import SharedLimits
 from control_plane.store.shared.responses import SharedResponses
 from control_plane.store.shared.usage import SharedUsage
+from control_plane.store.tombstones import Tombstones
 from control_plane.teams.quotas import Quotas
 from data_plane.runtime.race import first_to_end
 from tokenplane.v1.usage_pb2 import TeamUsage
@@ -29,12 +30,13 @@ class SharedStore:
         replica: str,
         quotas: Quotas,
         processes: Processes,
-        memory: Store,
+        memory: MemoryStore,
+        tombstones: Tombstones,
         max_age: Callable[[], float],
     ) -> None:
         """Raises StartupError."""
         self._connection = connection = Connection(url)
-        self.responses = SharedResponses(connection, memory, max_age)
+        self.responses = SharedResponses(connection, memory, tombstones, max_age)
         self._limits = SharedLimits(connection, quotas, processes)
         self._usage = SharedUsage(connection, quotas.book, replica)
         self._has_tried = asyncio.Event()
@@ -78,7 +80,10 @@ class SharedStore:
 
     async def _session(self) -> None:
         connection = self._connection
-        self._usage.unsettle_all()  # It may have come back from an older snapshot.
+        # The store may have come back from an older snapshot.
+        await connection.check_format()
+        await self.responses.restore_tombstones()
+        self._usage.unsettle_all()
         await self._settle()
         await self._usage.learn_today()
         async with connection.client.pubsub() as subscription:

@@ -46,9 +46,12 @@ class RemoteResponses:
         return found[0] if found else None
 
     async def delete(self, api_key: str, id: str) -> bool:
-        return bool(
-            await self._ask(self._channels(), "DeleteResponse", ResponseName(id=id), api_key)
+        """Every replica must answer, since any of them may have a copy."""
+        name = ResponseName(id=id)
+        replies = await asyncio.gather(
+            *(self._ask([each], "DeleteResponse", name, api_key) for each in self._channels())
         )
+        return any(replies)
 
     async def cancel(self, api_key: str, id: str) -> bool:
         return bool(

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenplane/v1/response.proto\x12\rtokenplane.v1\"\x1a\n\x0cResponseName\x12\n\n\x02id\x18\x01 \x01(\t\"\x0e\n\x0cResponseDone\"f\n\x0eStoredResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\x15\n\rresponse_json\x18\x02 \x01(\x0c\x12\x15\n\rmessages_json\x18\x03 \x01(\x0c\x12\r\n\x05model\x18\x04 \x01(\t\x12\x0b\n\x03\x61ge\x18\x05 \x01(\x01\x32\xbf\x02\n\x0fResponseService\x12I\n\x0bPutResponse\x12\x1d.tokenplane.v1.StoredResponse\x1a\x1b.tokenplane.v1.ResponseDone\x12I\n\x0bGetResponse\x12\x1b.tokenplane.v1.ResponseName\x1a\x1d.tokenplane.v1.StoredResponse\x12J\n\x0e\x44\x65leteResponse\x12\x1b.tokenplane.v1.ResponseName\x1a\x1b.tokenplane.v1.ResponseDone\x12J\n\x0e\x43\x61ncelResponse\x12\x1b.tokenplane.v1.ResponseName\x1a\x1b.tokenplane.v1.ResponseDoneb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenplane/v1/response.proto\x12\rtokenplane.v1\"\x1a\n\x0cResponseName\x12\n\n\x02id\x18\x01 \x01(\t\"\x0e\n\x0cResponseDone\"y\n\x0eStoredResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12\x15\n\rresponse_json\x18\x02 \x01(\x0c\x12\x15\n\rmessages_json\x18\x03 \x01(\x0c\x12\r\n\x05model\x18\x04 \x01(\t\x12\x0b\n\x03\x61ge\x18\x05 \x01(\x01\x12\x11\n\tcopied_at\x18\n \x01(\x01\x32\xbf\x02\n\x0fResponseService\x12I\n\x0bPutResponse\x12\x1d.tokenplane.v1.StoredResponse\x1a\x1b.tokenplane.v1.ResponseDone\x12I\n\x0bGetResponse\x12\x1b.tokenplane.v1.ResponseName\x1a\x1d.tokenplane.v1.StoredResponse\x12J\n\x0e\x44\x65leteResponse\x12\x1b.tokenplane.v1.ResponseName\x1a\x1b.tokenplane.v1.ResponseDone\x12J\n\x0e\x43\x61ncelResponse\x12\x1b.tokenplane.v1.ResponseName\x1a\x1b.tokenplane.v1.ResponseDoneb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,7 +36,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RESPONSEDONE']._serialized_start=75
   _globals['_RESPONSEDONE']._serialized_end=89
   _globals['_STOREDRESPONSE']._serialized_start=91
-  _globals['_STOREDRESPONSE']._serialized_end=193
-  _globals['_RESPONSESERVICE']._serialized_start=196
-  _globals['_RESPONSESERVICE']._serialized_end=515
+  _globals['_STOREDRESPONSE']._serialized_end=212
+  _globals['_RESPONSESERVICE']._serialized_start=215
+  _globals['_RESPONSESERVICE']._serialized_end=534
 # @@protoc_insertion_point(module_scope)

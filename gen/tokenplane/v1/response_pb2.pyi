@@ -51,6 +51,7 @@ class StoredResponse(google.protobuf.message.Message):
     MESSAGES_JSON_FIELD_NUMBER: builtins.int
     MODEL_FIELD_NUMBER: builtins.int
     AGE_FIELD_NUMBER: builtins.int
+    COPIED_AT_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The response's id."""
     response_json: builtins.bytes
@@ -61,6 +62,10 @@ class StoredResponse(google.protobuf.message.Message):
     """While it is running: its model's name."""
     age: builtins.float
     """While it is running: for how many seconds it has been."""
+    copied_at: builtins.float
+    """When a facade wrote it, perhaps to several replicas, in seconds since the epoch. The replica
+    sets this. It is 0 for a response that was written within the replica's own process.
+    """
     def __init__(
         self,
         *,
@@ -69,7 +74,8 @@ class StoredResponse(google.protobuf.message.Message):
         messages_json: builtins.bytes = ...,
         model: builtins.str = ...,
         age: builtins.float = ...,
+        copied_at: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["age", b"age", "id", b"id", "messages_json", b"messages_json", "model", b"model", "response_json", b"response_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "copied_at", b"copied_at", "id", b"id", "messages_json", b"messages_json", "model", b"model", "response_json", b"response_json"]) -> None: ...
 
 global___StoredResponse = StoredResponse

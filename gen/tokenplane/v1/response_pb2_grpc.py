@@ -62,7 +62,7 @@ class ResponseServiceServicer(object):
     """
 
     def PutResponse(self, request, context):
-        """Stores a response, in place of any with the same id.
+        """Stores a response, in place of any with the same id, unless that id has been deleted.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -76,7 +76,8 @@ class ResponseServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def DeleteResponse(self, request, context):
-        """Removes a stored response. Without one the status is NOT_FOUND.
+        """Removes a stored response on all replicas. Without one the status is NOT_FOUND. If a copy may
+        remain on a replica or in the store, it is UNAVAILABLE.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -25,7 +25,7 @@ class ResponseServiceStub:
         tokenplane.v1.response_pb2.StoredResponse,
         tokenplane.v1.response_pb2.ResponseDone,
     ]
-    """Stores a response, in place of any with the same id."""
+    """Stores a response, in place of any with the same id, unless that id has been deleted."""
 
     GetResponse: grpc.UnaryUnaryMultiCallable[
         tokenplane.v1.response_pb2.ResponseName,
@@ -37,7 +37,9 @@ class ResponseServiceStub:
         tokenplane.v1.response_pb2.ResponseName,
         tokenplane.v1.response_pb2.ResponseDone,
     ]
-    """Removes a stored response. Without one the status is NOT_FOUND."""
+    """Removes a stored response on all replicas. Without one the status is NOT_FOUND. If a copy may
+    remain on a replica or in the store, it is UNAVAILABLE.
+    """
 
     CancelResponse: grpc.UnaryUnaryMultiCallable[
         tokenplane.v1.response_pb2.ResponseName,
@@ -52,7 +54,7 @@ class ResponseServiceAsyncStub:
         tokenplane.v1.response_pb2.StoredResponse,
         tokenplane.v1.response_pb2.ResponseDone,
     ]
-    """Stores a response, in place of any with the same id."""
+    """Stores a response, in place of any with the same id, unless that id has been deleted."""
 
     GetResponse: grpc.aio.UnaryUnaryMultiCallable[
         tokenplane.v1.response_pb2.ResponseName,
@@ -64,7 +66,9 @@ class ResponseServiceAsyncStub:
         tokenplane.v1.response_pb2.ResponseName,
         tokenplane.v1.response_pb2.ResponseDone,
     ]
-    """Removes a stored response. Without one the status is NOT_FOUND."""
+    """Removes a stored response on all replicas. Without one the status is NOT_FOUND. If a copy may
+    remain on a replica or in the store, it is UNAVAILABLE.
+    """
 
     CancelResponse: grpc.aio.UnaryUnaryMultiCallable[
         tokenplane.v1.response_pb2.ResponseName,
@@ -81,7 +85,7 @@ class ResponseServiceServicer(metaclass=abc.ABCMeta):
         request: tokenplane.v1.response_pb2.StoredResponse,
         context: _ServicerContext,
     ) -> typing.Union[tokenplane.v1.response_pb2.ResponseDone, collections.abc.Awaitable[tokenplane.v1.response_pb2.ResponseDone]]:
-        """Stores a response, in place of any with the same id."""
+        """Stores a response, in place of any with the same id, unless that id has been deleted."""
 
     @abc.abstractmethod
     def GetResponse(
@@ -97,7 +101,9 @@ class ResponseServiceServicer(metaclass=abc.ABCMeta):
         request: tokenplane.v1.response_pb2.ResponseName,
         context: _ServicerContext,
     ) -> typing.Union[tokenplane.v1.response_pb2.ResponseDone, collections.abc.Awaitable[tokenplane.v1.response_pb2.ResponseDone]]:
-        """Removes a stored response. Without one the status is NOT_FOUND."""
+        """Removes a stored response on all replicas. Without one the status is NOT_FOUND. If a copy may
+        remain on a replica or in the store, it is UNAVAILABLE.
+        """
 
     @abc.abstractmethod
     def CancelResponse(

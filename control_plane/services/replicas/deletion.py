@@ -1,0 +1,135 @@
+"""Deletes a stored response on all replicas, or fails. Also the servicer of ReplicaService.
+
+A response can have copies in the memory of several replicas and in the shared store. A DELETE
+succeeds only when the store and every known replica have confirmed that theirs is gone. Each
+replica keeps a tombstone, which overrules a copy that turns up later: a write that was delayed, or
+a store that restarts from an older snapshot. A replica that joins, or that missed a call, is sent
+all tombstones, so a DELETE that failed is completed later too.
+
+A replica that has been silent for a minute is no longer known, but may be running behind a
+partition. With a shared store, it has dropped its copies by then (see store/shared/responses.py).
+Without one, DELETE keeps failing for the responses of which it may have a copy.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+
+from control_plane.services.handlers import Context
+from control_plane.services.replicas.peers import OWN_VERSION, PEER_TIMEOUT_SECONDS, Peer, Peers
+from control_plane.store.interface import Store
+from control_plane.store.tombstones import Name, Tombstones
+from data_plane.contract.failure import Failure
+from tokenplane.v1.error_pb2 import REASON_UNAVAILABLE
+from tokenplane.v1.replica_pb2 import ForgetResponsesRequest, ForgetResponsesResponse, Tombstone
+from tokenplane.v1.replica_pb2_grpc import ReplicaServiceStub
+from tokenplane.v1.response_pb2 import StoredResponse
+
+_SYNC_SECONDS = 0.5
+_BATCH = 1000
+
+
+class Deleter:
+    def __init__(
+        self, tombstones: Tombstones, local: Store, shared: Store | None, peers: Peers
+    ) -> None:
+        """`local` has this replica's own copies. `shared` is set under --store."""
+        self.tombstones = tombstones
+        self._local, self._shared, self._peers = local, shared, peers
+        #: The ids of the replicas that have all of this replica's tombstones.
+        self._in_sync: set[str] = set()
+
+    async def delete(self, owner: str, id: str) -> bool:
+        """Return whether the response existed. Raises Failure unless it is gone everywhere."""
+        name, problems = (owner, id), list[str]()
+        asked = [Tombstone(owner=owner, id=id)]
+        removed = await self._forget(asked, only_if_stored=True)
+        if not removed and name not in self.tombstones:
+            removed = await self._tell_all(asked, problems, only_if_stored=True)
+        if self._shared is not None:
+            try:
+                if await self._shared.delete(owner, id):
+                    removed = removed or asked
+            except Failure as failure:
+                problems.append(failure.message)
+        if removed:
+            self.tombstones.add(name, removed[0].copied_at).is_unconfirmed = True
+        if deletion := self.tombstones.get(name):
+            await self._tell_all([self._tombstone(name)], problems)
+            if deletion.copied_at and self._shared is None:
+                lost = self._peers.lost_since(deletion.copied_at)
+                problems += [f"the replica {each} was lost, and may have a copy" for each in lost]
+        if problems:
+            causes = "; ".join(dict.fromkeys(problems))
+            raise Failure(REASON_UNAVAILABLE, f"the deletion is not confirmed, try again: {causes}")
+        if deletion is None or not (removed or deletion.is_unconfirmed):
+            return False
+        deletion.is_unconfirmed = False
+        return True
+
+    async def forget_responses(
+        self, ask: ForgetResponsesRequest, context: Context
+    ) -> ForgetResponsesResponse:
+        await context.send_initial_metadata(OWN_VERSION)
+        removed = await self._forget(ask.tombstones, only_if_stored=ask.only_if_stored)
+        return ForgetResponsesResponse(removed=removed)
+
+    async def run(self) -> None:
+        """Send all tombstones to each replica that may lack some."""
+        while True:
+            peers = [peer for peer in self._peers.all() if peer.id]
+            self._in_sync &= {peer.id for peer in peers}
+            await asyncio.gather(*(self._sync(x) for x in peers if x.id not in self._in_sync))
+            await asyncio.sleep(_SYNC_SECONDS)
+
+    async def _forget(
+        self, tombstones: Sequence[Tombstone], *, only_if_stored: bool
+    ) -> list[Tombstone]:
+        removed = []
+        for each in tombstones:
+            name = each.owner, each.id
+            if (data := await self._local.get(*name)) is not None:
+                self.tombstones.add(name, StoredResponse.FromString(data).copied_at)
+                await self._local.delete(*name)
+                removed.append(self._tombstone(name))
+            elif not only_if_stored:
+                self.tombstones.add(name, each.copied_at)
+        return removed
+
+    async def _tell_all(
+        self, tombstones: list[Tombstone], problems: list[str], *, only_if_stored: bool = False
+    ) -> list[Tombstone]:
+        """Return what the other replicas removed, and add to `problems` those that failed."""
+        ask = ForgetResponsesRequest(tombstones=tombstones, only_if_stored=only_if_stored)
+        removed: list[Tombstone] = []
+
+        async def tell(peer: Peer) -> None:
+            try:
+                removed.extend((await self._call(peer, ask)).removed)
+            except Failure as failure:
+                problems.append(f"the replica {peer.address} was missed: {failure.message}")
+
+        await asyncio.gather(*map(tell, self._peers.all()))
+        return removed
+
+    async def _sync(self, peer: Peer) -> None:
+        self._in_sync.add(peer.id)
+        names = list(self.tombstones)
+        with contextlib.suppress(Failure):
+            for start in range(0, len(names), _BATCH):
+                batch = map(self._tombstone, names[start : start + _BATCH])
+                await self._call(peer, ForgetResponsesRequest(tombstones=batch))
+
+    async def _call(self, peer: Peer, ask: ForgetResponsesRequest) -> ForgetResponsesResponse:
+        try:
+            reply: ForgetResponsesResponse = await self._peers.call(
+                peer, "ForgetResponses", ask, PEER_TIMEOUT_SECONDS, stub=ReplicaServiceStub
+            )
+        except (Failure, asyncio.CancelledError):
+            self._in_sync.discard(peer.id)
+            raise
+        return reply
+
+    def _tombstone(self, name: Name) -> Tombstone:
+        deletion = self.tombstones.get(name)
+        return Tombstone(owner=name[0], id=name[1], copied_at=deletion.copied_at if deletion else 0)
