@@ -19,6 +19,7 @@ from control_plane.jobs.split_attempt import SplitAttempt
 from control_plane.routing.lease import Leases
 from control_plane.routing.routes import Choices
 from data_plane.access.callers import Caller
+from data_plane.answers.cache_hits import without_hidden_hits
 from data_plane.answers.transcript import Transcript
 from data_plane.answers.unary import UnaryCollector
 from data_plane.contract.failure import Failure
@@ -470,7 +471,7 @@ class Job(JobRecord):
         # These refer to this job, and such a circle would keep its prompt in memory.
         answer, self.answer, self._continuity = self.answer, self._sink, None
         if ending is not None:
-            answer.end(ending)
+            answer.end(without_hidden_hits(ending))
 
     def _count_tokens(self, tokens: int) -> None:
         if (more := tokens - self._counted_tokens) > 0:

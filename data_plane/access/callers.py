@@ -41,7 +41,7 @@ class Caller:
     #: The names that it may ask for. None is all.
     models: frozenset[str] | None = None
     weight: float = 1.0
-    has_private_cache: bool = False
+    has_private_cache: bool = True
     #: Whose its stored responses are, if the team's name would not do: that of a key without a
     #: name is its place in the file, and goes to another key when one is removed.
     lasting_name: str = ""
@@ -51,7 +51,7 @@ class Caller:
         return self.lasting_name or self.team
 
 
-ANONYMOUS = Caller("anonymous", "anonymous")
+ANONYMOUS = Caller("anonymous", "anonymous", has_private_cache=False)
 
 
 class Key(NamedTuple):

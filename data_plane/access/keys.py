@@ -30,6 +30,7 @@ class Access:
         self.on_change: list[Callable[[], None]] = []
         keys = read_keys(settings)
         self._callers = {key.digest: key.caller for key in keys}
+        self._private_owners = {x.caller.owner for x in keys if x.caller.has_private_cache}
         plain = [key for key in keys if key.secret]
         #: The key that a facade shows for its own calls: if it can be, one that sees all models.
         self.own_key = min(plain, key=lambda x: x.caller.models is not None).secret if plain else ""
@@ -59,6 +60,10 @@ class Access:
             if caller := self._callers.get(digest_of(shown)):
                 return caller
         raise _refusal("API key", secret)
+
+    def has_other_private_team(self, caller: Caller) -> bool:
+        """Whether a hit in a shared prefix cache could reveal a prompt that is to stay private."""
+        return any(owner != caller.owner for owner in self._private_owners)
 
     def engine(self, secret: str) -> None:
         if not _opens(self.settings.engine_secret, secret):

@@ -33,9 +33,9 @@ class TeamSettings(Struct, frozen=True):
     tokens_per_day: Annotated[
         int, Meta(ge=0, le=MOST, description="the same for a day, in UTC")
     ] = 0
-    private_cache: Annotated[bool, Meta(description="share no cached prefix with other teams")] = (
-        False
-    )
+    private_cache: Annotated[
+        bool, Meta(description="share no cached prefix with other teams; false opts out")
+    ] = True
 
 
 class AccessSettings(Struct, frozen=True):
@@ -70,6 +70,14 @@ class AccessSettings(Struct, frozen=True):
             extra=SECRET,
         ),
     ] = ""
+    encryption_secret: Annotated[
+        tuple[str, ...],
+        Meta(
+            description="encrypts the reasoning and summaries that clients keep; further ones "
+            "only decrypt (default: the admin secret, or one that is generated in --state-dir)",
+            extra=SECRET,
+        ),
+    ] = ()
     state_dir: Annotated[
         str,
         Meta(description="where generated secrets are kept (default: $XDG_STATE_HOME/tokenplane)"),

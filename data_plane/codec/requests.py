@@ -188,6 +188,7 @@ _SHAPES = {
         Key("dimensions", integer(0)),
         Key("truncate_prompt_tokens", integer()),
         Key("user", STRING),
+        Key("cache_salt", STRING),
         of=[EmbeddingRequest],
         strict=True,
     ),

@@ -1,11 +1,32 @@
 """Reading the fields that several kinds of request share."""
 
-from tokenplane.v1.request_pb2 import ChatRequest, CompletionRequest, Request, Resume, Sampling
+from tokenplane.v1.request_pb2 import (
+    ChatRequest,
+    CompletionRequest,
+    EmbeddingRequest,
+    RelayRequest,
+    Request,
+    Resume,
+    Sampling,
+)
 
 
 def generation_of(request: Request) -> ChatRequest | CompletionRequest:
     """The chat or completion body. For another kind it is an empty one, to be read only."""
     return request.chat if request.HasField("chat") else request.completion
+
+
+def cache_salted_body(
+    request: Request,
+) -> ChatRequest | CompletionRequest | EmbeddingRequest | RelayRequest | None:
+    """Return the body that holds `cache_salt`, or None if the request computes no prompt."""
+    match request.WhichOneof("body"):
+        case "chat" | "completion":
+            return generation_of(request)
+        case "embedding":
+            return request.embedding
+    relay = request.relay
+    return relay if relay.prompt or (relay.state_key and not relay.method) else None
 
 
 def sampling_of(request: Request) -> Sampling:

@@ -14,6 +14,7 @@ from data_plane.runtime.large import off_loop_if_large
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar import usage
 from data_plane.sidecar.request import UpstreamRequest
+from data_plane.sidecar.shared_cache import without_cache_hits
 from data_plane.sidecar.template import Template
 from tokenplane.v1.output_pb2 import Output
 
@@ -49,7 +50,7 @@ class Answer:
         """Send a piece of a stream. `ids` and `hints` have an entry for each of its choices."""
         if self.joined and not self._head:
             self._head = {key: chunk[key] for key in _HEAD_KEYS if key in chunk}
-        output = decode_output(self.kind, chunk, streamed=True)
+        output = decode_output(self.kind, self._for_client(chunk), streamed=True)
         for choice, token_ids in zip(output.choices, ids, strict=False):
             choice.token_ids.extend(token_ids)
         for choice, hint in zip(output.choices, hints, strict=False):
@@ -88,7 +89,10 @@ class Answer:
         """Send what had to wait for all requests."""
         if self._usage:
             self.correct(self._usage)
-            self.attempt.ending.usage.CopyFrom(decode_usage(self._usage))
+            reported = self.attempt.ending.usage
+            reported.CopyFrom(decode_usage(self._for_client({"usage": self._usage})["usage"]))
+            if cached := usage.cached_tokens(self._usage):
+                reported.cached_tokens = cached
         if self._replies:
             await self._send_replies()
         elif self.joined and self.wants_usage and self._usage:
@@ -109,9 +113,13 @@ class Answer:
             self.attempt.output(await off_loop_if_large(size, self._output_of, reply, as_json))
 
     def _output_of(self, reply: Object, as_json: bool) -> Output:
+        reply = self._for_client(reply)
         if as_json:
             return Output(verbatim=True, extra_json=dump(reply).decode())
         return decode_output(self.kind, reply, streamed=False)
+
+    def _for_client(self, reply: Object) -> Object:
+        return without_cache_hits(reply) if self.attempt.ending.cache_hits_hidden else reply
 
     def _new_chunk(self) -> Object:
         if self._head:

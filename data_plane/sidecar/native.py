@@ -23,6 +23,8 @@ async def generate_on_a_pair(connector: Concurrent, attempt: Attempt, leg: Leg) 
     data = asked.body
     body = await off_loop_if_large(len(data), load_object, data)
     drop_hand_off_fields(body)
+    if asked.cache_salt:
+        body["cache_salt"] = asked.cache_salt
     request = UpstreamRequest(
         "completion", body, headers_of(attempt), len(data), native_path=asked.path
     )

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from functools import partial
 from urllib.parse import quote
 
 import msgspec
@@ -28,6 +29,7 @@ from data_plane.sidecar.reader import cut_short
 from data_plane.sidecar.replies import garbage
 from data_plane.sidecar.request import NATIVE_PATH, NATIVE_RANK_FIELD, header_value, headers_of
 from data_plane.sidecar.response_ids import RESPONSES_PATH, ResponseIds, rewrite_request_ids
+from data_plane.sidecar.shared_cache import json_without_cache_hits
 from data_plane.sidecar.upstream import Upstream
 from tokenplane.v1.error_pb2 import REASON_UNSUPPORTED
 from tokenplane.v1.output_pb2 import Output
@@ -104,6 +106,8 @@ async def _reach_stored(upstream: Upstream, attempt: Attempt, ids: ResponseIds) 
         data = await upstream.read(reply) or b"{}"
     await off_loop_if_large(len(data), _require_json, data)
     ids.note_fetched(data)
+    if attempt.ending.cache_hits_hidden:
+        data = await off_loop_if_large(len(data), json_without_cache_hits, data)
     attempt.output(Output(raw=await off_loop_if_large(len(data), ids.make_public, data)))
 
 
@@ -115,6 +119,8 @@ async def pass_reply(
     amend: Callable[[bytes], bytes] | None = None,
 ) -> None:
     """Pass on JSON or events. `note` sees their data until it says True. `amend` changes it."""
+    if attempt.ending.cache_hits_hidden:
+        amend = partial(_hiding_cache_hits, amend)
     if reply.content_type == _EVENT_STREAM:
         attempt.accept(reply.status, _EVENT_STREAM)
         await _relay_events(upstream, attempt, reply, note, amend)
@@ -128,6 +134,10 @@ async def pass_reply(
         data = await off_loop_if_large(len(data), amend, data)
     attempt.accept(reply.status, JSON)
     attempt.output(Output(raw=data))
+
+
+def _hiding_cache_hits(amend: Callable[[bytes], bytes] | None, data: bytes) -> bytes:
+    return json_without_cache_hits(amend(data) if amend else data)
 
 
 async def _pass_bytes(
@@ -159,8 +169,8 @@ async def _relay_events(
                 if b'"usage"' in data or data == DONE:
                     note_usage(data_of(last) if data == DONE else data, attempt.ending.usage)
                 noted, last = noted or note(data), event
-                if amend:
-                    events[place] = _with_data(event, amend(data))
+                if amend and (amended := amend(data)) != data:
+                    events[place] = _with_data(event, amended)
         attempt.output(Output(raw=b"\n\n".join([*events, b""]), opening=opening))
 
     while data := await reply.read_some():

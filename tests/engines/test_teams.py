@@ -16,7 +16,7 @@ MESSAGES = [{"role": "user", "content": "Our plan is to sell umbrellas in Bergen
 
 @pytest.fixture
 async def teams(start_rig, engine):
-    rig = await start_rig(api_key=KEYS, team=(TeamSettings("red", private_cache=True),))
+    rig = await start_rig(api_key=KEYS, team=(TeamSettings("red"),))
     await rig.attach(engine, upstream_admin_key=ADMIN_KEY)
     return rig
 

@@ -6,7 +6,6 @@ import json
 import pytest
 
 from data_plane.access.settings import TeamSettings
-from data_plane.contract.requests import generation_of
 from tests.facade.engines import Scripted
 from tests.facade.wire import CHAT
 from tests.harness.agents import APIS, ERRORS, Agents
@@ -88,19 +87,6 @@ async def test_an_abandoned_stream_is_charged_for_its_prompt_and_what_was_writte
         await reply.content.readuntil(b'"4 "')
     await until(lambda: usage(site))
     assert await usage(site) == {"red": [1, 777, 5]}
-
-
-async def test_a_private_cache_is_shared_by_the_teams_keys_and_by_no_one_else(with_red):
-    site = await with_red(private_cache=True)
-    engine = await site.add(Scripted())
-
-    async def salt(key, **fields):
-        assert (await site.call("POST", CHAT, json=ASK | fields, headers=of(key)))[0] == 200
-        return generation_of(engine.attempts[-1].request).cache_salt
-
-    reds = await salt("ann")
-    assert reds and reds == await salt("bob") != await salt("bob", cache_salt="own")
-    assert await salt("eve") == ""
 
 
 async def test_a_teams_keys_share_their_stored_responses(with_red):

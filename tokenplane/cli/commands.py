@@ -63,6 +63,7 @@ _SIDECAR = Group("sidecar", SidecarSettings)
 _LINK = Group("link", LinkSettings)
 _READINESS = Group("readiness", settings.ReadinessSettings)
 _PROCESS = (Group("process", ProcessSettings), Group("log", settings.LogSettings), _FILE)
+_OF_LISTENERS = ("api_key", "team", "encryption_secret")
 _LISTENER = (Group("access", AccessSettings), *_PROCESS)
 _ENGINE = (
     Group("engine", settings.EngineSettings),
@@ -84,9 +85,7 @@ _SERVE = (
 _CLIENT = (
     _OUTPUT,
     _REPLICAS,
-    Group(
-        "access", AccessSettings, ("api_key", "team", "engine_secret", "insecure", "tls_client_ca")
-    ),
+    Group("access", AccessSettings, (*_OF_LISTENERS, "engine_secret", "insecure", "tls_client_ca")),
     _FILE,
 )
 _ALL = (
@@ -114,7 +113,7 @@ _ALL = (
             *_ENGINE,
             _LINK,
             _READINESS,
-            Group("access", AccessSettings, ("api_key", "team", "admin_secret")),
+            Group("access", AccessSettings, (*_OF_LISTENERS, "admin_secret")),
             *_PROCESS,
         ),
     ),
@@ -131,7 +130,7 @@ _ALL = (
             Group(
                 "access",
                 AccessSettings,
-                ("api_key", "team", "admin_secret", "insecure", "tls_client_ca"),
+                (*_OF_LISTENERS, "admin_secret", "insecure", "tls_client_ca"),
             ),
             *_PROCESS,
         ),

@@ -98,6 +98,7 @@ class Request(google.protobuf.message.Message):
     CLAMP_MAX_TOKENS_FIELD_NUMBER: builtins.int
     IGNORED_FIELDS_FIELD_NUMBER: builtins.int
     RELAY_CAUSE_FIELD_NUMBER: builtins.int
+    HIDE_SHARED_CACHE_HITS_FIELD_NUMBER: builtins.int
     stream: builtins.bool
     """Whether the client takes the answer piece by piece. If not, the request is unary."""
     request_id: builtins.str
@@ -136,6 +137,10 @@ class Request(google.protobuf.message.Message):
     """
     relay_cause: builtins.str
     """Why a facade relays a Responses or Messages request: usually a field that chat cannot carry."""
+    hide_shared_cache_hits: builtins.bool
+    """Set by the control plane: another team keeps its prompts private. An engine that cannot apply
+    `cache_salt` must then leave cache hits out of its outputs. See `End.cache_hits_hidden`.
+    """
     @property
     def chat(self) -> global___ChatRequest:
         """The next turn of a conversation."""
@@ -194,9 +199,10 @@ class Request(google.protobuf.message.Message):
         clamp_max_tokens: builtins.bool = ...,
         ignored_fields: collections.abc.Iterable[builtins.str] | None = ...,
         relay_cause: builtins.str = ...,
+        hide_shared_cache_hits: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_hold_tool_calls", b"_hold_tool_calls", "_rank", b"_rank", "body", b"body", "chat", b"chat", "completion", b"completion", "embedding", b"embedding", "hold_tool_calls", b"hold_tool_calls", "json_messages", b"json_messages", "rank", b"rank", "relay", b"relay", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_hold_tool_calls", b"_hold_tool_calls", "_rank", b"_rank", "body", b"body", "chat", b"chat", "clamp_max_tokens", b"clamp_max_tokens", "completion", b"completion", "count_tokens", b"count_tokens", "embedding", b"embedding", "forwarded_headers", b"forwarded_headers", "hold_tool_calls", b"hold_tool_calls", "ignored_fields", b"ignored_fields", "json_messages", b"json_messages", "moved", b"moved", "priority", b"priority", "rank", b"rank", "relay", b"relay", "relay_cause", b"relay_cause", "request_id", b"request_id", "response_id", b"response_id", "session", b"session", "stream", b"stream", "timeout", b"timeout", "traceparent", b"traceparent", "tracestate", b"tracestate", "typed_deltas", b"typed_deltas", "wants_json", b"wants_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_hold_tool_calls", b"_hold_tool_calls", "_rank", b"_rank", "body", b"body", "chat", b"chat", "clamp_max_tokens", b"clamp_max_tokens", "completion", b"completion", "count_tokens", b"count_tokens", "embedding", b"embedding", "forwarded_headers", b"forwarded_headers", "hide_shared_cache_hits", b"hide_shared_cache_hits", "hold_tool_calls", b"hold_tool_calls", "ignored_fields", b"ignored_fields", "json_messages", b"json_messages", "moved", b"moved", "priority", b"priority", "rank", b"rank", "relay", b"relay", "relay_cause", b"relay_cause", "request_id", b"request_id", "response_id", b"response_id", "session", b"session", "stream", b"stream", "timeout", b"timeout", "traceparent", b"traceparent", "tracestate", b"tracestate", "typed_deltas", b"typed_deltas", "wants_json", b"wants_json"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_hold_tool_calls", b"_hold_tool_calls"]) -> typing.Literal["hold_tool_calls"] | None: ...
     @typing.overload
@@ -416,6 +422,7 @@ class EmbeddingRequest(google.protobuf.message.Message):
     DIMENSIONS_FIELD_NUMBER: builtins.int
     TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     USER_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
     EXTRA_JSON_FIELD_NUMBER: builtins.int
     SPELLING_FIELD_NUMBER: builtins.int
     model: builtins.str
@@ -428,6 +435,8 @@ class EmbeddingRequest(google.protobuf.message.Message):
     """Keep only this many tokens of each input. -1 is the model's limit."""
     user: builtins.str
     """The end user, which is also the session key if no other is given."""
+    cache_salt: builtins.str
+    """Requests with different salts share no cached prefix."""
     extra_json: builtins.str
     """Further top-level fields, as a JSON object."""
     @property
@@ -447,11 +456,14 @@ class EmbeddingRequest(google.protobuf.message.Message):
         dimensions: builtins.int | None = ...,
         truncate_prompt_tokens: builtins.int | None = ...,
         user: builtins.str | None = ...,
+        cache_salt: builtins.str | None = ...,
         extra_json: builtins.str = ...,
         spelling: global___Spelling | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_dimensions", b"_dimensions", "_encoding_format", b"_encoding_format", "_model", b"_model", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "_user", b"_user", "dimensions", b"dimensions", "encoding_format", b"encoding_format", "model", b"model", "spelling", b"spelling", "truncate_prompt_tokens", b"truncate_prompt_tokens", "user", b"user"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_dimensions", b"_dimensions", "_encoding_format", b"_encoding_format", "_model", b"_model", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "_user", b"_user", "dimensions", b"dimensions", "encoding_format", b"encoding_format", "extra_json", b"extra_json", "inputs", b"inputs", "model", b"model", "spelling", b"spelling", "truncate_prompt_tokens", b"truncate_prompt_tokens", "user", b"user"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "_dimensions", b"_dimensions", "_encoding_format", b"_encoding_format", "_model", b"_model", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "_user", b"_user", "cache_salt", b"cache_salt", "dimensions", b"dimensions", "encoding_format", b"encoding_format", "model", b"model", "spelling", b"spelling", "truncate_prompt_tokens", b"truncate_prompt_tokens", "user", b"user"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cache_salt", b"_cache_salt", "_dimensions", b"_dimensions", "_encoding_format", b"_encoding_format", "_model", b"_model", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "_user", b"_user", "cache_salt", b"cache_salt", "dimensions", b"dimensions", "encoding_format", b"encoding_format", "extra_json", b"extra_json", "inputs", b"inputs", "model", b"model", "spelling", b"spelling", "truncate_prompt_tokens", b"truncate_prompt_tokens", "user", b"user"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_cache_salt", b"_cache_salt"]) -> typing.Literal["cache_salt"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_dimensions", b"_dimensions"]) -> typing.Literal["dimensions"] | None: ...
     @typing.overload

@@ -188,6 +188,7 @@ class End(google.protobuf.message.Message):
     KV_FAILED_FIELD_NUMBER: builtins.int
     RETRIES_FIELD_NUMBER: builtins.int
     UNSENT_FIELD_NUMBER: builtins.int
+    CACHE_HITS_HIDDEN_FIELD_NUMBER: builtins.int
     ticket: builtins.bytes
     """From a prefill leg: what the decode leg needs to fetch the KV. Only engines read it."""
     kv_bytes: builtins.int
@@ -198,6 +199,10 @@ class End(google.protobuf.message.Message):
     """How often a sidecar sent the request to its engine again within this attempt."""
     unsent: builtins.bool
     """From a sidecar: its engine was gone before this attempt, and never got the request."""
+    cache_hits_hidden: builtins.bool
+    """From an engine: `usage.cached_tokens` may count other teams' prompts, so it is only for the
+    control plane. The client gets 0.
+    """
     @property
     def error(self) -> google.rpc.status_pb2.Status:
         """Unset on success."""
@@ -216,9 +221,10 @@ class End(google.protobuf.message.Message):
         kv_failed: builtins.bool = ...,
         retries: builtins.int = ...,
         unsent: builtins.bool = ...,
+        cache_hits_hidden: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["error", b"error", "kv_bytes", b"kv_bytes", "kv_failed", b"kv_failed", "retries", b"retries", "ticket", b"ticket", "unsent", b"unsent", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cache_hits_hidden", b"cache_hits_hidden", "error", b"error", "kv_bytes", b"kv_bytes", "kv_failed", b"kv_failed", "retries", b"retries", "ticket", b"ticket", "unsent", b"unsent", "usage", b"usage"]) -> None: ...
 
 global___End = End
 
