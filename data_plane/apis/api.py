@@ -31,9 +31,8 @@ class Writer(ABC):
 
     __slots__ = ()
 
-    @property
-    def keep_alive(self) -> bytes:
-        """What to send on an idle stream, so that no client or proxy times it out."""
+    def keep_alive(self, silent_seconds: float) -> bytes:
+        """What to send on an idle stream, so that nothing times it out. It may precede `begin`."""
         return b": keep-alive\n\n"
 
     @abstractmethod
@@ -62,6 +61,10 @@ class Writer(ABC):
     def reworded(self, failure: Failure) -> Failure:
         """A failure as this request's client is to hear of it."""
         return failure
+
+    def in_place_of(self, failure: Failure) -> bytes:
+        """The events that end a stream with status 200, if its client is not to see the error."""
+        return b""
 
     def failed(self, failure: Failure) -> bytes:
         """The last events of a stream that went wrong, if they are not just the API's error."""

@@ -104,10 +104,10 @@ class InferenceRoutes:
                 request.forwarded_headers[name.decode()] = header(headers, name)
         return request, writer
 
-    def keep_alive(self) -> None:
-        """Show life on each stream that was quiet since the last call."""
+    def keep_alive(self, period: float) -> None:
+        """Send a keep-alive on each stream that needs one. Called every `period` seconds."""
         for sink in list(self._open):
-            sink.keep_alive(self._comment_interval)
+            sink.keep_alive(self._comment_interval, period)
 
     def fail_all(self, failure: Failure) -> None:
         for sink in list(self._open):

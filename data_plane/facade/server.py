@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import itertools
 import math
 import socket
 import time
@@ -23,13 +22,14 @@ from data_plane.facade.cork import Corks
 from data_plane.facade.cors import with_cors
 from data_plane.facade.listener import Listener, most_connections
 from data_plane.facade.settings import FacadeSettings
+from data_plane.facade.sink import AGENT_KEEP_ALIVE_SECONDS
 from data_plane.facade.sockets import bind
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.settings import ProcessSettings
 from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN
 
 _SECONDS_FOR_LAST_WORDS = 1.0
-_LONGEST_SWEEP = 2.5
+_LONGEST_SWEEP = AGENT_KEEP_ALIVE_SECONDS / 2
 
 
 class FacadeServer:
@@ -126,14 +126,12 @@ class FacadeServer:
         """The one timer for all connections and streams."""
         settings = self._settings
         limits = (settings.header_timeout, settings.body_timeout, settings.send_timeout)
-        # A comment goes out at the second look that finds a stream quiet.
+        # A stream is known to be silent only after two sweeps.
         pause = min(_LONGEST_SWEEP, settings.sse_comment_interval / 2, min(limits) / 4)
-        sweeps_per_look = int(settings.sse_comment_interval / 2 / pause)
-        for sweep in itertools.count():
+        while True:
             self._state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
             now = time.monotonic()
             for connection in self._connections():
                 connection.enforce(now, settings)
-            if sweep % sweeps_per_look == 0:
-                self.app.inference.keep_alive()
+            self.app.inference.keep_alive(pause)
             await asyncio.sleep(pause)

@@ -27,8 +27,8 @@ log = logging.getLogger("tokenplane.facade")
 MAX_UNSENT_BYTES = 32 << 20
 _NO_KIND = -1
 _EVENTS = "text/event-stream"
-# Before an answer's first event, no API allows one of its own.
-_COMMENT = b": keep-alive\n\n"
+#: The longest silence on Responses and Messages, whose clients can have short idle timeouts.
+AGENT_KEEP_ALIVE_SECONDS = 2.0
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -40,8 +40,9 @@ class HttpSink:
     """Takes one request's answer, and has its API write it.
 
     A stream's status line goes out when the engine accepts; a unary answer's only with its body.
-    A stream whose engine keeps silent, or that waits for KV memory, gets it with its first comment,
-    and so names no engine. One that waits for an engine does not, since it may yet be refused.
+    A stream whose engine is silent, or that waits for KV memory, gets it with its first keep-alive,
+    and so names no engine. One that waits for a free engine may still be refused with a status, so
+    it gets keep-alives only on Responses and Messages, where a coding agent would give up.
     """
 
     __slots__ = (
@@ -54,7 +55,7 @@ class HttpSink:
         "_opening",
         "_origin",
         "_outputs",
-        "_quiet",
+        "_quiet_sweeps",
         "_reply",
         "_silent_since",
         "_streaming",
@@ -72,8 +73,8 @@ class HttpSink:
         self._wants_stream = wants_stream
         self._origin: Origin | None = None
         self._outputs: list[Output] = []
-        self._streaming = self._has_token = self._quiet = self._ended = False
-        self._is_open = False
+        self._streaming = self._has_token = self._ended = self._is_open = False
+        self._quiet_sweeps = 0
         #: None while it waits for an engine.
         self._silent_since: float | None = time.monotonic()
         self._opening: asyncio.TimerHandle | None = None
@@ -83,6 +84,8 @@ class HttpSink:
         self._connection: Corked
 
     def queued(self, is_queued: bool) -> None:
+        if self._api.is_translated:
+            return
         self._silent_since = None if is_queued else time.monotonic()
         self.stop_timer()
 
@@ -106,7 +109,7 @@ class HttpSink:
 
     def delta(self, text: str, token_id: int, kind: int, timestamp: float) -> None:
         if kind == self._template_kind and text:
-            self._quiet = False
+            self._quiet_sweeps = 0
             if self._connection.write_chunk(self._template.fill(text, timestamp)):
                 return
         if not self._streaming:
@@ -149,29 +152,35 @@ class HttpSink:
         failure = self._writer.reworded(failure)
         self._ended, self._streaming, self._template_kind = True, False, _NO_KIND
         self._reply.cancel_request()
-        if self._is_open:
+        if events := self._writer.in_place_of(failure):
+            self._open(200)
+            self._reply.end(events)
+        elif self._is_open:
             self._reply.end(self._writer.failed(failure) or self._api.error_event(failure))
         else:
             status, body, content_type = self._api.error_reply(failure)
             headers = self._headers + error_headers(status, failure)
             self._reply.whole(status, headers, header_safe(content_type), body)
 
-    def keep_alive(self, interval: float) -> None:
-        """Show life if nothing went out since the last call. It comes twice in each `interval`."""
+    def keep_alive(self, interval: float, period: float) -> None:
+        """Keep the stream's silences within `interval`. Called every `period` seconds."""
         since = self._silent_since
         if self._wants_stream and not (self._is_open or self._opening) and since is not None:
             delay = since + interval - time.monotonic()
             self._opening = asyncio.get_running_loop().call_later(delay, self._open_unanswered)
-        if self._quiet and self._is_open and not (self._ended or self._reply.unsent):
+        if not self._is_open or self._ended:
+            return
+        if self._api.is_translated:
+            interval = min(interval, AGENT_KEEP_ALIVE_SECONDS)
+        self._quiet_sweeps += 1
+        if self._quiet_sweeps % int(interval / period) == 0 and not self._reply.unsent:
             self._template_kind = _NO_KIND
-            self._reply.write(self._writer.keep_alive if self._streaming else _COMMENT)
-        self._quiet = True
+            self._reply.write(self._writer.keep_alive(self._quiet_sweeps * period))
 
     def _open_unanswered(self) -> None:
         if not (self._is_open or self._ended or self._origin is not None):
             self._open(200)
-            self._reply.write(_COMMENT)
-            self._quiet = False
+            self._reply.write(self._writer.keep_alive(0))
 
     def _open(self, status: int) -> None:
         if not self._is_open:
@@ -183,7 +192,7 @@ class HttpSink:
         if reply.unsent > MAX_UNSENT_BYTES:
             self.fail(Failure(REASON_CANCELLED, "the client fell too far behind the answer"))
         elif events:
-            self._quiet = False
+            self._quiet_sweeps = 0
             reply.write(events)
             # The first token does not wait for the rest of its step.
             if is_token and not self._has_token:

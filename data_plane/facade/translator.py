@@ -10,9 +10,12 @@ import contextlib
 import time
 
 from data_plane.apis.api import Headers
+from data_plane.apis.documents.attachments import attachments_in
+from data_plane.apis.documents.reader import DocumentReader
+from data_plane.apis.responses import codex
 from data_plane.apis.translation.api import TranslatedApi, Translation
 from data_plane.apis.translation.reading import Untranslatable
-from data_plane.codec.jsontext import load_object
+from data_plane.codec.jsontext import Object, load_object
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import Inference
 from data_plane.contract.responses import no_such_response
@@ -29,6 +32,7 @@ _MODELS_SECONDS, _SETTLING_SECONDS, _POLL_SECONDS = 1.0, 30.0, 0.1
 class Translator:
     def __init__(self, inference: Inference, mode: str) -> None:
         self._inference, self._mode = inference, mode
+        self._documents = DocumentReader()
         self._models: list[Model] = []
         self._listed_at, self._settled_at = 0.0, time.monotonic() + _SETTLING_SECONDS
 
@@ -39,6 +43,23 @@ class Translator:
         if self._mode == "relay":
             return await _relayed(api, body, headers, "--agent-apis"), len(body)
         value = await off_loop_if_large(len(body), load_object, body)
+        translation, size = await self._choose(api, body, value, headers, key, charge)
+        if translation.request.stream and (kind := codex.request_kind(headers)):
+            await self._refresh_models()
+            compacts = kind == "turn" and codex.can_compact(value)
+            writer = codex.CodexWriter(translation.writer, compacts, self._context_of)
+            translation = translation._replace(writer=writer)
+        return translation, size
+
+    async def _choose(
+        self,
+        api: TranslatedApi,
+        body: bytes,
+        value: Object,
+        headers: Headers,
+        key: str,
+        charge: Charge,
+    ) -> tuple[Translation, int]:
         previous_id = api.previous_id(value)
         previous = await self._previous(key, previous_id) if previous_id else None
         referenced_ids = api.referenced_ids(value)
@@ -52,7 +73,9 @@ class Translator:
             return await _relayed(api, body, headers, "store"), len(body)
         if previous_id and previous is None:
             raise no_such_response(previous_id, "previous_response_id")
+        attachments = await off_loop_if_large(len(body), attachments_in, value)
         size = len(body) + (previous.ByteSize() if previous else 0)
+        size += await self._documents.inline(attachments, key)
         charge.resize(charge.size + _STORED_COPIES * (size - len(body)))
         if referenced_ids:
             size += sum(map(len, referenced))
@@ -84,13 +107,17 @@ class Translator:
 
     async def _engines_store(self, name: object) -> bool:
         """A name that is not listed may stand for any model, by default or by --default-model."""
-        if not self._models or time.monotonic() - self._listed_at > _MODELS_SECONDS:
-            await self._list_models()
+        await self._refresh_models()
         named = find_model(self._models, name) if isinstance(name, str) else None
         return not all(model.stores_no_responses for model in ([named] if named else self._models))
 
-    async def _list_models(self) -> None:
+    def _context_of(self, name: str) -> int:
+        return model.context_limit if (model := find_model(self._models, name)) else 0
+
+    async def _refresh_models(self) -> None:
         """Just after a start there are none, and the choice waits until the engines are back."""
+        if self._models and time.monotonic() - self._listed_at <= _MODELS_SECONDS:
+            return
         self._listed_at = time.monotonic()
         while True:
             with contextlib.suppress(Failure):  # The request itself will wait, or be refused.

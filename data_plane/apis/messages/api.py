@@ -4,6 +4,7 @@ from data_plane.apis.api import event_of
 from data_plane.apis.errors import status_of, type_of
 from data_plane.apis.messages.request import read
 from data_plane.apis.messages.writer import MessageWriter
+from data_plane.apis.relay import RelayWriter
 from data_plane.apis.translation.api import (
     CountWriter,
     TranslatedApi,
@@ -11,8 +12,11 @@ from data_plane.apis.translation.api import (
     counting_request,
     request_of,
 )
+from data_plane.apis.translation.relayed import RelayedAgentWriter
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
+from data_plane.contract.overflow import is_prompt_too_long, sizes_in
+from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.response_pb2 import StoredResponse
 
 _TYPE_OF = {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
@@ -28,10 +32,13 @@ class Messages(TranslatedApi):
             request.hold_tool_calls = False
         return Translation(request, MessageWriter(parsed))
 
+    def writer(self, request: Request) -> RelayWriter:
+        return RelayedAgentWriter()
+
     def error_body(self, failure: Failure) -> Object:
         status = status_of(failure)
         kind = _TYPE_OF.get(status, type_of(status) if status < 500 else "api_error")
-        return {"type": "error", "error": {"type": kind, "message": failure.message}}
+        return {"type": "error", "error": {"type": kind, "message": _message_of(failure)}}
 
     def frame_error(self, body: Object) -> bytes:
         return event_of(body, b"error")
@@ -41,3 +48,13 @@ class MessageTokens(Messages):
     def translate(self, body: Object, previous: StoredResponse | None) -> Translation:
         parsed = read(body)
         return Translation(counting_request(parsed.chat, parsed.ignored), CountWriter({}))
+
+
+def _message_of(failure: Failure) -> str:
+    """Claude Code compacts on these words, and reads from the numbers how much it must remove."""
+    if not is_prompt_too_long(failure):
+        return failure.message
+    prompt, context = sizes_in(failure.message)
+    if 0 < context < prompt and "at least" not in failure.message:
+        return f"prompt is too long: {prompt} tokens > {context} maximum"
+    return f"prompt is too long: {failure.message}"

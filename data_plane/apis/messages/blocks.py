@@ -106,7 +106,7 @@ def _pieces(block: Fields, kind: str) -> list[Piece]:
         case "image":
             return [_image(block.child("source"))]
         case "document":
-            return [_document(block)]
+            return _document(block)
         case "search_result":
             parts = block.each("content", block.require("content", list))
             texts = [part.require("text", str) for part in parts if part.choice("type", "text")]
@@ -126,14 +126,20 @@ def _image(source: Fields) -> Piece:
     return image(url)
 
 
-def _document(block: Fields) -> str:
+def _document(block: Fields) -> list[Piece]:
+    """Read a document of text or blocks. `apis/documents` has turned any file into text."""
     source = block.child("source")
-    source.choice("type", "text")
     source.skip("media_type")
     block.hint("citations", {"enabled": False})
-    texts = block.take("title", str), block.take("context", str), source.require("data", str)
+    texts = [block.take("title", str), block.take("context", str)]
+    pieces: list[Piece] = []
+    if source.choice("type", "text", "content", "base64") == "content":
+        for part in source.each("content", _blocks(source.require("content", str, list))):
+            pieces += _pieces(part, part.choice("type", "text", "image"))
+    else:
+        texts.append(source.require("data", str))
     source.close()
-    return "\n".join(filter(None, texts))
+    return ["\n".join(filter(None, texts)), *pieces] if any(texts) else pieces
 
 
 def _assistant(conversation: Conversation, message: Fields) -> None:

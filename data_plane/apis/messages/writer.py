@@ -10,7 +10,7 @@ from data_plane.apis.translation.parts import Part, PartsWriter
 from data_plane.codec.jsontext import Object, load_field
 from data_plane.contract.deltas import REASONING, TEXT
 from data_plane.contract.failure import Failure
-from tokenplane.v1.error_pb2 import REASON_CONTEXT_EXCEEDED, REASON_ENGINE_FAILED
+from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
 from tokenplane.v1.output_pb2 import Output
 
 _STOP_REASON_OF = {"length": "max_tokens", "content_filter": "refusal"}
@@ -22,6 +22,8 @@ _DELTAS = (
 )
 # Some clients drop a thinking block that has no signature.
 _NO_SIGNATURE = "unsigned"
+# Claude Code counts pings as activity for only 300 s. After that it needs an event of the message.
+_PING_SECONDS = 280
 
 
 class MessageWriter(PartsWriter):
@@ -29,20 +31,20 @@ class MessageWriter(PartsWriter):
 
     def __init__(self, parsed: ParsedRequest) -> None:
         super().__init__(parsed.call_ids, parsed.chat.get("max_tokens"))
+        self.model = str(parsed.chat.get("model") or "")  # Until an engine has accepted.
         self._display = parsed.display
         self._id = f"msg_{secrets.token_hex(16)}"
         self._template: EventTemplate | None = None
         self._has_started = False
 
-    @property
-    def keep_alive(self) -> bytes:
-        return self._start() + _event("ping")
-
-    def reworded(self, failure: Failure) -> Failure:
-        failure = super().reworded(failure)
-        if failure.reason == REASON_CONTEXT_EXCEEDED:  # Claude Code compacts on these words.
-            failure.message = f"prompt is too long: {failure.message}"
-        return failure
+    def keep_alive(self, silent_seconds: float) -> bytes:
+        if silent_seconds < _PING_SECONDS:
+            return self._start() + _event("ping")
+        if (part := self.part) is not None:
+            name, key = _DELTAS[min(part.kind, len(_DELTAS) - 1)]
+            return _delta(part, {"type": name, key: ""})
+        unchanged = {"stop_reason": None, "stop_sequence": None}
+        return self._start() + _event("message_delta", delta=unchanged, usage=self._usage())
 
     def delta(self, text: str, kind: int, timestamp: float) -> bytes:
         if kind == REASONING and self._display == "none":

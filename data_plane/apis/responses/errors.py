@@ -4,7 +4,7 @@ import re
 
 from data_plane.apis.api import event_of
 from data_plane.apis.errors import engines_error, openai_error
-from data_plane.apis.relay import RelayWriter
+from data_plane.apis.translation.relayed import RelayedAgentWriter
 from data_plane.contract.failure import Failure
 from tokenplane.v1.output_pb2 import Output
 
@@ -22,16 +22,27 @@ def error_event(failure: Failure, sequence_number: int) -> bytes:
     return event_of(body, b"error")
 
 
-class RelayedResponseWriter(RelayWriter):
+class RelayedResponseWriter(RelayedAgentWriter):
     def __init__(self) -> None:
         super().__init__()
         self._latest = b""
 
     def output(self, output: Output) -> bytes:
-        raw = output.raw
-        if b"sequence_number" in raw:
+        if b"sequence_number" in (raw := output.raw):
             self._latest = raw
-        return raw
+        return super().output(output)
+
+    def keep_alive(self, silent_seconds: float) -> bytes:
+        """Repeat the latest number, since the engine will use the next one.
+
+        OpenAI's SDK refuses any event before `response.created`, so until then a comment must do.
+        """
+        if not self._latest:
+            return super().keep_alive(silent_seconds)
+        return event_of({"type": "keepalive", "sequence_number": self._number()}, b"keepalive")
 
     def failed(self, failure: Failure) -> bytes:
-        return error_event(failure, max(map(int, _NUMBER.findall(self._latest)), default=-1) + 1)
+        return super().failed(failure) or error_event(failure, self._number() + 1)
+
+    def _number(self) -> int:
+        return max(map(int, _NUMBER.findall(self._latest)), default=-1)

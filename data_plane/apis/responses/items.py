@@ -17,7 +17,7 @@ _ESSENTIAL_ITEMS = (
     *("item_reference", "compaction_trigger", "mcp_approval_response", "computer_call_output"),
     *("shell_call_output", "local_shell_call_output", "apply_patch_call_output"),
 )
-_ESSENTIAL_PARTS = ("input_file", "input_audio", "input_video")
+_ESSENTIAL_PARTS = ("input_audio", "input_video")
 # The role of a stored entry that is no message, and holds the tools that items have declared.
 _DECLARED_TOOLS = "tools"
 

@@ -74,6 +74,7 @@ class ResponseWriter(PartsWriter):
         self._seals, self._summarizes = parsed.seals_reasoning, parsed.summarizes_reasoning
         #: The conversation as JSON, if the response is to be stored.
         self._messages = dump(parsed.chain) if parsed.echoed["store"] else b""
+        self.model = str(parsed.chat.get("model") or "")  # Until an engine has accepted.
         self._events = 0
         #: The open part's delta events, as format strings for a sequence number and a text.
         self._delta_formats: list[bytes] = []
@@ -97,7 +98,24 @@ class ResponseWriter(PartsWriter):
         self._final = final
         return final
 
+    def keep_alive(self, silent_seconds: float) -> bytes:
+        """Codex ignores comments, so this is always an event that changes nothing."""
+        if not self._events:
+            return self.first_events()
+        if self.part and self._delta_formats:
+            return self.added(self.part, "")
+        # An SDK may replace its snapshot with this one, so it has every item that has been sent.
+        response = bare_response(self.id, self.model, self._created_at, "in_progress")
+        response["output"] = [
+            self._item(part, _status_of(part) if part.is_closed else "in_progress")
+            for part in self.parts
+            if part.is_closed or part is self.part
+        ]
+        return self._event("in_progress", response=response)
+
     def first_events(self) -> bytes:
+        if self._events:  # A keep-alive has sent them.
+            return b""
         response = self._response("in_progress")
         return self._event("created", response=response) + self._event(
             "in_progress", response=response
