@@ -163,10 +163,8 @@ async def test_the_stop_reason(site, client, script, outcome):
     assert (message.stop_reason, message.stop_sequence) == outcome
 
 
-PDF = {"type": "document", "source": {"type": "base64", "data": "AA"}}
 UNTRANSLATABLE = [
     ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
-    ({"messages": [{"role": "user", "content": [PDF]}]}, "messages[0].content[0].source.type"),
     ({"thread": {"type": "continue", "previous_message_id": "m"}}, "thread.type"),
     ({"compaction": {"type": "summarize"}}, "compaction"),
     ({"mcp_servers": [{"type": "url", "name": "notes"}]}, "mcp_servers"),

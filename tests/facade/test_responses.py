@@ -169,7 +169,7 @@ async def test_a_failure_in_the_stream_has_its_place_in_the_numbering(site, clie
             "input[0].encrypted_content",
         ),
         (
-            {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
+            {"input": [{"role": "user", "content": [{"type": "input_audio"}]}]},
             "input[0].content[0].type",
         ),
         ({"input": None}, "input"),
