@@ -6,7 +6,7 @@ from data_plane.access.callers import ANONYMOUS, Caller
 from data_plane.access.keys import Access
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import ClientSink, RequestHandle
-from data_plane.contract.requests import generation_of
+from data_plane.contract.requests import cache_salted_body
 from tokenplane.v1.error_pb2 import Reason
 from tokenplane.v1.inference_pb2 import GetStatusResponse
 from tokenplane.v1.profile_pb2 import Model
@@ -28,18 +28,17 @@ class DirectInference:
             self.refused(failure.reason)
             sink.end(failure.end())
             return _Ended()
-        if caller.has_private_cache:
-            self._salt(request, caller)
+        self._isolate_cache(request, caller)
         if request.HasField("relay"):
             has_key = caller is not ANONYMOUS
             request.relay.id_key = self.access.sign("response", caller.owner) if has_key else b""
         return self.plane.start(request, sink, caller, was_admitted)
 
-    def _salt(self, request: Request, caller: Caller) -> None:
-        """Engines and routing keep prefixes apart by `cache_salt`. No other team can guess this."""
-        if request.HasField("chat") or request.HasField("completion") or request.relay.prompt:
-            body = request.relay if request.HasField("relay") else generation_of(request)
-            body.cache_salt = self.access.sign("cache", caller.team, body.cache_salt).hex()[:32]
+    def _isolate_cache(self, request: Request, caller: Caller) -> None:
+        """Salt the request with an HMAC that all replicas derive and no client can compute."""
+        if caller.has_private_cache and (body := cache_salted_body(request)) is not None:
+            body.cache_salt = self.access.sign("cache", caller.owner, body.cache_salt).hex()[:32]
+        request.hide_shared_cache_hits = self.access.has_other_private_team(caller)
 
     def refused(self, reason: Reason.ValueType) -> None:
         self.plane.refused(reason)

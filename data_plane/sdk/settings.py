@@ -48,7 +48,7 @@ class LinkSettings(Struct, frozen=True):
     state_dir: Annotated[
         str,
         Meta(
-            description="where a drain and a weights version outlast a restart "
+            description="where a drain, a weights version and generated secrets outlast a restart "
             "(default: $XDG_STATE_HOME/tokenplane)"
         ),
     ] = ""

@@ -1,12 +1,12 @@
 """What an operator told an engine, kept in a file so that it outlasts a restart."""
 
 import logging
-import os
-from pathlib import Path
 from urllib.parse import quote
 
 import msgspec
 import xxhash
+
+from data_plane.runtime.state_folder import state_folder
 
 log = logging.getLogger("tokenplane.engine")
 
@@ -28,9 +28,8 @@ class SavedState(msgspec.Struct, omit_defaults=True):
 
 class StateFile:
     def __init__(self, folder: str, name: str) -> None:
-        home = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")
         stem = f"{quote(name, safe='')[:100]}-{xxhash.xxh32_hexdigest(name.encode())}"
-        self._path = Path(folder or Path(home, "tokenplane")) / f"{stem}.json"
+        self._path = state_folder(folder) / f"{stem}.json"
 
     def read(self) -> SavedState:
         try:

@@ -28,11 +28,13 @@ class Address:
                 return cls(URL("http://localhost"), os.path.abspath(text.removeprefix(scheme)))
         if text.startswith(("/", "./", "../")):
             return cls(URL("http://localhost"), os.path.abspath(text))
-        if "@" in text:  # Not quoted, since it may hold a password.
-            raise StartupError("an engine's URL cannot hold credentials: use --upstream-api-key")
+        if "@" in text or "?" in text:  # Not quoted, since it may hold a password or a key.
+            raise StartupError(
+                "an engine's URL cannot hold credentials or a query: use --upstream-api-key"
+            )
         try:
             url = URL(text if "://" in text else f"http://{text}")
-            usable = url.scheme in ("http", "https") and url.host and url.port and not url.query
+            usable = url.scheme in ("http", "https") and url.host and url.port
         except ValueError:
             usable = False
         if not usable or any(char.isspace() for char in text):

@@ -76,6 +76,15 @@ async def test_the_conversation_stays_as_it_is_on_the_screen(fleet):
         assert not other.attempts
 
 
+async def test_a_link_with_the_admin_secret_unlocks_the_page(processes):
+    served = Served(processes)
+    served.simulated("only")
+    await served.has("only")
+    async with opened(served.url, f"/dashboard#admin-secret={ADMIN_SECRET}") as page:
+        await expect(row_of(page, "only")).to_be_visible()
+        assert page.url == f"{served.url}/dashboard"
+
+
 async def test_each_secret_opens_its_part_and_names_stay_text(processes):
     served = Served(processes)
     served.simulated(MARKUP, "--model", "<i>model</i>")
