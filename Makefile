@@ -9,8 +9,6 @@ export CLIENTS ?= clients
 NPM_INSTALL = npm install --no-audit --no-fund --no-package-lock --loglevel error --prefix $(@D)
 # A CPU build, where pip is set up to find one. The engines' shims rely on these exact versions.
 TORCH := torch==2.13.0
-# The release whose processes must work beside these, and the newest Python that we test on.
-RELEASE_COMMIT := 7e2ec6d
 NEWEST_PYTHON := 3.15
 PRODUCT := pyproject.toml $(shell find control_plane data_plane gen tokenplane -name '*.py')
 CONDA := micromamba create --yes --quiet --channel conda-forge --prefix
@@ -26,8 +24,8 @@ run: .venv/.run
 test: .venv/.dev
 	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/compat --ignore tests/engines --ignore tests/clients $(ARGS)
 
-## Test beside release 0.1.0, with the lowest declared versions, and on the newest Python.
-test-compat: .venv/.dev .build/release-0.1.0/.done .build/lowest/.done .build/newest-python/.done
+## Test with the lowest declared versions, and on the newest Python.
+test-compat: .venv/.dev .build/lowest/.done .build/newest-python/.done
 	$(BIN)/pytest -n 2 tests/compat $(ARGS)
 
 ## Install Codex, Claude Code and OpenCode into .build (1 GB, needs npm), and test with them.
@@ -88,12 +86,6 @@ $(BIN)/python:
 .build/stubs-venv/.done: requirements/stubs.txt
 	$(PYTHON) -m venv .build/stubs-venv
 	$(STUBS) $(PIP) -r requirements/stubs.txt
-	touch $@
-
-.build/release-0.1.0/.done: | .venv/.dev
-	$(PYTHON) -m venv --without-pip $(@D)
-	mkdir -p $(@D)/source && git archive $(RELEASE_COMMIT) | tar -x -C $(@D)/source
-	$(UV_INSTALL) -c $(@D)/source/requirements/pins.txt $(@D)/source
 	touch $@
 
 .build/lowest/.done: $(PRODUCT) | .venv/.dev

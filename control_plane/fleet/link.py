@@ -11,6 +11,7 @@ from data_plane.contract.inference import Sink
 from data_plane.wire.outbox import Assembler
 from data_plane.wire.request_outbox import RequestOutbox
 from data_plane.wire.steps import deliver
+from data_plane.wire.version import WIRE_VERSION
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import (
     AttachRequest,
@@ -62,7 +63,7 @@ class Link:
         self._fragments = Assembler()
         self._silence = 0.0
         self._timeout = heartbeat_timeout
-        welcome = Welcome(reads_other_attempts=True)
+        welcome = Welcome(wire_version=WIRE_VERSION)
         welcome.heartbeat_interval.FromNanoseconds(int(self._timeout / _BEATS_PER_TIMEOUT * 1e9))
         self.outbox.control(AttachResponse(welcome=welcome, card=card))
 

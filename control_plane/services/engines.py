@@ -12,6 +12,7 @@ from control_plane.services.handlers import Context
 from data_plane.contract.failure import Failure
 from data_plane.wire.pipe import Pipe
 from data_plane.wire.stream import Stream, exchange
+from data_plane.wire.version import check_hello
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import AttachRequest
 
@@ -54,9 +55,9 @@ class EngineService:
                 first = await stream.read()
         except TimeoutError:
             raise Failure(error.REASON_TIMEOUT, "the engine sent no hello frame in time") from None
-        return self._plane.attach(
-            AttachRequest.FromString(first if isinstance(first, bytes) else b"")
-        )
+        frame = AttachRequest.FromString(first if isinstance(first, bytes) else b"")
+        check_hello(frame.hello)
+        return self._plane.attach(frame)
 
     async def _serve(self, link: Link, stream: Stream) -> Failure | None:
         """Exchange frames until the link ends. Returns the reason if the control plane ended it."""

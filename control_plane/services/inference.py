@@ -68,6 +68,8 @@ class InferenceService:
 
     async def multiplex(self, context: Context) -> None:
         api_key = secret_in(context.invocation_metadata())
+        # Otherwise an error races the first frame to send the headers, and gRPC drops the error.
+        await context.send_initial_metadata(())
         multiplex = Multiplex(self._inference, api_key, self._ingress)
         self.multiplexes.add(multiplex)
         if self._stopping:

@@ -16,6 +16,7 @@ from data_plane.runtime.race import first_to_end
 from data_plane.wire.outbox import FRAME_BYTES, Assembler
 from data_plane.wire.steps import StepOutbox
 from data_plane.wire.stream import Stream, exchange
+from data_plane.wire.version import WIRE_VERSION, check_wire_version
 from tokenplane.v1.error_pb2 import REASON_TOO_LARGE, Reason
 from tokenplane.v1.inference_pb2 import Call, MultiplexRequest, MultiplexResponse
 from tokenplane.v1.output_pb2 import Origin, Output
@@ -55,12 +56,7 @@ class Multiplex:
         self._plane.scheduler.on_replan.append(self._report_soon)
         self._card = self._plane.processes.card if self._is_trusted else None
         self.outbox.control(
-            MultiplexResponse(
-                reads_json_messages=True,
-                resumes_parsed_output=True,
-                served=self._served,
-                card=self._card,
-            )
+            MultiplexResponse(wire_version=WIRE_VERSION, served=self._served, card=self._card)
         )
 
     async def run(self, stream: Stream) -> None:
@@ -106,6 +102,8 @@ class Multiplex:
         self._handle(MultiplexRequest.FromString(data), len(data))
 
     def _handle(self, frame: MultiplexRequest, size: int) -> None:
+        if frame.HasField("process"):
+            check_wire_version("the facade", frame.wire_version)
         # Cancels come first, because the starts in the same frame may need the capacity that they
         # free.
         cancelled = set(frame.cancels)

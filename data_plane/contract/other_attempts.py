@@ -15,10 +15,9 @@ def marks_of(prefix_hashes: Sequence[int]) -> list[int]:
 
 
 def began(id: int, start: Start) -> OtherAttempt:
-    """Release 0.1.0 does not say a prompt's tokens, so its ledger's weight stands in."""
     facts = OtherAttempt.Began(
         marks=marks_of(start.prefix_hashes),
-        prompt_tokens=start.prompt_tokens or start.active_tokens,
+        prompt_tokens=start.prompt_tokens,
         prefill_tokens=start.prefill_tokens,
         rank=start.rank,
         waited_seconds=start.waited_seconds,

@@ -37,8 +37,7 @@ def response_routes(inference: Inference, guard: Guard) -> APIRouter:
             handle.cancel()
         if (failure := reply.failure) is None:
             return Response(reply.body, media_type=JSON)
-        # A control plane of 0.1.0 takes it for a request to a model, on a route that none serves.
-        lacks_route = failure.reason == error.REASON_UNSUPPORTED or failure.param == "model"
+        lacks_route = failure.reason == error.REASON_UNSUPPORTED
         raise no_such_response(id) if lacks_route and failure.http is None else failure
 
     @router.get("/v1/responses", include_in_schema=False)

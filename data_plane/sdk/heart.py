@@ -21,8 +21,8 @@ class Heart:
         self.pending = Heartbeat()
         #: By rank: for each hash that changed, whether it is now stored.
         self.cache: defaultdict[int, dict[int, bool]] = defaultdict(dict)
-        #: Whether the replica reads them.
-        self.tells_other_attempts = False
+        #: Set at the welcome, when the replica has been sent the earlier attempts of the others.
+        self.is_caught_up = False
         self._interval = 0.0
         self._outbox = outbox
         self._elsewhere = elsewhere

@@ -40,8 +40,8 @@ class History:
         self._tell(ended(id, computed, completion_tokens), source)
 
     def catch_up(self, heart: Heart) -> None:
-        """For a new link, whose replica has said that it reads these."""
-        heart.tells_other_attempts, now = True, time.monotonic()
+        """Send the recorded attempts to a replica that has just welcomed the engine."""
+        heart.is_caught_up, now = True, time.monotonic()
         for then, data in self._moments:
             moment = heart.pending.other_attempts.add()
             moment.MergeFromString(data)
@@ -54,5 +54,5 @@ class History:
         while len(moments) > _MOST_MOMENTS or self._bytes > _MOST_BYTES:
             self._bytes -= len(moments.popleft()[1])
         for heart in self._hearts:
-            if heart is not source and heart.tells_other_attempts:
+            if heart is not source and heart.is_caught_up:
                 heart.tell_soon(moment)

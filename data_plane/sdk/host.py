@@ -149,6 +149,8 @@ class EngineHost:
             await link.run(attach(metadata=bearer(secret)))
         except DecodeError as malformed:
             problem = f"malformed frame: {malformed}"
+        except Failure as refusal:  # Keep trying: the replica may be upgraded next.
+            problem = refusal.message
         except grpc.aio.AioRpcError as failed:
             problem = failed.details() or failed.code().name
             if failed.code() == grpc.StatusCode.UNAUTHENTICATED:

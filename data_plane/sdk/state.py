@@ -15,6 +15,7 @@ from data_plane.sdk.label import Label
 from data_plane.sdk.settings import LinkSettings
 from data_plane.wire.presence import Presence
 from data_plane.wire.steps import PROTOCOL_VERSION
+from data_plane.wire.version import WIRE_VERSION
 from tokenplane.v1.engine_pb2 import AttachRequest, Heartbeat, Hello
 from tokenplane.v1.poison_pb2 import PoisonRequest
 from tokenplane.v1.profile_pb2 import Condition, Load, Profile, Role
@@ -79,6 +80,7 @@ class EngineState:
                 profile=self.current,
                 is_at_work=bool(self.history),
                 confirms_trials=True,
+                wire_version=WIRE_VERSION,
             ),
             heartbeat=Heartbeat(condition=self.condition),
         )

@@ -15,6 +15,7 @@ from data_plane.sdk.workload import LinkWork, Workload
 from data_plane.wire.outbox import Assembler
 from data_plane.wire.steps import StepOutbox
 from data_plane.wire.stream import Stream, exchange
+from data_plane.wire.version import check_wire_version
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import (
     AttachRequest,
@@ -24,7 +25,6 @@ from tokenplane.v1.engine_pb2 import (
     Reserve,
     Start,
 )
-from tokenplane.v1.process_pb2 import ReplicaCard
 from tokenplane.v1.profile_pb2 import ROLE_DECODE
 from tokenplane.v1.step_pb2 import End
 
@@ -88,15 +88,13 @@ class Uplink(LinkWork):
 
     def _handle(self, frame: AttachResponse) -> None:
         if frame.HasField("welcome"):
+            check_wire_version("the control plane", frame.welcome.wire_version)
             self.welcomed = self._state.has_attached = True
-            if frame.welcome.reads_other_attempts:
-                self._state.history.catch_up(self.heart)
+            self._state.history.catch_up(self.heart)
             self.heart.start(frame.welcome.heartbeat_interval.ToNanoseconds() / 1e9)
             log.info("%r attached to %s", self._state.current.name, self._address)
         if frame.HasField("card"):
             self._state.presence.met(self, frame.card)
-        elif frame.HasField("welcome"):
-            self._state.presence.met(self, ReplicaCard(address=self._address))
         # Cancels go first, since the starts beside them may count on the slots that they free.
         cancelled = set(frame.cancels)
         for id in cancelled:
@@ -161,7 +159,6 @@ class Uplink(LinkWork):
         if ticket is not None:
             attempt._set_ticket(ticket)
         self.running[id] = (attempt, self._workload.spawn(self._generate(attempt)))
-        self.fresh[id] = attempt
         self.attempts_on[start.rank] += 1
         self.tokens_on[start.rank] += start.active_tokens
         if not self._state.current.abilities.reports_cache and (hashes := start.prefix_hashes[:]):
@@ -220,7 +217,6 @@ class Uplink(LinkWork):
         if id not in self.running:
             return None
         attempt, task = self.running.pop(id)
-        self.fresh.pop(id, None)
         if self.trial is not None and self.trial[0] is attempt:
             self.trial = None
         if number := self._history_ids.pop(id, None):

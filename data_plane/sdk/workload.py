@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 from data_plane.sdk.attempt import Attempt
@@ -24,14 +24,8 @@ class LinkWork:
         #: The attempts and the active tokens on each rank. An engine without ranks has only 0.
         self.attempts_on: Counter[int] = Counter()
         self.tokens_on: Counter[int] = Counter()
-        #: The running attempts that may have no output yet.
-        self.fresh: dict[int, Attempt] = {}
         #: The attempt that is on trial for crashing engines, and until when at most.
         self.trial: tuple[Attempt, float] | None = None
-
-    def unanswered(self) -> Iterable[Attempt]:
-        self.fresh = {id: attempt for id, attempt in self.fresh.items() if not attempt.answered}
-        return self.fresh.values()
 
 
 class Workload:
@@ -83,22 +77,16 @@ class Workload:
         return not (self.tasks or any(link.reservations or link.holds for link in self.links))
 
     def elsewhere(self, own: LinkWork, ranks: int) -> Elsewhere:
-        """The work of all links but one."""
+        """The work of all links but `own`. Prefill tokens are reported by `History` instead."""
         others = [link for link in self.links if link is not own]
-        prefill_on: Counter[int] = Counter()
-        for link in () if own.heart.tells_other_attempts else others:
-            for attempt in link.unanswered():
-                prefill_on[attempt.start.rank] += attempt.start.prefill_tokens
         work = Elsewhere(
             attempts=sum(len(link.running) + len(link.reservations) for link in others),
             active_tokens=sum(link.tokens_on.total() for link in others),
-            prefill_tokens=prefill_on.total(),
         )
         for rank in range(ranks) if others and ranks > 1 else ():
             work.ranks.add(
                 attempts=sum(link.attempts_on[rank] for link in others),
                 active_tokens=sum(link.tokens_on[rank] for link in others),
-                prefill_tokens=prefill_on[rank],
             )
         return work
 

@@ -1,7 +1,6 @@
 """Processes of Tokenplane from other installations, which `make test-compat` makes in .build."""
 
 import json
-import sys
 from pathlib import Path
 
 import aiohttp
@@ -15,12 +14,9 @@ TOOLS = [{"type": "function", "function": {"name": name}} for name in ("first", 
 
 
 class Installation:
-    """ "this" is the checkout."""
-
     def __init__(self, name, processes):
-        self.name, self._processes = name, processes
-        self._python = sys.executable if name == "this" else ROOT / ".build" / name / "bin/python"
-        if name != "this" and not (ROOT / ".build" / name / ".done").exists():
+        self._processes, self._python = processes, ROOT / ".build" / name / "bin/python"
+        if not (ROOT / ".build" / name / ".done").exists():
             missing(f".build/{name} is not installed; `make test-compat` installs it")
 
     def python(self, *arguments, env=None):
@@ -41,11 +37,6 @@ class Installation:
         process = self.tokenplane("facade", "--port", port, "--control-plane", *addresses)
         process.url = f"http://127.0.0.1:{port}"
         return process
-
-    def sidecar(self, mock, model, *control_planes):
-        names = ("--name", f"{model}-{mock.port}", "--served-model-name", model)
-        addresses = [each.address for each in control_planes]
-        return self.tokenplane("attach", mock.url, *names, "--control-plane", *addresses)
 
     def sdk_engine(self, model, *control_planes):
         env = {"TOKENPLANE_CONTROL_PLANE": " ".join(each.address for each in control_planes)}

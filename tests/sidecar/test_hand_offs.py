@@ -169,7 +169,7 @@ async def test_a_hand_off_that_cannot_work_is_refused_at_the_start(rig, kind, me
         await rig.attach(kind(), role="prefill", kv_transfer=method)
 
 
-async def test_a_prefill_rank_is_chosen_only_if_the_decode_sidecar_can_follow(rig):
+async def test_both_legs_name_the_chosen_prefill_rank(rig):
     prefill = SglangMock("prefill", rooms := Rooms())
     prefill.ranks = 2
     await rig.attach(prefill, role="prefill")
@@ -180,10 +180,3 @@ async def test_a_prefill_rank_is_chosen_only_if_the_decode_sidecar_can_follow(ri
     for engine in (prefill, decode):
         ranks = [seen.body.get("disagg_prefill_dp_rank") for seen in engine.generations]
         assert ranks == [0, 1, 0]
-
-    # This is the contact that a decode engine's sidecar has in release 0.1.0.
-    [transfer] = rig.seen_as(decode).profile.transfers
-    transfer.contact = '{"bootstrap_host": "elsewhere", "bootstrap_port": 1}'
-    async with rig.asking():
-        await until(lambda: len(prefill.generations) == 4)
-    assert "x-data-parallel-rank" not in prefill.generations[-1].headers

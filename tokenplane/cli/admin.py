@@ -71,19 +71,14 @@ class Admin:
             raise self._failure_of(failed) from None
 
     async def engines(self, model: str = "", timeout: float = QUICK_SECONDS) -> GetFleetResponse:
-        """All replicas together. Of one that is too old for that, only its engines and totals."""
-        try:
-            return await self.call(self.stub.GetFleet, GetFleetRequest(model=model), timeout)
-        except Failure as failure:
-            if failure.reason != REASON_UNSUPPORTED:
-                raise
-        own = await self.call(self.stub.ListEngines, ListEnginesRequest(model=model), timeout)
-        return GetFleetResponse(scope=own.scope, engines=own.engines, totals=own.totals)
+        """The fleet's engines and totals, merged over all replicas."""
+        return await self.call(self.stub.GetFleet, GetFleetRequest(model=model), timeout)
 
     def _failure_of(self, failed: grpc.aio.AioRpcError) -> Failure:
         if failed.code() == grpc.StatusCode.UNIMPLEMENTED and not failed.trailing_metadata():
             return Failure(
-                REASON_UNSUPPORTED, f"{self.address} is of an earlier release; upgrade it"
+                REASON_UNSUPPORTED,
+                f"the control plane at {self.address} does not support this command; upgrade it",
             )
         return Failure.from_call(failed)
 

@@ -15,8 +15,7 @@ import time
 from collections.abc import Callable
 from typing import Self
 
-# The name is fixed: a parent of an earlier release may restart a child of this one.
-PIPE_VARIABLE = "_TOKENPLANE_TETHER"
+PIPE_VARIABLE = "_TOKENPLANE_PARENT_FD"
 # An orphan has no control plane left to work for. It only gets time to remove its files.
 _ORPHAN_SECONDS = 2.0
 

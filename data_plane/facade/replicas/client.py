@@ -22,6 +22,7 @@ from data_plane.wire.channels import method_of
 from data_plane.wire.presence import Presence
 from data_plane.wire.replicas import Replicas
 from data_plane.wire.stream import exchange
+from data_plane.wire.version import WIRE_VERSION
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.inference_pb2 import (
     GetStatusRequest,
@@ -31,7 +32,6 @@ from tokenplane.v1.inference_pb2 import (
     MultiplexRequest,
 )
 from tokenplane.v1.inference_pb2_grpc import InferenceServiceStub
-from tokenplane.v1.process_pb2 import ReplicaCard
 from tokenplane.v1.profile_pb2 import Model
 from tokenplane.v1.request_pb2 import Request
 
@@ -89,10 +89,10 @@ class RemoteInference:
         return self._channels()[0]
 
     def _channels(self) -> list[grpc.aio.Channel]:
-        """Those of replicas that are stopping, or that cannot speak for the others, come last."""
+        """The channels of all replicas. Those that are stopping come last."""
         if not self._streams:
             raise self._placer.unreachable()
-        streams = sorted(self._streams, key=lambda each: (each.stopping, not each.card.id))
+        streams = sorted(self._streams, key=lambda each: each.stopping)
         return [self._channel_of[stream] for stream in streams]
 
     @property
@@ -103,8 +103,9 @@ class RemoteInference:
         return find_generated(ADMIN_SECRET, self._access.settings.state_dir)
 
     def _show_presence(self) -> None:
+        frame = MultiplexRequest(process=self._presence.state, wire_version=WIRE_VERSION)
         for stream in self._streams:
-            stream.outbox.control(MultiplexRequest(process=self._presence.state))
+            stream.outbox.control(frame)
 
     async def _ask(self, method: str, request: Message, key: str | None = None) -> list[Any]:
         """The replies of the replicas. Once one has answered, the others get only a moment."""
@@ -145,9 +146,7 @@ class RemoteInference:
                 self._channel_of[stream] = channel
                 placer.joined(stream)
             if is_new or stream.card is not card:
-                self._presence.met(
-                    stream, stream.card if stream.card.id else ReplicaCard(address=address)
-                )
+                self._presence.met(stream, stream.card)
 
         multiplex: grpc.aio.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(
             "/tokenplane.v1.InferenceService/Multiplex"
@@ -158,6 +157,8 @@ class RemoteInference:
             placer.problem = "it fell silent or shut down"
         except grpc.aio.AioRpcError as failed:
             placer.problem = Failure.from_call(failed).message
+        except Failure as refusal:
+            placer.problem = refusal.message
         except DecodeError as problem:
             placer.problem = f"malformed frame: {problem}"
         finally:

@@ -72,7 +72,7 @@ class Placer:
 
     def place(self, call: RemoteRequest) -> None:
         """Send it to a replica, now or when there is one."""
-        streams = self._open_to(call)
+        streams = self._accepting()
         if len(streams) > 1:
             model = call.model
             streams = [each for each in streams if each not in call.refused_by] or streams
@@ -113,13 +113,10 @@ class Placer:
         return any(each.served != frozenset() for each in self._untried(call))
 
     def _untried(self, call: RemoteRequest) -> list[ReplicaStream]:
-        return [each for each in self._open_to(call) if each not in call.refused_by]
+        return [each for each in self._accepting() if each not in call.refused_by]
 
-    def _open_to(self, call: RemoteRequest) -> list[ReplicaStream]:
-        streams = [stream for stream in self.streams if not stream.stopping]
-        if call.has_parsed_output:
-            return [stream for stream in streams if stream.resumes_parsed_output] or streams
-        return streams
+    def _accepting(self) -> list[ReplicaStream]:
+        return [stream for stream in self.streams if not stream.stopping]
 
     def _give_up(self, call: RemoteRequest) -> None:
         self.forget(call)

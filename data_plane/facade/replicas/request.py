@@ -5,7 +5,6 @@ from typing import Protocol
 from data_plane.access.keys import secrets_in
 from data_plane.answers.transcript import Transcript
 from data_plane.answers.unary import UnaryCollector
-from data_plane.codec.messages import type_messages
 from data_plane.contract.failure import Failure, failure_of
 from data_plane.contract.inference import ClientSink, Sink
 from data_plane.facade.replicas.stream import PATIENCE_SECONDS, ReplicaStream
@@ -87,28 +86,15 @@ class RemoteRequest:
         kind = self._request.WhichOneof("body")
         return str(getattr(self._request, kind).model) if kind else ""
 
-    @property
-    def has_parsed_output(self) -> bool:
-        """Whether the client had reasoning or tool calls when the request last moved."""
-        choices = self._request.chat.resume.choices
-        return any(each.reasoning or each.tool_calls_json for each in choices)
-
     def send(self, stream: ReplicaStream) -> None:
-        if self.has_parsed_output and not stream.resumes_parsed_output:
-            why = "the control plane was lost, and the next is too old to resume this answer"
-            self.finish(Failure(error.REASON_CANNOT_RESUME, why).end())
-            return
         self._stream, self._id = stream, next(stream.ids)
         stream.calls[self._id] = self
         self._answer = self._transcript or UnaryCollector(self._sink)
         if self._deadline is not None:
             left = max(self._deadline - self._owner.clock.now(), 0)
             self._request.timeout.FromNanoseconds(int(left * 1e9))
-        # An older replica does not say when a request waits, so it may be waiting at any time.
-        if self._is_queued != (stream.served is None):
-            self._set_queued(stream.served is None)
-        if self._request.HasField("json_messages") and not stream.reads_json_messages:
-            type_messages(self._request)
+        if self._is_queued:
+            self._set_queued(False)
         first, *others = secrets_in(self._api_key)
         call = Call(id=self._id, api_key=first, other_api_key="".join(others))
         stream.outbox.start(call, self._request)

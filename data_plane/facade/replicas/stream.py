@@ -12,6 +12,7 @@ from data_plane.contract.names import LONGEST_NAME
 from data_plane.wire.outbox import Assembler
 from data_plane.wire.request_outbox import RequestOutbox
 from data_plane.wire.steps import deliver
+from data_plane.wire.version import check_wire_version
 from tokenplane.v1.inference_pb2 import (
     MultiplexRequest,
     MultiplexResponse,
@@ -33,9 +34,9 @@ class MovableSink(ClientSink, Protocol):
 
 class ReplicaStream:
     def __init__(self, on_served: Callable[[], None]) -> None:
-        #: Empty if it is too old to have one, or if this facade lacks the admin secret.
+        #: Empty if this facade lacks the admin secret.
         self.card = ReplicaCard()
-        #: The names of the models that it can serve. None if it is too old to say.
+        #: The models that the replica can serve. None if this facade's key may use only some.
         self.served: frozenset[str] | None = None
         self._caseless: frozenset[str] = frozenset()
         self._on_served = on_served
@@ -45,15 +46,18 @@ class ReplicaStream:
         self.calls: dict[int, MovableSink] = {}
         self.ids = itertools.count(1)
         self.fragments = Assembler()
-        self.stopping = self.reads_json_messages = self.resumes_parsed_output = False
+        self.stopping = False
+        self._is_checked = False
         self._silent_seconds = 0
 
     def receive(self, data: bytes) -> None:
+        """Handle one frame. Raises Failure or DecodeError, which ends the stream."""
         self._silent_seconds = 0
         frame = MultiplexResponse.FromString(data)
+        if not self._is_checked:
+            check_wire_version("the control plane", frame.wire_version)
+            self._is_checked = True
         self.stopping |= frame.stopping
-        self.reads_json_messages |= frame.reads_json_messages
-        self.resumes_parsed_output |= frame.resumes_parsed_output
         if frame.HasField("card"):
             self.card = frame.card
         if frame.HasField("served"):

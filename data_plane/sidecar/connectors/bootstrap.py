@@ -8,17 +8,12 @@ from data_plane.sidecar.request import UpstreamRequest
 from tokenplane.v1.engine_pb2 import Leg
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL, Transfer
 
-# A decode sidecar sets this key in its contact to say that it fetches KV from the prefill rank that
-# it is told. One of release 0.1.0 does not: it expects the rank that the room's number gives.
-_FOLLOWS_RANKS = "follows_ranks"
-
 
 class Bootstrap(Concurrent):
     name = "bootstrap"
 
     def transfers(self, prefill: bool) -> list[Transfer]:
-        contact = self.contact() if prefill else self.contact() | {_FOLLOWS_RANKS: True}
-        return [Transfer(method=self.name, together=True, contact=dump(contact).decode())]
+        return [Transfer(method=self.name, together=True, contact=dump(self.contact()).decode())]
 
     def contact(self) -> Object:
         host, port = self.bootstrap
@@ -28,9 +23,7 @@ class Bootstrap(Concurrent):
         self, request: UpstreamRequest, leg: Leg, prefill: Object, decode: Object
     ) -> Object:
         fields = prefill | {"bootstrap_room": (leg.handle + request.index) % (1 << 63)}
-        if leg.role == ROLE_PREFILL and not decode.get(_FOLLOWS_RANKS):
-            request.headers.pop(RANK_HEADER, None)  # The room's number then decides the rank.
-        elif (rank := self._prefill_rank(request, leg)) is not None:
+        if (rank := self._prefill_rank(request, leg)) is not None:
             fields["disagg_prefill_dp_rank"] = rank
         return fields
 

@@ -164,6 +164,7 @@ class Hello(google.protobuf.message.Message):
     PROFILE_FIELD_NUMBER: builtins.int
     IS_AT_WORK_FIELD_NUMBER: builtins.int
     CONFIRMS_TRIALS_FIELD_NUMBER: builtins.int
+    WIRE_VERSION_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
     """The version of this contract that the engine speaks: 1."""
     is_at_work: builtins.bool
@@ -174,6 +175,8 @@ class Hello(google.protobuf.message.Message):
     """It answers the `Start` of a trial with `Reserved`, and lets that go out before it begins. A
     trial that it has not confirmed then counts as sent to an engine that was dead already.
     """
+    wire_version: builtins.int
+    """Only Tokenplane's own SDK and sidecar set this. Any other engine leaves it unset."""
     @property
     def profile(self) -> tokenplane.v1.profile_pb2.Profile:
         """What the engine is."""
@@ -185,9 +188,10 @@ class Hello(google.protobuf.message.Message):
         profile: tokenplane.v1.profile_pb2.Profile | None = ...,
         is_at_work: builtins.bool = ...,
         confirms_trials: builtins.bool = ...,
+        wire_version: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["profile", b"profile"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["confirms_trials", b"confirms_trials", "is_at_work", b"is_at_work", "profile", b"profile", "protocol_version", b"protocol_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["confirms_trials", b"confirms_trials", "is_at_work", b"is_at_work", "profile", b"profile", "protocol_version", b"protocol_version", "wire_version", b"wire_version"]) -> None: ...
 
 global___Hello = Hello
 
@@ -198,9 +202,11 @@ class Welcome(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     HEARTBEAT_INTERVAL_FIELD_NUMBER: builtins.int
-    READS_OTHER_ATTEMPTS_FIELD_NUMBER: builtins.int
-    reads_other_attempts: builtins.bool
-    """Whether this replica reads `Heartbeat.other_attempts`."""
+    WIRE_VERSION_FIELD_NUMBER: builtins.int
+    wire_version: builtins.int
+    """The replica's wire version. Tokenplane's own SDK and sidecar require their own; any other
+    engine ignores it.
+    """
     @property
     def heartbeat_interval(self) -> google.protobuf.duration_pb2.Duration:
         """The longest gap that the engine may leave between two frames."""
@@ -209,10 +215,10 @@ class Welcome(google.protobuf.message.Message):
         self,
         *,
         heartbeat_interval: google.protobuf.duration_pb2.Duration | None = ...,
-        reads_other_attempts: builtins.bool = ...,
+        wire_version: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["heartbeat_interval", b"heartbeat_interval"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["heartbeat_interval", b"heartbeat_interval", "reads_other_attempts", b"reads_other_attempts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["heartbeat_interval", b"heartbeat_interval", "wire_version", b"wire_version"]) -> None: ...
 
 global___Welcome = Welcome
 

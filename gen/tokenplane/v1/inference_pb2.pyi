@@ -108,6 +108,9 @@ class MultiplexRequest(google.protobuf.message.Message):
     REFUSALS_FIELD_NUMBER: builtins.int
     FRAGMENT_FIELD_NUMBER: builtins.int
     PROCESS_FIELD_NUMBER: builtins.int
+    WIRE_VERSION_FIELD_NUMBER: builtins.int
+    wire_version: builtins.int
+    """A facade's wire version, required beside `process`. Other clients set neither."""
     @property
     def starts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Call]:
         """Calls to begin."""
@@ -146,9 +149,10 @@ class MultiplexRequest(google.protobuf.message.Message):
         refusals: collections.abc.Iterable[tokenplane.v1.error_pb2.Reason.ValueType] | None = ...,
         fragment: tokenplane.v1.step_pb2.Fragment | None = ...,
         process: tokenplane.v1.process_pb2.ProcessState | None = ...,
+        wire_version: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["fragment", b"fragment", "process", b"process"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancels", b"cancels", "fragment", b"fragment", "pauses", b"pauses", "process", b"process", "refusals", b"refusals", "starts", b"starts", "unpauses", b"unpauses"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancels", b"cancels", "fragment", b"fragment", "pauses", b"pauses", "process", b"process", "refusals", b"refusals", "starts", b"starts", "unpauses", b"unpauses", "wire_version", b"wire_version"]) -> None: ...
 
 global___MultiplexRequest = MultiplexRequest
 
@@ -192,18 +196,15 @@ class MultiplexResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     STOPPING_FIELD_NUMBER: builtins.int
-    READS_JSON_MESSAGES_FIELD_NUMBER: builtins.int
-    RESUMES_PARSED_OUTPUT_FIELD_NUMBER: builtins.int
     STEP_FIELD_NUMBER: builtins.int
     FRAGMENT_FIELD_NUMBER: builtins.int
     SERVED_FIELD_NUMBER: builtins.int
     CARD_FIELD_NUMBER: builtins.int
+    WIRE_VERSION_FIELD_NUMBER: builtins.int
     stopping: builtins.bool
     """The replica is stopping: begin new calls elsewhere."""
-    reads_json_messages: builtins.bool
-    """The replica reads `Request.json_messages`. Set in the first frame."""
-    resumes_parsed_output: builtins.bool
-    """The replica reads the reasoning and the tool calls of a `Resume`. Set in the first frame."""
+    wire_version: builtins.int
+    """The replica's wire version, in the first frame. Facades require their own; clients ignore it."""
     @property
     def step(self) -> tokenplane.v1.step_pb2.Step:
         """Deltas and events of calls."""
@@ -214,8 +215,8 @@ class MultiplexResponse(google.protobuf.message.Message):
 
     @property
     def served(self) -> global___ServedModels:
-        """What the replica can serve. Set in the first frame, and whenever it changes. A replica that
-        sends this also sends `Event.queued` and `Event.dequeued`.
+        """What the replica can serve. Set in the first frame, and whenever it changes. It is not sent
+        to a key that may use only some models.
         """
 
     @property
@@ -226,15 +227,14 @@ class MultiplexResponse(google.protobuf.message.Message):
         self,
         *,
         stopping: builtins.bool = ...,
-        reads_json_messages: builtins.bool = ...,
-        resumes_parsed_output: builtins.bool = ...,
         step: tokenplane.v1.step_pb2.Step | None = ...,
         fragment: tokenplane.v1.step_pb2.Fragment | None = ...,
         served: global___ServedModels | None = ...,
         card: tokenplane.v1.process_pb2.ReplicaCard | None = ...,
+        wire_version: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["card", b"card", "fragment", b"fragment", "served", b"served", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["card", b"card", "fragment", b"fragment", "reads_json_messages", b"reads_json_messages", "resumes_parsed_output", b"resumes_parsed_output", "served", b"served", "step", b"step", "stopping", b"stopping"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["card", b"card", "fragment", b"fragment", "served", b"served", "step", b"step", "stopping", b"stopping", "wire_version", b"wire_version"]) -> None: ...
 
 global___MultiplexResponse = MultiplexResponse
 

@@ -53,7 +53,7 @@ class ReplicaCard(google.protobuf.message.Message):
     ADDRESS_FIELD_NUMBER: builtins.int
     SIGNATURE_FIELD_NUMBER: builtins.int
     id: builtins.str
-    """New at each start. Empty for a replica that is too old to have a card."""
+    """Random, and new at each start."""
     address: builtins.str
     """Its gRPC address, which is also its name."""
     signature: builtins.bytes
