@@ -28,6 +28,7 @@ def check_strictly(messages):
             assert isinstance(message["content"], str)
         elif calls:
             pending = [call["id"] for call in calls]
+            assert len(set(pending)) == len(pending)
             assert all(type(json.loads(x["function"]["arguments"])) is dict for x in calls)
         else:
             assert message["content"]

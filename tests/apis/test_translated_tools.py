@@ -8,6 +8,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from data_plane.apis.translation.reading import Untranslatable
+from data_plane.contract.failure import Failure
 from tests.apis.translated import (
     SCHEMA,
     call_piece,
@@ -97,6 +98,11 @@ def test_flattened_names_are_valid_and_distinct():
     items = [output_for(body, name, "{}") for name in names]
     assert [(item["namespace"], item["name"]) for item in items] == pairs
     assert [replayed_call(body, item)["name"] for item in items] == names
+
+
+def test_a_namespaces_name_is_bounded():
+    with pytest.raises(Failure, match=r"tools\[0\].name must be at most 1000"):
+        translate({"input": "Hi", "tools": [namespace("n" * 1001, function("f"))]})
 
 
 def test_a_custom_tool_is_a_function_with_one_text_parameter():

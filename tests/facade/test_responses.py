@@ -21,6 +21,7 @@ from tests.harness.agents import Agents
 
 PATH = "/v1/responses"
 AIR = {"type": "function"} | TOOL["function"]
+LONG, TRIGGER = {"role": "user", "content": "Long"}, {"type": "compaction_trigger"}
 EVENT = TypeAdapter(ResponseStreamEvent)
 
 
@@ -206,6 +207,19 @@ async def test_a_summary_that_is_cut_off_is_an_error(site, client, reason):
     await chat_engine(site, ending_with(reason))
     with pytest.raises(openai.InternalServerError, match="summary is incomplete"):
         await client.responses.compact(model="default", input="Long")
+    *_, failed, _ = await events_of(site, PATH, {"input": [LONG, TRIGGER]})
+    assert (failed["type"], failed["response"]["output"]) == ("response.failed", [])
+
+
+async def test_a_compaction_trigger_gives_one_item_that_replaces_the_chain(site, client):
+    engine = await chat_engine(site, acting(pieces=PIECES[:5]))
+    events = await events_of(site, PATH, {"input": [LONG, TRIGGER], "tools": [AIR]})
+    _, _, _, done, completed = map(EVENT.validate_python, events)
+    assert completed.response.output == [done.item] and done.item.type == "compaction"
+    assert chat_of(engine)["tool_choice"] == "none"
+    await client.responses.create(input="More", previous_response_id=completed.response.id)
+    [user] = chat_of(engine)["messages"]
+    assert user["content"].endswith(f"\n\n{SAID[1]}\n\nMore") and "Long" not in user["content"]
 
 
 @pytest.mark.parametrize("stream", [False, True])

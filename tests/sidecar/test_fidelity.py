@@ -182,7 +182,8 @@ async def test_a_clients_hand_off_fields_never_reach_an_engine(rig, path):
     engine = await rig.attach(VllmMock())
     params = {"kv_transfer_params": {"remote_host": "elsewhere"}}
     fields = {"bootstrap_host": "elsewhere", "disaggregate_info": {"prefill_ip": "elsewhere"}}
-    await rig.ask(path, **params, **fields, vllm_xargs=params | {"kept": 1}, metadata=fields)
+    body = params | fields | {"vllm_xargs": params | {"kept": 1}, "metadata": fields}
+    await rig.ask(path, **body, background=True)  # Responses is relayed because of this field.
     assert b"elsewhere" not in engine.seen[-1].raw
     assert engine.seen[-1].body["vllm_xargs"] == {"kept": 1}
 

@@ -4,7 +4,12 @@ from collections.abc import Sequence
 
 from data_plane.apis.relay import RelayWriter
 from data_plane.apis.responses import references
-from data_plane.apis.responses.compaction import compaction_of
+from data_plane.apis.responses.compaction import (
+    CompactionWriter,
+    TriggeredWriter,
+    has_trigger,
+    summary_request,
+)
 from data_plane.apis.responses.errors import RelayedResponseWriter
 from data_plane.apis.responses.request import read
 from data_plane.apis.responses.writer import ResponseWriter
@@ -40,8 +45,11 @@ class Responses(_Chained):
         return body.get("store") is not False
 
     def translate(self, body: Object, previous: StoredResponse | None) -> Translation:
-        parsed = read(body, previous)
-        writer = ResponseWriter(parsed)
+        if has_trigger(body):
+            parsed = summary_request(body, previous)
+            writer: ResponseWriter = TriggeredWriter(parsed)
+        else:
+            writer = ResponseWriter(parsed := read(body, previous))
         request = request_of(parsed.chat, parsed.session, parsed.ignored)
         if self.stores(body):
             request.response_id = writer.id
@@ -60,4 +68,6 @@ class InputTokens(_Chained):
 
 class Compaction(_Chained):
     def translate(self, body: Object, previous: StoredResponse | None) -> Translation:
-        return compaction_of(body, previous)
+        parsed = summary_request(body | {"stream": None, "store": False}, previous)
+        request = request_of(parsed.chat, parsed.session, parsed.ignored)
+        return Translation(request, CompactionWriter(parsed))

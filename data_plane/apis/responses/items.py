@@ -14,12 +14,12 @@ from tokenplane.v1.response_pb2 import StoredResponse
 _SUMMARY_PREFACE = "The conversation so far was replaced by this summary of it:\n\n"
 # Input that the model would have to respond to. Any other unknown item or part is dropped.
 _ESSENTIAL_ITEMS = (
-    *("item_reference", "compaction_trigger", "mcp_approval_response", "computer_call_output"),
+    *("item_reference", "mcp_approval_response", "computer_call_output"),
     *("shell_call_output", "local_shell_call_output", "apply_patch_call_output"),
 )
 _ESSENTIAL_PARTS = ("input_audio", "input_video")
 # The role of a stored entry that is no message, and holds the tools that items have declared.
-_DECLARED_TOOLS = "tools"
+DECLARED_TOOLS = "tools"
 
 
 class Compacted(msgspec.Struct):
@@ -50,13 +50,13 @@ class InputReader:
 
     def chain(self, messages: list[Object]) -> list[Object]:
         """Return what to store as `StoredResponse.messages_json`."""
-        declared = [{"role": _DECLARED_TOOLS, "tools": self._declared}] if self._declared else []
+        declared = [{"role": DECLARED_TOOLS, "tools": self._declared}] if self._declared else []
         return declared + messages
 
     def _read_chain(self, previous: StoredResponse) -> None:
         # A separate root, so that nothing in stored data is reported as ignored.
         stored, messages = Fields({}), load_field(previous.messages_json, "messages")
-        if messages and messages[0]["role"] == _DECLARED_TOOLS:
+        if messages and messages[0]["role"] == DECLARED_TOOLS:
             self._declare(stored, "tools", messages.pop(0)["tools"])
         self.conversation.extend(messages)
         self._read_items(stored, load_field(previous.response_json, "response")["output"])
@@ -99,6 +99,8 @@ class InputReader:
                 self._read_update(item)
             case "compaction":
                 _add_compacted(conversation, item)
+            case "compaction_trigger":
+                pass  # As the last item it selects compaction. Earlier, it has been served.
             case _ if kind in _ESSENTIAL_ITEMS:
                 raise Untranslatable(item.path_of("type"), kind)
             case _:

@@ -8,6 +8,8 @@ from data_plane.apis.translation.tools import Tool, Toolset, forced_call
 from data_plane.codec.jsontext import Object, dump
 
 TOOL_SEARCH = "tool_search"
+# The name is processed again for each tool in the namespace.
+_MAX_NAMESPACE_LENGTH = 1000
 _NO_PARAMETERS = {"type": "object", "properties": {}}
 # A custom tool takes free text. The model sees a function with that text as its one parameter.
 _FREE_TEXT = {
@@ -27,7 +29,8 @@ def add_tools(
     for tool in holder.each(key, values):
         kind = tool.require("type", str)
         if kind == "namespace" and not namespace:
-            name = tool.require("name", str)
+            if len(name := tool.require("name", str)) > _MAX_NAMESPACE_LENGTH:
+                raise tool.wrong("name", f"at most {_MAX_NAMESPACE_LENGTH} characters long")
             names += add_tools(tools, tool, "tools", tool.require("tools", list), name)
         elif kind in ("function", "custom") or (
             kind == TOOL_SEARCH and tool.take("execution") == "client"

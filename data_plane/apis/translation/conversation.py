@@ -110,7 +110,10 @@ class Conversation:
         elif not ToolCall(function=Function(arguments=arguments)).is_whole:
             arguments = dump({"invalid_json": arguments}).decode()
         turn = self._assistant_turn()
-        turn.unanswered.setdefault(id, deque()).append(len(turn.calls))
+        positions = turn.unanswered.setdefault(id, deque())
+        positions.append(len(turn.calls))
+        if len(positions) > 1:  # Some tokenizers refuse a message with two calls of one id.
+            id = f"{id}{len(turn.calls):09d}"
         function = {"name": name, "arguments": arguments}
         turn.calls.append({"id": id, "type": "function", "function": function})
         self.call_ids.add(id)

@@ -7,6 +7,7 @@ before then is buffered until the answer ends. Whitespace that a parser leaves b
 no part of its own.
 """
 
+import re
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ from tokenplane.v1.output_pb2 import Choice, Origin, Output, Usage
 from tokenplane.v1.step_pb2 import End
 
 _CUT_FINISH_REASONS = ("length", "content_filter")
+_UNFINISHED_NUMBER = re.compile(r"([.+-]|\d[eE])$")
 
 
 @dataclass(slots=True)
@@ -215,10 +217,13 @@ class PartsWriter(TranslatedWriter):
 
 def _is_truncated_json(text: str) -> bool:
     """Return whether the text is the beginning of a JSON object, as opposed to malformed."""
+    if not text.strip():
+        return False
     try:
-        split_object(text)
+        # The decoder calls an unfinished number, such as "1.", invalid rather than truncated.
+        split_object(text + "0" if _UNFINISHED_NUMBER.search(text[-2:]) else text)
     except (msgspec.DecodeError, RecursionError) as problem:
-        return bool(text.strip()) and "truncated" in str(problem)
+        return "truncated" in str(problem)
     return False
 
 
