@@ -16,7 +16,7 @@ from data_plane.access.keys import Access, bearer
 from data_plane.contract.failure import Failure
 from data_plane.facade.replicas.stream import PATIENCE_SECONDS
 from data_plane.wire.channels import method_of
-from tokenplane.v1.error_pb2 import REASON_NOT_FOUND, REASON_UNAUTHENTICATED, REASON_UNSUPPORTED
+from tokenplane.v1.error_pb2 import REASON_NOT_FOUND, REASON_UNAUTHENTICATED
 from tokenplane.v1.response_pb2 import ResponseName, StoredResponse
 from tokenplane.v1.response_pb2_grpc import ResponseServiceStub
 
@@ -31,13 +31,9 @@ class RemoteResponses:
         self._channels, self._access = channels, access
 
     async def put(self, api_key: str, response: StoredResponse) -> None:
-        channels = list(self._channels())
-        random.shuffle(channels)
-        while channels:
-            chosen, channels = channels[:_COPIES], channels[_COPIES:]
-            if await self._ask(chosen, "PutResponse", response, api_key):
-                return
-        raise Failure(REASON_UNSUPPORTED, "the control plane is too old to store responses")
+        channels = self._channels()
+        chosen = random.sample(channels, min(_COPIES, len(channels)))
+        await self._ask(chosen, "PutResponse", response, api_key)
 
     async def get(self, api_key: str, id: str) -> StoredResponse | None:
         found = await self._ask(
@@ -77,8 +73,7 @@ class RemoteResponses:
                 replies.append(await call(message, metadata=metadata, timeout=PATIENCE_SECONDS))
             except grpc.aio.AioRpcError as failed:
                 failure = Failure.from_call(failed)
-                is_old = failed.code() == grpc.StatusCode.UNIMPLEMENTED
-                if failure.reason != REASON_NOT_FOUND and not is_old:
+                if failure.reason != REASON_NOT_FOUND:
                     failures.append(failure)
             except Failure as closed:
                 failures.append(closed)
