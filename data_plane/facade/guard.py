@@ -29,11 +29,11 @@ class Guard:
 
     def client(self, scope: Scope) -> str:
         """The caller's key. A facade without keys passes it on for its control plane to check."""
-        return self.client_with(headers_of(scope), scope)
+        return self.client_with(scope, headers_of(scope))
 
-    def client_with(self, headers: Headers, scope: Scope | None = None) -> str:
+    def client_with(self, scope: Scope, headers: Headers) -> str:
         key = secret_in(headers)
-        if self._access.client(key) is ANONYMOUS and scope:
+        if self._access.client(key) is ANONYMOUS:
             refuse_unlisted_pages(scope, headers, self._origins)
         return key
 

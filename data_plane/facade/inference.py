@@ -51,7 +51,7 @@ class InferenceRoutes:
         charge = Charge(self._budget, owner_of(headers))
         try:
             try:
-                key = self._guard.client_with(headers)
+                key = self._guard.client_with(scope, headers)
                 request, writer = await self._read(api, headers, receive, key, charge)
             except Failure as failure:
                 self._inference.refused(failure.reason)

@@ -3,7 +3,12 @@
 from tests.facade.engines import Scripted
 from tests.facade.wire import ASK, CHAT
 
-ROUTES = [("GET", "/v1/models"), ("GET", "/api/v1/models"), ("GET", "/health_generate")]
+ROUTES = [
+    ("POST", CHAT),
+    ("GET", "/v1/models"),
+    ("GET", "/api/v1/models"),
+    ("GET", "/health_generate"),
+]
 
 
 async def statuses(site, headers, routes=ROUTES):
