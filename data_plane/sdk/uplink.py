@@ -9,7 +9,7 @@ from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.commands import Commands
 from data_plane.sdk.engine import Engine
 from data_plane.sdk.heart import Heart
-from data_plane.sdk.output_limit import generate_within_context
+from data_plane.sdk.relaxing import generate_or_relax
 from data_plane.sdk.state import EngineState
 from data_plane.sdk.workload import LinkWork, Workload
 from data_plane.wire.outbox import Assembler
@@ -189,7 +189,7 @@ class Uplink(LinkWork):
             if attempt.start.trial_seconds:
                 self.outbox.reserved(id)
                 await asyncio.sleep(_CONFIRMATION_SECONDS)
-            await generate_within_context(self._engine, attempt)
+            await generate_or_relax(self._engine, attempt)
             if attempt._left_open():
                 attempt.finish()
         except Failure as failure:

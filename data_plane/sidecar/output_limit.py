@@ -13,7 +13,7 @@ RELAYED_LIMIT_FIELDS = {"/v1/messages": "max_tokens", "/v1/responses": "max_outp
 def clamp_chat_limit(dialect: Dialect, model: str, body: Object) -> None:
     """Lower a limit that exceeds the whole context, before the engine can refuse it.
 
-    Coding agents send such a limit on every turn. `data_plane/sdk/output_limit.py` handles a limit
+    Coding agents send such a limit on every turn. `data_plane/sdk/relaxing.py` handles a limit
     that only the prompt makes too large, which most engines clamp by themselves.
     """
     context = dialect.context_limit(model)

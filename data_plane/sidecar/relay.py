@@ -1,5 +1,6 @@
 """Requests that go to the engine, and replies that come back, as they are."""
 
+import asyncio
 import re
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +14,7 @@ from data_plane.apis.embeddings import Embeddings
 from data_plane.apis.multipart import read_form
 from data_plane.apis.relay import API_HEADERS, REPLY_HEADERS
 from data_plane.apis.responses.api import CANCEL_PATH, STORED_PATH
+from data_plane.apis.translation.relayed import has_final_event
 from data_plane.codec.jsontext import JSON, dump, split_object
 from data_plane.contract.failure import Failure
 from data_plane.contract.response_ids import engine_id_of
@@ -22,6 +24,7 @@ from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar.connectors.fields import drop_hand_off_fields
 from data_plane.sidecar.dialects.openai import UNNAMED_MODEL
 from data_plane.sidecar.events import DONE, EventSplitter, data_of
+from data_plane.sidecar.http.errors import HttpError
 from data_plane.sidecar.http.response import Response
 from data_plane.sidecar.meter import is_opening, note_usage
 from data_plane.sidecar.output_limit import RELAYED_LIMIT_FIELDS, lower_relayed_limit
@@ -36,6 +39,8 @@ from tokenplane.v1.output_pb2 import Output
 
 RELAYED = (*RELAY_PATHS, Embeddings.path, STORED_PATH, CANCEL_PATH)
 _METHODS = {STORED_PATH: ("GET", "DELETE"), CANCEL_PATH: ("POST",)}
+# How long an engine may keep a stream open after its final event.
+_CLOSING_SECONDS = 1.0
 _EVENT_STREAM = "text/event-stream"
 _BINARY = "application/octet-stream"
 # A browser must not take a reply for a page of our origin.
@@ -173,11 +178,19 @@ async def _relay_events(
                     events[place] = _with_data(event, amended)
         attempt.output(Output(raw=b"\n\n".join([*events, b""]), opening=opening))
 
-    while data := await reply.read_some():
-        upstream.progress.note()
-        if events := splitter.feed(data):
-            send(events)
-            await attempt.unpaused()
+    try:
+        async with asyncio.timeout(None) as closing:
+            while data := await reply.read_some():
+                upstream.progress.note()
+                if events := splitter.feed(data):
+                    send(events)
+                    if closing.when() is None and any(map(has_final_event, events)):
+                        closing.reschedule(asyncio.get_running_loop().time() + _CLOSING_SECONDS)
+                    await attempt.unpaused()
+    except (TimeoutError, HttpError):
+        if closing.when() is None:
+            raise
+        return  # The answer is complete, and the facade holds its final event until this ends.
     if (rest := bytes(splitter.rest).strip()).endswith((b"}", b"]")):
         send([rest])
     if not _LAST_EVENT.search(last):

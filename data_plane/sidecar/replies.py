@@ -9,6 +9,7 @@ import msgspec
 
 from data_plane.codec.jsontext import JSON, Object
 from data_plane.contract.failure import Failure
+from data_plane.contract.images import refuses_images
 from data_plane.contract.overflow import OUTPUT_LIMIT_FIELDS, sizes_in
 from data_plane.runtime.large import LARGE_BYTES
 from tokenplane.v1 import error_pb2 as error
@@ -107,7 +108,9 @@ def refusal(status: int, body: bytes) -> Failure:
         body = b""
     else:
         message = str(details.get("message") or f"the engine answered {status}: {_quote(body)}")
-    if status == 500:
+    if status == 500 and refuses_images(message):  # llama.cpp and Ollama
+        status = 400
+    elif status == 500:
         status = _STATUS_OF_TYPE.get(str(details.get("type")), status)
     http = HttpReply(status=status, body=body, content_type=JSON) if status >= 400 else None
     param = str(details.get("param") or "")[:_QUOTED_BYTES]

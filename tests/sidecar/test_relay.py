@@ -9,7 +9,7 @@ from data_plane.apis.catalog import RELAY_PATHS
 from data_plane.contract.failure import Failure
 from data_plane.sdk.attempt import Attempt
 from tests.harness.waiting import until
-from tests.sidecar.mocks.openai import MODEL, OpenAiMock, forever, open_stream
+from tests.sidecar.mocks.openai import MODEL, OpenAiMock, forever, hang_up, open_stream
 from tests.sidecar.mocks.storing import StoringMock
 from tokenplane.v1.engine_pb2 import Start
 from tokenplane.v1.request_pb2 import RelayRequest, Request
@@ -87,6 +87,21 @@ async def test_a_previous_response_id_goes_to_the_engine_that_holds_it(rig, stre
         body = {"input": str(turn), "previous_response_id": f"resp_{holder.port}"}
         assert (await rig.ask("/v1/responses", stream=stream, **body)).status == 200
     assert len(holder.seen) == 6
+
+
+@pytest.mark.parametrize("hangs_up", [False, True])
+async def test_a_stream_is_complete_at_its_final_event(rig, monkeypatch, hangs_up):
+    monkeypatch.setattr("data_plane.sidecar.relay._CLOSING_SECONDS", 0.01)
+    final = b'data: {"type":"response.completed","response":{"usage":{"input_tokens":7}}}\n\n'
+
+    async def handler(request):
+        await streams(final)(request)
+        return hang_up(request) if hangs_up else await forever()
+
+    engine = await rig.attach(OpenAiMock())
+    engine.routes["/v1/responses"] = handler
+    assert (await rig.ask("/v1/responses", input="Hi", stream=True)).raw == final
+    assert [ending.usage.prompt_tokens for ending in rig.endings] == [7]
 
 
 async def test_a_client_that_leaves_aborts_a_relayed_request(rig):

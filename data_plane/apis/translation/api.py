@@ -114,7 +114,8 @@ def request_of(chat: Object, session: str | None, ignored: list[str]) -> Request
     if chat.get("stream") is True:
         chat["stream_options"] = {"include_usage": True}
     request = chat_request(chat)
-    request.session, request.clamp_max_tokens = session or "", True
+    request.session = session or ""
+    request.clamp_max_tokens = request.omit_unsupported_images = True
     request.ignored_fields.extend(ignored)
     return request
 
@@ -123,6 +124,6 @@ def counting_request(chat: Object, ignored: list[str]) -> Request:
     """Build a token count request. An engine that cannot only count generates one token."""
     chat = {key: value for key, value in chat.items() if key not in ("stream", "response_format")}
     request = chat_request(chat | {"max_tokens": 1})
-    request.count_tokens = True
+    request.count_tokens = request.omit_unsupported_images = True
     request.ignored_fields.extend(ignored)
     return request

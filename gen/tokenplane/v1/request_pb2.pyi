@@ -98,6 +98,7 @@ class Request(google.protobuf.message.Message):
     CLAMP_MAX_TOKENS_FIELD_NUMBER: builtins.int
     IGNORED_FIELDS_FIELD_NUMBER: builtins.int
     RELAY_CAUSE_FIELD_NUMBER: builtins.int
+    OMIT_UNSUPPORTED_IMAGES_FIELD_NUMBER: builtins.int
     HIDE_SHARED_CACHE_HITS_FIELD_NUMBER: builtins.int
     stream: builtins.bool
     """Whether the client takes the answer piece by piece. If not, the request is unary."""
@@ -137,6 +138,8 @@ class Request(google.protobuf.message.Message):
     """
     relay_cause: builtins.str
     """Why a facade relays a Responses or Messages request: usually a field that chat cannot carry."""
+    omit_unsupported_images: builtins.bool
+    """If the model refuses a chat's images, each is replaced by a note that says so to the model."""
     hide_shared_cache_hits: builtins.bool
     """Set by the control plane: another team keeps its prompts private. An engine that cannot apply
     `cache_salt` must then leave cache hits out of its outputs. See `End.cache_hits_hidden`.
@@ -199,10 +202,11 @@ class Request(google.protobuf.message.Message):
         clamp_max_tokens: builtins.bool = ...,
         ignored_fields: collections.abc.Iterable[builtins.str] | None = ...,
         relay_cause: builtins.str = ...,
+        omit_unsupported_images: builtins.bool = ...,
         hide_shared_cache_hits: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_hold_tool_calls", b"_hold_tool_calls", "_rank", b"_rank", "body", b"body", "chat", b"chat", "completion", b"completion", "embedding", b"embedding", "hold_tool_calls", b"hold_tool_calls", "json_messages", b"json_messages", "rank", b"rank", "relay", b"relay", "timeout", b"timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_hold_tool_calls", b"_hold_tool_calls", "_rank", b"_rank", "body", b"body", "chat", b"chat", "clamp_max_tokens", b"clamp_max_tokens", "completion", b"completion", "count_tokens", b"count_tokens", "embedding", b"embedding", "forwarded_headers", b"forwarded_headers", "hide_shared_cache_hits", b"hide_shared_cache_hits", "hold_tool_calls", b"hold_tool_calls", "ignored_fields", b"ignored_fields", "json_messages", b"json_messages", "moved", b"moved", "priority", b"priority", "rank", b"rank", "relay", b"relay", "relay_cause", b"relay_cause", "request_id", b"request_id", "response_id", b"response_id", "session", b"session", "stream", b"stream", "timeout", b"timeout", "traceparent", b"traceparent", "tracestate", b"tracestate", "typed_deltas", b"typed_deltas", "wants_json", b"wants_json"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_hold_tool_calls", b"_hold_tool_calls", "_rank", b"_rank", "body", b"body", "chat", b"chat", "clamp_max_tokens", b"clamp_max_tokens", "completion", b"completion", "count_tokens", b"count_tokens", "embedding", b"embedding", "forwarded_headers", b"forwarded_headers", "hide_shared_cache_hits", b"hide_shared_cache_hits", "hold_tool_calls", b"hold_tool_calls", "ignored_fields", b"ignored_fields", "json_messages", b"json_messages", "moved", b"moved", "omit_unsupported_images", b"omit_unsupported_images", "priority", b"priority", "rank", b"rank", "relay", b"relay", "relay_cause", b"relay_cause", "request_id", b"request_id", "response_id", b"response_id", "session", b"session", "stream", b"stream", "timeout", b"timeout", "traceparent", b"traceparent", "tracestate", b"tracestate", "typed_deltas", b"typed_deltas", "wants_json", b"wants_json"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_hold_tool_calls", b"_hold_tool_calls"]) -> typing.Literal["hold_tool_calls"] | None: ...
     @typing.overload
