@@ -112,6 +112,7 @@ async def test_a_failed_transfer_is_counted_and_costs_no_answer(processes, tmp_p
         for seed, role in enumerate(("prefill", "decode")):
             model = tiny_model(tmp_path / role, seed)
             flags = ("--role", role, "--model", model, "--served-model-name", "tiny")
+            flags += ("--weights-version", "wrongly-declared-equal")
             processes.tokenplane("engine", "--control-plane", router.address, *flags)
 
         async def paired():

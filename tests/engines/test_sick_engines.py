@@ -17,7 +17,7 @@ from tests.sidecar.rig import COMPLETIONS
 @pytest.mark.parametrize(("part", "state"), [("server", "unhealthy"), ("core", "stalled")])
 async def test_requests_leave_a_vllm_that_is_frozen_or_whose_core_hangs(rig, vllm, part, state):
     """Without its core, vLLM's server still says that it is healthy."""
-    await rig.attach(vllm)
+    await rig.attach(vllm, weights_version="1")
     server = psutil.Process(vllm.pid)
     stopped = server.children(recursive=True) + [server] * (part == "server")
     try:

@@ -88,6 +88,9 @@ class Rig:
         return cls(stack, fleet, url, await stack.enter_async_context(http))
 
     async def serve(self, mock, **options):
+        """Mocks of all kinds report the same weights, unless a test has given them others."""
+        for entry in getattr(mock, "models", ()):
+            entry.setdefault("root", "/models/toy")
         self._stack.push_async_callback(mock.stop)
         return await mock.start(**options)
 
