@@ -26,7 +26,7 @@ async def test_requests_leave_a_vllm_that_is_frozen_or_whose_core_hangs(rig, vll
         asked = {"model": MODEL, "prompt": "Hi", "max_tokens": 4}
         asking = asyncio.gather(*(rig.ask(COMPLETIONS, stream=x, **asked) for x in (True, False)))
         await until(lambda: rig.seen_as(vllm).leases == 2)
-        heir = await rig.attach(OpenAiMock([MODEL]))
+        heir = await rig.attach(OpenAiMock([MODEL]), weights_version="1")
         assert [reply.error for reply in await asyncio.wait_for(asking, 40)] == [None, None]
         assert rig.seen_as(vllm).state == state and len(heir.generations) >= 2
     finally:
