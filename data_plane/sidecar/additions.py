@@ -15,6 +15,9 @@ from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.request import UpstreamRequest
 from data_plane.sidecar.template import Template
 
+# SGLang sends gpt-oss's preamble in one chunk, and its tool parser repeats it before the call.
+_PREAMBLE_CHUNKS = 2
+
 
 class _Held(NamedTuple):
     chunk: Object
@@ -31,7 +34,10 @@ class Additions:
         self._request = request
         #: By choice, the ids of hidden chunks. They go out with the choice's next chunk.
         self.unsent_ids: dict[int, list[int]] = {}
+        if request.splice and request.splice.inserted_ids:
+            self.unsent_ids[request.index] = list(request.splice.inserted_ids)
         self._held: list[_Held] = []
+        self._text_chunks = 0
 
     def hide_usage(self, chunk: Object) -> bool:
         """Take out usage that the client is not to see here. True if no chunk is left."""
@@ -76,15 +82,30 @@ class Additions:
     ) -> None:
         """A choice's last chunk waits for the usage chunk, if that has taken fields from it."""
         waits = self._answer.own_usage and self._dialect.moved_to_usage
-        if waits and any(choice.get("finish_reason") for choice in chunk.get("choices") or ()):
+        is_last = any(choice.get("finish_reason") for choice in chunk.get("choices") or ())
+        if self._may_be_preamble(chunk, is_last) or (waits and is_last):
             self._held.append(_Held(chunk, ids, hints))
         else:
             self._answer.chunk(chunk, ids, template, hints)
+
+    def _may_be_preamble(self, chunk: Object, is_last: bool) -> bool:
+        if not self._request.holds_preamble:
+            return False
+        self._text_chunks += _has_text(chunk)
+        if is_last or self._text_chunks > _PREAMBLE_CHUNKS:
+            self._request.holds_preamble = False
+            self.send_held()
+            return False
+        return self._text_chunks > 0
 
     def send_held(self, moved: Object | None = None) -> None:
         held, self._held = self._held, []
         for chunk, ids, hints in held:
             self._answer.chunk(chunk | (moved or {}), ids, hints=hints)
+
+
+def _has_text(chunk: Object) -> bool:
+    return any((choice.get("delta") or {}).get("content") for choice in chunk.get("choices") or ())
 
 
 def _hide_reasoning(delta: Object) -> None:

@@ -28,7 +28,7 @@ from data_plane.sidecar.load import LoadWatch
 from data_plane.sidecar.memory import give_back, take_memory
 from data_plane.sidecar.monitor import Frozen, Monitor
 from data_plane.sidecar.native import generate_on_a_pair
-from data_plane.sidecar.probing import find_out_more
+from data_plane.sidecar.probing import describe_reach, find_out_more
 from data_plane.sidecar.reader import Aborted
 from data_plane.sidecar.registration import Registration
 from data_plane.sidecar.relay import RELAYED, relay
@@ -311,7 +311,7 @@ class Sidecar(Engine):
     def _current_profile(self) -> Profile:
         dialect, connector = self._dialect, self._connector
         split = self._role in ("prefill", "decode")
-        can_tokenize = connector.works_alone or not dialect.tokenizes_by_generating
+        reach, reach_reason = describe_reach(dialect, connector.works_alone)
         for model in dialect.models:
             model.stores_no_responses = not self._stores_responses
         return Profile(
@@ -325,8 +325,9 @@ class Sidecar(Engine):
             instance=dialect.instance,
             transfers=connector.transfers(self._role == "prefill") if split else (),
             abilities=Abilities(
-                resumes=bool(dialect.reach) and can_tokenize,
-                reach=Reach.ValueType(dialect.reach),
+                resumes=bool(reach),
+                reach=Reach.ValueType(reach),
+                reach_reason=reach_reason,
                 embeds=True,
                 reports_cache=self._kv_events.is_exact,
                 reads_json_messages=True,

@@ -24,7 +24,9 @@ from data_plane.sidecar.kv_events.follower import Watch
 from data_plane.sidecar.output_limit import clamp_chat_limit
 from data_plane.sidecar.reader import Reader
 from data_plane.sidecar.request import UpstreamRequest, fan_out, request_of, yield_to_clients_rank
-from data_plane.sidecar.resuming.rewrite import resume
+from data_plane.sidecar.resume.harmony import must_hold_preamble
+from data_plane.sidecar.resume.rewrite import resume
+from data_plane.sidecar.resume.support import may_be_regenerated
 from data_plane.sidecar.splice import cannot_resume
 from tokenplane.v1.engine_pb2 import Leg
 from tokenplane.v1.error_pb2 import (
@@ -33,7 +35,7 @@ from tokenplane.v1.error_pb2 import (
     REASON_UNSUPPORTED,
 )
 from tokenplane.v1.output_pb2 import Output, Usage
-from tokenplane.v1.profile_pb2 import REACH_REASONING, ROLE_PREFILL
+from tokenplane.v1.profile_pb2 import ROLE_PREFILL
 
 _WRITTEN_AHEAD_BYTES = 1 << 20
 _REFUSALS = (REASON_INVALID_REQUEST, REASON_CONTEXT_EXCEEDED)
@@ -103,6 +105,8 @@ class Generation:
                 for request in requests
                 if request.index in begun
             )
+            if not self._connector.works_alone and any(each.follow_up for each in requests):
+                raise cannot_resume("it takes two requests, and a hand-off serves only one")
         if leg is not None and leg.role == ROLE_PREFILL:
             await self._prefill(leg, [request for request in requests if not _is_over(request)])
             return
@@ -129,8 +133,10 @@ class Generation:
             clamp_chat_limit(dialect, attempt.model, body)
         await dialect.adapt(whole, attempt.model)
         if request.stream:
+            whole.is_resumed = self._resume is not None
+            whole.holds_preamble = must_hold_preamble(dialect, attempt.model, whole)
             fields = dialect.count_fields(whole)
-            if self._may_be_written_again(whole, fields):
+            if self._needs_seed(whole):
                 fields["seed"] = attempt.seed % (1 << 31)
             for key in self._refused:
                 fields.pop(key, None)
@@ -148,12 +154,12 @@ class Generation:
                 return True
         return self._resume is not None
 
-    def _may_be_written_again(self, request: UpstreamRequest, added: Object) -> bool:
-        """Whether a break would have it sampled afresh, which gives the same only under a seed."""
-        body, dialect = request.body | added, self._dialect
+    def _needs_seed(self, request: UpstreamRequest) -> bool:
+        """A sampled answer that is regenerated after a break is the same only under a seed."""
+        body = request.body
         if body.get("seed") is not None or body.get("temperature") == 0 or request.choices > 1:
             return False
-        return dialect.reach < REACH_REASONING or bool(dialect.fields.unsafe_in(body))
+        return may_be_regenerated(self._dialect, self._attempt.model, request)
 
     async def _count(self, request: UpstreamRequest) -> bool:
         """Say whether the prompt's tokens could be counted without generating."""
@@ -171,19 +177,21 @@ class Generation:
             self._close(answer, request)
             return
         if leg is None:
-            await self._read(answer, request)
+            await self._read(answer, request, None)
         else:
             ticket = tickets_of(leg.ticket).get(request.index)
             async with self._connector.decode(attempt, request, leg, ticket):
-                await self._read(answer, request)
+                await self._read(answer, request, leg)
+        if request.follow_up and (following := await request.follow_up()):
+            await self._read(answer, following, None)
         if (splice := request.splice) and splice.finish:
             # The engine knew of no stop, and ran on. Only the text up to it counts.
             tokens = len(await self._dialect.tokenize(attempt.model, splice.written))
             new = max(tokens + splice.reasoning_tokens - splice.tokens, 1)
             answer.count(request, usage.counts(splice.context_tokens, new))
 
-    async def _read(self, answer: Answer, request: UpstreamRequest) -> None:
-        attempt, leg, upstream = self._attempt, self._leg, self._dialect.upstream
+    async def _read(self, answer: Answer, request: UpstreamRequest, leg: Leg | None) -> None:
+        attempt, upstream = self._attempt, self._dialect.upstream
         async with upstream.send(
             request, request.body, leg is not None, attempt.count_retry
         ) as reply:

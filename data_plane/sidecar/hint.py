@@ -15,6 +15,8 @@ class Hint(msgspec.Struct, omit_defaults=True):
     dialect: str = ""
     #: The digest of the prompt's token ids, if the first engine showed them.
     prompt: int = 0
+    #: Whether any text that the client has is known to be part of gpt-oss's final message.
+    holds_preamble: bool = False
 
     @classmethod
     def parse(cls, data: bytes) -> Self:

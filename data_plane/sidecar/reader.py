@@ -3,7 +3,7 @@
 from copy import deepcopy
 
 from data_plane.codec.jsontext import Object, dump
-from data_plane.contract.deltas import TEXT
+from data_plane.contract.deltas import REASONING, TEXT
 from data_plane.contract.failure import Failure
 from data_plane.sidecar import usage
 from data_plane.sidecar.additions import Additions, index_of
@@ -15,8 +15,8 @@ from data_plane.sidecar.http.errors import ConnectionBroke
 from data_plane.sidecar.http.response import Response
 from data_plane.sidecar.replies import garbage, parse, parse_any_size, raise_if_error
 from data_plane.sidecar.request import UpstreamRequest
-from data_plane.sidecar.resuming.rewrite import follow_on, text_place
-from data_plane.sidecar.splice import Splice, cannot_resume
+from data_plane.sidecar.resume.rewrite import follow_on
+from data_plane.sidecar.splice import Splice, cannot_resume, text_place
 from data_plane.sidecar.template import EVENT_END, Shape, Template, shape_of
 from tokenplane.v1.error_pb2 import (
     REASON_BUSY,
@@ -140,11 +140,11 @@ class Reader:
         if len(self._ended) > begun:  # A choice's first chunk may show the prompt's ids.
             self._note_prompt(chunk, choices[0], digest, cut)
         hidden_keys = self._hidden_keys(choices)
+        if splice is not None and choices:
+            await follow_on(self._dialect, answer.attempt.model, splice, choices[0], own_ids[0])
         if additions.hide_ids(chunk, choices, own_ids):
             return False
         ids = additions.with_unsent(choices, own_ids)
-        if splice is not None and choices:
-            await follow_on(self._dialect, answer.attempt.model, splice, choices[0], ids[0])
         template = self._template_of(event, choices, own_ids, hidden_keys)
         if splice is not None and choices:
             self._cross(splice, choices[0])
@@ -200,7 +200,8 @@ class Reader:
             if self._request.on_prompt_ids:
                 self._request.on_prompt_ids(shown)
         if (splice := self._request.splice) is None:
-            self._hints[index_of(choice)] = Hint(dialect.name, digest).encode()
+            hint = Hint(dialect.name, digest, self._request.holds_preamble)
+            self._hints[index_of(choice)] = hint.encode()
             attempt, is_alone = self._answer.attempt, self._request.choices == 1
             if digest and attempt.start.is_charged and is_alone and not self._answer.joined:
                 attempt.count_prompt(cut.count(b",") + 1 if cut else len(shown or ()))
@@ -221,9 +222,11 @@ class Reader:
         dialect, splice = self._dialect, self._request.splice
         if len(choices) != 1 or len(ids[0]) > 1 or (shape := shape_of(choices[0])) is None:
             return None
-        if splice is not None and (splice.open or (ids[0] and not splice.exact)):
+        if splice is not None and (
+            splice.watches(shape.kind == TEXT) or (ids[0] and not splice.exact)
+        ):
             return None
-        if splice is not None and splice.sequel and splice.sequel.watches(shape.kind == TEXT):
+        if self._request.holds_preamble and shape.kind != REASONING:
             return None
         if ids[0] and not self._answer.own_ids:
             return None
@@ -277,4 +280,4 @@ def _prepend_logprobs(choice: Object, earlier: Object) -> None:
 def _rewrite_as_chat(chunk: Object) -> None:
     chunk["object"] = "chat.completion.chunk"
     for choice in chunk["choices"]:
-        choice["delta"] = {"content": choice.pop("text", "")}
+        choice.setdefault("delta", {"content": choice.pop("text", "")})

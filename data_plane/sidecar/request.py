@@ -1,9 +1,12 @@
 """One HTTP request to the engine. An attempt makes one, or one for each choice."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, cast
 from urllib.parse import quote
+
+import msgspec
 
 from data_plane.codec.jsontext import Object
 from data_plane.codec.requests import Kind
@@ -20,6 +23,7 @@ PATH_OF = {
 }
 #: SGLang's own route. It reads a rank from this field of the body, and not from the header.
 NATIVE_PATH, NATIVE_RANK_FIELD = "/generate", "routed_dp_rank"
+_MEDIA_KEY = re.compile(rb'_(?:url|audio|embeds)"\s*:')
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 
 
@@ -39,6 +43,12 @@ class UpstreamRequest:
     counts_prompt: bool = True
     #: Set if the request continues a choice that was cut off.
     splice: Splice | None = None
+    #: Whether the attempt resumes an answer. Set before the request is rewritten for that.
+    is_resumed: bool = False
+    #: Once this request has been answered, gives the next one for the same choice, if any.
+    follow_up: "Callable[[], Awaitable[UpstreamRequest | None]] | None" = None
+    #: Whether text waits until it is known not to be a preamble (`resume/harmony.py`).
+    holds_preamble: bool = False
     #: For a decode leg: the prompt's logprobs, which only the prefill engine has.
     prompt_logprobs: Object | None = None
     #: Set for a route that is not one of OpenAI's.
@@ -122,7 +132,9 @@ def prompts_of(body: Object) -> list[Any]:
 
 def has_media(body: Object) -> bool:
     """Whether a chat has an image or the like, of which token ids do not say all."""
-    contents = [message.get("content") for message in body.get("messages") or ()]
+    if type(messages := body.get("messages")) is msgspec.Raw:  # They were never parsed.
+        return _MEDIA_KEY.search(messages) is not None
+    contents = [message.get("content") for message in messages or ()]
     parts = [part for content in contents if type(content) is list for part in content]
     return any(type(part) is not dict or part.get("type") != "text" for part in parts)
 

@@ -21,14 +21,19 @@ def cannot_resume(why: str) -> Failure:
     return Failure(REASON_CANNOT_RESUME, f"the answer was cut off and cannot be continued: {why}")
 
 
-class Sequel(Protocol):
-    """Looks after the continuation of an answer that has more than text."""
+def text_place(choice: Object) -> tuple[Object, str]:
+    """The object and key under which a chunk's choice has its text."""
+    return (choice["delta"], "content") if "delta" in choice else (choice, "text")
+
+
+class Follower(Protocol):
+    """Amends and checks the chunks of a continuation."""
 
     def watches(self, is_text: bool) -> bool:
-        """Whether it must see further chunks of this kind, so that they may fit no template."""
+        """Whether further chunks of this kind must be parsed, and not passed on by a template."""
 
-    def follow(self, choice: Object, holder: Object, key: str) -> None:
-        """Amend a chunk's choice, whose text is `holder[key]`. Raises Failure if it is wrong."""
+    async def follow(self, choice: Object, ids: list[int]) -> None:
+        """Take a chunk's choice with its token ids. Raises Failure if it is wrong."""
 
 
 class Splice:
@@ -39,7 +44,13 @@ class Splice:
         self.reasoning_tokens = 0
         self.reasoning_count_places: Sequence[str] = ()
         self.is_in_reasoning = False
-        self.sequel: Sequel | None = None
+        #: `audit` checks each chunk against its token ids, and `follower` then amends it.
+        self.follower: Follower | None = None
+        self.audit: Follower | None = None
+        #: Text that the engine's parser puts before every stream, and that the client already has.
+        self.repeated_prefix = ""
+        #: Markers that the sidecar added to the answer in the new prompt.
+        self.inserted_ids: list[int] = []
         #: Whether the new token ids follow on from those that the client has.
         self.exact = False
         #: Those and the prompt's tokens, for an answer that ends without the engine's usage.
@@ -62,6 +73,15 @@ class Splice:
         self._break = len(self._text)
         #: Whether text must still go through `pass_on`.
         self.open = bool(self._text)
+
+    def watches(self, is_text: bool) -> bool:
+        """Whether further chunks of this kind must be parsed, and not passed on by a template."""
+        followers = filter(None, (self.follower, self.audit))
+        return (
+            self.open
+            or bool(self.repeated_prefix)
+            or any(each.watches(is_text) for each in followers)
+        )
 
     def pass_on(self, text: str, last: bool) -> str:
         """The text that may go to the client now. Sets `finish` if a stop string is complete."""

@@ -16,7 +16,7 @@ from data_plane.sidecar.grammar.matcher import Matcher
 from data_plane.sidecar.grammar.nodes import Budget, Either, OneOf, Repeat, Series, Unsupported
 from data_plane.sidecar.grammar.numbers import Bound, number
 from data_plane.sidecar.grammar.schema import BLANKS, Style, grammar_of
-from data_plane.sidecar.resuming.constraint import Constraint
+from data_plane.sidecar.resume.constraint import Constraint
 from tests.harness import scripts
 
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}

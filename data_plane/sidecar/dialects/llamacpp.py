@@ -9,6 +9,7 @@ from data_plane.sidecar import usage
 from data_plane.sidecar.dialects.openai import Dialect, entries_of, identity_of
 from data_plane.sidecar.fields.engines import LLAMACPP
 from data_plane.sidecar.gauges import Gauges, total_of
+from data_plane.sidecar.markups import QWEN3
 from data_plane.sidecar.replies import parse
 from data_plane.sidecar.request import UpstreamRequest
 from data_plane.sidecar.upstream import Upstream
@@ -29,6 +30,7 @@ class LlamaCpp(Dialect):
     connectors = ("slots",)
     gauges = _GAUGES
     reach = REACH_REASONING
+    tested_markups = (QWEN3,)
     always_finishes = needs_truncation = repeats_earlier_calls = True
     fields = LLAMACPP
     writes_past_the_end = False

@@ -12,6 +12,7 @@ from data_plane.sidecar.fields.engines import OPENAI
 from data_plane.sidecar.fields.schema import fields_in
 from data_plane.sidecar.gauges import Gauges
 from data_plane.sidecar.kv_source import Source
+from data_plane.sidecar.markups import Markup, Support
 from data_plane.sidecar.replies import parse, parse_any_size
 from data_plane.sidecar.request import UpstreamRequest, prompts_of
 from data_plane.sidecar.upstream import Upstream, on_port
@@ -63,6 +64,14 @@ class Dialect:
     moved_to_usage: ClassVar[tuple[str, ...]] = ()
     #: How far into an answer it can take over. The sidecar finds out if it can do so between calls.
     reach: int = NO_REACH
+    #: The markups in which this engine's continuations are tested.
+    tested_markups: tuple[Markup, ...] = ()
+    #: Whether it is known that no parser reads a chat without tools.
+    is_unparsed = False
+    #: Whether the engine does not name its parsers, so a continuation is checked by its token ids.
+    audits_parsers: ClassVar[bool] = False
+    #: The field of a chat's delta that has the reasoning.
+    reasoning_key: ClassVar[str] = "reasoning_content"
     #: The field in which a choice names the stop string that ended it.
     stop_string_field: ClassVar[str] = ""
     #: The objects in its usage that have `reasoning_tokens`. "" is the usage itself.
@@ -113,6 +122,8 @@ class Dialect:
         self.kv_memory_tokens = 0
         #: A value that changes when the engine restarts. Empty if the engine reports none.
         self.instance = ""
+        #: What it can continue, by the engine's own name for each model that has been probed.
+        self.support: dict[str, Support] = {}
         self._openapi: Object | None = None
 
     # What the engine is, and how it is doing.
@@ -248,6 +259,14 @@ class Dialect:
             except Failure:
                 return None
         return fields_in(self._openapi, request.path)
+
+    def untested_reasoning_parser(self, markup: Markup) -> str:
+        """The name of the engine's reasoning parser, if it is not tested with this markup."""
+        return ""
+
+    def untested_tool_parser(self, markup: Markup) -> str:
+        """The name of the engine's tool parser, if it is not tested with this markup."""
+        return ""
 
     async def tokenize(self, model: str, text: str, special: bool = False) -> list[int]:
         """Empty if the engine cannot. `special` adds the tokens that begin a prompt."""

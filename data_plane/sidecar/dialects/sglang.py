@@ -5,6 +5,7 @@ import contextlib
 
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
+from data_plane.sidecar import markups
 from data_plane.sidecar.dialects.commands import weights_touched
 from data_plane.sidecar.dialects.openai import Dialect, entries_of, identity_of
 from data_plane.sidecar.fields.engines import SGLANG
@@ -27,6 +28,22 @@ _PROMPT_KEYS = (
     *("model", "messages", "tools", "tool_choice", "chat_template_kwargs"),
     *("continue_final_message", "reasoning_effort", "thinking", "task"),
 )
+# For each markup, the values of --reasoning-parser and --tool-call-parser that are tested with it,
+# and the other names under which SGLang has the same parsers.
+_TESTED_PARSERS = {
+    markups.QWEN3: ("qwen3 qwen3-thinking", "qwen qwen25"),
+    markups.QWEN_XML: ("qwen3 qwen3-thinking", "qwen3_coder"),
+    markups.GLM: ("glm45", "glm glm45 glm47"),
+    markups.DEEPSEEK_V31: ("deepseek-v3", "deepseekv31"),
+    markups.DEEPSEEK_R1: ("deepseek-r1 deepseek-v3", ""),
+    markups.KIMI_K2: ("kimi_k2", "kimi_k2"),
+    markups.MINIMAX_M2: ("minimax minimax-append-think", "minimax-m2"),
+    markups.LLAMA3: ("", "llama3"),
+    markups.MISTRAL: ("mistral", "mistral"),
+    markups.GEMMA4: ("gemma4", "gemma4"),
+    markups.HARMONY: ("gpt-oss", "gpt-oss"),
+    markups.PLAIN: ("", ""),
+}
 _NEWER = "a newer release"
 # The engine empties its cache only when it is idle, and it may still be ending a probe's request.
 _FLUSH_SECONDS = 5
@@ -49,6 +66,7 @@ class Sglang(Dialect):
     gives_token_ids = ("completion",)  # A streamed chat refuses the field.
     null_usage = checks_total_tokens = True
     reach = REACH_REASONING
+    tested_markups = markups.FAMILIES
     stop_string_field = "matched_stop"
     reasoning_count_places = ("", "completion_tokens_details")
     always_finishes = needs_truncation = counts_reasoning_markers = misses_closed_reasoning = True
@@ -84,6 +102,7 @@ class Sglang(Dialect):
         if self._server_info is None:  # It goes through the scheduler, so it is read only once.
             self._server_info = await self.upstream.find("/server_info", "/get_server_info")
         info = self._server_info
+        self.is_unparsed = bool(info) and not info.get("reasoning_parser")
         ranks = entries_of(info, "internal_states")
         self.ranks = len(ranks) or count(info.get("dp_size"))
         self.capacity = count(
@@ -120,12 +139,23 @@ class Sglang(Dialect):
         """Releases without this setting always do."""
         return bool((self._server_info or {}).get("enable_response_store", True))
 
+    def untested_reasoning_parser(self, markup: markups.Markup) -> str:
+        return self._untested("reasoning_parser", _TESTED_PARSERS[markup][0])
+
+    def untested_tool_parser(self, markup: markups.Markup) -> str:
+        return self._untested("tool_call_parser", _TESTED_PARSERS[markup][1])
+
+    def _untested(self, setting: str, tested: str) -> str:
+        parser = str((self._server_info or {}).get(setting) or "") if self._server_info else "?"
+        return "" if parser in tested.split() else parser
+
     async def tokenize(self, model: str, text: str, special: bool = False) -> list[int]:
         body = {"model": model, "prompt": text, "add_special_tokens": special}
         return list((await self.ask("/tokenize", body)).get("tokens", ()))
 
     async def detokenize(self, model: str, ids: list[int]) -> str | None:
-        return (await self.ask("/detokenize", {"model": model, "tokens": ids})).get("text")
+        body = {"model": model, "tokens": ids, "skip_special_tokens": False}
+        return (await self.ask("/detokenize", body)).get("text")
 
     async def chat_ids(self, body: Object) -> list[int]:
         asked = {key: body[key] for key in _PROMPT_KEYS if key in body}

@@ -231,6 +231,7 @@ class Abilities(google.protobuf.message.Message):
     WORKS_ALONE_FIELD_NUMBER: builtins.int
     READS_JSON_MESSAGES_FIELD_NUMBER: builtins.int
     REACH_FIELD_NUMBER: builtins.int
+    REACH_REASON_FIELD_NUMBER: builtins.int
     resumes: builtins.bool
     """It continues answers from a `Resume`."""
     embeds: builtins.bool
@@ -245,6 +246,8 @@ class Abilities(google.protobuf.message.Message):
     """It reads `Request.json_messages`. Any other engine gets `ChatRequest.messages`."""
     reach: global___Reach.ValueType
     """How far into an answer it can take over. It counts only with `resumes`."""
+    reach_reason: builtins.str
+    """For operators: what it can continue and why, as in "text: the model has no other output"."""
     @property
     def relay_paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The HTTP paths that it relays."""
@@ -260,8 +263,9 @@ class Abilities(google.protobuf.message.Message):
         works_alone: builtins.bool = ...,
         reads_json_messages: builtins.bool = ...,
         reach: global___Reach.ValueType = ...,
+        reach_reason: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["embeds", b"embeds", "reach", b"reach", "reads_json_messages", b"reads_json_messages", "relay_paths", b"relay_paths", "reports_cache", b"reports_cache", "resumes", b"resumes", "silent_when_plain", b"silent_when_plain", "works_alone", b"works_alone"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["embeds", b"embeds", "reach", b"reach", "reach_reason", b"reach_reason", "reads_json_messages", b"reads_json_messages", "relay_paths", b"relay_paths", "reports_cache", b"reports_cache", "resumes", b"resumes", "silent_when_plain", b"silent_when_plain", "works_alone", b"works_alone"]) -> None: ...
 
 global___Abilities = Abilities
 

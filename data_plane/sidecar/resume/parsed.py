@@ -1,6 +1,6 @@
-"""Continuing a chat in which the engine's parsers or a grammar have a say.
+"""Continuing a chat whose output goes through the engine's parsers or a grammar.
 
-The engine gets the answer as its model wrote it (`written.py`), so that its parsers find their
+The engine gets the answer as its model wrote it (`raw_answer.py`), so that its parsers find their
 place again: in the reasoning, in the text, or after a tool call. JSON that has begun goes on
 under the grammar of what is left of its schema.
 """
@@ -12,14 +12,15 @@ from data_plane.codec.outputs import REASONING_KEYS, stop_string_in
 from data_plane.contract.calls import read_calls
 from data_plane.contract.failure import Failure
 from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.markups import Markup
 from data_plane.sidecar.request import UpstreamRequest, has_format, has_media, is_forced
-from data_plane.sidecar.resuming.by_text import append_text
-from data_plane.sidecar.resuming.constraint import (
+from data_plane.sidecar.resume.by_text import append_text
+from data_plane.sidecar.resume.constraint import (
     Constraint,
     take_constraint,
 )
-from data_plane.sidecar.resuming.written import Written, reasoning_tokens, written_of
-from data_plane.sidecar.splice import Splice, cannot_resume
+from data_plane.sidecar.resume.raw_answer import RawAnswer, raw_answer_of, reasoning_tokens
+from data_plane.sidecar.splice import Splice, cannot_resume, text_place
 from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME
 from tokenplane.v1.request_pb2 import Progress
 
@@ -41,65 +42,68 @@ async def is_parsed(
 async def resume_parsed(
     dialect: Dialect,
     model: str,
+    markup: Markup,
     request: UpstreamRequest,
     progress: Progress,
     prompt: list[int],
     splice: Splice,
 ) -> list[int]:
-    """Rewrite `request` and fill in `splice`. Gives the ids of the new prompt."""
+    """Rewrite `request` and fill in `splice`. Returns the ids of the new prompt."""
     body = request.body
     if dialect.detokenizes_afresh or not prompt or body.get("truncate_prompt_tokens"):
         raise cannot_resume("here only text without a response_format or a forced call can go on")
     if request.kind == "chat":
-        written = await written_of(dialect, model, request, progress)
+        raw = await raw_answer_of(dialect, model, markup, request, progress)
     else:
         ids = list(progress.token_ids) or await dialect.tokenize(model, progress.text)
-        written = Written(progress.text, ids, bool(progress.token_ids), "", progress.text)
-    splice.exact = written.is_exact
-    splice.reasoning_tokens = await reasoning_tokens(dialect, model, written)
-    splice.reasoning_count_places = dialect.reasoning_count_places if written.reasoning else ()
-    splice.is_in_reasoning = written.is_in_reasoning
-    longer = [*prompt, *written.ids]
+        raw = RawAnswer(progress.text, ids, bool(progress.token_ids), "", progress.text)
+    splice.exact = raw.is_exact
+    splice.reasoning_tokens = await reasoning_tokens(dialect, model, raw)
+    splice.reasoning_count_places = dialect.reasoning_count_places if raw.reasoning else ()
+    splice.is_in_reasoning = raw.is_in_reasoning
+    longer = [*prompt, *raw.ids]
     if progress.finish_reason:
         return longer
 
     calls = len(read_calls(progress.tool_calls_json))
     if (is_forced(body) and progress.text.strip()) or (has_format(body) and calls):
         raise cannot_resume("the engine's state for tool_choice or response_format is lost")
-    constraint = None
-    if has_format(body) and progress.text and not is_forced(body):
-        constraint = await take_constraint(body, progress.text)
+    constraint, has_begun, answer = None, progress.text, progress.text
+    if splice.repeated_prefix:  # This parser leaves the reasoning in the text.
+        _, has_begun, answer = raw.text.partition(markup.reasoning[1].strip())
+    if has_format(body) and has_begun and not is_forced(body):
+        constraint = await take_constraint(body, answer)
         if not constraint.grammar:
             splice.finish = "stop"
             return longer
         body |= dialect.grammar_fields(constraint.grammar)
-    splice.sequel = _Sequel(dialect, written, calls, constraint)
+    splice.follower = _Follower(dialect, raw, calls, constraint)
     # vLLM's completion route would wait for the end of reasoning that was never to come.
     stays_a_chat = dialect.takes_chat_ids or has_media(body) or body.get("logprobs")
     if constraint and not (request.kind == "chat" and stays_a_chat):
         dialect.prompt_with_ids(request, longer)
         return longer
     needs_grammar = constraint or has_format(body) or is_forced(body)
-    if needs_grammar and written.reasoning and written.rest and dialect.misses_closed_reasoning:
+    if needs_grammar and raw.reasoning and raw.rest and dialect.misses_closed_reasoning:
         _give_ids(dialect, request, longer)
         return longer
-    return await _append(dialect, model, request, written, prompt, splice)
+    return await _append(dialect, model, request, raw, prompt, splice)
 
 
 async def _append(
     dialect: Dialect,
     model: str,
     request: UpstreamRequest,
-    written: Written,
+    raw: RawAnswer,
     prompt: list[int],
     splice: Splice,
 ) -> list[int]:
-    """As text, which every release takes. Ids help where the template would rewrite that."""
-    wanted, trial = [*prompt, *written.ids], replace(request, body=dict(request.body))
+    """Append the answer as text, which every release accepts, or as ids if that would change it."""
+    wanted, trial = [*prompt, *raw.ids], replace(request, body=dict(request.body))
     has_choice = dialect.takes_chat_ids and not has_media(request.body)
-    fields = dialect.open_message(written.raw, written.reasoning, written.rest)
+    fields = dialect.open_message(raw.text, raw.reasoning, raw.rest)
     try:
-        longer = await append_text(dialect, model, trial, written.raw, prompt, fields)
+        longer = await append_text(dialect, model, trial, raw.text, prompt, fields)
     except Failure as failure:
         if not has_choice or failure.reason != REASON_CANNOT_RESUME:
             raise
@@ -118,28 +122,29 @@ def _give_ids(dialect: Dialect, request: UpstreamRequest, ids: list[int]) -> Non
     dialect.chat_with_ids(request, ids)
 
 
-class _Sequel:
+class _Follower:
     """Makes the continuation's chunks follow on from the client's, or raises Failure."""
 
     def __init__(
-        self, dialect: Dialect, written: Written, calls: int, constraint: Constraint | None
+        self, dialect: Dialect, raw: RawAnswer, calls: int, constraint: Constraint | None
     ) -> None:
         self._calls, self._constraint = calls, constraint
         self._first_index = 0 if dialect.repeats_earlier_calls else calls
-        self._has_left_reasoning = bool(written.rest)
+        self._has_left_reasoning = bool(raw.rest)
         self._awaits_call = bool(calls)
         #: Until new reasoning comes, the engine's parser may not know that it is in the reasoning.
-        self._closing = written.markup.closing.strip() if written.is_in_reasoning else ""
-        self._latest_text, self._blank = "", written.blank
+        self._closing = raw.framing.closing.strip() if raw.is_in_reasoning else ""
+        self._latest_text, self._whitespace = "", raw.whitespace
 
     def watches(self, is_text: bool) -> bool:
         watches_text = self._closing or self._awaits_call or self._constraint
-        return bool(self._blank or (is_text and watches_text))
+        return bool(self._whitespace or (is_text and watches_text))
 
-    def follow(self, choice: Object, holder: Object, key: str) -> None:
-        if self._blank and (keys := list(filter(holder.get, (*REASONING_KEYS, key)))):
-            holder |= {each: holder[each].removeprefix(self._blank) for each in keys}
-            self._blank = ""
+    async def follow(self, choice: Object, ids: list[int]) -> None:
+        holder, key = text_place(choice)
+        if self._whitespace and (keys := list(filter(holder.get, (*REASONING_KEYS, key)))):
+            holder |= {each: holder[each].removeprefix(self._whitespace) for each in keys}
+            self._whitespace = ""
         if any(map(holder.get, REASONING_KEYS)):
             if self._has_left_reasoning:
                 raise cannot_resume("the engine's parser takes the rest for reasoning")

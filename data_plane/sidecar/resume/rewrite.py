@@ -3,19 +3,26 @@
 The new prompt is the old one with the answer so far. It is made of token ids where they are known
 and say all that the engine needs, and else of text. Either way it is checked against the prompt
 that the first engine saw, as far as the engines can show it. The limits are then lowered by the
-tokens that the client has, and a `Splice` joins the two texts. `parsed.py` makes the prompt for an
-answer with reasoning, tool calls or a format.
+tokens that the client has, and a `Splice` joins the two texts.
+
+`support.py` decides whether the model's markup can be continued at all. `parsed.py` makes the
+prompt for an answer with reasoning, tool calls or a format, and `harmony.py` for one of gpt-oss.
+`audit.py` checks what the engine's parser makes of the continuation.
 """
 
 from data_plane.codec.jsontext import Object
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.hint import Hint, digest_of
+from data_plane.sidecar.markups import HARMONY, Markup
 from data_plane.sidecar.request import UpstreamRequest, has_media
-from data_plane.sidecar.resuming.by_text import append_text, prompt_ids, text_after
-from data_plane.sidecar.resuming.fields import check_fields
-from data_plane.sidecar.resuming.parsed import is_parsed, resume_parsed
-from data_plane.sidecar.splice import Splice, cannot_resume
+from data_plane.sidecar.resume.audit import Audit
+from data_plane.sidecar.resume.by_text import append_text, prompt_ids, text_after
+from data_plane.sidecar.resume.fields import check_fields
+from data_plane.sidecar.resume.harmony import resume_harmony
+from data_plane.sidecar.resume.parsed import is_parsed, resume_parsed
+from data_plane.sidecar.resume.support import continuable_markup, offers_tools
+from data_plane.sidecar.splice import Splice, cannot_resume, text_place
 from tokenplane.v1.request_pb2 import Progress
 
 # Only the chat route understands these, so they keep a chat from going on as a completion.
@@ -30,6 +37,7 @@ async def resume(
     hint, goes_on = Hint.parse(progress.resume_hint), not progress.finish_reason
     # Also for a choice that has ended: an unsafe field may hide tokens, which the usage must count.
     await check_fields(dialect, hint.dialect, request)
+    markup = await continuable_markup(dialect, attempt.model, request)
     if goes_on:
         _check_ids_suffice(dialect, attempt, request, progress)
     whole_prompt = await prompt_ids(dialect, attempt.model, request)
@@ -38,13 +46,22 @@ async def resume(
         raise cannot_resume("this engine makes another prompt of the request than the first did")
 
     kind, limit = request.kind, _limit_of(dialect, request)
-    parsed = await is_parsed(dialect, attempt.model, request, progress)
+    prefix, progress = await _without_parser_prefix(
+        dialect, attempt.model, markup, prompt, progress
+    )
+    if prefix and dialect.audits_parsers and offers_tools(request.body) and not progress.token_ids:
+        raise cannot_resume("the tool parser drops the end of the reasoning, and no ids show it")
+    parsed = markup is HARMONY or bool(prefix)
+    parsed = parsed or await is_parsed(dialect, attempt.model, request, progress)
     splice = request.splice = await _splice_of(
         dialect, attempt, request, progress, bool(prompt) and goes_on and not parsed
     )
-    longer = []
-    if parsed:
-        longer = await resume_parsed(dialect, attempt.model, request, progress, prompt, splice)
+    splice.repeated_prefix, longer = prefix, []
+    if markup is HARMONY:
+        longer = await resume_harmony(dialect, attempt.model, request, progress, prompt, splice)
+    elif parsed:
+        model = attempt.model
+        longer = await resume_parsed(dialect, model, markup, request, progress, prompt, splice)
     elif splice.exact:
         longer = [*prompt, *progress.token_ids]
     elif goes_on and progress.text:
@@ -59,6 +76,8 @@ async def resume(
     lacks_end_token = splice.finish or (progress.finish_reason and not progress.token_ids)
     if parsed and lacks_end_token and progress.finish_reason != "length":
         splice.tokens += 1
+    if progress.finish_reason == "length" and limit is not None:
+        splice.tokens = limit
     splice.context_tokens = len(prompt) + splice.tokens
 
     context = dialect.context_limit(attempt.model)
@@ -71,6 +90,8 @@ async def resume(
     body, sampling = request.body, attempt.sampling
     if splice.exact and not parsed:
         dialect.prompt_with_ids(request, longer)
+    if request.kind == "chat" and dialect.audits_parsers:
+        splice.audit = Audit(dialect, markup, body)
     if limit is not None or splice.exact or request.kind != kind:
         keys = [key for key in dialect.limit_keys if body.get(key) is not None]
         body |= dict.fromkeys(keys or ["max_tokens"], left)
@@ -86,8 +107,12 @@ async def follow_on(
 ) -> None:
     """Check that a chunk of the continuation belongs after the client's text."""
     holder, key = text_place(choice)
-    if splice.sequel is not None:
-        splice.sequel.follow(choice, holder, key)
+    if splice.repeated_prefix and holder.get(key):
+        holder[key], splice.repeated_prefix = holder[key].removeprefix(splice.repeated_prefix), ""
+    if splice.audit is not None:
+        await splice.audit.follow(choice, ids)
+    if splice.follower is not None:
+        await splice.follower.follow(choice, ids)
         return
     reasons = holder.get("reasoning_content") or holder.get("reasoning")
     if (reasons and splice.delivered) or (
@@ -108,9 +133,22 @@ async def follow_on(
         raise cannot_resume("the engine's text does not follow on from the client's")
 
 
-def text_place(choice: Object) -> tuple[Object, str]:
-    """The object and key under which a chunk's choice has its text."""
-    return (choice["delta"], "content") if "delta" in choice else (choice, "text")
+async def _without_parser_prefix(
+    dialect: Dialect, model: str, markup: Markup, prompt: list[int], progress: Progress
+) -> tuple[str, Progress]:
+    """Split off a <think> that the model did not write, because the prompt ends with it.
+
+    MiniMax M2's `append_think` parsers put that marker before the text of every stream.
+    """
+    marker = markup.reasoning[0].strip()
+    if not (marker and prompt and progress.text.startswith(marker)) or progress.reasoning:
+        return "", progress
+    if not (await dialect.detokenize(model, prompt[-4:]) or "").rstrip().endswith(marker):
+        return "", progress
+    own = Progress()
+    own.CopyFrom(progress)
+    own.text = progress.text.removeprefix(marker)
+    return marker, own
 
 
 def _check_ids_suffice(
