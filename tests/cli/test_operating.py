@@ -39,6 +39,7 @@ async def test_status_explain_and_top_show_the_fleet(router):
         router.cli("explain", "--body", "-", "--json", input=body),
     )
     assert re.search(r"^\[bold]odd\[/]:smile: +ready +mixed +steered +m +0/4", status.stdout, re.M)
+    assert "lonely can continue nothing: the engine does not declare it" in status.stdout
     assert "lonely has no partner: no decode engine" in status.stdout
     assert json.loads(as_json.stdout)["engines"][1]["withoutPartner"] is True
     assert "would go to [bold]odd[/]:smile:" in explained.stdout

@@ -19,9 +19,9 @@ REQUESTS = [
     {"stop": ["three"]},
     WITH_USAGE | {"min_tokens": 20, "max_tokens": 50},
     WITH_USAGE | {"max_completion_tokens": 9, "response_format": SCHEMA},
-    {"n": 3, "seed": 11},
-    WITH_USAGE | {"n": 3, "seed": 11},
-    {"path": COMPLETIONS, "prompt": ["One?", "Two?"], "n": 2, "seed": 1},
+    {"n": 3, "seed": 11, "temperature": 1},
+    WITH_USAGE | {"n": 3, "seed": 11, "temperature": 1},
+    {"path": COMPLETIONS, "prompt": ["One?", "Two?"], "n": 2, "seed": 1, "temperature": 1},
     WITH_USAGE | {"path": COMPLETIONS, "prompt": [[65, 63], [66, 66, 63]]},
 ]
 

@@ -161,7 +161,11 @@ async def test_a_bad_registration_is_refused_with_its_cause(
 async def test_a_registered_pair_answers_like_one_engine(rig, registrar, generation):
     prefill, decode = await split_pair(rig, registrar, generation)
     alone = await rig.serve(FastDeployMock())
-    for body in [{}, WITH_USAGE | {"n": 2, "seed": 3}, *[{"request_id": "mine"}] * 2]:
+    for body in [
+        {},
+        WITH_USAGE | {"n": 2, "seed": 3, "temperature": 1},
+        *[{"request_id": "mine"}] * 2,
+    ]:
         split, whole = await rig.ask(**body), await rig.ask(engine=alone, **body)
         assert (split.choices, split.counts) == (whole.choices, whole.counts)
     assert len(prefill.rooms.met) == len(decode.generations) == 5

@@ -122,8 +122,8 @@ async def test_vllm_goes_on_from_token_ids_also_a_second_time(rig):
         {},
         {"path": COMPLETIONS},
         {"path": COMPLETIONS, "prompt": [65, 63]},
-        {"n": 3, "seed": 7},
-        {"path": COMPLETIONS, "prompt": ["One?", "Two?"], "n": 2, "seed": 7},
+        {"n": 3, "seed": 7, "temperature": 1},
+        {"path": COMPLETIONS, "prompt": ["One?", "Two?"], "n": 2, "seed": 7, "temperature": 1},
         {"tools": TOOLS},
         {"messages": IMAGE},
         {"messages": [*MESSAGES, {"role": "assistant", "content": ""}]} | PREFILLED,
@@ -170,7 +170,7 @@ async def test_an_engine_that_cannot_continue_answers_afresh(rig):
     mortals = await Mortals.attach(rig, OpenAiMock, OpenAiMock)
     for after in range(23):
         await mortals.check(after, max_tokens=22)
-    await mortals.check(7, n=3, seed=5)
+    await mortals.check(7, n=3, seed=5, temperature=1)
     assert "came out differently" in await mortals.check_refusal(5)
 
 
@@ -182,14 +182,8 @@ async def test_a_sampled_answer_gets_a_seed_if_it_may_have_to_be_written_again(r
     reply = await mortals.ask(5, temperature=0.8, **body)
     first, second = mortals.calls
     assert reply.error is None and first == second
-    assert reply.choices == (await mortals.ask(seed=first["seed"], **body)).choices
+    assert reply.choices == (await mortals.ask(seed=first["seed"], temperature=0.8, **body)).choices
     assert reply.choices != (await mortals.ask(temperature=0.8, **body)).choices
-
-
-async def test_a_sampled_answer_that_can_be_continued_gets_no_seed(rig):
-    mortals = await Mortals.attach(rig, VllmMock, VllmMock)
-    await mortals.check(5, temperature=0.8)
-    assert not any("seed" in call for call in mortals.calls)
 
 
 async def test_an_engine_that_refuses_the_continuation_does_not_blame_the_client(rig):
@@ -223,8 +217,8 @@ async def test_fastdeploys_max_tokens_wins_over_the_newer_limit(rig):
     [
         {"path": COMPLETIONS},
         {"path": COMPLETIONS, "prompt": [65, 63]},
-        {"n": 3, "seed": 7},
-        {"path": COMPLETIONS, "prompt": ["One?", "Two?"], "n": 2, "seed": 7},
+        {"n": 3, "seed": 7, "temperature": 1},
+        {"path": COMPLETIONS, "prompt": ["One?", "Two?"], "n": 2, "seed": 7, "temperature": 1},
     ],
 )
 async def test_fastdeploy_resumes_other_shapes_of_request(rig, body):

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from tokenplane.cli.admin import Admin, print_json
 from tokenplane.cli.configuration import Configuration
+from tokenplane.cli.continuation import continuations
 from tokenplane.cli.settings import OutputSettings
 from tokenplane.cli.tables import (
     WAITS,
@@ -37,7 +38,7 @@ async def status(config: Configuration, admin: Admin) -> None:
     if fleet.models:
         console.print("", model_table(fleet.models), sep="\n")
     if fleet.engines:
-        console.print("", engine_table(fleet.engines), sep="\n")
+        console.print("", engine_table(fleet.engines), "", *continuations(fleet.engines), sep="\n")
     elif not fleet.upstreams:
         console.print(cell(f"Add one: tokenplane attach URL --control-plane {admin.address}"))
 

@@ -196,7 +196,7 @@ class OpenAiMock:
         self.validate(body, prompts, limit)
         cached, fields = await self.hand_off(request, body, prompts)
         stops = [stop] if isinstance(stop := body.get("stop") or [], str) else stop
-        seed = body.get("seed")
+        seed = body.get("seed") if body.get("temperature") else None  # It is greedy by default.
         choices = [
             self.deltas(tokens, limit, stops)
             for prompt in prompts
