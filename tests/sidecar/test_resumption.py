@@ -39,7 +39,7 @@ class Mortals:
 
     @classmethod
     async def attach(cls, rig, *kinds):
-        return cls(rig, [await rig.attach(kind()) for kind in kinds])
+        return cls(rig, [await rig.attach(kind(), weights_version="toy") for kind in kinds])
 
     async def _generate(self, engine, request):
         if not (body := await request.json()).get("stream"):  # In place of a tokenise route.
