@@ -1,4 +1,4 @@
-"""InferenceService as plain calls: what the gRPC methods and a facade in `serve` use."""
+"""InferenceService as in-process calls, used by the gRPC handlers and by `serve`'s facade."""
 
 from control_plane.plane import ControlPlane
 from control_plane.services.responses import DirectResponses
@@ -53,6 +53,8 @@ class DirectInference:
 
 
 class _Ended:
+    """The handle of a request that was rejected before it started."""
+
     def cancel(self) -> None: ...
 
     def pause(self) -> None: ...

@@ -1,1 +1,1 @@
-"""What each team has used, and what it may still use."""
+"""Per-team usage accounting and rate limits."""

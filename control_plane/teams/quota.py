@@ -1,8 +1,8 @@
-"""How much of its limits one team, or one key, has left.
+"""The rate limit state of one team or API key.
 
-A limit for a minute is a token bucket: it holds a minute's worth, and fills evenly. A request's
-tokens are known only afterwards. So it is let in while any are left, and what it takes beyond them
-is a debt that later requests wait out.
+A per-minute limit is a token bucket that holds one minute's allowance and refills continuously. A
+request's token count is known only after it ends. So a request is admitted while the bucket is not
+empty, and may overdraw it; later requests are refused until it has refilled.
 """
 
 from typing import NamedTuple
@@ -11,20 +11,22 @@ from control_plane.teams.usage import DAY_SECONDS, UsageBook
 from data_plane.access.callers import Limits
 from tokenplane.v1.limits_pb2 import RateLimit, RateLimits
 
-_NEWEST_WEIGHT = 0.1
+_SAMPLE_WEIGHT = 0.1
 
 
 class Excess(NamedTuple):
-    """A limit that is reached."""
+    """A limit that has been reached."""
 
-    #: Until it lets a request in again.
+    #: The time until the limit admits a request again.
     seconds: float
-    #: Its name in the config file.
+    #: The limit's name in the config file.
     limit: str
     message: str
 
 
 class Bucket:
+    """A token bucket that refills `size` units per minute. A size of 0 means no limit."""
+
     __slots__ = ("_at", "_level", "size")
 
     def __init__(self, size: int, now: float) -> None:
@@ -38,13 +40,14 @@ class Bucket:
             self._level, self._at = self.level(now) - amount, now
 
     def resize(self, size: int, now: float) -> None:
-        """What has been taken stays taken."""
+        """Change the limit, keeping the amount that has been consumed."""
         self._level, self._at, self.size = self.level(now) + size - self.size, now, size
 
     def seconds_until(self, level: float, now: float) -> float:
         return max(level - self.level(now), 0) * 60 / self.size if self.size else 0
 
     def left(self, now: float) -> tuple[int, float, float]:
+        """The limit, the remaining amount, and the seconds until the bucket is full."""
         return self.size, self.level(now), self.seconds_until(self.size, now)
 
 
@@ -53,13 +56,13 @@ class Quota:
         self.limits, self._book = limits, book
         self.requests = Bucket(limits.requests_per_minute, now)
         self.tokens = Bucket(limits.tokens_per_minute, now)
-        #: The requests that are under way here, and the tokens that they have been charged so far.
+        #: This replica's requests in flight, and the tokens charged to them so far.
         self.running = self.running_tokens = 0
-        #: What the other replicas have yet to be told of.
+        #: Consumption that has not been published to the other replicas yet.
         self.untold_requests = self.untold_tokens = 0
-        #: By replica: its requests under way.
+        #: The requests in flight on each other replica.
         self.running_elsewhere: dict[str, int] = {}
-        self._usual_seconds = 0.0
+        self._mean_seconds = 0.0
 
     def change(self, limits: Limits, now: float) -> None:
         self.limits = limits
@@ -67,18 +70,18 @@ class Quota:
         self.tokens.resize(limits.tokens_per_minute, now)
 
     def note_duration(self, seconds: float) -> None:
-        self._usual_seconds = lately(self._usual_seconds, seconds)
+        self._mean_seconds = lately(self._mean_seconds, seconds)
 
     @property
     def own_tokens_today(self) -> int:
         return self._book.tokens_today(self.limits.name) + self.running_tokens
 
     def excess(self, now: float) -> Excess | None:
-        """Of the limits that are reached, the one with the longest wait."""
+        """The reached limit with the longest wait, or None if a request may start."""
         limits, reached = self.limits, []
         running = self.running + sum(self.running_elsewhere.values())
         if 0 < limits.max_concurrency <= running:
-            seconds = self._usual_seconds * (running - limits.max_concurrency + 1) / running
+            seconds = self._mean_seconds * (running - limits.max_concurrency + 1) / running
             reached.append((seconds, "max_concurrency", "have {} at once"))
         if seconds := self.requests.seconds_until(1, now):
             reached.append((seconds, "requests_per_minute", "send {} a minute"))
@@ -93,7 +96,7 @@ class Quota:
         return Excess(seconds, limit, f"the {limits.kind} {limits.name!r} may {allowed} ({limit})")
 
     def show(self, shown: RateLimits, now: float) -> None:
-        """Put in each limit of which less is left than of the one that is there."""
+        """Write this quota's limits into `shown`, wherever they have less remaining."""
         if self.requests.size:
             _tighten(shown.requests, *self.requests.left(now))
         if self.tokens.size:
@@ -102,15 +105,15 @@ class Quota:
             _tighten(shown.tokens, *self._left_today())
 
     def _left_today(self) -> tuple[int, float, float]:
-        today, most = self._book.today(), self.limits.tokens_per_day
+        today, limit = self._book.today(), self.limits.tokens_per_day
         elsewhere = self._book.tokens_elsewhere(self.limits.name)
         seconds = (today + 1) * DAY_SECONDS - self._book.wall()
-        return most, most - self.own_tokens_today - elsewhere, seconds
+        return limit, limit - self.own_tokens_today - elsewhere, seconds
 
 
-def lately(usual: float, newest: float) -> float:
-    """A moving mean, which begins with its first value."""
-    return usual + (newest - usual) * _NEWEST_WEIGHT if usual else newest
+def lately(average: float, sample: float) -> float:
+    """Update an exponential moving average. The first sample initializes it."""
+    return average + (sample - average) * _SAMPLE_WEIGHT if average else sample
 
 
 def _tighten(shown: RateLimit, size: int, left: float, seconds: float) -> None:

@@ -1,4 +1,4 @@
-"""The quotas of all callers. It only counts; `store/` tells the other replicas."""
+"""The rate limits of all teams and API keys. `store/` shares the counts between replicas."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,10 +16,11 @@ class Quotas:
     def __init__(self, clock: Clock, book: UsageBook) -> None:
         self.clock, self.book = clock, book
         self.by_name: dict[tuple[str, str], Quota] = {}
-        #: Told of each quota that this replica changes.
+        #: Called whenever this replica changes a quota.
         self.on_change: Callable[[Quota], None] = lambda quota: None
 
     def of(self, caller: Caller) -> list[Quota]:
+        """The quotas that apply to `caller`, updated if its limits were reconfigured."""
         quotas = [self.find(limits) for limits in caller.limits]
         for quota, limits in zip(quotas, caller.limits, strict=True):
             if quota.limits != limits:
@@ -32,7 +33,7 @@ class Quotas:
         return quota
 
     def check(self, quotas: Sequence[Quota], team: str) -> None:
-        """Raises Failure if one of them lets no request in now."""
+        """Raise Failure if any of the quotas refuses a new request now."""
         now = self.clock.now()
         if excess := max(filter(None, (quota.excess(now) for quota in quotas)), default=None):
             self.book.note_refusal(team, excess.limit)
@@ -48,6 +49,7 @@ class Quotas:
         return shown
 
     def enter(self, quotas: Sequence[Quota], is_new: bool) -> None:
+        """Count a request as in flight. Only a new one counts against the request rate."""
         for quota in quotas:
             quota.running += 1
             quota.requests.take(is_new, self.clock.now())
@@ -55,7 +57,7 @@ class Quotas:
             self.on_change(quota)
 
     def charge(self, quotas: Sequence[Quota], tokens: int) -> None:
-        """For a request that is under way. Less than 0 gives tokens back."""
+        """Charge tokens for a request in flight. A negative number is a refund."""
         for quota in quotas:
             quota.tokens.take(tokens, self.clock.now())
             quota.running_tokens += tokens
@@ -63,7 +65,7 @@ class Quotas:
             self.on_change(quota)
 
     def leave(self, quotas: Sequence[Quota], charged: int, seconds: float | None) -> None:
-        """`seconds` is how long the request took, if it ended well."""
+        """Count a request as ended. `seconds` is its duration if it succeeded, else None."""
         for quota in quotas:
             quota.running -= 1
             quota.running_tokens -= charged

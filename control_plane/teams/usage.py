@@ -1,4 +1,4 @@
-"""This replica's count of what each team has used, by day and model."""
+"""This replica's usage counts, by day, team and model."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from tokenplane.v1.usage_pb2 import TeamUsage
 DAY_SECONDS = 86_400
 MOST_DAYS = 400
 # Past this many rows, the oldest days are forgotten.
-_MOST_ROWS = 100_000
+_MAX_ROWS = 100_000
 
 #: A team and a model.
 Payer = tuple[str, str]
@@ -18,25 +18,26 @@ Counts = list[int]
 
 
 class UsageBook:
-    """A day is a number of days since 1970, in UTC. `wall` gives the seconds since then."""
+    """Usage by day, where a day is the number of UTC days since 1970. `wall` gives Unix time."""
 
     def __init__(self, wall: Callable[[], float]) -> None:
         self.wall = wall
         self.days: dict[int, dict[Payer, Counts]] = {}
-        #: The rows that the store has yet to be told of. None without a store.
+        #: The rows that changed since they were last written to the store. None without a store.
         self.unsettled: set[tuple[int, Payer]] | None = None
         #: By team, the requests that a limit has refused today.
         self.refused_today = Counter[str]()
-        #: The same since the start, by team and limit.
+        #: The requests refused since this replica started, by team and limit.
         self.refusals = Counter[tuple[str, str]]()
-        #: By team and replica: the latest day that is known of that replica, and its tokens then.
+        #: For each team and other replica: the latest reported day, and the tokens used on that
+        #: day.
         self.elsewhere: dict[str, dict[str, tuple[int, int]]] = {}
         self._forgotten: dict[Payer, Counts] = {}
         self._tokens_today: dict[str, int] = {}
         self._day = -1
 
     def today(self) -> int:
-        """It never goes back, whatever the clock does."""
+        """The current day. It never decreases, even if the wall clock is set back."""
         if (day := int(self.wall() // DAY_SECONDS)) > self._day:
             self._day, self.days[day], self._tokens_today = day, {}, {}
             self.refused_today.clear()
@@ -75,12 +76,12 @@ class UsageBook:
                 yield row_of(day, payer, counts)
 
     def since_start(self) -> Iterator[tuple[Payer, Counts]]:
-        """A payer may come several times."""
+        """All usage since this replica started. A payer may appear more than once."""
         for rows in (self._forgotten, *self.days.values()):
             yield from rows.items()
 
     def _forget_old_days(self) -> None:
-        while len(self.days) > MOST_DAYS or sum(map(len, self.days.values())) > _MOST_ROWS:
+        while len(self.days) > MOST_DAYS or sum(map(len, self.days.values())) > _MAX_ROWS:
             for payer, counts in self.days.pop(next(iter(self.days))).items():
                 before = self._forgotten.get(payer, [0, 0, 0, 0])
                 self._forgotten[payer] = [a + b for a, b in zip(before, counts, strict=True)]
