@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Self
 
 from data_plane.access.callers import ANONYMOUS, Caller, digest_of, read_keys
+from data_plane.access.encryption import Cipher, Keyring
 from data_plane.access.generated import find_generated, with_generated_secrets
 from data_plane.access.settings import AccessSettings
 from data_plane.access.tls import load_certificates
@@ -28,6 +29,7 @@ class Access:
         self.certificates = load_certificates(settings)
         #: Called after `adopt`.
         self.on_change: list[Callable[[], None]] = []
+        self._keyring = Keyring(settings)
         keys = read_keys(settings)
         self._callers = {key.digest: key.caller for key in keys}
         self._private_owners = {x.caller.owner for x in keys if x.caller.has_private_cache}
@@ -95,6 +97,10 @@ class Access:
     def _signing_key(self) -> bytes:
         secret = self.settings.admin_secret.encode()
         return secret and hashlib.pbkdf2_hmac("sha256", secret, b"tokenplane", _STRETCHING_ROUNDS)
+
+    def cipher(self, secret: str) -> Cipher:
+        """Return the cipher for one request that carries this client key."""
+        return Cipher(self._keyring, self.client(secret))
 
     def require(self, host: str, *names: str) -> None:
         """Refuse to listen on `host` beyond loopback unless the named settings are set.

@@ -18,7 +18,7 @@ from data_plane.facade.settings import FacadeSettings
 class Guard:
     def __init__(self, access: Access, settings: FacadeSettings) -> None:
         """Raises StartupError."""
-        self._access = access
+        self.access = access
         self._origins = frozenset(origins_of(settings.allow_origin))
         try:
             self._networks = [
@@ -33,24 +33,24 @@ class Guard:
 
     def client_with(self, scope: Scope, headers: Headers) -> str:
         key = secret_in(headers)
-        if self._access.client(key) is ANONYMOUS:
+        if self.access.client(key) is ANONYMOUS:
             refuse_unlisted_pages(scope, headers, self._origins)
         return key
 
     def client_or_admin(self, scope: Scope) -> None:
-        if self._access.settings.admin_secret:
+        if self.access.settings.admin_secret:
             with contextlib.suppress(Failure):
-                self._access.admin(secret_of(scope))
+                self.access.admin(secret_of(scope))
                 return
         self.client(scope)
 
     def admin(self, scope: Scope) -> str:
         """The caller's secret, to be passed on to AdminService."""
         refuse_other_sites(headers := headers_of(scope))
-        if not self._access.settings.admin_secret:
+        if not self.access.settings.admin_secret:
             refuse_other_names(scope, headers)
         secret = secret_in(headers)
-        self._access.admin(secret)
+        self.access.admin(secret)
         return secret
 
     def registrant(self, scope: Scope) -> None:

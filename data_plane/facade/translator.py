@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import time
 
+from data_plane.access.keys import Access
 from data_plane.apis.api import Headers
 from data_plane.apis.documents.attachments import attachments_in
 from data_plane.apis.documents.reader import DocumentReader
@@ -30,8 +31,8 @@ _MODELS_SECONDS, _SETTLING_SECONDS, _POLL_SECONDS = 1.0, 30.0, 0.1
 
 
 class Translator:
-    def __init__(self, inference: Inference, mode: str) -> None:
-        self._inference, self._mode = inference, mode
+    def __init__(self, inference: Inference, access: Access, mode: str) -> None:
+        self._inference, self._access, self._mode = inference, access, mode
         self._documents = DocumentReader()
         self._models: list[Model] = []
         self._listed_at, self._settled_at = 0.0, time.monotonic() + _SETTLING_SECONDS
@@ -80,8 +81,9 @@ class Translator:
         if referenced_ids:
             size += sum(map(len, referenced))
             value = await off_loop_if_large(size, api.resolve, value, referenced)
+        cipher = self._access.cipher(key)
         try:
-            return await off_loop_if_large(size, api.translate, value, previous), size
+            return await off_loop_if_large(size, api.translate, value, previous, cipher), size
         except Untranslatable as field:
             if previous is not None or referenced:
                 raise field.failure("and no engine has the earlier responses") from None

@@ -2,6 +2,7 @@
 
 import json
 
+from data_plane.access.keys import Access
 from data_plane.apis.catalog import APIS
 from data_plane.codec.requests import request_json
 from tokenplane.v1.output_pb2 import Origin, Output, Usage
@@ -12,8 +13,12 @@ ORIGIN = Origin(model="m")
 SCHEMA = {"type": "object", "properties": {"key": {"type": "string"}}}
 
 
+def cipher():
+    return Access().cipher("")
+
+
 def translate(body, previous=None):
-    return APIS[MESSAGES if "messages" in body else RESPONSES].translate(body, previous)
+    return APIS[MESSAGES if "messages" in body else RESPONSES].translate(body, previous, cipher())
 
 
 def chat_of(body, previous=None):

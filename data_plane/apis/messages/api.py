@@ -1,5 +1,6 @@
 """The routes of Anthropic's Messages API."""
 
+from data_plane.access.encryption import Cipher
 from data_plane.apis.api import event_of
 from data_plane.apis.errors import status_of, type_of
 from data_plane.apis.messages.request import read
@@ -25,8 +26,10 @@ _TYPE_OF = {404: "not_found_error", 413: "request_too_large", 504: "timeout_erro
 class Messages(TranslatedApi):
     id_headers = (b"x-request-id", b"request-id")
 
-    def translate(self, body: Object, previous: StoredResponse | None) -> Translation:
-        parsed = read(body)
+    def translate(
+        self, body: Object, previous: StoredResponse | None, cipher: Cipher
+    ) -> Translation:
+        parsed = read(body, cipher)
         request = request_of(parsed.chat, parsed.session, parsed.ignored)
         if parsed.is_eager:
             request.hold_tool_calls = False
@@ -45,8 +48,10 @@ class Messages(TranslatedApi):
 
 
 class MessageTokens(Messages):
-    def translate(self, body: Object, previous: StoredResponse | None) -> Translation:
-        parsed = read(body)
+    def translate(
+        self, body: Object, previous: StoredResponse | None, cipher: Cipher
+    ) -> Translation:
+        parsed = read(body, cipher)
         return Translation(counting_request(parsed.chat, parsed.ignored), CountWriter({}))
 
 

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from data_plane.access.encryption import Cipher
 from data_plane.apis.messages.tools import MessagesToolset
 from data_plane.apis.translation.api import effort_of
-from data_plane.apis.translation.conversation import Conversation, Piece, image, unsealed
+from data_plane.apis.translation.conversation import Conversation, Piece, image
 from data_plane.apis.translation.reading import Fields, Untranslatable
 from data_plane.apis.translation.tools import loaded_note
 from data_plane.codec.jsontext import dump
@@ -16,11 +17,11 @@ _ESSENTIAL_BLOCKS = ("container_upload", "audio", "video")
 
 
 class MessagesReader:
-    def __init__(self, tools: MessagesToolset) -> None:
+    def __init__(self, tools: MessagesToolset, cipher: Cipher) -> None:
         self.conversation = Conversation()
         #: The latest effort that a message has set. It overrides the request's.
         self.effort: str | None = None
-        self._tools = tools
+        self._tools, self._cipher = tools, cipher
 
     def read(self, body: Fields) -> None:
         self._system(body, "system", body.take("system", str, list))
@@ -31,7 +32,7 @@ class MessagesReader:
             if role == "user":
                 _user(self.conversation, message)
             elif role == "assistant":
-                _assistant(self.conversation, message)
+                _assistant(self.conversation, message, self._cipher)
             elif role == "system":
                 self._system(message, "content", message.take("content", str, list))
             else:
@@ -142,7 +143,7 @@ def _document(block: Fields) -> list[Piece]:
     return ["\n".join(filter(None, texts)), *pieces] if any(texts) else pieces
 
 
-def _assistant(conversation: Conversation, message: Fields) -> None:
+def _assistant(conversation: Conversation, message: Fields, cipher: Cipher) -> None:
     # Adjacent text blocks are one text, which the API splits wherever a citation begins.
     texts: list[str] = []
     for block in message.each("content", _blocks(message.require("content", str, list))):
@@ -153,7 +154,7 @@ def _assistant(conversation: Conversation, message: Fields) -> None:
         conversation.text("".join(texts))
         texts.clear()
         if kind == "thinking":
-            hidden = unsealed(block.take("signature", str) or "")
+            hidden = cipher.decrypt(block.take("signature", str) or "")
             conversation.reasoning(block.take("thinking", str) or hidden or "")
         elif kind == "tool_use":
             block.hint("caller", {"type": "direct"})

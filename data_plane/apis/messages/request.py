@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from data_plane.access.encryption import Cipher
 from data_plane.apis.messages.blocks import MessagesReader
 from data_plane.apis.messages.tools import MessagesToolset
 from data_plane.apis.translation.api import effort_of, limit_of, set_thinking, shared_fields
@@ -25,15 +26,16 @@ class ParsedRequest(NamedTuple):
     display: Display
     #: Whether a tool asks for its arguments to be streamed as they are generated.
     is_eager: bool
+    cipher: Cipher
 
 
-def read(value: Object) -> ParsedRequest:
+def read(value: Object, cipher: Cipher) -> ParsedRequest:
     body, tools = Fields(value), MessagesToolset()
     chat = shared_fields(body) | given(max_tokens=limit_of(body, "max_tokens"))
     _check_translatable(body)
     for tool in body.each("tools", body.take("tools", list)):
         tools.read(tool)
-    reader = MessagesReader(tools)
+    reader = MessagesReader(tools, cipher)
     reader.read(body)
     messages = chat["messages"] = reader.conversation.close(allow_prefill=True)
     if messages[-1]["role"] == "assistant":
@@ -51,7 +53,7 @@ def read(value: Object) -> ParsedRequest:
     for fields in (management, metadata, body):
         fields.close()
     call_ids = reader.conversation.call_ids
-    return ParsedRequest(chat, session, body.ignored, call_ids, display, tools.is_eager)
+    return ParsedRequest(chat, session, body.ignored, call_ids, display, tools.is_eager, cipher)
 
 
 def _check_translatable(body: Fields) -> None:

@@ -5,7 +5,6 @@ import secrets
 from data_plane.apis.api import event_of
 from data_plane.apis.event_template import TEXT_MARK, EventTemplate, template_of
 from data_plane.apis.messages.request import ParsedRequest
-from data_plane.apis.translation.conversation import sealed
 from data_plane.apis.translation.parts import Part, PartsWriter
 from data_plane.codec.jsontext import Object, load_field
 from data_plane.contract.deltas import REASONING, TEXT
@@ -32,7 +31,7 @@ class MessageWriter(PartsWriter):
     def __init__(self, parsed: ParsedRequest) -> None:
         super().__init__(parsed.call_ids, parsed.chat.get("max_tokens"))
         self.model = str(parsed.chat.get("model") or "")  # Until an engine has accepted.
-        self._display = parsed.display
+        self._display, self._cipher = parsed.display, parsed.cipher
         self._id = f"msg_{secrets.token_hex(16)}"
         self._template: EventTemplate | None = None
         self._has_started = False
@@ -108,7 +107,11 @@ class MessageWriter(PartsWriter):
             envelope = {"type": "tool_use", "id": part.call_id, "name": part.name}
             return envelope | {"input": self._input_of(part)}
         if self._display == "omitted":
-            return {"type": "thinking", "thinking": "", "signature": sealed(part.text)}
+            return {
+                "type": "thinking",
+                "thinking": "",
+                "signature": self._cipher.encrypt(part.text),
+            }
         return {"type": "thinking", "thinking": part.text, "signature": _NO_SIGNATURE}
 
     def _input_of(self, part: Part) -> object:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from data_plane.access.encryption import Cipher
 from data_plane.apis.relay import RelayWriter
 from data_plane.apis.responses import references
 from data_plane.apis.responses.compaction import (
@@ -44,12 +45,14 @@ class Responses(_Chained):
     def stores(self, body: Object) -> bool:
         return body.get("store") is not False
 
-    def translate(self, body: Object, previous: StoredResponse | None) -> Translation:
+    def translate(
+        self, body: Object, previous: StoredResponse | None, cipher: Cipher
+    ) -> Translation:
         if has_trigger(body):
-            parsed = summary_request(body, previous)
+            parsed = summary_request(body, previous, cipher)
             writer: ResponseWriter = TriggeredWriter(parsed)
         else:
-            writer = ResponseWriter(parsed := read(body, previous))
+            writer = ResponseWriter(parsed := read(body, previous, cipher))
         request = request_of(parsed.chat, parsed.session, parsed.ignored)
         if self.stores(body):
             request.response_id = writer.id
@@ -60,14 +63,18 @@ class Responses(_Chained):
 
 
 class InputTokens(_Chained):
-    def translate(self, body: Object, previous: StoredResponse | None) -> Translation:
-        parsed = read(body, previous)
+    def translate(
+        self, body: Object, previous: StoredResponse | None, cipher: Cipher
+    ) -> Translation:
+        parsed = read(body, previous, cipher)
         request = counting_request(parsed.chat, parsed.ignored)
         return Translation(request, CountWriter({"object": "response.input_tokens"}))
 
 
 class Compaction(_Chained):
-    def translate(self, body: Object, previous: StoredResponse | None) -> Translation:
-        parsed = summary_request(body | {"stream": None, "store": False}, previous)
+    def translate(
+        self, body: Object, previous: StoredResponse | None, cipher: Cipher
+    ) -> Translation:
+        parsed = summary_request(body | {"stream": None, "store": False}, previous, cipher)
         request = request_of(parsed.chat, parsed.session, parsed.ignored)
         return Translation(request, CompactionWriter(parsed))

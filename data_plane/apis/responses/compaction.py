@@ -5,12 +5,12 @@ A client asks for it at /v1/responses/compact, or with a `compaction_trigger` as
 
 from collections.abc import Sequence
 
+from data_plane.access.encryption import Cipher
 from data_plane.apis.api import WholeReply
 from data_plane.apis.responses.items import DECLARED_TOOLS, Compacted
 from data_plane.apis.responses.references import item_id
 from data_plane.apis.responses.request import ParsedRequest, read
 from data_plane.apis.responses.writer import ResponseWriter
-from data_plane.apis.translation.conversation import sealed
 from data_plane.codec.jsontext import Object, dump
 from data_plane.contract.deltas import TEXT
 from data_plane.contract.failure import Failure
@@ -35,9 +35,9 @@ def has_trigger(body: Object) -> bool:
     return False
 
 
-def summary_request(body: Object, previous: StoredResponse | None) -> ParsedRequest:
+def summary_request(body: Object, previous: StoredResponse | None, cipher: Cipher) -> ParsedRequest:
     """Build the request for a summary. It keeps the tools, and so the cached prefix."""
-    parsed = read(body, previous, _TASK)
+    parsed = read(body, previous, cipher, _TASK)
     chat = {key: value for key, value in parsed.chat.items() if key not in _NOT_FOR_A_SUMMARY}
     if "tools" in chat:
         chat["tool_choice"] = "none"
@@ -90,7 +90,7 @@ class TriggeredWriter(ResponseWriter):
             raise Failure(REASON_ENGINE_FAILED, "the model wrote no summary")
         if end.HasField("usage"):
             self.usage.CopyFrom(end.usage)
-        content = sealed(dump(Compacted(self._system_prompt, summary)).decode())
+        content = self._cipher.encrypt(dump(Compacted(self._system_prompt, summary)).decode())
         item = {"id": item_id("cmp", self.id, 0), "type": "compaction"}
         self._output = [item | {"encrypted_content": content}]
         return self._output[0]

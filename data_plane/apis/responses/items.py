@@ -4,11 +4,13 @@ from typing import Any
 
 import msgspec
 
+from data_plane.access.encryption import PREFIX, Cipher
 from data_plane.apis.responses.tools import TOOL_SEARCH, add_tools, called_name, custom_arguments
-from data_plane.apis.translation.conversation import Conversation, Piece, image, unsealed
+from data_plane.apis.translation.conversation import Conversation, Piece, image
 from data_plane.apis.translation.reading import Fields, Untranslatable
 from data_plane.apis.translation.tools import Toolset, loaded_note
 from data_plane.codec.jsontext import Object, dump, load_field
+from data_plane.contract.failure import Failure
 from tokenplane.v1.response_pb2 import StoredResponse
 
 _SUMMARY_PREFACE = "The conversation so far was replaced by this summary of it:\n\n"
@@ -32,11 +34,11 @@ class Compacted(msgspec.Struct):
 class InputReader:
     """Reads a previous response's chain, and then a request's `input`."""
 
-    def __init__(self, tools: Toolset) -> None:
+    def __init__(self, tools: Toolset, cipher: Cipher) -> None:
         self.conversation = Conversation()
         #: The latest `reasoning` and `text` settings from `configuration_update` items.
         self.settings: dict[str, Fields] = {}
-        self._tools = tools
+        self._tools, self._cipher = tools, cipher
         self._declared: list[Any] = []
 
     def read(self, body: Fields, previous: StoredResponse | None) -> None:
@@ -77,7 +79,7 @@ class InputReader:
                 item.skip("author", "recipient")  # The text names both.
                 conversation.user(_pieces(item, "content"))
             case "reasoning":
-                conversation.reasoning(_reasoning(item))
+                conversation.reasoning(_reasoning(item, self._cipher))
             case "function_call" | "custom_tool_call":
                 item.hint("caller", {"type": "direct"})
                 item.skip("parsed_arguments")  # The SDK's parsed copy of the arguments.
@@ -98,7 +100,7 @@ class InputReader:
             case "configuration_update":
                 self._read_update(item)
             case "compaction":
-                _add_compacted(conversation, item)
+                _add_compacted(conversation, item, self._cipher)
             case "compaction_trigger":
                 pass  # As the last item it selects compaction. Earlier, it has been served.
             case _ if kind in _ESSENTIAL_ITEMS:
@@ -170,23 +172,26 @@ def _part(part: Fields) -> Piece | None:
     return None
 
 
-def _reasoning(item: Fields) -> str:
+def _reasoning(item: Fields, cipher: Cipher) -> str:
     """Return an item's reasoning. If another server encrypted it, only its summary is readable."""
     texts: dict[str, list[str]] = {"content": [], "summary": []}
     for key, found in texts.items():
         for part in item.each(key, item.take(key, list)):
             part.skip("type")
             found.append(part.require("text", str))
-    hidden = unsealed(item.take("encrypted_content", str) or "")
-    return "".join(texts["content"]) or hidden or "\n\n".join(texts["summary"])
+    token = item.take("encrypted_content", str) or ""
+    return "".join(texts["content"]) or cipher.decrypt(token) or "\n\n".join(texts["summary"])
 
 
-def _add_compacted(conversation: Conversation, item: Fields) -> None:
+def _add_compacted(conversation: Conversation, item: Fields, cipher: Cipher) -> None:
+    token, path = item.require("encrypted_content", str), item.path_of("encrypted_content")
+    if (packed := cipher.decrypt(token)) is None and token.startswith(PREFIX):
+        causes = "it was altered, belongs to another team, or was encrypted under another secret"
+        raise Failure.invalid(f"{path} cannot be decrypted: {causes}", path)
     try:
-        packed = unsealed(item.require("encrypted_content", str)) or ""
-        compacted = msgspec.json.decode(packed, type=Compacted)
+        compacted = msgspec.json.decode(packed or "", type=Compacted)
     except (msgspec.DecodeError, RecursionError):
-        raise Untranslatable(item.path_of("encrypted_content")) from None
+        raise Untranslatable(path) from None
     if conversation.is_empty:
         conversation.system(compacted.system)
     conversation.user([_SUMMARY_PREFACE + compacted.summary])

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from data_plane.access.encryption import Cipher
 from data_plane.apis.responses.items import InputReader
 from data_plane.apis.responses.tools import add_tools, tool_fields
 from data_plane.apis.translation.api import effort_of, limit_of, set_thinking, shared_fields
@@ -43,16 +44,19 @@ class ParsedRequest(NamedTuple):
     #: Whether a reasoning item also has its text as `encrypted_content`, and as its `summary`.
     seals_reasoning: bool
     summarizes_reasoning: bool
+    cipher: Cipher
 
 
-def read(value: Object, previous: StoredResponse | None, task: str = "") -> ParsedRequest:
+def read(
+    value: Object, previous: StoredResponse | None, cipher: Cipher, task: str = ""
+) -> ParsedRequest:
     """Translate a body. `task` is appended to the conversation as a user message."""
     body, tools = Fields(value), Toolset()
     chat = shared_fields(body) | given(max_tokens=limit_of(body, "max_output_tokens"))
     _check_translatable(body)
     seals = _read_include(body)
     add_tools(tools, body, "tools", body.take("tools", list))
-    reader = InputReader(tools)
+    reader = InputReader(tools, cipher)
     reader.read(body, previous)
     conversation = reader.conversation
     if conversation.is_empty:
@@ -82,6 +86,7 @@ def read(value: Object, previous: StoredResponse | None, task: str = "") -> Pars
         echoed=_ECHOED | given(**{key: value.get(key) for key in _ECHOED}) | _NOT_TRUNCATED,
         seals_reasoning=seals,
         summarizes_reasoning=summarizes,
+        cipher=cipher,
     )
 
 

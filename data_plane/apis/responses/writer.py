@@ -9,7 +9,6 @@ from data_plane.apis.responses.errors import error_event
 from data_plane.apis.responses.references import item_id
 from data_plane.apis.responses.request import ParsedRequest
 from data_plane.apis.responses.tools import TOOL_SEARCH, custom_input
-from data_plane.apis.translation.conversation import sealed
 from data_plane.apis.translation.parts import Part, PartsWriter, reasoning_tokens_in
 from data_plane.apis.translation.tools import Tool
 from data_plane.codec.jsontext import Object, dump, load_field
@@ -71,6 +70,7 @@ class ResponseWriter(PartsWriter):
         super().__init__(parsed.call_ids, parsed.chat.get("max_tokens"))
         self.id, self._created_at = new_id("resp"), int(time.time())
         self._echoed, self._tools = parsed.echoed, parsed.tools
+        self._cipher = parsed.cipher
         self._seals, self._summarizes = parsed.seals_reasoning, parsed.summarizes_reasoning
         #: The conversation as JSON, if the response is to be stored.
         self._messages = dump(parsed.chain) if parsed.echoed["store"] else b""
@@ -194,7 +194,7 @@ class ResponseWriter(PartsWriter):
         if self._summarizes and part.content:
             item["summary"] = [_summary_of(part)]
         if self._seals and part.content:
-            item["encrypted_content"] = sealed(part.text)
+            item["encrypted_content"] = self._cipher.encrypt(part.text)
         return item
 
     def _tool_of(self, part: Part) -> Tool:

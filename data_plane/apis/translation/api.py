@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from data_plane.access.encryption import Cipher
 from data_plane.apis.api import WholeReply, Writer
 from data_plane.apis.relay import Relay
 from data_plane.apis.translation.reading import Fields, given
@@ -45,7 +46,9 @@ class TranslatedApi(Relay):
     is_translated = True
 
     @abstractmethod
-    def translate(self, body: Object, previous: StoredResponse | None) -> Translation:
+    def translate(
+        self, body: Object, previous: StoredResponse | None, cipher: Cipher
+    ) -> Translation:
         """Raises Failure for an invalid body, and Untranslatable if chat cannot express it."""
 
     def previous_id(self, body: Object) -> str:

@@ -11,8 +11,6 @@ placeholder is inserted. A turn is never rewritten once the next assistant turn 
 growing conversation keeps its prefix, and the work is linear in its size.
 """
 
-import base64
-import binascii
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -25,7 +23,6 @@ NO_USER_MESSAGE = "(continue)"
 NO_ASSISTANT_MESSAGE = "(no reply)"
 NO_RESULT = "(the tool call returned no result)"
 _SEPARATOR = "\n\n"
-_SEAL = "tokenplane:"
 
 
 @dataclass(slots=True)
@@ -194,16 +191,3 @@ def with_instructions(messages: list[Object], instructions: str) -> list[Object]
 def image(url: str, detail: str | None = None) -> Object:
     described = {"detail": detail} if detail in ("low", "high") else {}
     return {"type": "image_url", "image_url": {"url": url} | described}
-
-
-def sealed(text: str) -> str:
-    """Text for a field that clients hand back unread. It is encoded, and not encrypted."""
-    return _SEAL + base64.b64encode(text.encode()).decode()
-
-
-def unsealed(value: str) -> str | None:
-    """None for a value that came from another server."""
-    try:
-        return base64.b64decode(value[len(_SEAL) :]).decode() if value.startswith(_SEAL) else None
-    except (binascii.Error, ValueError):
-        return None
