@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from tests.engines.families.catalog import FAMILIES
 from tests.harness.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -12,6 +13,13 @@ def test_every_test_that_a_guarantee_names_exists():
     named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs" / "guarantees.md").read_text()))
     assert named
     assert named <= set(re.findall(r"def (test_\w+)", sources))
+
+
+def test_the_table_of_model_families_names_the_parsers_that_are_tested():
+    rows = (ROOT / "docs" / "model-families.md").read_text().splitlines()
+    for family in (each for each in FAMILIES.values() if each.markup):
+        parsers = [f"`{name}`" for name in (*family.vllm, *family.sglang) if name]
+        assert any(all(parser in row for parser in parsers) for row in rows), family.markup
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

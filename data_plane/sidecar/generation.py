@@ -159,7 +159,8 @@ class Generation:
         body = request.body
         if body.get("seed") is not None or body.get("temperature") == 0 or request.choices > 1:
             return False
-        return may_be_regenerated(self._dialect, self._attempt.model, request)
+        is_half_a_pair = not self._connector.works_alone
+        return is_half_a_pair or may_be_regenerated(self._dialect, self._attempt.model, request)
 
     async def _count(self, request: UpstreamRequest) -> bool:
         """Say whether the prompt's tokens could be counted without generating."""

@@ -63,7 +63,8 @@ def may_be_regenerated(dialect: Dialect, model: str, request: UpstreamRequest) -
     if support is None or support.markup in (None, PLAIN) or body.get("chat_template"):
         return True
     has_untested_tools = offers_tools(body) and not support.tools
-    return has_untested_tools or is_forced(body) or bool(body.get("logprobs")) or has_media(body)
+    has_rare_field = any(map(body.get, ("logprobs", "ignore_eos", "truncate_prompt_tokens")))
+    return has_untested_tools or has_rare_field or is_forced(body) or has_media(body)
 
 
 def offers_tools(body: Object) -> bool:
