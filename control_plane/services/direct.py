@@ -1,6 +1,7 @@
 """InferenceService as in-process calls, used by the gRPC handlers and by `serve`'s facade."""
 
 from control_plane.plane import ControlPlane
+from control_plane.services.adapter_access import check_adapters
 from control_plane.services.responses import DirectResponses
 from data_plane.access.callers import ANONYMOUS, Caller
 from data_plane.access.keys import Access
@@ -24,6 +25,8 @@ class DirectInference:
     ) -> RequestHandle:
         try:
             caller = self.access.client(api_key)
+            if caller.models is not None:
+                check_adapters(request, caller.models)
         except Failure as failure:
             self.refused(failure.reason)
             sink.end(failure.end())

@@ -27,7 +27,7 @@ from data_plane.sidecar.kv_source import Source
 from data_plane.sidecar.load import LoadWatch
 from data_plane.sidecar.memory import give_back, take_memory
 from data_plane.sidecar.monitor import Frozen, Monitor
-from data_plane.sidecar.native import generate_on_a_pair
+from data_plane.sidecar.native import generate_on_a_pair, select_adapter
 from data_plane.sidecar.probing import describe_reach, find_out_more
 from data_plane.sidecar.reader import Aborted
 from data_plane.sidecar.registration import Registration
@@ -176,6 +176,10 @@ class Sidecar(Engine):
     async def _relay(self, attempt: Attempt) -> None:
         assert self._report is not None
         leg, connector = attempt.leg, self._connector
+        if attempt.request.relay.path == NATIVE_PATH:
+            for model in self._dialect.models:
+                if model.parent and own_name(model) == attempt.model:
+                    await select_adapter(attempt, model.name)
         if leg and isinstance(connector, Concurrent) and attempt.request.relay.path == NATIVE_PATH:
             await generate_on_a_pair(connector, attempt, leg)
         elif leg is None or leg.role != ROLE_PREFILL:  # A decode engine does it all.

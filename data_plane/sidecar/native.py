@@ -18,6 +18,16 @@ from tokenplane.v1.engine_pb2 import Leg
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL
 
 
+async def select_adapter(attempt: Attempt, adapter: str) -> None:
+    """/generate ignores `model`, and answers from the base model unless it gets `lora_path`."""
+
+    def with_adapter(data: bytes) -> bytes:
+        return dump(load_object(data) | {"lora_path": adapter})
+
+    asked = attempt.request.relay
+    asked.body = await off_loop_if_large(len(data := asked.body), with_adapter, data)
+
+
 async def generate_on_a_pair(connector: Concurrent, attempt: Attempt, leg: Leg) -> None:
     asked, rank_field = attempt.request.relay, connector.dialect.rank_field
     data = asked.body

@@ -1,5 +1,6 @@
 """vLLM, with its Python frontend or its Rust one."""
 
+import logging
 import re
 
 from data_plane.codec.jsontext import Object
@@ -17,6 +18,8 @@ from data_plane.sidecar.upstream import Dormant
 from data_plane.sidecar.usage import count
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
 from tokenplane.v1.profile_pb2 import REACH_REASONING, Load, Model
+
+log = logging.getLogger("tokenplane.sidecar")
 
 _DEV_MODE = "VLLM_SERVER_DEV_MODE=1"
 _SLEEP_MODE = f"{_DEV_MODE} and --enable-sleep-mode"
@@ -52,6 +55,8 @@ class Vllm(Dialect):
     failed_finishes = ("error",)
     _rust_frontend = False
     _can_sleep = True
+    #: The adapters that were unloaded, and whose KV may still be in the prefix cache.
+    _unloaded: frozenset[str] = frozenset()
 
     async def check_health(self) -> None:
         """/health stays 200 while the engine sleeps or is paused, and requests would hang."""
@@ -178,11 +183,19 @@ class Vllm(Dialect):
                 raise Failure(REASON_ENGINE_FAILED, "the engine did not wake up")
 
     async def load_adapter(self, name: str, source: str) -> None:
+        """The prefix cache knows an adapter by name and path, though its files may have changed."""
+        if name in self._unloaded:
+            try:
+                await self.clear_cache()
+                self._unloaded = frozenset()
+            except Failure as failure:
+                log.warning("%r may reuse the KV of its earlier files: %s", name, failure.message)
         body = {"lora_name": name, "lora_path": source}
         await self.commands.post_adapter("/v1/load_lora_adapter", body, _ADAPTERS)
 
     async def unload_adapter(self, name: str) -> None:
         await self.commands.post_adapter("/v1/unload_lora_adapter", {"lora_name": name}, _ADAPTERS)
+        self._unloaded |= {name}
 
     async def _is_sleeping(self) -> bool:
         state = await self.upstream.find("/is_sleeping")
