@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure, StartupError
@@ -35,6 +35,7 @@ from data_plane.sidecar.relay import RELAYED, relay
 from data_plane.sidecar.replies import parse, raise_if_error
 from data_plane.sidecar.request import NATIVE_PATH, PATH_OF
 from data_plane.sidecar.settings import SidecarSettings
+from data_plane.sidecar.shared_cache import SharedCache
 from data_plane.sidecar.upstream import Dormant, Upstream, refuses_key
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import Shards
@@ -59,6 +60,7 @@ class Sidecar(Engine):
         budget: Budget | None = None,
     ) -> None:
         """`budget` is the process's."""
+        self._shared_cache = SharedCache()
         self._budget = budget or Budget(ProcessSettings())
         #: Told why the engine cannot work, each time that it goes out.
         self.on_trouble: Callable[[Failure], None] = lambda failure: None
@@ -151,11 +153,14 @@ class Sidecar(Engine):
         charged = take_memory(self._budget, attempt, size := attempt.size)
         watch = self._kv_events.watch(attempt)
         self._load.attempts.add(attempt)
-        try:
+
+        def send() -> Awaitable[None]:
             if attempt.request.HasField("relay"):
-                await self._relay(attempt)
-            else:
-                await Generation(self._dialect, self._connector, attempt, watch, size).run()
+                return self._relay(attempt)
+            return Generation(self._dialect, self._connector, attempt, watch, size).run()
+
+        try:
+            await self._shared_cache.run(self._dialect.name, attempt, send)
         except Aborted:
             await self._monitor.look()  # If it went to sleep, the request must not come back here.
             raise
@@ -309,7 +314,7 @@ class Sidecar(Engine):
     def _key_advice(self) -> str:
         return (
             f"the engine at {self._upstream.address} refuses the sidecar's key: "
-            "set --upstream-api-key or OPENAI_API_KEY"
+            "set --upstream-api-key"
         )
 
     def _current_profile(self) -> Profile:
