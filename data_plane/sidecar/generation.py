@@ -133,7 +133,6 @@ class Generation:
             clamp_chat_limit(dialect, attempt.model, body)
         await dialect.adapt(whole, attempt.model)
         if request.stream:
-            whole.is_resumed = self._resume is not None
             whole.holds_preamble = must_hold_preamble(dialect, attempt.model, whole)
             fields = dialect.count_fields(whole)
             if self._needs_seed(whole):

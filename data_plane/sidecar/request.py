@@ -43,8 +43,6 @@ class UpstreamRequest:
     counts_prompt: bool = True
     #: Set if the request continues a choice that was cut off.
     splice: Splice | None = None
-    #: Whether the attempt resumes an answer. Set before the request is rewritten for that.
-    is_resumed: bool = False
     #: Once this request has been answered, gives the next one for the same choice, if any.
     follow_up: "Callable[[], Awaitable[UpstreamRequest | None]] | None" = None
     #: Whether text waits until it is known not to be a preamble (`resume/harmony.py`).

@@ -11,7 +11,7 @@ from data_plane.sidecar.fields.classes import is_on
 from data_plane.sidecar.fields.engines import VLLM
 from data_plane.sidecar.gauges import Gauges, labels_of
 from data_plane.sidecar.kv_source import Source
-from data_plane.sidecar.markups import FAMILIES, QWEN3
+from data_plane.sidecar.markups import FAMILIES
 from data_plane.sidecar.replies import parse
 from data_plane.sidecar.request import UpstreamRequest, has_format, is_forced
 from data_plane.sidecar.upstream import Dormant
@@ -67,7 +67,7 @@ class Vllm(Dialect):
     def model_of(self, entry: Object) -> Model:
         self._rust_frontend = str(entry.get("owned_by")).endswith("-rs")
         self.takes_chat_ids = not self._rust_frontend
-        self.tested_markups = (QWEN3,) if self._rust_frontend else FAMILIES
+        self.tested_markups = () if self._rust_frontend else FAMILIES
         return super().model_of(entry)
 
     def read_metrics(self, metrics: str) -> Load | None:
@@ -88,7 +88,7 @@ class Vllm(Dialect):
         fields = super().count_fields(request)
         if request.kind == "completion" and request.body.get("echo"):
             fields.pop("return_token_ids", None)  # With it, the echo would have no text.
-        if self._rust_frontend and request.body.get("tools") and not request.is_resumed:
+        if self._rust_frontend and request.body.get("tools"):
             fields.pop("return_token_ids", None)  # With it, the pieces of one token share a chunk.
         if "return_token_ids" in fields and _hides_reasoning(request):
             fields["include_reasoning"] = True  # Without it, no token's id is shown.
