@@ -1,34 +1,35 @@
-"""The control plane: it joins the fleet, routing and jobs.
+"""`ControlPlane`: builds the packages of the control plane, and passes events between them.
 
-It does no I/O. Its clock and its random numbers are passed in, so that a simulation can run it.
+It admits each request and hands it to a `Job`, forwards engine events to routing, health and the
+queue, and runs the periodic sweep that enforces time limits. It does no I/O. Its clock and its
+random numbers are passed in, so that a simulation can run it.
 """
 
 import time
 from collections.abc import Callable, Sequence
 from random import Random
 
+from control_plane.admission.checks import check_form, check_state
+from control_plane.admission.concurrency import ConcurrencyLimit
+from control_plane.admission.facts import facts_of
 from control_plane.fleet.engine import Engine
 from control_plane.fleet.link import Link
 from control_plane.fleet.membership import Membership
 from control_plane.fleet.processes import Processes
 from control_plane.fleet.registry import Registry
-from control_plane.jobs.admission import Admission, check_form, check_state
+from control_plane.health.monitor import HealthMonitor
 from control_plane.jobs.catalog import Catalog
 from control_plane.jobs.charges import Charges
 from control_plane.jobs.context import JobContext
 from control_plane.jobs.job import Job
-from control_plane.jobs.model_wait import ModelWait
 from control_plane.jobs.observer import Observer, Totals
-from control_plane.jobs.poison import Poison, hash_of
 from control_plane.jobs.records import State
 from control_plane.jobs.retry_budget import RetryBudget
 from control_plane.jobs.scaling import Scaling
-from control_plane.jobs.stalls import StallWatch
-from control_plane.jobs.trials import Trials
-from control_plane.routing.demand import share_of
-from control_plane.routing.scheduler import Scheduler
+from control_plane.queue.scheduler import Scheduler
 from control_plane.routing.settings import RoutingSettings
-from control_plane.settings import ControlSettings
+from control_plane.routing.state import FleetState
+from control_plane.settings import ControlSettings, RouteSettings
 from control_plane.store.interface import Store
 from control_plane.store.memory import MemoryStore
 from control_plane.teams.quotas import Quotas
@@ -38,12 +39,16 @@ from data_plane.contract.failure import Failure
 from data_plane.contract.inference import ClientSink
 from data_plane.runtime.clock import Clock
 from tokenplane.v1 import error_pb2 as error
+from tokenplane.v1.admin_pb2 import ExplainRouteResponse
 from tokenplane.v1.engine_pb2 import AttachRequest, CacheChanges, OtherAttempt
 from tokenplane.v1.error_pb2 import Reason
 from tokenplane.v1.inference_pb2 import GetStatusResponse
 from tokenplane.v1.poison_pb2 import PoisonRequest
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL, Role
 from tokenplane.v1.request_pb2 import Request
+
+# After a start, the engines of an unknown model may just be slower to reconnect than the others.
+_SETTLING_SECONDS = 2.0
 
 
 class ControlPlane:
@@ -56,14 +61,14 @@ class ControlPlane:
         observers: Sequence[Observer] = (),
         wall: Callable[[], float] = time.time,
     ) -> None:
-        """`wall` gives the time of day, on which only limits for a day depend."""
+        """`wall` returns the time of day, which daily quotas and the history need."""
         self.clock = clock
         self.observers = list(observers)
         self.started_at = clock.now()
         self.stopping = False
         #: The admitted requests, oldest first.
         self.jobs: dict[Job, None] = {}
-        #: Those among them that have a `Request.response_id`, by that.
+        #: The admitted requests that have a `Request.response_id`, by that id.
         self.responses: dict[str, Job] = {}
         self.store: Store = MemoryStore(clock, lambda: self.settings)
         self.totals = Totals()
@@ -71,31 +76,38 @@ class ControlPlane:
         self.quotas = Quotas(clock, self.usage)
         self.registry = Registry()
         self.processes = Processes()
-        self._scaling = Scaling(self.registry)
-        self.scheduler = Scheduler(routing, self.registry, clock, rng)
-        self.poison = Poison(self.registry, clock, lambda: self.settings, self._refuse_poison)
-        self._trials = Trials(self.poison, self.scheduler, clock)
-        self._stalls = StallWatch(self.registry, self.scheduler)
-        self._context = JobContext(
+        self.routing = FleetState(routing, self.registry, clock, rng)
+        self.health = HealthMonitor(
+            self.registry,
+            self.routing,
+            clock,
+            settings=lambda: self._context.settings,
+            dispatch=lambda: self.scheduler.dispatch(),
+            on_poison=self._refuse_poison,
+        )
+        self.poison = self.health.poison
+        self.scheduler: Scheduler = Scheduler(self.routing, self.health.trials, clock, rng)
+        self.catalog = Catalog(self.registry, self.routing, lambda: self._context.settings)
+        self._context: JobContext = JobContext(
             settings,
             clock,
             rng,
-            self.registry,
+            self.catalog,
+            self.routing,
             self.scheduler,
+            self.health,
             RetryBudget(self.started_at),
-            self.poison,
-            self._trials,
-            self._stalls,
             Charges(self.quotas),
             self.totals,
             self.observers,
         )
-        self.catalog = Catalog(self._context)
-        self.model_wait = ModelWait(self._context, self.catalog)
         self._membership = Membership(self.registry, self.processes, settings, self)
+        self._concurrency = ConcurrencyLimit()
+        self._scaling = Scaling(self.registry)
         self._will_reconsider = False
-        self.scheduler.on_replan.append(self._reconsider_soon)
-        self._admission = Admission()
+        self.routing.on_eligibility_change.append(self._reconsider_soon)
+        self.catalog.configure()
+        clock.call_later(_SETTLING_SECONDS, self._settle)
         self._plan_sweep()
 
     @property
@@ -106,7 +118,7 @@ class ControlPlane:
     def settings(self, settings: ControlSettings) -> None:
         self._context.settings = settings
         self.catalog.configure()
-        self.model_wait.look_again()
+        self.scheduler.model_wait.models_changed()
 
     # Requests
 
@@ -117,59 +129,65 @@ class ControlPlane:
         caller: Caller = ANONYMOUS,
         was_admitted: bool = False,
     ) -> Job:
-        job = Job(self._context, request, caller, sink, self._leave)
-        job.was_admitted = was_admitted
+        job = Job(self._context, request, caller, sink, was_admitted, self._leave)
         for observer in self.observers:
             observer.admitted(job)
         job.guard(self._admit, job)
         return job
 
+    def explain(self, request: Request) -> ExplainRouteResponse:
+        """Where a request would go now. Raises Failure if it is invalid, or has no model."""
+        check_form(request, self.settings)
+        facts = facts_of(request, ANONYMOUS)
+        if isinstance(pool := self.catalog.find(facts.model, ANONYMOUS), RouteSettings):
+            pool = self.catalog.choose(pool, request, facts, Random()).first(skip_down=True)
+        if pool is None:
+            why = f"no engine serves the model {facts.model!r} yet"
+            raise Failure(error.REASON_UNAVAILABLE, why)
+        return self.scheduler.explain(
+            self.routing.demand_of(request, facts, pool, self.clock.now())
+        )
+
     def refused(self, reason: Reason.ValueType) -> None:
+        """Count a request that was refused before it became a job."""
         self.totals.requests += 1
         self.totals.failures += 1
         for observer in self.observers:
             observer.refused(reason)
 
     def _admit(self, job: Job) -> None:
-        settings = self._context.settings
+        settings, request, caller = self._context.settings, job.request, job.caller
+        model = job.facts.model
         try:
-            job.asked_model = check_form(job.request, settings)
-            if job.request.relay.state_key:
-                job.asked_model = check_state(job.request, job.caller, self.registry)
+            check_form(request, settings)
+            if job.facts.state_key:
+                model = check_state(request, caller, self.registry)
             if self.stopping:
                 raise _shut_down()
-            quotas = self.quotas.of(job.caller) if job.caller.limits else None
+            quotas = self.quotas.of(caller) if caller.limits else ()
             if quotas and not job.was_admitted:
-                self.quotas.check(quotas, job.caller.team)
-            if self._admission.is_full(settings):
-                self.scheduler.make_room(share_of(job.request, job.caller), may_send=False)
-            self._admission.enter(settings)
+                self.quotas.check(quotas, caller.team)
+            if self._concurrency.is_full(settings):
+                self.scheduler.evict_for(job.facts.tenant, may_start=False)
+            self._concurrency.enter(settings)
         except Failure as failure:
             job.fail(failure)
             return
         self.jobs[job] = None
         if quotas:
-            job.quotas = quotas
             self.quotas.enter(quotas, is_new=not job.was_admitted)
-        if response_id := job.request.response_id:
-            self.responses[response_id] = job
-        self._context.retry_budget.deposit()
-        job.admitted()
-        self.model_wait.enter(job)
+        if request.response_id:
+            self.responses[request.response_id] = job
+        job.begin(model, quotas)
 
     def _leave(self, job: Job, failure: Failure | None) -> None:
         if job in self.jobs:
             del self.jobs[job]
             if self.responses and self.responses.get(job.request.response_id) is job:
                 del self.responses[job.request.response_id]
-            self._admission.leave(None if failure else self.clock.now() - job.arrived_at)
-            if job.wanted_model or (failure and job.past_waits and not job.tries):
+            self._concurrency.leave(None if failure else self.clock.now() - job.arrived_at)
+            if job.wanted_model or (failure and job.waits.past and not job.tries):
                 self._scaling.note_missed(job, self.clock.now())
-            if failure is not None:
-                self.model_wait.leave(job)
-                self.scheduler.withdraw(job)
-                if job.model and failure.reason in (error.REASON_CANCELLED, error.REASON_TIMEOUT):
-                    self.scheduler.gave_up(job.demand)
         totals = self.totals
         totals.requests += 1
         totals.failures += failure is not None and failure.reason != error.REASON_CANCELLED
@@ -184,11 +202,11 @@ class ControlPlane:
             for observer in self.observers:
                 observer.poison_found(entry)
         for job in self.waiting():
-            if job.model and (refusal := self.poison.refusal(hash_of(job.demand))):
+            if job.model and (refusal := self.health.refusal(job.health, job.demand)):
                 job.fail(refusal)
 
     def waiting(self) -> list[Job]:
-        """The requests that wait for their model, are queued or back off."""
+        """The admitted requests that are not running on an engine."""
         return [job for job in self.jobs if job.state is not State.RUNNING]
 
     def status(self) -> GetStatusResponse:
@@ -198,7 +216,7 @@ class ControlPlane:
 
         return GetStatusResponse(
             ready=not self.stopping
-            and any(map(self.scheduler.ready, self.registry.pools.values())),
+            and any(map(self.routing.is_ready, self.registry.pools.values())),
             mixed=healthy(ROLE_MIXED),
             prefill=healthy(ROLE_PREFILL),
             decode=healthy(ROLE_DECODE),
@@ -206,7 +224,7 @@ class ControlPlane:
         )
 
     def demands(self) -> dict[str, float]:
-        """For each model, how many engines this replica's requests would keep at work."""
+        """For each model, how many engines this replica's requests would keep busy."""
         return self._scaling.demands(self.jobs, self.catalog.expected(), self.clock.now())
 
     # Engines
@@ -215,25 +233,56 @@ class ControlPlane:
         """Open a link with an engine's first frame, or raise Failure."""
         return self._membership.attach(first, self.clock.now())
 
-    def engine_joined(self, engine: Engine) -> None:
-        self.scheduler.engine_joined(engine)
-        self._stalls.engine_joined(engine)
-        self.poison.engine_joined(engine)
+    # `Membership` calls the methods below. Routing and health apply each event before the scheduler
+    # dispatches, so that a placement never sees half of an update.
+
+    def engine_joined(self, engine: Engine, has_work: bool) -> None:
+        self.routing.engine_joined(engine)
+        self.health.engine_joined(engine, has_work)
+
+    def work_reported(self, engine: Engine) -> None:
+        self.health.work_reported(engine)
 
     def engine_changed(self, engine: Engine) -> None:
+        self.routing.engine_changed(engine)
         self.scheduler.engine_changed(engine)
-        self.model_wait.look_again()
         for observer in self.observers:
             observer.engine_changed(engine)
 
     def engine_left(self, engine: Engine) -> None:
-        self._stalls.engine_left(engine)
+        self.health.engine_left(engine)
+        self.routing.engine_left(engine)
         self.scheduler.engine_left(engine)
         for observer in self.observers:
             observer.engine_left(engine)
 
-    def _reconsider_soon(self) -> None:
-        """A model has come up or gone down, which may send a route's waiting requests elsewhere."""
+    def cache_changed(self, engine: Engine, changes: CacheChanges) -> None:
+        self.routing.cache_changed(engine, changes)
+
+    def load_changed(self, engine: Engine) -> None:
+        self.health.load_changed(engine)
+        self.routing.load_changed(engine)
+        self.scheduler.dispatch()
+
+    def other_attempts_changed(self, engine: Engine, events: Sequence[OtherAttempt]) -> None:
+        self.health.other_attempts_changed(engine, events)
+        self.routing.other_attempts_changed(engine, events)
+        self.scheduler.dispatch()
+
+    def kv_stranded(self, count: int) -> None:
+        self.totals.stranded += count
+
+    def poison_reported(self, entries: Sequence[PoisonRequest]) -> None:
+        self.poison.merge(entries)
+
+    # Models and routes
+
+    def _settle(self) -> None:
+        self.catalog.is_settled = True
+        self.scheduler.model_wait.models_changed()
+
+    def _reconsider_soon(self, _: Engine) -> None:
+        """A model may have come up or gone down, which can move the waiting requests of a route."""
         if self.catalog.routes and not self._will_reconsider:
             self._will_reconsider = True
             self.clock.call_later(0, self._reconsider)
@@ -241,32 +290,13 @@ class ControlPlane:
     def _reconsider(self) -> None:
         self._will_reconsider = False
         for job in self.waiting():
-            job.guard(job.reconsider)
+            job.guard(job.reconsider_model)
 
-    def cache_changed(self, engine: Engine, changes: CacheChanges) -> None:
-        self.scheduler.cache_changed(engine, changes)
-
-    def load_changed(self, engine: Engine) -> None:
-        self.scheduler.load_changed(engine)
-
-    def others_changed(self, engine: Engine, moments: Sequence[OtherAttempt]) -> None:
-        if not engine.made_progress:
-            engine.made_progress = any(
-                each.HasField("first_token") or each.ended.completion_tokens for each in moments
-            )
-        self.scheduler.others_changed(engine, moments)
-
-    def kv_stranded(self, count: int) -> None:
-        self.totals.stranded += count
-
-    def poison_reported(self, entries: Sequence[PoisonRequest]) -> None:
-        self.poison.take(entries)
-
-    # Time
+    # Shutdown and the sweep
 
     def end_requests(self) -> None:
         self.stopping = True
-        # The waiting ones go first, or they would be started on the room that the others leave.
+        # Waiting requests end first, or they would start in the slots that the running ones free.
         for job in self.waiting() + list(self.jobs):
             job.fail(_shut_down())
 
@@ -298,8 +328,7 @@ class ControlPlane:
         for job in list(self.jobs):
             if job.state is not State.ENDED:
                 job.guard(job.check, now)
-        self._stalls.sweep(period, self.settings.stall_timeout)
-        self._trials.expire(now)
+        self.health.sweep(period)
         for observer in self.observers:
             observer.swept()
 

@@ -18,7 +18,7 @@ class Smg(Policy):
         if most - least > 64 and most > 1.5 * least:
             return least_busy
         best = min(targets, key=lambda each: (each.uncached_tokens(demand), each.running()))
-        return best if 1 - best.uncached_tokens(demand) / demand.prompt_tokens > 0.3 else least_busy
+        return best if 1 - best.uncached_tokens(demand) / demand.prompt.tokens > 0.3 else least_busy
 
 
 class Dynamo(Policy):

@@ -2,11 +2,15 @@
 
 import time
 from collections import deque
+from collections.abc import Callable
 from random import Random
 from statistics import median
 from typing import get_args
 
+from control_plane.admission.facts import facts_of
+from control_plane.health.events import RequestHealth
 from control_plane.plane import ControlPlane
+from control_plane.queue.waiter import WaitState
 from control_plane.routing.demand import Demand
 from control_plane.routing.lease import Lease, Leases
 from control_plane.routing.settings import PolicyName, RoutingSettings
@@ -15,6 +19,7 @@ from control_plane.simulator.clock import VirtualClock
 from data_plane.access.callers import ANONYMOUS
 from data_plane.contract.failure import Failure
 from tokenplane.v1.engine_pb2 import AttachRequest
+from tokenplane.v1.output_pb2 import Usage
 from tokenplane.v1.request_pb2 import Request
 
 _MODEL = "model"
@@ -26,12 +31,12 @@ class _Router:
     """The real scheduler, with engines that answer at once and keep a few requests running."""
 
     demand: Demand
-    kv_wait_seconds = 0.0
 
     def __init__(self, engines: int, policy: PolicyName) -> None:
         self._clock = VirtualClock()
         settings = ControlSettings(heartbeat_timeout=1e6)
         self._plane = ControlPlane(settings, RoutingSettings(policy), self._clock, Random(0))
+        self.health, self.waits = RequestHealth(Request()), WaitState(0)
         self._running: deque[Lease] = deque()
         self._most_running = engines * _RUNNING_PER_ENGINE
         for number in range(engines):
@@ -47,18 +52,22 @@ class _Router:
         scheduler, pool = self._plane.scheduler, self._plane.registry.pools[_MODEL]
         began = time.process_time()
         for request in requests:
-            self.demand = Demand(request, pool, ANONYMOUS, self._clock.now())
+            facts = facts_of(request, ANONYMOUS)
+            self.demand = self._plane.routing.demand_of(request, facts, pool, self._clock.now())
             scheduler.submit(self)
             self._clock.advance(0.001)
             scheduler.prefilled(self._running[-1])
             if len(self._running) > self._most_running:
-                scheduler.release(self._running.popleft(), None, None)
+                scheduler.release(self._running.popleft(), self.waits, Usage())
         return (time.process_time() - began) / len(requests)
 
-    def launch(self, route: Leases) -> None:
-        self._running.append(route.lease)
+    def launch(self, leases: Leases) -> None:
+        self._running.append(leases.lease)
 
-    def queued(self, is_queued: bool) -> None:
+    def guard(self, step: Callable[[], None]) -> None:
+        step()
+
+    def wait_began(self) -> None:
         raise RuntimeError("a request waits, so this would not measure a whole decision")
 
     def refuse(self, failure: Failure) -> None:

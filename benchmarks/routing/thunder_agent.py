@@ -42,7 +42,7 @@ class _Assigned(Policy):
         self._programs = programs
 
     def choose(self, candidates: Candidates) -> Target:
-        engine = self._programs[candidates.demand.session].engine
+        engine = self._programs[candidates.demand.facts.session].engine
         assert engine is not None
         return candidates.targets.by_number[engine]
 

@@ -1,39 +1,51 @@
-"""An attached engine, as one replica sees it."""
+"""An attached engine, as one replica sees it.
 
-from control_plane.fleet.breaker import Breaker
+Each group of fields has one writer. `membership.py` sets what the engine reports, the health
+package publishes `health`, and leases maintain the load.
+"""
+
+from msgspec import Struct
+
 from control_plane.fleet.link import Link
 from data_plane.contract.reach import reach_of
 from data_plane.contract.weights import weights_versions
 from tokenplane.v1.engine_pb2 import Elsewhere
 from tokenplane.v1.profile_pb2 import ROLE_MIXED, Condition, Load, Profile
 
-#: An engine's Retry-After of up to so many seconds is waited out. Of a longer one clients are told.
-SHORT_REST = 2.0
+#: A request waits out an engine's Retry-After of up to so many seconds. A longer one is passed on.
+SHORT_COOLDOWN = 2.0
+
+
+class Health(Struct, frozen=True):
+    """The health package's verdicts on an engine."""
+
+    #: Its circuit breaker is open. It gets one request as a probe at `probe_at`.
+    tripped: bool = False
+    probe_at: float = 0.0
+    #: It is suspiciously silent, and gets work only if no other engine can take it.
+    degraded: bool = False
+    #: It is known to hang.
+    stalled: bool = False
+    #: It has answered "busy", and gets nothing new before this time.
+    busy_until: float = 0.0
+    #: The number of attempts at which requests begin to queue inside it, or 0.
+    saturated_at: int = 0
+    #: How many of its attempts are suspected of crashing engines.
+    suspects: int = 0
 
 
 class Engine:
-    """Lives as long as its link. An engine that attaches again is a new Engine."""
+    """Lives as long as its link. An engine that attaches again is a new `Engine`."""
 
-    def __init__(self, profile: Profile, link: Link, now: float) -> None:
+    def __init__(self, profile: Profile, link: Link, now: float, confirms_trials: bool) -> None:
         self.link = link
         self.name = profile.name
         self.attached_at = now
-        self.breaker = Breaker()
-        #: Set when it has answered "busy": it gets nothing new before then.
-        self.busy_until = 0.0
-        #: Whether it has given a token or an answer since the last sweep.
-        self.made_progress = False
-        #: Doubted, it gets work only if no other engine can take it. Stalled, it is known to hang.
-        self.is_doubted = self.is_stalled = False
-        #: How many of its attempts are suspected of crashing engines.
-        self.suspects = 0
-        self.confirms_trials = False
-
-        # The ledger. Only leases change it.
-        self.leases = 0
-        self.active_tokens = 0
-
-        # What the engine reports.
+        #: Whether it acknowledges a poison trial before it starts to run it.
+        self.confirms_trials = confirms_trials
+        self.health = Health()
+        #: This replica's attempts on it, and their prompt and expected output tokens.
+        self.leases = self.active_tokens = 0
         self.set_load(Load())
         self.set_profile(profile)
         self.set_condition(Condition())
@@ -50,37 +62,37 @@ class Engine:
         #: By model: the declared version, or one derived from what the engine reports.
         self.weights_versions = weights_versions(profile)
         self.abilities = profile.abilities
-        self.reach = reach_of(profile.abilities)
+        self.resume_capability = reach_of(profile.abilities)
         self.models = {model.name: model for model in profile.models}
 
     def set_condition(self, condition: Condition) -> None:
         self.condition = condition
-        #: Why it takes no new work, or "".
-        self.halted = _halt_of(condition)
+        #: Why it is out of service, such as "drained", or "" if it accepts new work.
+        self.halted = _halt_reason(condition)
 
     def set_load(self, load: Load) -> None:
         self.load = Load()
         self.load.CopyFrom(load)
-        self.saturated_at = load.saturated_at
 
     def set_elsewhere(self, elsewhere: Elsewhere) -> None:
+        #: The load that the other replicas put on it.
         self.elsewhere = elsewhere
         self.attempts_elsewhere = elsewhere.attempts
 
     @property
     def state(self) -> str:
-        if self.halted or self.is_stalled:
+        if self.halted or self.health.stalled:
             return self.halted or "stalled"
-        return "tripped" if self.breaker.tripped else "ready"
+        return "tripped" if self.health.tripped else "ready"
 
     @property
     def hangs(self) -> bool:
-        """Whether its attempts had better move."""
-        return self.is_stalled or (bool(self.halted) and self.condition.frozen)
+        """Whether its attempts should move to another engine."""
+        return self.health.stalled or (bool(self.halted) and self.condition.frozen)
 
     @property
     def is_saturated(self) -> bool:
-        return 0 < self.saturated_at <= self.leases + self.attempts_elsewhere
+        return 0 < self.health.saturated_at <= self.leases + self.attempts_elsewhere
 
     @property
     def full(self) -> bool:
@@ -90,14 +102,14 @@ class Engine:
         return f"Engine({self.name!r})"
 
 
-def _halt_of(condition: Condition) -> str:
-    for holds, word in (
+def _halt_reason(condition: Condition) -> str:
+    for applies, reason in (
         (condition.stopping, "stopping"),
         (condition.weights_out, "weights out"),
         (condition.drained, "drained"),
         (condition.paused, "paused"),
         (condition.trouble, "unhealthy"),
     ):
-        if holds:
-            return word
+        if applies:
+            return reason
     return ""

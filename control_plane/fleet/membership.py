@@ -25,8 +25,6 @@ from tokenplane.v1.poison_pb2 import PoisonRequest
 from tokenplane.v1.profile_pb2 import ROLE_MIXED, ROLE_UNSPECIFIED, Profile, Role
 
 _MOST_RANKS = 1024
-# The longest that an engine is spared before it has told of the work that it has.
-_INTRODUCTION_SECONDS = 1.0
 
 log = logging.getLogger("tokenplane.control")
 
@@ -34,7 +32,10 @@ log = logging.getLogger("tokenplane.control")
 class FleetListener(Protocol):
     """How the floors above hear of the fleet. The registry is up to date at each call."""
 
-    def engine_joined(self, engine: Engine) -> None: ...
+    def engine_joined(self, engine: Engine, has_work: bool) -> None:
+        """If it `has_work`, `work_reported` follows once a heartbeat has described that work."""
+
+    def work_reported(self, engine: Engine) -> None: ...
 
     def engine_changed(self, engine: Engine) -> None: ...
 
@@ -44,7 +45,7 @@ class FleetListener(Protocol):
 
     def load_changed(self, engine: Engine) -> None: ...
 
-    def others_changed(self, engine: Engine, moments: Sequence[OtherAttempt]) -> None: ...
+    def other_attempts_changed(self, engine: Engine, events: Sequence[OtherAttempt]) -> None: ...
 
     def kv_stranded(self, count: int) -> None: ...
 
@@ -76,19 +77,17 @@ class Membership:
             )
         profile = self._checked(first.hello.profile)
         link = Link(profile.name, self._settings.heartbeat_timeout, self._processes.card)
-        engine = Engine(profile, link, now)
+        engine = Engine(profile, link, now, first.hello.confirms_trials)
         engine.set_condition(first.heartbeat.condition)
-        engine.confirms_trials = first.hello.confirms_trials
         link.on_heartbeat = partial(self._take_heartbeat, engine)
         if first.hello.is_at_work:
-            engine.busy_until = now + _INTRODUCTION_SECONDS
-            link.on_heartbeat = partial(self._take_introduction, engine)
+            link.on_heartbeat = partial(self._take_work_report, engine)
         link.on_close = partial(self._remove, engine)
         if holder := self._registry.engines.get(engine.name):
             holder.link.replaced = True
             holder.link.close(Failure(REASON_CANCELLED, "another engine took its name"))
         self._registry.add(engine)
-        self._listener.engine_joined(engine)
+        self._listener.engine_joined(engine, first.hello.is_at_work)
         log.info("engine %r attached with %s", engine.name, ", ".join(engine.models) or "no model")
         try:
             self._take_heartbeat(engine, first.heartbeat)
@@ -108,10 +107,10 @@ class Membership:
         self._listener.engine_left(engine)
         log.info("engine %r left: %s", engine.name, why.message)
 
-    def _take_introduction(self, engine: Engine, beat: Heartbeat) -> None:
+    def _take_work_report(self, engine: Engine, beat: Heartbeat) -> None:
         engine.link.on_heartbeat = partial(self._take_heartbeat, engine)
         self._take_heartbeat(engine, beat)
-        engine.busy_until = 0
+        self._listener.work_reported(engine)
         self._listener.engine_changed(engine)
 
     def _take_heartbeat(self, engine: Engine, beat: Heartbeat) -> None:
@@ -136,7 +135,7 @@ class Membership:
         if beat.HasField("cache"):
             listener.cache_changed(engine, beat.cache)
         if beat.other_attempts:
-            listener.others_changed(engine, beat.other_attempts)
+            listener.other_attempts_changed(engine, beat.other_attempts)
         for key in beat.state_keys:
             owner = beat.state_owners.get(key, "")[:LONGEST_NAME]
             registry.note_state(key[:LONGEST_NAME], Holder(engine.name, owner))

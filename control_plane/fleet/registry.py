@@ -8,11 +8,11 @@ from weakref import WeakValueDictionary
 from control_plane.fleet.engine import Engine
 from data_plane.contract.names import LONGEST_NAME, OUTSIDE_PREFIX
 from data_plane.contract.response_ids import model_tag, model_tag_in
+from data_plane.contract.responses import stores_responses
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL, Model, Role
 
 _MOST_AWAY_MODELS = 1000
 _MOST_STATE_KEYS = 200_000
-_RESPONSES = "/v1/responses"
 
 
 class Holder(NamedTuple):
@@ -71,8 +71,8 @@ class Pool:
             parent=models[0].parent,
             cold=all(model.cold for model in models),
             ignores_case=any(model.ignores_case for model in models),
-            stores_no_responses=all(
-                model.stores_no_responses or _RESPONSES not in engine.abilities.relay_paths
+            stores_no_responses=not any(
+                stores_responses(engine.abilities, model)
                 for engine, model in zip(self.engines, models, strict=True)
             ),
         )

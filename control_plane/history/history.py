@@ -11,9 +11,10 @@ from control_plane.history.rates import Rates
 from control_plane.history.stories import Stories, Story, story_of, told
 from control_plane.jobs.job import Job
 from control_plane.jobs.observer import Observer
-from control_plane.jobs.records import AttemptRecord, JobRecord, PastWait
+from control_plane.jobs.records import AttemptRecord, JobRecord
 from control_plane.jobs.wording import safe_message
 from control_plane.plane import ControlPlane
+from control_plane.queue.waiter import PastWait
 from data_plane.contract.failure import Failure
 from tokenplane.v1 import history_pb2 as pb
 from tokenplane.v1.error_pb2 import REASON_CANCELLED, Reason
@@ -92,7 +93,9 @@ class History(Observer):
             for x in (job.running.legs if job.running else ())
             if x.open
         ]
-        waits = [PastWait(job.waits_for, job.wait_began_at, now)] if job.waits_for else []
+        waits = (
+            [PastWait(job.waits.reason, job.waits.reason_since, now)] if job.waits.reason else []
+        )
         return story._replace(attempts=(*story.attempts, *legs), waits=(*story.waits, *waits))
 
     # The fleet

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import NamedTuple
 
-from control_plane.jobs.records import JobRecord, PastAttempt, PastWait
+from control_plane.jobs.records import JobRecord, PastAttempt
+from control_plane.queue.waiter import PastWait
 from control_plane.teams.quota import lately
 from data_plane.access.callers import Caller
 from data_plane.contract.names import LONGEST_NAME
@@ -52,7 +53,7 @@ def story_of(job: JobRecord, outcome: str, error: str, now: float) -> Story:
         job.first_token_at,
         now,
         job.charge,
-        job.past_waits,
+        job.waits.past,
         job.past_attempts,
     )
 

@@ -1,1 +1,1 @@
-"""The top floor: each request, from its admission to its end."""
+"""Request lifecycle: model lookup, attempts, retries and completion. Start with `job.py`."""

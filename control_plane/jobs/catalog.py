@@ -1,18 +1,22 @@
 """The names that a caller may ask for, and what each stands for: a model's pool, or a route."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from random import Random
 
-from control_plane.fleet.registry import Pool
-from control_plane.jobs.context import JobContext
-from control_plane.routing.routes import describe, pools_of
-from control_plane.settings import RouteSettings
+from control_plane.admission.facts import RequestFacts
+from control_plane.fleet.registry import Pool, Registry
+from control_plane.jobs.records import JobRecord
+from control_plane.jobs.routes import RouteChoice, describe, pools_of
+from control_plane.routing.state import FleetState
+from control_plane.settings import ControlSettings, RouteSettings
 from data_plane.access.callers import Caller
 from data_plane.contract.failure import Failure
 from data_plane.contract.names import OUTSIDE_PREFIX
 from tokenplane.v1.error_pb2 import REASON_UNKNOWN_MODEL
 from tokenplane.v1.inference_pb2 import ServedModels
 from tokenplane.v1.profile_pb2 import Model
+from tokenplane.v1.request_pb2 import Request
 
 _UNNAMED = ("", "default")
 # Coding agents ask for their vendors' models until they are configured otherwise.
@@ -29,24 +33,45 @@ _VENDOR_HINTS = {
 
 
 class Catalog:
-    def __init__(self, context: JobContext) -> None:
-        self._context, self._registry = context, context.registry
+    def __init__(
+        self, registry: Registry, routing: FleetState, settings: Callable[[], ControlSettings]
+    ) -> None:
+        self._registry, self._routing, self._settings = registry, routing, settings
         #: False just after a start, when an unknown model's engines may still be on their way.
         self.is_settled = False
         #: The models that teams, upstreams and the like are configured with.
         self.named_elsewhere: Iterable[str] = ()
-        self.configure()
+        self.routes: dict[str, RouteSettings] = {}
+        self._expected: set[str] = set()
 
     def configure(self) -> None:
         """Call it when the settings, or `named_elsewhere`, have changed."""
-        settings = self._context.settings
+        settings = self._settings()
         self.routes = {route.name: route for route in settings.route}
         self._expected = {*settings.expected_model, *self.named_elsewhere} - self.routes.keys()
         self._expected.update(*((*each.weights, *each.fallback) for each in settings.route))
 
+    def find_for(self, job: JobRecord) -> Pool | RouteSettings | None:
+        """Like `find`, except for a job whose model has already been decided."""
+        name = job.asked_model
+        if job.is_bound_to_weights:
+            # A moved answer waits for its own model, whose engines may still be connecting here.
+            pool = self._registry.find(name)
+            is_allowed = job.caller.models is None and not (pool and pool.is_outside)
+            if job.was_admitted or (is_allowed and (pool or name not in self.routes)):
+                return pool
+        elif job.facts.is_state_call:  # Admission has checked that the caller owns the response.
+            return self._registry.find(name)
+        return self.find(name, job.caller)
+
+    def choose(
+        self, route: RouteSettings, request: Request, facts: RequestFacts, rng: Random
+    ) -> RouteChoice:
+        return RouteChoice(route, request, facts, self._registry, self._routing, rng)
+
     def find(self, name: str, caller: Caller) -> Pool | RouteSettings | None:
         """None if the model may yet come. Raises Failure if it will not."""
-        default = self._context.settings.default_model
+        default = self._settings().default_model
         if name in _UNNAMED and default:
             name = default
         if caller.models is not None:
@@ -74,13 +99,13 @@ class Catalog:
 
     def served(self) -> ServedModels:
         """The names under which a request would find an engine now."""
-        registry, scheduler = self._registry, self._context.scheduler
-        ready = {pool for pool in registry.served() if scheduler.ready(pool)}
+        registry, is_ready = self._registry, self._routing.is_ready
+        ready = {pool for pool in registry.served() if is_ready(pool)}
         names, caseless = registry.names_of(ready)
         for route in self.routes.values():
-            if any(map(scheduler.ready, pools_of(route, registry))):
+            if any(map(is_ready, pools_of(route, registry))):
                 names.append(route.name)
-        default = self._context.settings.default_model
+        default = self._settings().default_model
         if default in names or registry.find(default) in ready:
             names += _UNNAMED
         return ServedModels(names=sorted(set(names)), caseless_names=sorted(caseless))
@@ -101,7 +126,7 @@ class Catalog:
 
     def _permitted(self, name: str, allowed: frozenset[str]) -> str:
         """To a team, a model that it may not use is like one that does not exist."""
-        for each in (name, self._context.settings.default_model):
+        for each in (name, self._settings().default_model):
             found = self._look_up(each) if each and each not in allowed else None
             if each in allowed or (found and found in map(self._look_up, allowed)):
                 return each

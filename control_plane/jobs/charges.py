@@ -7,6 +7,7 @@ prompt: as the engine counted it, if the engine said so early, and otherwise as 
 model's other prompts. A request that failed before its first token is free.
 """
 
+from control_plane.admission.facts import Operation
 from control_plane.jobs.records import JobRecord
 from control_plane.teams.quota import lately
 from control_plane.teams.quotas import Quotas
@@ -27,41 +28,46 @@ class Charges:
         self._ratios: dict[str, float] = {}
         self._overheads: dict[str, float] = {}
 
-    def update(self, job: JobRecord, output_tokens: int) -> None:
-        """For a job that has quotas, and has found its model."""
-        self._charge(job, self._prompt_of(job) + output_tokens)
+    def update(self, job: JobRecord, output_tokens: int) -> int:
+        """Charge a running job's quotas by estimate. Returns their total charge so far."""
+        return self._charge(job, self._prompt_of(job) + output_tokens)
 
-    def settle(self, job: JobRecord, failure: Failure | None, was_running: bool) -> None:
+    def settle(
+        self, job: JobRecord, failure: Failure | None, was_running: bool
+    ) -> tuple[int, int, int] | None:
+        """Make the final charge, and return its prompt, cached and output tokens. None if free."""
+        charge = None
         if (usage := job.usage) is not None and (prompt := usage.prompt_tokens):
-            job.charge = prompt, usage.cached_tokens, usage.completion_tokens
+            charge = prompt, usage.cached_tokens, usage.completion_tokens
             self._learn(job, prompt)
         elif failure is None:
-            has_tokens = not (job.request.count_tokens or job.request.HasField("relay"))
-            job.charge = (self._prompt_of(job), 0, job.past_deltas) if has_tokens else (0, 0, 0)
+            has_tokens = job.facts.operation in (Operation.GENERATE, Operation.EMBED)
+            charge = (self._prompt_of(job), 0, job.past_deltas) if has_tokens else (0, 0, 0)
         elif failure.reason == error.REASON_SHUTTING_DOWN:
             pass  # The replica that finishes the answer charges all of it.
         elif (job.streamed and job.past_deltas) or (was_running and failure.reason in _GIVEN_UP):
-            job.charge = self._prompt_of(job), 0, job.past_deltas
-        if charge := job.charge:
+            charge = self._prompt_of(job), 0, job.past_deltas
+        if charge:
             self.quotas.book.add(job.caller.team, job.model, *charge)
         if job.quotas:
-            self._charge(job, charge[0] + charge[2] if charge else 0)
+            total = self._charge(job, charge[0] + charge[2] if charge else 0)
             seconds = None if failure else self.quotas.clock.now() - job.arrived_at
-            self.quotas.leave(job.quotas, job.charged_tokens, seconds)
+            self.quotas.leave(job.quotas, total, seconds)
+        return charge
 
-    def _charge(self, job: JobRecord, total: int) -> None:
+    def _charge(self, job: JobRecord, total: int) -> int:
         if total != job.charged_tokens:
             self.quotas.charge(job.quotas, total - job.charged_tokens)
-            job.charged_tokens = total
+        return total
 
     def _prompt_of(self, job: JobRecord) -> int:
         ratio, overhead = self._ratios.get(job.model, 1), self._overheads.get(job.model, 0)
-        return job.counted_prompt or round(job.demand.prompt_tokens * ratio + overhead)
+        return job.counted_prompt or round(job.demand.prompt.tokens * ratio + overhead)
 
     def _learn(self, job: JobRecord, real: int) -> None:
-        if job.demand.route:
+        if job.facts.operation is not Operation.GENERATE:
             return
-        model, estimate = job.model, job.demand.prompt_tokens
+        model, estimate = job.model, job.demand.prompt.tokens
         if estimate < _LONG_PROMPT:
             known, seen = self._overheads, min(max(real - estimate, 0.0), _LONG_PROMPT)
         else:

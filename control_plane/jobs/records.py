@@ -1,21 +1,28 @@
-"""The facts of a job and of an attempt. Attempts, metrics, logs and traces read these."""
+"""The data of a job and of an attempt, which metrics, logs, traces and the history read.
+
+Only `Job` and the methods here write a `JobRecord`, and only `Attempt` writes an `AttemptRecord`.
+Two parts of a job have other owners: the queue writes `waits`, and the health package `health`.
+"""
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from control_plane.fleet.engine import Engine
+from control_plane.admission.facts import facts_of
+from control_plane.health.events import RequestHealth
+from control_plane.queue.waiter import WaitState
 from control_plane.routing.demand import Demand
 from control_plane.routing.lease import Lease
 from control_plane.teams.quota import Quota
 from data_plane.access.callers import Caller
+from data_plane.answers.transcript import Transcript
 from data_plane.contract.inference import Sink
-from tokenplane.v1.history_pb2 import WAIT_REASON_UNSPECIFIED, WaitReason
 from tokenplane.v1.output_pb2 import Usage
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL, Role
 from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.step_pb2 import End
+
+_MAX_PAST_ATTEMPTS = 16
 
 
 class State(enum.Enum):
@@ -26,7 +33,7 @@ class State(enum.Enum):
     BACKING_OFF = enum.auto()
     ENDED = enum.auto()
 
-    __hash__ = object.__hash__  # Enum's own is written in Python, and each request pays for it.
+    __hash__ = object.__hash__  # Enum's own hash is written in Python, and is on the hot path.
 
 
 #: The states that may follow each state.
@@ -40,128 +47,133 @@ TRANSITIONS = {
 }
 
 
-@dataclass(eq=False, slots=True)
-class Suspicion:
-    """What is known against a request, and against each copy of it. See `trials.py`."""
-
-    hash: str
-    #: The engines that have crashed under it, each with the time.
-    crashes: list[tuple[str, float]] = field(default_factory=list)
-    #: How likely it is that the crashes in its trials were accidents.
-    chance: float = 1.0
-    #: How far it had come at the latest crash.
-    deltas: int = 0
-    seconds: float = 0.0
-    #: The copy whose turn it is to run.
-    defendant: "JobRecord | None" = None
-    is_open: bool = True
-
-
 class PastAttempt(NamedTuple):
     engine: str
     role: Role.ValueType
     began_at: float
     ended_at: float
     deltas: int
-    #: As the engine said, and as routing expected.
+    #: As the engine reported them, and as routing expected them.
     cached_tokens: int | None
     expected_cached_tokens: int
-    #: "ok", or a failure's label.
+    #: "ok", or the failure's label.
     outcome: str
     error: str
 
 
-class PastWait(NamedTuple):
-    reason: WaitReason.ValueType
-    began_at: float
-    ended_at: float
-
-
-#: Of a job's attempts, and of its waits.
-MOST_KEPT = 16
-
-
 class JobRecord:
-    #: Set once its model has been found.
+    # The model
+
+    #: The public name of the model in use, and the job's demand on it. Until the model is found,
+    #: the name is "" and the demand is not set.
+    model = ""
     demand: Demand
-    #: Whether another replica let it in, as a facade with the admin secret has said.
-    was_admitted = False
-    #: Whether it may yet go to another model. The client then hears of no engine before a token.
+    #: Whether its route has another model. If so, the client hears of no engine before a token.
     has_fallback = False
-    #: The first choice of its route, once it has gone to another model.
+    #: The first choice of its route, if it has gone to another model.
     wanted_model = ""
+    #: The sampling seed of all its attempts.
+    seed = 0
+
+    # Attempts
+
+    #: How often it was sent to an engine or a pair, and the engine that answered last.
+    tries = 0
+    engine_name = ""
+    #: How often it was sent again. It is a resumption if the failed attempt added to the answer.
+    retries = resumptions = 0
+    #: The latest attempts that have ended, and the deltas of all that have.
+    past_attempts: tuple[PastAttempt, ...] = ()
+    past_deltas = 0
+    launched_at: float | None = None
+    first_token_at: float | None = None
+    #: Set while the client is not reading.
+    paused_at: float | None = None
+
+    # Accounting
 
     quotas: Sequence[Quota] = ()
-    #: What they have been charged so far.
+    #: What the quotas have been charged so far.
     charged_tokens = 0
-    #: The size of its prompt, if an engine has said that before the end.
+    #: The prompt's tokens, if an engine has reported them before the end.
     counted_prompt = 0
-    #: Set at its end, unless it is free: prompt, cached and output tokens.
+    usage: Usage | None = None
+    #: The prompt, cached and output tokens to pay for. Set at the end, unless the request is free.
     charge: tuple[int, int, int] | None = None
 
-    #: The latest that have ended.
-    past_attempts: tuple[PastAttempt, ...] = ()
-    past_waits: tuple[PastWait, ...] = ()
-    waits_for = WAIT_REASON_UNSPECIFIED
-    wait_began_at = 0.0
-
-    def __init__(self, request: Request, caller: Caller, answer: Sink, now: float) -> None:
+    def __init__(
+        self, request: Request, caller: Caller, sink: Sink, now: float, was_admitted: bool
+    ) -> None:
         self.state = State.ARRIVED
         self.request = request
+        self.facts = facts_of(request, caller)
         self.caller = caller
         self.streamed = request.stream
-        #: Where the running attempt's output goes.
-        self.answer = answer
-        self.seed = 0
-        self.asked_model = ""
-        #: The model's public name, or "" if no such model was found.
-        self.model = ""
-        #: The engine that was last given the answer to write.
-        self.engine_name = ""
-        self.usage: Usage | None = None
-
         self.arrived_at = now
-        self.launched_at: float | None = None
-        self.first_token_at: float | None = None
-        self.paused_at: float | None = None
-        self.kv_wait_seconds = 0.0
-        #: How often it was sent to an engine or a pair.
-        self.tries = 0
-        #: How often it was sent again. It is a resumption if the last try added to the answer.
-        self.retries = self.resumptions = 0
-        #: The deltas of the attempts that have ended.
-        self.past_deltas = 0
-        #: The engines that answered 500, while it is open whether the request was at fault.
-        self.maybe_at_fault: list[Engine] = []
-        #: Set while the request is suspected of crashing engines.
-        self.suspicion: Suspicion | None = None
+        #: Whether another replica has already admitted it, according to a trusted facade.
+        self.was_admitted = was_admitted
+        self.asked_model = self.facts.model
+        #: What the client has received of a streamed answer.
+        self.transcript = Transcript(request, sink) if request.stream else None
+        #: Where the running attempt's output goes.
+        self.answer: Sink = self.transcript or sink
+        self.waits = WaitState(now)
+        self.health = RequestHealth(request)
 
-    def note_wait(self, reason: WaitReason.ValueType, now: float) -> None:
-        """It now waits for this, or for nothing."""
-        if reason != self.waits_for:
-            if self.waits_for:
-                past = PastWait(self.waits_for, self.wait_began_at, now)
-                self.past_waits = (*self.past_waits[1 - MOST_KEPT :], past)
-            self.waits_for, self.wait_began_at = reason, now
+    @property
+    def is_bound_to_weights(self) -> bool:
+        """Whether any replica has told the client which weights produce its answer."""
+        return self.transcript is not None and self.transcript.weights_version is not None
 
     def move_to(self, state: State) -> None:
         if state not in TRANSITIONS[self.state]:
             raise RuntimeError(f"a job cannot go from {self.state.name} to {state.name}")
         self.state = state
 
+    def note_prompt_tokens(self, tokens: int) -> None:
+        self.counted_prompt = self.counted_prompt or tokens
+
+    def note_first_token(self, now: float) -> None:
+        if self.first_token_at is None:
+            self.first_token_at = now
+
+    def note_attempt(self, attempt: PastAttempt, retries_in_engine: int) -> None:
+        self.past_attempts = (*self.past_attempts[1 - _MAX_PAST_ATTEMPTS :], attempt)
+        self.past_deltas += attempt.deltas
+        self.retries += retries_in_engine
+
 
 class AttemptRecord:
-    __slots__ = ("began_at", "deltas", "ending", "engine", "job", "lease", "traceparent")
+    __slots__ = (
+        "began_at",
+        "deltas",
+        "ending",
+        "engine",
+        "health",
+        "is_silent",
+        "job",
+        "lease",
+        "traceparent",
+        "was_delivered",
+    )
 
     def __init__(self, job: JobRecord, lease: Lease, now: float) -> None:
         self.began_at = now
         self.job = job
+        self.health = job.health
         self.lease = lease
-        self.engine = lease.engine
-        #: How many deltas and outputs with tokens have come.
+        self.engine = engine = lease.engine
+        #: Whether the engine sends nothing until the whole answer is ready.
+        self.is_silent = (
+            not job.streamed and engine.abilities.silent_when_plain and lease.role != ROLE_PREFILL
+        )
+        #: Whether the engine is taken to have received the request.
+        self.was_delivered = False
+        #: How many deltas, and outputs with tokens, have arrived.
         self.deltas = 0
         #: The engine's `End`, if it sent one.
         self.ending: End | None = None
+        #: Set by tracing, and passed on to the engine.
         self.traceparent = ""
 
     def summary(self, now: float, outcome: str, error: str) -> PastAttempt:
@@ -179,18 +191,3 @@ class AttemptRecord:
             outcome,
             error,
         )
-
-    @property
-    def is_silent(self) -> bool:
-        """Whether the engine says nothing before the whole answer."""
-        return (
-            not self.job.streamed
-            and self.engine.abilities.silent_when_plain
-            and self.lease.role != ROLE_PREFILL
-        )
-
-    @property
-    def may_hold_text_back(self) -> bool:
-        """Whether a tool parser may keep a stream silent while the engine generates."""
-        request = self.job.request
-        return request.chat.HasField("tools_json") or request.HasField("relay")

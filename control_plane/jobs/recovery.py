@@ -8,21 +8,11 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from control_plane.fleet.engine import SHORT_REST
+from control_plane.fleet.engine import SHORT_COOLDOWN
+from control_plane.health.events import ENGINE_FAULTS
 from control_plane.settings import ControlSettings
 from data_plane.contract.failure import Failure
 from tokenplane.v1 import error_pb2 as error
-
-#: The reasons for which the engine is to blame.
-FAULTS = frozenset(
-    (
-        error.REASON_ENGINE_FAILED,
-        error.REASON_ENGINE_LOST,
-        error.REASON_TIMEOUT,
-        error.REASON_UNAVAILABLE,
-        error.REASON_INTERNAL,
-    )
-)
 
 
 class Situation(NamedTuple):
@@ -47,7 +37,7 @@ class Retry(NamedTuple):
     #: Never use the engine again.
     bars_engine: bool = False
     #: Use only engines whose context has at least this size.
-    least_context: int = 0
+    min_context: int = 0
     #: End with the attempt's failure, and do not wait, unless such an engine is in service.
     needs_another_engine: bool = False
     #: Count --max-waiting-time from now.
@@ -95,7 +85,7 @@ def _after_overflow(situation: Situation, settings: ControlSettings) -> Decision
     """Try an engine with a larger context."""
     if not situation.context_limit:
         return situation.failure
-    return Retry(least_context=situation.context_limit + 1, needs_another_engine=True)
+    return Retry(min_context=situation.context_limit + 1, needs_another_engine=True)
 
 
 def _after_missing_feature(situation: Situation, settings: ControlSettings) -> Decision:
@@ -108,7 +98,7 @@ def _after_shutdown(situation: Situation, settings: ControlSettings) -> Decision
 
 def _after_busy(situation: Situation, settings: ControlSettings) -> Decision:
     """Go elsewhere, or wait. It is no failure, until the job comes back to the same engine."""
-    if situation.failure.retry_after > SHORT_REST and not situation.mid_answer:
+    if situation.failure.retry_after > SHORT_COOLDOWN and not situation.mid_answer:
         return Retry(bars_engine=True, needs_another_engine=True)
     if situation.again and situation.failure.http is not None:
         return _counted(situation, settings)  # In the end the client gets the engine's own 429.
@@ -137,7 +127,7 @@ def _counted(situation: Situation, settings: ControlSettings) -> Decision:
 # Any other reason is the client's error, and the client gets it.
 _RULES: Mapping[int, Callable[[Situation, ControlSettings], Decision]] = MappingProxyType(
     {
-        **dict.fromkeys(FAULTS, _after_fault),
+        **dict.fromkeys(ENGINE_FAULTS, _after_fault),
         error.REASON_CONTEXT_EXCEEDED: _after_overflow,
         error.REASON_UNSUPPORTED: _after_missing_feature,
         error.REASON_CANNOT_RESUME: _after_missing_feature,

@@ -55,11 +55,11 @@ class Scaling:
 def wanted_by(job: Job) -> str:
     if job.model:
         return job.wanted_model or job.model
-    return job.choices.sides[0] if job.choices else job.asked_model[:256]
+    return job.route.split[0] if job.route else job.asked_model[:256]
 
 
 def _capacity_of(engine: Engine) -> float:
     """How many requests like its present ones fill its slots or its KV memory. 0 if not known."""
     attempts, usage = engine.leases + engine.attempts_elsewhere, engine.load.kv_usage
     by_memory = attempts / usage if 0 < usage <= 1 else 0
-    return min(filter(None, (engine.capacity, engine.saturated_at, by_memory)), default=0)
+    return min(filter(None, (engine.capacity, engine.health.saturated_at, by_memory)), default=0)

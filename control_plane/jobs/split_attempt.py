@@ -20,9 +20,9 @@ class SplitAttempt:
     """Looks to its job like a single attempt. When one leg fails, the other is cancelled."""
 
     def __init__(
-        self, context: JobContext, job: JobRecord, route: Leases, on_end: OnEnd, guard: Guard
+        self, context: JobContext, job: JobRecord, leases: Leases, on_end: OnEnd, guard: Guard
     ) -> None:
-        decode, prefill, method = route
+        decode, prefill, method = leases
         assert prefill is not None
         self._context, self._on_end = context, on_end
         self.prefill = Attempt(context, job, prefill, self._prefill_ended, guard)

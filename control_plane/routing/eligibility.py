@@ -1,4 +1,8 @@
-"""Who is eligible: the engines and pairs that could serve a kind of request."""
+"""Which engines and prefill/decode pairs could serve a request, regardless of their load.
+
+Eligibility depends only on a request's `Requirements`, which most requests share. So it is computed
+with one scan of the pool, and cached until an engine joins, leaves, halts or changes its profile.
+"""
 
 import math
 from collections import defaultdict
@@ -7,34 +11,36 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from msgspec import Struct
+
+from control_plane.admission.facts import Operation
 from control_plane.fleet.engine import Engine
 from control_plane.fleet.registry import Pool
 from control_plane.routing.bitset import TargetSet
-from control_plane.routing.demand import COUNTING, Demand
+from control_plane.routing.demand import Demand
 from control_plane.routing.targets import Targets
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL
 
-# Chat and completions, and SGLang's native route.
-_SPLIT_ROUTES = ("", "/generate")
-_MOST_PLANS = 1024
+_MAX_CACHED = 1024
 
 
-class Need(NamedTuple):
-    """What requests must have in common to share a plan. The fields are those of `Demand`."""
+class Requirements(Struct, frozen=True):
+    """The fields of a `Demand` that decide eligibility. The defaults describe a plain request."""
 
     pool: Pool
-    route: str = ""
+    operation: Operation | str = Operation.GENERATE
+    is_splittable: bool = True
     weights_version: str | None = None
-    reach: int = 0
+    resume_capability: int = 0
     engine_name: str = ""
-    least_context: int = 0
-    #: The smallest of the pool's context limits that surely holds the request.
+    min_context: int = 0
+    #: The smallest of the pool's context limits that surely fits the request.
     wanted_context: float = 0
     rank: int | None = None
 
 
 class Pair(NamedTuple):
-    """Any of these prefill engines can work with any of these decode engines."""
+    """Any of these prefill targets can hand off to any of these decode targets, by `method`."""
 
     prefill: TargetSet
     decode: TargetSet
@@ -42,17 +48,19 @@ class Pair(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class Eligible:
+    """The targets that meet some requirements. False if there is no way to serve the request."""
+
     mixed: TargetSet
     pairs: tuple[Pair, ...]
-    #: Prefill and decode engines that can serve the whole request, if they have to.
+    #: Prefill and decode targets that can serve a whole request if they have to.
     alone: TargetSet
-    #: Engines that would have to load the model first.
+    #: Targets that would have to load the model first.
     cold: TargetSet
 
     @property
-    def computing(self) -> TargetSet:
-        """The engines that may have to compute a prompt."""
+    def prefillers(self) -> TargetSet:
+        """The targets that may have to prefill the prompt."""
         members = self.mixed | self.alone
         for pair in self.pairs:
             members |= pair.prefill
@@ -62,44 +70,46 @@ class Plan:
         return bool(self.mixed or self.pairs or self.alone)
 
 
-def need_of(demand: Demand) -> Need:
+def requirements_of(demand: Demand) -> Requirements:
+    facts = demand.facts
     wanted: float = 0
     if len(limits := demand.pool.context_limits) > 1:
         tokens = demand.context_tokens
         wanted = min((limit for limit in limits if limit >= tokens), default=math.inf)
-    return Need(
+    return Requirements(
         demand.pool,
-        demand.route,
+        facts.operation,
+        facts.is_splittable,
         demand.weights_version,
-        demand.reach,
+        demand.resume_capability,
         demand.engine_name,
-        demand.least_context,
+        demand.min_context,
         wanted,
-        demand.rank,
+        facts.rank,
     )
 
 
-def serves_route(engine: Engine, route: str) -> bool:
-    if route == "embedding":
-        return engine.abilities.embeds
-    return route in ("", COUNTING) or route in engine.abilities.relay_paths
+def supports(engine: Engine, operation: Operation | str) -> bool:
+    if isinstance(operation, str):
+        return operation in engine.abilities.relay_paths
+    return operation is not Operation.EMBED or engine.abilities.embeds
 
 
-def objection(engine: Engine, need: Need) -> str:
-    """Why an engine could never take such a request, or ""."""
-    if need.pool.name not in engine.models:
+def why_ineligible(engine: Engine, needs: Requirements) -> str:
+    """The reason that `explain` shows, or "" if the engine meets the requirements."""
+    if needs.pool.name not in engine.models:
         return "serves other models"
-    if not serves_route(engine, need.route):
+    if not supports(engine, needs.operation):
         return "does not serve this route"
-    if need.engine_name not in ("", engine.name):
+    if needs.engine_name not in ("", engine.name):
         return "another engine holds the request's state"
-    if need.weights_version not in (None, engine.weights_versions[need.pool.name]):
-        return "has other weights than the answer so far"
-    if engine.reach < need.reach:
-        return "cannot go on from where the answer stands"
-    if context_limit(engine, need.pool) < need.least_context:
+    if needs.weights_version not in (None, engine.weights_versions[needs.pool.name]):
+        return "has different weights from the partial answer"
+    if engine.resume_capability < needs.resume_capability:
+        return "cannot continue the partial answer"
+    if context_limit(engine, needs.pool) < needs.min_context:
         return "its context is too small"
-    if need.rank is not None and 0 < engine.ranks <= need.rank:
+    if needs.rank is not None and 0 < engine.ranks <= needs.rank:
         return "lacks the rank that the client asks for"
     return ""
 
@@ -108,58 +118,71 @@ def context_limit(engine: Engine, pool: Pool) -> float:
     return engine.models[pool.name].context_limit or math.inf
 
 
-class Plans:
-    """A plan costs a scan of its pool, and lasts until an engine comes, goes, changes or halts."""
-
+class Eligibility:
     def __init__(self, targets: Targets) -> None:
         self._targets = targets
-        self._plans: dict[Need, Plan] = {}
+        self._cache: dict[Requirements, Eligible] = {}
         self._partnered: dict[Pool, TargetSet] = {}
 
-    def __getitem__(self, need: Need) -> Plan:
-        if (plan := self._plans.get(need)) is None:
-            if len(self._plans) >= _MOST_PLANS:
-                self._plans.clear()
-            plan = self._plans[need] = self._plan(need)
-        return plan
+    def __getitem__(self, needs: Requirements) -> Eligible:
+        """The eligible targets among the engines that are not halted."""
+        if (eligible := self._cache.get(needs)) is None:
+            if len(self._cache) >= _MAX_CACHED:
+                self._cache.clear()
+            eligible = self._cache[needs] = self._compute(needs)
+        return eligible
 
-    def forget(self) -> None:
-        self._plans.clear()
+    def invalidate(self) -> None:
+        self._cache.clear()
         self._partnered.clear()
 
+    def can_serve(self, demand: Demand, even_halted: bool) -> bool:
+        """Whether some attached engine or pair could take the request, now or once it is free."""
+        needs = requirements_of(demand)
+        engines = [
+            each
+            for each in demand.pool.engines
+            if each not in demand.barred
+            and (even_halted or not each.halted)
+            and not why_ineligible(each, needs)
+        ]
+        return bool(self._among(engines, needs))
+
     def partnered(self, pool: Pool) -> TargetSet:
-        """The prefill and decode engines that have a partner, halted or not."""
+        """The prefill and decode targets that have a compatible partner, halted or not."""
         if pool not in self._partnered:
             self._partnered[pool] = 0
             for pair in self._pairs(pool, pool.engines):
                 self._partnered[pool] |= pair.prefill | pair.decode
         return self._partnered[pool]
 
-    def _plan(self, need: Need) -> Plan:
-        """Lengths are estimates, so a request that seems to fit nowhere goes to the largest."""
-        pool = need.pool
-        able = [each for each in pool.engines if not each.halted and not objection(each, need)]
-        limits = {min(context_limit(each, pool), need.wanted_context) for each in able}
-        for least in sorted(limits, reverse=True):
-            if plan := self.among([e for e in able if context_limit(e, pool) >= least], need):
-                return plan
-        return self.among([], need)
+    def _compute(self, needs: Requirements) -> Eligible:
+        # Lengths are estimates, so a request that seems to fit no context goes to the largest.
+        pool = needs.pool
+        able = [each for each in pool.engines if not (each.halted or why_ineligible(each, needs))]
+        limits = {min(context_limit(each, pool), needs.wanted_context) for each in able}
+        for limit in sorted(limits, reverse=True):
+            if eligible := self._among([e for e in able if context_limit(e, pool) >= limit], needs):
+                return eligible
+        return self._among([], needs)
 
-    def among(self, engines: list[Engine], need: Need) -> Plan:
-        members = partial(self._targets.members, rank=need.rank)
-        splits = need.route in _SPLIT_ROUTES
+    def _among(self, engines: list[Engine], needs: Requirements) -> Eligible:
+        members = partial(self._targets.members, rank=needs.rank)
         mixed = members(each for each in engines if each.role == ROLE_MIXED)
         alone = members(each for each in engines if each.abilities.works_alone)
-        if not splits:
+        if not needs.is_splittable:
             alone = alone or members(engines)
-        cold = members(each for each in engines if each.models[need.pool.name].cold)
-        pairs = tuple(self._pairs(need.pool, engines, need.rank)) if splits else ()
-        return Plan(mixed, pairs, alone & ~mixed, cold)
+        cold = members(each for each in engines if each.models[needs.pool.name].cold)
+        pairs = tuple(self._pairs(needs.pool, engines, needs.rank)) if needs.is_splittable else ()
+        return Eligible(mixed, pairs, alone & ~mixed, cold)
 
     def _pairs(
         self, pool: Pool, engines: Iterable[Engine], rank: int | None = None
     ) -> Iterator[Pair]:
-        """Each kind of prefill engine lists its methods in its own order of preference."""
+        """Partners share their weights, their KV group and a transfer method.
+
+        A prefill engine's pairs come in the order in which it prefers its methods.
+        """
         prefills: dict[tuple[str, str, tuple[str, ...]], TargetSet] = defaultdict(int)
         decodes: dict[tuple[str, str, str], TargetSet] = defaultdict(int)
         for engine in engines:

@@ -79,9 +79,9 @@ class KvCapacity:
 
         `may_use_free` is False while the free capacity is reserved for requests that wait for it.
         """
-        if not (protected := members & self.protected) or not demand.prefix_hashes:
+        if not (protected := members & self.protected) or not demand.prompt.hashes:
             return members
-        targets, tokens = self._targets, demand.prompt_tokens
+        targets, tokens = self._targets, demand.prompt.tokens
         size = _memory_of(targets.by_number[protected.bit_length() - 1]).size
         # A prompt that is too long for the model must reach an engine, to get its error at once.
         if not _SMALL_FRACTION * size <= tokens <= (max(demand.pool.context_limits) or size):
@@ -90,7 +90,7 @@ class KvCapacity:
         if may_use_free:
             able |= targets.counts(_free_samples).at_least(protected, -(-tokens // SAMPLE_TOKENS))
         if rest := members ^ able:
-            _, holders = targets.index.longest(demand.prefix_hashes, rest)
+            _, holders = targets.index.longest(demand.prompt.hashes, rest)
             for number in numbers_after(holders, -1, _MAX_CHECKED):
                 target = targets.by_number[number]
                 if _can_take(target, demand, may_use_free):
@@ -99,12 +99,12 @@ class KvCapacity:
 
 
 def _can_take(target: Target, demand: Demand, may_use_free: bool) -> bool:
-    memory, samples = _memory_of(target), demand.marks
+    memory, samples = _memory_of(target), demand.prompt.samples
     if target.cache.exact:
-        matched = target.cache.match(demand.prefix_hashes) // BLOCKS_PER_MARK
+        matched = target.cache.match(demand.prompt.hashes) // BLOCKS_PER_MARK
     else:
         matched = memory.match(samples)
-    added = demand.prompt_tokens - matched * SAMPLE_TOKENS
+    added = demand.prompt.tokens - matched * SAMPLE_TOKENS
     if added < _SMALL_FRACTION * memory.size or memory.is_continued_by(samples, matched):
         return True
     return may_use_free and added <= memory.free_tokens

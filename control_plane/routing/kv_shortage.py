@@ -21,6 +21,6 @@ def shortage_of(waiting: Sequence[Demand], targets: Sequence[Target]) -> Shortag
         return Shortage(len(waiting), 1)
     usable = sum(each.usable for each in memories)
     needed = sum(each.live_tokens for each in memories)
-    needed += sum(demand.prompt_tokens for demand in waiting)
+    needed += sum(demand.prompt.tokens for demand in waiting)
     engines = len({each.engine for each in targets if each.memory is not None})
     return Shortage(len(waiting), max(math.ceil(engines * (needed / usable - 1)), 1))

@@ -7,9 +7,9 @@ corrects the estimates with the usage that the engine reported.
 
 from typing import NamedTuple
 
+from control_plane.admission.prompt import BLOCK_TOKENS
 from control_plane.routing.demand import Demand
 from control_plane.routing.kv.memory import KvMemory, Turn
-from control_plane.routing.prompt import BLOCK_TOKENS
 from control_plane.routing.target import Target
 from tokenplane.v1.output_pb2 import Usage
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_PREFILL, Role
@@ -41,7 +41,7 @@ class Lease:
         self.role = role
         self._computed = False
         self._matched, self._capacity_test = 0, None
-        if hashes := demand.prefix_hashes:
+        if hashes := demand.prompt.hashes:
             self._matched = target.cache.match(hashes)
             self._capacity_test = target.cache.expect(hashes, self._matched)
         self.prefill_tokens = 0
@@ -51,21 +51,21 @@ class Lease:
         else:
             self.prefill_tokens = demand.uncached_tokens(self._matched)
             target.backlog.add(self, self.prefill_tokens, now)
-            memory, samples = target.memory, demand.marks
+            memory, samples = target.memory, demand.prompt.samples
             if memory is not None and (samples or memory.idle_ttl.seconds):
-                self._turn = memory, memory.begin(samples, demand.prompt_tokens, demand.arrived_at)
-        output = 0 if role == ROLE_PREFILL else demand.output_tokens
-        self.active_tokens = demand.prompt_tokens + output
+                self._turn = memory, memory.begin(samples, demand.prompt.tokens, demand.arrived_at)
+        output = 0 if role == ROLE_PREFILL else demand.facts.output_tokens
+        self.active_tokens = demand.prompt.tokens + output
         engine.leases += 1
         engine.active_tokens += self.active_tokens
         target.leases += 1
         target.leased_tokens += self.active_tokens
-        target.prompt_tokens += demand.prompt_tokens
+        target.prompt_tokens += demand.prompt.tokens
 
     @property
     def cached_tokens(self) -> int:
         """The cache hit that was expected at placement."""
-        return min(self._matched * BLOCK_TOKENS, self.demand.prompt_tokens)
+        return min(self._matched * BLOCK_TOKENS, self.demand.prompt.tokens)
 
     def prefilled(self, now: float) -> None:
         """Record the end of prefill.
@@ -93,17 +93,17 @@ class Lease:
         self.engine.active_tokens -= self.active_tokens
         target.leases -= 1
         target.leased_tokens -= self.active_tokens
-        target.prompt_tokens -= demand.prompt_tokens
+        target.prompt_tokens -= demand.prompt.tokens
         if not self._computed:
             target.backlog.drop(self, now)
         computed = self._computed or usage is not None
         if self._turn is not None:
             memory, turn = self._turn
             memory.end(turn, computed, usage.completion_tokens if usage else 0, now)
-            if usage is not None and usage.prompt_tokens and demand.marks:
-                memory.calibrate(demand.prompt_tokens, usage.prompt_tokens)
-        if demand.prefix_hashes:
-            target.cache.settle(demand.prefix_hashes[self._matched :], computed, now)
+            if usage is not None and usage.prompt_tokens and demand.prompt.samples:
+                memory.calibrate(demand.prompt.tokens, usage.prompt_tokens)
+        if demand.prompt.hashes:
+            target.cache.settle(demand.prompt.hashes[self._matched :], computed, now)
             if usage is not None and self.role != ROLE_DECODE:
                 self._learn_from(usage)
 
@@ -113,7 +113,7 @@ class Lease:
         target.reports_cached_tokens |= usage.cached_tokens > 0
         if test and target.reports_cached_tokens and usage.prompt_tokens:
             hit_ratio = usage.cached_tokens / usage.prompt_tokens
-            blocks = hit_ratio * self.demand.prompt_tokens / BLOCK_TOKENS
+            blocks = hit_ratio * self.demand.prompt.tokens / BLOCK_TOKENS
             target.cache.learn(test, hit=blocks > (test.begin + test.end) / 2)
 
 

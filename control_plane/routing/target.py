@@ -33,12 +33,11 @@ class Target:
         self.attempts_elsewhere = self.tokens_elsewhere = self.prefill_tokens_elsewhere = 0
         # The engine's state at the last `sync`.
         self._profile, self._halted = engine.profile, engine.halted
-        self.was_paused = engine.condition.paused
 
     def sync(self) -> bool:
         """Copy what the engine has reported. Returns whether its eligibility may have changed."""
         engine, before = self.engine, self._profile
-        elsewhere, self.was_paused = engine.elsewhere, engine.condition.paused
+        elsewhere = engine.elsewhere
         if self.rank is not None:
             ranks = elsewhere.ranks
             elsewhere = ranks[self.rank] if self.rank < len(ranks) else Elsewhere()
@@ -72,4 +71,4 @@ class Target:
         return self.leased_tokens + self.tokens_elsewhere
 
     def uncached_tokens(self, demand: Demand) -> int:
-        return demand.uncached_tokens(self.cache.match(demand.prefix_hashes))
+        return demand.uncached_tokens(self.cache.match(demand.prompt.hashes))

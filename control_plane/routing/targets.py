@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 
 from control_plane.fleet.engine import Engine
 from control_plane.routing.bitset import BitSlicedCounts, TargetSet, numbers_after
+from control_plane.routing.demand import Demand
 from control_plane.routing.prefix_index import PrefixIndex
 from control_plane.routing.target import Target
 
@@ -84,15 +85,16 @@ class Targets:
     def refresh(self, target: Target, now: float) -> None:
         """Recompute the target's membership of each set."""
         engine, backlog, bit = target.engine, target.backlog, target.bit
+        health = engine.health
         # A lease can outlast its target when the engine's number of ranks changes.
         whole_engine = self._bits.get(engine, 0)
         if engine.full != bool(self._full_engines & whole_engine):
             self._full_engines ^= whole_engine
             self.full = self._full_engines | self._full_ranks
-        if engine.saturated_at or self.saturated:
+        if health.saturated_at or self.saturated:
             self.saturated = _with(self.saturated, whole_engine, engine.is_saturated)
-        if engine.suspects or self.with_suspects:
-            self.with_suspects = _with(self.with_suspects, whole_engine, engine.suspects > 0)
+        if health.suspects or self.with_suspects:
+            self.with_suspects = _with(self.with_suspects, whole_engine, health.suspects > 0)
         if not target.attached:
             return
         if target.rank is not None and target.rank_is_full != bool(self._full_ranks & bit):
@@ -105,7 +107,7 @@ class Targets:
             self._check_at(ready_at, target)
         elif self.backlogged & bit:
             self.backlogged ^= bit
-        if engine.busy_until > now or engine.breaker.tripped or engine.is_doubted:
+        if health.busy_until > now or health.tripped or health.degraded:
             self._watched |= whole_engine
         for counts in self._counts.values():
             counts.stale |= bit
@@ -124,12 +126,12 @@ class Targets:
                 self._check_at(ready_at, target)
         self.busy = self.unhealthy = 0
         for target in self.listed(self._watched) if self._watched else ():
-            engine = target.engine
-            if engine.is_doubted or not engine.breaker.admits(now):
+            health = target.engine.health
+            if health.degraded or (health.tripped and now < health.probe_at):
                 self.unhealthy |= target.bit
-            if engine.busy_until > now:
+            if health.busy_until > now:
                 self.busy |= target.bit
-            elif not (engine.breaker.tripped or engine.is_doubted):
+            elif not (health.tripped or health.degraded):
                 self._watched ^= target.bit
 
     def _check_at(self, when: float, target: Target) -> None:
@@ -154,6 +156,13 @@ class Targets:
         """Mark a count as stale on all targets, for one that changes as time passes."""
         if count_of in self._counts:
             self._counts[count_of].stale = self._all
+
+    def least_uncached(self, demand: Demand, members: TargetSet) -> int:
+        """The tokens to prefill on the member that has the longest prefix of the prompt."""
+        _, holders = self.index.longest(demand.prompt.hashes, members)
+        if not holders:
+            return demand.uncached_tokens(0)
+        return self.by_number[holders.bit_length() - 1].uncached_tokens(demand)
 
     def members(self, engines: Iterable[Engine], rank: int | None = None) -> TargetSet:
         """The engines' targets. With `rank`, only that rank of an engine that has several."""

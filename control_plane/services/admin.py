@@ -7,18 +7,13 @@ the engine, which reports its new state to every replica.
 import asyncio
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from random import Random
 
 from control_plane.fleet.engine import Engine
 from control_plane.history.history import History
-from control_plane.jobs.admission import check_form
 from control_plane.plane import ControlPlane
-from control_plane.routing.routes import Choices
 from control_plane.services import live_settings, views
 from control_plane.services.handlers import Context
 from control_plane.services.replicas.delivery import assigned_engines, is_coordinator
-from control_plane.settings import RouteSettings
-from data_plane.access.callers import ANONYMOUS
 from data_plane.contract.failure import Failure
 from data_plane.contract.names import OUTSIDE, check_name
 from tokenplane.v1 import admin_pb2 as pb
@@ -216,7 +211,7 @@ class AdminService:
         for job in waiting:
             why = "an operator reset the scheduler, which dropped this waiting request"
             job.fail(Failure(error.REASON_UNAVAILABLE, why))
-        self._plane.scheduler.forget_caches()
+        self._plane.routing.forget_caches()
         engines = self._managed_engines()
         outcomes = await self._send(
             context, engines, Command(clear_cache=ClearCache()), _CLEAR_CACHE_SECONDS
@@ -242,17 +237,7 @@ class AdminService:
     async def explain_route(
         self, request: pb.ExplainRouteRequest, _: Context
     ) -> pb.ExplainRouteResponse:
-        plane = self._plane
-        model = check_form(request.request, plane.settings)
-        if isinstance(pool := plane.catalog.find(model, ANONYMOUS), RouteSettings):
-            pool = Choices(pool, request.request, plane.registry, plane.scheduler, Random()).first(
-                True
-            )
-        if pool is None:
-            raise Failure(error.REASON_UNAVAILABLE, f"no engine serves the model {model!r} yet")
-        reply = plane.scheduler.explain(
-            plane.scheduler.demand_of(request.request, pool, ANONYMOUS, plane.clock.now())
-        )
+        reply = self._plane.explain(request.request)
         reply.scope = SCOPE_REPLICA
         return reply
 

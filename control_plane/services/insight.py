@@ -92,7 +92,7 @@ class InsightService:
                 model.running += 1
             else:
                 model.waiting += 1
-                waits[model.name, job.waits_for or pb.WAIT_REASON_RETRY] += 1
+                waits[model.name, job.waits.reason or pb.WAIT_REASON_RETRY] += 1
         for (name, reason), count in waits.items():
             models[name].waits.add(reason=reason, requests=count)
         return models.values()

@@ -53,7 +53,7 @@ class Multiplex:
         self._sees_all = self._is_trusted or inference.access.facade(api_key).models is None
         self._served = self._plane.catalog.served() if self._sees_all else None
         self._next_report: Timer | None = None
-        self._plane.scheduler.on_replan.append(self._report_soon)
+        self._plane.routing.on_eligibility_change.append(self._report_soon)
         self._card = self._plane.processes.card if self._is_trusted else None
         self.outbox.control(
             MultiplexResponse(wire_version=WIRE_VERSION, served=self._served, card=self._card)
@@ -66,7 +66,7 @@ class Multiplex:
             self.close()
 
     def close(self) -> None:
-        self._plane.scheduler.on_replan.remove(self._report_soon)
+        self._plane.routing.on_eligibility_change.remove(self._report_soon)
         self._plane.processes.gone(self)
         if self._next_report is not None:
             self._next_report.cancel()
@@ -79,10 +79,10 @@ class Multiplex:
     async def _send_heartbeats(self) -> None:
         while True:
             self.outbox.control(MultiplexResponse(step=Step()))
-            self._report_soon()  # Routes and the replica announcement change without a replan.
+            self._report_soon()  # Routes and the replica announcement raise no engine event.
             await asyncio.sleep(1)
 
-    def _report_soon(self) -> None:
+    def _report_soon(self, *_: object) -> None:
         if self._next_report is None:
             self._next_report = self._plane.clock.call_later(_DEBOUNCE_SECONDS, self._report)
 

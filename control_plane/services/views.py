@@ -25,12 +25,12 @@ def engine_status(plane: ControlPlane, engine: Engine) -> EngineStatus:
         active_tokens=engine.active_tokens,
         elsewhere=engine.elsewhere,
         load=engine.load,
-        cached_blocks=plane.scheduler.cached_blocks(engine),
-        prefill_speed=plane.scheduler.prefill_speed(engine),
-        without_partner=plane.scheduler.without_partner(engine),
+        cached_blocks=plane.routing.cached_blocks(engine),
+        prefill_speed=plane.routing.prefill_speed(engine),
+        without_partner=plane.routing.lacks_partner(engine),
     )
     status.age.FromTimedelta(_since(plane, engine.attached_at))
-    for rank in plane.scheduler.accounts(engine) if engine.ranks > 1 else ():
+    for rank in plane.routing.targets_of(engine) if engine.ranks > 1 else ():
         status.ranks.add(
             leases=rank.leases, active_tokens=rank.leased_tokens, cached_blocks=len(rank.cache)
         )
@@ -45,11 +45,11 @@ def request_status(plane: ControlPlane, job: Job) -> RequestStatus:
         caller=job.caller.name,
         team=job.caller.team,
         replica=plane.processes.card.address,
-        waits_for=job.waits_for,
+        waits_for=job.waits.reason,
         engines=[attempt.engine.name for attempt in attempts if attempt.open],
         tries=job.tries,
         deltas=job.deltas,
-        priority=Priority.ValueType(job.demand.priority) if job.model else job.request.priority,
+        priority=Priority.ValueType(job.facts.tenant[0]) if job.model else job.request.priority,
     )
     status.age.FromTimedelta(_since(plane, job.arrived_at))
     return status

@@ -8,9 +8,9 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from control_plane.admission.prompt import BLOCK_TOKENS
 from control_plane.fleet.link import Link
 from control_plane.plane import ControlPlane
-from control_plane.routing.prompt import BLOCK_TOKENS
 from control_plane.simulator.engine import MODEL, VirtualEngine, Work
 from control_plane.simulator.settings import SimulateSettings
 from control_plane.simulator.trace import TracedRequest

@@ -60,7 +60,7 @@ class Replay:
             for replica in range(settings.replicas)
         ]
         for plane in self.planes:
-            plane.scheduler.policy = policy or plane.scheduler.policy
+            plane.routing.policy = policy or plane.routing.policy
         roles = [ROLE_MIXED] * fleet.mixed + [ROLE_PREFILL] * fleet.prefill
         roles += [ROLE_DECODE] * fleet.decode
         self._engines = []

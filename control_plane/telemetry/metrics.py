@@ -125,9 +125,9 @@ class Metrics(Observer, Collector):
         counts.outcomes[failure.label if failure else "ok"] += 1
         counts.retries += job.retries
         counts.resumptions += job.resumptions
-        if job.kv_wait_seconds:
+        if kv_seconds := job.waits.seconds.get("kv_memory"):
             counts.kv_waits += 1
-            counts.kv_wait_seconds += job.kv_wait_seconds
+            counts.kv_wait_seconds += kv_seconds
         tokens = job.past_deltas
         if (usage := job.usage) is not None:
             counts.prompt_tokens += usage.prompt_tokens
@@ -191,7 +191,7 @@ class Metrics(Observer, Collector):
             yield family
 
     def _of_kv_memory(self) -> Iterator[Metric]:
-        scheduler = self._plane.scheduler
+        scheduler, routing = self._plane.scheduler, self._plane.routing
         shortages = {pool.name: each for pool, each in scheduler.kv_shortages().items()}
         waiting = new_gauge("kv_waiting", "Requests that wait for KV memory.", "model")
         needed = new_gauge(
@@ -206,7 +206,7 @@ class Metrics(Observer, Collector):
             "engine_kv_live_ratio", "The share that live conversations take.", "engine"
         )
         for engine in self._plane.registry.engines.values():
-            if memories := [each.memory for each in scheduler.accounts(engine) if each.memory]:
+            if memories := [each.memory for each in routing.targets_of(engine) if each.memory]:
                 size.add_metric((engine.name,), sum(each.engine_tokens for each in memories))
                 live.add_metric((engine.name,), fmean(m.live_tokens / m.size for m in memories))
         yield from (waiting, needed, size, live)

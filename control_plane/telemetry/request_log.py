@@ -76,7 +76,7 @@ class RequestLog(Observer):
             absent if first_token_at is None else round((first_token_at - arrived_at) * 1000),
             round((self._plane.clock.now() - arrived_at) * 1000),
             quote(why) if failure and (why := _message_of(failure, job)) else absent,
-            round(job.kv_wait_seconds * 1000) if job.kv_wait_seconds else absent,
+            round(kv_wait * 1000) if (kv_wait := job.waits.seconds.get("kv_memory")) else absent,
             quote(job.caller.team),
             (self._failed_attempts(job) if failure or job.tries > 1 else "") or absent,
             quote(cause) if (cause := job.request.relay_cause) else absent,

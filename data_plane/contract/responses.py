@@ -4,6 +4,7 @@ from typing import Protocol
 
 from data_plane.contract.failure import Failure
 from tokenplane.v1.error_pb2 import REASON_NOT_FOUND
+from tokenplane.v1.profile_pb2 import Abilities, Model
 from tokenplane.v1.response_pb2 import StoredResponse
 
 
@@ -20,6 +21,11 @@ class Responses(Protocol):
 
     async def cancel(self, api_key: str, id: str) -> bool:
         """Say whether it was running."""
+
+
+def stores_responses(abilities: Abilities, model: Model) -> bool:
+    """Whether an engine can store a model's responses itself."""
+    return "/v1/responses" in abilities.relay_paths and not model.stores_no_responses
 
 
 def no_such_response(id: str, param: str = "") -> Failure:

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from control_plane.routing.prompt import digest_of
+from control_plane.admission.prompt import digest_of
 from data_plane.codec.jsontext import dump
 from data_plane.codec.messages import MOST_JSON_BYTES, check_json_messages, type_messages
 from data_plane.codec.prompts import typed_prompt

@@ -33,7 +33,7 @@ COUNTED = Retry(restarts_wait=True, is_failure=True, needs_budget=True)
         (
             "CONTEXT_EXCEEDED",
             {"context_limit": 99},
-            Retry(least_context=100, needs_another_engine=True),
+            Retry(min_context=100, needs_another_engine=True),
         ),
         ("UNSUPPORTED", {}, Retry(bars_engine=True, needs_another_engine=True)),
         ("SHUTTING_DOWN", MID | {"breaks": 5}, Retry(bars_engine=True, restarts_wait=True)),

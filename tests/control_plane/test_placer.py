@@ -6,7 +6,7 @@ from tests.harness.waiting import until
 
 async def test_a_replica_that_has_not_met_the_model_is_passed_over(start):
     new, old = await start(), await start()
-    new.plane.model_wait._settle(), old.plane.model_wait._settle()
+    new.plane._settle(), old.plane._settle()
     await new.add(Scripted(model="other")), await old.add(Scripted(model="other"))
     remote = await new.remote(old)
     await old.add(Scripted(), name="late")
@@ -18,7 +18,7 @@ async def test_a_replica_that_has_not_met_the_model_is_passed_over(start):
 
 async def test_a_replica_without_engines_neither_gets_requests_nor_delays_a_404(start):
     empty, full = await start(), await start()
-    full.plane.model_wait._settle()
+    full.plane._settle()
     await full.add(Scripted())
     remote = await empty.remote(full)
     assert (await remote.status()).ready

@@ -4,8 +4,8 @@ from random import Random
 
 import pytest
 
+from control_plane.admission.fingerprint import fingerprint_of
 from control_plane.jobs.observer import Observer
-from control_plane.jobs.poison import hash_of
 from tests.routing.rig import Rig, ask
 from tokenplane.v1.error_pb2 import REASON_POISON
 from tokenplane.v1.output_pb2 import Usage
@@ -71,7 +71,7 @@ def test_poison_takes_two_engines_and_the_innocent_finish(at, others, stream, ot
     assert [sent.failure for sent in innocents if sent.failure or not sent.has_ended] == []
     [entry] = fleet.plane.poison.listed()
     assert (list(entry.engines), b"poison" in entry.SerializeToString()) == (fleet.crashed, False)
-    assert not any(engine.suspects for engine in fleet.engines.values())
+    assert not any(engine.health.suspects for engine in fleet.engines.values())
 
 
 def test_poison_is_found_though_its_client_leaves_and_sends_copies():
@@ -149,6 +149,7 @@ def test_a_form_has_the_same_hash_under_any_boundary():
     def hashed(boundary, sound):
         body = f"--{boundary}\r\n\r\n{sound}\r\n--{boundary}--".encode()
         relay = {"path": "/a", "body": body, "content_type": f"form; boundary={boundary}"}
-        return hash_of(Rig("a").demand(Request(relay=relay)))
+        request = Request(relay=relay)
+        return fingerprint_of(request, "m", Rig("a").demand(request).prompt)
 
     assert hashed("one", "x") == hashed("other", "x") != hashed("one", "y")

@@ -269,7 +269,7 @@ async def test_a_refusal_does_not_wait_for_a_larger_engine_that_is_drained(start
 async def test_time_on_an_engine_that_shuts_down_is_no_waiting_time(start):
     fleet = await start(max_waiting_time=100)
     asked, host = await begun_on(fleet, fleet.server.inference, Scripted(hang))
-    asked.call.demand.waiting_since -= 100
+    asked.call.waits.since -= 100
     host.stop()
     await host.task
     await fleet.add(Scripted())

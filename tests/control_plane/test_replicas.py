@@ -49,7 +49,7 @@ async def test_a_replica_hears_of_the_others_load_prefixes_and_drains(start):
     one, two = await shared(start, Scripted(hang))
     seen = two.plane.registry.engines["e"]
     asked = Asked(one.server.inference, chat("a long prompt " * 500))
-    await until(lambda: seen.attempts_elsewhere == 1 and two.plane.scheduler.cached_blocks(seen))
+    await until(lambda: seen.attempts_elsewhere == 1 and two.plane.routing.cached_blocks(seen))
     assert seen.elsewhere.active_tokens == one.plane.registry.engines["e"].active_tokens
     asked.call.cancel()
     await one.admin.DrainEngine(DrainEngineRequest(name="e", wait=True))
@@ -61,7 +61,7 @@ async def test_a_replica_hears_on_which_rank_the_other_has_work_and_prefixes(sta
     request = chat("a long prompt " * 500)
     request.rank = 1
     asked = Asked(one.server.inference, request)
-    idle, busy = two.plane.scheduler.accounts(two.plane.registry.engines["e"])
+    idle, busy = two.plane.routing.targets_of(two.plane.registry.engines["e"])
     await until(lambda: busy.running() == 1 and len(busy.cache))
     assert (idle.running(), idle.active_tokens(), len(idle.cache)) == (0, 0, 0)
     asked.call.cancel()
@@ -74,7 +74,7 @@ async def test_a_restarted_replica_gets_its_fleet_and_the_prefixes_back(start):
     await old.server.stop()
     new = await start(port=old.port)
     engine = await until(lambda: new.plane.registry.engines.get("e"))
-    await until(lambda: new.plane.scheduler.cached_blocks(engine))
+    await until(lambda: new.plane.routing.cached_blocks(engine))
 
 
 async def test_a_dns_name_is_resolved_again(start, monkeypatch):
@@ -179,7 +179,7 @@ async def test_a_moved_answer_waits_for_its_own_model(start):
         other = Scripted(model="other")
         await new.add(other)
         await old.server.stop()
-        await until(lambda: new.plane.model_wait.waiting)
+        await until(lambda: new.plane.scheduler.model_wait.waiters)
         await new.add(Scripted(counting()))
         assert ((await asked).said, other.attempts) == (counted(), [])
 
@@ -224,7 +224,7 @@ async def test_a_replica_knows_the_others_backlog_and_kv_memory_also_if_it_start
     await until(lambda: engine.running)
     two = await start(port=port)
     await until(lambda: two.plane.registry.engines)
-    [account] = two.plane.scheduler.accounts(two.plane.registry.engines["e"])
+    [account] = two.plane.routing.targets_of(two.plane.registry.engines["e"])
     await until(lambda: account.backlog.tokens // 1000 == 10)
     later = Asked(one.server.inference, chat("b" * 80_000))
     await until(lambda: account.backlog.tokens // 1000 == account.memory.live_tokens // 1000 == 30)

@@ -68,7 +68,7 @@ def test_when_clients_give_up_first_the_next_try_goes_elsewhere(stream):
     assert fleet.engines[hung].state == "stalled"
     fleet.gap[hung] = 0.1
     fleet.clock.advance(1)
-    assert (fleet.engines[hung].state, fleet.engines[hung].is_doubted) == ("ready", False)
+    assert (fleet.engines[hung].state, fleet.engines[hung].health.degraded) == ("ready", False)
 
 
 def test_a_sound_engine_keeps_its_conversation_when_a_client_gives_up():

@@ -117,7 +117,7 @@ async def until_exact(rig, engine):
 async def keep(rig, engine, name, stream=False):
     """Send a prompt through the router, and wait for the sidecar's word that it is cached."""
     await tell(rig, name, stream)
-    [account] = rig.fleet.plane.scheduler.accounts(rig.seen_as(engine))
+    [account] = rig.fleet.plane.routing.targets_of(rig.seen_as(engine))
     await until(lambda: len(account.cache) and min(account.cache._entries.values()) == 0)
     assert await indexed(rig, name) == 1
 

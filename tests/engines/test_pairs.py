@@ -162,7 +162,7 @@ async def test_a_prefix_stays_on_its_prefill_rank(rig, mooncake):
             ).text
             await rig.fleet.idle()
             assert (rig.endings[-1].usage.cached_tokens > 400) == (turn > 0)
-    ranks = rig.fleet.plane.scheduler.accounts(rig.seen_as(mooncake.prefill))
+    ranks = rig.fleet.plane.routing.targets_of(rig.seen_as(mooncake.prefill))
     assert all(len(rank.cache) for rank in ranks)
 
 

@@ -36,7 +36,7 @@ async def site(start_site):
         attempt.usage(0, 1)
 
     engine = await site.add(Scripted(script, kv_memory_tokens=40_000))
-    [account] = site.fleet.plane.scheduler.accounts(*site.fleet.plane.registry.engines.values())
+    [account] = site.fleet.plane.routing.targets_of(*site.fleet.plane.registry.engines.values())
 
     async def has_learned():
         await site.call("POST", "/v1/chat/completions", json=body(LIVE, stream=False))

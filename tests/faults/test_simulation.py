@@ -2,17 +2,18 @@ import pytest
 
 from control_plane.fleet import engine
 from control_plane.fleet.link import Link
+from control_plane.health.poison import PoisonList
+from control_plane.health.stalls import StallDetector
+from control_plane.health.trials import Trials
 from control_plane.jobs.attempt import Attempt
 from control_plane.jobs.job import Job
-from control_plane.jobs.poison import Poison
 from control_plane.jobs.split_attempt import SplitAttempt
-from control_plane.jobs.stalls import StallWatch
-from control_plane.jobs.trials import Trials
-from control_plane.routing.scheduler import Scheduler
+from control_plane.queue.scheduler import Scheduler
 from control_plane.services.multiplex import Multiplex
 from data_plane.answers import replay
 from data_plane.answers.hold import Hold
 from data_plane.answers.transcript import Transcript
+from data_plane.contract.failure import Failure
 from tests.faults.world import World
 
 
@@ -46,7 +47,11 @@ def forget_a_token(write_resume):
 
 
 def keep_failed_leases(release):
-    return lambda self, lease, ending, failure: failure or release(self, lease, ending, failure)
+    def planted(self, lease, waits, outcome):
+        if not isinstance(outcome, Failure):
+            release(self, lease, waits, outcome)
+
+    return planted
 
 
 def end_twice(fail):
@@ -83,12 +88,12 @@ def do_nothing(_):
         (Scheduler, "release", keep_failed_leases, "leases|progress"),
         (SplitAttempt, "_release", do_nothing, "held KV"),
         (Link, "cancel", do_nothing, "leases|held KV|progress"),
-        (engine, "_halt_of", do_nothing, "drain"),
+        (engine, "_halt_reason", do_nothing, "drain"),
         (Link, "check", do_nothing, "progress"),
         (Attempt, "check", do_nothing, "progress|hung"),
-        (StallWatch, "abandoned", do_nothing, "hung"),
-        (Poison, "take", do_nothing, "poison"),
-        (Trials, "delay_of", do_nothing, "poison"),
+        (StallDetector, "abandoned", do_nothing, "hung"),
+        (PoisonList, "merge", do_nothing, "poison"),
+        (Trials, "take_turn", do_nothing, "poison"),
         (Multiplex, "_report", do_nothing, "progress"),
     ],
 )

@@ -251,7 +251,7 @@ class World(Observer):
             assert not replica.budget.used, "leases: memory is still charged"
         for life in self.sessions:
             engine = life.seen_as
-            assert not (engine.leases or engine.active_tokens or engine.suspects), (
+            assert not (engine.leases or engine.active_tokens or engine.health.suspects), (
                 f"leases: on {engine.name}"
             )
             assert not life.link.attempts, f"leases: attempts remain on {engine.name}"

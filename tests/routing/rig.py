@@ -3,6 +3,7 @@
 from collections import Counter
 from random import Random
 
+from control_plane.admission.facts import facts_of
 from control_plane.jobs.records import State
 from control_plane.plane import ControlPlane
 from control_plane.routing.settings import RoutingSettings
@@ -43,7 +44,6 @@ class Sent:
     failure = None
 
     def __init__(self, plane, request, caller):
-        self._kv_wait = plane.scheduler._kv_wait
         self.job = plane.start(request, self, caller)
 
     @property
@@ -84,7 +84,7 @@ class Sent:
     @property
     def was_held(self):
         """Whether it has had to wait for KV memory."""
-        return self.job in self._kv_wait.waiters or self.job.kv_wait_seconds > 0
+        return "kv_memory" in self.job.waits.seconds
 
 
 class Rig:
@@ -95,7 +95,7 @@ class Rig:
             **{"heartbeat_timeout": 1e6, "stall_timeout": 1e6} | (control or {})
         )
         self.plane = ControlPlane(settings, RoutingSettings(**routing), self.clock, Random(0))
-        self.scheduler = self.plane.scheduler
+        self.scheduler, self.routing = self.plane.scheduler, self.plane.routing
         self.links = {}
         for name in engines:
             self.add(name)
@@ -124,7 +124,7 @@ class Rig:
 
     def demand(self, request):
         pool = self.plane.registry.pools[MODEL]
-        return self.plane.scheduler.demand_of(request, pool, ANONYMOUS, self.clock.now())
+        return self.routing.demand_of(request, facts_of(request, ANONYMOUS), pool, self.clock.now())
 
     def explain(self, request):
         return self.scheduler.explain(self.demand(request))

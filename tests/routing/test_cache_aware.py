@@ -44,7 +44,7 @@ def test_a_hot_prefix_spreads_even_when_only_decoding_is_crowded():
 def test_speeds_are_learned_and_a_long_prompt_takes_the_fast_engine():
     rig = Rig("ab")
     rig.measure(a=2000, b=20_000)
-    speeds = [rig.scheduler.prefill_speed(engine) for engine in rig.engines.values()]
+    speeds = [rig.routing.prefill_speed(engine) for engine in rig.engines.values()]
     assert speeds == pytest.approx([2000, 20_000])
     assert [rig.explain(ask(text(0, 8000))).engine, rig.send(ask(text(0, 8000))).engine] == [
         "b"
@@ -60,13 +60,13 @@ def test_a_plain_request_to_a_silent_engine_teaches_no_speed():
         sent = rig.send(ask(text(n, 1000), stream=False))
         rig.clock.advance(20)
         sent.finish()
-    assert rig.scheduler.prefill_speed(rig.engines["a"]) == 0
+    assert rig.routing.prefill_speed(rig.engines["a"]) == 0
 
 
 def test_exact_reports_are_followed():
     rig = Rig()
     rig.add("a", **EXACT), rig.add("b", **EXACT)
-    hashes = rig.demand(ask(PREFIX)).prefix_hashes
+    hashes = rig.demand(ask(PREFIX)).prompt.hashes
     rig.beat("b", cache={"stored": hashes})
     assert rig.explain(ask(PREFIX)).engine == "b"
     rig.beat("b", cache={"evicted": hashes[8:]})
@@ -120,7 +120,7 @@ def test_an_engine_that_always_says_zero_cached_tokens_keeps_its_affinity():
 
 def test_the_index_levels_off_and_a_departed_engine_leaves_nothing():
     rig = Rig("ab", max_index_blocks=300)
-    holders = rig.scheduler._targets.index.holders
+    holders = rig.routing.targets.index.holders
     for n in range(200):
         rig.send(ask(PREFIX[:2048] + text(n, 1000))).finish()
         if n % 20 == 0:
@@ -136,8 +136,8 @@ def test_the_index_levels_off_and_a_departed_engine_leaves_nothing():
 def test_other_replicas_prompts_count_until_the_weights_change_or_a_reset():
     rig = Rig("ab")
     for name in "ab":
-        rig.beat(name, cache={"stored": rig.demand(ask(PREFIX)).prefix_hashes})
+        rig.beat(name, cache={"stored": rig.demand(ask(PREFIX)).prompt.hashes})
     rig.beat("a", profile={"models": [{"name": "m"}], "weights_version": "2"})
     assert rig.cached(PREFIX) == {"a": 0, "b": 4096}
-    rig.scheduler.forget_caches()
+    rig.routing.forget_caches()
     assert rig.cached(PREFIX) == {"a": 0, "b": 0}

@@ -50,7 +50,7 @@ def rig():
 
 
 def memory_of(rig, name="a"):
-    return rig.scheduler.accounts(rig.engines[name])[0].memory
+    return rig.routing.targets_of(rig.engines[name])[0].memory
 
 
 def keep_alive(rig, seconds, name="live", tokens=30_000):
@@ -66,7 +66,7 @@ def test_a_cold_prompt_waits_until_the_conversation_has_paused_for_longer_than_u
     rig.clock.advance(PAUSE - 1)
     assert (cold.was_held, cold.engine, cold.failure) == (True, "", None)
     rig.clock.advance(3)
-    assert cold.engine == "a" and 70 < cold.job.kv_wait_seconds < 75
+    assert cold.engine == "a" and 70 < cold.job.waits.seconds["kv_memory"] < 75
 
 
 def test_a_cold_prompt_goes_where_there_is_room_and_a_warm_one_stays():
@@ -223,10 +223,10 @@ def test_a_pair_waits_for_its_prefill_engines_memory(rig):
 
 def test_another_replicas_conversation_counts_too():
     rig = taught()
-    hashes = rig.demand(ask(prompt("theirs", 30_000))).prefix_hashes
+    hashes = rig.demand(ask(prompt("theirs", 30_000))).prompt.hashes
     start = Start(prefix_hashes=hashes, prompt_tokens=30_000, prefill_tokens=30_000)
     rig.beat("a", other_attempts=[began(1, start)], cache={"stored": hashes})
-    [account] = rig.scheduler.accounts(rig.engines["a"])
+    [account] = rig.routing.targets_of(rig.engines["a"])
     assert account.backlog.tokens == 30_000
     rig.clock.advance(30)
     rig.beat("a", other_attempts=[first_token(1), ended(1, True, 5), ended(99, True, 5)])

@@ -55,7 +55,7 @@ def test_a_pair_shares_weights_group_and_method():
     assert not sent.engine and not rig.plane.status().ready
     rig.add("d", **side(ROLE_DECODE, "y"))
     assert sent.pair == ("p", "d")
-    alone = {name for name, engine in rig.engines.items() if rig.scheduler.without_partner(engine)}
+    alone = {name for name, engine in rig.engines.items() if rig.routing.lacks_partner(engine)}
     assert alone == {"weights", "group", "method"}
 
 

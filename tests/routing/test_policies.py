@@ -95,7 +95,7 @@ def test_bucket_groups_keep_the_listed_order_follow_the_fleet_and_spill():
 
     rig = Rig("abc", enable_dynamic_bucket=True, server_group_threshold=100)
     assert groups() == [{"a", "b"}, {"c"}]
-    rig.scheduler.list_engines("cba")
+    rig.routing.list_engines("cba")
     assert groups() == [{"c", "b"}, {"a"}]
     rig.remove("a")
     assert groups() == [{"c"}, {"b"}]

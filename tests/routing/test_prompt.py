@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from control_plane.routing.prompt import digest_of
+from control_plane.admission.prompt import digest_of
 from tests.routing.rig import ask, text
 from tokenplane.v1.request_pb2 import Request
 

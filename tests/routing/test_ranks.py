@@ -72,7 +72,7 @@ def test_other_replicas_work_and_prefixes_count_for_their_rank():
     prompt = ask(text("elsewhere", 2000))
     rig.beat("a", elsewhere={"attempts": 9, "ranks": [{"attempts": 9}, {}]})
     assert {target(rig.send()) for _ in range(3)} == {("a", 1)}
-    rig.beat("a", cache={"stored": rig.demand(prompt).prefix_hashes, "rank": 0})
+    rig.beat("a", cache={"stored": rig.demand(prompt).prompt.hashes, "rank": 0})
     route = rig.explain(prompt)
     assert [(each.rank, each.cached_tokens) for each in route.candidates] == [(0, 2000), (1, 0)]
     assert route.HasField("rank") and route.rank == 0

@@ -66,7 +66,7 @@ async def cached_on_rank_one(
     reply = await rig.ask(COMPLETIONS, prompt=PROMPT, max_tokens=2, headers=rank)
     assert reply.status == 200
     await until(lambda: len(engine.host.state._cache[1]) == 4)
-    return publisher, rig.fleet.plane.scheduler.accounts(seen)[1].cache
+    return publisher, rig.fleet.plane.routing.targets_of(seen)[1].cache
 
 
 async def test_a_removal_reaches_the_index_of_its_rank(rig, engine):

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from control_plane.routing.conversation import conversation_of
+from control_plane.admission.conversation import conversation_of
 from control_plane.settings import RouteSettings
 from data_plane.codec.requests import decode_request
 from data_plane.contract.failure import Failure

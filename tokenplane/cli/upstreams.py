@@ -158,7 +158,7 @@ class Upstreams:
             self._roster = Roster(
                 self._new_engine, lambda: self._plane.settings.request_timeout_secs
             )
-        self._plane.scheduler.list_engines(list(wanted))
+        self._plane.routing.list_engines(list(wanted))
         self._roster.change(wanted)
 
     def _new_engine(self, listing: Listing) -> "ListedEngine":

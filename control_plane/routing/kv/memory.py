@@ -15,8 +15,8 @@ from bisect import bisect_left
 from collections import OrderedDict
 from itertools import groupby, repeat
 
+from control_plane.admission.prompt import BLOCK_TOKENS
 from control_plane.routing.kv.idle_ttl import CONTINUED_FRACTION, IdleTtl
-from control_plane.routing.prompt import BLOCK_TOKENS
 from data_plane.contract.other_attempts import BLOCKS_PER_MARK
 
 #: The tokens that one sampled block hash stands for.

@@ -63,7 +63,7 @@ class Bucket(Policy):
             self._groups[key] = members(engines[:half]), members(engines[half:])
         short, long = groups = self._groups[key]
         load = candidates.targets.counts(_prompt_tokens).total
-        return groups[self.group_for(candidates.demand.prompt_tokens, (load(short), load(long)))]
+        return groups[self.group_for(candidates.demand.prompt.tokens, (load(short), load(long)))]
 
 
 def _prompt_tokens(target: Target) -> int:

@@ -45,7 +45,7 @@ class CacheAware(Policy):
 
     def choose(self, candidates: Candidates) -> Target:
         targets, free, last = candidates.targets, candidates.free, candidates.last
-        hashes = candidates.demand.prefix_hashes
+        hashes = candidates.demand.prompt.hashes
         ready = free & ~(targets.backlogged | targets.saturated)
         numbers = numbers_after(ready or free, last, _SAMPLE if ready else 2 * _SAMPLE)
         blocks, holders = targets.index.longest(hashes, free)
@@ -68,7 +68,7 @@ class CacheAware(Policy):
         return sampled[best]
 
     def scores(self, candidates: Candidates, targets: Iterable[Target]) -> list[float]:
-        hashes = candidates.demand.prefix_hashes
+        hashes = candidates.demand.prompt.hashes
         blocks, _ = candidates.targets.index.longest(hashes, candidates.free)
         loads, recomputes = self._costs(candidates, list(targets), blocks)
         return self._scores(loads, recomputes, hashes[blocks - 1]) if blocks else loads
@@ -117,5 +117,5 @@ def _expected_uncached(target: Target, demand: Demand) -> float:
     uncached = target.uncached_tokens(demand)
     if not target.cache.has_estimate:
         return uncached
-    at_best = demand.uncached_tokens(target.cache.known(demand.prefix_hashes))
+    at_best = demand.uncached_tokens(target.cache.known(demand.prompt.hashes))
     return uncached - _STALE_HIT_CHANCE * (uncached - at_best)

@@ -26,7 +26,7 @@ class Session(Policy):
         self._rings: dict[TargetSet, list[tuple[int, int]]] = {}
 
     def choose(self, candidates: Candidates) -> Target:
-        if candidates.demand.session:
+        if candidates.demand.facts.session:
             running = candidates.targets.counts(Target.running).total(candidates.eligible)
             bound = _LOAD_FACTOR * running / candidates.eligible.bit_count() + _LOAD_SLACK
             for target in islice(self._walk(candidates), _MAX_WALK):
@@ -36,7 +36,7 @@ class Session(Policy):
 
     def scores(self, candidates: Candidates, targets: Iterable[Target]) -> list[float]:
         """Each target's position on the ring, counted from the session's hash."""
-        if not candidates.demand.session:
+        if not candidates.demand.facts.session:
             return super().scores(candidates, targets)
         places = {target: at for at, target in enumerate(dict.fromkeys(self._walk(candidates)))}
         return [places[target] for target in targets]
@@ -51,7 +51,7 @@ class Session(Policy):
                 for target in candidates.targets.listed(candidates.eligible)
                 for point in _points_of(target)
             )
-        start = bisect(ring, (xxh3_64_intdigest(candidates.demand.session.encode()), 0))
+        start = bisect(ring, (xxh3_64_intdigest(candidates.demand.facts.session.encode()), 0))
         for at in range(start, start + len(ring)):
             yield candidates.targets.by_number[ring[at % len(ring)][1]]
 

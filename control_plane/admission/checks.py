@@ -1,44 +1,19 @@
-"""Whether a request is let in: its form, and the limit of the replica."""
+"""Validation of a request. Each check raises Failure with the error for the client."""
 
+from control_plane.admission.facts import RequestFacts
 from control_plane.fleet.registry import Pool, Registry
 from control_plane.settings import ControlSettings
-from control_plane.teams.quota import lately
 from data_plane.access.callers import ANONYMOUS, Caller
-from data_plane.answers.transcript import Transcript
 from data_plane.codec.messages import check_json_messages
 from data_plane.contract.failure import Failure
 from data_plane.contract.requests import choice_count
 from data_plane.contract.response_ids import is_signed_with
 from data_plane.contract.responses import no_such_response
-from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME, REASON_OVER_LIMIT
 from tokenplane.v1.request_pb2 import Request
 
 
-class Admission:
-    """Counts each admitted request until it leaves."""
-
-    def __init__(self) -> None:
-        self._total = 0
-        self._usual_seconds = 0.0
-
-    def is_full(self, settings: ControlSettings) -> bool:
-        return self._total >= settings.max_concurrency
-
-    def enter(self, settings: ControlSettings) -> None:
-        if self.is_full(settings):
-            why = f"too many requests: the router has {self._total} at once (--max-concurrency)"
-            raise Failure(REASON_OVER_LIMIT, why, retry_after=self._usual_seconds / self._total)
-        self._total += 1
-
-    def leave(self, seconds: float | None) -> None:
-        """`seconds` is how long the request took, if it ended well."""
-        self._total -= 1
-        if seconds is not None:
-            self._usual_seconds = lately(self._usual_seconds, seconds)
-
-
-def check_form(request: Request, settings: ControlSettings) -> str:
-    """Refuse what no engine could take, and give the name of the model asked for."""
+def check_form(request: Request, settings: ControlSettings) -> None:
+    """Refuse a request that no engine could serve."""
     kind = request.WhichOneof("body")
     if kind is None:
         raise Failure.invalid("the request has no body")
@@ -58,12 +33,10 @@ def check_form(request: Request, settings: ControlSettings) -> str:
                 raise Failure.invalid("resume names a choice that the request lacks", "resume")
             if not request.stream:
                 raise Failure.invalid("only a streamed call can be resumed", "resume")
-    model: str = body.model
-    return model
 
 
 def check_state(request: Request, caller: Caller, registry: Registry) -> str:
-    """Refuse a response on an engine unless it is known to be the caller's. Return the model."""
+    """Refuse access to an engine's stored response unless the caller owns it. Returns the model."""
     relay = request.relay
     holder = registry.holder(relay.state_key)
     is_shared = bool(holder.engine_name) and not holder.owner and not relay.method
@@ -77,8 +50,8 @@ def check_state(request: Request, caller: Caller, registry: Registry) -> str:
     return models[0]
 
 
-def check_truncation(keep: int, pool: Pool) -> None:
-    if keep:
+def check_truncation(facts: RequestFacts, pool: Pool) -> None:
+    if keep := facts.truncate_prompt_tokens:
         limits = pool.context_limits
         if limits and 0 not in limits and keep > max(limits):
             raise Failure.invalid(
@@ -86,9 +59,3 @@ def check_truncation(keep: int, pool: Pool) -> None:
                 "-1 means that limit",
                 "truncate_prompt_tokens",
             )
-
-
-def check_resumption(transcript: Transcript, settings: ControlSettings) -> None:
-    """For an answer that a facade or a gRPC client brings from another replica."""
-    if transcript.begun and not settings.resume:
-        raise Failure(REASON_CANNOT_RESUME, "the answer was cut off, and resumption is off")

@@ -1,4 +1,4 @@
-"""What stays the same in all turns of a conversation, so that a route keeps it on one side."""
+"""A key that is equal for all turns of a conversation, so that a route's split keeps its model."""
 
 from collections.abc import Iterable, Iterator
 from itertools import takewhile
@@ -8,7 +8,7 @@ import msgspec
 
 from tokenplane.v1.request_pb2 import Request
 
-_LONGEST_OPENING = 64 << 10
+_MAX_MESSAGE_CHARACTERS = 64 << 10
 
 
 class _Turn(msgspec.Struct):
@@ -22,9 +22,9 @@ class _Body(msgspec.Struct):
 
 
 def conversation_of(request: Request) -> str:
-    """Its session, or else what the user said before the first answer. "" if it has neither.
+    """The session, or else the user's messages before the first answer. "" if there is neither.
 
-    The system prompt is left out, since it may hold the time of day.
+    The system prompt is left out, since it may contain the current time.
     """
     if request.session:
         return request.session
@@ -32,13 +32,13 @@ def conversation_of(request: Request) -> str:
         opening = takewhile(
             lambda turn: turn[0] in ("system", "developer", "user"), _turns(request)
         )
-        return "\0".join(text[:_LONGEST_OPENING] for role, text in opening if role == "user")
+        return "\0".join(text[:_MAX_MESSAGE_CHARACTERS] for role, text in opening if role == "user")
     except (msgspec.DecodeError, RecursionError, UnicodeError):
         return ""
 
 
 def _turns(request: Request) -> Iterator[tuple[object, str]]:
-    """Each message's role and text. Only those that are asked for are parsed."""
+    """Each message's role and text. Messages are parsed lazily."""
     if request.HasField("json_messages"):
         return _parsed(msgspec.json.decode(request.json_messages.json, type=list[msgspec.Raw]))
     if request.relay.prompt:

@@ -1,0 +1,1 @@
+"""The queue: owns every request that is waiting, whatever it waits for. See `scheduler.py`."""

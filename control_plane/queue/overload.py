@@ -1,0 +1,142 @@
+"""Detects that a tenant sends more than can be served, and picks the requests to refuse.
+
+A `TenantQueue` holds the waiting requests of one team and priority class for one model. It measures
+the rate at which they start, and so can predict how long each will wait.
+
+- Normally the oldest request goes first, and a burst is simply queued. A request is refused as soon
+  as its turn will come too late even at the highest rate that is consistent with the measurement.
+- Such refusals, and clients that give up after a long wait, are *misses*. When misses are frequent,
+  the queue is overloaded. The newest request then goes first (adaptive LIFO), since its client is
+  the most likely to be still there. About one second's worth of requests may wait, and each
+  newcomer pushes out the oldest of them.
+- Requests that were queued before the overload began are demoted: they run only when there is spare
+  capacity. If newcomers are still being pushed out a few seconds later, they are refused too.
+
+A refused request gets a Retry-After: the time at which everything that is waiting, and everything
+that was refused before it, would have been served.
+"""
+
+import math
+from itertools import chain
+
+from control_plane.queue.waiter import Waiter
+
+# The time constant of the rate's moving average, and the shortest measurement that is trusted.
+_DECAY_SECONDS, _MIN_SECONDS = 10.0, 1.0
+# An overload begins at this many misses, or at a quarter of a second's worth of starts if that is
+# more. Each start forgives a fraction of a miss.
+_MIN_MISSES, _MISS_SECONDS, _FORGIVEN_PER_START = 3, 0.25, 0.25
+# It ends when there has been no miss for the time of this many starts, within these bounds.
+_CALM_STARTS, _MIN_CALM_SECONDS, _MAX_CALM_SECONDS = 6, 2.0, 30.0
+# During an overload this many requests may wait, or this many seconds' worth if that is more.
+_MIN_KEPT, _KEPT_SECONDS = 2, 1.0
+# The demoted requests are refused once newcomers have been pushed out for this long.
+_SUSTAINED_SECONDS = 3.0
+# The OpenAI and Anthropic SDKs ignore a longer one.
+_MAX_RETRY_AFTER = 60.0
+
+
+class TenantQueue:
+    """Only judges. `LoadShedder` refuses, reorders and removes the requests."""
+
+    def __init__(self, now: float) -> None:
+        #: Both are oldest first.
+        self._current: dict[Waiter, None] = {}
+        self._demoted: dict[Waiter, None] = {}
+        self.is_overloaded = False
+        #: When one of its requests last started.
+        self.served_at = now
+        self._starts = self._seconds = self._misses = 0.0
+        self._has_started_any = False
+        self._advanced_at = now
+        self._missed_at = self._pushed_at = self._pushing_since = self._promised_until = -math.inf
+
+    def __len__(self) -> int:
+        return len(self._current) + len(self._demoted)
+
+    def add(self, waiter: Waiter, now: float) -> None:
+        self.advance(now)
+        self._current[waiter] = None
+
+    def remove(self, waiter: Waiter, has_started: bool, now: float) -> None:
+        self.advance(now)
+        del (self._current if waiter in self._current else self._demoted)[waiter]
+        if has_started:
+            self.served_at, self._misses = now, max(self._misses - _FORGIVEN_PER_START, 0)
+            if self._has_started_any:
+                self._starts += 1
+            else:  # The time until the first start reflects only the requests that ran before.
+                self._has_started_any, self._seconds = True, 0.0
+
+    def undo_start(self) -> None:
+        """Discount a start whose slot another replica had already taken."""
+        self._starts = max(self._starts - 1, 0)
+
+    def advance(self, now: float) -> None:
+        """Age the measurement. Only time with a non-empty queue shows the engines' capacity."""
+        elapsed, self._advanced_at = now - self._advanced_at, now
+        if len(self):
+            decay = math.exp(-elapsed / _DECAY_SECONDS)
+            self._starts *= decay
+            self._seconds = self._seconds * decay + _DECAY_SECONDS * (1 - decay)
+        if self.is_overloaded and now - self._missed_at > self._calm_seconds:
+            self.is_overloaded, self._misses = False, 0.0
+
+    def reset_rate(self) -> None:
+        """Discard the measurement, after the model's engines have changed."""
+        self._starts, self._seconds, self._has_started_any = 0.0, 0.0, False
+
+    @property
+    def rate(self) -> float:
+        """Starts per second."""
+        return (self._starts + 1) / max(self._seconds, _MIN_SECONDS)
+
+    def max_rate(self, running: int) -> float:
+        """An upper bound: two standard deviations more, and all running requests ending now."""
+        if not self._has_started_any or self._seconds < _MIN_SECONDS:
+            return math.inf
+        return (self._starts + 2 * math.sqrt(self._starts) + max(running, 1)) / self._seconds
+
+    def too_late(self, rate: float, limit: float, service_time: float, now: float) -> list[Waiter]:
+        """The requests that cannot start within `limit`, or would then miss their deadlines."""
+        late, ahead = [], 0
+        for waiter in chain(self._current, self._demoted):
+            demand = waiter.demand
+            needed = min(service_time, (demand.deadline - demand.arrived_at) / 2)
+            if now + ahead / rate > min(waiter.waits.since + limit, demand.deadline - needed):
+                late.append(waiter)
+            else:
+                ahead += 1
+        return late
+
+    def note_miss(self, now: float) -> list[Waiter]:
+        """Record a miss. If that begins an overload, returns the requests to demote."""
+        self._missed_at = now
+        self._misses += 1
+        if self.is_overloaded or self._misses < max(_MIN_MISSES, self.rate * _MISS_SECONDS):
+            return []
+        self.is_overloaded = True
+        demoted, self._current = self._current, {}
+        self._demoted |= demoted
+        return list(demoted)
+
+    def pushed_out(self, now: float) -> list[Waiter]:
+        """The requests to refuse, now that one more has been added."""
+        kept = max(_MIN_KEPT, self.rate * _KEPT_SECONDS)
+        if not self.is_overloaded or len(self._current) <= kept:
+            return []
+        if now - self._pushed_at > self._calm_seconds:
+            self._pushing_since = now
+        self._pushed_at = now
+        is_sustained = now - self._pushing_since > _SUSTAINED_SECONDS
+        return [next(iter(self._current)), *(self._demoted if is_sustained else ())]
+
+    def retry_after(self, limit: float, now: float) -> float:
+        """Reserve a separate time for a refused request, so that the retries do not collide."""
+        turn = max(self._promised_until, now + min(len(self) / self.rate, limit)) + 1 / self.rate
+        self._promised_until = min(turn, now + _MAX_RETRY_AFTER)
+        return self._promised_until - now
+
+    @property
+    def _calm_seconds(self) -> float:
+        return min(max(_CALM_STARTS / self.rate, _MIN_CALM_SECONDS), _MAX_CALM_SECONDS)
