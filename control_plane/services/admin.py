@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from control_plane.fleet.engine import Engine
-from control_plane.history.history import History
+from control_plane.observe.history import History
 from control_plane.plane import ControlPlane
 from control_plane.services import live_settings, views
 from control_plane.services.handlers import Context

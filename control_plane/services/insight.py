@@ -7,9 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Protocol
 
-from control_plane.history.history import History
-from control_plane.history.rates import KEPT_SECONDS
 from control_plane.jobs.scaling import wanted_by
+from control_plane.observe.history import History
+from control_plane.observe.rates import KEPT_SECONDS
 from control_plane.plane import ControlPlane
 from control_plane.services import views
 from control_plane.services.handlers import Context

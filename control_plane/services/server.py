@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from control_plane.history.history import History
+from control_plane.observe.history import History
 from control_plane.plane import ControlPlane
 from control_plane.services.admin import AdminService
 from control_plane.services.direct import DirectInference

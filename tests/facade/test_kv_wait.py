@@ -7,8 +7,8 @@ import logging
 
 import pytest
 
-from control_plane.telemetry.metrics import Metrics
-from control_plane.telemetry.request_log import RequestLog
+from control_plane.observe.metrics import Metrics
+from control_plane.observe.request_log import RequestLog
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.log_stream import LogStream
 from tests.harness.agents import Agents

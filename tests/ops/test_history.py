@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from control_plane.history.history import History
-from control_plane.history.rates import conclude
+from control_plane.observe.history import History
+from control_plane.observe.rates import conclude
 from data_plane.contract.failure import Failure
 from tests.cli.rig import Router
 from tests.harness.scripted import Scripted, counted, counting, raising

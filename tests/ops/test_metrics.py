@@ -3,7 +3,7 @@ import asyncio
 import aiohttp
 import pytest
 
-from control_plane.telemetry.metrics import MOST_MODELS, Metrics
+from control_plane.observe.metrics import MOST_MODELS, Metrics
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.log_stream import LogStream
 from data_plane.simulated.engine import SimulatedEngine

@@ -7,11 +7,11 @@ from random import Random
 
 import pytest
 
+from control_plane.observe.request_log import RequestLog
 from control_plane.plane import ControlPlane
 from control_plane.routing.settings import RoutingSettings
 from control_plane.settings import ControlSettings
 from control_plane.simulator.clock import VirtualClock
-from control_plane.telemetry.request_log import RequestLog
 from tests.harness.fleet import Fleet
 from tests.harness.waiting import until
 from tests.ops.scripted import Scripted, ask

@@ -9,8 +9,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from control_plane.telemetry.settings import TelemetrySettings
-from control_plane.telemetry.telemetry import Telemetry
+from control_plane.observe.settings import TelemetrySettings
+from control_plane.observe.telemetry import Telemetry
 from data_plane.contract.failure import StartupError
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.log_stream import LogStream
@@ -130,7 +130,7 @@ async def test_a_bad_endpoint_or_a_missing_extra_is_named(monkeypatch):
             start("localhost:4318")
         with pytest.raises(StartupError, match="OTEL_EXPORTER_OTLP_HEADERS"):
             start("http://user:password@localhost:4318")
-        monkeypatch.setitem(sys.modules, "control_plane.telemetry.traces", None)
+        monkeypatch.setitem(sys.modules, "control_plane.observe.traces", None)
         with pytest.raises(StartupError, match=r"tokenplane\[tracing\]"):
             start("http://localhost:4318")
 

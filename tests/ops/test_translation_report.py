@@ -3,8 +3,8 @@
 import logging
 from types import SimpleNamespace
 
-from control_plane.history.rates import Rates
-from control_plane.telemetry.translation import MAX_FIELDS, TranslationReport
+from control_plane.observe.rates import Rates
+from control_plane.observe.translation import MAX_FIELDS, TranslationReport
 from tokenplane.v1.request_pb2 import Request
 
 

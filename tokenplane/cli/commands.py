@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+from control_plane.observe.settings import TelemetrySettings
 from control_plane.routing.settings import RoutingSettings
 from control_plane.settings import ControlSettings
 from control_plane.simulator.settings import SimulateSettings
 from control_plane.store.settings import SharingSettings
-from control_plane.telemetry.settings import TelemetrySettings
 from data_plane.access.settings import AccessSettings
 from data_plane.embedded.settings import EmbeddedSettings
 from data_plane.facade.settings import FacadeSettings

@@ -8,14 +8,14 @@ import tempfile
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Self
 
+from control_plane.observe.settings import TelemetrySettings
+from control_plane.observe.telemetry import Telemetry
 from control_plane.plane import ControlPlane
 from control_plane.routing.settings import RoutingSettings
 from control_plane.services import live_settings
 from control_plane.services.server import ControlPlaneServer
 from control_plane.settings import ControlSettings
 from control_plane.store.settings import SharingSettings
-from control_plane.telemetry.settings import TelemetrySettings
-from control_plane.telemetry.telemetry import Telemetry
 from data_plane.access.settings import AccessSettings
 from data_plane.contract.names import OUTSIDE
 from data_plane.facade.settings import FacadeSettings

@@ -11,7 +11,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from control_plane.history.events import MOST_EVENTS, is_repeat, merged
+from control_plane.observe.events import MOST_EVENTS, is_repeat, merged
 from control_plane.plane import ControlPlane
 from control_plane.services.handlers import Context, method_name
 from control_plane.services.insight import DEFAULT_EVENTS

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import Message
 
-from control_plane.history.events import merged
-from control_plane.history.rates import add_period, conclude, summed
+from control_plane.observe.events import merged
+from control_plane.observe.rates import add_period, conclude, summed
 from control_plane.services.insight import DEFAULT_EVENTS, busiest
 from tokenplane.v1 import admin_pb2 as pb
 from tokenplane.v1 import history_pb2

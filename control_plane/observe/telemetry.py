@@ -6,19 +6,19 @@ import logging
 import os
 from typing import TYPE_CHECKING
 
+from control_plane.observe.fleet_metrics import FleetMetrics
+from control_plane.observe.metrics import Metrics
+from control_plane.observe.request_log import RequestLog
+from control_plane.observe.settings import TelemetrySettings
+from control_plane.observe.translation import TranslationReport
 from control_plane.plane import ControlPlane
-from control_plane.telemetry.fleet_metrics import FleetMetrics
-from control_plane.telemetry.metrics import Metrics
-from control_plane.telemetry.request_log import RequestLog
-from control_plane.telemetry.settings import TelemetrySettings
-from control_plane.telemetry.translation import TranslationReport
 from data_plane.contract.failure import StartupError
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.log_stream import LogStream
 
 if TYPE_CHECKING:
+    from control_plane.observe.traces import Traces
     from control_plane.store.shared.store import SharedStore
-    from control_plane.telemetry.traces import Traces
 
 log = logging.getLogger("tokenplane.telemetry")
 
@@ -68,7 +68,7 @@ def _traces(settings: TelemetrySettings) -> Traces | None:
     if is_disabled or os.environ.get("OTEL_TRACES_EXPORTER", "").strip().lower() == "none":
         return None
     try:
-        from control_plane.telemetry.traces import Traces
+        from control_plane.observe.traces import Traces
     except ImportError:
         advice = "traces need the extra `tracing`: install tokenplane[tracing]"
         if settings.otlp_endpoint:

@@ -10,7 +10,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 
-from control_plane.history.latency import add_latency, find_percentiles
+from control_plane.observe.latency import add_latency, find_percentiles
 from data_plane.contract.names import OTHER_MODELS, UNKNOWN_MODEL, field_label
 from tokenplane.v1.history_pb2 import Period
 

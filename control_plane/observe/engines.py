@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from control_plane.fleet.engine import Engine
-from control_plane.history.events import EventLog
+from control_plane.observe.events import EventLog
 from tokenplane.v1 import history_pb2 as pb
 from tokenplane.v1.overview_pb2 import LostEngine
 

@@ -4,15 +4,15 @@ from collections import Counter
 from collections.abc import Iterable
 
 from control_plane.fleet.engine import Engine
-from control_plane.history.engines import EngineWatch
-from control_plane.history.events import EventLog
-from control_plane.history.latency import bucket_of
-from control_plane.history.rates import Rates
-from control_plane.history.stories import Stories, Story, story_of, told
 from control_plane.jobs.job import Job
 from control_plane.jobs.observer import Observer
 from control_plane.jobs.records import AttemptRecord, JobRecord
 from control_plane.jobs.wording import safe_message
+from control_plane.observe.engines import EngineWatch
+from control_plane.observe.events import EventLog
+from control_plane.observe.latency import bucket_of
+from control_plane.observe.rates import Rates
+from control_plane.observe.stories import Stories, Story, story_of, told
 from control_plane.plane import ControlPlane
 from control_plane.queue.waiter import PastWait
 from data_plane.contract.failure import Failure

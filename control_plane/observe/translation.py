@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 
 from control_plane.jobs.observer import Observer
 from control_plane.jobs.records import JobRecord
-from control_plane.telemetry.metrics import new_counter
+from control_plane.observe.metrics import new_counter
 from data_plane.contract.failure import Failure
 from data_plane.contract.names import field_label
 

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
+from control_plane.observe.metrics import MOST_MODELS, new_counter, new_gauge
 from control_plane.plane import ControlPlane
-from control_plane.telemetry.metrics import MOST_MODELS, new_counter, new_gauge
 
 if TYPE_CHECKING:
     from control_plane.store.shared.store import SharedStore

@@ -12,8 +12,8 @@ import time
 from control_plane.jobs.observer import Observer
 from control_plane.jobs.records import JobRecord
 from control_plane.jobs.wording import safe_message
+from control_plane.observe.metrics import refusal_label
 from control_plane.plane import ControlPlane
-from control_plane.telemetry.metrics import refusal_label
 from data_plane.contract.failure import Failure
 from data_plane.runtime.log_stream import LogStream
 from tokenplane.v1.error_pb2 import Reason

@@ -12,7 +12,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from control_plane.jobs.observer import Observer
 from control_plane.jobs.records import AttemptRecord, JobRecord
-from control_plane.telemetry.settings import TelemetrySettings
+from control_plane.observe.settings import TelemetrySettings
 from data_plane.contract.failure import Failure, StartupError
 from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_CANCELLED
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_PREFILL

@@ -1,1 +1,0 @@
-"""What has happened, to the fleet and to single requests, in bounded memory."""

@@ -1,0 +1,1 @@
+"""Observability: metrics, the request log, traces, and the recent history of the fleet."""
