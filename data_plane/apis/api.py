@@ -115,6 +115,10 @@ class Api(Errors, ABC):
     def read(self, body: bytes, headers: Headers) -> Request:
         """Raises Failure, with the field named, for a body that no engine would accept."""
 
+    def errors_for(self, headers: Headers) -> Errors:
+        """The object that writes errors for the client that sent these headers."""
+        return self
+
     def is_form(self, headers: Headers) -> bool:
         """Whether the body is a multipart form that this API takes, and not JSON."""
         return False

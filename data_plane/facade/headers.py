@@ -49,6 +49,9 @@ def steer(request: Request, headers: Headers) -> None:
     for name in _AGENT_SESSIONS:
         if headers.get(name):
             request.session = header(headers, name)
+    # OpenCode resends an image in every turn, so a text-only model's refusal would end its session.
+    if headers.get(b"user-agent", b"").startswith(b"opencode/"):
+        request.omit_unsupported_images = True
     for name in _STEERING.keys() & headers.keys():
         _STEERING[name].apply(request, header(headers, name))
 

@@ -70,7 +70,8 @@ class InferenceRoutes:
                 reply: Reply = StoringReply(send, scope.get(CORKED), writer, responses, key)
             else:
                 reply = Reply(send, scope.get(CORKED))
-            sink = HttpSink(api, writer, request.stream, reply, reply_headers)
+            errors = api.errors_for(headers)
+            sink = HttpSink(api, errors, writer, request.stream, reply, reply_headers)
             handle = self._inference.start(request, key, sink)
             del request  # It may be large, and the answer long.
             self._open.add(sink)

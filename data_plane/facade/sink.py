@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 
-from data_plane.apis.api import Api, Writer
+from data_plane.apis.api import Api, Errors, Writer
 from data_plane.apis.event_template import EventTemplate
 from data_plane.contract.deltas import is_opening
 from data_plane.contract.failure import Failure, failure_of
@@ -49,6 +49,7 @@ class HttpSink:
         "_api",
         "_connection",
         "_ended",
+        "_errors",
         "_has_token",
         "_headers",
         "_is_open",
@@ -66,10 +67,16 @@ class HttpSink:
     )
 
     def __init__(
-        self, api: Api, writer: Writer, wants_stream: bool, reply: Reply, headers: HeaderList
+        self,
+        api: Api,
+        errors: Errors,
+        writer: Writer,
+        wants_stream: bool,
+        reply: Reply,
+        headers: HeaderList,
     ) -> None:
         self._api, self._reply, self._headers = api, reply, headers
-        self._writer = writer
+        self._errors, self._writer = errors, writer
         self._wants_stream = wants_stream
         self._origin: Origin | None = None
         self._outputs: list[Output] = []
@@ -156,9 +163,9 @@ class HttpSink:
             self._open(200)
             self._reply.end(events)
         elif self._is_open:
-            self._reply.end(self._writer.failed(failure) or self._api.error_event(failure))
+            self._reply.end(self._writer.failed(failure) or self._errors.error_event(failure))
         else:
-            status, body, content_type = self._api.error_reply(failure)
+            status, body, content_type = self._errors.error_reply(failure)
             headers = self._headers + error_headers(status, failure)
             self._reply.whole(status, headers, header_safe(content_type), body)
 

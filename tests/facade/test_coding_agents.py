@@ -51,3 +51,17 @@ async def test_a_vendors_model_name_gets_an_error_that_says_what_to_set(site, ca
     message = reply["error"]["message"]
     assert status == 404 and "the fleet has: org/model" in message
     assert hint in message if hint else message.endswith("org/model")
+
+
+@pytest.mark.parametrize(("client", "omits"), [("opencode/1.0", True), ("OpenAI/Python", False)])
+async def test_only_opencodes_chats_may_lose_images_that_the_model_refuses(site, client, omits):
+    engine, (path, body) = await chat_engine(site), OPENCODE
+    await site.call("POST", path, json=body, headers={"user-agent": client})
+    assert engine.attempts[-1].request.omit_unsupported_images == omits
+
+
+async def test_claude_code_gets_an_unknown_model_as_400_since_it_hides_the_message_of_a_404(site):
+    await chat_engine(site)
+    (path, body), headers = CLAUDE_CODE, {"x-claude-code-session-id": "s"}
+    status, reply = await site.call("POST", path, json=body | {"model": "x"}, headers=headers)
+    assert status == 400 and reply["error"]["message"].endswith("the fleet has: org/model")

@@ -1,8 +1,8 @@
 """The routes of Anthropic's Messages API."""
 
 from data_plane.access.encryption import Cipher
-from data_plane.apis.api import event_of
-from data_plane.apis.errors import status_of, type_of
+from data_plane.apis.api import Errors, Headers, event_of
+from data_plane.apis.errors import HttpError, status_of, type_of
 from data_plane.apis.messages.request import read
 from data_plane.apis.messages.writer import MessageWriter
 from data_plane.apis.relay import RelayWriter
@@ -17,6 +17,7 @@ from data_plane.apis.translation.relayed import RelayedAgentWriter
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
 from data_plane.contract.overflow import is_prompt_too_long, sizes_in
+from tokenplane.v1.error_pb2 import REASON_UNKNOWN_MODEL
 from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.response_pb2 import StoredResponse
 
@@ -38,6 +39,9 @@ class Messages(TranslatedApi):
     def writer(self, request: Request) -> RelayWriter:
         return RelayedAgentWriter()
 
+    def errors_for(self, headers: Headers) -> Errors:
+        return _ClaudeCodeErrors(self) if b"x-claude-code-session-id" in headers else self
+
     def error_body(self, failure: Failure) -> Object:
         status = status_of(failure)
         kind = _TYPE_OF.get(status, type_of(status) if status < 500 else "api_error")
@@ -53,6 +57,20 @@ class MessageTokens(Messages):
     ) -> Translation:
         parsed = read(body, cipher)
         return Translation(counting_request(parsed.chat, parsed.ignored), CountWriter({}))
+
+
+class _ClaudeCodeErrors(Errors):
+    def __init__(self, api: Messages) -> None:
+        self._api = api
+
+    def error_reply(self, failure: Failure) -> HttpError:
+        """Claude Code shows the message of a 400, but replaces that of a 404 with its own."""
+        if failure.reason == REASON_UNKNOWN_MODEL:
+            failure = Failure.invalid(failure.message, failure.param)
+        return self._api.error_reply(failure)
+
+    def error_event(self, failure: Failure) -> bytes:
+        return self._api.error_event(failure)
 
 
 def _message_of(failure: Failure) -> str:
