@@ -6,7 +6,10 @@ import json
 
 import pytest
 from jsonschema import validate
+from tokenizers import Tokenizer
 
+from tests.clients.agents import ClaudeCode, Codex
+from tests.clients.tap import Tap
 from tests.engines.breaks import Breaks
 from tests.engines.client import call
 from tests.engines.servers.gguf_model import convert
@@ -14,9 +17,10 @@ from tests.engines.servers.llamacpp import llama_server
 from tests.engines.servers.models import MODEL
 from tests.engines.servers.server import ready
 from tests.engines.servers.sglang import sglang
-from tests.engines.servers.vllm import PARSERS_THAT_THINK, vllm
+from tests.engines.servers.vllm import PARSERS_THAT_THINK, say, vllm
 from tests.harness import scripts
 from tests.harness.agents import APIS, Agents
+from tests.harness.processes import ROOT
 from tests.harness.scripted_model import scripted_model
 from tokenplane.v1.profile_pb2 import REACH_BETWEEN_CALLS
 
@@ -32,7 +36,10 @@ def folder(shared):
 
 @pytest.fixture(scope="module")
 def on_vllm(shared, folder):
-    return ready(vllm(shared, *PARSERS_THAT_THINK, model=folder))
+    parts = ("engines/servers/short_agent_prompts.jinja", "harness/chat_template.jinja")
+    template = shared.folder / "template.jinja"
+    template.write_text("".join((ROOT / "tests" / part).read_text() for part in parts))
+    return ready(vllm(shared, *PARSERS_THAT_THINK, "--chat-template", template, model=folder))
 
 
 @pytest.fixture(scope="module")
@@ -111,6 +118,39 @@ async def test_an_agents_answer_survives_a_cut_after_every_event(trial, api):
     whole, broken = await trial.cut_everywhere(api, scripts.PLAN, tools=scripts.TOOLS)
     assert whole.said == PLANNED
     assert {after: x.final for after, x in broken.items() if x.final != whole.final} == {}
+
+
+@on("vllm")
+@pytest.mark.parametrize(
+    ("kind", "tool", "parameter"), [(Codex, "exec_command", "cmd"), (ClaudeCode, "Bash", "command")]
+)
+async def test_a_real_coding_agent_does_not_notice_cuts(
+    trial, processes, folder, kind, tool, parameter
+):
+    """The first stream is cut in its reasoning, and its continuation in the tool call."""
+    agent, tap = kind(processes), await Tap(trial.rig.url).start()
+    call = json.dumps({"name": tool, "arguments": {parameter: "cat next.txt | tee -a runs.log"}})
+    first = f"<think>\nI have to read the file.\n</think>\n\n<tool_call>\n{call}\n</tool_call>"
+    second = "<think>\nNow I know.\n</think>\n\nAll is well."
+    (agent.work / "next.txt").write_text(say(second))
+    trial.breaks.after = [5, 28]
+    try:
+        # The template shortens the prompt, which the agent cannot know.
+        await agent.connect(tap.url, "--context-tokens", "200000")
+        assert await agent.run(say(first)) == 0
+    finally:
+        await tap.stop()
+    assert (agent.answer.strip(), agent.runs.read_text()) == ("All is well.", say(second))
+    assert [exchange.status for exchange in tap.posts] == [200, 200]
+    # Only a translated request is resumed, and only a continuation has a body of its own.
+    [cut, whole] = [trial.breaks.streams[exchange.id] for exchange in tap.posts]
+    assert len({json.dumps(body) for _, body in cut}) == len(cut) == 3 and len(whole) == 1
+    tokenizer = Tokenizer.from_file(folder / "tokenizer.json").compile()
+    turns = [
+        f"<|im_start|>user\n{say(x)}<|im_end|>\n<|im_start|>assistant\n" for x in (first, second)
+    ]
+    texts = "".join(turns), f"{first}<|im_end|>{second}<|im_end|>"
+    assert agent.usage == tuple(len(tokenizer.encode(text).ids) for text in texts)
 
 
 @on("sglang", "llamacpp")
