@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 import subprocess
 import sys
 import tomllib
@@ -11,7 +12,7 @@ import pytest
 
 from tests.facade.conftest import Site
 from tests.facade.engines import Scripted
-from tests.harness.processes import free_port
+from tests.harness.processes import ROOT, free_port
 from tokenplane.cli.main import main
 
 AWKWARD = 'org/it\'s "a" $(model) é'
@@ -75,6 +76,15 @@ async def test_each_agent_gets_the_models_name_and_context_and_no_file_is_writte
     assert opencode["model"] == f"tokenplane/{AWKWARD}"
     assert opencode["provider"]["tokenplane"]["models"][AWKWARD]["limit"]["context"] == 40_960
     assert list(home.iterdir()) == []
+
+
+async def test_the_manual_shows_what_is_printed(start, connect):
+    url, page = await start(("qwen3-coder", 131_072)), ROOT / "docs/coding-agents.md"
+    manual = page.read_text().replace("http://127.0.0.1:8000", url)
+    assert await connect("codex", url) in manual
+    assert await connect("claude-code", url) in manual
+    [shown] = re.findall(r"```json\n(.*?)```", manual, re.DOTALL)
+    assert json.loads(await connect("opencode", url)) == json.loads(shown)
 
 
 async def test_errors_say_what_to_give(start, connect):
