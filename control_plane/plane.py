@@ -87,7 +87,7 @@ class ControlPlane:
         )
         self.poison = self.health.poison
         self.scheduler: Scheduler = Scheduler(self.routing, self.health.trials, clock, rng)
-        self.catalog = Catalog(self.registry, self.routing, lambda: self._context.settings)
+        self.catalog = Catalog(self.registry, self.routing, settings)
         self._context: JobContext = JobContext(
             settings,
             clock,
@@ -106,7 +106,6 @@ class ControlPlane:
         self._scaling = Scaling(self.registry)
         self._will_reconsider = False
         self.routing.on_eligibility_change.append(self._reconsider_soon)
-        self.catalog.configure()
         clock.call_later(_SETTLING_SECONDS, self._settle)
         self._plan_sweep()
 
@@ -117,7 +116,7 @@ class ControlPlane:
     @settings.setter
     def settings(self, settings: ControlSettings) -> None:
         self._context.settings = settings
-        self.catalog.configure()
+        self.catalog.configure(settings)
         self.scheduler.model_wait.models_changed()
 
     # Requests

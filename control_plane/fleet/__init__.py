@@ -1,1 +1,1 @@
-"""The lowest floor: the attached engines, their links and their health."""
+"""The attached engines: their links, what they report, and which models they serve."""

@@ -1,4 +1,7 @@
-"""The control plane's end of one engine's link: frames in, frames out, and no I/O."""
+"""The control plane's end of a link, the gRPC stream to one engine.
+
+It decodes incoming frames and queues outgoing ones. `services/engines.py` does the I/O.
+"""
 
 import itertools
 from collections.abc import Callable
@@ -29,22 +32,23 @@ _BEATS_PER_TIMEOUT = 4
 
 
 class AttemptSink(Sink, Protocol):
-    """Takes what an engine sends about one attempt."""
+    """Receives what an engine sends about one attempt."""
 
     def reserved(self) -> None:
-        """The engine has set a slot aside for it."""
+        """The engine has reserved a slot for the attempt, or has received a poison trial."""
 
-    def counted(self, prompt_tokens: int) -> None: ...
+    def counted(self, prompt_tokens: int) -> None:
+        """The engine has reported the length of the prompt."""
 
     def lost(self, failure: Failure) -> None:
         """The link has ended."""
 
 
 class Link:
-    """Everything that an engine is given belongs to its link, and ends with it.
+    """Owns the attempts and commands that were sent to an engine. They all end with the link.
 
     Attempt ids are looked up in this link alone, so an engine cannot write into another's
-    requests, and the late frames of an old attempt find no one.
+    requests, and late frames for an old attempt are dropped.
     """
 
     def __init__(self, engine_name: str, heartbeat_timeout: float, card: ReplicaCard) -> None:
@@ -52,10 +56,11 @@ class Link:
         self.attempts: dict[int, AttemptSink] = {}
         #: Why the link ended. Its outbox closes at the same time.
         self.ending: Failure | None = None
+        #: Whether it ended because another engine attached under the same name.
         self.replaced = False
-        #: It may raise Failure, which ends the link.
+        #: May raise Failure, which ends the link.
         self.on_heartbeat: Callable[[Heartbeat], None] = lambda beat: None
-        #: Called before the attempts hear of the end.
+        #: Called before the attempts are failed.
         self.on_close: Callable[[Failure], None] = lambda why: None
         self._engine_name = engine_name
         self._ids = itertools.count(1)
@@ -96,7 +101,7 @@ class Link:
     # From the engine
 
     def receive(self, data: bytes) -> None:
-        """Take a frame. A malformed one ends this link."""
+        """Decode and handle a frame. A malformed one ends this link."""
         try:
             self.handle(AttachRequest.FromString(data))
         except DecodeError as problem:
@@ -129,7 +134,10 @@ class Link:
     # The end
 
     def check(self, elapsed: float) -> None:
-        """Silence is counted in sweeps, so a control plane that was frozen blames no engine."""
+        """Enforce the heartbeat timeout.
+
+        Silence is counted in sweeps, so a control plane that was frozen blames no engine.
+        """
         self._silence += elapsed
         if self._silence > self._timeout:
             self.close(Failure(error.REASON_TIMEOUT, f"no heartbeat for {self._timeout:g} s"))

@@ -1,4 +1,4 @@
-"""Engines joining the fleet, telling of themselves in heartbeats, and leaving."""
+"""Fleet membership: engines attach, report their state in heartbeats, and leave."""
 
 import logging
 from collections.abc import Sequence
@@ -24,13 +24,13 @@ from tokenplane.v1.error_pb2 import REASON_CANCELLED
 from tokenplane.v1.poison_pb2 import PoisonRequest
 from tokenplane.v1.profile_pb2 import ROLE_MIXED, ROLE_UNSPECIFIED, Profile, Role
 
-_MOST_RANKS = 1024
+_MAX_RANKS = 1024
 
 log = logging.getLogger("tokenplane.control")
 
 
 class FleetListener(Protocol):
-    """How the floors above hear of the fleet. The registry is up to date at each call."""
+    """Receives the fleet's events. The registry is up to date at each call."""
 
     def engine_joined(self, engine: Engine, has_work: bool) -> None:
         """If it `has_work`, `work_reported` follows once a heartbeat has described that work."""
@@ -53,7 +53,7 @@ class FleetListener(Protocol):
 
 
 class Membership:
-    """The settings that it reads cannot be changed while running."""
+    """Keeps the settings that it was given, so it may read only those that need a restart."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Membership:
         self._settings = settings
         self._listener = listener
         self._processes = processes
-        processes.on_card.append(self._show_card)
+        processes.on_card.append(self._announce_replica)
 
     def attach(self, first: AttachRequest, now: float) -> Link:
         """Open a link with an engine's first frame, or raise Failure."""
@@ -79,25 +79,25 @@ class Membership:
         link = Link(profile.name, self._settings.heartbeat_timeout, self._processes.card)
         engine = Engine(profile, link, now, first.hello.confirms_trials)
         engine.set_condition(first.heartbeat.condition)
-        link.on_heartbeat = partial(self._take_heartbeat, engine)
+        link.on_heartbeat = partial(self._apply_heartbeat, engine)
         if first.hello.is_at_work:
-            link.on_heartbeat = partial(self._take_work_report, engine)
+            link.on_heartbeat = partial(self._apply_work_report, engine)
         link.on_close = partial(self._remove, engine)
         if holder := self._registry.engines.get(engine.name):
             holder.link.replaced = True
-            holder.link.close(Failure(REASON_CANCELLED, "another engine took its name"))
+            holder.link.close(Failure(REASON_CANCELLED, "another engine attached under its name"))
         self._registry.add(engine)
         self._listener.engine_joined(engine, first.hello.is_at_work)
         log.info("engine %r attached with %s", engine.name, ", ".join(engine.models) or "no model")
         try:
-            self._take_heartbeat(engine, first.heartbeat)
+            self._apply_heartbeat(engine, first.heartbeat)
         except Failure as failure:
             link.close(failure)
             raise
         self._listener.engine_changed(engine)
         return link
 
-    def _show_card(self) -> None:
+    def _announce_replica(self) -> None:
         for engine in self._registry.engines.values():
             engine.link.outbox.control(AttachResponse(card=self._processes.card))
 
@@ -107,13 +107,13 @@ class Membership:
         self._listener.engine_left(engine)
         log.info("engine %r left: %s", engine.name, why.message)
 
-    def _take_work_report(self, engine: Engine, beat: Heartbeat) -> None:
-        engine.link.on_heartbeat = partial(self._take_heartbeat, engine)
-        self._take_heartbeat(engine, beat)
+    def _apply_work_report(self, engine: Engine, beat: Heartbeat) -> None:
+        engine.link.on_heartbeat = partial(self._apply_heartbeat, engine)
+        self._apply_heartbeat(engine, beat)
         self._listener.work_reported(engine)
         self._listener.engine_changed(engine)
 
-    def _take_heartbeat(self, engine: Engine, beat: Heartbeat) -> None:
+    def _apply_heartbeat(self, engine: Engine, beat: Heartbeat) -> None:
         registry, listener = self._registry, self._listener
         if beat.HasField("profile"):
             beat.profile.name = engine.name
@@ -151,8 +151,8 @@ class Membership:
     def _checked(self, profile: Profile) -> Profile:
         for name in (profile.name, *(model.name for model in profile.models)):
             check_name(name)
-        if profile.ranks > _MOST_RANKS:
-            raise Failure.invalid(f"an engine may have {_MOST_RANKS} ranks, not {profile.ranks}")
+        if profile.ranks > _MAX_RANKS:
+            raise Failure.invalid(f"an engine may have {_MAX_RANKS} ranks, not {profile.ranks}")
         if profile.role not in Role.values():
             raise Failure.invalid(f"unknown role {profile.role}")
         settings = self._settings

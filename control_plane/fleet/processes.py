@@ -1,4 +1,8 @@
-"""What the other processes have said of themselves, and of the replicas that they know."""
+"""What other processes report: their configuration problems, and the replicas that they know.
+
+A `ReplicaCard` is a replica's announcement: its id and address, signed with the admin secret.
+Engines and facades pass these on, which is how replicas discover each other.
+"""
 
 from collections.abc import Callable, Hashable, Iterator
 
@@ -6,19 +10,19 @@ from data_plane.contract.names import LONGEST_NAME
 from tokenplane.v1.overview_pb2 import ConfigProblem
 from tokenplane.v1.process_pb2 import ConfigState, ProcessState, ReplicaCard
 
-_MOST_ITEMS = 64
-_LONGEST_ERROR = 1000
+_MAX_ITEMS = 64
+_MAX_ERROR_LENGTH = 1000
 
 
 class Processes:
-    """A source is whatever a process speaks through. What it said ends with that."""
+    """A `source` is the connection that a report came over. The report expires with it."""
 
     def __init__(self) -> None:
-        #: This replica's own. It is empty where no other could reach it, as in a simulation.
+        #: This replica's announcement. It is empty if there is no address, as in a simulation.
         self.card = ReplicaCard()
-        #: Told when that changes.
+        #: Called when that announcement changes.
         self.on_card: list[Callable[[], None]] = []
-        #: Told of each process's new problem.
+        #: Called with each new configuration problem.
         self.on_problem: Callable[[ConfigProblem], None] = lambda problem: None
         self._cards: dict[Hashable, list[ReplicaCard]] = {}
         self._problems: dict[Hashable, ConfigProblem] = {}
@@ -29,7 +33,7 @@ class Processes:
             callback()
 
     def heard(self, source: Hashable, name: str, state: ProcessState) -> None:
-        self.heard_of(source, *state.replicas[:_MOST_ITEMS])
+        self.heard_of(source, *state.replicas[:_MAX_ITEMS])
         self.note_config(source, name, state.config)
 
     def heard_of(self, source: Hashable, *cards: ReplicaCard) -> None:
@@ -41,8 +45,8 @@ class Processes:
     def note_config(self, source: Hashable, name: str, config: ConfigState) -> None:
         before = self._problems.pop(source, None)
         if config.ByteSize():
-            keys = [key[:LONGEST_NAME] for key in config.needs_restart[:_MOST_ITEMS]]
-            state = ConfigState(error=config.error[:_LONGEST_ERROR], needs_restart=keys)
+            keys = [key[:LONGEST_NAME] for key in config.needs_restart[:_MAX_ITEMS]]
+            state = ConfigState(error=config.error[:_MAX_ERROR_LENGTH], needs_restart=keys)
             self._problems[source] = problem = ConfigProblem(
                 process=name[:LONGEST_NAME], state=state
             )
@@ -54,12 +58,12 @@ class Processes:
         self._problems.pop(source, None)
 
     def cards(self) -> Iterator[ReplicaCard]:
-        """Unchecked, and many times each."""
+        """All reported announcements, with duplicates. Their signatures are not verified."""
         for cards in self._cards.values():
             yield from cards
 
     def replicas_of(self, source: Hashable) -> set[str] | None:
-        """The ids of those that it is connected to. None if it does not say."""
+        """The ids of the replicas that a source is connected to, or None if it has not said."""
         return {card.id for card in self._cards[source]} if source in self._cards else None
 
     def problems(self) -> list[ConfigProblem]:

@@ -11,20 +11,20 @@ from data_plane.contract.response_ids import model_tag, model_tag_in
 from data_plane.contract.responses import stores_responses
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL, Model, Role
 
-_MOST_AWAY_MODELS = 1000
-_MOST_STATE_KEYS = 200_000
+_MAX_EMPTY_POOLS = 1000
+_MAX_STATE_KEYS = 200_000
 
 
 class Holder(NamedTuple):
-    """Who has some state. By name, since a sidecar's engine keeps it when the link is made anew."""
+    """The engine that stores a response. It is kept by name, since the state outlives a link."""
 
     engine_name: str = ""
-    #: The caller that made it, if the engine has said.
+    #: The caller that created the response, if the engine has reported that.
     owner: str = ""
 
 
 class Pool:
-    """The engines of one model. It stays, empty, while they are all away."""
+    """The engines of one model. The pool remains, empty, while all of them are gone."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -35,7 +35,7 @@ class Pool:
         #: How many engines have each context limit. 0 is "unknown".
         self.context_limits: dict[int, int] = {}
         self.is_adapter = False
-        #: Only a route leads to such a pool.
+        #: Whether it is an external provider, which is reachable only through a route.
         self.is_outside = name.startswith(OUTSIDE_PREFIX)
         self.last_to_leave = ""
 
@@ -83,10 +83,11 @@ class Registry:
         self.engines: dict[str, Engine] = {}
         self.pools: dict[str, Pool] = {}
         self._aliases: dict[str, Pool] = {}
-        #: The names, in lower case, of the models that answer to any letter case.
+        #: The names, in lower case, of the models whose names are case-insensitive.
         self._caseless: dict[str, Pool] = {}
-        self._away: dict[str, Pool] = {}
-        #: Also the pools that are gone, for as long as a request waits in one.
+        #: The pools whose engines have all left, oldest first.
+        self._empty: dict[str, Pool] = {}
+        #: Includes forgotten pools that a request still waits on, so that a new engine joins them.
         self._in_use: WeakValueDictionary[str, Pool] = WeakValueDictionary()
         self._holders: OrderedDict[str, Holder] = OrderedDict()
 
@@ -95,14 +96,14 @@ class Registry:
         for name, model in engine.models.items():
             pool = self.pools[name] = self._in_use.setdefault(name, Pool(name))
             pool.add(engine)
-            self._away.pop(name, None)
+            self._empty.pop(name, None)
             self._aliases.update(dict.fromkeys((*model.aliases, *model.hidden_aliases), pool))
             if model.ignores_case:
                 names = (name, *model.aliases, *model.hidden_aliases)
                 self._caseless.update(dict.fromkeys(map(str.lower, names), pool))
         # Requests wait for a model whose engines have all left. If the last of them returns without
-        # that model, nobody is left to wait for.
-        for pool in [pool for pool in self._away.values() if pool.last_to_leave == engine.name]:
+        # that model, there is no engine left to wait for.
+        for pool in [pool for pool in self._empty.values() if pool.last_to_leave == engine.name]:
             self._forget(pool)
 
     def remove(self, engine: Engine) -> None:
@@ -111,9 +112,9 @@ class Registry:
             pool = self.pools[name]
             pool.remove(engine)
             if not pool.engines:
-                self._away[name] = pool
-        while len(self._away) > _MOST_AWAY_MODELS:
-            self._forget(next(iter(self._away.values())))
+                self._empty[name] = pool
+        while len(self._empty) > _MAX_EMPTY_POOLS:
+            self._forget(next(iter(self._empty.values())))
 
     def find(self, model: str) -> Pool | None:
         """The pool for a name or an alias. No name, or "default", means the only model."""
@@ -128,7 +129,7 @@ class Registry:
         return pool
 
     def names_of(self, pools: Container[Pool]) -> tuple[list[str], list[str]]:
-        """The names under which `find` gives these: as they are, and in any letter case."""
+        """The exact and the case-insensitive names that `find` resolves to these pools."""
         names = [name for name in (*self.pools, *self._aliases) if self.find(name) in pools]
         return names, [name for name, pool in self._caseless.items() if pool in pools]
 
@@ -138,7 +139,7 @@ class Registry:
 
     def note_state(self, key: str, holder: Holder) -> None:
         self._holders[key] = holder
-        if len(self._holders) > _MOST_STATE_KEYS:
+        if len(self._holders) > _MAX_STATE_KEYS:
             self._holders.popitem(last=False)
 
     def holder(self, key: str) -> Holder:
@@ -159,6 +160,6 @@ class Registry:
         return [model.name for model in tagged or models]
 
     def _forget(self, pool: Pool) -> None:
-        del self.pools[pool.name], self._away[pool.name]
+        del self.pools[pool.name], self._empty[pool.name]
         self._aliases = {name: kept for name, kept in self._aliases.items() if kept is not pool}
         self._caseless = {name: kept for name, kept in self._caseless.items() if kept is not pool}

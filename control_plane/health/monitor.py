@@ -98,7 +98,8 @@ class HealthMonitor:
         return 0 if attempt.health.suspicion is None else self.trials.started(attempt)
 
     def first_token(self, attempt: WatchedAttempt) -> None:
-        self._breakers.succeeded(attempt, is_complete=False)
+        if attempt.engine.health.tripped or attempt.health.undecided_faults:
+            self._breakers.succeeded(attempt, is_complete=False)
 
     def attempt_progressed(self, attempt: WatchedAttempt) -> None:
         self._stalls.progressed(attempt.engine)

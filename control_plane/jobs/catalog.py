@@ -1,7 +1,7 @@
-"""The names that a caller may ask for, and what each stands for: a model's pool, or a route."""
+"""The model names that a caller may use, and what each resolves to: a pool or a route."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from random import Random
 
 from control_plane.admission.facts import RequestFacts
@@ -33,20 +33,17 @@ _VENDOR_HINTS = {
 
 
 class Catalog:
-    def __init__(
-        self, registry: Registry, routing: FleetState, settings: Callable[[], ControlSettings]
-    ) -> None:
-        self._registry, self._routing, self._settings = registry, routing, settings
-        #: False just after a start, when an unknown model's engines may still be on their way.
+    def __init__(self, registry: Registry, routing: FleetState, settings: ControlSettings) -> None:
+        self._registry, self._routing = registry, routing
+        #: False just after a start, when an unknown model's engines may still be reconnecting.
         self.is_settled = False
-        #: The models that teams, upstreams and the like are configured with.
+        #: The models that other parts of the configuration name, such as teams and upstreams.
         self.named_elsewhere: Iterable[str] = ()
-        self.routes: dict[str, RouteSettings] = {}
-        self._expected: set[str] = set()
+        self.configure(settings)
 
-    def configure(self) -> None:
+    def configure(self, settings: ControlSettings) -> None:
         """Call it when the settings, or `named_elsewhere`, have changed."""
-        settings = self._settings()
+        self._default = settings.default_model
         self.routes = {route.name: route for route in settings.route}
         self._expected = {*settings.expected_model, *self.named_elsewhere} - self.routes.keys()
         self._expected.update(*((*each.weights, *each.fallback) for each in settings.route))
@@ -70,8 +67,8 @@ class Catalog:
         return RouteChoice(route, request, facts, self._registry, self._routing, rng)
 
     def find(self, name: str, caller: Caller) -> Pool | RouteSettings | None:
-        """None if the model may yet come. Raises Failure if it will not."""
-        default = self._settings().default_model
+        """Resolve a name. Returns None if the model may still appear, or raises Failure if not."""
+        default = self._default
         if name in _UNNAMED and default:
             name = default
         if caller.models is not None:
@@ -105,7 +102,7 @@ class Catalog:
         for route in self.routes.values():
             if any(map(is_ready, pools_of(route, registry))):
                 names.append(route.name)
-        default = self._settings().default_model
+        default = self._default
         if default in names or registry.find(default) in ready:
             names += _UNNAMED
         return ServedModels(names=sorted(set(names)), caseless_names=sorted(caseless))
@@ -125,8 +122,8 @@ class Catalog:
         return None if pool is None or pool.is_outside else pool
 
     def _permitted(self, name: str, allowed: frozenset[str]) -> str:
-        """To a team, a model that it may not use is like one that does not exist."""
-        for each in (name, self._settings().default_model):
+        """Apply a team's list of models. A forbidden model is reported as unknown."""
+        for each in (name, self._default):
             found = self._look_up(each) if each and each not in allowed else None
             if each in allowed or (found and found in map(self._look_up, allowed)):
                 return each

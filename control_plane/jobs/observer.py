@@ -1,4 +1,4 @@
-"""How telemetry and the history see requests and engines. Nothing here is called per token."""
+"""The hooks for metrics, logs, traces and the history. Nothing here is called per token."""
 
 from dataclasses import dataclass
 
@@ -13,13 +13,13 @@ class Observer:
     """Override what you need. No method may raise or block."""
 
     def admitted(self, job: JobRecord) -> None:
-        """A request has arrived. `ended` follows once, also if it is refused at once."""
+        """A request has arrived. `ended` follows once, even if it is refused at once."""
 
     def attempt_started(self, attempt: AttemptRecord) -> None:
         """An attempt has its lease. Setting `attempt.traceparent` here reaches the engine."""
 
     def first_token(self, attempt: AttemptRecord) -> None:
-        """An attempt has given its first token, or all of a unary answer."""
+        """An attempt has produced its first token, or all of a unary answer."""
 
     def attempt_ended(self, attempt: AttemptRecord, failure: Failure | None) -> None:
         """An attempt's lease has ended. A prefill leg can outlast its job."""
@@ -31,13 +31,13 @@ class Observer:
         """A request was refused before it became a job."""
 
     def generated(self, job: JobRecord, tokens: int) -> None:
-        """So many more tokens of its answer have come. They are counted at each sweep."""
+        """More tokens of a job's answer have arrived. They are counted at each sweep."""
 
     def engine_changed(self, engine: Engine) -> None:
         """An engine has attached, or its state may have changed."""
 
     def engine_left(self, engine: Engine) -> None:
-        """Its link has ended. Its attempts end after this."""
+        """An engine's link has ended. Its attempts end after this."""
 
     def poison_found(self, entry: PoisonRequest) -> None: ...
 
@@ -51,9 +51,9 @@ class Totals:
 
     requests: int = 0
     failures: int = 0
-    #: Brought up to date at each sweep, so it also moves while answers are under way.
+    #: Updated at each sweep, so it includes answers that are still streaming.
     output_tokens: int = 0
     first_tokens: int = 0
     first_token_seconds: float = 0.0
-    #: Held KVs that engines could not free.
+    #: KV caches that prefill engines kept for a hand-off and could not free.
     stranded: int = 0

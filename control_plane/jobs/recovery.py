@@ -1,7 +1,7 @@
-"""What follows a failed attempt.
+"""The rules for what follows a failed attempt.
 
 `decide` reads a `Situation`, looks its reason up in `_RULES`, and returns a `Retry` or the failure
-that ends the job. It changes nothing: the job carries the decision out.
+that ends the job. It changes nothing: `retries.py` carries the decision out.
 """
 
 from collections.abc import Callable, Mapping
@@ -17,17 +17,17 @@ from tokenplane.v1 import error_pb2 as error
 
 class Situation(NamedTuple):
     failure: Failure
-    #: Whether the client has a part of the answer, and whether this attempt added to it.
+    #: Whether the client has part of the answer, and whether this attempt added to it.
     mid_answer: bool = False
     progressed: bool = False
-    #: So far: the attempts that failed without output, and the faults in mid-answer.
+    #: The earlier attempts that failed without output, and the earlier faults in mid-answer.
     failures: int = 0
     breaks: int = 0
     #: Whether this engine has failed or refused the job before.
     again: bool = False
-    #: The engine's limit for the model. 0 if it is not known.
+    #: The engine's context limit for the model, or 0 if it is not known.
     context_limit: int = 0
-    #: --max-waiting-time, if the job has waited longer than that and the engine takes work.
+    #: --max-waiting-time, if the job has waited longer than that and the engine is in service.
     overdue_after: float | None = None
 
 
@@ -67,15 +67,15 @@ def decide(situation: Situation, settings: ControlSettings) -> Decision:
 
 
 def given_up(failure: Failure, why: str) -> Failure:
-    """An HTTP engine's own reply reaches the client unchanged."""
+    """Add the reason to a failure, unless it is an upstream's reply, which stays unchanged."""
     if failure.http is not None:
         return failure
     return Failure(failure.reason, f"{failure.message}; {why}")
 
 
 def _after_fault(situation: Situation, settings: ControlSettings) -> Decision:
-    """Retry, on another engine if possible. An answer never goes on where it broke."""
-    decision = _counted(situation, settings)
+    """Retry, on another engine if possible. An answer never resumes on the engine that broke."""
+    decision = _within_limits(situation, settings)
     if isinstance(decision, Retry) and situation.mid_answer:
         return decision._replace(bars_engine=True)
     return decision
@@ -97,18 +97,20 @@ def _after_shutdown(situation: Situation, settings: ControlSettings) -> Decision
 
 
 def _after_busy(situation: Situation, settings: ControlSettings) -> Decision:
-    """Go elsewhere, or wait. It is no failure, until the job comes back to the same engine."""
+    """Go elsewhere, or wait. "Busy" counts as a failure only if the same engine repeats it."""
     if situation.failure.retry_after > SHORT_COOLDOWN and not situation.mid_answer:
         return Retry(bars_engine=True, needs_another_engine=True)
     if situation.again and situation.failure.http is not None:
-        return _counted(situation, settings)  # In the end the client gets the engine's own 429.
+        return _within_limits(
+            situation, settings
+        )  # In the end the client gets the engine's own 429.
     if situation.again and situation.overdue_after is not None:
         why = f"the engines were busy for {situation.overdue_after:g} s"
         return Failure(error.REASON_UNAVAILABLE, why)
     return Retry()
 
 
-def _counted(situation: Situation, settings: ControlSettings) -> Decision:
+def _within_limits(situation: Situation, settings: ControlSettings) -> Decision:
     """--max-retries bounds the failures before any output, and --max-resumptions those after."""
     if situation.mid_answer and situation.progressed:
         # The client is watching this pause, so there is no backoff.
@@ -119,7 +121,7 @@ def _counted(situation: Situation, settings: ControlSettings) -> Decision:
         restarts_wait=True,
         is_failure=True,
         is_break=situation.mid_answer,
-        # A lost engine's requests are bounded in number, and all must find a new one at once.
+        # A lost engine's requests are bounded in number, and all must find a new engine at once.
         needs_budget=situation.failure.reason != error.REASON_ENGINE_LOST,
     )
 

@@ -1,4 +1,4 @@
-"""How many engines each model's requests would keep fully at work, for an autoscaler.
+"""How many engines each model's requests would keep fully busy, for an autoscaler.
 
 It counts only this replica's requests, so the figures of all replicas add up.
 """
@@ -11,11 +11,11 @@ from control_plane.fleet.registry import Registry
 from control_plane.jobs.job import Job
 from control_plane.jobs.records import State
 
-# What an engine is taken to run at once while nothing is known of that.
-_USUAL_CAPACITY = 32
-# A scrape must see that a model was wanted, though the request has soon ended.
+# The concurrency assumed for an engine whose capacity is unknown.
+_DEFAULT_CAPACITY = 32
+# A scrape must still see the demand for a missing model after the request has failed.
 _REMEMBERED_SECONDS = 60.0
-_MOST_MODELS = 1000
+_MAX_MODELS = 1000
 
 
 class Scaling:
@@ -25,8 +25,8 @@ class Scaling:
         self._missed_at: dict[str, float] = {}
 
     def note_missed(self, job: Job, now: float) -> None:
-        """A request has ended without the model that it wanted."""
-        if len(self._missed_at) > _MOST_MODELS:
+        """Record that a request has ended without getting the model that it wanted."""
+        if len(self._missed_at) > _MAX_MODELS:
             del self._missed_at[next(iter(self._missed_at))]
         self._missed_at[wanted_by(job)] = now
 
@@ -41,25 +41,26 @@ class Scaling:
         known, self._capacities, demands = self._capacities, {}, {}
         for name, engines in (dict.fromkeys(expected, ()) | pools).items():
             sizes = {engine: size for engine in engines if (size := _capacity_of(engine))}
-            usual = sum(sizes.values()) / len(sizes) if sizes else known.get(name, _USUAL_CAPACITY)
-            self._capacities[name] = usual
+            mean = sum(sizes.values()) / len(sizes) if sizes else known.get(name, _DEFAULT_CAPACITY)
+            self._capacities[name] = mean
             was_missed = (
                 name in self._missed_at and now - self._missed_at[name] < _REMEMBERED_SECONDS
             )
-            demands[name] = max(unserved[name], was_missed) / usual + sum(
-                running[name, engine] / sizes.get(engine, usual) for engine in engines
+            demands[name] = max(unserved[name], was_missed) / mean + sum(
+                running[name, engine] / sizes.get(engine, mean) for engine in engines
             )
         return demands
 
 
 def wanted_by(job: Job) -> str:
+    """The model that a job would use if all models were available."""
     if job.model:
         return job.wanted_model or job.model
     return job.route.split[0] if job.route else job.asked_model[:256]
 
 
 def _capacity_of(engine: Engine) -> float:
-    """How many requests like its present ones fill its slots or its KV memory. 0 if not known."""
+    """How many requests like the current ones fill the engine's slots or KV memory, or 0."""
     attempts, usage = engine.leases + engine.attempts_elsewhere, engine.load.kv_usage
     by_memory = attempts / usage if 0 < usage <= 1 else 0
     return min(filter(None, (engine.capacity, engine.health.saturated_at, by_memory)), default=0)

@@ -1,7 +1,12 @@
-"""One try of a request on a pair: reserve decode, prefill, decode, release.
+"""One try of a request on a prefill/decode pair. Each of the two *legs* is an `Attempt`.
 
-The legs' fields mean nothing here. Each engine's contact and the prefill leg's ticket pass
-through unread.
+1. Reserve a slot on the decode engine, so that the KV cache will have somewhere to go.
+2. Run the prefill leg. It ends with a ticket, by which the decode engine finds the KV cache.
+3. Run the decode leg. With a transfer method that needs both legs running together, it starts in
+   step 2 and the ticket follows.
+4. At decode's first token, or on any failure, let the prefill engine free the KV cache.
+
+The ticket and each engine's contact details are opaque to the control plane.
 """
 
 from control_plane.jobs.attempt import Attempt, Guard, OnEnd
@@ -17,7 +22,7 @@ _PREFILL_GRACE_SECONDS = 5.0
 
 
 class SplitAttempt:
-    """Looks to its job like a single attempt. When one leg fails, the other is cancelled."""
+    """Has the interface of a single attempt. When one leg fails, the other is cancelled."""
 
     def __init__(
         self, context: JobContext, job: JobRecord, leases: Leases, on_end: OnEnd, guard: Guard
@@ -28,26 +33,26 @@ class SplitAttempt:
         self.prefill = Attempt(context, job, prefill, self._prefill_ended, guard)
         self.decode = Attempt(context, job, decode, self._decode_ended, guard)
         handle = context.rng.getrandbits(63)
-        ours, theirs = _transfer(prefill, method), _transfer(decode, method)
-        self._together = ours.together or theirs.together
+        sender, receiver = _transfer(prefill, method), _transfer(decode, method)
+        self._together = sender.together or receiver.together
         self._prefill_leg = Leg(
             role=ROLE_PREFILL,
             method=method,
             handle=handle,
-            partner=theirs.contact,
+            partner=receiver.contact,
             partner_rank=decode.target.rank,
         )
         self._decode_leg = Leg(
             role=ROLE_DECODE,
             method=method,
             handle=handle,
-            partner=ours.contact,
+            partner=sender.contact,
             partner_rank=prefill.target.rank,
             ticket_follows=self._together,
         )
         self._decoding = False
         self._holds_kv = False
-        # Until prefill has ended it may yet refuse, and the client must get that status.
+        # Until prefill has ended it may still refuse, and the client must get that status.
         self.prefill.may_announce = self.decode.may_announce = False
 
     @property
@@ -73,7 +78,7 @@ class SplitAttempt:
 
     def check(self, now: float) -> None:
         if self.prefill.open and not self.decode.deltas:
-            # While the reservation is outstanding, it is decode that keeps the request waiting.
+            # While the reservation is outstanding, the request is waiting for the decode engine.
             (self.decode if self.decode.on_reserved else self.prefill).check(now)
         else:
             self.decode.check(now)

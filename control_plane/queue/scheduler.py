@@ -79,7 +79,7 @@ class Scheduler:
         """Take a request that has a model and is in no wait list."""
         if waiter.health.needs_trial and self._trial_wait.delays(waiter):
             return
-        if not self._stagger.delays(waiter):
+        if self._routing.other_replica_seen_at is None or not self._stagger.delays(waiter):
             self.enter(waiter)
 
     def enter(self, waiter: Waiter) -> None:

@@ -28,8 +28,8 @@ class Stagger(Delay):
 
     def delays(self, waiter: Waiter) -> bool:
         """Take the request if it should be staggered. Returns whether it was taken."""
-        routing = self._routing
-        if self._timers.now() >= routing.other_replica_seen_at + _REPLICA_ACTIVE_SECONDS:
+        routing, seen_at = self._routing, self._routing.other_replica_seen_at
+        if seen_at is None or self._timers.now() >= seen_at + _REPLICA_ACTIVE_SECONDS:
             return False
         if waiter.demand.resumes or not routing.policy.holds:
             return False

@@ -46,7 +46,7 @@ class FleetState:
         #: run in the middle of that update, so they must not dispatch requests.
         self.on_eligibility_change: list[Callable[[Engine], None]] = []
         #: When an engine last reported a current attempt of another replica.
-        self.other_replica_seen_at = -math.inf
+        self.other_replica_seen_at: float | None = None
         self._registry, self._clock, self._rng = registry, clock, rng
         self._other_attempts: dict[Engine, OtherAttempts] = {}
         self._last_picks: LastPicks = {}

@@ -165,7 +165,7 @@ class Router:
             if settings.dialect != OUTSIDE:
                 names += [spec.partition("=")[0].strip() for spec in link.served_model_name[:1]]
         self._plane.catalog.named_elsewhere = names
-        self._plane.catalog.configure()
+        self._plane.catalog.configure(self._plane.settings)
 
     async def _start_facade(self) -> None:
         # Imported here, so that a parent of workers does not load the HTTP stack.
