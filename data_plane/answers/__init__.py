@@ -1,1 +1,1 @@
-"""An answer's continuity over several attempts, and the joining of a unary one."""
+"""Sinks that merge several attempts into one streamed answer, and that assemble unary answers."""

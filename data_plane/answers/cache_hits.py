@@ -1,4 +1,4 @@
-"""Withholds from a client the count of hits in a prefix cache that all teams share."""
+"""Hides the cached token count from clients when all teams share one prefix cache."""
 
 from copy import deepcopy
 

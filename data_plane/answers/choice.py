@@ -1,4 +1,4 @@
-"""What a client has received of one choice."""
+"""Records the output that a client has received for one choice."""
 
 from array import array
 from collections import defaultdict
@@ -15,7 +15,10 @@ _read_extras = msgspec.json.Decoder(dict[str, Any] | None).decode
 
 
 class ReceivedChoice:
-    """Bytes and an array take a tenth of the memory of lists of objects."""
+    """The text, reasoning, tool calls and token ids sent to the client for one choice.
+
+    They are stored as bytearrays and an array, which take a tenth of the memory of Python lists.
+    """
 
     __slots__ = (
         "_calls",
@@ -30,7 +33,7 @@ class ReceivedChoice:
     )
 
     def __init__(self) -> None:
-        #: By kind of delta: the text, the reasoning, and the arguments of each tool call.
+        # Keyed by delta kind: the text, the reasoning, and each tool call's arguments.
         self.parts: defaultdict[int, bytearray] = defaultdict(bytearray)
         self.token_ids = array("i")
         self.deltas = 0
@@ -38,7 +41,7 @@ class ReceivedChoice:
         self.hint = b""
         self.has_all_ids = True
         self.has_role = False
-        #: Whether the message had something that is none of those parts, such as audio.
+        # Whether the message had output of any other kind, such as audio.
         self.has_unknown_output = False
         #: The id, type and name of each tool call, by its index.
         self._calls: dict[int, ToolCall] = {}
@@ -70,7 +73,7 @@ class ReceivedChoice:
             self.deltas += 1
 
     def restore(self, progress: Progress) -> None:
-        """Begin with what a client brings from another replica."""
+        """Initialize from the progress of an answer that began on another replica."""
         self.add(
             Choice(
                 text=progress.text,
@@ -103,7 +106,7 @@ class ReceivedChoice:
         )
 
     def _reasoning_in(self, extras_json: str) -> str:
-        """vLLM has its own key for reasoning, which is among the message's further fields."""
+        """Return the message's `reasoning` extra field, which is vLLM's key for reasoning."""
         extras = _read_extras(extras_json) or {}
         reasoning = extras.pop("reasoning") if type(extras.get("reasoning")) is str else ""
         self.has_unknown_output |= any(extras.values())

@@ -1,6 +1,6 @@
-"""Joining the JSON pieces of a streamed message, as OpenAI's clients do.
+"""Merges the JSON deltas of a streamed message, the way OpenAI's clients do.
 
-Pieces that cannot be read are left for the facade, which tells the client what is wrong with them.
+A delta that cannot be parsed is returned unchanged, so that the facade reports it to the client.
 """
 
 from collections.abc import Sequence
@@ -9,12 +9,12 @@ from typing import Any
 import msgspec
 
 _Object = dict[str, Any]
-# Each piece may say these again. All other text is appended.
-_NAMES = frozenset(("id", "type", "name", "role", "format"))
+# A later delta overwrites these keys. Other strings and lists are concatenated.
+_OVERWRITTEN_KEYS = frozenset(("id", "type", "name", "role", "format"))
 
 
 def join_tool_calls(pieces: Sequence[str]) -> str:
-    """Each piece is a list of calls, or of parts of calls that `index` tells apart."""
+    """Merge tool call deltas. Each is a JSON list of calls, or of fragments keyed by `index`."""
     calls: dict[object, _Object] = {}
     for piece in pieces:
         try:
@@ -41,7 +41,11 @@ def _merge(whole: _Object, piece: _Object) -> None:
         before: Any = whole.get(key)
         if type(before) is dict and type(value) is dict:
             _merge(before, value)
-        elif type(before) is type(value) and type(value) in (str, list) and key not in _NAMES:
+        elif (
+            type(before) is type(value)
+            and type(value) in (str, list)
+            and key not in _OVERWRITTEN_KEYS
+        ):
             whole[key] = before + value
         elif value not in (None, "") or key not in whole:
             whole[key] = value

@@ -1,12 +1,13 @@
-"""Dropping what an engine writes again, for as long as it equals what the client has.
+"""Deduplicates regenerated output against what the client has already received.
 
-An engine that cannot go on from a break starts earlier: at the answer's beginning, or before a tool
-call. Its output is compared with the client's, part by part, however the chunks divide it. Nothing
-new passes until all of the old has come again. From then on the client has the beginning of the new
-engine's own answer, so the rest belongs to it. Any difference ends the answer with an error.
+An engine that cannot resume at the point of failure restarts earlier: at the beginning of the
+answer, or before a tool call. Its output is compared with the client's, separately for text,
+reasoning and each call, and regardless of chunk boundaries. Nothing is forwarded until everything
+that the client has is matched. The client then holds a prefix of the new engine's own answer, so
+the rest can be appended. Any mismatch fails the request.
 
-The client keeps the ids of its tool calls. Token ids are not passed on, since equal texts need not
-be made of equal tokens.
+The client keeps its original tool call ids. Token ids are not forwarded, because equal texts can
+have different tokenizations.
 """
 
 from collections.abc import Callable, Iterable
@@ -21,18 +22,18 @@ from tokenplane.v1.request_pb2 import Progress
 from tokenplane.v1.step_pb2 import End
 
 
-class _Differs(Exception):
+class _Mismatch(Exception):
     pass
 
 
 class _Expected:
-    """What has yet to come again of one choice."""
+    """The output of one choice that the client has and the engine must reproduce."""
 
     def __init__(self, progress: Progress) -> None:
         calls = read_calls(progress.tool_calls_json)
         texts = {TEXT: progress.text, REASONING: progress.reasoning}
         texts |= {TOOL_ARGUMENTS + call.number: call.arguments for call in calls}
-        #: By kind of delta: the client's text, and how much of it has come again.
+        # Keyed by delta kind: the client's text, and the length matched so far.
         self._texts = {kind: (text, 0) for kind, text in texts.items() if text}
         self._names = {call.number: call.name for call in calls}
         self._unseen_calls = set(self._names)
@@ -43,22 +44,22 @@ class _Expected:
         return bool(self._texts or self._unseen_calls)
 
     def rest_of(self, kind: int, text: str) -> str:
-        """The part of a piece that is new to the client."""
+        """Match a delta against the client's text, and return the part that is new."""
         if kind in self._texts:
             old, at = self._texts.pop(kind)
             if not old.startswith(text[: len(old) - at], at):
-                raise _Differs
+                raise _Mismatch
             if at + len(text) < len(old):
                 self._texts[kind] = old, at + len(text)
             text = text[len(old) - at :]
         if kind == TEXT and self._unseen_calls and not text.strip():
-            return ""  # Parsers differ in the blanks that they leave before a call.
+            return ""  # Tool parsers differ in the whitespace that they leave before a call.
         if text:
-            self._require_room()
+            self._check_can_append()
         return text
 
     def trim(self, choice: Choice) -> bool:
-        """Take out of a chunk's choice what the client has. True if something is left."""
+        """Remove what the client already has from `choice`. Return whether anything is left."""
         had_output = False
         if text := choice.reasoning_content:
             had_output, choice.reasoning_content = True, self.rest_of(REASONING, text)
@@ -80,27 +81,30 @@ class _Expected:
         if not is_left and (had_output or self.is_behind):
             del choice.logprobs[:]
         if choice.finish_reason and self.is_behind:
-            raise _Differs
+            raise _Mismatch
         return is_left or bool((choice.finish_reason or choice.logprobs) and not self._has_ended)
 
     def _rest_of_call(self, call: ToolCall) -> ToolCall | None:
         if (name := self._names.get(call.number)) is None:
-            self._require_room()
+            self._check_can_append()
             return call
         if call.name not in ("", name):
-            raise _Differs
+            raise _Mismatch
         self._unseen_calls.discard(call.number)
         rest = self.rest_of(TOOL_ARGUMENTS + call.number, call.arguments)
         return ToolCall(call.number, function=Function(arguments=rest)) if rest else None
 
-    def _require_room(self) -> None:
-        """Something new has come."""
+    def _check_can_append(self) -> None:
+        """Raise unless new output may be appended: all is matched and the choice is unfinished."""
         if self.is_behind or self._has_ended:
-            raise _Differs
+            raise _Mismatch
 
 
 class Replay:
-    """A sink for one attempt. After `on_difference` is called, nothing but the end passes."""
+    """A sink that deduplicates one attempt's output.
+
+    On a mismatch it calls `on_difference`, and from then on forwards only the end.
+    """
 
     __slots__ = ("_choices", "_differs", "_on_difference", "_sink")
 
@@ -113,7 +117,7 @@ class Replay:
 
     @property
     def is_behind(self) -> bool:
-        """Whether the client has something that has not come again."""
+        """Whether some of the client's output has not been reproduced yet."""
         return any(expected.is_behind for expected in self._choices.values())
 
     def accepted(self, origin: Origin) -> None:
@@ -123,7 +127,7 @@ class Replay:
         try:
             if expected := self._choices.get(0):
                 text = expected.rest_of(kind, text)
-        except _Differs:
+        except _Mismatch:
             self._differ()
         if text and not self._differs:
             self._sink.delta(text, NO_TOKEN, kind, timestamp)
@@ -132,7 +136,7 @@ class Replay:
         had_choices = bool(output.choices)
         try:
             old = [place for place, choice in enumerate(output.choices) if not self._is_new(choice)]
-        except (_Differs, ValueError, msgspec.DecodeError, RecursionError):
+        except (_Mismatch, ValueError, msgspec.DecodeError, RecursionError):
             self._differ()
         if self._differs:
             return

@@ -1,15 +1,14 @@
-"""The one owner of a streamed answer's continuity.
+"""Merges several attempts, possibly on different engines, into one streamed answer.
 
-Several attempts, on several engines, may write one answer. Their deltas and outputs all pass
-through its transcript, which does three things:
+Every delta and output of a streamed request passes through its transcript, which:
 
-- It makes them one answer: the client is told once who answers, every chunk has the first one's
-  id and time, and each choice says its role once.
-- It keeps what the client has received, so that the next attempt can go on from there.
-- It says whether that can be done at all. Whether an engine can do it is routing's question.
+- Makes the attempts look like one response. The origin is sent once, every chunk has the first
+  chunk's id and timestamp, and each choice sends its role once.
+- Records what the client has received, so that the next attempt can resume from there.
+- Determines whether the answer is resumable at all. Routing decides which engine can resume it.
 
-The control plane has a transcript for the death of an engine, and a separate facade has another
-for the death of a control plane.
+The control plane keeps a transcript to survive an engine failure. A separate facade keeps its own
+to survive a control plane failure.
 """
 
 import random
@@ -30,17 +29,17 @@ def new_answer_id(is_chat: bool) -> str:
 
 
 class Transcript:
-    """A sink that stands before the client's."""
+    """A sink that records the output and forwards it to the client's sink."""
 
     __slots__ = (
         "_choices",
+        "_fallback_identity",
         "_first",
-        "_head",
+        "_identity",
         "_interrupted",
         "_kind",
         "_model",
         "_new_deltas",
-        "_own_head",
         "_part",
         "_relayed",
         "_request",
@@ -56,15 +55,15 @@ class Transcript:
         self._sink = sink
         self._first = ReceivedChoice()
         self._choices = {0: self._first}
-        # What a delta adds to, at hand: the first choice's part of the latest kind, and its ids.
+        # Cached for the per-token path: choice 0's buffer for the latest delta kind, and its ids.
         self._kind, self._part, self._token_ids = -1, bytearray(), self._first.token_ids
         self._new_deltas = 0
-        #: The id and time that the client has seen, and those for an engine that gives none.
-        self._head: tuple[str, int] | None = None
-        self._own_head: tuple[str, int] | None = None
+        # The (id, created) that the client has seen, and a fallback for engines that send none.
+        self._identity: tuple[str, int] | None = None
+        self._fallback_identity: tuple[str, int] | None = None
         self._model = ""
         self._usage_sent = self._interrupted = self._relayed = False
-        #: The weights that the answer is bound to, once the client has been told of them.
+        # The weights version that the answer is pinned to, once the client has been sent it.
         self.weights_version: str | None = None
         self.seed = 0
         if resume := resume_of(request):
@@ -73,19 +72,19 @@ class Transcript:
             self.weights_version, self.seed = resume.weights_version, resume.seed
 
     def accepted(self, origin: Origin) -> None:
-        if self._own_head is not None:
+        if self._fallback_identity is not None:
             return
         if not origin.answer_id:
             origin.answer_id = new_answer_id(self._request.HasField("chat"))
             origin.created = int(time.time())
-        self._own_head, self._model = (origin.answer_id, origin.created), origin.model
+        self._fallback_identity, self._model = (origin.answer_id, origin.created), origin.model
         self.weights_version, self.seed = origin.weights_version, origin.seed
         self._sink.accepted(origin)
 
     def delta(self, text: str, token_id: int, kind: int, timestamp: float) -> None:
         if kind != self._kind:
             self._kind, self._part = kind, self._first.parts[kind]
-            self._head = self._head or self._own_head
+            self._identity = self._identity or self._fallback_identity
         self._part += text.encode()
         self._new_deltas += 1
         if token_id >= 0:
@@ -97,12 +96,12 @@ class Transcript:
     def output(self, output: Output) -> None:
         self._count_deltas()
         if id := output.id:
-            if self._head is None:
-                self._head = (id, output.created)
-            elif id != self._head[0]:
-                output.id, output.created = self._head
-        elif self._head is None and not output.verbatim:
-            self._head = self._own_head
+            if self._identity is None:
+                self._identity = (id, output.created)
+            elif id != self._identity[0]:
+                output.id, output.created = self._identity
+        elif self._identity is None and not output.verbatim:
+            self._identity = self._fallback_identity
         for choice in output.choices[:]:
             received = self._choice(choice.index)
             if choice.role:
@@ -121,7 +120,7 @@ class Transcript:
 
     @property
     def begun(self) -> bool:
-        """Whether the client has something that a fresh start would repeat."""
+        """Whether the client has output that a retry from scratch would duplicate."""
         return self._relayed or any(choice.begun for choice in self._choices.values())
 
     @property
@@ -131,7 +130,7 @@ class Transcript:
 
     @property
     def complete(self) -> bool:
-        """Whether the client has all that it asked for, so that a lost ending does not matter."""
+        """Whether the client has the entire response, so that losing the end event is harmless."""
         return self._all_finished() and (self._usage_sent or not wants_usage(self._request))
 
     @property
@@ -139,7 +138,7 @@ class Transcript:
         return not (self._relayed or any(x.has_unknown_output for x in self._choices.values()))
 
     def resume(self) -> Resume:
-        """What the client has. Raises Failure if no engine could go on from there."""
+        """Return the client's progress. Raises Failure if no engine could resume from it."""
         if self._relayed:
             raise Failure(REASON_CANNOT_RESUME, "a relayed stream cannot be resumed")
         self._count_deltas()
@@ -152,10 +151,11 @@ class Transcript:
         return resume
 
     def write_resume(self) -> Resume:
-        """Put into the request what the client has, and give that. Raises Failure as `resume`."""
+        """Store the client's progress in the request and return it. Raises like `resume`."""
         self._interrupted = True
         request, resume = self._request, self.resume()
-        if self._model:  # On another replica, "default" or an alias may mean another model.
+        # Pin the model: on another replica, "default" or an alias may resolve differently.
+        if self._model:
             getattr(request, request.WhichOneof("body") or "").model = self._model
         if self.weights_version is not None and not request.HasField("relay"):
             generation_of(request).resume.CopyFrom(resume)

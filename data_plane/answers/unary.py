@@ -1,4 +1,4 @@
-"""The answer to a unary request, held back until it is whole and then joined into one output."""
+"""Buffers the answer to a non-streaming request and merges it into one output."""
 
 from data_plane.answers.pieces import join_objects, join_tool_calls
 from data_plane.contract.deltas import TEXT, as_choice
@@ -8,7 +8,7 @@ from tokenplane.v1.step_pb2 import End
 
 
 class UnaryCollector:
-    """A sink for one attempt. Nothing reaches the client before the end, so a retry is free."""
+    """A sink for one attempt. The client gets nothing before the end, so a retry is always safe."""
 
     __slots__ = ("_kind", "_origin", "_outputs", "_sink", "_texts", "_token_ids")
 
@@ -16,7 +16,7 @@ class UnaryCollector:
         self._sink = sink
         self._origin: Origin | None = None
         self._outputs: list[Output] = []
-        #: The latest deltas, as far back as they are of one kind.
+        # The current run of consecutive deltas of one kind.
         self._kind = TEXT
         self._texts: list[str] = []
         self._token_ids: list[int] = []

@@ -1,1 +1,1 @@
-"""The JSON of OpenAI's API to protobuf and back, without loss."""
+"""Lossless conversion between OpenAI API JSON and protobuf."""

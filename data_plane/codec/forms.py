@@ -1,4 +1,7 @@
-"""The forms of JSON value that a typed field can hold exactly."""
+"""Converters between JSON values and the protobuf fields that can hold them exactly.
+
+A `Form` converts one value, and a `Shape` (shape.py) combines forms to convert an object.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,7 +13,7 @@ from data_plane.codec.jsontext import Object, dump
 
 INT32_MIN, INT32_MAX = -(1 << 31), (1 << 31) - 1
 _EXACT_IN_A_DOUBLE = 1 << 53
-# A long list is checked in slices, since checking makes a copy.
+# Long lists are validated in slices, because validation makes a copy.
 _SLICE = 65_536
 
 
@@ -20,19 +23,19 @@ def _never(value: Any) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Form:
-    """How one kind of JSON value goes into a typed field and comes out again."""
+    """Converts one kind of JSON value to and from a typed protobuf field."""
 
-    #: Ends the sentence "temperature must be ...".
+    # Completes the error message "temperature must be ...".
     expected: str
-    #: The value as a message's constructor takes it, or None if the field cannot hold it exactly.
+    # Returns the protobuf constructor argument, or None if the field cannot hold the value exactly.
     read: Callable[[Any], Any]
-    #: The JSON value of a field that is set. None if they are the same.
+    # Converts the field back to JSON. None if no conversion is needed.
     write: Callable[[Any], Any] | None = None
-    #: Whether some engine accepts a value that `read` turned down.
+    # Whether some engine accepts a value that `read` rejected. Such a value is passed through.
     tolerates: Callable[[Any], bool] = _never
-    #: Whether a value is one item that stands without a list around it.
+    # Whether the value is a single item written without its enclosing list.
     is_bare: Callable[[Any], bool] | None = None
-    #: The JSON Schema of the usual values, for the OpenAPI page.
+    # The JSON Schema of the common values, for the OpenAPI page.
     schema: Object = field(default_factory=dict)
 
 
@@ -71,7 +74,7 @@ def read_number(value: Any) -> float | None:
 
 
 def read_list(value: Any, kind: Any) -> Any:
-    """`value` if it is a list of the type `kind` with something in it."""
+    """Return `value` if it is a non-empty list of type `kind`, otherwise None."""
     try:
         for at in range(0, len(value), _SLICE) if type(value) is list else ():
             msgspec.convert(value[at : at + _SLICE], kind)
@@ -81,7 +84,10 @@ def read_list(value: Any, kind: Any) -> Any:
 
 
 def json_text(expected: str, *kinds: type) -> Form:
-    """A value that stays JSON, in a field of its own. Its `_json` name has it parsed again."""
+    """Return the form of a value that is stored as JSON text.
+
+    The field's name must end in `_json`, which makes `Shape` parse it again on the way out.
+    """
 
     def read(value: Any) -> str | None:
         return dump(value).decode() if value and type(value) in kinds else None

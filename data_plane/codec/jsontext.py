@@ -1,4 +1,4 @@
-"""JSON as text: reading what clients send, within a limit on nesting."""
+"""Parses JSON from clients, with a nesting limit and errors that name the field."""
 
 import gc
 import json
@@ -12,11 +12,11 @@ JSON = "application/json"
 
 Object = dict[str, Any]
 
-# Far below the interpreter's recursion limit, so whatever is let in can be written on every hop.
+# Far below Python's recursion limit, so that every hop can serialize what was accepted.
 MAX_NESTING = 200
 _TOO_DEEP = f"is nested more than {MAX_NESTING} levels deep"
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
-_LONGEST_TO_SEARCH = 1 << 20
+_MAX_SEARCHED_BYTES = 1 << 20
 
 dump = msgspec.json.encode
 _split = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -24,7 +24,7 @@ _check_syntax = msgspec.json.Decoder(msgspec.Raw).decode
 
 
 def load_object(body: bytes) -> Object:
-    """Parse a request's body. Raises Failure, naming the field where it can."""
+    """Parse a request body. Raises a Failure that names the invalid field where possible."""
     try:
         value = msgspec.json.decode(body.removeprefix(_BYTE_ORDER_MARK))
     except RecursionError:
@@ -44,12 +44,12 @@ def check_nesting(value: Object) -> None:
 
 
 def split_object(text: str | bytes) -> dict[str, msgspec.Raw]:
-    """An object's values as they are written, which is much quicker than parsing them."""
+    """Split an object into its keys and unparsed values, which is much faster than parsing it."""
     return _split(text.removeprefix(_BYTE_ORDER_MARK) if isinstance(text, bytes) else text)
 
 
 def load_field(text: str | bytes, name: str) -> Any:
-    """Parse one of the `_json` fields, in which a gRPC peer can put anything."""
+    """Parse a `_json` protobuf field. Raises Failure, since a gRPC peer can put anything there."""
     try:
         return msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as problem:
@@ -57,26 +57,26 @@ def load_field(text: str | bytes, name: str) -> Any:
 
 
 def unparsed_field(text: str | bytes, name: str) -> msgspec.Raw:
-    """Such a field as it is, to be written into other JSON. It must be one value and no more."""
+    """Check that a `_json` field holds exactly one JSON value, and return it unparsed."""
     try:
         return _check_syntax(text)
     except (msgspec.DecodeError, RecursionError, UnicodeError) as problem:
         raise Failure.invalid(f"{name} is not JSON: {problem}", name) from None
 
 
-def _is_too_deep(value: object, most: int) -> bool:
-    """The garbage collector lists what lies in a level's lists and objects, in one call into C."""
+def _is_too_deep(value: object, max_depth: int) -> bool:
+    """Check the depth level by level. `gc.get_referents` lists a level's children in one C call."""
     level = [value]
-    for _ in range(most):
+    for _ in range(max_depth):
         if not (level := gc.get_referents(*level)):
             return False
     return any(type(item) is dict or type(item) is list for item in level)
 
 
 def _name_field(body: bytes) -> Failure | None:
-    """Find what Python's lenient parser takes and JSON forbids: NaN, half a surrogate pair."""
+    """Find the field with a value that `json` accepts but JSON forbids: NaN, a lone surrogate."""
     try:
-        value = json.loads(body) if len(body) <= _LONGEST_TO_SEARCH else None
+        value = json.loads(body) if len(body) <= _MAX_SEARCHED_BYTES else None
     except (ValueError, RecursionError):
         return None
     for key, item in value.items() if type(value) is dict else ():

@@ -1,4 +1,7 @@
-"""Requests of megabytes, to and from JSON. Each comes out as `requests.py` would have it."""
+"""Converts multi-megabyte requests to and from JSON in slices, to bound memory use.
+
+The results are identical to those of `requests.py`.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +16,7 @@ from data_plane.codec.requests import Kind, decode_request, request_json, reques
 from data_plane.contract.failure import Failure
 from tokenplane.v1.request_pb2 import Prompt, Request
 
-#: For each kind, the key that holds the bulk, and its field.
+# For each request kind, the JSON key and the protobuf field that hold most of the data.
 _BULK = {
     "chat": ("messages",) * 2,
     "completion": ("prompt", "prompts"),
@@ -22,13 +25,16 @@ _BULK = {
 
 
 def decode_any_size(kind: Kind, body: bytes) -> Request:
-    """A chat's messages stay JSON if they are short enough. Raises Failure."""
+    """Decode a request body. Raises Failure.
+
+    A chat's messages are kept as JSON unless the body is large.
+    """
     request = _decode_in_slices(kind, body) if len(body) > MOST_JSON_BYTES else None
     return decode_request(kind, body, kind == "chat") if request is None else request
 
 
 def _decode_in_slices(kind: Kind, body: bytes) -> Request | None:
-    """None for a body with anything unusual, which the ordinary way passes on or names."""
+    """Return None for an unusual body, which `decode_request` then passes through or rejects."""
     key, field = _BULK[kind]
     try:
         fields = split_object(body)
@@ -57,27 +63,27 @@ def _decode_in_slices(kind: Kind, body: bytes) -> Request | None:
 
 def _items(text: msgspec.Raw, key: str) -> Iterator[list[Any]]:
     items = slices.split_items(text)
-    most, what = (MOST_MESSAGES, key) if key == "messages" else (MOST_PROMPTS, f"items in {key}")
-    check_count(len(items), most, what, key)
+    limit, what = (MOST_MESSAGES, key) if key == "messages" else (MOST_PROMPTS, f"items in {key}")
+    check_count(len(items), limit, what, key)
     return slices.read_items(items)
 
 
 def _typed(kind: Kind, value: Object) -> Request | None:
     try:
         return request_of(kind, value, None)
-    except Failure:  # Its path would count from the slice's beginning.
+    except Failure:  # The error's field path would be relative to the slice.
         return None
 
 
 def _is_alike(whole: Any, items: Any, piece: list[Any]) -> bool:
-    """Whether a slice's prompts are of the same form as those before. Messages always are."""
+    """Whether a slice's prompts have the same form as the earlier ones. Messages always do."""
     if not isinstance(first := whole[0], Prompt):
         return True
     return type(piece[0]) is not int and first.HasField("text") == items[0].HasField("text")
 
 
 def large_request_json(request: Request) -> Object:
-    """As `request_json`, but the bulk is `msgspec.Raw`, which can only be written."""
+    """Like `request_json`, but the bulk is a `msgspec.Raw`, which is only good for serializing."""
     kind = request.WhichOneof("body") or ""
     (key, field), body = _BULK[kind], getattr(request, kind)
     if not (items := getattr(body, field)):

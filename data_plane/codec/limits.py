@@ -1,8 +1,8 @@
-"""Limits on the items of a request, and the memory that a request takes.
+"""Limits on the number of items in a request, and estimates of its memory use.
 
-A small item takes dozens of times its size once it is built. So a large body's items are counted
-first, without building any: in JSON by the punctuation outside of strings, and in protobuf by a
-walk over the fields. A body of up to `LARGE_BYTES` cannot hold too many of those.
+Once parsed, a small item takes dozens of times its serialized size. The items of a large body are
+therefore counted before parsing: in JSON by counting punctuation outside strings, and in protobuf
+by walking the wire format. A body of up to `LARGE_BYTES` is too small to exceed those counts.
 """
 
 from collections.abc import Iterator
@@ -21,25 +21,25 @@ MOST_CONTAINERS = LARGE_BYTES // 2
 MOST_STRINGS = 300_000
 MOST_VALUES = 2_000_000
 
-#: How many times its size a request takes while it is parsed, and while it is kept.
+# A request's memory as a multiple of its size: during parsing, and afterwards.
 PARSING_COPIES, KEPT_COPIES = 3, 2
-# What each item adds: while it is a Python object, and as a protobuf message.
+# The overhead per item: as a Python container, string or value, and as a protobuf message.
 _CONTAINER_BYTES, _STRING_BYTES, _VALUE_BYTES, _MESSAGE_BYTES = 300, 80, 48, 200
-# One character beyond Latin-1 can make Python take four bytes for each of its string's.
+# One non-Latin-1 character can make Python store the whole string at four bytes per character.
 _WIDE_COPIES = 4
 _PIECE_BYTES = 256 << 10
-# Up to this size, punctuation inside strings is counted too, unless that passes a limit.
+# Up to this size, a body with little punctuation (strings included) skips the exact count.
 _ROUGH_BYTES = 2 << 20
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 
 
-def check_count(count: int, most: int, what: str, param: str = "") -> None:
-    if count > most:
-        raise Failure(REASON_TOO_LARGE, f"the request has over {most:,} {what}", param)
+def check_count(count: int, limit: int, what: str, param: str = "") -> None:
+    if count > limit:
+        raise Failure(REASON_TOO_LARGE, f"the request has over {limit:,} {what}", param)
 
 
 def check_lists(body: dict[str, Any]) -> None:
-    """Count in a parsed body what is about to become protobuf messages."""
+    """Limit the lists of a parsed body whose items will become protobuf messages."""
     if type(messages := body.get("messages")) is list:
         check_count(len(messages), MOST_MESSAGES, "messages", "messages")
     for key in ("prompt", "input", "prompts", "inputs"):
@@ -54,7 +54,7 @@ def check_parts(messages: list[Any]) -> None:
 
 
 def item_bytes(request: Request) -> int:
-    """What a request's items take beyond its size. Raises Failure if they are too many."""
+    """Return the memory overhead of a request's items. Raises Failure if there are too many."""
     kind = request.WhichOneof("body")
     if kind == "chat":
         body, messages = request.chat, request.chat.messages
@@ -75,14 +75,14 @@ def item_bytes(request: Request) -> int:
 
 
 class Tally:
-    """The items in any number of JSON texts and protobuf messages. Adding raises Failure."""
+    """Counts items in JSON texts and serialized protobufs. Raises Failure past a limit."""
 
     def __init__(self) -> None:
         self._containers = self._strings = self._values = self._wide_bytes = 0
 
     @property
     def extra_bytes(self) -> int:
-        """What building them takes, beyond `PARSING_COPIES` of their size."""
+        """The memory for parsing the items, in addition to `PARSING_COPIES` of their size."""
         return (
             _CONTAINER_BYTES * self._containers
             + _STRING_BYTES * self._strings
@@ -92,18 +92,18 @@ class Tally:
 
     def add_json(self, text: bytes | memoryview) -> None:
         is_inside, at = False, 0
-        # The plain bytes so far of the open string, or None if it has had a wide character.
+        # The ASCII bytes so far in the current string, or None once it has a wide character.
         plain: int | None = 0
         while at < len(text):
-            piece = bytes(text[at : at + _PIECE_BYTES])
-            backslashes = len(piece) - len(piece.rstrip(b"\\"))
-            at += len(piece) + backslashes % 2  # The next byte is escaped, and so is no quote.
+            chunk = bytes(text[at : at + _PIECE_BYTES])
+            backslashes = len(chunk) - len(chunk.rstrip(b"\\"))
+            at += len(chunk) + backslashes % 2  # Skip an escaped byte, which cannot end a string.
             if backslashes % 2 and text[at - 1 : at] == b"u":
-                piece += b"u"
-            parts = piece.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')
+                chunk += b"u"
+            parts = chunk.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')
             if plain is not None and _is_wide(parts[0]):
                 self._wide_bytes, plain = self._wide_bytes + plain, None
-            self._wide_bytes += len(piece) if plain is None or _is_wide(piece) else 0
+            self._wide_bytes += len(chunk) if plain is None or _is_wide(chunk) else 0
             if len(parts) > 1:
                 plain = None if _is_wide(parts[-1]) else 0
             if plain is not None:
@@ -116,7 +116,7 @@ class Tally:
             self._check()
 
     def add_protobuf(self, data: memoryview, descriptor: Descriptor) -> None:
-        """Also counts the JSON in its fields. Raises DecodeError for what is no protobuf."""
+        """Count a message's items, including its JSON fields. Raises DecodeError if malformed."""
         for number, value in fields_in(data):
             field = descriptor.fields_by_number.get(number)
             if field is not None and not isinstance(value, int) and field.message_type is not None:
@@ -130,7 +130,8 @@ class Tally:
                 continue
             if field.name.endswith("json"):
                 self.add_json(value)
-            elif field.type == FieldDescriptor.TYPE_INT32:  # Each number has one byte below 128.
+            # Each varint has exactly one byte below 128.
+            elif field.type == FieldDescriptor.TYPE_INT32:
                 self._values += len(bytes(value).translate(None, bytes(range(128, 256))))
                 self._check()
             elif field.type == FieldDescriptor.TYPE_STRING and not bytes(value).isascii():
@@ -143,7 +144,7 @@ class Tally:
 
 
 def parsing_bytes(body: bytes) -> int:
-    """The memory that a large JSON body takes while it is read. Raises Failure."""
+    """Estimate the peak memory for parsing a large JSON body. Raises Failure past a limit."""
     is_short = len(body) <= _ROUGH_BYTES
     if is_short and body.count(b"{") + body.count(b"[") + body.count(b",") < len(body) // 32:
         return 2 * PARSING_COPIES * len(body)
@@ -152,7 +153,7 @@ def parsing_bytes(body: bytes) -> int:
 
 
 def fields_in(data: memoryview) -> Iterator[tuple[int, int | memoryview]]:
-    """The number and the value of each field of a serialized message. Raises DecodeError."""
+    """Yield the number and value of each field of a serialized message. Raises DecodeError."""
     at = 0
     while at < len(data):
         tag, at = _varint(data, at)
@@ -176,4 +177,4 @@ def _varint(data: memoryview, at: int) -> tuple[int, int]:
         value |= (byte & 0x7F) << 7 * place
         if byte < 0x80:
             return value, at + place + 1
-    raise DecodeError("a number is cut off")
+    raise DecodeError("a varint is truncated")

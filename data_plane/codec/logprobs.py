@@ -1,4 +1,4 @@
-"""Log probabilities, which chat and completions write in different shapes."""
+"""Converts log probabilities, which have different JSON shapes in chat and completions."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from data_plane.codec.forms import Form
 from data_plane.codec.jsontext import Object, dump
 from tokenplane.v1.output_pb2 import Logprob
 
-# JSON has no infinity, and this is what OpenAI writes for it.
+# JSON has no infinity. OpenAI writes this value instead.
 _IMPOSSIBLE = -9999.0
 
 
@@ -69,7 +69,10 @@ def _write_completion(logprobs: Sequence[Logprob]) -> Object:
 def _where_exact(
     read: Callable[[Object], list[Logprob]], write: Callable[[Sequence[Logprob]], Object]
 ) -> Form:
-    """Engines vary these shapes in many ways, so the test of a fit is to write it again."""
+    """Return a form that converts a value only if it round-trips.
+
+    Engines vary these shapes a lot.
+    """
 
     def checked(value: Any) -> list[Logprob] | None:
         try:

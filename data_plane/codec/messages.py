@@ -1,7 +1,8 @@
-"""A chat's messages, in their two forms: typed, and as JSON.
+"""Converts a chat's messages between JSON and typed protobuf messages.
 
-A sidecar sends the messages on as JSON, and routing reads only their text. So the facade leaves
-them as JSON, in `Request.json_messages`. They are typed only for a peer that does not read that.
+A sidecar forwards the messages as JSON, and routing needs only their text. So the facade keeps them
+as JSON in `Request.json_messages`, and they are converted only for a peer that cannot read that
+field.
 """
 
 from typing import Any
@@ -13,14 +14,14 @@ from data_plane.codec.shape import Fields, Key, Misfit, Shape
 from data_plane.contract.failure import Failure
 from tokenplane.v1.request_pb2 import ChatRequest, ContentPart, Message, Request
 
-#: Longer ones are typed at once, in a thread, since that would hold up a control plane.
+# Larger messages are converted up front, in a thread, so that they cannot block a control plane.
 MOST_JSON_BYTES = 2 << 20
 
 
 def _read_message(value: Object) -> Fields:
     if type(value.get("role")) is not str:
         raise Misfit(".role", "a string")
-    # Most messages are already what the constructor takes, and a conversation has many.
+    # Fast path: a plain {role, content} message is already valid constructor input.
     if len(value) == 2 and type(value.get("content")) is str and next(iter(value)) == "role":
         return value
     return _MESSAGE.read(value)
@@ -46,7 +47,7 @@ message_json = _MESSAGE.json
 
 
 def as_json_messages(body: bytes, messages: Any, tools_json: str) -> Fields | None:
-    """The fields of a `JsonMessages`, or None if the body's messages must be typed or refused."""
+    """Return the fields of a `JsonMessages`, or None if the messages need the typed path."""
     if len(body) > MOST_JSON_BYTES or type(messages) is not list or not messages:
         return None
     if (prompt := json_prompt(tools_json, messages)) is None:
@@ -55,7 +56,7 @@ def as_json_messages(body: bytes, messages: Any, tools_json: str) -> Fields | No
 
 
 def check_json_messages(request: Request) -> None:
-    """Any gRPC client can set the field."""
+    """Validate `json_messages`, which any gRPC client can set. Raises Failure."""
     if not request.HasField("chat") or request.chat.messages:
         raise Failure.invalid("json_messages is for a chat without messages", "json_messages")
     if len(request.json_messages.json) > MOST_JSON_BYTES:
@@ -63,7 +64,7 @@ def check_json_messages(request: Request) -> None:
 
 
 def type_messages(request: Request) -> None:
-    """Replace `json_messages` by the typed ones. Raises Failure if they are no messages."""
+    """Replace `json_messages` with typed messages. Raises Failure if they are invalid."""
     try:
         messages = TYPED_MESSAGES.read(load_field(request.json_messages.json, "json_messages"))
         if messages is None:

@@ -1,4 +1,4 @@
-"""Outputs: from an engine's JSON, and back to the same JSON."""
+"""Lossless conversion between an engine's JSON responses and `Output` messages."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from data_plane.codec.requests import Kind
 from data_plane.codec.shape import Fields, Key, Present, Shape
 from tokenplane.v1.output_pb2 import Choice, Embedding, Output, Usage
 
-#: Engines give a message's reasoning under one of these keys, or under both.
+# Engines return a message's reasoning under either or both of these keys.
 REASONING_KEYS = ("reasoning", "reasoning_content")
 _COUNT = integer(0, (1 << 32) - 1)
 _NUMBERS = list[float]
@@ -23,7 +23,7 @@ def _cached_tokens(details: Any) -> int | None:
 def _read_usage(value: Any) -> Fields | None:
     if type(value) is not dict:
         return None
-    # Routing reads this count, so it is typed even when the details around it stay JSON.
+    # Routing needs this count, so it is extracted even when the other details stay JSON.
     return _USAGE.read(value) | {"cached_tokens": _cached_tokens(value.get(_DETAILS))}
 
 
@@ -65,7 +65,7 @@ _EMBEDDING = Shape(
 
 
 def _chat_choices(key: str) -> Form:
-    """Choices whose message or delta, under `key`, has its fields in the Choice itself."""
+    """Return the form of chat choices. The message or delta under `key` is flattened into them."""
     shape = Shape(
         Key("index", _COUNT),
         Key(key, Form("an object", _MESSAGE.form().read), "message"),
@@ -77,7 +77,7 @@ def _chat_choices(key: str) -> Form:
     def read(value: Object) -> Fields:
         fields = shape.read(value)
         if (message := fields.pop("message", None)) is not None:
-            fields |= message or {"message_spelling": {}}  # Set, to tell {} from no key.
+            fields |= message or {"message_spelling": {}}  # Distinguishes {} from a missing key.
         return fields
 
     def write(choice: Choice) -> Object:
@@ -101,7 +101,7 @@ def _output_shape(content: Key) -> Shape:
 
 _COMPLETION = _output_shape(Key("choices", _COMPLETION_CHOICE.list_form()))
 _EMBEDDINGS = _output_shape(Key("data", _EMBEDDING.list_form(), "embeddings"))
-# By kind, and by whether the output is a piece of a stream.
+# Keyed by request kind and by whether the output is a stream chunk.
 _SHAPES = {
     ("chat", False): _output_shape(Key("choices", _chat_choices("message"))),
     ("chat", True): _output_shape(Key("choices", _chat_choices("delta"))),
@@ -113,12 +113,12 @@ _SHAPES = {
 
 
 def decode_output(kind: Kind, value: Object, streamed: bool) -> Output:
-    """An engine's reply or chunk. Nothing is refused: what fits no field stays JSON."""
+    """Decode an engine's response or chunk. Never fails: whatever fits no field is kept as JSON."""
     return Output(verbatim=True, **_SHAPES[kind, streamed].read(value))
 
 
 def output_json(kind: Kind, output: Output, streamed: bool) -> Object:
-    """The reverse of `decode_output`. Raises Failure if a `_json` field is not JSON."""
+    """The inverse of `decode_output`. Raises Failure if a `_json` field is invalid."""
     return _SHAPES[kind, streamed].json(output)
 
 
@@ -131,6 +131,6 @@ def usage_json(usage: Usage) -> Object:
 
 
 def stop_string_in(choice: Object) -> str:
-    """The stop string that ended a choice, which vLLM and SGLang each name under their own key."""
+    """Return the stop string that ended a choice. vLLM and SGLang use different keys for it."""
     named = choice.get("stop_reason") or choice.get("matched_stop")
     return named if type(named) is str else ""

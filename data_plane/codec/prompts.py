@@ -1,7 +1,8 @@
-"""A chat's prompt as routing reads it: the bytes that a chat template would read, in its order.
+"""Approximates a chat's prompt for prefix-aware routing, without a chat template or tokenizer.
 
-Typed messages and JSON messages give the same bytes, so a conversation keeps its engine whichever
-way it comes. The work is bounded: a prompt is read only as far as the limits below.
+The tools and messages are concatenated in the order in which a template would render them. Typed
+and JSON messages give the same bytes, so a conversation stays on its engine whichever form it
+arrives in. The limits below bound how much of a prompt is read.
 """
 
 from collections.abc import Iterable
@@ -14,20 +15,23 @@ from xxhash import xxh3_128_hexdigest
 from data_plane.codec.jsontext import Object, dump
 from tokenplane.v1.request_pb2 import ChatRequest, ContentPart
 
-#: Claude Code's first system block begins so. It differs in every request, and is not for the
-#: model.
+# The prefix of Claude Code's first system block, which differs in every request and is not meant
+# for the model.
 BILLING_BLOCK = "x-anthropic-billing-header:"
 MOST_BYTES = 4 << 20
 MOST_PIECES = 20_000
-# An image or a sound takes about 512 tokens of a context, however many bytes it has.
+# An image or audio clip takes about 512 tokens of context, regardless of its size in bytes.
 _MEDIA_BYTES = 2048
 _DIGEST_CHARACTERS = 32
-# JSON messages stay within the limits above if they have no more media than this.
-_MOST_MEDIA = 500
+# With at most this many media parts, JSON messages stay within the limits above.
+_MAX_MEDIA_PARTS = 500
 
 
 def typed_prompt(chat: ChatRequest) -> tuple[bytes, int]:
-    """The prompt's beginning, and its size. A string and a text part are the same to a template."""
+    """Return the prompt, truncated to the limits, and its size.
+
+    String content and a text part give the same bytes, as they do in a chat template.
+    """
     pieces, characters = [], 0
     if tools := chat.tools_json:
         pieces.append(_without_cache_control(tools)[:MOST_BYTES])
@@ -50,7 +54,7 @@ def typed_prompt(chat: ChatRequest) -> tuple[bytes, int]:
 
 
 def json_prompt(tools_json: str, messages: list[Any]) -> bytes | None:
-    """None unless the messages have their usual types, and are few enough to be read whole."""
+    """Return the prompt, or None if the messages have unusual types or exceed the limits."""
     if len(messages) > MOST_PIECES:
         return None
     pieces, media = [_without_cache_control(tools_json)], 0
@@ -73,9 +77,9 @@ def json_prompt(tools_json: str, messages: list[Any]) -> bytes | None:
                 if type(part) is not dict or not _is_text(part.get("type")):
                     return None
                 if type(text := part.get("text")) is not str:
-                    if text is not None or (media := media + 1) > _MOST_MEDIA:
+                    if text is not None or (media := media + 1) > _MAX_MEDIA_PARTS:
                         return None
-                    text = _media_text(_further_fields(part))
+                    text = _media_text(_extra_json(part))
                 add(text)
         elif content is not None:
             return None
@@ -83,7 +87,7 @@ def json_prompt(tools_json: str, messages: list[Any]) -> bytes | None:
             add(_without_cache_control(dump(calls).decode()) if calls else "")
         elif calls is not None:
             return None
-    # Joined as text, all would be widened to the widest character of any piece.
+    # Encode before joining, since a joined str would be as wide as its widest character.
     return b"".join(map(str.encode, pieces)) if len(pieces) < MOST_PIECES else None
 
 
@@ -91,8 +95,8 @@ def _is_text(value: object) -> bool:
     return value is None or type(value) is str
 
 
-def _further_fields(part: Object) -> str:
-    """What `ContentPart.extra_json` would be."""
+def _extra_json(part: Object) -> str:
+    """Return what `ContentPart.extra_json` would hold for this part."""
     fields = {key: value for key, value in part.items() if key != "type" or value is None}
     return dump(fields).decode() if fields else ""
 
@@ -107,7 +111,7 @@ def _media_text(json: str) -> str:
 
 
 def _without_cache_control(json: str) -> str:
-    """Clients move this mark from turn to turn, and engines ignore it."""
+    """Remove `cache_control` markers, which clients move every turn and engines ignore."""
     if len(json) > MOST_BYTES or '"cache_control"' not in json:
         return json
     try:
@@ -117,4 +121,4 @@ def _without_cache_control(json: str) -> str:
                 item.pop("cache_control", None)
         return msgspec.json.encode(value).decode()
     except (msgspec.DecodeError, RecursionError):
-        return json  # The engine refuses it, in its own words.
+        return json  # The engine will reject it with its own error.

@@ -1,7 +1,7 @@
-"""Requests: from a client's JSON, and back to the JSON that an engine gets.
+"""Lossless conversion between a client's JSON request and the `Request` message.
 
-Only what no engine would accept is refused here. Engines differ on ranges (vLLM takes a temperature
-above 2, llama.cpp a `max_tokens` of -1), so those are theirs to check.
+Only values that no engine would accept are rejected here. Engines differ on ranges (vLLM accepts a
+temperature above 2, llama.cpp a `max_tokens` of -1), so range checks are left to them.
 """
 
 from collections.abc import Iterable, Mapping
@@ -61,8 +61,8 @@ def _write_prompts(prompts: Iterable[Prompt]) -> list[str | list[int]]:
     return [each.text if each.HasField("text") else each.token_ids[:] for each in prompts]
 
 
-def _is_engines_own_prompt(value: Any) -> bool:
-    """llama.cpp mixes ids with text, and it and SGLang take objects that carry images."""
+def _is_engine_specific_prompt(value: Any) -> bool:
+    """llama.cpp accepts ids mixed with text. It and SGLang also accept objects with images."""
     if type(value) is not list:
         return type(value) is dict
     kinds = {type(item) for item in value}
@@ -85,8 +85,8 @@ def _write_biases(biases: Iterable[LogitBias]) -> Object:
     return {str(each.token_id): each.bias for each in biases}
 
 
-def _is_engines_own_bias(value: Any) -> bool:
-    """llama.cpp takes pairs in a list, text in place of an id, and false for "never"."""
+def _is_engine_specific_bias(value: Any) -> bool:
+    """llama.cpp accepts a list of pairs, text instead of a token id, and false to ban a token."""
     if type(value) is dict:
         return all(type(bias) in (int, float, bool) for bias in value.values())
     return type(value) is list and all(type(pair) is list for pair in value)
@@ -96,7 +96,7 @@ _PROMPTS = Form(
     f"a string, a list of token ids from 0 to {INT32_MAX}, or a list of either",
     _read_prompts,
     _write_prompts,
-    _is_engines_own_prompt,
+    _is_engine_specific_prompt,
     _is_one_prompt,
     schema_of(str, _STRINGS, list[int], list[list[int]]),
 )
@@ -119,10 +119,10 @@ _BIASES = Form(
     "an object of token ids and numbers",
     _read_biases,
     _write_biases,
-    _is_engines_own_bias,
+    _is_engine_specific_bias,
     schema=schema_of(dict[str, float]),
 )
-# llama.cpp and Ollama give -1 and -2 a meaning.
+# -1 and -2 are meaningful to llama.cpp and Ollama.
 _MAX_TOKENS = integer(-2)
 _SAMPLING = (
     Key("max_tokens", _MAX_TOKENS),
@@ -155,17 +155,17 @@ _GENERATION = (
 )
 _TOOLS_FIELD = ChatRequest.DESCRIPTOR.fields_by_name["tools_json"]
 _TOOLS = json_text("a list", list)
-# A value that has been converted ahead stands in a tuple, which JSON never gives.
-_READ_ALREADY = Form("", lambda value: value[0] if type(value) is tuple else None)
+# An already converted value is wrapped in a tuple, a type that JSON parsing never produces.
+_PRECONVERTED = Form("", lambda value: value[0] if type(value) is tuple else None)
 _SHAPES = {
     "chat": Shape(
         Key("model", STRING),
-        Key("messages", _READ_ALREADY, "json_messages"),
+        Key("messages", _PRECONVERTED, "json_messages"),
         Key("messages", TYPED_MESSAGES),
         *_GENERATION,
         Key("logprobs", BOOLEAN),
         Key("top_logprobs", integer(-1)),
-        Key("tools", _READ_ALREADY, "tools_json"),
+        Key("tools", _PRECONVERTED, "tools_json"),
         Key("tools", _TOOLS, "tools_json"),
         Key("tool_choice", json_text("a string or an object", str, dict), "tool_choice_json"),
         Key("response_format", json_text("an object", dict), "response_format_json"),
@@ -193,7 +193,7 @@ _SHAPES = {
         strict=True,
     ),
 }
-# The key that holds the prompt, then the keys that some engine takes in its place.
+# The prompt's key, followed by the alternatives that some engines accept.
 _PROMPT_KEYS = {
     "chat": ("messages", "prompt_token_ids", "input_ids"),
     "completion": ("prompt", "prompt_token_ids", "prompt_embeds"),
@@ -202,17 +202,17 @@ _PROMPT_KEYS = {
 
 
 def decode_request(kind: Kind, body: bytes, json_messages: bool = False) -> Request:
-    """Raises Failure, with the field named, for a body that no engine would accept."""
+    """Decode a request body. Raises a Failure naming the field if no engine would accept it."""
     return request_of(kind, load_object(body), body if json_messages else None)
 
 
 def chat_request(value: Object) -> Request:
-    """The same for a chat's body that was made here."""
+    """Like `decode_request`, for a chat body that Tokenplane built itself."""
     return request_of("chat", value, dump({"messages": value["messages"]}))
 
 
 def request_of(kind: Kind, value: Object, body: bytes | None) -> Request:
-    """If there is a `body`, the messages may stay as they are written in it."""
+    """Convert a parsed body. If the raw `body` is given, its messages may be kept as JSON."""
     keys = _PROMPT_KEYS[kind]
     if value.get(keys[0]) in (None, []) and not any(value.get(key) for key in keys[1:]):
         raise Failure.invalid(f"{keys[0]} is required and must not be empty", keys[0])
@@ -229,7 +229,7 @@ def request_of(kind: Kind, value: Object, body: bytes | None) -> Request:
     except Misfit as misfit:
         raise misfit.failure() from None
     stream = fields.pop("stream", None)
-    if stream is False:  # Only the key order can tell this from a missing key.
+    if stream is False:  # Only the key order distinguishes an explicit false from a missing key.
         fields.setdefault("spelling", {})["key_order"] = list(value)
     if kind != "embedding" and (names := _SAMPLING_FIELDS.intersection(fields)):
         fields["sampling"] = {name: fields.pop(name) for name in names}
@@ -244,10 +244,10 @@ def request_of(kind: Kind, value: Object, body: bytes | None) -> Request:
 def request_json(
     request: Request, parsed: bool = True, written: Mapping[str, Raw] | None = None
 ) -> Object:
-    """What the client sent. Raises Failure if a `_json` field holds something else than JSON.
+    """Rebuild the client's JSON. Raises Failure if a `_json` field is invalid.
 
-    Unless `parsed`, JSON messages and their tools stay `msgspec.Raw`, which can only be written.
-    `written` has the JSON of fields that the caller has converted itself.
+    Unless `parsed` is set, JSON messages and their tools stay `msgspec.Raw`, which is only good for
+    serializing. `written` holds the JSON of fields that the caller has already converted.
     """
     kind = request.WhichOneof("body")
     if kind not in _SHAPES:

@@ -1,4 +1,11 @@
-"""A JSON object as a message: typed fields where they are exact, `extra_json` for the rest."""
+"""Lossless mapping between a JSON object and a protobuf message.
+
+A key goes into a typed field if that field can hold its value exactly. All other keys go into
+`extra_json`. The message's `spelling` field records an unusual key order, and which lists were
+written as a single bare item, so that the same JSON can be rebuilt. For example:
+
+    {"stop": "x", "seed": null}  ->  stop=["x"], extra_json='{"seed":null}', bare_keys=["stop"]
+"""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,14 +18,14 @@ from data_plane.codec.forms import Form, is_empty_list
 from data_plane.codec.jsontext import Object, dump, load_field
 from data_plane.contract.failure import Failure
 
-# The fields that are set in a message, by name: what its constructor takes.
+# A message's set fields by name, as its constructor takes them.
 Fields = dict[str, Any]
-# The same by descriptor, as `ListFields` gives them. What has no field of its own goes by name.
+# A message's set fields by descriptor, as from `ListFields`. Keys without a field go by name.
 Present = dict[object, Any]
 
 
 class Key(NamedTuple):
-    """A JSON key, and the field that holds its value if that has the form."""
+    """Maps a JSON key to the protobuf field that holds its value, if the value fits `form`."""
 
     name: str
     form: Form
@@ -26,7 +33,7 @@ class Key(NamedTuple):
 
 
 class Misfit(Exception):
-    """A value that no engine would accept. `path` grows as the error rises."""
+    """A value that no engine would accept. `path` is extended as the exception propagates."""
 
     def __init__(self, path: str, expected: str) -> None:
         self.path, self.expected = path, expected
@@ -37,11 +44,11 @@ class Misfit(Exception):
 
 
 class Shape:
-    """The keys of one kind of object, in their usual order. A key may be listed with two forms.
+    """Converts one kind of JSON object. `keys` are in their usual order, and may repeat a name.
 
-    `of` names the messages that hold the fields. A strict shape raises Misfit for a value that fits
-    no form; another keeps it as JSON. `prefix` is for an object whose fields lie in the message of
-    the object around it.
+    `of` lists the message types that hold the fields. A strict shape raises Misfit for a value that
+    fits no form, while others keep it in `extra_json`. `prefix` is for an object whose fields are
+    flattened into its parent's message.
     """
 
     def __init__(
@@ -92,7 +99,7 @@ class Shape:
         return fields
 
     def write(self, present: Present) -> Object:
-        """The object again. A typed field that was set since wins over a key in `extra_json`."""
+        """Rebuild the JSON object. A typed field overrides the same key in `extra_json`."""
         value: Object = {}
         for field, name, write in self._writers:
             if field in present:
@@ -118,7 +125,7 @@ class Shape:
         return self.write(dict(message.ListFields()))
 
     def form(self) -> Form:
-        """The form of a field that holds one such object."""
+        """Return the form of a field that holds one object of this shape."""
 
         def read(value: Any) -> Fields | None:
             return self.read(value) if type(value) is dict else None
@@ -140,7 +147,7 @@ class Shape:
         write: Callable[[Any], Object] | None = None,
         tolerates: Callable[[Any], bool] = is_empty_list,
     ) -> Form:
-        """The form of a repeated field. `read` and `write` stand in for the shape's own."""
+        """Return the form of a repeated field. `read` and `write` override the shape's own."""
         read_one, write_one = read or self.read, write or self.json
 
         def read_all(value: Any) -> list[Fields] | None:

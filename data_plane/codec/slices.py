@@ -1,6 +1,6 @@
-"""A large request's messages, prompts or token ids, converted a slice at a time.
+"""Converts a large request's messages, prompts or token ids one slice at a time.
 
-As Python objects they take many times their size. This way only one slice ever exists as such.
+As Python objects they take many times their serialized size, so only one slice is parsed at once.
 """
 
 import re
@@ -25,7 +25,7 @@ def is_list_of_ids(text: msgspec.Raw) -> bool:
 
 
 def read_ids(text: msgspec.Raw) -> Iterator[list[Any]]:
-    """Raises msgspec.DecodeError unless the list is of whole numbers."""
+    """Yield a JSON list in slices. Raises msgspec.DecodeError unless it holds only integers."""
     whole, at = memoryview(text)[:-1], 1
     while at < len(whole):
         comma = _COMMA.search(whole, at + _SLICE_BYTES)
@@ -35,7 +35,7 @@ def read_ids(text: msgspec.Raw) -> Iterator[list[Any]]:
 
 
 def split_items(text: msgspec.Raw) -> list[msgspec.Raw]:
-    """Raises msgspec.DecodeError unless it is a list."""
+    """Split a JSON list into unparsed items. Raises msgspec.DecodeError if it is not a list."""
     return _split(text)
 
 
@@ -74,9 +74,9 @@ def write_object(body: Object) -> bytes:
 
 
 def json_pieces(value: object, depth: int = 6) -> Iterator[bytes | memoryview]:
-    """The same JSON as `dump` gives, from many short calls of it, between which others can run.
+    """Yield the output of `dump` from many short calls, so that other threads get the GIL.
 
-    An image's URL lies six deep: body, messages, message, content, part, image_url.
+    The default depth reaches an image's URL: body, messages, message, content, part, image_url.
     """
     if isinstance(value, msgspec.Raw):
         whole = memoryview(value)

@@ -1,1 +1,1 @@
-"""What the protos mean in Python: requests, deltas, failures and the inference interface."""
+"""Python helpers for the protos: requests, deltas, failures and the inference interface."""

@@ -1,4 +1,4 @@
-"""Tool calls, as they stand in `Choice.tool_calls_json` and `Progress.tool_calls_json`."""
+"""Tool calls as encoded in `Choice.tool_calls_json` and `Progress.tool_calls_json`."""
 
 import secrets
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ class Function(msgspec.Struct, omit_defaults=True):
 
 
 class ToolCall(msgspec.Struct, omit_defaults=True):
-    """A whole call, or a piece of one. The calls of a unary answer have no index."""
+    """A complete tool call or a streamed fragment. Calls in a unary answer have no index."""
 
     index: int | None = None
     id: str | None = None
@@ -33,7 +33,7 @@ class ToolCall(msgspec.Struct, omit_defaults=True):
 
     @property
     def is_whole(self) -> bool:
-        """Whether its arguments are a JSON object, to which nothing can be added."""
+        """Whether the arguments are a complete JSON object."""
         try:
             _read_object(self.arguments)
         except (msgspec.DecodeError, RecursionError):
@@ -46,7 +46,7 @@ _read_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def read_calls(text: str) -> list[ToolCall]:
-    """Raises ValueError if the text is not a list of calls."""
+    """Parse a JSON list of tool calls. Raises ValueError if it is malformed."""
     try:
         return (_read_calls(text) or []) if text else []
     except (msgspec.DecodeError, RecursionError) as problem:

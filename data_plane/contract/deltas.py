@@ -1,8 +1,8 @@
-"""Deltas: the cheap form in which a token travels.
+"""Deltas: the low-overhead representation of a streamed token.
 
-A delta is a piece of choice 0, given as four plain values: its text, its token id, its kind and a
-timestamp. Every hop passes those on without building a message. Whatever does not fit them, such
-as another choice, logprobs or a finish reason, travels as an `Output`.
+A delta is a piece of choice 0, passed as four plain values: text, token id, kind and timestamp.
+Each hop forwards them without building a protobuf message. Everything else, such as other choices,
+logprobs or a finish reason, is sent as an `Output`.
 """
 
 import msgspec
@@ -11,7 +11,7 @@ from tokenplane.v1.output_pb2 import Choice, Output
 
 NO_TOKEN = -1
 TEXT, REASONING = 0, 1
-#: The kind of the first tool call's arguments. Add a later call's index to it.
+# The kind for tool call 0's arguments. Call N has the kind TOOL_ARGUMENTS + N.
 TOOL_ARGUMENTS = 2
 
 
@@ -28,13 +28,13 @@ def as_choice(text: str, token_ids: list[int], kind: int, index: int = 0) -> Cho
 
 
 def as_output(text: str, token_id: int, kind: int, index: int = 0) -> Output:
-    """A delta for a peer that does not take it as one."""
+    """Convert a delta to an `Output`, for a peer that does not accept it as a delta."""
     token_ids = [] if token_id == NO_TOKEN else [token_id]
     return Output(choices=[as_choice(text, token_ids, kind, index)])
 
 
 def is_opening(output: Output) -> bool:
-    """Whether it has no token. Some engines open a stream before they have computed the prompt."""
+    """Whether `output` opens a stream without a token. Some engines send that before prefill."""
     if len(output.choices) != 1:
         return output.opening
     choice = output.choices[0]

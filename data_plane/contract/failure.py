@@ -1,4 +1,4 @@
-"""Errors: one exception type, and its two forms on the wire."""
+"""The `Failure` exception, and its encoding as a google.rpc.Status and as a gRPC call error."""
 
 import math
 from typing import Any, NoReturn, Self
@@ -33,7 +33,7 @@ _CODE_OF = {
     error.REASON_INTERNAL: StatusCode.INTERNAL,
     error.REASON_POISON: StatusCode.INVALID_ARGUMENT,
 }
-# For a status that comes without an ErrorDetail.
+# Fallback for a status that has no ErrorDetail.
 _REASON_OF = {
     StatusCode.INVALID_ARGUMENT.value[0]: error.REASON_INVALID_REQUEST,
     StatusCode.OUT_OF_RANGE.value[0]: error.REASON_INVALID_REQUEST,
@@ -46,18 +46,18 @@ _REASON_OF_CALL = {
     StatusCode.UNAVAILABLE: error.REASON_UNAVAILABLE,
 }
 _STATUS_TRAILER = "grpc-status-details-bin"
-# Peers refuse trailers past 8 KiB. The message goes twice, once percent-encoded.
+# Peers reject trailers over 8 KiB, and the message is sent twice, once percent-encoded.
 _TRAILER_MESSAGE_BYTES = 1000
 _TRAILER_BODY_BYTES = 2000
 _YEAR = 365 * 86_400
 
 
 class StartupError(Exception):
-    """A process cannot start or go on. The message is one line that says what to do."""
+    """A process cannot start or continue. The message is one line that says how to fix that."""
 
 
 class Failure(Exception):
-    """Why a request or a command failed."""
+    """The error of a failed request or command."""
 
     def __init__(
         self,
@@ -70,18 +70,18 @@ class Failure(Exception):
     ) -> None:
         super().__init__(message)
         self.reason = reason
-        # Messages quote users' text, and protobuf refuses lone surrogates.
+        # Messages may quote user input, and protobuf rejects lone surrogates.
         self.message = message.encode(errors="replace").decode()
         self.param = param.encode(errors="replace").decode()
         self.http = http
-        #: Seconds after which it is worth trying again. 0 if that is not known.
+        # Seconds to wait before retrying, or 0 if unknown.
         self.retry_after = retry_after
-        #: Set if one of the caller's own limits is the cause.
+        # Set if the caller exceeded one of its own rate limits.
         self.limits = limits
 
     @classmethod
     def invalid(cls, message: str, param: str = "") -> Self:
-        """The client's own error: 400, and never retried."""
+        """Create a client error, which maps to HTTP 400 and is never retried."""
         return cls(error.REASON_INVALID_REQUEST, message, param)
 
     @classmethod
@@ -113,7 +113,7 @@ class Failure(Exception):
 
     @property
     def label(self) -> str:
-        """The reason as a word for metrics and logs, such as "engine_lost"."""
+        """The reason as a label for metrics and logs, such as "engine_lost"."""
         return Reason.Name(self.reason).removeprefix("REASON_").lower()
 
     def status(self) -> Status:
@@ -130,13 +130,15 @@ class Failure(Exception):
         return End(error=self.status())
 
     async def abort(self, context: grpc.aio.ServicerContext[Any, Any]) -> NoReturn:
-        """End a gRPC call with this error, cut to what a trailer can hold."""
+        """Abort a gRPC call with this error, truncated to fit in a trailer."""
         message = self.message.encode()[:_TRAILER_MESSAGE_BYTES].decode(errors="ignore")
         http = self.http
         if http is not None and len(http.body) > _TRAILER_BODY_BYTES:
             http = HttpReply(status=http.status)
-        cut = Failure(self.reason, message, self.param[:200], http, self.retry_after, self.limits)
-        status = cut.status()
+        truncated = Failure(
+            self.reason, message, self.param[:200], http, self.retry_after, self.limits
+        )
+        status = truncated.status()
         await context.abort(self.code, message, ((_STATUS_TRAILER, status.SerializeToString()),))
 
 

@@ -1,4 +1,4 @@
-"""The headers of a client that --forward-header passes on to engines."""
+"""Decides which client headers --forward-header may pass on to engines."""
 
 import re
 from collections.abc import Iterable
@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from data_plane.contract.failure import StartupError
 from data_plane.contract.steering import RANK_HEADER
 
-# These frame the request, carry a secret, or are set by the sidecar.
-_OWN = re.compile(
+# Headers that frame the request, carry credentials, or are set by the sidecar.
+_RESERVED = re.compile(
     r"host|connection|keep-alive|upgrade|te|trailer|expect|transfer-encoding|accept-encoding"
     rf"|content-.*|proxy-.*|grpc-.*|authorization|x-api-key|x-request-id|trace(parent|state)"
     rf"|{RANK_HEADER}"
@@ -16,14 +16,14 @@ _NAME = re.compile(r"[a-z0-9_.-]{1,100}")
 
 
 def may_be_forwarded(name: str) -> bool:
-    return bool(_NAME.fullmatch(name)) and not _OWN.fullmatch(name)
+    return bool(_NAME.fullmatch(name)) and not _RESERVED.fullmatch(name)
 
 
 def forwarded_names(given: Iterable[str]) -> frozenset[str]:
-    """In lower case. Raises StartupError."""
+    """Parse --forward-header values into lowercase names. Raises StartupError."""
     names = frozenset(name.strip().lower() for each in given for name in each.split(","))
     for name in names:
         if not may_be_forwarded(name):
-            why = "is one that Tokenplane sets or keeps" if _NAME.fullmatch(name) else "is no name"
+            why = "is reserved by Tokenplane" if _NAME.fullmatch(name) else "has an invalid name"
             raise StartupError(f"--forward-header: the header {name!r} {why}; leave it out")
     return names

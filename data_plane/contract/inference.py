@@ -1,7 +1,7 @@
-"""The interface between whoever makes a request and whoever answers it.
+"""The interface between the sender of a request and the component that answers it.
 
-It is made of plain calls, not of tasks and queues, so that a token costs no task switch. No call
-may block or raise.
+It uses synchronous callbacks rather than tasks and queues, so that a token costs no task switch. No
+callback may block or raise.
 """
 
 from typing import Protocol
@@ -16,16 +16,16 @@ from tokenplane.v1.step_pb2 import End
 
 
 class Sink(Protocol):
-    """Takes an answer: `accepted` once, then `delta` and `output` in any mix, then `end` once.
+    """Receives an answer: `accepted` once, any number of `delta` and `output`, then `end` once.
 
-    A refusal is an `end` alone. A unary request gets its whole answer in one `output`. After the
-    request is cancelled, nothing more comes.
+    A rejected request gets only `end`. A unary request gets its whole answer in one `output`. There
+    are no calls after the request is cancelled.
     """
 
     def accepted(self, origin: Origin) -> None: ...
 
     def delta(self, text: str, token_id: int, kind: int, timestamp: float) -> None:
-        """See `deltas.py`. The text may be empty, and the id NO_TOKEN."""
+        """Receive one delta (see `deltas.py`). `text` may be empty and `token_id` NO_TOKEN."""
 
     def output(self, output: Output) -> None: ...
 
@@ -33,40 +33,40 @@ class Sink(Protocol):
 
 
 class ClientSink(Sink, Protocol):
-    """The sink of a whole request."""
+    """The sink of a whole request, as opposed to one of its attempts."""
 
     def queued(self, is_queued: bool) -> None:
-        """It has begun or ceased to wait for an engine, which may end in a refusal.
+        """The request started or stopped waiting for an engine. The wait may end in a rejection.
 
-        A wait for KV memory does not count: it may take minutes, and never ends in one.
+        Waiting for KV memory is not reported: it can take minutes, and never ends in a rejection.
         """
 
 
 class RequestHandle(Protocol):
-    """A running request. Each method may be called at any time, also twice or after the end."""
+    """Controls a running request. Any method may be called repeatedly, even after the end."""
 
     def cancel(self) -> None: ...
 
     def pause(self) -> None:
-        """Ask for no more output. What is already under way still arrives."""
+        """Apply backpressure. Output that is already in flight still arrives."""
 
     def unpause(self) -> None: ...
 
 
 class Inference(Protocol):
-    """InferenceService as a facade sees it: in the same process, or over gRPC."""
+    """The facade's view of InferenceService, either in-process or over gRPC."""
 
     @property
     def responses(self) -> Responses: ...
 
     def start(self, request: Request, api_key: str, sink: ClientSink) -> RequestHandle:
-        """Begin a request, which the callee now owns. The sink may end before this returns."""
+        """Start a request and take ownership of it. The sink may end before this returns."""
 
     def refused(self, reason: Reason.ValueType) -> None:
-        """Count a request that the facade refused by itself."""
+        """Count a request that the facade itself rejected."""
 
     async def models(self, api_key: str | None = None) -> list[Model]:
-        """Those that a key may use, or else all. Raises Failure."""
+        """Return the models that `api_key` may use, or all if it is None. Raises Failure."""
 
     async def status(self) -> GetStatusResponse:
-        """The replica's status. Raises Failure if no control plane can be reached."""
+        """Return a replica's status. Raises Failure if no control plane is reachable."""

@@ -1,4 +1,4 @@
-"""What is left of a caller's limits, as OpenAI's x-ratelimit-* headers."""
+"""Formats a caller's remaining rate limits as OpenAI's x-ratelimit-* headers."""
 
 from collections.abc import Iterator
 
@@ -20,7 +20,7 @@ def limit_headers(limits: RateLimits) -> Iterator[tuple[str, str]]:
 
 
 def _duration(milliseconds: int) -> str:
-    """As Go writes it: 20ms, 1.5s, 6m0s, 2h0m5s."""
+    """Format a duration as Go does: 20ms, 1.5s, 6m0s, 2h0m5s."""
     if 0 < milliseconds < 1000:
         return f"{milliseconds}ms"
     minutes, rest = divmod(milliseconds, 60_000)

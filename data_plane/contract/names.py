@@ -7,18 +7,19 @@ from data_plane.contract.failure import Failure
 from tokenplane.v1.profile_pb2 import Profile
 
 LONGEST_NAME = 256
-#: The `Profile.kind` of an outside service. Its models' names begin with OUTSIDE_PREFIX, so they
-#: never share a pool with the fleet's own.
+# The `Profile.kind` of an external API provider. Its models' names start with OUTSIDE_PREFIX, so
+# they never share a pool with the fleet's own models.
 OUTSIDE = "outside"
 OUTSIDE_PREFIX = "outside:"
-#: In counts by model: the requests that found none, and the models past a limit on their number.
+# Labels in per-model counters: for requests that matched no model, and for models past the
+# cardinality limit.
 UNKNOWN_MODEL, OTHER_MODELS = "(unknown)", "(other)"
 OTHER_FIELDS = "(other)"
 _is_field_name = re.compile(r"[A-Za-z0-9_.:\[\]-]{1,64}").fullmatch
 
 
 def field_label(name: str, known: Collection[str], limit: int) -> str:
-    """The label under which to count a field name, which a client chooses freely."""
+    """Return the metric label for a client-chosen field name, with at most `limit` labels."""
     is_kept = name in known or (len(known) < limit and _is_field_name(name))
     return name if is_kept else OTHER_FIELDS
 
@@ -32,9 +33,10 @@ def check_name(name: str) -> None:
 
 
 def rename_models(profile: Profile, specs: Sequence[str]) -> None:
-    """Apply PUBLIC=LOCAL, or PUBLIC for the first model. The old name keeps working, unlisted.
+    """Apply --served-model-name: PUBLIC=LOCAL, or PUBLIC alone for the first model.
 
-    A model's first public name becomes its name, and the others its aliases.
+    A model's first public name becomes its name, and any others become aliases. The original name
+    keeps working but is not listed.
     """
     renamed: set[str] = set()
     for spec in () if profile.kind == OUTSIDE else specs:

@@ -1,12 +1,12 @@
-"""What an engine tells each replica of the attempts of the others."""
+"""The events through which an engine reports one replica's attempts to the other replicas."""
 
 from collections.abc import Sequence
 
 from tokenplane.v1.engine_pb2 import OtherAttempt, Start
 
-#: Routing follows a prompt through a KV memory by its marks: one of its hashes in so many.
+# Routing tracks a prompt in KV memory by a sample of its block hashes: one in this many.
 BLOCKS_PER_MARK = 8
-#: An engine collects these messages for so long. Until they arrive, replicas decide unaware.
+# How long an engine batches these events. Until they arrive, replicas route without them.
 GATHER_SECONDS = 0.002
 
 

@@ -32,7 +32,7 @@ class Sizes(NamedTuple):
 
 
 def sizes_in(message: str) -> Sizes:
-    """The token counts in an engine's overflow message. Each is 0 if it is not stated."""
+    """Extract the token counts from an engine's overflow message. A missing count is 0."""
     prompt, context = _PROMPT_TOKENS.search(message), _CONTEXT_TOKENS.search(message)
     prompt_tokens = int(next(filter(None, prompt.groups()))) if prompt else 0
     return Sizes(prompt_tokens, int(context[1]) if context else 0)

@@ -1,35 +1,39 @@
-"""The table of poison requests that replicas and engines each keep, and exchange."""
+"""The table of poison requests (those that crash engines), shared by replicas and engines.
+
+Each process keeps a copy and exchanges entries with its peers. For each request hash, the entry
+with the highest version wins.
+"""
 
 from collections.abc import Callable, Iterable
 
 from data_plane.contract.names import LONGEST_NAME
 from tokenplane.v1.poison_pb2 import PoisonRequest
 
-_MOST_ENTRIES, _MOST_ENGINES = 1000, 16
-_OLDEST_SECONDS = 1e9
+_MAX_ENTRIES, _MAX_ENGINES = 1000, 16
+_MAX_AGE_SECONDS = 1e9
 
 
 class PoisonTable:
-    """Entries travel with their ages, since no two processes share a clock."""
+    """A bounded table. Entries carry an age, not a timestamp, since clocks are not synchronized."""
 
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
-        #: By hash, each with the time at which it was made.
+        # Keyed by request hash: the entry's creation time, and the entry.
         self._entries: dict[str, tuple[float, PoisonRequest]] = {}
 
     def get(self, hash: str) -> PoisonRequest | None:
         if hash not in self._entries:
             return None
-        made_at, entry = self._entries[hash]
-        entry.age.FromNanoseconds(int((self._now() - made_at) * 1e9))
+        created_at, entry = self._entries[hash]
+        entry.age.FromNanoseconds(int((self._now() - created_at) * 1e9))
         return entry
 
     def entries(self) -> list[PoisonRequest]:
         return [entry for hash in self._entries if (entry := self.get(hash)) is not None]
 
     def merge(self, entries: Iterable[PoisonRequest]) -> list[PoisonRequest]:
-        """Take in those that are news, and give them."""
-        news = []
+        """Merge the entries that are new or have a higher version, and return those."""
+        updated = []
         for entry in entries:
             hash, known = entry.hash[:LONGEST_NAME], self._entries.get(entry.hash[:LONGEST_NAME])
             if known is not None and entry.version <= known[1].version:
@@ -37,14 +41,14 @@ class PoisonTable:
             kept = PoisonRequest(
                 hash=hash,
                 model=entry.model[:LONGEST_NAME],
-                engines=[name[:LONGEST_NAME] for name in entry.engines[:_MOST_ENGINES]],
+                engines=[name[:LONGEST_NAME] for name in entry.engines[:_MAX_ENGINES]],
                 age=entry.age,
                 cleared=entry.cleared,
                 version=entry.version,
             )
-            age = min(max(entry.age.ToNanoseconds() / 1e9, 0), _OLDEST_SECONDS)
+            age = min(max(entry.age.ToNanoseconds() / 1e9, 0), _MAX_AGE_SECONDS)
             self._entries[hash] = self._now() - age, kept
-            news.append(kept)
-        while len(self._entries) > _MOST_ENTRIES:
+            updated.append(kept)
+        while len(self._entries) > _MAX_ENTRIES:
             del self._entries[min(self._entries, key=lambda each: self._entries[each][0])]
-        return [entry for entry in news if entry.hash in self._entries]
+        return [entry for entry in updated if entry.hash in self._entries]

@@ -1,4 +1,8 @@
-"""How far into an answer an engine can take over, and how far an answer has come."""
+"""Resume capability: where in an answer an engine can resume, and what an answer requires.
+
+The protos call this `Reach`. Its levels are ordered: in text, in reasoning, between tool calls, and
+inside a tool call.
+"""
 
 from tokenplane.v1.profile_pb2 import (
     REACH_REASONING,
@@ -8,7 +12,7 @@ from tokenplane.v1.profile_pb2 import (
 )
 from tokenplane.v1.request_pb2 import Progress, Resume
 
-#: The reach of an engine that can only answer afresh.
+# The resume capability of an engine that can only regenerate an answer from the start.
 NO_REACH = REACH_UNSPECIFIED
 
 
@@ -17,7 +21,10 @@ def reach_of(abilities: Abilities) -> int:
 
 
 def reach_needed(resume: Resume) -> int:
-    """Any engine can write the tool calls of an open choice again, so they ask for no reach."""
+    """Return the resume capability that an interrupted answer requires.
+
+    Tool calls in an unfinished choice do not raise it, because any engine can regenerate them.
+    """
     is_parsed = any(
         each.reasoning or (each.tool_calls_json and each.finish_reason) for each in resume.choices
     )

@@ -1,4 +1,4 @@
-"""Reading the fields that several kinds of request share."""
+"""Accessors for the fields that several kinds of request share."""
 
 from tokenplane.v1.request_pb2 import (
     ChatRequest,
@@ -12,7 +12,7 @@ from tokenplane.v1.request_pb2 import (
 
 
 def generation_of(request: Request) -> ChatRequest | CompletionRequest:
-    """The chat or completion body. For another kind it is an empty one, to be read only."""
+    """Return the chat or completion body. Other kinds get an empty one; do not modify it."""
     return request.chat if request.HasField("chat") else request.completion
 
 
@@ -39,7 +39,7 @@ def resume_of(request: Request) -> Resume | None:
 
 
 def wants_usage(request: Request) -> bool:
-    """Whether it is a stream that is to end with a usage chunk."""
+    """Whether the request is a stream that must end with a usage chunk."""
     return request.stream and generation_of(request).stream_options.include_usage
 
 

@@ -1,4 +1,4 @@
-"""The headers that steer a request. They are the same over HTTP, gRPC and the REST routes."""
+"""Request headers that control routing. They are the same over HTTP, gRPC and the REST gateway."""
 
 import contextlib
 from collections.abc import Callable, Mapping
@@ -12,12 +12,12 @@ PRIORITIES = {"low": PRIORITY_LOW, "normal": PRIORITY_NORMAL, "high": PRIORITY_H
 RANK_HEADER = "x-data-parallel-rank"
 _RANK_DIGITS = 9
 _TRACE_CHARACTERS = 512
-_LONGEST_TIMEOUT = 1e9
+_MAX_TIMEOUT_SECONDS = 1e9
 
 
 class Steering(NamedTuple):
     description: str
-    #: Puts the header's value into a request. Raises Failure for a bad value.
+    # Applies the header's value to a request. Raises Failure for an invalid value.
     apply: Callable[[Request, str], None]
 
 
@@ -33,7 +33,7 @@ def _priority(request: Request, value: str) -> None:
 
 def _timeout(request: Request, value: str) -> None:
     with contextlib.suppress(ValueError):
-        if 0 < (seconds := float(value)) <= _LONGEST_TIMEOUT:
+        if 0 < (seconds := float(value)) <= _MAX_TIMEOUT_SECONDS:
             request.timeout.FromNanoseconds(max(1, int(seconds * 1e9)))
             return
     raise Failure.invalid("x-request-timeout must be seconds, above 0", "x-request-timeout")
@@ -62,17 +62,16 @@ def _tracestate(request: Request, value: str) -> None:
 STEERING: Mapping[str, Steering] = MappingProxyType(
     {
         "x-session-id": Steering(
-            "Requests with one id stay on one engine under the session policy.", _session
+            "Under the session policy, requests with the same id go to one engine.", _session
         ),
         "x-priority": Steering(
-            "low, normal or high. It can lower the class of the key, never raise it.", _priority
+            "low, normal or high. It can lower the API key's priority, but not raise it.", _priority
         ),
-        "x-request-timeout": Steering(
-            "Seconds after which the answer is no longer wanted.", _timeout
-        ),
-        RANK_HEADER: Steering("The rank that is to answer, on an engine that has several.", _rank),
+        "x-request-timeout": Steering("The request's timeout, in seconds.", _timeout),
+        RANK_HEADER: Steering("The data-parallel rank that must serve the request.", _rank),
         "x-hold-tool-calls": Steering(
-            "false streams a tool call's arguments as they come, at a cost to their survival.",
+            "false streams a tool call's arguments as they are generated. "
+            "The answer is then less likely to survive an engine failure.",
             _hold,
         ),
         "traceparent": Steering("The W3C trace context.", _traceparent),

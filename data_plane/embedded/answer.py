@@ -1,4 +1,9 @@
-"""One choice's answer: from tokens to the reasoning, text and calls to send, and to its end."""
+"""Incremental detokenization and output parsing for one choice.
+
+Each sampled token is decoded and appended to the text, which is then split into reasoning, content
+and tool calls. Text that could be the start of a stop string or a tool call is withheld until later
+tokens decide it.
+"""
 
 import codecs
 from typing import NamedTuple
@@ -19,17 +24,17 @@ from tokenplane.v1.request_pb2 import Progress
 
 
 class Pieces(NamedTuple):
-    """What can be sent of an answer after a token."""
+    """The output that is ready to send after a token."""
 
     reasoning: str
     text: str
     calls: list[ToolCall]
 
 
-class Form(NamedTuple):
-    """What an answer may have beside text."""
+class OutputFormat(NamedTuple):
+    """How to constrain and parse an answer: reasoning, a grammar and tool calls."""
 
-    #: Whether its first token may open reasoning, and whether its prompt has done so.
+    # Whether the first token may open a reasoning block, and whether the prompt already did.
     may_reason: bool = False
     is_reasoning: bool = False
     guide: Guide | None = None
@@ -37,29 +42,36 @@ class Form(NamedTuple):
 
 
 class Answer:
-    """Its whole state follows from its tokens, so replaying them resumes it exactly."""
+    """The output state of one choice.
+
+    The state depends only on the tokens, so replaying them resumes an answer exactly.
+    """
 
     def __init__(
-        self, parameters: Parameters, vocabulary: Vocabulary, max_tokens: int, form: Form
+        self,
+        parameters: Parameters,
+        vocabulary: Vocabulary,
+        max_tokens: int,
+        output_format: OutputFormat,
     ) -> None:
         self.tokens: list[int] = []
-        #: All whole characters so far, up to a stop string, without the marks of the reasoning.
+        # The text decoded so far, cut at any stop string and without the reasoning markers.
         self.text = ""
-        #: "stop", "length" or "tool_calls" once it has ended.
+        # The finish reason is "stop", "length" or "tool_calls" once the answer has ended.
         self.finish_reason = self.stop_string = ""
         self.reasoning_tokens = 0
         self._parameters = parameters
         self._vocabulary = vocabulary
         self._max_tokens = max_tokens
-        self._may_reason, self._is_reasoning, self.guide, self._splitter = form
+        self._may_reason, self._is_reasoning, self.guide, self._splitter = output_format
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        #: How much of the text is reasoning, and how much has been sent.
+        # Offsets into `text`: the end of the reasoning, and the end of what has been sent.
         self._reasoning_end = self._sent = 0
-        #: Whether the blanks that follow a mark of the reasoning are yet to pass.
-        self._skips_blanks = form.is_reasoning
+        # Whether whitespace after a reasoning marker is still being skipped.
+        self._skips_whitespace = output_format.is_reasoning
 
     def allowed(self) -> NDArray[np.bool_] | None:
-        """The tokens that may come next. None stands for all."""
+        """Return the mask of tokens that may come next, or None if all may."""
         vocabulary, ends = self._vocabulary, self._parameters.end_tokens
         if self.guide is None:
             return None
@@ -69,7 +81,7 @@ class Answer:
             return allowed
         allowed = self.guide.allowed(vocabulary.size, ends)
         if self._may_reason and not self.tokens:
-            allowed[vocabulary.reasoning_marks[0]] = True
+            allowed[vocabulary.reasoning_markers[0]] = True
         return allowed
 
     def add(self, token: int) -> None:
@@ -81,8 +93,8 @@ class Answer:
             self.finish_reason = "length" if len(self.tokens) >= self._max_tokens else ""
             data = self._bytes_of(token)
         known, new = len(self.text), self._decoder.decode(data, final=bool(self.finish_reason))
-        if self._skips_blanks:
-            self._skips_blanks = not (new := new.lstrip())
+        if self._skips_whitespace:
+            self._skips_whitespace = not (new := new.lstrip())
         self.text += new
         if self._is_reasoning:
             self._reasoning_end = len(self.text)
@@ -90,7 +102,7 @@ class Answer:
             self._cut_at_stop(known)
 
     def take(self) -> Pieces:
-        """What is not sent yet, without an ending from which a stop string or a call may grow."""
+        """Return the unsent output, except a suffix that may start a stop string or a tool call."""
         end = len(self.text) if self.finish_reason else self._start_of_possible_stop()
         new, reasoning = self.text[self._sent : end], max(self._reasoning_end - self._sent, 0)
         self._sent += len(new)
@@ -101,7 +113,10 @@ class Answer:
         )
 
     def resume(self, progress: Progress) -> None:
-        """Go on from what the client has. Raises Failure if this model cannot have said that."""
+        """Restore the state from the output that the client already received.
+
+        Raises Failure if this model cannot have produced that output.
+        """
         is_parsed = self._may_reason or self._is_reasoning or self._splitter is not None
         tokens = list(progress.token_ids)
         if not (tokens or progress.reasoning or progress.tool_calls_json):
@@ -109,42 +124,42 @@ class Answer:
         if progress.finish_reason and tokens and not is_parsed:
             self.tokens, self.finish_reason = tokens, progress.finish_reason
             return
-        said = ReceivedChoice()
+        replayed = ReceivedChoice()
         for token in tokens:
             if self.finish_reason or not 0 <= token < self._vocabulary.size:
                 break
             self.add(token)
             if is_parsed:
                 reasoning, text, calls = self.take()
-                said.add(
+                replayed.add(
                     Choice(
                         reasoning_content=reasoning, text=text, tool_calls_json=write_calls(calls)
                     )
                 )
         if not is_parsed and self.text.startswith(progress.text):
-            said.add(Choice(text=progress.text))
+            replayed.add(Choice(text=progress.text))
             self._sent = len(progress.text)
         fits = len(self.tokens) == len(tokens) and not (self.guide and self.guide.failure)
-        if not fits or _parts_of(said.progress(0)) != _parts_of(progress):
+        if not fits or _parts_of(replayed.progress(0)) != _parts_of(progress):
             message = f"the text and the tokens of choice {progress.index} do not fit this request"
             raise Failure(REASON_CANNOT_RESUME, message, "resume")
         self.finish_reason = progress.finish_reason or self.finish_reason
 
     def _bytes_of(self, token: int) -> bytes:
-        """What a token adds to the text. It moves the answer into or out of its reasoning."""
-        marks = self._vocabulary.reasoning_marks
-        opens = self._may_reason and len(self.tokens) == 1 and token == marks[0]
-        if opens or (self._is_reasoning and token == marks[1]):
-            self._is_reasoning, self._skips_blanks = opens, True
+        """Return the bytes that a token adds, and update the reasoning and grammar state."""
+        markers = self._vocabulary.reasoning_markers
+        opens = self._may_reason and len(self.tokens) == 1 and token == markers[0]
+        if opens or (self._is_reasoning and token == markers[1]):
+            self._is_reasoning, self._skips_whitespace = opens, True
             return b""
         if self._is_reasoning:
             self.reasoning_tokens += 1
         elif self.guide is not None:
             self.guide.add(token)
-        return self._vocabulary.shown(token)
+        return self._vocabulary.visible_bytes(token)
 
     def _cut_at_stop(self, known: int) -> None:
-        """End at the first stop string that reaches past the first `known` characters."""
+        """Finish at the first stop string that extends past the first `known` characters."""
         found = [
             (start, stop)
             for stop in self._parameters.stop

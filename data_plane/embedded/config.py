@@ -1,4 +1,4 @@
-"""A model's config.json, and whether this engine can compute what it describes."""
+"""Reads a model's config.json and checks that the embedded engine supports the model."""
 
 import math
 from pathlib import Path
@@ -30,7 +30,7 @@ class _Rope(msgspec.Struct):
 
 
 class Config(msgspec.Struct):
-    """The keys of a Llama's config.json that matter here, with transformers' defaults."""
+    """The fields of a Llama config.json that the engine uses, with transformers' defaults."""
 
     vocab_size: _Size
     hidden_size: _Size
@@ -65,11 +65,11 @@ class Config(msgspec.Struct):
         return self.rope_parameters or self.rope_scaling or _Rope()
 
     def kv_shape(self, tokens: int) -> tuple[int, ...]:
-        """Layers, then keys and values, heads, tokens and channels."""
+        """Return the shape of a KV array: (layers, key/value, heads, tokens, channels)."""
         return self.num_hidden_layers, 2, self.kv_heads, tokens, self.head_size
 
     def rotary_angles(self, positions: int) -> Floats:
-        """The angle by which each pair of channels turns at each position."""
+        """Return the RoPE angle for each position and pair of channels."""
         rope = self.rope
         exponents = np.arange(0, self.head_size, 2) / self.head_size
         frequencies = (rope.rope_theta or self.rope_theta) ** -exponents
@@ -89,20 +89,20 @@ class _Identity(msgspec.Struct):
 
 
 def read_config(folder: Path) -> Config:
-    """Raises StartupError, naming what this engine cannot compute."""
+    """Read config.json. Raises a StartupError that names any unsupported feature."""
     identity = read_json(folder / "config.json", _Identity)
     names = identity.architectures or [identity.model_type]
     if names not in (["LlamaForCausalLM"], ["llama"]):
-        raise _refusal(f"the architecture {', '.join(names)}: it runs only LlamaForCausalLM")
+        raise _unsupported(f"the architecture {', '.join(names)}: it runs only LlamaForCausalLM")
     config = read_json(folder / "config.json", Config)
     if config.rope.kind not in ("default", "linear", "llama3"):
-        raise _refusal(f"rope scaling of the type {config.rope.kind}")
+        raise _unsupported(f"rope scaling of the type {config.rope.kind}")
     if config.hidden_act != "silu":
-        raise _refusal(f"the activation {config.hidden_act}")
+        raise _unsupported(f"the activation {config.hidden_act}")
     if config.quantization_config:
-        raise _refusal("quantized weights")
+        raise _unsupported("quantized weights")
     if config.head_size % 16:
-        raise _refusal(f"attention heads of size {config.head_size}: it needs a multiple of 16")
+        raise _unsupported(f"attention heads of size {config.head_size}: it needs a multiple of 16")
     return config
 
 
@@ -114,7 +114,7 @@ def read_json(path: Path, shape: type[_Shape]) -> _Shape:
         raise StartupError(f"cannot read {path}: {cause}; give a complete model") from None
 
 
-def _refusal(what: str) -> StartupError:
+def _unsupported(what: str) -> StartupError:
     return StartupError(
         f"the embedded engine cannot run {what}; "
         "choose another --model, or serve this one elsewhere and use `tokenplane attach`"

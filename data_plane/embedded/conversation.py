@@ -1,4 +1,4 @@
-"""A chat as the text of a prompt."""
+"""Renders a chat request into prompt text with the model's chat template."""
 
 import secrets
 
@@ -9,24 +9,24 @@ from data_plane.contract.failure import Failure
 from data_plane.embedded.agent import AgentOptions
 from data_plane.embedded.model import Model
 from data_plane.embedded.parameters import refuse_extras, unsupported
-from data_plane.embedded.tools import with_tools_in_words
+from data_plane.embedded.tools import inline_tools
 from tokenplane.v1.request_pb2 import ChatRequest, Message
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_END_MARK = secrets.token_hex(8)
+_END_SENTINEL = secrets.token_hex(8)
 
 
 def render_chat(chat: ChatRequest, options: AgentOptions, model: Model) -> str:
-    """Raises Failure. The chat must have messages."""
+    """Render a non-empty chat. Raises Failure for messages that the engine does not support."""
     messages, tools = [_message(*numbered) for numbered in enumerate(chat.messages)], options.tools
     if options.continues:
         if messages[-1]["role"] != "assistant":
             raise unsupported("continue_final_message")
-        messages[-1]["content"] += _END_MARK
-    if not model.template_knows_tools:
-        messages, tools = with_tools_in_words(messages, tools), []
+        messages[-1]["content"] += _END_SENTINEL
+    if not model.template_supports_tools:
+        messages, tools = inline_tools(messages, tools), []
     text = model.template.render(messages, tools, options.template_arguments)
-    return text.partition(_END_MARK)[0]
+    return text.partition(_END_SENTINEL)[0]
 
 
 def _message(number: int, message: Message) -> Object:
@@ -52,7 +52,10 @@ def _message(number: int, message: Message) -> Object:
 
 
 def _calls(message: Message, path: str) -> list[Object]:
-    """Templates take the arguments as an object. Those of a call that was cut short stay text."""
+    """Convert a message's tool calls for the chat template.
+
+    Templates expect the arguments as an object. The arguments of a truncated call stay a string.
+    """
     try:
         calls = read_calls(message.tool_calls_json)
         if not all(call.name for call in calls):

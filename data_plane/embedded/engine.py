@@ -1,4 +1,4 @@
-"""The embedded engine as the SDK sees it: its profile, and the loading of its weights."""
+"""The embedded engine's implementation of the SDK interface, including loading its weights."""
 
 import asyncio
 import concurrent.futures
@@ -44,9 +44,9 @@ class EmbeddedEngine(Engine):
         )
         self._profile.models.add(name=settings.model)
         self._model: Model | None = None
-        #: None while the weights are out.
+        # None while the weights are unloaded.
         self.worker: Worker | None = None
-        #: Only a prefill engine has one.
+        # Set only on a prefill engine.
         self.kv_server: KvServer | None = None
 
     async def describe(self) -> Profile:
@@ -64,14 +64,14 @@ class EmbeddedEngine(Engine):
 
     async def generate(self, attempt: Attempt) -> None:
         if attempt.request.count_tokens:
-            await self._working().count(attempt)
+            await self._require_worker().count(attempt)
         elif self.kv_server and attempt.start.leg.role == ROLE_PREFILL:
-            await self._working().prefill(attempt, self.kv_server)
+            await self._require_worker().prefill(attempt, self.kv_server)
         else:
-            await self._working().answer(attempt)
+            await self._require_worker().answer(attempt)
 
     async def check(self) -> None:
-        await self._working().check()
+        await self._require_worker().check()
 
     async def release(self, ticket: bytes, picked_up: bool) -> bool:
         if self.kv_server:
@@ -106,9 +106,9 @@ class EmbeddedEngine(Engine):
         if self.kv_server:
             await self.kv_server.stop()
 
-    def _working(self) -> Worker:
+    def _require_worker(self) -> Worker:
         if self.worker is None:
-            raise Failure(REASON_BUSY, "the engine's weights are out")
+            raise Failure(REASON_BUSY, "the engine's weights are not loaded")
         return self.worker
 
     async def _load(self, folder: Path) -> None:
@@ -131,7 +131,7 @@ class EmbeddedEngine(Engine):
 
 
 async def _fetch(source: str, refresh: bool) -> Path:
-    """Fetch in a daemon thread: a download cannot be cancelled, and must not delay an exit."""
+    """Fetch in a daemon thread, since a download cannot be cancelled and must not delay exit."""
     folder: concurrent.futures.Future[Path] = concurrent.futures.Future()
     folder.set_running_or_notify_cancel()
 
@@ -146,7 +146,7 @@ async def _fetch(source: str, refresh: bool) -> Path:
 
 
 def _return_memory() -> None:
-    """Hand the freed weights back to the system. glibc would keep them for later."""
+    """Return the freed weights' memory to the operating system. glibc would otherwise keep it."""
     gc.collect()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

@@ -1,4 +1,4 @@
-"""Finding a model's files: in a folder, in the hub's cache, or on the hub."""
+"""Locates a model's files: in a local folder, in the Hugging Face cache, or by download."""
 
 import contextlib
 import logging
@@ -12,7 +12,7 @@ from data_plane.embedded.config import read_config, read_json
 
 log = logging.getLogger("tokenplane.embedded")
 
-_ANSWER_SECONDS = 60
+_HUB_TIMEOUT_SECONDS = 60
 _INDEX = "model.safetensors.index.json"
 _OPTIONAL = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja", _INDEX)
 
@@ -22,9 +22,9 @@ class _Index(msgspec.Struct):
 
 
 def fetch_model(source: str, refresh: bool = False) -> Path:
-    """The folder of a model that this engine can run. Raises StartupError.
+    """Return the folder of a supported model, downloading it if needed. Raises StartupError.
 
-    A hub model that is in the cache needs no network, unless `refresh` asks for its newest files.
+    A cached model needs no network access, unless `refresh` asks for the latest revision.
     """
     folder = Path(source).expanduser()
     if folder.is_dir():
@@ -39,7 +39,7 @@ def fetch_model(source: str, refresh: bool = False) -> Path:
         return _checked(_download(source))
     except StartupError:
         raise
-    except Exception as problem:  # The hub's client passes on its HTTP library's errors too.
+    except Exception as problem:  # huggingface_hub also raises its HTTP library's errors.
         raise StartupError(f"cannot download {source}: {_advice(problem)}") from None
 
 
@@ -62,13 +62,13 @@ def _checked(folder: Path) -> Path:
 
 
 def _download(name: str) -> Path:
-    """File by file in the calling thread, each with the hub client's progress bar."""
-    # This fails at once. A download would retry for half a minute, or fall back on old files.
-    get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=_ANSWER_SECONDS)
+    """Download the files one by one in the calling thread, each with a progress bar."""
+    # This call fails fast. A download would retry for 30 s, or fall back to stale cached files.
+    get_hf_file_metadata(hf_hub_url(name, "config.json"), timeout=_HUB_TIMEOUT_SECONDS)
     folder = Path(hf_hub_download(name, "config.json")).parent
-    read_config(folder)  # Refuse another architecture before its weights are downloaded.
+    read_config(folder)  # Reject an unsupported architecture before downloading the weights.
     log.info("downloading %s", name)
-    # The folder is named after the commit, which keeps all files of one version.
+    # The folder's name is the commit hash. Pinning it keeps all files at the same revision.
     for optional in _OPTIONAL:
         with contextlib.suppress(errors.EntryNotFoundError):
             hf_hub_download(name, optional, revision=folder.name)
@@ -81,7 +81,7 @@ def _advice(problem: Exception) -> str:
     if isinstance(problem, errors.HFValidationError):
         return "it is neither a folder nor a hub name; check its spelling"
     if isinstance(problem, OSError) and problem.strerror:
-        return f"{problem.strerror}; make room in the hub's cache, or move it with HF_HOME"
+        return f"{problem.strerror}; free up space in the hub's cache, or move it with HF_HOME"
     if isinstance(problem, errors.HfHubHTTPError) and problem.response.status_code in (
         401,
         403,

@@ -1,7 +1,8 @@
-"""Holding an answer to its schema, and its tool calls to their format and parameters.
+"""Constrained decoding for response schemas and tool calls, using llguidance.
 
-llguidance says which tokens may come next. Its grammar covers all that follows the reasoning. It
-has limits of its own on the work that a schema may cause, and beyond them the request is refused.
+A Lark grammar describes all output after the reasoning, and llguidance computes the mask of allowed
+tokens from it. llguidance limits the work that a schema may cause, and a request that exceeds those
+limits is rejected.
 """
 
 import functools
@@ -18,14 +19,14 @@ from data_plane.embedded.agent import AgentOptions
 from data_plane.embedded.tools import CallFormat
 from data_plane.embedded.vocabulary import Vocabulary
 
-# With a free choice of blanks, a small model writes them without end.
-_SPELLING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Fix the JSON whitespace. When it is flexible, a small model generates whitespace forever.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _OBJECT = {"type": "object"}
-_LONGEST_ERROR = 300
+_MAX_ERROR_LENGTH = 300
 
 
 class Guide:
-    """The grammar's state in one answer."""
+    """The grammar matcher's state for one answer."""
 
     def __init__(self, matcher: LLMatcher, end_token: int, param: str) -> None:
         self._matcher, self._end_token, self._param = matcher, end_token, param
@@ -45,21 +46,23 @@ class Guide:
     @property
     def failure(self) -> Failure | None:
         return (
-            _refusal(self._param, self._matcher.get_error()) if self._matcher.is_error() else None
+            _unenforceable(self._param, self._matcher.get_error())
+            if self._matcher.is_error()
+            else None
         )
 
 
 class Grammars:
-    """For one model. Making a guide is work for a thread."""
+    """Compiles grammars for one model. Compiling is slow, so call `guide` in a thread."""
 
     def __init__(self, vocabulary: Vocabulary, format: CallFormat) -> None:
         self._vocabulary, self._format = vocabulary, format
 
     def guide(self, options: AgentOptions) -> Guide:
-        """Raises Failure."""
+        """Compile the request's grammar. Raises Failure if it cannot be enforced."""
         param = "tools" if options.schema is None else "response_format"
         if not self._vocabulary.end_tokens:
-            raise _refusal(param, "the model names no end token")
+            raise _unenforceable(param, "the model names no end token")
         matcher = LLMatcher(self._tokenizer, self._lark(options), log_level=0)
         guide = Guide(matcher, self._tokenizer.eos_token, param)
         if failure := guide.failure:
@@ -71,10 +74,10 @@ class Grammars:
         return LLTokenizer(TokenizerWrapper(_Tokens(self._vocabulary)))
 
     def _lark(self, options: AgentOptions) -> str:
-        format, ways, rules = self._format, [], []
-        blanks = "BLANKS? " if self._vocabulary.reasoning_marks else ""
+        format, alternatives, rules = self._format, [], []
+        whitespace = "WHITESPACE? " if self._vocabulary.reasoning_markers else ""
         if options.schema is not None and not options.must_call:
-            ways.append(f"{blanks}answer")
+            alternatives.append(f"{whitespace}answer")
             rules.append(f"answer: {_json(options.schema)}")
         if options.callable:
             start = format.tag or format.opening
@@ -85,38 +88,40 @@ class Grammars:
             if options.may_call_several and format.separator is not None:
                 more = f" ({_literal(format.separator + start)} call)*"
             if options.must_call or options.schema is not None:
-                ways.append(f"{blanks}{_literal(start)} call{more}")
+                alternatives.append(f"{whitespace}{_literal(start)} call{more}")
             elif format.tag:
-                ways += ["TEXT", f"before call{more}"]
+                alternatives += ["TEXT", f"before call{more}"]
                 rules += ["TEXT: /(?s:.*)/", f"before[lazy]: TEXT {_literal(start)}"]
             else:
-                ways += ["TEXT", f"OPENING call{more}"]
+                alternatives += ["TEXT", f"OPENING call{more}"]
                 rules.append(f"OPENING: /\\s*/ {_literal(start)}")
                 rules.append(f"TEXT: /(?s:.*)/ & ~(/\\s*/ {_literal(start)} /(?s:.*)/)")
-        return "\n".join([f"start: {' | '.join(ways)}", r"BLANKS: /\s{1,4}/", *rules])
+        return "\n".join([f"start: {' | '.join(alternatives)}", r"WHITESPACE: /\s{1,4}/", *rules])
 
     def _tool(self, number: int, function: Object) -> str:
-        """A tool that is not strict takes any object if its schema cannot be enforced."""
+        """Return a tool's rule. A non-strict tool with an unsupported schema accepts any object."""
         schema = (function.get("parameters") or {"additionalProperties": False}) | _OBJECT
         arguments = _json(schema)
         if problem := LLMatcher.validate_grammar(f"start: {arguments}"):
             if function.get("strict"):
-                raise _refusal("tools", problem)
+                raise _unenforceable("tools", problem)
             arguments = _json(_OBJECT)
         return f"tool{number}: {_literal(function['name'] + self._format.middle)} {arguments}"
 
 
 class _Tokens:
-    """A vocabulary as llguidance reads it."""
+    """Adapts a `Vocabulary` to llguidance's tokenizer interface."""
 
     bos_token_id = None
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self.eos_token_id = min(vocabulary.end_tokens)
-        unseen = {*vocabulary.end_tokens, *vocabulary.reasoning_marks}
+        hidden = {*vocabulary.end_tokens, *vocabulary.reasoning_markers}
         ids = range(vocabulary.size)
-        self.special_token_ids = [id for id in ids if id in unseen or not vocabulary.shown(id)]
+        self.special_token_ids = [
+            id for id in ids if id in hidden or not vocabulary.visible_bytes(id)
+        ]
         self.tokens = [vocabulary.bytes_of(id) or b"<%d>" % id for id in ids]
 
     def __call__(self, text: str) -> list[int]:
@@ -126,13 +131,13 @@ class _Tokens:
 
 
 def _json(schema: Object) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _SPELLING | {'coerce_one_of': True}})}"
+    return f"%json {json.dumps(schema | {'x-guidance': _JSON_STYLE | {'coerce_one_of': True}})}"
 
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _refusal(param: str, problem: str) -> Failure:
-    words = re.sub(r"^at \d+\(\d+\): ", "", problem.partition("\n")[0])[:_LONGEST_ERROR]
-    return Failure.invalid(f"{param} cannot be enforced: {words}", param)
+def _unenforceable(param: str, problem: str) -> Failure:
+    cause = re.sub(r"^at \d+\(\d+\): ", "", problem.partition("\n")[0])[:_MAX_ERROR_LENGTH]
+    return Failure.invalid(f"{param} cannot be enforced: {cause}", param)

@@ -1,4 +1,4 @@
-"""Building small ONNX graphs in code, and starting onnxruntime on them."""
+"""Builds small ONNX graphs in code and creates onnxruntime sessions for them."""
 
 import os
 
@@ -18,7 +18,7 @@ MICROSOFT = "com.microsoft"
 
 
 class Graph:
-    """Values are named by strings. The methods that add one give its name."""
+    """An ONNX graph builder. Each method that adds a value returns the value's name."""
 
     def __init__(self) -> None:
         self._inputs: list[ValueInfoProto] = []
@@ -37,13 +37,13 @@ class Graph:
     def node(
         self, operator: str, *inputs: str, outputs: Sequence[str] = (), **attributes: Any
     ) -> str:
-        """Add an operator, and give its first output."""
+        """Add an operator and return the name of its first output."""
         outputs = outputs or [f"value{len(self._nodes)}"]
         self._nodes.append(helper.make_node(operator, inputs, outputs, **attributes))
         return outputs[0]
 
     def session(self, outputs: Sequence[str], threads: int) -> Session:
-        # The constants stay outside the protobuf, which is slow to copy and holds only 2 GB.
+        # Keep the constants outside the protobuf, which is slow to copy and limited to 2 GB.
         stubs = [_external(name, array) for name, array in self._constants.items()]
         results = [helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in outputs]
         model = helper.make_model(
@@ -56,7 +56,7 @@ class Graph:
         options.intra_op_num_threads = threads
         options.enable_cpu_mem_arena = False
         options.enable_mem_pattern = False
-        # Sessions take turns, so the threads of one must not spin while the next one works.
+        # Sessions run one after another, so an idle session's threads must not spin.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         values = [onnxruntime.OrtValue.ortvalue_from_numpy(a) for a in self._constants.values()]
         if values:

@@ -1,4 +1,4 @@
-"""An attempt as the embedded engine works on it: one sequence of tokens for each choice."""
+"""The embedded engine's state for one attempt, with one token sequence per choice."""
 
 import asyncio
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from data_plane.contract.calls import new_call_id, write_calls
 from data_plane.contract.deltas import REASONING, TEXT, TOOL_ARGUMENTS
 from data_plane.contract.failure import Failure
 from data_plane.contract.requests import generation_of
-from data_plane.embedded.answer import Answer, Form, Pieces
+from data_plane.embedded.answer import Answer, OutputFormat, Pieces
 from data_plane.embedded.calls import CallSplitter
 from data_plane.embedded.config import Floats
 from data_plane.embedded.kv import Kv
@@ -24,8 +24,8 @@ from tokenplane.v1.output_pb2 import Choice, Logprob, Output
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL
 
 
-class Pick(NamedTuple):
-    """A sampled token. If they were asked for, its log probability and then the alternatives."""
+class SampledToken(NamedTuple):
+    """A sampled token and, if requested, its log probability followed by the top alternatives."""
 
     token: int
     logprobs: list[tuple[int, float]]
@@ -39,11 +39,10 @@ class Sequence:
         self.index = index
         self.prompt = prompt
         self.answer = answer
-        #: None while it waits for memory.
+        # None while the sequence waits for KV memory.
         self.kv: Kv | None = None
-        #: How much of the prompt was cached when its turn first came.
+        # The number of prompt tokens found in the prefix cache when it was first scheduled.
         self.cached: int | None = None
-        #: Whether its prompt has been computed.
         self.prefilled = False
 
     def __len__(self) -> int:
@@ -55,7 +54,11 @@ class Sequence:
 
 
 class Job:
-    """Making one tokenises its prompts, so do that off the event loop. Raises Failure."""
+    """One attempt and its sequences.
+
+    The constructor tokenizes the prompts, so call it off the event loop. It raises Failure for an
+    invalid request.
+    """
 
     def __init__(self, attempt: Attempt, model: Model) -> None:
         request, vocabulary = attempt.request, model.vocabulary
@@ -63,7 +66,7 @@ class Job:
         self.salt = generation_of(request).cache_salt
         self.hashes = list(attempt.prefix_hashes)
         self.only_prefills = attempt.start.leg.role == ROLE_PREFILL
-        #: Set when all of its sequences have ended, or `failure` is set.
+        # Set when all sequences have finished, or when `failure` is set.
         self.ended = asyncio.Event()
         self.failure: Failure | None = None
         self._vocabulary = vocabulary
@@ -75,8 +78,10 @@ class Job:
             max_tokens = self._parameters.max_tokens or model.context - len(prompt)
             for _ in range(self._parameters.n):
                 splitter = CallSplitter(model.call_format) if agent.callable else None
-                form = Form(*self._reasoning_after(prompt), guide and guide.copy(), splitter)
-                answer = Answer(self._parameters, vocabulary, max_tokens, form)
+                output_format = OutputFormat(
+                    *self._reasoning_after(prompt), guide and guide.copy(), splitter
+                )
+                answer = Answer(self._parameters, vocabulary, max_tokens, output_format)
                 self.sequences.append(Sequence(self, len(self.sequences), prompt, answer))
         self._ending_unsent = self._resume()
 
@@ -84,57 +89,57 @@ class Job:
         return [sequence for sequence in self.sequences if not sequence.answer.finish_reason]
 
     def distinct_sequences(self) -> list[Sequence]:
-        """The open sequences without repeats: those whose KV moves between the legs."""
+        """Return the unfinished sequences without duplicates, for the KV transfer."""
         first: dict[tuple[int, ...], Sequence] = {}
         for sequence in self.open_sequences():
             first.setdefault(tuple(sequence.tokens), sequence)
         return list(first.values())
 
     def send_resumed_endings(self) -> None:
-        """End the choices whose last token reached the client while their ending did not."""
+        """Finish resumed choices whose last token reached the client without an ending."""
         for sequence in self._ending_unsent:
             if any(pieces := sequence.answer.take()):
                 self.attempt.output(Output(choices=[_choice_of(pieces, sequence.index)]))
             self._finish(sequence)
 
-    def pick(self, sequence: Sequence, logits: Floats) -> Pick:
-        """Choose a sequence's next token. It changes nothing, and runs in the model's thread."""
+    def sample_token(self, sequence: Sequence, logits: Floats) -> SampledToken:
+        """Sample a sequence's next token. Runs in the model thread and has no side effects."""
         parameters, position = self._parameters, len(sequence.answer.tokens)
         seed, scores = self.attempt.seed, logits
         if (allowed := sequence.answer.allowed()) is not None:
             scores = np.where(allowed, logits, -np.inf)
         token = sample(scores, sequence.tokens, position, parameters, seed, sequence.index)
         if parameters.logprobs is None:
-            return Pick(token, [])
-        return Pick(token, log_probabilities(logits, token, parameters.logprobs))
+            return SampledToken(token, [])
+        return SampledToken(token, log_probabilities(logits, token, parameters.logprobs))
 
-    def send(self, sequence: Sequence, pick: Pick) -> None:
-        """Add a token to a sequence, and tell the client."""
+    def send(self, sequence: Sequence, sampled: SampledToken) -> None:
+        """Append a token to a sequence and stream the resulting output to the client."""
         answer, offset = sequence.answer, len(sequence.answer.text)
-        answer.add(pick.token)
+        answer.add(sampled.token)
         if failure := answer.guide and answer.guide.failure:
             self.failure, answer.finish_reason = failure, "error"
             return
         pieces = answer.take()
         delta = _delta_of(pieces)
-        if delta is None or sequence.index or pick.logprobs or self._parameters.running_usage:
+        if delta is None or sequence.index or sampled.logprobs or self._parameters.running_usage:
             choice = _choice_of(pieces, sequence.index)
-            choice.token_ids.append(pick.token)
-            if pick.logprobs:
-                choice.logprobs.append(self._logprob(pick, offset))
+            choice.token_ids.append(sampled.token)
+            if sampled.logprobs:
+                choice.logprobs.append(self._logprob(sampled, offset))
             usage = None
             if self._parameters.running_usage:
                 self.count_usage()
                 usage = self.attempt.ending.usage
             self.attempt.output(Output(choices=[choice], usage=usage))
         else:
-            self.attempt.delta(delta[0], pick.token, delta[1])
+            self.attempt.delta(delta[0], sampled.token, delta[1])
         if answer.finish_reason:
             self._finish(sequence)
 
     @property
     def prompt_tokens(self) -> int:
-        """A prompt counts once, however many samples it has."""
+        """The total prompt tokens. A prompt counts once, regardless of `n`."""
         return sum(len(sequence.prompt) for sequence in self.sequences[:: self._parameters.n])
 
     def count_usage(self) -> None:
@@ -150,25 +155,28 @@ class Job:
             self.attempt.ending.usage.extra_json = dump(details).decode()
 
     def _finish(self, sequence: Sequence) -> None:
-        """A stop string is named as vLLM names it."""
+        """Send the finish reason. A matched stop string goes in `stop_reason`, as in vLLM."""
         choice = Choice(index=sequence.index, finish_reason=sequence.answer.finish_reason)
         if stop := sequence.answer.stop_string:
             choice.extra_json = dump({"stop_reason": stop}).decode()
         self.attempt.output(Output(choices=[choice]))
 
     def _reasoning_after(self, prompt: list[int]) -> tuple[bool, bool]:
-        """Whether the answer may open reasoning, and whether the template has opened it."""
-        marks = self._vocabulary.reasoning_marks
+        """Return whether the answer may open a reasoning block, and whether the prompt did."""
+        markers = self._vocabulary.reasoning_markers
         if (
-            not (marks and self.attempt.request.HasField("chat"))
+            not (markers and self.attempt.request.HasField("chat"))
             or self._parameters.agent.continues
         ):
             return False, False
         last = next((id for id in reversed(prompt) if self._vocabulary.bytes_of(id).strip()), -1)
-        return last not in marks, last == marks[0]
+        return last not in markers, last == markers[0]
 
     def _resume(self) -> list[Sequence]:
-        """Replay what the client has. Gives the sequences that only lack their ending."""
+        """Replay the output that the client has.
+
+        Return sequences that only lack a finish reason.
+        """
         unresumed = {sequence.index: sequence for sequence in self.sequences}
         ending_unsent = []
         for progress in self.attempt.resume.choices if self.attempt.resume else ():
@@ -180,9 +188,9 @@ class Job:
                 ending_unsent.append(sequence)
         return ending_unsent
 
-    def _logprob(self, pick: Pick, offset: int) -> Logprob:
+    def _logprob(self, sampled: SampledToken, offset: int) -> Logprob:
         entries = []
-        for token, value in pick.logprobs:
+        for token, value in sampled.logprobs:
             data = self._vocabulary.bytes_of(token)
             name = data.decode(errors="replace")
             entries.append(Logprob(token=name, logprob=value, token_bytes=data))
@@ -194,9 +202,9 @@ class Job:
 
 
 def _delta_of(pieces: Pieces) -> tuple[str, int] | None:
-    """The text and kind of the one delta that says it all, if there is one.
+    """Return the text and kind of a single delta for `pieces`, or None if one cannot hold them.
 
-    A token's pieces travel together, so that no break falls between them.
+    All output of one token is sent in one message, so that a failure cannot split it.
     """
     deltas = [each for each in ((pieces.reasoning, REASONING), (pieces.text, TEXT)) if each[0]]
     deltas += [(call.arguments, TOOL_ARGUMENTS + call.number) for call in pieces.calls]

@@ -1,8 +1,8 @@
 """The Llama forward pass, in fp32.
 
-The matrix products take the new tokens of all sequences as one batch, while attention runs once
-for each sequence, on that sequence's own KV array. So the model is cut into a graph between each
-two attentions, and sequences join and leave a batch without any KV being moved.
+Matrix multiplications process the new tokens of all sequences as one batch, while attention runs
+per sequence on that sequence's own KV array. The model is therefore split into one ONNX graph
+between each pair of attention layers. Sequences can join and leave a batch without copying any KV.
 """
 
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from data_plane.embedded.weights import Weights
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """New tokens of one sequence. `kv` holds the `start` tokens before them, and gets theirs."""
+    """One sequence's new tokens. `kv` holds the `start` earlier tokens and is appended to."""
 
     tokens: list[int]
     start: int
@@ -33,11 +33,11 @@ class Llama:
         self._stages = [builder.stage(layer) for layer in range(config.num_hidden_layers + 1)]
         self._attention = builder.attention(context)
         self._head = builder.head(self._embeddings)
-        #: Equal on two engines only if one can use the other's KV.
+        # Two engines can exchange KV only if their layouts are equal.
         self.layout = f"fp32 {config} {weights.fingerprint}"
 
     def forward(self, spans: Sequence[Span]) -> Floats:
-        """Write the KV of all spans, and give the hidden state of each one's last token."""
+        """Write the KV of all spans, and return the hidden state of each span's last token."""
         ends = np.cumsum([len(span.tokens) for span in spans])
         hidden = self._embeddings[[token for span in spans for token in span.tokens]]
         width = self._config.num_attention_heads * self._config.head_size
@@ -65,7 +65,7 @@ class Llama:
         binding.bind_cpu_input("total", total)
         binding.bind_output("attended", *_memory(attended))
         for name, half in zip(("keys", "values"), kv, strict=True):
-            # One array as both past and present: the operator appends in place.
+            # Bind the same array as past and present, so that the operator appends in place.
             memory = _memory(half)
             binding.bind_input(f"past_{name}", *memory)
             binding.bind_output(name, *memory)
@@ -73,7 +73,7 @@ class Llama:
 
 
 def _memory(array: Floats) -> tuple[str, int, int, tuple[int, ...], int]:
-    """An array as a batch of one, in the form that a binding takes."""
+    """Return the IOBinding arguments that describe `array` as a batch of one."""
     return "cpu", 0, TensorProto.FLOAT, (1, *array.shape), array.ctypes.data
 
 
@@ -89,7 +89,7 @@ class _Builder:
         return self._weights.read(f"{name}.weight", *shape)
 
     def stage(self, layer: int) -> Session:
-        """All between the attention of the layer before and the attention of this one."""
+        """Build the graph between the previous layer's attention and this layer's attention."""
         graph, outputs = Graph(), []
         hidden = graph.input("hidden")
         if layer > 0:

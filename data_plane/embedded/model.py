@@ -1,4 +1,4 @@
-"""A loaded model: all that the engine drops when its weights are cleared."""
+"""A loaded model: everything that the engine frees when its weights are cleared."""
 
 from pathlib import Path
 
@@ -15,26 +15,29 @@ from data_plane.embedded.weights import Weights
 
 
 class Model:
-    """Loading takes seconds, so do it off the event loop. Raises StartupError."""
+    """A model's weights, tokenizer and chat template.
+
+    Loading takes seconds, so construct it off the event loop. Raises StartupError.
+    """
 
     def __init__(self, folder: Path, settings: EmbeddedSettings) -> None:
         self.config = config = read_config(folder)
         blocks = (settings.kv_memory_mb << 20) // (config.kv_bytes_per_token * BLOCK_TOKENS)
-        #: How many tokens of KV the memory holds.
+        # The KV memory's capacity in tokens.
         self.kv_tokens = blocks * BLOCK_TOKENS
-        #: The most tokens of prompt and answer together.
+        # The context length: the maximum of prompt plus output tokens.
         self.context = _context(settings, config.max_position_embeddings, self.kv_tokens)
         self.vocabulary = Vocabulary(folder, config.vocab_size)
         self.template = ChatTemplate(folder)
-        end_marks = [
+        end_markers = [
             self.vocabulary.bytes_of(id).decode(errors="replace")
             for id in self.vocabulary.end_tokens
         ]
-        own_format = format_of(self.template, list(filter(None, end_marks)))
-        #: Whether the template writes the tools and their calls into the prompt.
-        self.template_knows_tools = own_format is not None
+        own_format = format_of(self.template, list(filter(None, end_markers)))
+        # Whether the chat template itself renders tool definitions and tool calls.
+        self.template_supports_tools = own_format is not None
         self.call_format = own_format or HERMES
-        self.vocabulary.show_those_in(self.call_format.write("", {}))
+        self.vocabulary.unhide_special_tokens(self.call_format.write("", {}))
         self.grammars = Grammars(self.vocabulary, self.call_format)
         weights = Weights(folder)
         self.llama = Llama(config, weights, self.context, settings.thread_count())

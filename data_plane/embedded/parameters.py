@@ -1,4 +1,4 @@
-"""A request's parameters: checked, with defaults, or refused by name."""
+"""Validates a request's parameters and applies defaults. Unsupported ones are rejected by name."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -14,22 +14,22 @@ from data_plane.embedded.agent import AgentOptions, read_agent_options
 from data_plane.sdk.ranges import check_range, check_ranges
 from tokenplane.v1.request_pb2 import Request, Sampling
 
-_MOST_LOGPROBS = 20
-_MOST_STOPS = 64
-_LONGEST_STOP = 1024
+_MAX_LOGPROBS = 20
+_MAX_STOPS = 64
+_MAX_STOP_LENGTH = 1024
 _COMPLETION_TOKENS = 16  # OpenAI's default for completions.
-# At OpenAI's default of 1, a small model with tools or a schema often writes on without end.
+# The default with tools or a schema. At OpenAI's default of 1, a small model often never stops.
 _AGENTS_TEMPERATURE = 0.3
 
-# Fields that say nothing about the answer, at any level of a request.
-_HARMLESS = frozenset(
+# Fields that do not affect the output, and are ignored at any level of a request.
+_IGNORED = frozenset(
     {
         *("cache_control", "include_obfuscation", "metadata", "parsed"),
         *("prompt_cache_key", "prompt_cache_retention", "safety_identifier", "service_tier"),
         *("store", "stream", "user"),
     }
 )
-# Fields that the engine lacks, with the value at which they change nothing.
+# Unsupported fields, each with the no-op value at which it is still accepted.
 _NEUTRAL: Mapping[str, object] = MappingProxyType(
     {
         "add_generation_prompt": True,
@@ -51,13 +51,13 @@ _NEUTRAL: Mapping[str, object] = MappingProxyType(
 
 @dataclass(frozen=True, slots=True)
 class Parameters:
-    #: None leaves the answer the rest of the context.
+    # None allows output up to the end of the context.
     max_tokens: int | None
     min_tokens: int
     n: int
     temperature: float
     top_p: float
-    #: Below 1 means all.
+    # A value below 1 disables top-k.
     top_k: int
     presence_penalty: float
     frequency_penalty: float
@@ -65,7 +65,7 @@ class Parameters:
     logit_bias: dict[int, float]
     stop: tuple[str, ...]
     end_tokens: frozenset[int]
-    #: How many alternatives go with each token's log probability. None is no logprobs at all.
+    # The number of top alternatives returned per token. None disables logprobs.
     logprobs: int | None
     #: Whether each delta carries the usage so far.
     running_usage: bool
@@ -73,7 +73,7 @@ class Parameters:
 
 
 def read_parameters(request: Request, vocabulary: int, end_tokens: frozenset[int]) -> Parameters:
-    """Raises Failure, naming the first parameter that is out of range or cannot be honoured."""
+    """Validate the parameters. Raises a Failure that names the first invalid or unsupported one."""
     body = generation_of(request)
     sampling = body.sampling
     options = _parse(body.stream_options.extra_json, "stream_options") or {}
@@ -93,12 +93,12 @@ def read_parameters(request: Request, vocabulary: int, end_tokens: frozenset[int
         check_range("min_tokens", sampling.min_tokens, 0, max_tokens)
     check_tokens([entry.token_id for entry in sampling.logit_bias], vocabulary, "logit_bias")
     check_tokens(list(sampling.stop_token_ids), vocabulary, "stop_token_ids")
-    usual = _AGENTS_TEMPERATURE if agent.has_grammar else 1.0
+    default = _AGENTS_TEMPERATURE if agent.has_grammar else 1.0
     return Parameters(
         max_tokens=max_tokens,
         min_tokens=sampling.min_tokens,
         n=sampling.n or 1,
-        temperature=sampling.temperature if sampling.HasField("temperature") else usual,
+        temperature=sampling.temperature if sampling.HasField("temperature") else default,
         top_p=sampling.top_p if sampling.HasField("top_p") else 1.0,
         top_k=sampling.top_k,
         presence_penalty=sampling.presence_penalty,
@@ -121,9 +121,9 @@ def check_tokens(tokens: list[int], vocabulary: int, name: str) -> None:
 
 
 def refuse_extras(extra_json: str, where: str = "", known: Collection[str] = ()) -> Object:
-    """Refuse the first untyped field that would change the answer, or else give them all.
+    """Parse `extra_json` and return its fields, rejecting any that would affect the output.
 
-    `where` goes before the field's name. The `known` ones are the caller's to read.
+    `where` prefixes the field's name in the error. Fields in `known` are left to the caller.
     """
     fields: Object = _parse(extra_json, where or "extra_json") or {}
     _refuse_fields(fields, where, known)
@@ -140,7 +140,7 @@ def _refuse_fields(fields: Any, where: str, known: Collection[str] = ()) -> None
         raise Failure.invalid("extra_json must be a JSON object", f"{where}extra_json")
     for name, value in fields.items():
         is_neutral = value in (None, "", [], {}, _NEUTRAL.get(name))
-        if not (is_neutral or name in _HARMLESS or name in known):
+        if not (is_neutral or name in _IGNORED or name in known):
             raise unsupported(where + name)
 
 
@@ -153,16 +153,16 @@ def _parse(text: str, name: str) -> Any:
 
 def _stop(sampling: Sampling) -> tuple[str, ...]:
     stops = sampling.stop
-    if len(stops) > _MOST_STOPS or not all(0 < len(stop) <= _LONGEST_STOP for stop in stops):
-        message = f"stop takes up to {_MOST_STOPS} strings of 1 to {_LONGEST_STOP} characters"
+    if len(stops) > _MAX_STOPS or not all(0 < len(stop) <= _MAX_STOP_LENGTH for stop in stops):
+        message = f"stop takes up to {_MAX_STOPS} strings of 1 to {_MAX_STOP_LENGTH} characters"
         raise Failure.invalid(message, "stop")
     return tuple(stops)
 
 
 def _logprobs(request: Request) -> int | None:
     chat, completion = request.chat, request.completion
-    check_range("logprobs", completion.logprobs, 0, _MOST_LOGPROBS)
-    check_range("top_logprobs", chat.top_logprobs, 0, _MOST_LOGPROBS)
+    check_range("logprobs", completion.logprobs, 0, _MAX_LOGPROBS)
+    check_range("top_logprobs", chat.top_logprobs, 0, _MAX_LOGPROBS)
     if chat.top_logprobs and not chat.logprobs:
         raise Failure.invalid("top_logprobs needs logprobs to be true", "top_logprobs")
     if completion.HasField("logprobs"):

@@ -1,4 +1,4 @@
-"""A request's prompts as tokens that fit the context."""
+"""Tokenizes a request's prompts and checks that they fit the context."""
 
 from data_plane.contract.failure import Failure
 from data_plane.contract.requests import sampling_of
@@ -11,7 +11,7 @@ from tokenplane.v1.request_pb2 import Request
 
 
 def read_prompts(request: Request, parameters: Parameters, model: Model) -> list[list[int]]:
-    """Raises Failure if a prompt is wrong or leaves no room for its answer."""
+    """Tokenize the prompts. Raises Failure if one is invalid or leaves no space for the output."""
     chat = request.HasField("chat")
     field = "messages" if chat else "prompt"
     sources: list[str | list[int]] = [
@@ -34,12 +34,12 @@ def read_prompts(request: Request, parameters: Parameters, model: Model) -> list
             )
             raise Failure(REASON_CONTEXT_EXCEEDED, message, field)
         if len(prompt) + answer > model.context:
-            raise _no_room(request, len(prompt), answer, model.context)
+            raise _output_exceeds_context(request, len(prompt), answer, model.context)
     return prompts
 
 
 def count_prompt(request: Request, model: Model) -> int:
-    """The tokens of a chat's prompt, which need not fit the context."""
+    """Count a chat's prompt tokens. The prompt may be longer than the context."""
     if not request.chat.messages:
         raise Failure.invalid("messages must not be empty", "messages")
     text = render_chat(request.chat, read_agent_options(request.chat), model)
@@ -47,7 +47,7 @@ def count_prompt(request: Request, model: Model) -> int:
 
 
 def _tokens_to_keep(request: Request, context: int, answer: int) -> int:
-    """How many of a prompt's last tokens count. 0 is all."""
+    """Return how many trailing prompt tokens `truncate_prompt_tokens` keeps. 0 means all."""
     sampling, name = sampling_of(request), "truncate_prompt_tokens"
     if not sampling.HasField("truncate_prompt_tokens"):
         return 0
@@ -62,13 +62,14 @@ def _tokens_to_keep(request: Request, context: int, answer: int) -> int:
 def _tokens(source: str | list[int], chat: bool, model: Model) -> list[int]:
     if isinstance(source, list):
         return source
-    # So much text is two contexts at the least. What stands before it could only be cut off.
+    # This much text is at least two contexts of tokens, so anything before it need not be
+    # tokenized.
     tail = source[-2 * model.context * model.vocabulary.longest_token :]
     # A chat template writes the special tokens itself.
     return model.vocabulary.encode(tail, add_special_tokens=not chat)
 
 
-def _no_room(request: Request, prompt: int, answer: int, context: int) -> Failure:
+def _output_exceeds_context(request: Request, prompt: int, answer: int, context: int) -> Failure:
     sampling = sampling_of(request)
     limits = ("max_completion_tokens", "max_tokens", "min_tokens")
     name = next((name for name in limits if getattr(sampling, name)), "max_tokens")

@@ -1,4 +1,4 @@
-"""Choosing a token. Nothing is carried from one position to the next but the tokens themselves."""
+"""Stateless token sampling: each token depends only on the seed and the preceding tokens."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +14,11 @@ _GREEDY_BELOW = 1e-5
 def sample(
     logits: Floats, tokens: list[int], position: int, parameters: Parameters, seed: int, choice: int
 ) -> int:
-    """The token at `position` of an answer. `tokens` are the prompt and the answer so far.
+    """Sample the token at `position` of an answer. `tokens` is the prompt plus output so far.
 
-    The randomness is keyed by seed, choice and position, so any engine can go on from anywhere.
-    It is Gumbel noise on every score: rounding that differs between two engines then changes the
-    token only if the best two are all but tied.
+    The generator is keyed by seed, choice and position, so any engine can resume at any position.
+    Sampling uses the Gumbel-max trick, so rounding differences between engines change the token
+    only when the top two scores are nearly tied.
     """
     scores = _adjusted(logits, tokens, position, parameters)
     if parameters.temperature < _GREEDY_BELOW:
@@ -30,7 +30,7 @@ def sample(
 
 
 def log_probabilities(logits: Floats, token: int, alternatives: int) -> list[tuple[int, float]]:
-    """The model's own log probability of `token`, then those of the likeliest tokens."""
+    """Return the raw log probability of `token`, followed by those of the most likely tokens."""
     shifted = logits.astype(np.float64) - logits.max()
     shifted -= np.log(np.exp(shifted).sum())
     best = np.argpartition(-shifted, alternatives)[:alternatives]
@@ -44,8 +44,8 @@ def _adjusted(logits: Floats, tokens: list[int], position: int, parameters: Para
         seen = np.unique(tokens)
         scores[seen] *= np.where(scores[seen] > 0, 1 / penalty, penalty)
     if position and (parameters.presence_penalty or parameters.frequency_penalty):
-        said, counts = np.unique(tokens[-position:], return_counts=True)
-        scores[said] -= parameters.presence_penalty + parameters.frequency_penalty * counts
+        generated, counts = np.unique(tokens[-position:], return_counts=True)
+        scores[generated] -= parameters.presence_penalty + parameters.frequency_penalty * counts
     scores[list(parameters.logit_bias)] += list(parameters.logit_bias.values())
     if position < parameters.min_tokens:
         scores[list(parameters.end_tokens)] = -np.inf
@@ -53,7 +53,7 @@ def _adjusted(logits: Floats, tokens: list[int], position: int, parameters: Para
 
 
 def _cutoff(scores: Scores, parameters: Parameters) -> float:
-    """The lowest score that top_k, and then top_p, let through."""
+    """Return the lowest score that passes top_k and then top_p."""
     if parameters.top_k < 1 and parameters.top_p == 1:
         return -np.inf
     ranked = np.sort(scores)[::-1][: max(parameters.top_k, 0) or None]

@@ -1,7 +1,9 @@
-"""Continuous batching: each step has a token for every running sequence, and one prompt chunk.
+"""Continuous batching with chunked prefill.
 
-Sequences go in order of arrival. When memory runs out the youngest gives its KV up to the cache;
-on its next turn it takes back what is left of it, and computes the rest again.
+Each step decodes one token for every running sequence and prefills at most one prompt chunk.
+Sequences are scheduled in arrival order. When KV memory runs out, the newest sequence is preempted
+and its KV becomes a prefix cache entry. When it is scheduled again it reuses what is still cached
+and recomputes the rest.
 """
 
 import asyncio
@@ -14,7 +16,7 @@ import numpy as np
 
 from data_plane.contract.failure import Failure
 from data_plane.embedded.config import Floats
-from data_plane.embedded.job import Job, Pick, Sequence
+from data_plane.embedded.job import Job, SampledToken, Sequence
 from data_plane.embedded.kv import Kv, KvPool
 from data_plane.embedded.llama import Llama, Span
 from data_plane.sdk.engine import Report
@@ -23,8 +25,8 @@ from tokenplane.v1.profile_pb2 import Load
 
 log = logging.getLogger("tokenplane.embedded")
 
-_MOST_IN_BATCH = 64
-# How soon sequences that are paused, or wait for held KV to go, are looked at again.
+_MAX_BATCH_SIZE = 64
+# The polling interval for sequences that are paused, or wait for transfers to free KV memory.
 _RETRY_SECONDS = 0.02
 
 
@@ -35,12 +37,12 @@ class _Work(NamedTuple):
 
     @property
     def completes(self) -> bool:
-        """Whether it reaches the sequence's last token."""
+        """Whether the span includes the sequence's last token, so that a token can be sampled."""
         return self.span.start + len(self.span.tokens) == len(self.sequence)
 
 
 class Scheduler:
-    """It decides on the event loop. The model, sampling and copies of KV run in a thread."""
+    """Schedules on the event loop. The model, sampling and KV copies run in a thread."""
 
     def __init__(self, llama: Llama, pool: KvPool, chunk: int, report: Report) -> None:
         self._llama = llama
@@ -54,7 +56,7 @@ class Scheduler:
         self._task = asyncio.create_task(self._run())
 
     async def complete(self, job: Job, sequences: list[Sequence]) -> None:
-        """Run sequences of a job to their end. Those of a prefill leg keep their KV."""
+        """Run a job's sequences to completion. Prefill-only sequences keep their KV afterwards."""
         self._sequences.update(dict.fromkeys(sequences))
         self._changed.set()
         try:
@@ -67,7 +69,7 @@ class Scheduler:
             raise job.failure
 
     def free(self, sequences: Iterable[Sequence]) -> None:
-        """Leave their KV to the cache."""
+        """Release the sequences' KV to the prefix cache."""
         for sequence in sequences:
             if sequence.kv is not None:
                 self._pool.release(sequence.kv)
@@ -75,7 +77,7 @@ class Scheduler:
         self._changed.set()
 
     async def stop(self) -> None:
-        """Return when the model is no longer in use."""
+        """Stop scheduling, and wait until the model is no longer in use."""
         self._stopping = True
         self._changed.set()
         await self._task
@@ -95,33 +97,33 @@ class Scheduler:
                         await self._changed.wait()
 
     async def _step(self) -> bool:
-        """Run one batch, if there is any work that can run."""
+        """Run one batch. Return False if nothing could be scheduled."""
         batch = await self._plan()
         self._report_load(len(batch))
         if not batch:
             return False
-        picks = await asyncio.to_thread(self._compute, batch)
+        samples = await asyncio.to_thread(self._compute, batch)
         for work in batch:
             work.kv.extend(work.span.tokens)
             if work.sequence in self._sequences and work.completes:
-                self._advance(work, picks.get(work.sequence))
+                self._advance(work, samples.get(work.sequence))
         return True
 
     async def _plan(self) -> list[_Work]:
         batch: list[_Work] = []
         chunk_spent = memory_full = False
         for sequence in list(self._sequences):
-            if len(batch) == _MOST_IN_BATCH:
+            if len(batch) == _MAX_BATCH_SIZE:
                 break
             if sequence not in self._sequences:
                 continue
             if sequence.job.attempt.paused:
                 self.free([sequence])
                 continue
-            # Admitted only when its turn has come, it finds all that the others have computed.
+            # Admit a sequence only when it can run, so that it reuses earlier sequences' prefixes.
             if sequence.kv is None and (chunk_spent or memory_full):
                 continue
-            if (kv := await self._make_room(sequence)) is None:
+            if (kv := await self._allocate(sequence)) is None:
                 memory_full = True
                 continue
             tokens = sequence.tokens[len(kv) : len(kv) + self._chunk]
@@ -130,17 +132,17 @@ class Scheduler:
                     continue
                 chunk_spent = True
             batch.append(_Work(sequence, kv, Span(tokens, len(kv), kv.array)))
-        # Jobs can be cancelled while KV is copied, and their KV can have a new user by now.
+        # A job can be cancelled during a KV copy, and another sequence may now own its KV.
         return [work for work in batch if work.sequence in self._sequences]
 
-    async def _make_room(self, sequence: Sequence) -> Kv | None:
-        """Give a sequence KV with room for all its tokens, or None if there is no memory."""
+    async def _allocate(self, sequence: Sequence) -> Kv | None:
+        """Allocate KV for a sequence, preempting newer ones. Return None if it does not fit."""
         if (kv := sequence.kv) is None:
             return await self._admit(sequence)
         while not self._pool.claim(kv, len(sequence)):
-            youngest = next(other for other in reversed(self._sequences) if other.kv is not None)
-            self.free([youngest])
-            if youngest is sequence:
+            newest = next(other for other in reversed(self._sequences) if other.kv is not None)
+            self.free([newest])
+            if newest is sequence:
                 return None
         await self._fill(kv, kv, len(kv))
         return kv
@@ -161,15 +163,15 @@ class Scheduler:
         return kv
 
     async def _fill(self, kv: Kv, source: Kv, length: int) -> None:
-        """Give `kv` an array to fit its room, beginning with `length` tokens of `source`."""
-        if kv.array.shape[-2] < kv.room:
-            array, tokens = self._pool.new_array(kv.room), source.tokens[:length]
+        """Grow `kv`'s array to its capacity, copying the first `length` tokens from `source`."""
+        if kv.array.shape[-2] < kv.capacity:
+            array, tokens = self._pool.new_array(kv.capacity), source.tokens[:length]
             await asyncio.to_thread(
                 np.copyto, array[..., :length, :], source.array[..., :length, :]
             )
             kv.array, kv.tokens = array, tokens
 
-    def _compute(self, batch: list[_Work]) -> dict[Sequence, Pick]:
+    def _compute(self, batch: list[_Work]) -> dict[Sequence, SampledToken]:
         hidden = self._llama.forward([work.span for work in batch])
         due = {
             row: work.sequence
@@ -178,18 +180,18 @@ class Scheduler:
         }
         logits: Iterable[Floats] = self._llama.logits(hidden[list(due)]) if due else ()
         return {
-            sequence: sequence.job.pick(sequence, scores)
+            sequence: sequence.job.sample_token(sequence, scores)
             for sequence, scores in zip(due.values(), logits, strict=True)
         }
 
-    def _advance(self, work: _Work, pick: Pick | None) -> None:
-        """Act on a sequence whose tokens are all computed. A prefill leg has no pick."""
+    def _advance(self, work: _Work, sampled: SampledToken | None) -> None:
+        """Handle a sequence whose tokens are all computed. `sampled` is None if prefill-only."""
         sequence, job = work.sequence, work.sequence.job
         if not sequence.prefilled and sequence.prompt is job.sequences[0].prompt:
             self._pool.publish(work.kv, job.hashes)
         sequence.prefilled = True
-        if pick is not None:
-            job.send(sequence, pick)
+        if sampled is not None:
+            job.send(sequence, sampled)
             if not sequence.answer.finish_reason:
                 return
             self.free([sequence])

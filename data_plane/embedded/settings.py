@@ -6,26 +6,27 @@ from typing import Annotated
 from msgspec import Meta, Struct
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_MOST_DEFAULT_THREADS = 8
+_MAX_DEFAULT_THREADS = 8
 
 
 class EmbeddedSettings(Struct, frozen=True):
-    """The embedded engine: its model and what it may use."""
+    """The embedded engine: its model and resource limits."""
 
     model: Annotated[
         str, Meta(min_length=1, description="a Llama-family model: a hub name or a folder")
     ] = DEFAULT_MODEL
     threads: Annotated[
-        int, Meta(ge=0, le=1024, description="threads for the model (default: one a core, up to 8)")
+        int,
+        Meta(ge=0, le=1024, description="model threads (default: one per core, up to 8)"),
     ] = 0
     max_model_len: Annotated[
-        int, Meta(ge=0, description="the context in tokens (default: the model's, if its KV fits)")
+        int, Meta(ge=0, description="context length in tokens (default: the model's, if it fits)")
     ] = 0
     kv_memory_mb: Annotated[
-        int, Meta(ge=1, description="MiB for KV: running requests, held KV and the prefix cache")
+        int, Meta(ge=1, description="KV memory in MiB, for requests, transfers and prefix cache")
     ] = 1024
     prefill_chunk: Annotated[
-        int, Meta(ge=1, description="the most prompt tokens computed between two decode steps")
+        int, Meta(ge=1, description="maximum prompt tokens computed between two decode steps")
     ] = 64
     kv_address: Annotated[
         str,
@@ -36,6 +37,6 @@ class EmbeddedSettings(Struct, frozen=True):
     ] = ""
 
     def thread_count(self, engines: int = 1) -> int:
-        """The threads of each of so many engines that share this host's cores."""
+        """Return the threads per engine when `engines` engines share this host's cores."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return self.threads or max(1, min((cores or 1) // engines, _MOST_DEFAULT_THREADS))
+        return self.threads or max(1, min((cores or 1) // engines, _MAX_DEFAULT_THREADS))

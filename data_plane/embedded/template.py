@@ -1,4 +1,4 @@
-"""A model's chat template, rendered as transformers renders it."""
+"""Renders a model's Jinja chat template the way transformers does."""
 
 import json
 import time
@@ -30,7 +30,7 @@ class ChatTemplate:
     def render(
         self, messages: list[Object], tools: list[Object], arguments: Object | None = None
     ) -> str:
-        """The prompt that asks for the assistant's next turn."""
+        """Render the messages, followed by the generation prompt for the assistant's turn."""
         if self._template is None:
             raise Failure.invalid("this model has no chat template; use completions", "messages")
         try:
@@ -65,5 +65,5 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which would change the prompt."""
+    """Replaces Jinja's `tojson` filter, whose HTML escaping would change the prompt."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)

@@ -1,8 +1,8 @@
-"""How a model is told of tools, and how it writes a call.
+"""Detects a model's tool call format, with a prompt-based fallback for models that have none.
 
-A chat template that knows tools shows both: it is rendered with a call whose name and arguments are
-marks, and what stands around them is the model's format. For any other model, the tools go into the
-system message, and calls and results into the text of the turns, in the format of Hermes.
+To detect the format, the chat template is rendered with a probe call. The text around the probe's
+name and arguments is the format. If the template does not support tools, the definitions go into
+the system message, and calls and results are written into the message text in Hermes format.
 """
 
 import json
@@ -19,8 +19,8 @@ _INSTRUCTIONS = """You can call these tools:
 {tools}
 
 Call a tool when it helps, and answer briefly from its result."""
-# A small model follows examples where it would not follow a rule. The grammar keeps it from calling
-# these tools. Each has a question, a call, its result and the answer.
+# Few-shot examples, which a small model follows better than instructions. Each has a question, a
+# call, its result and the answer. The grammar prevents calls to these example tools.
 _EXAMPLES = (
     (
         "How tall is Mount Kenya?",
@@ -39,12 +39,12 @@ class CallFormat(NamedTuple):
     opening: str
     middle: str
     closing: str
-    #: What stands between two calls. None if the model makes one at a time.
+    # The text between two calls, or None if the model makes only one call per turn.
     separator: str | None
 
     @property
     def tag(self) -> str:
-        """What tells a call from text. Without one, a call can only begin an answer."""
+        """The tag that starts a call. Without a tag, a call is recognized only at the start."""
         return found[0] if (found := _TAG.match(self.opening)) else ""
 
     def write(self, name: str, arguments: object) -> str:
@@ -52,24 +52,27 @@ class CallFormat(NamedTuple):
         return f"{self.opening}{name}{self.middle}{written}{self.closing}"
 
 
-#: With a choice of several, a model that was not trained for it repeats its call without end.
+# One call per turn. If several are allowed, an untrained model repeats its call forever.
 HERMES = CallFormat('<tool_call>\n{"name": "', '", "arguments": ', "}\n</tool_call>", None)
 
 
-def format_of(template: ChatTemplate, end_marks: list[str]) -> CallFormat | None:
-    """None unless the template lists tools and writes calls. `end_marks` end a turn."""
-    if (one := _rendered_calls(template, 1, end_marks)) is None:
+def format_of(template: ChatTemplate, end_markers: list[str]) -> CallFormat | None:
+    """Detect the template's tool call format, or return None if it does not support tools.
+
+    `end_markers` are the strings that end an assistant turn.
+    """
+    if (one := _rendered_calls(template, 1, end_markers)) is None:
         return None
     opening, _, rest = one.partition(_NAME)
     middle, found, closing = rest.partition(json.dumps(_ARGUMENTS))
     if not (opening and middle and found):
         return None
-    two = _rendered_calls(template, 2, end_marks) or ""
+    two = _rendered_calls(template, 2, end_markers) or ""
     repeats = len(two) >= 2 * len(one) and two.startswith(one) and two.endswith(one)
     return CallFormat(opening, middle, closing, two[len(one) : -len(one)] if repeats else None)
 
 
-def _rendered_calls(template: ChatTemplate, count: int, end_marks: list[str]) -> str | None:
+def _rendered_calls(template: ChatTemplate, count: int, end_markers: list[str]) -> str | None:
     function = {
         "name": _NAME,
         "description": "",
@@ -92,12 +95,12 @@ def _rendered_calls(template: ChatTemplate, count: int, end_marks: list[str]) ->
     if _NAME not in prompt or not whole.startswith(prompt):
         return None
     turn = whole[len(prompt) :]
-    ends = [at for mark in end_marks if (at := turn.find(mark)) >= 0]
+    ends = [at for marker in end_markers if (at := turn.find(marker)) >= 0]
     return turn[: min(ends)].strip() if ends else None
 
 
-def with_tools_in_words(messages: list[Object], tools: list[Object]) -> list[Object]:
-    """The same conversation for a template that knows only roles and texts."""
+def inline_tools(messages: list[Object], tools: list[Object]) -> list[Object]:
+    """Rewrite tools, calls and results as plain messages, for a template without tool support."""
     turns: list[Object] = []
     has_tools = bool(tools) or any("tool_calls" in message for message in messages)
     for message in messages:

@@ -1,4 +1,8 @@
-"""Moving KV from a prefill engine straight to a decode engine."""
+"""Direct KV transfer from an embedded prefill engine to an embedded decode engine.
+
+The prefill engine holds a prompt's KV under a random, single-use ticket. The control plane passes
+the ticket to the decode engine, which streams the KV from the prefill engine over gRPC.
+"""
 
 import asyncio
 import socket
@@ -22,13 +26,13 @@ from tokenplane.v1.kv_pb2 import FetchRequest, FetchResponse
 from tokenplane.v1.profile_pb2 import Transfer
 
 _METHOD = "embedded"
-_PIECE_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
 _REQUEST_BYTES = 1 << 16
 _IDLE_SECONDS = 10.0
 
 
 class Held(NamedTuple):
-    """The KV of a prefill leg."""
+    """KV that was prefilled and is waiting for a decode engine to fetch it."""
 
     layout: str
     kvs: list[Kv]
@@ -36,15 +40,15 @@ class Held(NamedTuple):
 
 
 def fetching_methods() -> list[Transfer]:
-    """What a decode engine can fetch from: a given address, or a private socket on its host."""
+    """Return a decode engine's transfer methods: by address, or by Unix socket on its own host."""
     return [Transfer(method=_METHOD), Transfer(method=_local_method())]
 
 
 class KvServer(kv_pb2_grpc.KvServiceServicer):
-    """A prefill engine's end."""
+    """The prefill engine's gRPC server for KV transfers."""
 
     def __init__(self, access: Access) -> None:
-        #: By ticket.
+        # Keyed by ticket.
         self.held: dict[bytes, Held] = {}
         self._access = access
         self._server = channels.new_server(_REQUEST_BYTES)
@@ -83,20 +87,20 @@ class KvServer(kv_pb2_grpc.KvServiceServicer):
     ) -> AsyncIterator[FetchResponse]:
         try:
             self._access.engine(secret_in(context.invocation_metadata()))
-            parts = self._pick_up(request)
+            parts = self._redeem(request)
         except Failure as failure:
             await failure.abort(context)
         for number, (tokens, array) in enumerate(parts):
-            step = max(_PIECE_BYTES // array[..., :1, :].nbytes, 1)
-            # The decode engine computes the last token itself, for its logits.
+            step = max(_CHUNK_BYTES // array[..., :1, :].nbytes, 1)
+            # The decode engine recomputes the last token, because it needs its logits.
             length = len(tokens) - 1
             yield FetchResponse(sequence=number, token_ids=tokens[:length])
             for start in range(0, length, step):
-                piece = array[..., start : min(start + step, length), :]
-                yield FetchResponse(sequence=number, data=piece.tobytes())
+                chunk = array[..., start : min(start + step, length), :]
+                yield FetchResponse(sequence=number, data=chunk.tobytes())
 
-    def _pick_up(self, request: FetchRequest) -> list[tuple[list[int], Floats]]:
-        """Spend the ticket. Its KV joins the cache at once, since it only ever grows at its end."""
+    def _redeem(self, request: FetchRequest) -> list[tuple[list[int], Floats]]:
+        """Redeem a ticket. The KV can be released before it is sent, because it is append-only."""
         if (held := self.held.get(request.ticket)) is None:
             raise Failure(REASON_NOT_FOUND, "the ticket is unknown, used or expired")
         parts = [(kv.tokens.tolist(), kv.array) for kv in held.kvs]
@@ -107,7 +111,7 @@ class KvServer(kv_pb2_grpc.KvServiceServicer):
 
 
 class KvFetch:
-    """A decode engine's end of one transfer."""
+    """The decode engine's side of one KV transfer."""
 
     def __init__(self, sequences: list[Sequence], pool: KvPool, config: Config) -> None:
         #: The bytes of KV received so far.
@@ -117,7 +121,7 @@ class KvFetch:
         self._config = config
 
     async def run(self, leg: Leg, layout: str, access: Access) -> None:
-        """Give each sequence its KV. After a Failure, what has arrived is still good."""
+        """Fetch each sequence's KV. After a Failure, the KV received so far is still valid."""
         async with channels.open_channel(leg.partner, access) as channel:
             stub = cast("kv_pb2_grpc.KvServiceAsyncStub", kv_pb2_grpc.KvServiceStub(channel))
             call = stub.Fetch(
@@ -126,29 +130,29 @@ class KvFetch:
             )
             try:
                 async with asyncio.timeout(_IDLE_SECONDS) as idle:
-                    async for piece in call:
-                        self._take(piece)
+                    async for chunk in call:
+                        self._take(chunk)
                         idle.reschedule(asyncio.get_running_loop().time() + _IDLE_SECONDS)
             except grpc.aio.AioRpcError as failed:
                 raise Failure.from_call(failed) from None
             except TimeoutError:
-                raise Failure(REASON_TIMEOUT, "the prefill engine fell silent") from None
+                raise Failure(REASON_TIMEOUT, "the prefill engine stopped sending KV") from None
         if any(each.kv is None or len(each.kv) < len(each) - 1 for each in self._sequences):
-            raise Failure(REASON_ENGINE_FAILED, "the prefill engine sent only a part")
+            raise Failure(REASON_ENGINE_FAILED, "the prefill engine sent incomplete KV")
 
-    def _take(self, piece: FetchResponse) -> None:
-        if piece.sequence >= len(self._sequences):
-            raise Failure(REASON_ENGINE_FAILED, "the prefill engine has other prompts")
-        sequence = self._sequences[piece.sequence]
+    def _take(self, chunk: FetchResponse) -> None:
+        if chunk.sequence >= len(self._sequences):
+            raise Failure(REASON_ENGINE_FAILED, "the prefill engine's prompts do not match")
+        sequence = self._sequences[chunk.sequence]
         tokens = sequence.tokens[:-1]
         if (kv := sequence.kv) is None:
-            if list(piece.token_ids) != tokens:
-                raise Failure(REASON_ENGINE_FAILED, "the prefill engine has other prompts")
+            if list(chunk.token_ids) != tokens:
+                raise Failure(REASON_ENGINE_FAILED, "the prefill engine's prompts do not match")
             kv = self._pool.new(sequence.job.salt)
             if not self._pool.claim(kv, len(sequence)):
                 raise Failure(REASON_ENGINE_FAILED, "the KV memory is full")
-            sequence.kv, kv.array = kv, self._pool.new_array(kv.room)
-        data, start = piece.data, len(kv)
+            sequence.kv, kv.array = kv, self._pool.new_array(kv.capacity)
+        data, start = chunk.data, len(kv)
         count, rest = divmod(len(data), self._config.kv_bytes_per_token)
         if rest or start + count > len(tokens):
             raise Failure(REASON_ENGINE_FAILED, "the prefill engine sent KV of the wrong size")
@@ -159,5 +163,5 @@ class KvFetch:
 
 
 def _local_method() -> str:
-    """Names the host, so that the control plane pairs only engines that share a private socket."""
+    """Return a per-host method name, so that only engines on one host pair over a Unix socket."""
     return f"{_METHOD}@{socket.gethostname()}"

@@ -1,4 +1,4 @@
-"""A model's tokens: from text to ids, and from ids to bytes."""
+"""A model's tokenizer: encodes text to token ids, and maps token ids to bytes."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from data_plane.contract.failure import StartupError
 from data_plane.embedded.config import read_json
 
-_REASONING_MARKS = (b"<think>", b"</think>")
+_REASONING_MARKERS = (b"<think>", b"</think>")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
@@ -28,7 +28,7 @@ class Vocabulary:
             self._tokenizer = editable.compile()
         except (OSError, ValueError) as problem:
             raise StartupError(f"cannot read {path}: {problem}; give a complete model") from None
-        #: The model's, which can be larger than the tokenizer's.
+        # The model's vocabulary size, which can be larger than the tokenizer's.
         self.size = size
         self._bytes = [b""] * size
         to_bytes = _byte_decoder(json.dumps(json.loads(path.read_bytes()).get("decoder")))
@@ -38,47 +38,47 @@ class Vocabulary:
                 self._bytes[token] = name.encode() if token in added else to_bytes(name)
         self._special = {token for token, entry in added.items() if entry.special}
         named = {self._bytes[token]: token for token in added if token < size}
-        marks = [named[mark] for mark in _REASONING_MARKS if mark in named]
+        markers = [named[marker] for marker in _REASONING_MARKERS if marker in named]
         #: The tokens that open and close reasoning, if the model has both.
-        self.reasoning_marks = marks if len(marks) == len(_REASONING_MARKS) else []
-        #: No token stands for more characters than this.
+        self.reasoning_markers = markers if len(markers) == len(_REASONING_MARKERS) else []
+        # The length of the longest token in bytes, which also bounds its characters.
         self.longest_token = max(map(len, self._bytes))
-        #: The tokens with which the model ends an answer.
+        # The end-of-sequence tokens.
         self.end_tokens = frozenset(token for token in _end_tokens(folder) if 0 <= token < size)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
 
     def encode_answer(self, text: str) -> list[int] | None:
-        """Tokens that detokenize to exactly `text`, if the tokenizer finds any."""
-        # SentencePiece models put a space of their own in front.
+        """Return tokens that detokenize to exactly `text`, or None if the tokenizer finds none."""
+        # SentencePiece tokenizers prepend a space.
         for form in (text, text.removeprefix(" ")):
             encoding = self._tokenizer.encode(
                 form, add_special_tokens=False, encode_special_tokens=True
             )
             known = all(token < self.size for token in encoding.ids)
-            if known and b"".join(map(self.shown, encoding.ids)) == text.encode():
+            if known and b"".join(map(self.visible_bytes, encoding.ids)) == text.encode():
                 return encoding.ids
         return None
 
-    def show_those_in(self, text: str) -> None:
-        """Special tokens that are a part of this text are shown in answers from now on."""
+    def unhide_special_tokens(self, text: str) -> None:
+        """Make the special tokens that occur in `text` visible in the output."""
         self._special = {id for id in self._special if self._bytes[id] not in text.encode()}
 
     def bytes_of(self, token: int) -> bytes:
-        """A token's bytes, which can be part of a character."""
+        """Return a token's bytes, which may be an incomplete UTF-8 character."""
         return self._bytes[token]
 
-    def shown(self, token: int) -> bytes:
-        """What a token adds to an answer."""
+    def visible_bytes(self, token: int) -> bytes:
+        """Return the bytes that a token adds to the output. Special tokens add none."""
         return b"" if token in self._special else self._bytes[token]
 
 
 def _byte_decoder(decoder: str) -> Callable[[str], bytes]:
-    """How the names of tokens stand for bytes. The library decodes only whole characters."""
+    """Return a function from token string to bytes. `tokenizers` decodes only whole characters."""
     if "ByteLevel" not in decoder:
         return _sentencepiece_bytes
-    # Printable bytes stand for themselves, and the others, in order, for U+0100 and up.
+    # In byte-level BPE, printable bytes map to themselves and the rest, in order, to U+0100 and up.
     printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     others = sorted(set(range(0x100)) - printable)
     table = {0x100 + number: byte for number, byte in enumerate(others)}

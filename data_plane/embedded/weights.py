@@ -1,9 +1,9 @@
-"""Reading safetensors."""
+"""Reads a model's weights from safetensors files."""
 
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  It teaches numpy bfloat16.
+import ml_dtypes  # noqa: F401  Importing it registers bfloat16 with numpy.
 import numpy as np
 import xxhash
 from safetensors import SafetensorError, safe_open
@@ -30,11 +30,11 @@ class Weights:
 
     @property
     def fingerprint(self) -> str:
-        """A hash of all that was read."""
+        """A hash of all tensors read so far."""
         return self._digest.hexdigest()
 
     def read(self, name: str, *shape: int) -> Floats:
-        """A copy in fp32, so that the file may be overwritten while the model runs."""
+        """Return an fp32 copy of a tensor, so that the file may be overwritten while in use."""
         if name not in self:
             raise self._damaged(f"{name} is missing")
         tensor: Floats = self._file_of[name].get_tensor(name).astype(np.float32)

@@ -1,4 +1,4 @@
-"""A loaded model at work: the life of an attempt, whole or as one leg."""
+"""Runs attempts on a loaded model: whole requests, or their prefill or decode leg."""
 
 import asyncio
 import functools
@@ -11,7 +11,7 @@ import numpy as np
 from data_plane.access.keys import Access
 from data_plane.contract.failure import Failure
 from data_plane.embedded.job import Job
-from data_plane.embedded.kv import KvPool, room_for
+from data_plane.embedded.kv import KvPool, round_up_to_block
 from data_plane.embedded.llama import Span
 from data_plane.embedded.model import Model
 from data_plane.embedded.prompts import count_prompt
@@ -33,7 +33,7 @@ class Worker:
         self._scheduler = Scheduler(model.llama, self.pool, chunk, report)
 
     async def answer(self, attempt: Attempt) -> None:
-        """Serve a whole request, or its decode leg."""
+        """Serve a whole request, or the decode leg of a disaggregated one."""
         job = await self._accept(attempt)
         attempt.count_prompt(job.prompt_tokens)
         try:
@@ -52,9 +52,10 @@ class Worker:
     async def prefill(self, attempt: Attempt, server: KvServer) -> None:
         """Serve a prefill leg: compute its KV, and hold it under a ticket."""
         job = await self._accept(attempt)
-        # Prompts past the memory would wait for the earlier ones forever. Decode computes them.
+        # Prompts that exceed the KV budget would wait forever for the earlier ones to be released,
+        # so leave them to the decode engine.
         distinct = job.distinct_sequences()
-        totals = itertools.accumulate(room_for(len(sequence)) for sequence in distinct)
+        totals = itertools.accumulate(round_up_to_block(len(sequence)) for sequence in distinct)
         sequences = distinct[: sum(total <= self.pool.budget for total in totals)]
         free = functools.partial(self._scheduler.free, sequences)
         try:
@@ -69,7 +70,7 @@ class Worker:
         job.count_usage()
 
     async def check(self) -> None:
-        """Compute one token's logits. It needs no chat template, and finds weights gone to NaN."""
+        """Health check: compute one token's logits. Needs no chat template, and detects NaNs."""
         llama, span = self._model.llama, Span([0], 0, self.pool.new_array(1))
         logits = await asyncio.to_thread(lambda: llama.logits(llama.forward([span])))
         if not np.isfinite(logits).all():
@@ -89,6 +90,6 @@ class Worker:
         try:
             await fetch.run(job.attempt.start.leg, self._model.llama.layout, self._access)
         except Failure as failure:
-            log.warning("computing a prompt here, as its KV did not arrive: %s", failure.message)
+            log.warning("KV transfer failed, so prefilling locally: %s", failure.message)
             job.attempt.ending.kv_failed = True
         job.attempt.ending.kv_bytes = fetch.received

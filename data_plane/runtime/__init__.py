@@ -1,1 +1,1 @@
-"""What every process has: its settings, its clock, its backoff and its races between tasks."""
+"""Utilities for every process: settings, clock, backoff, memory budget and task helpers."""

@@ -1,7 +1,7 @@
-"""Making glibc give freed memory back. With another C library these do nothing.
+"""Makes glibc return freed memory to the operating system. No-ops with any other C library.
 
-Left alone it keeps freed blocks of up to 32 MiB, apart for each thread. The copies of a large
-request would then add up, though they never exist together.
+By default glibc keeps freed blocks of up to 32 MiB, in a separate arena per thread. The successive
+copies of a large request would then add up, even though they never exist at the same time.
 """
 
 import ctypes
@@ -11,13 +11,13 @@ _OPTIONS = ((-3, 1 << 20), (-1, 4 << 20))
 
 
 def give_large_blocks_back() -> None:
-    """From now on."""
+    """Make malloc return large blocks as soon as they are freed, from now on."""
     if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
         for option, value in _OPTIONS:
             mallopt(option, value)
 
 
 def give_small_blocks_back() -> None:
-    """Once. It walks the whole heap, so call it in a thread."""
+    """Trim the heap once. This walks the whole heap, so call it in a thread."""
     if (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
         trim(0)

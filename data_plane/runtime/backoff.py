@@ -8,7 +8,7 @@ from tenacity.wait import wait_base
 
 
 class JitteredWait(wait_base):
-    """Between half and all of the exponential wait. tenacity's own jitter cannot be seeded."""
+    """Waits 50% to 100% of the exponential backoff. tenacity's own jitter cannot be seeded."""
 
     def __init__(self, first: float, longest: float, rng: Random) -> None:
         self._ceiling = wait_exponential(multiplier=first, max=longest)
@@ -19,10 +19,10 @@ class JitteredWait(wait_base):
 
 
 class Backoff:
-    """tenacity's retry loop, for code that runs on callbacks and so cannot stand inside it.
+    """Drives tenacity's retry loop from callback-based code, which cannot run inside the loop.
 
-    Each failure takes the loop one step on. tenacity counts it, works out the wait and calls
-    `sleep`, which must not block, but set a timer for the next try.
+    Each call of `failed` advances the loop by one attempt. tenacity computes the wait and calls
+    `sleep`, which must set a timer for the next attempt instead of blocking.
     """
 
     def __init__(self, wait: wait_base, sleep: Callable[[float], None]) -> None:

@@ -1,11 +1,12 @@
-"""The one bound on the memory that requests take in a process.
+"""The memory budget for all requests in a process.
 
-Each part of the process charges what it keeps of a request, and gets a refusal if that does not
-fit. No owner can take it all: what an owner holds already may be at most four times what would be
-left, so about a fifth stays free for the others. Large requests are an owner apart from small ones.
+Each component charges the budget for the request data that it retains, and the request is rejected
+if the charge does not fit. For fairness, an owner's charge may grow only while its current usage is
+at most four times what would stay free. That keeps about a fifth of the budget for other owners. An
+owner's large requests are accounted separately from its small ones.
 
-The bytes that wait for a client who does not read cannot be refused. When they crowd out requests,
-the clients that have been behind for longest are cut off.
+Output buffered for a slow client cannot be rejected. When it crowds out requests, the clients that
+have lagged the longest are disconnected.
 """
 
 import logging
@@ -18,13 +19,13 @@ from tokenplane.v1.error_pb2 import REASON_OVER_LIMIT, REASON_TOO_LARGE
 
 log = logging.getLogger("tokenplane.process")
 
-#: What the hops behind a client hold for it, once it has stopped reading.
+# The output still in flight in the upstream hops when a client stops reading.
 UNDER_WAY_BYTES = 512 << 10
 _DEFAULT_BYTES, _DEFAULT_BODIES = 256 << 20, 4
 _HELD_PER_FREE = 4
 _LARGE_CHARGE = 4 << 20
-# Clients are cut off while the budget is this full, and their bytes are this much of it.
-_TIGHT, _UNSENT_SHARE = 0.75, 0.25
+# Slow clients are disconnected while both the total usage and their share exceed these fractions.
+_PRESSURE_THRESHOLD, _UNSENT_SHARE = 0.75, 0.25
 _WARNING_SECONDS = 10.0
 
 
@@ -34,7 +35,7 @@ class Budget:
         self.limit = settings.max_buffered_bytes or default
         self.used = 0
         self._held: dict[Hashable, int] = {}
-        #: For each client that is behind, the longest first: its bytes, and how to cut it off.
+        # Per slow client, oldest first: its unsent bytes and a callback that disconnects it.
         self._unsent: dict[Hashable, tuple[int, Callable[[], object]]] = {}
         self._warned_at = -_WARNING_SECONDS
 
@@ -42,7 +43,7 @@ class Budget:
         return self._held.get(owner, 0)
 
     def add(self, owner: Hashable, size: int) -> None:
-        """Count without asking. A negative size gives bytes back."""
+        """Adjust an owner's usage without checking the limit. A negative size releases memory."""
         self.used += size
         if held := self._held.get(owner, 0) + size:
             self._held[owner] = held
@@ -60,17 +61,17 @@ class Budget:
             log.warning("requests are refused for lack of memory: %s", why)
         return Failure(REASON_OVER_LIMIT, f"no memory is left for this request: {why}")
 
-    def set_unsent(self, client: Hashable, size: int, cut_off: Callable[[], object]) -> None:
+    def set_unsent(self, client: Hashable, size: int, disconnect: Callable[[], object]) -> None:
         self.add(Budget, size - self._unsent.get(client, (0,))[0])
-        self._unsent[client] = size, cut_off
+        self._unsent[client] = size, disconnect
         while (
-            self.used > _TIGHT * self.limit
+            self.used > _PRESSURE_THRESHOLD * self.limit
             and self.held_by(Budget) > _UNSENT_SHARE * self.limit
             and len(self._unsent) > 1
         ):
-            _, cut_off = self._unsent[longest := next(iter(self._unsent))]
-            self.clear_unsent(longest)
-            cut_off()
+            _, disconnect = self._unsent[oldest := next(iter(self._unsent))]
+            self.clear_unsent(oldest)
+            disconnect()
 
     def clear_unsent(self, client: Hashable) -> None:
         if client in self._unsent:
@@ -78,7 +79,7 @@ class Budget:
 
 
 class Charge:
-    """What one request has of a budget. `owner` stands for its caller and class."""
+    """One request's share of the budget. `owner` identifies its caller and priority class."""
 
     __slots__ = ("_budget", "_owner", "size")
 
@@ -86,7 +87,7 @@ class Charge:
         self._budget, self._owner, self.size = budget, owner, 0
 
     def resize(self, size: int) -> None:
-        """Raises Failure if it is to grow, and that does not fit. 0 gives all back."""
+        """Set the charge; 0 releases it. Raises Failure if an increase does not fit."""
         budget, before = self._budget, self.size
         was, owner = self._owner_at(before), self._owner_at(size)
         if size > before:

@@ -1,4 +1,4 @@
-"""Time as the control plane sees it, so that a virtual clock can stand in."""
+"""The control plane's clock interface, which lets simulations substitute a virtual clock."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ class Timer(Protocol):
 
 class Clock(Protocol):
     def now(self) -> float:
-        """Seconds since some fixed moment."""
+        """Return monotonic time in seconds."""
 
     def call_later(self, delay: float, callback: Callable[[], object]) -> Timer: ...
 

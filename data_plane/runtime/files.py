@@ -1,4 +1,4 @@
-"""Running out of file descriptors."""
+"""Detects file descriptor exhaustion."""
 
 import errno
 import os
@@ -7,7 +7,10 @@ _OUT_OF_FILES = (errno.EMFILE, errno.ENFILE)
 
 
 def is_out_of_files(problem: Exception) -> bool:
-    """A resolver reports it as an unknown name, so this also tries to open a file."""
+    """Whether `problem` was caused by running out of file descriptors.
+
+    A DNS resolver reports that as an unknown name, so this also tries to open a file.
+    """
     if isinstance(problem, OSError) and problem.errno in _OUT_OF_FILES:
         return True
     try:

@@ -1,4 +1,4 @@
-"""Work on a large body, done so that running streams get their turns meanwhile."""
+"""Runs work on large bodies in a thread, so that it does not stall other streams."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,5 +9,8 @@ _Result = TypeVar("_Result")
 
 
 async def off_loop_if_large(size: int, work: Callable[..., _Result], *arguments: object) -> _Result:
-    """A thread gives way between calls into C, so `work` should make many short ones."""
+    """Run `work`, in a thread if `size` is large.
+
+    A thread releases the GIL only between C calls, so `work` should make many short ones.
+    """
     return await asyncio.to_thread(work, *arguments) if size > LARGE_BYTES else work(*arguments)

@@ -1,4 +1,4 @@
-"""Standard error for an event loop: a thread writes, and lines are dropped if no one reads them."""
+"""A non-blocking stderr. A thread does the writing, and lines are dropped if its buffer fills."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import select
 import threading
 from collections import deque
 
-_MOST_BYTES = 4 << 20
+_MAX_BUFFERED_BYTES = 4 << 20
 _CLOSING_SECONDS = 1.0
 
 
@@ -20,10 +20,10 @@ class LogStream:
         threading.Thread(target=self._write_all, name="log", daemon=True).start()
 
     def write(self, text: str, /) -> None:
-        """`text` is whole lines."""
+        """Queue `text`, which must consist of whole lines."""
         data = text.encode(errors="backslashreplace")
         with self._changed:
-            if self._bytes + len(data) > _MOST_BYTES:
+            if self._bytes + len(data) > _MAX_BUFFERED_BYTES:
                 self.dropped_lines += data.count(b"\n")
             elif data:
                 self._texts.append(data)
@@ -31,7 +31,7 @@ class LogStream:
                 self._changed.notify_all()
 
     def drain(self) -> None:
-        """Wait a moment for what is left, before the process ends."""
+        """Wait briefly for the buffer to be written. Call this before the process exits."""
         with self._changed:
             self._changed.wait_for(lambda: not self._bytes, _CLOSING_SECONDS)
 
@@ -41,7 +41,7 @@ class LogStream:
                 self._changed.wait_for(lambda: self._texts)
                 data = self._texts.popleft()
             left = memoryview(data)
-            # A full disk or a closed pipe must not stop the requests.
+            # A full disk or a closed pipe must not affect request handling.
             with contextlib.suppress(OSError):
                 while left:
                     try:

@@ -1,7 +1,8 @@
-"""One field of a settings struct, seen as a flag, a variable and a key of the config file.
+"""Exposes each field of a settings struct as a flag, an environment variable and a config key.
 
-Every value of a setting is read here: those of the command line, of the SDK and of UpdateConfig.
-A setting whose items are structs takes tables: from the file, or as TOML inline tables.
+All setting values are parsed and validated here, whether they come from the command line, the SDK
+or UpdateConfig. A setting whose items are structs takes tables, either from the config file or as
+TOML inline tables.
 """
 
 import contextlib
@@ -32,11 +33,11 @@ _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
 
 
 class UsageError(StartupError):
-    """A mistake in a flag, a variable or the config file."""
+    """An invalid flag, environment variable or config file."""
 
     def __init__(self, message: str, key: str = "") -> None:
         super().__init__(message)
-        #: The setting whose value is wrong, if it is that.
+        # The setting with the invalid value, if the error concerns one.
         self.key = key
 
 
@@ -57,7 +58,7 @@ class Option:
         self.repeats = isinstance(kind, inspect.VarTupleType)
         self._item = _bare(kind.item_type) if isinstance(kind, inspect.VarTupleType) else kind
         self.switch = isinstance(kind, inspect.BoolType)
-        #: The struct of its items, if they are tables. Some such settings take plain text too.
+        # The items' struct type, if they are tables. Some such settings also accept plain text.
         self.table = self._item.cls if isinstance(self._item, inspect.StructType) else None
         self._takes_text = isinstance(getattr(kind, "item_type", None), inspect.UnionType)
 
@@ -68,7 +69,7 @@ class Option:
 
     @property
     def placeholder(self) -> str:
-        """What stands for the value in the help."""
+        """The value's placeholder in the help text (argparse's metavar)."""
         if self.choices:
             return "|".join(self.choices)
         if isinstance(self._item, inspect.IntType | inspect.FloatType):
@@ -78,7 +79,7 @@ class Option:
         return "ADDRESS" if "HOST:PORT" in self.description else self.key.split("_")[-1].upper()
 
     def convert(self, given: object, where: str) -> object:
-        """Check a value from any source and give it the field's type. `where` names the source."""
+        """Validate a value and convert it to the field's type. `where` names its source."""
         if not self.repeats:
             return self._checked(self._read(given), given, where)
         if self.table and isinstance(given, str) and _ARRAY.match(given):
@@ -97,7 +98,7 @@ class Option:
         return self.convert(text if is_whole else self._items(text), self.variable)
 
     def shown(self, value: object) -> object:
-        """The value as anyone may see it."""
+        """Return the value for display, with secrets and URL credentials redacted."""
         if isinstance(value, tuple | list):
             return [self.shown(item) for item in value]
         if isinstance(value, Struct):
@@ -119,13 +120,13 @@ class Option:
     def _items(self, text: str) -> object:
         if _ARRAY.match(text):
             return _inline_toml(text, self.variable)
-        # Commas belong to the syntax of a client key.
+        # Do not split secrets at commas, which are part of the API key syntax.
         return (text if self.secret else text.replace(",", " ")).split()
 
     def _read(self, given: object) -> object:
-        """What text stands for. Whatever makes no sense is left for `_checked` to refuse."""
+        """Parse text into the field's type. Invalid input is returned for `_checked` to reject."""
         if isinstance(self._item, inspect.StrType):
-            # TOML's `weights_version = 7`. A float would not keep its spelling, as in 1.10.
+            # Accept TOML's `weights_version = 7`, but not a float, which would turn 1.10 into 1.1.
             return str(given) if type(given) is int else given
         if not isinstance(given, str):
             return given
@@ -141,7 +142,7 @@ class Option:
 
     def _checked(self, value: object, given: object, where: str) -> Any:
         items = value if isinstance(value, list) else [value]
-        # Bytes that are not UTF-8 arrive as surrogates, which no message or header can carry.
+        # Non-UTF-8 bytes arrive as surrogates, which no protobuf or HTTP header can carry.
         with contextlib.suppress(msgspec.ValidationError, UnicodeError):
             "".join(item for item in items if isinstance(item, str)).encode()
             if all(math.isfinite(item) for item in items if isinstance(item, float)):
@@ -174,7 +175,7 @@ class Option:
 
 @dataclass(frozen=True)
 class Group:
-    """A settings struct under a heading of the help. A command sets `without` by itself."""
+    """A settings struct as one section of the help. `without` lists fields the command sets."""
 
     name: str
     struct: type[Struct]
@@ -200,7 +201,7 @@ def read_table(struct: type[Table], table: Mapping[str, object], where: str) -> 
         if (option := options.get(written.replace("-", "_"))) is None:
             hint = suggestion(written, options) or f"; it takes: {', '.join(options)}"
             raise UsageError(f"{where} has no field {written!r}{hint}")
-        if value is not None:  # A parent process hands unset fields on as null.
+        if value is not None:  # A parent process passes unset fields as null.
             values[option.key] = option.convert(value, f"{where}: {option.key}")
     for option in options.values():
         if option.required and option.key not in values:
@@ -226,14 +227,14 @@ def flag_of(key: str) -> str:
 
 
 def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """The end of a message about a misspelt word, or "" if nothing is close."""
+    """Return a "did you mean" suffix for an error message, or "" if no known word is close."""
     by_lower = {name.lower(): name for name in known}
     close = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
     return f"; did you mean {by_lower[close[0]]}?" if close else ""
 
 
 def _bare(kind: inspect.Type) -> inspect.Type:
-    """A type without its metadata and its `| None`."""
+    """Strip a type's metadata and `| None`."""
     if isinstance(kind, inspect.Metadata):
         return _bare(kind.type)
     if isinstance(kind, inspect.UnionType):

@@ -1,4 +1,4 @@
-"""Running tasks against each other."""
+"""Helpers for racing asyncio tasks."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
@@ -8,9 +8,9 @@ Result = TypeVar("Result")
 
 
 async def first_to_end(*work: Coroutine[Any, Any, Result]) -> Result:
-    """Run all until one ends, cancel the others, and give that one's result or raise its error.
+    """Run all coroutines until one finishes, cancel the rest, and return or raise its outcome.
 
-    Of several that end together, the earlier in the list counts.
+    If several finish at once, the first in argument order wins.
     """
     tasks = [asyncio.create_task(each) for each in work]
     try:
@@ -24,6 +24,6 @@ async def first_to_end(*work: Coroutine[Any, Any, Result]) -> Result:
 
 
 async def raise_after(signal: Callable[[], Awaitable[object]], error: Exception) -> NoReturn:
-    """A rival for `first_to_end` that makes it raise."""
+    """Raise `error` once `signal` completes. Use it to interrupt `first_to_end`."""
     await signal()
     raise error

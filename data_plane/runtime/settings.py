@@ -1,7 +1,7 @@
-"""The limits that every process has, and how settings are declared.
+"""Limits that apply to every process, and the conventions for declaring settings.
 
-Each field of a settings struct is a flag, a TOKENPLANE_* variable and a key of the config file.
-`Meta.description` is its help, and `extra={"secret": True}` hides its value.
+Each field of a settings struct is a flag, a TOKENPLANE_* environment variable and a config file
+key. `Meta.description` is its help text, and `extra={"secret": True}` hides its value.
 """
 
 from collections import Counter
@@ -16,10 +16,10 @@ SECRET = {"secret": True}
 
 
 class ProcessSettings(Struct, frozen=True):
-    """Limits of every process."""
+    """Limits that apply to every process."""
 
     max_body_bytes: Annotated[
-        int, Meta(ge=1024, le=512 << 20, description="the largest request, in bytes")
+        int, Meta(ge=1024, le=512 << 20, description="maximum request size, in bytes")
     ] = 64 << 20
     max_buffered_bytes: Annotated[
         int,
@@ -30,12 +30,12 @@ class ProcessSettings(Struct, frozen=True):
         ),
     ] = 0
     timeout_graceful_shutdown: Annotated[
-        float, Meta(ge=0, description="seconds that running requests get to end after SIGTERM")
+        float, Meta(ge=0, description="seconds that running requests get to finish after SIGTERM")
     ] = 30.0
 
 
 def check_names(what: str, names: Iterable[str]) -> None:
-    """For the names that an operator gives in tables. Raises ValueError."""
+    """Check that the names in a list of config tables are valid and unique. Raises ValueError."""
     for name, count in Counter(iter(names)).items():
         if not (0 < len(name) <= LONGEST_NAME and name.isprintable() and name == name.strip()):
             raise ValueError(

@@ -1,4 +1,4 @@
-"""The folder in which a process keeps what must outlast a restart."""
+"""Locates the folder for state that must survive a restart."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The simulated prefix cache: least recently used blocks, named by the router's hashes."""
+"""The simulated prefix cache: an LRU of blocks, keyed by the router's prefix hashes."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -11,13 +11,13 @@ class BlockCache:
         self._used = 0
 
     def cached_tokens(self, hashes: Sequence[int], prompt_tokens: int) -> int:
-        """How much of a prompt is cached. Its last token is always computed, as in real engines."""
+        """Return a prompt's cached tokens. As in real engines, the last token is never cached."""
         missing = (at for at, block in enumerate(hashes) if block not in self._tokens_of)
         found = next(missing, len(hashes))
         return min(prompt_tokens * found // len(hashes), prompt_tokens - 1) if found else 0
 
     def store(self, hashes: Sequence[int], prompt_tokens: int) -> list[int]:
-        """Keep a prompt's blocks, and give those that had to go. A tail goes before its head."""
+        """Cache a prompt's blocks and return the evicted ones. Later blocks are evicted first."""
         for block in reversed(hashes):
             size = self._tokens_of.pop(block, 0)
             if not size:
@@ -32,7 +32,7 @@ class BlockCache:
         return evicted
 
     def clear(self) -> list[int]:
-        """Drop all blocks, and give them."""
+        """Evict all blocks and return their hashes."""
         evicted = list(self._tokens_of)
         self._tokens_of.clear()
         self._used = 0

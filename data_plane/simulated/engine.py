@@ -1,4 +1,4 @@
-"""The simulated engine: real timing and a real protocol around made-up text."""
+"""The simulated engine: the real protocol and realistic timing, with synthetic text."""
 
 import asyncio
 import logging
@@ -18,14 +18,15 @@ from tokenplane.v1.profile_pb2 import ROLE_PREFILL, Abilities, Model, Profile, T
 
 log = logging.getLogger("tokenplane.simulated")
 
-#: What a decode leg claims to have received.
+# The size per token that a decode leg reports for its simulated KV transfer.
 KV_BYTES_PER_TOKEN = 1024
 
 
 class SimulatedEngine(Engine):
-    """One loop steps all requests: a chunk of prompts in order of arrival, and a token for each.
+    """Simulates continuous batching with chunked prefill.
 
-    Of the sampling parameters only max_tokens and n count.
+    Each step prefills one chunk in arrival order and decodes one token per running request. All
+    sampling parameters except max_tokens and n are ignored.
     """
 
     _report: Report
@@ -42,7 +43,7 @@ class SimulatedEngine(Engine):
 
     @property
     def running(self) -> int:
-        """How many attempts are under way."""
+        """The number of attempts in progress."""
         return len(self._prefilling) + len(self._decoding)
 
     async def describe(self) -> Profile:
@@ -65,7 +66,8 @@ class SimulatedEngine(Engine):
         else:
             self._prefilling[job] = None
         if self._settings.step_time or self._settings.prefill_rate:
-            attempt.accept()  # Otherwise the first token follows at once, and says so too.
+            # Otherwise the first token follows immediately and implies acceptance.
+            attempt.accept()
         self._work.set()
         try:
             await job.done
@@ -111,9 +113,10 @@ class SimulatedEngine(Engine):
             raise Failure(REASON_CONTEXT_EXCEEDED, message, field)
 
     async def _step(self, began: float) -> float:
-        """Run one step, and give the time at which the next one begins.
+        """Run one step and return the start time of the next.
 
-        The loop's own cost is part of the step's time, but a late step is not made up for.
+        The loop's own overhead counts towards the step time, but a late step does not shorten later
+        ones.
         """
         settings = self._settings
         prefilled, tokens = self._prefill()
@@ -132,11 +135,12 @@ class SimulatedEngine(Engine):
                 if job.decode():
                     job.end()
         if not busy and not duration and self._decoding:
-            await asyncio.sleep(0.001)  # All are paused, and a step takes no time: do not spin.
+            # Steps take no time and all jobs are paused: avoid spinning.
+            await asyncio.sleep(0.001)
         return due
 
     def _prefill(self) -> tuple[list[Job], int]:
-        """Spend one chunk. Gives the jobs that it completes, and its tokens."""
+        """Prefill one chunk. Return the jobs whose prefill completed, and the tokens used."""
         prefilled, budget = [], self._settings.chunk_tokens
         for job in self._prefilling:
             if job.to_prefill is None:
@@ -154,7 +158,7 @@ class SimulatedEngine(Engine):
 
     def _end_prefill(self, job: Job) -> None:
         if job not in self._prefilling:
-            return  # It was cancelled during the step.
+            return  # The job was cancelled during the step.
         del self._prefilling[job]
         job.attempt.count_prompt(job.prompt_tokens)
         if hashes := list(job.attempt.prefix_hashes):

@@ -1,4 +1,4 @@
-"""An attempt as the simulated engine works on it."""
+"""The simulated engine's state for one attempt."""
 
 import asyncio
 
@@ -10,7 +10,7 @@ _CHARACTERS_PER_TOKEN = 4
 
 
 class Job:
-    """Its choices decode side by side, each from where the client's copy ends."""
+    """One attempt. Its choices decode in lockstep, each starting at its resume position."""
 
     __slots__ = ("_choices", "_reason", "attempt", "done", "length", "prompt_tokens", "to_prefill")
 
@@ -20,7 +20,7 @@ class Job:
         self.attempt = attempt
         self.length = default_length if limit is None else limit
         self.prompt_tokens = sum(tokens for _, tokens in prompts)
-        #: Tokens still to compute. None until the cache has been asked.
+        # Prompt tokens left to prefill. None until the prefix cache has been looked up.
         self.to_prefill: int | None = None
         self.done: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._reason = "stop" if limit is None else "length"
@@ -36,7 +36,7 @@ class Job:
         self._choices = list(choices.values())
 
     def decode(self) -> bool:
-        """Send one token of each open choice, and say whether all have ended."""
+        """Send one token for each unfinished choice. Return whether all have finished."""
         attempt, ended = self.attempt, False
         for choice in self._choices:
             if choice.position < self.length:
@@ -69,7 +69,7 @@ class _Choice:
 
 
 def prompts_of(attempt: Attempt) -> list[tuple[str, int]]:
-    """For each prompt, the text that decides its answer and its length in tokens."""
+    """Return, for each prompt, the text that determines its answer and its length in tokens."""
     if prompts := attempt.request.completion.prompts:
         return [
             (prompt.text, _tokens(len(prompt.text)))

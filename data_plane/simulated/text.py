@@ -1,7 +1,7 @@
-"""What the simulated engine says: a pure function of prompt, choice and position.
+"""The simulated engine's output: a pure function of prompt, choice and position.
 
-Each token is a word such as " sim4821". No id comes twice within VOCABULARY positions, so a
-reader that compares with `answer` notices any token that was lost or repeated.
+Each token is a word such as " sim4821". No id repeats within VOCABULARY positions, so a test that
+compares its output with `answer` detects any lost or duplicated token.
 """
 
 import xxhash
@@ -21,10 +21,10 @@ def token(first: int, position: int) -> tuple[str, int]:
 
 
 def answer(prompt: str, count: int, choice: int = 0) -> list[tuple[str, int]]:
-    """The first `count` tokens of a choice, as text and id.
+    """Return the first `count` tokens of a choice, as (text, id) pairs.
 
-    `prompt` is the last message's text, or the choice's own prompt. For a prompt of token ids it
-    is the ids with spaces between.
+    `prompt` is the last chat message's text, or the choice's completion prompt. For a prompt of
+    token ids, it is the ids joined by spaces.
     """
     first = first_id(prompt, choice)
     return [token(first, position) for position in range(count)]

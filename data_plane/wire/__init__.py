@@ -1,1 +1,1 @@
-"""gRPC streams that carry many requests: channels, frames, and the dialling of replicas."""
+"""Multiplexed gRPC streams: channels, framing, and connections to control plane replicas."""

@@ -1,4 +1,4 @@
-"""gRPC channels and servers, with the options and the TLS that every link needs."""
+"""Creates gRPC channels and servers with Tokenplane's channel options and TLS settings."""
 
 import asyncio
 import socket
@@ -12,7 +12,8 @@ from data_plane.access.tls import Certificates
 from data_plane.contract.failure import Failure, StartupError
 from tokenplane.v1.error_pb2 import REASON_UNAVAILABLE
 
-# Replies and fragments are not bounded by --max-body-bytes, so they have a bound of their own.
+# Responses and reassembled frames are not limited by --max-body-bytes, so they need their own
+# limit.
 MAX_MESSAGE_BYTES = 1 << 30
 
 _KEEPALIVE = (
@@ -36,19 +37,20 @@ _SERVER = (
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
     ("grpc.http2.max_ping_strikes", 0),
-    # Left to itself, gRPC widens the window until it takes in whole messages that no one has read.
+    # With BDP probing, gRPC grows the flow control window until it buffers whole unread messages.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 1 << 20),
-    # A fleet that reconnects at once must not be turned away at the door.
+    # Do not reject calls when a whole fleet reconnects at once.
     ("grpc.server.max_pending_requests", 100_000),
     ("grpc.server.max_pending_requests_hard_limit", 100_000),
 )
 
 
 def open_channel(address: str, access: Access, name: str = "") -> grpc.aio.Channel:
-    """Dial HOST:PORT or unix:PATH. `name` is the host that `address` was resolved from.
+    """Open a channel to HOST:PORT or unix:PATH.
 
-    File permissions guard a unix socket, so it never has TLS.
+    `name` is the host name that `address` was resolved from, for TLS verification. Unix sockets
+    rely on file permissions and never use TLS.
     """
     files = access.certificates
     if address.startswith("unix:") or not (files.ca or files.cert):
@@ -65,7 +67,7 @@ def new_server(max_message_bytes: int) -> grpc.aio.Server:
 
 
 def listen(server: grpc.aio.Server, address: str, access: Access, flag: str) -> int:
-    """Bind HOST:PORT or unix:PATH and return the port. `flag` is how the user picks another."""
+    """Bind HOST:PORT or unix:PATH and return the port. `flag` is named in the error message."""
     try:
         _probe(address)
         if address.startswith("unix:") or not access.certificates.cert:
@@ -77,7 +79,7 @@ def listen(server: grpc.aio.Server, address: str, access: Access, flag: str) -> 
 
 
 def _server_credentials(access: Access) -> grpc.ServerCredentials:
-    """gRPC asks before each handshake whether there is a newer certificate."""
+    """Return credentials that pick up a reloaded certificate before each handshake."""
     in_use = access.certificates
 
     def configuration(files: Certificates) -> grpc.ServerCertificateConfiguration:
@@ -104,9 +106,9 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 async def resolve(address: str) -> list[str]:
-    """Every address behind a name: one for each replica of a headless service.
+    """Resolve a name to all its addresses, such as one per replica of a headless service.
 
-    A replica with both kinds of address must count once, so IPv6 is used only if there is no IPv4.
+    A dual-stack replica must count only once, so IPv6 is used only if there is no IPv4 address.
     """
     if address.startswith("unix:"):
         return [address]
@@ -117,7 +119,10 @@ async def resolve(address: str) -> list[str]:
 
 
 def _probe(address: str) -> None:
-    """Raise the OSError that gRPC would only log. It would also take over a live unix socket."""
+    """Test the address, and raise the OSError that gRPC would only log.
+
+    This also stops gRPC from taking over a Unix socket that is in use.
+    """
     if address.startswith("unix:"):
         with socket.socket(socket.AF_UNIX) as probe:
             if probe.connect_ex(address.removeprefix("unix:")) == 0:
@@ -132,7 +137,10 @@ def _probe(address: str) -> None:
 def method_of(
     stub: Callable[[grpc.aio.Channel], object], channel: grpc.aio.Channel, name: str
 ) -> Any:
-    """Raises Failure if the channel has been closed. A stub made for it would abort the process."""
+    """Return the stub's method `name`.
+
+    Raises Failure if the channel is closed, because creating a stub on it would abort the process.
+    """
     if channel.get_state() == grpc.ChannelConnectivity.SHUTDOWN:
         raise Failure(REASON_UNAVAILABLE, "the connection to the control plane has just ended")
     return getattr(stub(channel), name)

@@ -1,7 +1,7 @@
-"""Writing protobuf fields by hand.
+"""Encodes protobuf field headers directly.
 
-To put one message into another, the library writes it, reads it back and writes it again. A frame
-is instead joined from the bytes of its parts, each of which is written once.
+Nesting one message in another makes the protobuf library serialize, parse and serialize it again.
+Frames are instead concatenated from parts that are each serialized once.
 """
 
 _SMALL = tuple(bytes((number,)) for number in range(0x100))
@@ -12,7 +12,7 @@ def number_field(field: int, number: int) -> bytes:
 
 
 def field_head(field: int, size: int) -> bytes:
-    """What stands before a message of this size. `field` is below 16, as above."""
+    """Return the tag and length that precede a nested message. `field` must be below 16."""
     return _SMALL[field << 3 | 2] + _varint(size)
 
 

@@ -1,4 +1,10 @@
-"""The sending half of a multiplexed stream: its frames, and fragments for what is large."""
+"""The send queue of a multiplexed stream, with fragmentation to avoid head-of-line blocking.
+
+Small messages are batched into frames. A frame over FRAME_BYTES is split into fragments, which go
+into a per-request queue called a lane. Later frames of that request queue in the same lane to stay
+in order. The writer alternates between small frames and the lanes, so a large image does not delay
+a cancellation. At the other end, `Assembler` reassembles the fragments.
+"""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -13,16 +19,13 @@ from data_plane.wire.channels import MAX_MESSAGE_BYTES
 from tokenplane.v1.step_pb2 import Fragment
 
 FRAME_BYTES = 256 << 10
-# So many large frames take turns. The others wait, which bounds what the peer holds in pieces.
+# The number of lanes that are interleaved. The rest wait, which bounds the peer's reassembly
+# memory.
 _OPEN_LANES = 4
 
 
 class Outbox(ABC):
-    """Collects what is ready while a write is under way, and never waits on a timer.
-
-    A frame over FRAME_BYTES goes into a lane of its own id, and later frames of that id queue
-    behind it. The writer takes turns between the small frames and the lanes.
-    """
+    """Batches whatever becomes ready while a write is in progress. It never waits on a timer."""
 
     def __init__(self) -> None:
         self._lanes: dict[int, deque[Iterator[bytes]]] = {}
@@ -37,32 +40,32 @@ class Outbox(ABC):
 
     @abstractmethod
     def _take_small(self) -> bytes | None:
-        """The next frame of small things, if any."""
+        """Return the next frame of batched small messages, if any."""
 
     @abstractmethod
     def _wrap(self, fragment: Fragment) -> bytes:
-        """A frame that holds one fragment."""
+        """Return a serialized frame that carries one fragment."""
 
     def take(self) -> bytes | None:
-        """The next frame to write, if one is ready."""
+        """Return the next frame to write, or None if none is ready."""
         if not self._lanes:
             return self._take_small()
         self._lanes_turn = not self._lanes_turn
         if self._lanes_turn:
             return self._take_from_lane() or self._take_small()
-        # When a lane has closed, small things that waited for it are due.
+        # Closing a lane can unblock small messages that waited for it, so try those again.
         return self._take_small() or self._take_from_lane() or self._take_small()
 
     def frames(self) -> Iterator[bytes]:
-        """The frames to write, until none is ready."""
+        """Iterate over the frames to write until none is ready."""
         return iter(self.take, None)
 
     def when_ready(self, callback: Callable[[], object]) -> None:
-        """Call back once, when something is next put in. The callback must not take frames."""
+        """Call `callback` once, when something is next queued. It must not take frames."""
         self._on_ready = callback
 
     def close(self) -> None:
-        """End the exchange once all is written, or soon if the peer does not read."""
+        """End the exchange when everything is written, or after a timeout if the peer is stuck."""
         self.closed.set()
         self._wake()
 
@@ -76,11 +79,11 @@ class Outbox(ABC):
             callback()
 
     def _queue_in_lane(self, id: int, *parts: bytes) -> None:
-        """Queue the frame that these parts make up."""
+        """Queue the frame that is the concatenation of `parts`."""
         small = len(parts) == 1 and len(parts[0]) <= FRAME_BYTES
-        self._lanes.setdefault(id, deque()).append(iter(parts) if small else self._cut(id, parts))
+        self._lanes.setdefault(id, deque()).append(iter(parts) if small else self._split(id, parts))
 
-    def _cut(self, id: int, parts: tuple[bytes, ...]) -> Iterator[bytes]:
+    def _split(self, id: int, parts: tuple[bytes, ...]) -> Iterator[bytes]:
         left = sum(map(len, parts))
         for part in parts:
             for at in range(0, len(part), FRAME_BYTES):
@@ -103,19 +106,19 @@ class Outbox(ABC):
 
 
 class Assembler:
-    """Joins fragments."""
+    """Reassembles fragments into frames."""
 
     def __init__(self) -> None:
-        self._pieces: dict[int, BytesIO] = {}
+        self._buffers: dict[int, BytesIO] = {}
 
     def add(self, fragment: Fragment) -> bytes | None:
-        """The whole frame, if this was its last piece."""
-        pieces = self._pieces.setdefault(fragment.id, BytesIO())
-        pieces.write(fragment.data)
-        if pieces.tell() > MAX_MESSAGE_BYTES or len(self._pieces) > _OPEN_LANES:
-            raise DecodeError(f"over {_OPEN_LANES} frames in pieces, or one of over 1 GiB")
-        # `getvalue` hands the buffer over without a copy.
-        return self._pieces.pop(fragment.id).getvalue() if fragment.last else None
+        """Add a fragment. Return the complete frame if this was its last fragment."""
+        buffer = self._buffers.setdefault(fragment.id, BytesIO())
+        buffer.write(fragment.data)
+        if buffer.tell() > MAX_MESSAGE_BYTES or len(self._buffers) > _OPEN_LANES:
+            raise DecodeError(f"over {_OPEN_LANES} fragmented frames, or one of over 1 GiB")
+        # `getvalue` returns the buffer without copying it.
+        return self._buffers.pop(fragment.id).getvalue() if fragment.last else None
 
     def discard(self, id: int) -> None:
-        self._pieces.pop(id, None)
+        self._buffers.pop(id, None)

@@ -1,7 +1,7 @@
-"""A stream that stays within one process, as between `serve` and its own sidecars.
+"""An in-process replacement for a gRPC stream, used between `serve` and its own sidecars.
 
-It carries the same frames as gRPC does, but by a callback and without tasks: a frame reaches the
-peer in the event loop's next turn, with all that the present turn has put into it.
+It carries the same frames as gRPC, but through callbacks instead of tasks. Everything queued in one
+event loop iteration reaches the peer as a frame in the next.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ class Pipe:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        #: The frames that have come before `exchange`.
+        # Frames received before `exchange` was called.
         self._early: deque[bytes] = deque()
         self._receive: Callable[[bytes], object] | None = None
         self._changed = asyncio.Event()
@@ -33,14 +33,14 @@ class Pipe:
         return ours, theirs
 
     async def read(self) -> bytes | None:
-        """A frame that comes before the exchange, or None if the peer has left."""
+        """Read one frame before `exchange` starts. Return None if the peer has closed."""
         while not (self._early or self._ended):
             self._changed.clear()
             await self._changed.wait()
         return self._early.popleft() if self._early else None
 
     async def exchange(self, outbox: Outbox, receive: Callable[[bytes], object]) -> None:
-        """Pass frames both ways, until the peer leaves or the outbox is closed and empty."""
+        """Pass frames both ways until the peer closes, or the outbox is closed and empty."""
         call_soon, deliver = self._loop.call_soon, self._peer._deliver
 
         def send_soon() -> None:
@@ -51,7 +51,8 @@ class Pipe:
                 return
             if (frame := outbox.take()) is not None:
                 deliver(frame)
-            if not outbox.is_empty:  # One frame a turn, so that a large request holds up no other.
+            # One frame per loop iteration, so that a large request blocks no other.
+            if not outbox.is_empty:
                 call_soon(send)
             elif outbox.closed.is_set():
                 self._end()
@@ -77,7 +78,7 @@ class Pipe:
         if self._receive is not None:
             try:
                 self._receive(frame)
-            except Exception as error:  # It belongs to this end's task, and not to the sender.
+            except Exception as error:  # Raise it in this end's task, not in the sender's.
                 self._error = error
                 self._end()
         elif not self._ended:

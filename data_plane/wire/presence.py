@@ -1,4 +1,8 @@
-"""What an engine or a facade tells each replica about its own process."""
+"""The process state that an engine or facade reports to every replica.
+
+It includes the announcement (`ReplicaCard`) of each replica that the process is connected to, which
+is how replicas discover each other.
+"""
 
 from collections.abc import Callable, Hashable
 
@@ -10,21 +14,24 @@ class Presence:
         self.state = ProcessState(name=name)
         #: Called when `state` has changed.
         self.on_change: list[Callable[[], None]] = []
-        self._cards: dict[Hashable, ReplicaCard] = {}
+        self._announcements: dict[Hashable, ReplicaCard] = {}
 
     def set_config(self, config: ConfigState) -> None:
         self._set(config)
 
-    def met(self, link: Hashable, card: ReplicaCard) -> None:
-        self._cards[link] = ReplicaCard.FromString(card.SerializeToString())  # Frees its frame.
+    def met(self, link: Hashable, announcement: ReplicaCard) -> None:
+        # Copy the announcement, so that it does not keep its entire frame in memory.
+        self._announcements[link] = ReplicaCard.FromString(announcement.SerializeToString())
         self._set(self.state.config)
 
     def lost(self, link: Hashable) -> None:
-        self._cards.pop(link, None)
+        self._announcements.pop(link, None)
         self._set(self.state.config)
 
     def _set(self, config: ConfigState) -> None:
-        state = ProcessState(name=self.state.name, replicas=self._cards.values(), config=config)
+        state = ProcessState(
+            name=self.state.name, replicas=self._announcements.values(), config=config
+        )
         if state != self.state:
             self.state = state
             for callback in self.on_change:

@@ -1,4 +1,4 @@
-"""Keeping one stream open to each replica of the control plane."""
+"""Keeps one stream open to each control plane replica, reconnecting as needed."""
 
 import asyncio
 import logging
@@ -14,18 +14,18 @@ from data_plane.wire.channels import open_channel, resolve, split_address
 
 _RESOLVE_SECONDS = 2.0
 _FIRST_WAIT = 0.1
-# A replica that has restarted routes badly until its last engine is back.
-_LONGEST_WAIT = 0.5
+# Reconnect quickly: a restarted replica routes poorly until all its engines are back.
+_MAX_WAIT = 0.5
 
 log = logging.getLogger("tokenplane.link")
 
-#: Runs one stream on a channel. It returns when a stream that worked has ended, and raises
-#: ConnectionError if the stream never came to work.
+# Runs one stream on a channel. It returns when an established stream ends, and raises
+# ConnectionError if the stream was never established.
 Session = Callable[[grpc.aio.Channel, str], Awaitable[None]]
 
 
 class Replicas:
-    """Resolves the addresses again and again, and dials each one that they stand for."""
+    """Periodically resolves the configured names, and runs a session with each address found."""
 
     def __init__(self, addresses: Sequence[str], access: Access, session: Session) -> None:
         self._hosts = {
@@ -35,7 +35,7 @@ class Replicas:
         self._access = access
         self._session = session
         self._resolved: dict[str, list[str]] = {}
-        self._dialling: set[str] = set()
+        self._connecting: set[str] = set()
 
     async def keep(self) -> None:
         """Run until cancelled, or until a session raises anything but ConnectionError."""
@@ -51,27 +51,27 @@ class Replicas:
             try:
                 self._resolved[name] = await resolve(name)
             except (OSError, UnicodeError) as problem:
-                # The last answer stands: a resolver's outage is not the replicas'.
+                # Keep the last result: a DNS outage does not mean that the replicas are down.
                 if name not in self._resolved:
-                    log.warning("cannot resolve %s (%s); trying on", name, problem)
+                    log.warning("cannot resolve %s (%s); retrying", name, problem)
                 self._resolved.setdefault(name, [])
-            for address in set(self._resolved[name]) - self._dialling:
-                self._dialling.add(address)
-                group.create_task(self._dial(address, self._hosts[name]))
+            for address in set(self._resolved[name]) - self._connecting:
+                self._connecting.add(address)
+                group.create_task(self._keep_connected(address, self._hosts[name]))
             if self._resolved[name] == [name]:
-                return  # It was no DNS name.
+                return  # A literal address needs no re-resolution.
             await asyncio.sleep(_RESOLVE_SECONDS)
 
-    async def _dial(self, address: str, host: str) -> None:
-        """A stream that works is never cut: an address that has left DNS is only not redialled."""
+    async def _keep_connected(self, address: str, host: str) -> None:
+        """Reconnect until the address leaves DNS. A working stream is kept even after that."""
         last_problem = ""
         while True:
             async for attempt in AsyncRetrying(
-                wait=JitteredWait(_FIRST_WAIT, _LONGEST_WAIT, Random()),
+                wait=JitteredWait(_FIRST_WAIT, _MAX_WAIT, Random()),
                 retry=retry_if_exception_type(ConnectionError),
             ):
                 if not any(address in found for found in self._resolved.values()):
-                    self._dialling.remove(address)
+                    self._connecting.remove(address)
                     return
                 with attempt:
                     try:

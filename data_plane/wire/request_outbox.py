@@ -1,4 +1,4 @@
-"""Starts, cancels and pauses on a multiplexed stream, batched into frames."""
+"""Batches request starts, cancellations and pauses into frames of a multiplexed stream."""
 
 from collections import deque
 
@@ -11,14 +11,15 @@ from tokenplane.v1.step_pb2 import Fragment
 
 Frame = AttachResponse | MultiplexRequest
 
-# The same in both frames, and in both Start and Call.
+# These field numbers are the same in both frame types, and in both Start and Call.
 _STARTS, _REQUEST = AttachResponse.STARTS_FIELD_NUMBER, Start.REQUEST_FIELD_NUMBER
 
 
 class RequestOutbox(Outbox):
-    """Serialized frames merge when they are joined, so a batch costs no further copy.
+    """The send queue of the end that starts requests.
 
-    Cancels and pauses overtake the starts that are waiting, but never their own.
+    Concatenating serialized protobufs merges them, so batching needs no extra copy. Cancellations
+    and pauses overtake queued starts, but never the start of their own request.
     """
 
     def __init__(self, frame_type: type[Frame]) -> None:
@@ -30,7 +31,7 @@ class RequestOutbox(Outbox):
         self._paused: dict[int, bool] = {}
 
     def start(self, start: Start | Call, request: Request) -> None:
-        """Send a start. Its request is put in as bytes, which spares a copy of the prompt."""
+        """Queue a start. The request is appended as bytes, which avoids copying the prompt."""
         body = request.SerializeToString()
         head = start.SerializeToString() + field_head(_REQUEST, len(body))
         head = field_head(_STARTS, len(head) + len(body)) + head
@@ -41,7 +42,7 @@ class RequestOutbox(Outbox):
         self._wake()
 
     def control(self, frame: Frame) -> None:
-        """Send a frame that holds only entries of repeated fields, or the welcome."""
+        """Queue a frame that is safe to merge: only repeated fields, or the welcome."""
         self._control.append(frame.SerializeToString())
         self._wake()
 
@@ -79,7 +80,7 @@ class RequestOutbox(Outbox):
         return b"".join(parts) or None
 
     def _take_from_lane(self) -> bytes | None:
-        # The peer must discard a cancelled frame's pieces before another frame takes its place.
+        # Send cancellations first, so that the peer frees a reassembly slot before it is reused.
         return None if self._cancels else super()._take_from_lane()
 
     def _wrap(self, fragment: Fragment) -> bytes:

@@ -1,4 +1,9 @@
-"""Answers on a multiplexed stream: packed into steps at one end, handed to sinks at the other."""
+"""Encodes and decodes steps, the frames that carry answers on a multiplexed stream.
+
+A step batches the output of all requests. Deltas are stored in columns (ids, texts, token ids and
+so on), which is much cheaper than one message per token. Everything else is an event, whose
+`position` is the number of deltas that precede it. `deliver` uses that to restore the order.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -16,45 +21,45 @@ from tokenplane.v1.output_pb2 import Origin, Output, Usage
 from tokenplane.v1.step_pb2 import Dequeued, End, Event, Fragment, Queued, Reserved, Step
 
 PROTOCOL_VERSION = 1
-_DELTA_BYTES = 20  # About what the other values and the tags add to a text.
+_DELTA_BYTES = 20  # The approximate overhead of a delta's other values and tags.
 _EVENT_BYTES = 16
-_LONG_TEXT = FRAME_BYTES // 4  # Characters that may be over FRAME_BYTES as UTF-8.
-#: The id of an attempt or call, and the four values of its delta.
+_LONG_TEXT = FRAME_BYTES // 4  # A longer text may exceed FRAME_BYTES as UTF-8.
+# An attempt or call id, followed by the delta's text, token id, kind and timestamp.
 _Delta = tuple[int, str, int, int, float]
 
 
 class StepOutbox(Outbox):
-    """Joins the deltas and events of all requests into one frame."""
+    """The send queue of the end that answers. It batches all deltas and events into steps."""
 
     def __init__(self, frame_type: type[AttachRequest] | type[MultiplexResponse]) -> None:
         super().__init__()
         self._frame_type = frame_type
         self._control: deque[bytes] = deque()
-        self._full: deque[bytes] = deque()
+        self._sealed: deque[bytes] = deque()
         self._size = 0
         self._begin()
 
     def control(self, frame: AttachRequest | MultiplexResponse) -> None:
-        """Send a frame that is about no request, ahead of the waiting steps."""
+        """Queue a frame that belongs to no request, ahead of the pending steps."""
         self._control.append(frame.SerializeToString())
         self._wake()
 
     def after_steps(self, frame: AttachRequest) -> None:
-        """Send a frame that is about no request, behind the waiting steps."""
+        """Queue a frame that belongs to no request, behind the pending steps."""
         if self._size:
-            self._full.append(self._seal())
-        self._full.append(frame.SerializeToString())
+            self._sealed.append(self._seal())
+        self._sealed.append(frame.SerializeToString())
         self._wake()
 
     def delta(self, id: int, text: str, token_id: int, kind: int, timestamp: float) -> None:
         size = len(text)
         if size > _LONG_TEXT or (self._lanes and id in self._lanes):
-            self._send_apart(id, _packed([(id, text, token_id, kind, timestamp)]))
+            self._send_in_lane(id, _packed([(id, text, token_id, kind, timestamp)]))
             return
         self._deltas.append((id, text, token_id, kind, timestamp))
         self._size = size = self._size + size + _DELTA_BYTES
         if size > FRAME_BYTES:
-            self._full.append(self._seal())
+            self._sealed.append(self._seal())
         if self._on_ready is not None:
             self._wake()
 
@@ -86,31 +91,32 @@ class StepOutbox(Outbox):
     def _event(self, id: int, kind: int, message: Message) -> None:
         data = message.SerializeToString()
         size = len(data) + _EVENT_BYTES
-        apart = size > FRAME_BYTES or id in self._lanes
-        if not apart and self._size and self._size + size > FRAME_BYTES:
-            self._full.append(self._seal())
+        in_lane = size > FRAME_BYTES or id in self._lanes
+        if not in_lane and self._size and self._size + size > FRAME_BYTES:
+            self._sealed.append(self._seal())
         head = number_field(Event.ID_FIELD_NUMBER, id)
-        if self._deltas and not apart:
+        if self._deltas and not in_lane:
             head += number_field(Event.POSITION_FIELD_NUMBER, len(self._deltas))
         head += field_head(kind, len(data))
         head = field_head(Step.EVENTS_FIELD_NUMBER, len(head) + len(data)) + head
-        if apart:
-            self._send_apart(id, head + data)
+        if in_lane:
+            self._send_in_lane(id, head + data)
             return
         self._events += head, data
         self._size += size
         self._wake()
 
-    def _send_apart(self, id: int, step: bytes) -> None:
-        # What the request sent before must arrive first, so the lane waits for the sealed frames.
+    def _send_in_lane(self, id: int, step: bytes) -> None:
+        # The request's earlier output must arrive first. Seal it, since lanes wait for sealed
+        # steps.
         if self._size and id not in self._lanes:
-            self._full.append(self._seal())
+            self._sealed.append(self._seal())
         self._queue_in_lane(id, field_head(self._frame_type.STEP_FIELD_NUMBER, len(step)) + step)
         self._wake()
 
     def _begin(self) -> None:
         self._deltas: list[_Delta] = []
-        #: The bytes of the step's events.
+        # The current step's serialized events.
         self._events: list[bytes] = []
         self._size = 0
 
@@ -124,17 +130,17 @@ class StepOutbox(Outbox):
 
     @property
     def is_empty(self) -> bool:
-        return not (self._size or self._control or self._full or self._lanes)
+        return not (self._size or self._control or self._sealed or self._lanes)
 
     def _take_small(self) -> bytes | None:
         if self._control:
             return self._control.popleft()
-        if self._full:
-            return self._full.popleft()
+        if self._sealed:
+            return self._sealed.popleft()
         return self._seal() if self._size else None
 
     def _take_from_lane(self) -> bytes | None:
-        return None if self._full else super()._take_from_lane()
+        return None if self._sealed else super()._take_from_lane()
 
     def _wrap(self, fragment: Fragment) -> bytes:
         return self._frame_type(fragment=fragment).SerializeToString()
@@ -147,7 +153,7 @@ def _packed(deltas: list[_Delta]) -> bytes:
     step.token_ids.extend(token_ids)
     try:
         step.texts.extend(texts)
-    except ValueError:  # One request's lone surrogate must not end the stream of all.
+    except ValueError:  # A lone surrogate in one request must not break the shared stream.
         del step.texts[:]
         step.texts.extend(text.encode(errors="replace").decode() for text in texts)
     if any(kinds):
@@ -170,15 +176,15 @@ def _unpack(step: Step) -> tuple[int, Iterator[_Delta]]:
 
 
 def deliver(step: Step, sinks: Mapping[int, Sink], **notices: Callable[[Event], object]) -> None:
-    """Hand a step's deltas and events to the sinks, in order. Those of other ids are dropped.
+    """Dispatch a step's deltas and events to their sinks, in order. Unknown ids are dropped.
 
-    An event that is no part of an answer goes to the callback that has its name.
+    An event that is not part of an answer goes to the callback in `notices` with its name.
     """
     find = sinks.get
     count, deltas = _unpack(step)
 
-    def deliver_deltas(most: int) -> None:
-        for id, text, token_id, kind, timestamp in islice(deltas, most):
+    def deliver_deltas(limit: int) -> None:
+        for id, text, token_id, kind, timestamp in islice(deltas, limit):
             if (sink := find(id)) is not None:
                 sink.delta(text, token_id, kind, timestamp)
 

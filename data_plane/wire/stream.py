@@ -14,14 +14,14 @@ from data_plane.wire.outbox import Outbox
 from data_plane.wire.pipe import Pipe
 
 _FLUSH_SECONDS = 2.0
-_MOST_TURNS, _MOST_TURN_SECONDS, _EMPTY_TURN_SECONDS = 8, 0.005, 25e-6
+_MAX_ITERATIONS, _MAX_BATCHING_SECONDS, _IDLE_ITERATION_SECONDS = 8, 0.005, 25e-6
 
 
 class GrpcStream(Protocol):
-    """A client's call, or a server's context."""
+    """A gRPC client call or server context."""
 
     async def read(self) -> Any:
-        """The next frame's bytes. Anything else means that the peer has ended the stream."""
+        """Return the next frame's bytes. Any other value means that the peer closed the stream."""
 
     async def write(self, frame: bytes, /) -> None: ...
 
@@ -54,12 +54,12 @@ async def _write(stream: GrpcStream, outbox: Outbox) -> None:
         await stream.done_writing()
     except (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
         pass
-    # The reader gets time for the peer's status: its reason, or that all has arrived.
+    # Give the reader time to receive the peer's status: an error, or that everything arrived.
     await asyncio.sleep(_FLUSH_SECONDS)
 
 
 async def _give_up(outbox: Outbox) -> None:
-    """End a closed stream whose peer does not read."""
+    """Time out a closed stream whose peer has stopped reading."""
     await outbox.closed.wait()
     await asyncio.sleep(_FLUSH_SECONDS)
 
@@ -80,15 +80,16 @@ async def _write_until_closed(stream: GrpcStream, outbox: Outbox) -> None:
 
 
 async def _let_ready_work_run() -> None:
-    """Give a busy event loop a few turns, so that what they produce shares the next frame.
+    """Yield to a busy event loop for a few iterations, to batch their output into the next frame.
 
-    A write costs both ends more than a request does. An idle loop costs one empty turn, no wait.
+    A gRPC write costs both ends more than a request does. On an idle loop this takes one empty
+    iteration and adds no wait.
     """
     began = last = perf_counter()
-    for _ in range(_MOST_TURNS):
+    for _ in range(_MAX_ITERATIONS):
         await asyncio.sleep(0)
         now = perf_counter()
-        if now - last < _EMPTY_TURN_SECONDS or now - began > _MOST_TURN_SECONDS:
+        if now - last < _IDLE_ITERATION_SECONDS or now - began > _MAX_BATCHING_SECONDS:
             return
         last = now
 

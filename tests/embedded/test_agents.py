@@ -120,7 +120,7 @@ async def test_even_random_weights_keep_to_a_schema_and_to_a_forced_call(start, 
     if template:
         (folder / "chat_template.jinja").write_text(template)
     agents = await start(folder)
-    assert agents.engines[0]._model.template_knows_tools == bool(template)
+    assert agents.engines[0]._model.template_supports_tools == bool(template)
     fields = {
         "n": {"type": "integer", "minimum": 3, "maximum": 9},
         "s": {"maxLength": 4, "type": "string"},

@@ -37,7 +37,7 @@ def holds_nothing(driver):
 
 @pytest.mark.parametrize("address", ["", TCP])
 async def test_a_split_answer_is_that_of_one_engine(embedded, tiny, address, monkeypatch):
-    monkeypatch.setattr(transfer, "_PIECE_BYTES", 10_000)
+    monkeypatch.setattr(transfer, "_CHUNK_BYTES", 10_000)
     prefill, decode = await embedded("prefill", kv_address=address), await embedded("decode")
     assert prefill.described.transfers[0].method in [t.method for t in decode.described.transfers]
     for body, moved in [
