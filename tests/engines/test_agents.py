@@ -197,6 +197,29 @@ async def test_a_json_object_survives(trial):
 
 
 @on(*ENGINES)
+async def test_a_conversation_goes_on_after_the_token_limit_cuts_a_call(trial):
+    responses = trial.agents.openai.responses
+    tools = [{"type": "function"} | tool["function"] for tool in scripts.TOOLS]
+    asked = {"temperature": 0, "tools": tools}
+    tokens = (await responses.create(input=scripts.PLAN, **asked)).usage.output_tokens
+    for limit in range(tokens - 2, 0, -1):
+        stream = await responses.create(
+            input=scripts.PLAN, max_output_tokens=limit, stream=True, **asked
+        )
+        cut = [event async for event in stream][-1].response
+        if (cut.output[-1].type, cut.output[-1].status) == ("function_call", "incomplete"):
+            break
+    else:
+        pytest.fail("no limit fell inside a call")
+    assert cut.status == "incomplete"
+    go_on, asked["max_output_tokens"] = {"role": "user", "content": "Go on"}, 2
+    by_id = await responses.create(input=[go_on], previous_response_id=cut.id, **asked)
+    items = [{"role": "user", "content": scripts.PLAN}, *cut.output, go_on]
+    replayed = await responses.create(input=items, **asked)
+    assert by_id.usage.input_tokens == replayed.usage.input_tokens > cut.usage.input_tokens
+
+
+@on(*ENGINES)
 async def test_an_agent_takes_its_turns_without_streaming(trial):
     """The second turn is told by a tool's result, so the first must have come back whole."""
     responses, messages = trial.agents.openai.responses, trial.agents.anthropic.messages
