@@ -100,14 +100,14 @@ def warnings(fleet: GetFleetResponse) -> Iterator[Text]:
             yield cell(
                 f"{model.name} has {counted(wait.requests, 'request')} waiting for {lack}", "yellow"
             )
-    for message in differing_weights(fleet.engines):
-        yield cell(message, "yellow")
         for cause, count in sorted(model.recent.relayed.items()):
             yield cell(
                 f"{model.name} relayed {counted(count, 'request')} in the last 5 minutes because "
                 f"of {cause}: a relayed answer does not survive an engine failure",
                 "yellow",
             )
+    for message in differing_weights(fleet.engines):
+        yield cell(message, "yellow")
     for lost in reversed(fleet.lost):
         yield cell(f"{lost.name} was lost at {local_time(lost.time)}: {lost.cause}", "red")
     down = [each for each in fleet.upstreams if each.state == "down"]
