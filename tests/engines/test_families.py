@@ -47,6 +47,8 @@ RUNS = [
     ("json", FORMAT, [], 0, 3),
     ("text", {"max_tokens": 17}, [], 0, 3),
 ]
+#: Even in an unbroken stream, these tool parsers lose output that shares a step with a marker.
+FRAGILE = {"vllm": ("deepseek_v31",), "sglang": ("qwen3", "glm46", "deepseek_v31")}
 _PROSE = re.compile(r'"(reasoning|reasoning_content|content)": "[^"]')
 
 
@@ -76,9 +78,19 @@ def answer_of(reply):
     return Answer(reasoning, text, [(name, json.loads(x)) for name, x in calls.values()], finish)
 
 
+def is_same(answer, whole):
+    """Whitespace may be tokenized differently, so a token limit can fall one word off."""
+    if whole.finish == ["length"]:
+        shorter, longer = sorted((answer.text, whole.text), key=len)
+        if longer.startswith(shorter) and len(longer) - len(shorter) <= len(" green"):
+            answer = answer._replace(text=whole.text)
+    return answer == whole
+
+
 class Sweep:
-    def __init__(self, rig, breaks, name):
+    def __init__(self, rig, breaks, kind, name):
         self._rig, self._breaks, self._name = rig, breaks, name
+        self._is_fragile = name in FRAGILE.get(kind, ())
         self._numbers, self._slots = itertools.count(), asyncio.Semaphore(3)
         #: How many cuts were continued, were regenerated, or fell before or after all output.
         self.outcomes = Counter()
@@ -93,6 +105,7 @@ class Sweep:
 
     def body(self, case, fields, messages, temperature, step):
         family = FAMILIES[self._name]
+        step = f"{step}a" if self._is_fragile and case in ("calls", "bare") else step
         run = "_".join(map(str, (len(messages), temperature, *fields)))
         question = {"role": "user", "content": f"Q={case}/{step}/{run}"}
         body = {"model": self._name, "messages": [question, *messages], "temperature": temperature}
@@ -103,7 +116,9 @@ class Sweep:
         reply, requests = await self.ask(body)
         assert reply.error is None
         [sent] = requests
-        direct = await self._rig.ask(engine=self._breaks.server, **sent)
+        direct = await self._rig.ask(
+            engine=self._breaks.server, headers={"connection": "close"}, **sent
+        )
         whole = answer_of(direct)
         assert answer_of(reply) == whole and b"DERAILED" not in direct.raw
         has_prose = [bool(_PROSE.search(json.dumps(chunk))) for chunk in direct.chunks]
@@ -119,7 +134,7 @@ class Sweep:
                 self.errors.append(f"{where}: {broken.error['message']}")
                 self.outcomes["error"] += 1
                 return
-            if answer_of(broken) != whole:
+            if not is_same(answer_of(broken), whole):
                 self.wrong.append(f"{where}: {answer_of(broken)} != {whole}")
             elif broken.counts[0] != direct.counts[0] or (
                 not body["temperature"] and abs(broken.counts[1] - direct.counts[1]) > tolerance
@@ -147,13 +162,12 @@ def frontends(shared):
 async def test_a_cut_after_any_event_gives_the_right_answer(frontends, start_rig, kind, name):
     family, rig = FAMILIES[name], await start_rig(breaker_failures=10_000)
     with frontends(kind).serve(name) as server:
-        sweep = Sweep(rig, await Breaks.attach(rig, server, relays=3), name)
+        sweep = Sweep(rig, await Breaks.attach(rig, server, relays=3), kind, name)
         for case, fields, *rest in RUNS:
             # Without a reasoning parser, a real grammar would leave no room for the reasoning.
             if (case == "json" and "unparsed" in name) or ("tools" in fields and not family.call):
                 continue
             whole = await sweep.cut_everywhere(sweep.body(case, fields, *rest))
-            print(case, whole)
             if case in ("calls", "bare"):
                 assert whole.calls == [("look", {"city": city}) for city in family.cities]
         # The second engine dies too.
@@ -168,3 +182,17 @@ async def test_a_cut_after_any_event_gives_the_right_answer(frontends, start_rig
     assert not sweep.outcomes["regenerated" if family.markup else "continued"]
     for engine in rig.fleet.plane.registry.engines.values() if family.markup else ():
         assert engine.profile.abilities.reach_reason.endswith(f"the {family.markup} markup")
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "step"), [("llama3", "quote", 1), ("deepseek_v31", "bare", 3)]
+)
+async def test_vllm_delivers_no_call_that_a_continuation_invents_or_breaks(
+    frontends, start_rig, name, case, step
+):
+    """One text quotes a call. The other answer's parser can lose the end of the arguments."""
+    rig = await start_rig(breaker_failures=10_000)
+    with frontends("vllm").serve(name) as server:
+        sweep = Sweep(rig, await Breaks.attach(rig, server, relays=3), "", name)
+        await sweep.cut_everywhere(sweep.body(case, TOOLS, [], 0, step))
+    assert sweep.outcomes["continued"] and not sweep.wrong

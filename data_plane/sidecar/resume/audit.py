@@ -7,10 +7,12 @@ whitespace, and markers that the parser removed.
 
 import functools
 import re
+from collections import defaultdict
 from typing import NamedTuple
 
 from data_plane.codec.jsontext import Object
 from data_plane.codec.outputs import REASONING_KEYS, stop_string_in
+from data_plane.contract.calls import Function, ToolCall
 from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.markups import HARMONY, Markup
 from data_plane.sidecar.splice import cannot_resume
@@ -51,8 +53,8 @@ class Audit:
         self._ids: list[int] = []
         #: The reasoning and text before the first tool call, in the order of their arrival.
         self._prose: list[str] = []
-        self._calls: set[int] = set()
-        self._arguments: list[str] = []
+        #: The pieces of each tool call's arguments.
+        self._calls: defaultdict[int, list[str]] = defaultdict(list)
 
     def watches(self, is_text: bool) -> bool:
         return True
@@ -65,8 +67,8 @@ class Audit:
             reasoning = next(filter(None, map(delta.get, REASONING_KEYS)), "")
             self._prose += filter(None, (reasoning, delta.get("content")))
         for call in delta.get("tool_calls") or ():
-            self._calls.add(call.get("index") or 0)
-            self._arguments.append((call.get("function") or {}).get("arguments") or "")
+            piece = (call.get("function") or {}).get("arguments") or ""
+            self._calls[call.get("index") or 0].append(piece)
         if choice.get("finish_reason"):
             await self._check_end(choice)
         elif self._prose and not had_output:
@@ -76,6 +78,9 @@ class Audit:
     async def _check_end(self, choice: Object) -> None:
         generated, markup = await self._generated(self._ids), self._markup
         stop, was_cut = stop_string_in(choice) or "", choice["finish_reason"] == "length"
+        arguments = ["".join(pieces) for pieces in self._calls.values()]
+        if not (stop or was_cut) and not all(map(_is_whole_json, arguments)):
+            raise cannot_resume("the engine's parser dropped part of a tool call")
         starts = [generated.find(marker) for marker in (markup.call_list, markup.call) if marker]
         first_call = min((start for start in starts if start >= 0), default=None)
         if self._calls and first_call is None:
@@ -84,7 +89,7 @@ class Audit:
         if stop or was_cut:
             is_whole = len(missing) <= len(stop) + _HELD_BACK_CHARACTERS
         elif self._calls:
-            quoted = "".join((*self._prose, *self._arguments)).count(markup.call)
+            quoted = "".join((*self._prose, *arguments)).count(markup.call)
             written = generated.count(markup.call) - quoted if self._delivers_every_call else 1
             is_whole = not missing and written <= len(self._calls)
         else:  # The end-of-sequence token has an id, but is not delivered.
@@ -104,6 +109,10 @@ class Audit:
         if text is None:
             raise cannot_resume("without token ids, the engine's parser cannot be checked")
         return text
+
+
+def _is_whole_json(arguments: str) -> bool:
+    return not arguments or ToolCall(function=Function("call", arguments)).is_whole
 
 
 def _squeeze(text: str) -> str:

@@ -12,7 +12,7 @@ from data_plane.codec.outputs import REASONING_KEYS, stop_string_in
 from data_plane.contract.calls import read_calls
 from data_plane.contract.failure import Failure
 from data_plane.sidecar.dialects.openai import Dialect
-from data_plane.sidecar.markups import Markup
+from data_plane.sidecar.markups import LLAMA3, Markup
 from data_plane.sidecar.request import UpstreamRequest, has_format, has_media, is_forced
 from data_plane.sidecar.resume.by_text import append_text
 from data_plane.sidecar.resume.constraint import (
@@ -37,6 +37,12 @@ async def is_parsed(
         return False
     text = await dialect.detokenize(model, list(progress.token_ids))  # Empty reasoning has ids.
     return text is not None and not text.lstrip().startswith(progress.text.lstrip())
+
+
+def has_open_reasoning(markup: Markup, text: str) -> bool:
+    """Whether a text begins with the marker that opens reasoning, and lacks the closing one."""
+    opening, closing = map(str.strip, markup.reasoning)
+    return bool(opening) and text.lstrip().startswith(opening) and closing not in text
 
 
 async def resume_parsed(
@@ -77,7 +83,7 @@ async def resume_parsed(
             splice.finish = "stop"
             return longer
         body |= dialect.grammar_fields(constraint.grammar)
-    splice.follower = _Follower(dialect, raw, calls, constraint)
+    splice.follower = _Follower(dialect, markup, raw, calls, constraint)
     # vLLM's completion route would wait for the end of reasoning that was never to come.
     stays_a_chat = dialect.takes_chat_ids or has_media(body) or body.get("logprobs")
     if constraint and not (request.kind == "chat" and stays_a_chat):
@@ -126,7 +132,12 @@ class _Follower:
     """Makes the continuation's chunks follow on from the client's, or raises Failure."""
 
     def __init__(
-        self, dialect: Dialect, raw: RawAnswer, calls: int, constraint: Constraint | None
+        self,
+        dialect: Dialect,
+        markup: Markup,
+        raw: RawAnswer,
+        calls: int,
+        constraint: Constraint | None,
     ) -> None:
         self._calls, self._constraint = calls, constraint
         self._first_index = 0 if dialect.repeats_earlier_calls else calls
@@ -135,16 +146,26 @@ class _Follower:
         #: Until new reasoning comes, the engine's parser may not know that it is in the reasoning.
         self._closing = raw.framing.closing.strip() if raw.is_in_reasoning else ""
         self._latest_text, self._whitespace = "", raw.whitespace
+        # Llama 3's parsers take JSON for a call only at the start of a stream.
+        self._forbids_calls = markup is LLAMA3 and bool(raw.rest.strip()) and not calls
+        # After an earlier turn's reasoning, vLLM's Kimi K2 parser leaves new reasoning in the text.
+        # It does not when it continues that reasoning.
+        self._puts_reasoning_in_text = not raw.reasoning and has_open_reasoning(markup, raw.text)
 
     def watches(self, is_text: bool) -> bool:
         watches_text = self._closing or self._awaits_call or self._constraint
-        return bool(self._whitespace or (is_text and watches_text))
+        return bool(self._whitespace or self._puts_reasoning_in_text or (is_text and watches_text))
 
     async def follow(self, choice: Object, ids: list[int]) -> None:
         holder, key = text_place(choice)
         if self._whitespace and (keys := list(filter(holder.get, (*REASONING_KEYS, key)))):
             holder |= {each: holder[each].removeprefix(self._whitespace) for each in keys}
             self._whitespace = ""
+        if self._puts_reasoning_in_text and any(map(holder.get, REASONING_KEYS)):
+            reasoning = max(holder.pop(each, None) or "" for each in REASONING_KEYS)
+            holder[key] = reasoning + (holder.get(key) or "")
+        if self._forbids_calls and holder.get("tool_calls"):
+            raise cannot_resume("the engine's parser takes the rest of the text for a tool call")
         if any(map(holder.get, REASONING_KEYS)):
             if self._has_left_reasoning:
                 raise cannot_resume("the engine's parser takes the rest for reasoning")

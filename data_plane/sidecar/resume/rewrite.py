@@ -20,7 +20,7 @@ from data_plane.sidecar.resume.audit import Audit
 from data_plane.sidecar.resume.by_text import append_text, prompt_ids, text_after
 from data_plane.sidecar.resume.fields import check_fields
 from data_plane.sidecar.resume.harmony import resume_harmony
-from data_plane.sidecar.resume.parsed import is_parsed, resume_parsed
+from data_plane.sidecar.resume.parsed import has_open_reasoning, is_parsed, resume_parsed
 from data_plane.sidecar.resume.support import continuable_markup, offers_tools
 from data_plane.sidecar.splice import Splice, cannot_resume, text_place
 from tokenplane.v1.request_pb2 import Progress
@@ -46,12 +46,13 @@ async def resume(
         raise cannot_resume("this engine makes another prompt of the request than the first did")
 
     kind, limit = request.kind, _limit_of(dialect, request)
+    is_unchecked = dialect.audits_parsers and offers_tools(request.body) and not progress.token_ids
+    if is_unchecked and has_open_reasoning(markup, progress.text):
+        raise cannot_resume("the tool parser drops the end of the reasoning, and no ids show it")
     prefix, progress = await _without_parser_prefix(
         dialect, attempt.model, markup, prompt, progress
     )
-    if prefix and dialect.audits_parsers and offers_tools(request.body) and not progress.token_ids:
-        raise cannot_resume("the tool parser drops the end of the reasoning, and no ids show it")
-    parsed = markup is HARMONY or bool(prefix)
+    parsed = markup is HARMONY or bool(prefix) or offers_tools(request.body)
     parsed = parsed or await is_parsed(dialect, attempt.model, request, progress)
     splice = request.splice = await _splice_of(
         dialect, attempt, request, progress, bool(prompt) and goes_on and not parsed

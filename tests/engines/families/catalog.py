@@ -49,6 +49,7 @@ class Family:
         answer = {
             "text": TEXT,
             "json": json.dumps({"city": "COLOUR Köln"}, ensure_ascii=False),
+            "quote": f"Write:{self._calls('')}" if self.call else "",
             "calls": self._calls(PREAMBLE if self.preamble else "") if self.call else "",
             "bare": self._calls("") if self.call else "",
         }[case]

@@ -1,6 +1,7 @@
 """Stands in for a model's weights: the next tokens are a function of the prompt and the seed.
 
 A chat's question names a script, as in `Q=calls/3/x7`: the case, the tokens in a step and any word.
+With `3a` in place of `3`, a marker never shares its step with another token.
 The first prompt with that question is taken as the model's own. A later prompt must be that one
 followed by a beginning of the script, whitespace aside, or the model writes DERAILED.
 """
@@ -10,13 +11,14 @@ import re
 
 from tests.engines.families.catalog import COLOURS
 
-_QUESTION = re.compile(r"Q=(\w+)/(\d)/\w+")
+_QUESTION = re.compile(r"Q=(\w+)/(\d)(a?)/\w+")
 
 
 class TokenSource:
     def __init__(self, family, tokenizer):
         self._family, self._tokenizer, self._prompts = family, tokenizer, {}
-        self.end_ids = {tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids("<|call|>")}
+        self._marker_ids = set(tokenizer.get_added_vocab().values())
+        self._end_ids = {tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids("<|call|>")}
 
     def steps(self, prompt_ids, temperature, seed, stop_ids, limit):
         """Yield the ids of each step, with "stop" or "length" beside the last."""
@@ -24,11 +26,18 @@ class TokenSource:
         question = _QUESTION.search(prompt)
         ids = self._answer(prompt, question, temperature, seed) if question else self._encode("ok")
         ids = [*ids, self._tokenizer.eos_token_id]
-        length = 1 + next(n for n, id in enumerate(ids) if id in self.end_ids or id in stop_ids)
+        length = 1 + next(n for n, id in enumerate(ids) if id in self._end_ids or id in stop_ids)
         finish, ids = "stop" if length <= limit else "length", ids[: min(length, limit)]
         size = int(question[2]) if question else 1
-        for start in range(0, len(ids), size):
-            yield ids[start : start + size], finish if start + size >= len(ids) else None
+        markers = self._marker_ids if question and question[3] else ()
+        steps = [[]]
+        for id in ids:
+            last = steps[-1]
+            if last and (len(last) == size or id in markers or last[-1] in markers):
+                steps.append([])
+            steps[-1].append(id)
+        for step in steps:
+            yield step, finish if step is steps[-1] else None
 
     def _answer(self, prompt, question, temperature, seed):
         first_prompt = self._prompts.setdefault(question[0], prompt)
