@@ -19,13 +19,13 @@ async def ask(rig, path, content, limit):
     return await rig.ask(path, model=MODEL, temperature=0, stream=True, **body)
 
 
-# SGLang's own Responses route refuses only inside the stream, which a relay passes on as it is.
+# SGLang's own routes refuse only inside the stream, which a relay passes on as it is.
 @pytest.mark.parametrize(
     ("engine", "mode", "path"),
     [
         case
         for case in itertools.product(("vllm", "sglang"), ("translate", "relay"), PATHS)
-        if case != ("sglang", "relay", "/v1/responses")
+        if case[:2] != ("sglang", "relay")
     ],
     indirect=["engine"],
 )
@@ -36,6 +36,7 @@ async def test_the_limit_is_clamped_and_a_long_prompt_is_refused(start_rig, engi
     for limit in (128_000, context - 2):
         reply = await ask(rig, path, "Say only the word hello.", limit)
         assert reply.chunks[-1]["type"] in ("message_stop", "response.completed"), reply.raw
+        assert b"event: error" not in reply.raw
     reply = await ask(rig, path, "word " * (context + 9), 128_000)
     if path == "/v1/messages":
         assert reply.error["message"].startswith("prompt is too long"), reply.raw

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import aiohttp
 
-from control_plane.history.rates import Rates
-from control_plane.telemetry.translation import MAX_FIELDS, TranslationReport
+from control_plane.observe.rates import Rates
+from control_plane.observe.translation import MAX_FIELDS, TranslationReport
 from tests.harness.processes import free_port
 from tests.harness.waiting import until
 from tests.ops.served import Served, samples
