@@ -27,6 +27,8 @@ def explain(decision: Decision, demand: Demand, fleet: FleetView) -> ExplainRout
             reply.MergeFrom(chosen)
         case Wait(reason=reason):
             reply.waits_for_kv_memory = reason == "kv_memory"
+        case Failure():
+            reply.refusal = decision.message
     crowded = 0 if isinstance(decision, Failure) else decision.crowded
     selection = Selection(demand, fleet, crowded=crowded)
     scores = _scores(selection)

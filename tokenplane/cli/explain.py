@@ -58,6 +58,8 @@ def _read(path: str) -> dict[str, object]:
 
 def _verdict(route: ExplainRouteResponse) -> str:
     subject = f"A prompt of about {counted(route.prompt_tokens, 'token')} for {route.model}"
+    if route.refusal:
+        return f"{subject} would be refused: {route.refusal}."
     if route.waits_for_kv_memory:
         engines = counted(route.more_engines_needed, "more engine")
         return f"{subject} would wait for KV memory. {engines} would end the waiting."

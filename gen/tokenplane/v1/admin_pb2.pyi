@@ -1394,6 +1394,7 @@ class ExplainRouteResponse(google.protobuf.message.Message):
     PREFILL_RANK_FIELD_NUMBER: builtins.int
     WAITS_FOR_KV_MEMORY_FIELD_NUMBER: builtins.int
     MORE_ENGINES_NEEDED_FIELD_NUMBER: builtins.int
+    REFUSAL_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
     """This replica."""
     model: builtins.str
@@ -1403,7 +1404,7 @@ class ExplainRouteResponse(google.protobuf.message.Message):
     prompt_tokens: builtins.int
     """The estimated length of the prompt."""
     engine: builtins.str
-    """The engine that would answer. Empty if the request would wait."""
+    """The engine that would answer. Empty if the request would wait or be refused."""
     prefill_engine: builtins.str
     """The engine that would compute the prompt, if the request would be split."""
     rank: builtins.int
@@ -1414,6 +1415,8 @@ class ExplainRouteResponse(google.protobuf.message.Message):
     """Whether the request would wait for KV memory."""
     more_engines_needed: builtins.int
     """If so, how many more engines would make room for it and for those that wait already."""
+    refusal: builtins.str
+    """The error message, if the request would be refused instead of waiting."""
     @property
     def candidates(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Candidate]:
         """Every attached engine by name, once for each of its data-parallel ranks."""
@@ -1432,9 +1435,10 @@ class ExplainRouteResponse(google.protobuf.message.Message):
         prefill_rank: builtins.int | None = ...,
         waits_for_kv_memory: builtins.bool = ...,
         more_engines_needed: builtins.int = ...,
+        refusal: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_prefill_rank", b"_prefill_rank", "_rank", b"_rank", "prefill_rank", b"prefill_rank", "rank", b"rank"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_prefill_rank", b"_prefill_rank", "_rank", b"_rank", "candidates", b"candidates", "engine", b"engine", "model", b"model", "more_engines_needed", b"more_engines_needed", "policy", b"policy", "prefill_engine", b"prefill_engine", "prefill_rank", b"prefill_rank", "prompt_tokens", b"prompt_tokens", "rank", b"rank", "scope", b"scope", "waits_for_kv_memory", b"waits_for_kv_memory"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_prefill_rank", b"_prefill_rank", "_rank", b"_rank", "candidates", b"candidates", "engine", b"engine", "model", b"model", "more_engines_needed", b"more_engines_needed", "policy", b"policy", "prefill_engine", b"prefill_engine", "prefill_rank", b"prefill_rank", "prompt_tokens", b"prompt_tokens", "rank", b"rank", "refusal", b"refusal", "scope", b"scope", "waits_for_kv_memory", b"waits_for_kv_memory"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_prefill_rank", b"_prefill_rank"]) -> typing.Literal["prefill_rank"] | None: ...
     @typing.overload
