@@ -1,1 +1,1 @@
-"""All that carries tokens: the wire, the HTTP APIs, facade, engine SDK, sidecar and engines."""
+"""The data plane: wire protocol, HTTP APIs, facade, engine SDK, sidecar and built-in engines."""

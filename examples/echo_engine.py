@@ -1,4 +1,4 @@
-"""A complete engine, which says the prompt back. Run it beside `tokenplane serve`."""
+"""A complete engine that echoes the prompt. Run it next to `tokenplane serve`."""
 
 from tokenplane.sdk import Attempt, Engine, Model, Profile, run
 
@@ -17,4 +17,4 @@ class Echo(Engine):
 
 
 if __name__ == "__main__":
-    run(Echo())  # Dials 127.0.0.1:50051, or TOKENPLANE_CONTROL_PLANE.
+    run(Echo())  # Connects to 127.0.0.1:50051, or to TOKENPLANE_CONTROL_PLANE.

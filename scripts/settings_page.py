@@ -1,4 +1,4 @@
-"""Write the tables of docs/configuration.md from the settings structs."""
+"""Regenerates the tables in docs/configuration.md from the settings structs."""
 
 from pathlib import Path
 
@@ -7,16 +7,16 @@ from tokenplane.cli.commands import COMMANDS
 from tokenplane.cli.help import default_text, merged_groups, synopsis
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "configuration.md"
-MARK = "<!-- scripts/settings_page.py writes the rest of this page. -->\n"
+MARKER = "<!-- scripts/settings_page.py writes the rest of this page. -->\n"
 
 
 def rewritten(page: str) -> str:
     groups = merged_groups(list(COMMANDS.values()))
-    return page.partition(MARK)[0] + MARK + "".join(map(_section, groups, groups.values()))
+    return page.partition(MARKER)[0] + MARKER + "".join(map(_section, groups, groups.values()))
 
 
 def _section(group: Group, options: list[Option]) -> str:
-    commands = _takers(group, "")
+    commands = _commands_with(group, "")
     rows = "".join(_row(group, option, commands) for option in options)
     return (
         f"\n### {group.name}\n\n{group.summary} For {_listed(commands)}.\n\n"
@@ -25,14 +25,14 @@ def _section(group: Group, options: list[Option]) -> str:
 
 
 def _row(group: Group, option: Option, commands: list[str]) -> str:
-    takers, default = _takers(group, option.key), default_text(option)
-    only = f" (only {_listed(takers)})" if takers != commands else ""
+    accepting, default = _commands_with(group, option.key), default_text(option)
+    only = f" (only {_listed(accepting)})" if accepting != commands else ""
     cells = (f"`{synopsis(option)}`", default and f"`{default}`", option.description + only)
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |\n"
 
 
-def _takers(group: Group, key: str) -> list[str]:
-    """The commands that take `key` from the group's struct."""
+def _commands_with(group: Group, key: str) -> list[str]:
+    """Return the commands that accept the setting `key` of this group."""
     return [
         command.name
         for command in COMMANDS.values()

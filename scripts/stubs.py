@@ -1,4 +1,4 @@
-"""Generate the Python stubs into a folder, and stage the protos that ours import."""
+"""Generates the Python stubs into a folder, and stages the Google protos that ours import."""
 
 import shutil
 import subprocess

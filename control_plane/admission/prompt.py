@@ -13,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 
 from control_plane.admission.facts import Operation, RequestFacts
 from data_plane.codec.prompts import MOST_BYTES, MOST_PIECES, typed_prompt
-from data_plane.contract.other_attempts import marks_of
+from data_plane.contract.other_attempts import sampled_hashes
 from data_plane.contract.requests import generation_of
 from tokenplane.v1.request_pb2 import Prompt, Request
 
@@ -73,7 +73,7 @@ def digest_of(request: Request, model: str) -> PromptDigest:
         ]
     whole = hashes[-1] if hashes else xxh3_64_intdigest(text)
     tokens = size // BYTES_PER_TOKEN or 1
-    return PromptDigest(tokens, longest // BYTES_PER_TOKEN, hashes, marks_of(hashes), whole)
+    return PromptDigest(tokens, longest // BYTES_PER_TOKEN, hashes, sampled_hashes(hashes), whole)
 
 
 def resumed_tokens_of(request: Request) -> int:

@@ -7,7 +7,7 @@ package publishes `health`, and leases maintain the load.
 from msgspec import Struct
 
 from control_plane.fleet.link import Link
-from data_plane.contract.reach import reach_of
+from data_plane.contract.reach import resume_capability_of
 from data_plane.contract.weights import weights_versions
 from tokenplane.v1.engine_pb2 import Elsewhere
 from tokenplane.v1.profile_pb2 import ROLE_MIXED, Condition, Load, Profile
@@ -62,7 +62,7 @@ class Engine:
         #: By model: the declared version, or one derived from what the engine reports.
         self.weights_versions = weights_versions(profile)
         self.abilities = profile.abilities
-        self.resume_capability = reach_of(profile.abilities)
+        self.resume_capability = resume_capability_of(profile.abilities)
         self.models = {model.name: model for model in profile.models}
 
     def set_condition(self, condition: Condition) -> None:

@@ -18,7 +18,7 @@ from control_plane.routing.kv.idle_ttl import IdleTtl
 from control_plane.routing.kv.memory import SAMPLE_TOKENS, KvMemory
 from control_plane.routing.target import Target
 from control_plane.routing.targets import Targets
-from data_plane.contract.other_attempts import BLOCKS_PER_MARK
+from data_plane.contract.other_attempts import BLOCKS_PER_SAMPLE
 
 # A prompt that adds less than this fraction of a KV memory is not worth a wait.
 _SMALL_FRACTION = 0.005
@@ -101,7 +101,7 @@ class KvCapacity:
 def _can_take(target: Target, demand: Demand, may_use_free: bool) -> bool:
     memory, samples = _memory_of(target), demand.prompt.samples
     if target.cache.exact:
-        matched = target.cache.match(demand.prompt.hashes) // BLOCKS_PER_MARK
+        matched = target.cache.match(demand.prompt.hashes) // BLOCKS_PER_SAMPLE
     else:
         matched = memory.match(samples)
     added = demand.prompt.tokens - matched * SAMPLE_TOKENS

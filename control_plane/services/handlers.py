@@ -17,7 +17,7 @@ from data_plane.access.keys import secret_in
 from data_plane.codec.limits import KEPT_COPIES, PARSING_COPIES
 from data_plane.contract.failure import Failure
 from data_plane.contract.steering import PRIORITIES
-from data_plane.runtime.allocator import give_small_blocks_back
+from data_plane.runtime.allocator import trim_heap
 from data_plane.runtime.budget import Budget, Charge
 from data_plane.runtime.large import LARGE_BYTES
 from tokenplane.v1.request_pb2 import Request
@@ -113,7 +113,7 @@ class _Reader:
         del reading
         charge.resize(PARSING_COPIES * len(data))
         if len(data) > _TRIM_BYTES:  # Return gRPC's freed receive buffers to the OS.
-            await asyncio.to_thread(give_small_blocks_back)
+            await asyncio.to_thread(trim_heap)
         if len(data) > LARGE_BYTES:
             charge.resize(await asyncio.to_thread(parsing_bytes, data, kind))
         message: Message

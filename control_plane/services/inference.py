@@ -20,7 +20,7 @@ from data_plane.contract.inference import RequestHandle
 from data_plane.contract.limits import limit_headers
 from data_plane.contract.requests import generation_of
 from data_plane.contract.steering import STEERING
-from data_plane.runtime.budget import UNDER_WAY_BYTES, Budget, Charge
+from data_plane.runtime.budget import IN_FLIGHT_BYTES, Budget, Charge
 from tokenplane.v1.error_pb2 import REASON_CANCELLED
 from tokenplane.v1.inference_pb2 import (
     GetStatusRequest,
@@ -142,7 +142,7 @@ class _OutputBuffer:
             self._cut_off()
         elif self.call and unread > _PAUSE_BYTES:
             self.call.pause()
-            self._budget.set_unsent(self, self._bytes + UNDER_WAY_BYTES, self._cut_off)
+            self._budget.set_unsent(self, self._bytes + IN_FLIGHT_BYTES, self._cut_off)
 
     def _cut_off(self) -> None:
         cast(RequestHandle, self.call).cancel()

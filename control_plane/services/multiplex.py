@@ -5,7 +5,7 @@ from collections import deque
 
 from control_plane.services.direct import DirectInference
 from control_plane.services.ingress import Ingress, parsing_bytes
-from data_plane.access.keys import both
+from data_plane.access.keys import join_secrets
 from data_plane.codec.limits import KEPT_COPIES, item_bytes
 from data_plane.contract.deltas import TEXT, as_output
 from data_plane.contract.failure import Failure
@@ -130,7 +130,7 @@ class Multiplex:
 
     def _start(self, start: Call, size: int) -> None:
         id, request = start.id, start.request
-        api_key = both(start.api_key, start.other_api_key) or self._api_key
+        api_key = join_secrets(start.api_key, start.other_api_key) or self._api_key
         charge = Charge(
             self._ingress.budget, (api_key, min(max(request.priority, 0), PRIORITY_HIGH))
         )

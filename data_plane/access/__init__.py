@@ -1,1 +1,1 @@
-"""Who may call: client keys, teams, secrets and certificates."""
+"""Authentication and encryption: API keys, teams, secrets and TLS certificates."""

@@ -1,24 +1,31 @@
-"""The holders of client keys and their teams, read from the settings."""
+"""Parses the --api-key and team settings into callers, each with its limits and permissions."""
 
 import hashlib
 import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from data_plane.access.settings import MOST, AccessSettings, TeamSettings
+from data_plane.access.settings import MAX_LIMIT, AccessSettings, TeamSettings
 from data_plane.contract.failure import StartupError
 from data_plane.contract.steering import PRIORITIES
 from data_plane.runtime.options import suggestion
 from tokenplane.v1.request_pb2 import PRIORITY_UNSPECIFIED, Priority
 
 _LIMITS = ("max_concurrency", "requests_per_minute", "tokens_per_minute", "tokens_per_day")
-# A key that begins with one of these and "=" is a list of fields, also if it has no comma.
-_OPENERS = ("name", "key", "key_sha256", "priority", "max_concurrency", "requests_per_minute")
-KEY_FIELDS = tuple(dict.fromkeys((*_OPENERS, "team", *_LIMITS)))
+# An --api-key that starts with one of these and "=" is a list of fields, even without a comma.
+_LEADING_FIELDS = (
+    "name",
+    "key",
+    "key_sha256",
+    "priority",
+    "max_concurrency",
+    "requests_per_minute",
+)
+KEY_FIELDS = tuple(dict.fromkeys((*_LEADING_FIELDS, "team", *_LIMITS)))
 
 
 class Limits(NamedTuple):
-    """Those of a team or of a key. A limit of 0 is none."""
+    """The rate limits of a team or an API key. 0 means unlimited."""
 
     #: "team" or "key"
     kind: str
@@ -31,31 +38,31 @@ class Limits(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    """The holder of a client key. A key without a team is a team of its own name."""
+    """The holder of an API key. A key without a team forms its own team, named after the key."""
 
     name: str
     team: str
     priority: Priority.ValueType = PRIORITY_UNSPECIFIED
-    #: Its team's, and then its own within the team. Only those that limit something.
+    # The team's limits, then the key's own. Entries that limit nothing are omitted.
     limits: tuple[Limits, ...] = ()
-    #: The names that it may ask for. None is all.
+    # The model names that the caller may request, or None for all.
     models: frozenset[str] | None = None
     weight: float = 1.0
     has_private_cache: bool = True
-    #: Whose its stored responses are, if the team's name would not do: that of a key without a
-    #: name is its place in the file, and goes to another key when one is removed.
-    lasting_name: str = ""
+    # Overrides the team name as the owner of stored responses. An unnamed key needs this, because
+    # its default name is its position in the list, which changes when another key is removed.
+    stable_owner: str = ""
 
     @property
     def owner(self) -> str:
-        return self.lasting_name or self.team
+        return self.stable_owner or self.team
 
 
 ANONYMOUS = Caller("anonymous", "anonymous", has_private_cache=False)
 
 
 class Key(NamedTuple):
-    #: Empty if only its hash was given.
+    # Empty if only the key's hash is configured.
     secret: str
     digest: bytes
     caller: Caller
@@ -66,7 +73,10 @@ def digest_of(secret: str) -> bytes:
 
 
 def read_keys(settings: AccessSettings) -> list[Key]:
-    """Raises StartupError. No message quotes a key's text: any part of it may be the secret."""
+    """Parse the configured API keys. Raises StartupError.
+
+    Error messages never quote a key's specification, because any part of it may be the secret.
+    """
     teams, keys = {team.name: team for team in settings.team}, []
     for number, spec in enumerate(settings.api_key, 1):
         try:
@@ -81,7 +91,7 @@ def read_keys(settings: AccessSettings) -> list[Key]:
 
 
 def _fields_of(spec: str) -> dict[str, str]:
-    if not ("," in spec or spec.startswith(tuple(f"{name}=" for name in _OPENERS))):
+    if not ("," in spec or spec.startswith(tuple(f"{name}=" for name in _LEADING_FIELDS))):
         return {"key": spec}
     pairs = (part.partition("=") for part in spec.split(","))
     fields = {name.strip(): value.strip() for name, _, value in pairs}
@@ -101,12 +111,12 @@ def _read_key(fields: dict[str, str], default_name: str, teams: dict[str, TeamSe
     for limit in _LIMITS:
         if not fields.get(limit, "0").isdecimal():
             raise ValueError(f"{limit} and the other limits must be whole numbers")
-    own = Limits("key", name, *(min(int(fields.get(limit, "0")), MOST) for limit in _LIMITS))
+    own = Limits("key", name, *(min(int(fields.get(limit, "0")), MAX_LIMIT) for limit in _LIMITS))
     if "team" not in fields:
         if name in teams:
             raise ValueError("it has a team's name but is in no team; set its team, or rename it")
-        lasting = "" if fields.get("name") else f"key-{hashlib.sha256(digest).hexdigest()[:16]}"
-        return Key(secret, digest, Caller(name, name, priority, _set(own), lasting_name=lasting))
+        owner = "" if fields.get("name") else f"key-{hashlib.sha256(digest).hexdigest()[:16]}"
+        return Key(secret, digest, Caller(name, name, priority, _nonzero(own), stable_owner=owner))
     if (team := teams.get(fields["team"])) is None:
         hint = suggestion(fields["team"], teams) or "; add a [[team]] of that name"
         raise ValueError(f"its team does not exist{hint}")
@@ -118,7 +128,7 @@ def _read_key(fields: dict[str, str], default_name: str, teams: dict[str, TeamSe
         name,
         team.name,
         min(priority, highest) if "priority" in fields else highest,
-        _set(shared, own),
+        _nonzero(shared, own),
         None if team.models is None else frozenset(team.models),
         team.weight,
         team.private_cache,
@@ -140,5 +150,5 @@ def _secret_of(fields: dict[str, str]) -> tuple[str, bytes]:
     return "", digest
 
 
-def _set(*limits: Limits) -> tuple[Limits, ...]:
+def _nonzero(*limits: Limits) -> tuple[Limits, ...]:
     return tuple(each for each in limits if any(each[2:]))

@@ -34,7 +34,7 @@ _ID_BYTES, _NONCE_BYTES, _KEY_BYTES = 8, 16, 64
 
 
 class Keyring:
-    """The encryption keys of one process. They are derived when they are first needed."""
+    """A process's encryption keys, which are derived on first use."""
 
     def __init__(self, settings: AccessSettings) -> None:
         self._secrets = list(filter(None, (*settings.encryption_secret, settings.admin_secret)))

@@ -1,8 +1,8 @@
 """Secrets that a router generates in its state folder when the operator has set none.
 
-Client keys mean that callers do not trust each other, so neither the admin routes nor the engine
-port may stay open: an engine sees the prompts of every team. All processes that share a state
-folder get the same secrets, and commands and engines of the same user read them from there.
+Configuring API keys implies that callers do not trust each other. Neither the admin routes nor the
+engine port may then stay open, since an engine sees every team's prompts. All processes that share
+a state folder get the same secrets, and the same user's commands and engines read them from there.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ ADMIN_SECRET, ENGINE_SECRET = "admin-secret", "engine-secret"
 
 
 def with_generated_secrets(settings: AccessSettings) -> AccessSettings:
-    """Fill in the secrets that client keys require. Raises StartupError."""
+    """Fill in the secrets that are required when API keys are set. Raises StartupError."""
     if not settings.api_key:
         return settings
 

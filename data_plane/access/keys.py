@@ -1,4 +1,4 @@
-"""Who may call: client keys, and the secrets of engines and admins."""
+"""Authenticates clients by API key, and engines and admins by their shared secrets."""
 
 import hashlib
 import hmac
@@ -15,15 +15,19 @@ from data_plane.access.tls import load_certificates
 from data_plane.contract.failure import Failure, StartupError
 from tokenplane.v1.error_pb2 import REASON_UNAUTHENTICATED
 
-# Engines see signatures, and must not be able to try many guesses at the secret behind them.
+# Engines see signatures, so the admin secret is stretched to resist offline guessing.
 _STRETCHING_ROUNDS = 50_000
 
 
 class Access:
-    """A process's secrets and certificates. A kind of caller for which none is set is let in."""
+    """A process's secrets and certificates.
+
+    `client`, `engine`, `admin` and `facade` each authenticate one kind of caller, and raise Failure
+    if the credential is wrong. A kind for which no secret is configured is not authenticated.
+    """
 
     def __init__(self, settings: AccessSettings | None = None, *, generate: bool = False) -> None:
-        """`generate` creates the secrets that client keys require. Raises StartupError."""
+        """`generate` creates the secrets that API keys require. Raises StartupError."""
         self._explicit = settings = settings or AccessSettings()
         self.settings = settings = with_generated_secrets(settings) if generate else settings
         self.certificates = load_certificates(settings)
@@ -34,7 +38,7 @@ class Access:
         self._callers = {key.digest: key.caller for key in keys}
         self._private_owners = {x.caller.owner for x in keys if x.caller.has_private_cache}
         plain = [key for key in keys if key.secret]
-        #: The key that a facade shows for its own calls: if it can be, one that sees all models.
+        # The API key that a facade sends for its own calls, preferably one that sees all models.
         self.own_key = min(plain, key=lambda x: x.caller.models is not None).secret if plain else ""
         own = [secret for secret in (settings.engine_secret, settings.admin_secret) if secret]
         secrets = [key.secret for key in plain] + own
@@ -48,7 +52,7 @@ class Access:
             )
 
     def adopt(self, newer: Self) -> None:
-        """Change to other secrets and certificates. Calls and links that are open stay so."""
+        """Switch to reloaded secrets and certificates. Open calls and links are not affected."""
         newer.on_change = self.on_change
         self.__dict__ = dict(newer.__dict__)
         for callback in self.on_change:
@@ -57,40 +61,43 @@ class Access:
     def client(self, secret: str) -> Caller:
         if not self._callers:
             return ANONYMOUS
-        # The time of a lookup depends only on the hash, which says nothing of any key.
-        for shown in secrets_in(secret):
-            if caller := self._callers.get(digest_of(shown)):
+        # Lookup time depends only on the hash, so it leaks nothing about the keys.
+        for presented in secrets_in(secret):
+            if caller := self._callers.get(digest_of(presented)):
                 return caller
-        raise _refusal("API key", secret)
+        raise _unauthenticated("API key", secret)
 
     def has_other_private_team(self, caller: Caller) -> bool:
         """Whether a hit in a shared prefix cache could reveal a prompt that is to stay private."""
         return any(owner != caller.owner for owner in self._private_owners)
 
     def engine(self, secret: str) -> None:
-        if not _opens(self.settings.engine_secret, secret):
-            raise _refusal("engine secret", secret)
+        if not _matches(self.settings.engine_secret, secret):
+            raise _unauthenticated("engine secret", secret)
 
     def admin(self, secret: str) -> None:
         if not self.is_admin(secret):
-            raise _refusal("admin secret", secret)
+            raise _unauthenticated("admin secret", secret)
 
     def is_admin(self, secret: str) -> bool:
-        return _opens(self.settings.admin_secret, secret)
+        return _matches(self.settings.admin_secret, secret)
 
     def facade(self, secret: str) -> Caller:
-        """For the calls that a facade makes on its own behalf. It may have only hashes of keys."""
+        """Authenticate a call that a facade makes on its own behalf.
+
+        The admin secret is accepted too, because a facade may know only the hashes of the API keys.
+        """
         if self.is_admin(secret) if self.settings.admin_secret else not (secret or self.own_key):
             return ANONYMOUS
         return self.client(secret)
 
     @property
-    def facades_secret(self) -> str:
-        """What `facade` lets in."""
-        return both(self.own_key, self.settings.admin_secret)
+    def facade_credential(self) -> str:
+        """The credential that a facade sends for its own calls, which `facade` accepts."""
+        return join_secrets(self.own_key, self.settings.admin_secret)
 
     def sign(self, *words: str) -> bytes:
-        """The same on every replica, and known only to those who have the admin secret."""
+        """Return an HMAC keyed by the admin secret, so that it is the same on every replica."""
         return hmac.digest(self._signing_key, "\0".join(words).encode(errors="replace"), "sha256")
 
     @cached_property
@@ -99,7 +106,7 @@ class Access:
         return secret and hashlib.pbkdf2_hmac("sha256", secret, b"tokenplane", _STRETCHING_ROUNDS)
 
     def cipher(self, secret: str) -> Cipher:
-        """Return the cipher for one request that carries this client key."""
+        """Return the cipher for one request that carries this API key."""
         return Cipher(self._keyring, self.client(secret))
 
     def require(self, host: str, *names: str) -> None:
@@ -111,7 +118,8 @@ class Access:
         if missing and not self.settings.insecure and not is_loopback(host):
             flags = ", ".join("--" + name.replace("_", "-") for name in missing)
             raise StartupError(
-                f"listening on {host} would let strangers in; set {flags}, or give --insecure"
+                f"listening on {host} would allow unauthenticated access; "
+                f"set {flags}, or give --insecure"
             )
 
 
@@ -132,43 +140,50 @@ def local_secret(name: str, address: str, state_dir: str) -> str:
     return find_generated(name, state_dir) if is_local(address) else ""
 
 
-def shown_secret(authorization: str, api_key: str) -> str:
-    """The secret in the values of the Authorization and X-Api-Key headers.
+def credential_of(authorization: str, api_key: str) -> str:
+    """Extract the credential from the Authorization and X-Api-Key header values.
 
-    Anthropic's clients may send both, with a placeholder in one. Then either may be the right one,
-    and the two stand on a line each. No secret has a line break.
+    Anthropic's clients may send both headers, with a placeholder in one. Since either may be the
+    real key, both are returned, separated by a newline. A valid secret never contains one.
     """
     scheme, _, secret = authorization.partition(" ")
-    return both(secret.strip() if scheme.lower() == "bearer" else "", api_key)
+    return join_secrets(secret.strip() if scheme.lower() == "bearer" else "", api_key)
 
 
-def both(first: str, second: str) -> str:
+def join_secrets(first: str, second: str) -> str:
     return f"{first}\n{second}" if first and second else first or second
 
 
-def secrets_in(shown: str) -> list[str]:
-    """The reverse of `both`."""
-    return shown.split("\n", 1)
+def secrets_in(presented: str) -> list[str]:
+    """Split a credential into its candidate secrets. The inverse of `join_secrets`."""
+    return presented.split("\n", 1)
 
 
 def secret_in(metadata: Iterable[tuple[str, str | bytes]] | None) -> str:
     values = dict(metadata or ())
-    return shown_secret(str(values.get("authorization", "")), str(values.get("x-api-key", "")))
+    return credential_of(str(values.get("authorization", "")), str(values.get("x-api-key", "")))
 
 
 def bearer(secret: str) -> tuple[tuple[str, str], ...]:
-    """The gRPC metadata that shows a secret. gRPC refuses some text, and no secret is like that."""
-    shown = [each for each in secrets_in(secret) if each and each.isascii() and each.isprintable()]
-    if not shown:
+    """Return gRPC metadata that carries a credential.
+
+    Candidates that gRPC would reject as metadata are dropped, since they cannot be valid secrets.
+    """
+    presented = [
+        each for each in secrets_in(secret) if each and each.isascii() and each.isprintable()
+    ]
+    if not presented:
         return ()
-    return ("authorization", f"Bearer {shown[0]}"), *(("x-api-key", other) for other in shown[1:])
+    return ("authorization", f"Bearer {presented[0]}"), *(
+        ("x-api-key", other) for other in presented[1:]
+    )
 
 
-def _opens(expected: str, shown: str) -> bool:
-    digests = map(digest_of, secrets_in(shown))
+def _matches(expected: str, presented: str) -> bool:
+    digests = map(digest_of, secrets_in(presented))
     return not expected or any(hmac.compare_digest(digest_of(expected), each) for each in digests)
 
 
-def _refusal(what: str, shown: str) -> Failure:
-    problem = f"wrong {what}" if shown else f"no {what}"
+def _unauthenticated(what: str, presented: str) -> Failure:
+    problem = f"wrong {what}" if presented else f"no {what}"
     return Failure(REASON_UNAUTHENTICATED, f"{problem}; send it as 'Authorization: Bearer ...'")

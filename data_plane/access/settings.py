@@ -1,4 +1,4 @@
-"""The settings of secrets, teams and TLS."""
+"""Settings for API keys, secrets, teams and TLS."""
 
 from typing import Annotated, Literal
 
@@ -6,32 +6,36 @@ from msgspec import Meta, Struct
 
 from data_plane.runtime.settings import SECRET, check_names
 
-MOST = 10**15
+MAX_LIMIT = 10**15
 
 
 class TeamSettings(Struct, frozen=True):
-    """A team. A limit of 0 is none."""
+    """A team. A limit of 0 means unlimited."""
 
-    name: Annotated[str, Meta(description="the name by which keys join it")]
+    name: Annotated[str, Meta(description="the name that API keys refer to")]
     models: Annotated[
         tuple[str, ...] | None,
         Meta(description="the models and routes that it may use (default: all)"),
     ] = None
     weight: Annotated[
-        float, Meta(ge=0.001, le=1000, description="its share of the engines while teams wait")
+        float, Meta(ge=0.001, le=1000, description="its share of the engines under contention")
     ] = 1.0
     priority: Annotated[
-        Literal["low", "normal", "high"], Meta(description="its class in the queue")
+        Literal["low", "normal", "high"], Meta(description="its priority class in the queue")
     ] = "normal"
-    max_concurrency: Annotated[int, Meta(ge=0, le=MOST, description="its requests at once")] = 0
+    max_concurrency: Annotated[
+        int, Meta(ge=0, le=MAX_LIMIT, description="its limit on concurrent requests")
+    ] = 0
     requests_per_minute: Annotated[
-        int, Meta(ge=0, le=MOST, description="its requests in a minute")
+        int, Meta(ge=0, le=MAX_LIMIT, description="its limit on requests per minute")
     ] = 0
     tokens_per_minute: Annotated[
-        int, Meta(ge=0, le=MOST, description="its prompt and output tokens in a minute")
+        int,
+        Meta(ge=0, le=MAX_LIMIT, description="its limit on prompt plus output tokens per minute"),
     ] = 0
     tokens_per_day: Annotated[
-        int, Meta(ge=0, le=MOST, description="the same for a day, in UTC")
+        int,
+        Meta(ge=0, le=MAX_LIMIT, description="its limit on prompt plus output tokens per UTC day"),
     ] = 0
     private_cache: Annotated[
         bool, Meta(description="share no cached prefix with other teams; false opts out")
@@ -44,7 +48,7 @@ class AccessSettings(Struct, frozen=True):
     api_key: Annotated[
         tuple[str, ...],
         Meta(
-            description="a client key: SECRET, or name=NAME,key=SECRET or key_sha256=HASH, with "
+            description="an API key: SECRET, or name=NAME,key=SECRET or key_sha256=HASH, with "
             "optional ,team=TEAM ,priority=low|normal|high ,max_concurrency=N "
             ",requests_per_minute=N ,tokens_per_minute=N ,tokens_per_day=N",
             extra=SECRET,
@@ -58,7 +62,7 @@ class AccessSettings(Struct, frozen=True):
         str,
         Meta(
             description="the secret that engines send to attach and to fetch KV "
-            "(default: with client keys, one that is generated in --state-dir)",
+            "(default: with API keys, one that is generated in --state-dir)",
             extra=SECRET,
         ),
     ] = ""
@@ -66,7 +70,7 @@ class AccessSettings(Struct, frozen=True):
         str,
         Meta(
             description="the secret for admin calls and metrics "
-            "(default: with client keys, one that is generated in --state-dir)",
+            "(default: with API keys, one that is generated in --state-dir)",
             extra=SECRET,
         ),
     ] = ""
@@ -84,17 +88,18 @@ class AccessSettings(Struct, frozen=True):
     ] = ""
     insecure: Annotated[bool, Meta(description="listen beyond loopback without secrets")] = False
     tls_cert: Annotated[
-        str, Meta(description="PEM certificate: listen with TLS, and show it when dialling")
+        str, Meta(description="PEM certificate: listen with TLS, and present it when connecting")
     ] = ""
     tls_key: Annotated[str, Meta(description="PEM private key of --tls-cert")] = ""
     tls_ca: Annotated[
-        str, Meta(description="PEM authority: dial with TLS, and trust only its certificates")
+        str,
+        Meta(description="PEM CA certificate: connect with TLS, and trust only its certificates"),
     ] = ""
     tls_client_ca: Annotated[
-        str, Meta(description="PEM authority: let in only callers with its certificates")
+        str, Meta(description="PEM CA certificate: require client certificates signed by it")
     ] = ""
     tls_server_name: Annotated[
-        str, Meta(description="the name to expect in a peer's certificate, if not the one dialled")
+        str, Meta(description="the name to expect in a peer's certificate (default: its host)")
     ] = ""
 
     def __post_init__(self) -> None:

@@ -1,4 +1,4 @@
-"""The certificates of a process, as they were when they were last found to be good."""
+"""Loads and validates a process's TLS certificates."""
 
 import ssl
 from pathlib import Path
@@ -13,12 +13,15 @@ class Certificates(NamedTuple):
     key: bytes | None
     ca: bytes | None
     client_ca: bytes | None
-    #: For an HTTP listener, if there is a certificate.
+    # For the HTTP listener. None without a certificate.
     context: ssl.SSLContext | None
 
 
 def load_certificates(access: AccessSettings) -> Certificates:
-    """Name a missing or unreadable TLS file now. gRPC would only fail each handshake."""
+    """Load the TLS files. Raises a StartupError that names a missing or invalid one.
+
+    They are validated here because gRPC would accept them and then fail every handshake.
+    """
     if bool(access.tls_cert) != bool(access.tls_key):
         raise StartupError("--tls-cert and --tls-key go together; give both")
     if access.tls_client_ca and not access.tls_cert:

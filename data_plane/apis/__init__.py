@@ -1,1 +1,1 @@
-"""One object for each HTTP API: it reads requests, and writes answers and errors."""
+"""One `Api` object per HTTP API, which parses requests and serializes answers and errors."""

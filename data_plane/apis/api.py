@@ -1,4 +1,4 @@
-"""What the facade asks of an HTTP API."""
+"""The interfaces that the facade uses for every HTTP API: `Api`, `Writer` and `Errors`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.response_pb2 import StoredResponse
 from tokenplane.v1.step_pb2 import End
 
-#: A request's headers, with their names in lower case.
+# A request's headers, with lowercase names.
 Headers = Mapping[bytes, bytes]
 
 
@@ -24,68 +24,68 @@ class WholeReply(NamedTuple):
 
 
 class Writer(ABC):
-    """Writes one answer: either with `whole`, or with `begin`, any events, and `ending`.
+    """Serializes one answer: with `whole` if unary, otherwise with `begin`, events and `ending`.
 
-    It must not keep the request, which may be large. It may raise if an output is malformed.
+    A writer must not retain the request, which may be large. It may raise for a malformed output.
     """
 
     __slots__ = ()
 
     def keep_alive(self, silent_seconds: float) -> bytes:
-        """What to send on an idle stream, so that nothing times it out. It may precede `begin`."""
+        """Return the bytes that keep an idle stream from timing out. May precede `begin`."""
         return b": keep-alive\n\n"
 
     @abstractmethod
     def whole(self, origin: Origin, outputs: Sequence[Output], end: End) -> WholeReply: ...
 
     def begin(self, origin: Origin) -> bytes:
-        """The events with which a stream begins, when an engine has accepted it."""
+        """Return the stream's first events. Called once an engine has accepted the request."""
         return b""
 
     def delta(self, text: str, kind: int, timestamp: float) -> bytes:
-        """The events of a delta, which may be none."""
+        """Return the events for a delta, if any."""
         return b""
 
     def template(self, kind: int) -> EventTemplate | None:
-        """One that writes what `delta` would, for any text but "", until the next `output`."""
+        """Return a template that can replace `delta` for non-empty text until the next `output`."""
         return None
 
     def output(self, output: Output) -> bytes:
-        """The events of any other output."""
+        """Return the events for an output that is not a delta."""
         return b""
 
     def ending(self, end: End) -> bytes:
-        """The last events of an answer that went well."""
+        """Return the final events of a successful stream."""
         return b""
 
     def reworded(self, failure: Failure) -> Failure:
-        """A failure as this request's client is to hear of it."""
+        """Return the failure as it should be reported to this request's client."""
         return failure
 
     def in_place_of(self, failure: Failure) -> bytes:
-        """The events that end a stream with status 200, if its client is not to see the error."""
+        """Return events that replace an error and end the stream with status 200, or b""."""
         return b""
 
     def failed(self, failure: Failure) -> bytes:
-        """The last events of a stream that went wrong, if they are not just the API's error."""
+        """Return the final events of a failed stream, or b"" to use the API's error event."""
         return b""
 
     def record(self) -> StoredResponse | None:
-        """What is to be stored of an answer whose last bytes have been written."""
+        """Return the response to store, if any. Called after the last bytes were produced."""
         return None
 
 
 class Errors:
-    """Errors in OpenAI's shape, which a route has unless its API has another."""
+    """Serializes errors in OpenAI's format. An API with another format overrides this."""
 
     def error_reply(self, failure: Failure) -> HttpError:
-        """The engine's own reply, if there is one."""
+        """Return the HTTP error response, preferring the engine's own body."""
         if (own := failure.http) is not None and own.body:
             return HttpError(status_of(failure), own.body, own.content_type or JSON)
         return HttpError(status_of(failure), dump(self.error_body(failure)))
 
     def error_event(self, failure: Failure) -> bytes:
-        """The event that ends a stream."""
+        """Return the error event that ends a stream."""
         body = self.error_body(failure)
         body["error"] = engines_error(failure) or body["error"]
         return self.frame_error(body)
@@ -99,9 +99,9 @@ class Errors:
 
 class Api(Errors, ABC):
     path: str
-    #: Whether it is a `TranslatedApi`.
+    # Whether this is a `TranslatedApi`.
     is_translated = False
-    #: The headers of a reply that have the request's id.
+    # The response headers that carry the request id.
     id_headers: Sequence[bytes] = (b"x-request-id",)
     #: For the OpenAPI page.
     tag = "OpenAI"
@@ -109,18 +109,18 @@ class Api(Errors, ABC):
 
     @abstractmethod
     def example(self, question: str) -> Object:
-        """A body that asks this."""
+        """Return an example request body that asks `question`."""
 
     @abstractmethod
     def read(self, body: bytes, headers: Headers) -> Request:
-        """Raises Failure, with the field named, for a body that no engine would accept."""
+        """Parse a request. Raises a Failure naming the field if no engine would accept it."""
 
     def errors_for(self, headers: Headers) -> Errors:
-        """The object that writes errors for the client that sent these headers."""
+        """Return the error serializer for the client that sent these headers."""
         return self
 
     def is_form(self, headers: Headers) -> bool:
-        """Whether the body is a multipart form that this API takes, and not JSON."""
+        """Whether the body is a multipart form that this API accepts, rather than JSON."""
         return False
 
     @abstractmethod
@@ -128,10 +128,10 @@ class Api(Errors, ABC):
 
     @abstractmethod
     def schema(self) -> Object:
-        """The JSON Schema of a body, as far as the facade reads it."""
+        """Return the JSON Schema of the request fields that the facade reads."""
 
 
 def event_of(value: Object, name: bytes = b"") -> bytes:
-    """A server-sent event."""
+    """Encode a server-sent event."""
     data = b"data: %b\n\n" % dump(value)
     return b"event: %b\n%b" % (name, data) if name else data

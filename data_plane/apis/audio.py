@@ -1,4 +1,4 @@
-"""OpenAI's audio routes. They are relayed, and their bodies and replies need not be JSON."""
+"""OpenAI's audio routes. They are relayed, and their requests and responses need not be JSON."""
 
 from data_plane.apis.api import Headers
 from data_plane.apis.multipart import FORM, read_form
@@ -17,7 +17,7 @@ class Speech(Relay):
 
 
 class Recording(Relay):
-    """A route that takes a file in a form."""
+    """A route that accepts an audio file as a multipart form upload."""
 
     def is_form(self, headers: Headers) -> bool:
         return headers.get(b"content-type", b"").lower().startswith(FORM.encode())

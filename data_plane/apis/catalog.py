@@ -1,4 +1,4 @@
-"""The APIs that engines answer, by their paths."""
+"""The table of HTTP APIs that engines serve, keyed by path."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -12,8 +12,8 @@ from data_plane.apis.messages.api import Messages, MessageTokens
 from data_plane.apis.relay import Relay
 from data_plane.apis.responses.api import Compaction, InputTokens, Responses
 
-# Counting tokens computes no prompt, and must work on one that fits no context. So the routes
-# that do it have no prompt keys.
+# Token counting routes have no prompt keys: they do no prefill, and must work on a prompt that
+# exceeds every context.
 _RELAYED = (
     Responses(
         "/v1/responses",
@@ -82,6 +82,6 @@ RELAY_PATHS = tuple(api.path for api in _RELAYED)
 
 
 def errors_at(path: str) -> Errors:
-    """A path without an API has the errors of the nearest one above it, or else OpenAI's."""
-    above = [known for known in APIS if path.startswith(known)]
-    return APIS[max(above, key=len)] if above else Errors()
+    """Return the error format of the API with the longest matching path, or else OpenAI's."""
+    matching = [known for known in APIS if path.startswith(known)]
+    return APIS[max(matching, key=len)] if matching else Errors()

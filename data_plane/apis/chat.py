@@ -1,4 +1,4 @@
-"""OpenAI's chat completions."""
+"""OpenAI's Chat Completions API."""
 
 from data_plane.apis.api import Headers
 from data_plane.apis.generation import GenerationApi

@@ -1,4 +1,4 @@
-"""OpenAI's embeddings."""
+"""OpenAI's Embeddings API."""
 
 import base64
 import struct
@@ -39,7 +39,7 @@ class Embeddings(Api):
 
 
 def is_binary(encoding_format: str) -> bool:
-    """Whether it is one of vLLM's formats that are not JSON. Such a request is relayed."""
+    """Whether this is one of vLLM's non-JSON formats. Such a request is relayed."""
     return encoding_format in ("bytes", "bytes_only")
 
 

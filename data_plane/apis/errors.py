@@ -1,4 +1,4 @@
-"""Failures as HTTP clients see them: their statuses, and OpenAI's words for them."""
+"""Maps failures to HTTP statuses and to OpenAI's error objects."""
 
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ _STATUS_OF = {
     error.REASON_SHUTTING_DOWN: 503,
     error.REASON_TIMEOUT: 504,
 }
-# Where OpenAI has a code of its own, clients look for that one.
+# Use OpenAI's error code where one exists, because clients match on it.
 _OPENAI_CODE_OF = {
     error.REASON_CONTEXT_EXCEEDED: "context_length_exceeded",
     error.REASON_UNAUTHENTICATED: "invalid_api_key",
@@ -46,7 +46,7 @@ class HttpError(NamedTuple):
 
 
 def refusal(status: int, message: str) -> Failure:
-    """A refusal of HTTP's own, such as 405, for which there is no reason in the protos."""
+    """Create an HTTP-level error, such as 405, that has no `Reason` in the protos."""
     return Failure(error.REASON_INVALID_REQUEST, message, http=error.HttpReply(status=status))
 
 
@@ -70,7 +70,7 @@ def openai_error(failure: Failure) -> Object:
 
 
 def engines_error(failure: Failure) -> Object | None:
-    """The error object of an HTTP engine's own reply, if it has one."""
+    """Return the `error` object of the upstream engine's response, if it has one."""
     try:
         own = msgspec.json.decode(failure.http.body if failure.http else b"")["error"]
     except (LookupError, RecursionError, TypeError, ValueError, msgspec.DecodeError):

@@ -1,10 +1,10 @@
-"""What chat and completions share: an answer as chunks of choices, or whole.
+"""Serializes chat and completion answers, as a stream of chunks or as one response.
 
-A verbatim output keeps what its engine wrote, but for the model's name. Any other output is bare,
-and gets the fields of OpenAI's API here.
+A verbatim output holds an HTTP engine's own JSON, and is passed on unchanged except for the model
+name. Any other output is "bare", and the fields that OpenAI's API requires are added here.
 
-Most chunks are written from a template (`event_template.py`). A sidecar marks the chunk that is to
-be one. For an engine that sends bare deltas, it is made here.
+Most chunks are written from a template (`event_template.py`). A sidecar flags the chunk to use as
+the template. For an engine that sends bare deltas, the template is built here.
 """
 
 import time
@@ -13,7 +13,12 @@ from collections.abc import Sequence
 
 from data_plane.answers.transcript import new_answer_id
 from data_plane.apis.api import Api, WholeReply, Writer, event_of
-from data_plane.apis.event_template import TEXT_MARK, TIME_MARK, EventTemplate, template_of
+from data_plane.apis.event_template import (
+    TEXT_PLACEHOLDER,
+    TIME_PLACEHOLDER,
+    EventTemplate,
+    template_of,
+)
 from data_plane.apis.verbatim import renamed, verbatim_body
 from data_plane.codec.jsontext import Object, dump
 from data_plane.codec.outputs import output_json, usage_json
@@ -29,7 +34,7 @@ _DONE = b"data: [DONE]\n\n"
 
 class GenerationApi(Api):
     kind: Kind
-    #: The value of `object` in a whole answer, and in a chunk.
+    # The value of the `object` field in a unary response, and in a chunk.
     whole_object: str
     chunk_object: str
 
@@ -41,15 +46,15 @@ class GenerationApi(Api):
 
     @abstractmethod
     def whole_choice(self, bare: Object) -> Object:
-        """A choice of a whole answer, with the fields that an engine has left out."""
+        """Complete a unary response's choice with the fields that the engine omitted."""
 
     @abstractmethod
     def chunk_choice(self, bare: Object, is_first: bool) -> Object:
-        """The same for a chunk, which may be the first of its choice."""
+        """Complete a chunk's choice. `is_first` is True for the choice's first chunk."""
 
     @abstractmethod
     def put_text(self, choice: Object, kind: int, text: str) -> None:
-        """Replace the text of a chunk's choice that holds a delta of this kind."""
+        """Set the text for a delta of this kind in a chunk's choice."""
 
 
 class ChoicesWriter(Writer):
@@ -60,7 +65,7 @@ class ChoicesWriter(Writer):
         "_has_chunk",
         "_heading",
         "_include_usage",
-        "_marked",
+        "_template_chunks",
         "_templates",
         "_usage",
         "_usage_sent",
@@ -82,7 +87,7 @@ class ChoicesWriter(Writer):
         return WholeReply(dump(heading | {"choices": choices} | value))
 
     def begin(self, origin: Origin) -> bytes:
-        #: What a bare chunk begins with.
+        # The fields that every bare chunk starts with.
         self._heading: Object = {
             "id": origin.answer_id,
             "object": self._api.chunk_object,
@@ -92,14 +97,14 @@ class ChoicesWriter(Writer):
         self._begun_choices: set[int] = set()
         self._has_chunk = self._ends_verbatim = self._usage_sent = False
         self._usage: Usage | None = None
-        #: By kind of delta: a chunk that the engine has marked, until it is cut into a template.
-        self._marked: dict[int, tuple[Object, str]] = {}
+        # Per delta kind, a chunk flagged as a template. It is compiled on first use.
+        self._template_chunks: dict[int, tuple[Object, str]] = {}
         self._templates: dict[int, EventTemplate] = {}
         return b""
 
     def delta(self, text: str, kind: int, timestamp: float) -> bytes:
         if not (text or self._ends_verbatim):
-            return b""  # It is only a token id, whose text is still to come.
+            return b""  # A token id whose text will come with a later delta.
         if (template := self._templates.get(kind) or self._new_template(kind)) is None:
             return self.output(as_output(text, NO_TOKEN, kind))
         return template.fill(text, timestamp)
@@ -124,7 +129,7 @@ class ChoicesWriter(Writer):
         if "usage" in value and output.usage.total_tokens:
             self._usage_sent = True
         if output.template and output.choices:
-            self._marked[output.template_kind] = value, output.timestamp_key
+            self._template_chunks[output.template_kind] = value, output.timestamp_key
             self._templates.pop(output.template_kind, None)
         return event_of(renamed(value, self._heading["model"]))
 
@@ -148,16 +153,18 @@ class ChoicesWriter(Writer):
         return chunk | value
 
     def _new_template(self, kind: int) -> EventTemplate | None:
-        """None for a choice's first chunk, which differs from the others."""
-        if kind in self._marked:
-            chunk, timestamp_key = self._marked.pop(kind)
-            self._api.put_text(chunk["choices"][0], kind, TEXT_MARK)
+        """Build the template for a delta kind. Returns None for a choice's first chunk."""
+        if kind in self._template_chunks:
+            chunk, timestamp_key = self._template_chunks.pop(kind)
+            self._api.put_text(chunk["choices"][0], kind, TEXT_PLACEHOLDER)
             if timestamp_key:
-                chunk["choices"][0][timestamp_key] = TIME_MARK
+                chunk["choices"][0][timestamp_key] = TIME_PLACEHOLDER
         elif 0 in self._begun_choices:
-            bare = output_json(self._api.kind, as_output(TEXT_MARK, NO_TOKEN, kind), streamed=True)
+            bare = output_json(
+                self._api.kind, as_output(TEXT_PLACEHOLDER, NO_TOKEN, kind), streamed=True
+            )
             if not (chunk := self._bare_chunk(bare))["choices"]:
-                return None  # The API has no place for this kind.
+                return None  # The API cannot represent this kind.
         else:
             return None
         template = self._templates[kind] = template_of(event_of(chunk))
@@ -165,7 +172,7 @@ class ChoicesWriter(Writer):
 
 
 def _has_output(choice: Object) -> bool:
-    """Whether there is more than a token id whose text is still to come."""
+    """Whether the choice has content, as opposed to only a token id without text."""
     return any(
         value not in ("", {"content": ""}) for key, value in choice.items() if key != "index"
     )

@@ -1,4 +1,4 @@
-"""Requests that go to an engine as they are. Only what routing needs is read from them."""
+"""Relayed APIs: the body is forwarded unchanged, and only the fields for routing are parsed."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,19 +16,19 @@ from tokenplane.v1.output_pb2 import Origin, Output
 from tokenplane.v1.request_pb2 import RelayRequest, Request
 from tokenplane.v1.step_pb2 import End
 
-#: The headers of a request that reach the engine, and those of a reply that reach the client.
+# The request headers forwarded to the engine, and the response headers forwarded to the client.
 API_HEADERS = ("anthropic-version", "anthropic-beta", "openai-beta")
 REPLY_HEADERS = ("metadata",)
-# Clients move cache marks from turn to turn, and wrap a text in a typed part to carry one.
+# Clients move `cache_control` every turn, and wrap text in a typed part just to attach it.
 _NOT_IN_THE_PROMPT = frozenset(("cache_control", "type"))
 _MEDIA_KEYS = frozenset(("data", "file_data", "image_url", "url"))
-# About a million tokens. The prompt travels beside the body, so it is not left to grow with it.
+# About a million tokens. The prompt is sent in addition to the body, so its size is capped.
 MAX_PROMPT_BYTES = 4 << 20
 _TOKEN_COUNT = integer(0)
 
 
 class Relay(Api):
-    """`prompt_keys` make up the prompt, in the order in which engines lay them out."""
+    """A relayed API. `prompt_keys` are the fields that form the prompt, in the engines' order."""
 
     tag = "Relayed"
 
@@ -53,7 +53,8 @@ class Relay(Api):
 
 class RelayWriter(Writer):
     def __init__(self) -> None:
-        #: The error for a fleet that lacks the route, if the client need not have known of it.
+        # The error to report instead if no engine supports the route. Set when Tokenplane chose to
+        # relay.
         self.if_unsupported: Failure | None = None
 
     def reworded(self, failure: Failure) -> Failure:
@@ -76,7 +77,7 @@ class RelayWriter(Writer):
 def relay_request(
     path: str, body: bytes, headers: Headers, prompt_keys: Sequence[str] = ()
 ) -> Request:
-    """Raises Failure for a body that cannot be routed."""
+    """Build a relay request. Raises Failure if the fields that routing needs are invalid."""
     value = load_object(body)
     prompt = bytearray()
     for key in prompt_keys:
@@ -122,10 +123,10 @@ def _max_tokens(value: Object) -> int | None:
 
 
 def _flatten(value: Any, prompt: bytearray) -> None:
-    """Append the leaves and no brackets, so that a conversation that grows keeps its prefix."""
+    """Append the leaf values without brackets, so that a growing conversation keeps its prefix."""
     if type(value) is str:
         prompt += value[:MAX_PROMPT_BYTES].encode()
-    elif type(value) is int:  # A token id. Routing takes four bytes for a token.
+    elif type(value) is int:  # A token id. Routing assumes four bytes per token.
         prompt += (value & 0xFFFFFFFF).to_bytes(4)
     elif type(value) is list:
         for item in value:
@@ -134,7 +135,7 @@ def _flatten(value: Any, prompt: bytearray) -> None:
             _flatten(item, prompt)
     elif type(value) is dict and not str(value.get("text")).startswith(BILLING_BLOCK):
         for key, item in value.items():
-            if key in _MEDIA_KEYS and type(item) is str:  # Its length says nothing of its tokens.
+            if key in _MEDIA_KEYS and type(item) is str:  # Its size is unrelated to its tokens.
                 prompt += xxhash.xxh3_128_digest(item.encode())
             elif key not in _NOT_IN_THE_PROMPT:
                 _flatten(item, prompt)

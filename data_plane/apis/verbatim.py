@@ -1,4 +1,4 @@
-"""An HTTP engine's own JSON, which reaches the client unchanged but for the model's name."""
+"""Passes an HTTP engine's own JSON to the client, unchanged except for the model name."""
 
 from data_plane.codec.jsontext import Object, dump, split_object
 from data_plane.codec.outputs import output_json
@@ -7,11 +7,11 @@ from tokenplane.v1.output_pb2 import Output
 
 
 def verbatim_body(kind: Kind, output: Output, model: str) -> bytes:
-    """The body of a unary reply."""
+    """Return the body of a unary response."""
     is_typed = output.choices or output.embeddings or output.HasField("spelling")
     if is_typed or output.HasField("usage") or output.HasField("id") or output.HasField("created"):
         return dump(renamed(output_json(kind, output, streamed=False), model))
-    # The engine has heeded `Request.wants_json`, so nothing below the top level is parsed.
+    # The engine honored `Request.wants_json`, so only the top level needs parsing.
     return dump(renamed(split_object(output.extra_json or "{}"), model))
 
 

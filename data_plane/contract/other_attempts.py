@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from tokenplane.v1.engine_pb2 import OtherAttempt, Start
 
 # Routing tracks a prompt in KV memory by a sample of its block hashes: one in this many.
-BLOCKS_PER_MARK = 8
+BLOCKS_PER_SAMPLE = 8
 # How long an engine batches these events. Until they arrive, replicas route without them.
 GATHER_SECONDS = 0.002
 
 
-def marks_of(prefix_hashes: Sequence[int]) -> list[int]:
-    return list(prefix_hashes[BLOCKS_PER_MARK - 1 :: BLOCKS_PER_MARK])
+def sampled_hashes(prefix_hashes: Sequence[int]) -> list[int]:
+    return list(prefix_hashes[BLOCKS_PER_SAMPLE - 1 :: BLOCKS_PER_SAMPLE])
 
 
 def began(id: int, start: Start) -> OtherAttempt:
     facts = OtherAttempt.Began(
-        marks=marks_of(start.prefix_hashes),
+        marks=sampled_hashes(start.prefix_hashes),
         prompt_tokens=start.prompt_tokens,
         prefill_tokens=start.prefill_tokens,
         rank=start.rank,

@@ -16,7 +16,7 @@ from tokenplane.v1.request_pb2 import Progress, Resume
 NO_REACH = REACH_UNSPECIFIED
 
 
-def reach_of(abilities: Abilities) -> int:
+def resume_capability_of(abilities: Abilities) -> int:
     return max(abilities.reach, REACH_TEXT) if abilities.resumes else NO_REACH
 
 

@@ -1,4 +1,4 @@
-"""The interface to the stored answers of the Responses API."""
+"""The interface to the Responses API's stored responses."""
 
 from typing import Protocol
 
@@ -9,18 +9,18 @@ from tokenplane.v1.response_pb2 import StoredResponse
 
 
 class Responses(Protocol):
-    """ResponseService as a facade sees it. Each method raises Failure for a wrong key."""
+    """The facade's view of ResponseService. Every method raises Failure for an invalid API key."""
 
     async def put(self, api_key: str, response: StoredResponse) -> None: ...
 
     async def get(self, api_key: str, id: str) -> StoredResponse | None:
-        """One that is stored, or still running."""
+        """Return a stored or still running response, or None."""
 
     async def delete(self, api_key: str, id: str) -> bool:
-        """Say whether it was stored."""
+        """Delete a response. Return whether it was stored."""
 
     async def cancel(self, api_key: str, id: str) -> bool:
-        """Say whether it was running."""
+        """Cancel a response. Return whether it was running."""
 
 
 def stores_responses(abilities: Abilities, model: Model) -> bool:

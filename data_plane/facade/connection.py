@@ -16,7 +16,7 @@ from data_plane.apis.api import Errors
 from data_plane.apis.errors import refusal
 from data_plane.facade.cork import CORKED, Corked, Corks
 from data_plane.facade.settings import FacadeSettings
-from data_plane.runtime.budget import UNDER_WAY_BYTES
+from data_plane.runtime.budget import IN_FLIGHT_BYTES
 
 MAX_HEADER_BYTES = 64 << 10
 _PIECE = MAX_HEADER_BYTES // 2
@@ -51,7 +51,7 @@ class Connection(HttpToolsProtocol):
 
     def pause_writing(self) -> None:
         self._corked.is_behind = True
-        self._corked.note_unsent(self, self.transport.get_write_buffer_size() + UNDER_WAY_BYTES)
+        self._corked.note_unsent(self, self.transport.get_write_buffer_size() + IN_FLIGHT_BYTES)
         super().pause_writing()
 
     def resume_writing(self) -> None:

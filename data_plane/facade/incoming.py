@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from starlette.types import Receive, Scope
 
-from data_plane.access.keys import shown_secret
+from data_plane.access.keys import credential_of
 from data_plane.contract.failure import Failure
 from data_plane.contract.steering import PRIORITIES
 from data_plane.runtime.race import first_to_end, raise_after
@@ -28,7 +28,7 @@ def secret_of(scope: Scope) -> str:
 
 
 def secret_in(headers: Headers) -> str:
-    return shown_secret(header(headers, b"authorization"), header(headers, b"x-api-key"))
+    return credential_of(header(headers, b"authorization"), header(headers, b"x-api-key"))
 
 
 def owner_of(headers: Headers) -> tuple[str, int | None]:

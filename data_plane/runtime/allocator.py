@@ -10,14 +10,14 @@ import ctypes
 _OPTIONS = ((-3, 1 << 20), (-1, 4 << 20))
 
 
-def give_large_blocks_back() -> None:
+def release_large_blocks_eagerly() -> None:
     """Make malloc return large blocks as soon as they are freed, from now on."""
     if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
         for option, value in _OPTIONS:
             mallopt(option, value)
 
 
-def give_small_blocks_back() -> None:
+def trim_heap() -> None:
     """Trim the heap once. This walks the whole heap, so call it in a thread."""
     if (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
         trim(0)

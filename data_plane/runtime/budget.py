@@ -20,7 +20,7 @@ from tokenplane.v1.error_pb2 import REASON_OVER_LIMIT, REASON_TOO_LARGE
 log = logging.getLogger("tokenplane.process")
 
 # The output still in flight in the upstream hops when a client stops reading.
-UNDER_WAY_BYTES = 512 << 10
+IN_FLIGHT_BYTES = 512 << 10
 _DEFAULT_BYTES, _DEFAULT_BODIES = 256 << 20, 4
 _HELD_PER_FREE = 4
 _LARGE_CHARGE = 4 << 20

@@ -1,1 +1,1 @@
-"""The engine side of a link. `tokenplane.sdk` exports the public names."""
+"""The engine's side of its links to the control plane. `tokenplane.sdk` exports the public API."""

@@ -1,4 +1,4 @@
-"""One try of one request on this engine: what was asked, and the way to answer."""
+"""One attempt to serve a request on this engine: the request, and the methods for answering it."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -25,35 +25,36 @@ from tokenplane.v1.step_pb2 import End
 
 
 class Attempt:
-    """Answer with `send` and `finish`. Call every method from the event loop's thread.
+    """The argument of `Engine.generate`. Answer it with `send` and `finish`.
 
-    Stream whether or not the client does: for a unary request the control plane joins the pieces.
+    Always stream: for a unary request, the control plane assembles the response. Call every method
+    from the event loop's thread.
     """
 
-    #: The kinds that `delta` takes.
+    # The delta kinds that `delta` accepts.
     TEXT = TEXT
     REASONING = REASONING
     TOOL_ARGUMENTS = TOOL_ARGUMENTS
 
     def __init__(self, start: Start, outbox: StepOutbox) -> None:
-        #: The message that began the attempt.
+        # The message that started the attempt.
         self.start = start
-        #: What the client sent.
+        # The client's request.
         self.request = start.request
-        #: Sent when `generate` returns. Set its usage, and for a decode leg its KV fields.
+        # Sent when `generate` returns. Set its usage and, on a decode leg, its KV fields.
         self.ending = End()
-        #: Whether the client has fallen behind. `send` then waits.
+        # Backpressure: True while the client is not keeping up. `send` then waits.
         self.paused = False
         #: Whether any output has been sent.
         self.answered = False
         self._id = start.id
         self._size = 0
-        #: Called at the first token, which shows that the prompt is computed.
+        # Called at the first token, which indicates that prefill is complete.
         self._on_first_token: Callable[[], None] | None = None
-        #: Whether the client takes reasoning and tool arguments as deltas, which are cheap.
+        # Whether the client accepts reasoning and tool arguments as deltas, the cheaper form.
         self.typed_deltas = start.typed_deltas
-        self._may_leave_finish_unsaid = True
-        #: By choice, how many tool calls have begun, here or before a break.
+        self._may_omit_finish = True
+        # For each choice, the number of tool calls started, including those before a resume.
         self._tool_calls: dict[int, int] = {}
         if resume := self.resume:
             earlier = {each.index: read_calls(each.tool_calls_json) for each in resume.choices}
@@ -62,16 +63,16 @@ class Attempt:
         self._unpaused: asyncio.Event | None = None
         self._hold: tuple[bytes, float] | None = None
         awaits_ticket = start.HasField("leg") and start.leg.ticket_follows
-        self._ticket_came = asyncio.Event() if awaits_ticket else None
+        self._ticket_received = asyncio.Event() if awaits_ticket else None
 
     @property
     def model(self) -> str:
-        """The engine's own name for the model to use."""
+        """The requested model, under the engine's own name for it."""
         return self.start.model
 
     @property
     def size(self) -> int:
-        """About how many bytes the request has. To measure a large one would be to copy it."""
+        """The request's approximate size in bytes. Measuring a large one would copy it."""
         return self._size or self.request.ByteSize()
 
     @property
@@ -80,7 +81,7 @@ class Attempt:
 
     @property
     def max_tokens(self) -> int | None:
-        """The client's limit for the whole of each choice, resumed tokens included."""
+        """The client's output limit for each choice, including resumed tokens."""
         return max_tokens_of(self.request)
 
     @property
@@ -90,33 +91,39 @@ class Attempt:
 
     @property
     def prefix_hashes(self) -> Sequence[int]:
-        """Hash i of n stands for about the first (i + 1) / n of the prompt's tokens."""
+        """The router's block hashes.
+
+        Hash i of n covers about the first (i + 1) / n of the prompt.
+        """
         return self.start.prefix_hashes
 
     @property
     def resume(self) -> Resume | None:
-        """What the client already has. It ends within `abilities.reach`, if the engine resumes."""
+        """The output that the client already has, or None if the answer is new.
+
+        If the engine supports resuming, this ends at a point that its `abilities.reach` covers.
+        """
         return resume_of(self.request)
 
     @property
     def leg(self) -> Leg | None:
-        """This engine's half, if the request is split between a prefill and a decode engine."""
+        """This engine's part of the request, with disaggregated prefill and decode."""
         return self.start.leg if self.start.HasField("leg") else None
 
     @property
     def rank(self) -> int | None:
-        """The data-parallel rank to run on, if the profile says that there are several."""
+        """The data-parallel rank to run on, if the profile declares several."""
         return self.start.rank if self.start.HasField("rank") else None
 
     @property
     def computed_prompt(self) -> bool:
-        """Whether output or usage has shown that the engine has computed the prompt."""
+        """Whether output or usage has shown that prefill is complete."""
         return self.answered or self.ending.usage.prompt_tokens > 0
 
     async def ticket(self) -> bytes:
-        """On a decode leg: the prefill leg's ticket. Legs that run together wait for it."""
-        if self._ticket_came is not None:
-            await self._ticket_came.wait()
+        """On a decode leg, return the prefill leg's ticket. Concurrent legs wait here for it."""
+        if self._ticket_received is not None:
+            await self._ticket_received.wait()
         return self.start.leg.ticket
 
     @property
@@ -127,19 +134,22 @@ class Attempt:
         return next((prompt.text for prompt in self.request.completion.prompts), "")
 
     def accept(self, http_status: int = 0, content_type: str = "") -> None:
-        """Say that the request will not be refused, ahead of a long silence. Output says so too."""
+        """Confirm that the request will not be rejected.
+
+        Call this before a long silence, such as a prefill. Sending output implies it.
+        """
         self._outbox.accepted(self._id, Origin(http_status=http_status, content_type=content_type))
 
     async def send(self, text: str, token_id: int = NO_TOKEN, choice: int = 0) -> None:
-        """Send some text, then wait while the client is behind. Give the id even with no text."""
+        """Send text, then wait while the attempt is paused. Pass `token_id` even for empty text."""
         await self._send(text, token_id, TEXT, choice)
 
     async def send_reasoning(self, text: str, token_id: int = NO_TOKEN, choice: int = 0) -> None:
-        """The same for the model's reasoning."""
+        """Like `send`, for the model's reasoning."""
         await self._send(text, token_id, REASONING, choice)
 
     async def send_tool_call(self, name: str, id: str = "", choice: int = 0) -> None:
-        """Begin the next tool call. Without an `id` it gets a random one."""
+        """Start the next tool call. A random id is generated if `id` is empty."""
         number = self._tool_calls.get(choice, 0)
         self._tool_calls[choice] = number + 1
         call = {"index": number, "id": id or new_call_id(), "type": "function"}
@@ -150,20 +160,20 @@ class Attempt:
     async def send_tool_arguments(
         self, text: str, token_id: int = NO_TOKEN, choice: int = 0
     ) -> None:
-        """Send the next piece of the latest tool call's arguments, which are JSON."""
+        """Send the next fragment of the current tool call's JSON arguments."""
         if choice not in self._tool_calls:
             raise ValueError("begin the call with send_tool_call first")
         await self._send(text, token_id, TOOL_ARGUMENTS + self._tool_calls[choice] - 1, choice)
 
     def text(self, text: str, token_id: int = NO_TOKEN) -> None:
-        """Send text of choice 0 without waiting. The caller must heed `paused`."""
+        """Send text for choice 0 without waiting. The caller must respect `paused`."""
         self.delta(text, token_id)
 
     def delta(
         self, text: str, token_id: int = NO_TOKEN, kind: int = TEXT, timestamp: float = 0.0
     ) -> None:
-        """The same for any kind: TEXT, REASONING, or TOOL_ARGUMENTS plus the call's index."""
-        # The frame is built later, where an error would be every attempt's.
+        """Like `text`, for any kind: TEXT, REASONING, or TOOL_ARGUMENTS plus the call's index."""
+        # Validate now. The frame is built later, where an error would fail every attempt in it.
         if not (isinstance(text, str) and NO_TOKEN <= index(token_id) < 2**31):
             raise ValueError(f"not a text and a token id: {type(text).__name__}, {token_id}")
         if not 0 <= index(kind) < 2**31:
@@ -177,24 +187,24 @@ class Attempt:
             self._put(as_output(text, token_id, kind), 0)
 
     def unchecked_deltas(self) -> tuple[StepOutbox, int]:
-        """The outbox and the id with which to send deltas past the checks of `delta`.
+        """Return the outbox and id for sending deltas without the validation in `delta`.
 
-        It is for a caller that has sent output already, and that heeds `typed_deltas`.
+        The caller must have sent output already, and must respect `typed_deltas`.
         """
         self._first_token()
         return self._outbox, self._id
 
     def output(self, output: Output) -> None:
-        """Send anything else without waiting: logprobs, whole tool calls, vectors."""
-        self.answered, self._may_leave_finish_unsaid = True, False
+        """Send any other output without waiting: logprobs, complete tool calls, embeddings."""
+        self.answered, self._may_omit_finish = True, False
         if self._on_first_token and not is_opening(output):
             self._first_token()
         self._outbox.output(self._id, output)
 
     def finish(self, reason: str = "", choice: int = 0) -> None:
-        """End a choice. The reason is "stop" by default, or "tool_calls" after `send_tool_call`.
+        """Finish a choice. `reason` defaults to "stop", or "tool_calls" after `send_tool_call`.
 
-        An engine that has one choice and has never called `output` may leave this out.
+        This is optional if there is only one choice and `output` was never called.
         """
         reason = reason or ("tool_calls" if choice in self._tool_calls else "stop")
         self.output(Output(choices=[Choice(index=choice, finish_reason=reason)]))
@@ -210,17 +220,18 @@ class Attempt:
             usage.cached_tokens = cached_tokens
 
     def count_prompt(self, prompt_tokens: int) -> None:
-        """Say early how large the prompt is. A client that leaves in mid-answer is charged that."""
+        """Report the prompt size early, so that a client that disconnects is charged for it."""
         self._outbox.counted(self.start.id, prompt_tokens)
 
     def count_retry(self) -> None:
-        """Note, for the metrics and the retry budget, that a server behind this got it again."""
+        """Record a retry against an upstream server, for the metrics and the retry budget."""
         self.ending.retries += 1
 
     def hold(self, ticket: bytes, expiry: float = 60.0) -> None:
-        """On a prefill leg: KV now waits under `ticket`, which goes to the decode leg.
+        """On a prefill leg, declare that the KV is held under `ticket` for the decode leg.
 
-        `Engine.release` follows once, at the latest `expiry` seconds after the attempt ends.
+        `Engine.release` is then called exactly once, at most `expiry` seconds after the attempt
+        ends.
         """
         self.ending.ticket = ticket
         self._hold = (ticket, expiry)
@@ -240,12 +251,12 @@ class Attempt:
 
     async def _yield(self) -> None:
         await self.unpaused()
-        await asyncio.sleep(0)  # An engine that never waits must not starve its own link.
+        await asyncio.sleep(0)  # Yield, so that an engine that never awaits cannot starve its link.
 
     def _put(self, output: Output, choice: int) -> None:
-        """Send an output that stands for a delta."""
+        """Send an `Output` in place of a delta."""
         self.answered = True
-        self._may_leave_finish_unsaid &= not choice
+        self._may_omit_finish &= not choice
         self._first_token()
         self._outbox.output(self._id, output)
 
@@ -254,17 +265,17 @@ class Attempt:
             self._on_first_token = None
             callback()
 
-    def _left_open(self) -> bool:
-        """Whether the client has had deltas, from here or before, and nothing to end them."""
-        if not self._may_leave_finish_unsaid or self.start.leg.role == ROLE_PREFILL:
+    def _needs_finish(self) -> bool:
+        """Whether choice 0 has output, from this or an earlier attempt, but no finish reason."""
+        if not self._may_omit_finish or self.start.leg.role == ROLE_PREFILL:
             return False
         earlier = self.resume.choices if self.resume else ()
         return self.answered or any(not each.index and not each.finish_reason for each in earlier)
 
     def _set_ticket(self, ticket: bytes) -> None:
-        if self._ticket_came is not None:
+        if self._ticket_received is not None:
             self.start.leg.ticket = ticket
-            self._ticket_came.set()
+            self._ticket_received.set()
 
     def _set_paused(self, paused: bool) -> None:
         self.paused = paused

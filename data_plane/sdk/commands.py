@@ -1,4 +1,4 @@
-"""Carrying out an operator's commands on an engine."""
+"""Executes admin commands on an engine: drain, pause, weight updates and health checks."""
 
 import asyncio
 import contextlib
@@ -16,8 +16,8 @@ from data_plane.wire.steps import StepOutbox
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import AttachRequest, Command, Proceed, Start, UpdateWeights
 
-# After these, the engine has not touched its weights.
-_UNTOUCHED = (error.REASON_UNSUPPORTED, error.REASON_INVALID_REQUEST)
+# A failure with one of these reasons means that the engine's weights are unchanged.
+_WEIGHTS_UNCHANGED = (error.REASON_UNSUPPORTED, error.REASON_INVALID_REQUEST)
 _CHECK_SECONDS = 600
 
 
@@ -38,12 +38,12 @@ class Commands:
             state.set_label(Label(saved.weights_version, saved.weights_identities, saved.instance))
 
     def spawn(self, command: Coroutine[Any, Any, None]) -> None:
-        """A command outlives its link: weights must not be left half loaded."""
+        """Run a command in a task that outlives its link, so weights are never left half loaded."""
         task = asyncio.create_task(command)
         self.tasks.add(task)
         task.add_done_callback(self.tasks.discard)
 
-    async def obey(self, command: Command) -> None:
+    async def execute(self, command: Command) -> None:
         match command.WhichOneof("action"):
             case "drain":
                 self._state.set_condition(drained=True, drain_reason=command.drain.reason)
@@ -51,7 +51,7 @@ class Commands:
             case "pause":
                 self._state.set_condition(paused=True)
                 await self._halt("paused", command.pause.wait)
-            case "resume":  # It undoes a drain.
+            case "resume":  # Undoes a drain.
                 await self._proceed(command.resume, drained=False, drain_reason="")
             case "unpause":
                 await self._proceed(command.unpause, paused=False)
@@ -60,7 +60,7 @@ class Commands:
                 self._state.cache_cleared()
             case "clear_weights":
                 async with self._weights:
-                    await self._with_weights_out(self._engine.clear_weights)
+                    await self._change_weights(self._engine.clear_weights)
             case "update_weights":
                 await self._update_weights(command.update_weights)
             case "check":
@@ -73,7 +73,7 @@ class Commands:
             case "unload_adapter":
                 await self._engine.unload_adapter(command.unload_adapter.name)
             case _:
-                raise Failure(error.REASON_UNSUPPORTED, "this engine does not know the command")
+                raise Failure(error.REASON_UNSUPPORTED, "this engine does not support the command")
 
     async def _halt(self, flag: str, wait: bool) -> None:
         self._save()
@@ -94,7 +94,7 @@ class Commands:
             await self._engine.refresh_profile()
         if proceed.HasField("weights_version") and version != state.current.weights_version:
             try:
-                await self._engine.clear_cache()  # KV from the old weights is wrong for the new.
+                await self._engine.clear_cache()  # KV computed with the old weights is invalid.
                 state.cache_cleared()
             except Failure as failure:
                 if failure.reason != error.REASON_UNSUPPORTED:
@@ -106,41 +106,44 @@ class Commands:
 
     async def _update_weights(self, update: UpdateWeights) -> None:
         async with self._weights:
-            await self._with_weights_out(lambda: self._engine.update_weights(update.source))
+            await self._change_weights(lambda: self._engine.update_weights(update.source))
             if update.HasField("weights_version"):
                 await self._engine.refresh_profile()
                 self._state.set_version(update.weights_version, pushed=False)
                 self._save()
             self._state.set_condition(weights_out=False)
 
-    async def _with_weights_out(self, change: Callable[[], Awaitable[None]]) -> None:
+    async def _change_weights(self, change: Callable[[], Awaitable[None]]) -> None:
         were_out = self._state.condition.weights_out
         self._state.set_condition(weights_out=True)
-        for limit in self._checks:  # New weights may be the cure for a check that hangs.
+        # Abort running health checks: new weights may fix one that hangs.
+        for limit in self._checks:
             if not limit.expired():
                 limit.reschedule(0)
         await self._workload.until(self._workload.is_idle)
         try:
             await change()
         except Failure as failure:
-            if failure.reason in _UNTOUCHED:
+            if failure.reason in _WEIGHTS_UNCHANGED:
                 self._state.set_condition(weights_out=were_out)
             raise
         self._state.cache_cleared()
 
     async def _check(self) -> None:
         if self._state.condition.weights_out:
-            raise Failure(error.REASON_UNAVAILABLE, "the engine's weights are out")
+            raise Failure(error.REASON_UNAVAILABLE, "the engine's weights are not loaded")
         try:
             async with asyncio.timeout(_CHECK_SECONDS) as limit:
                 self._checks.add(limit)
-                await self._workload.spawn(self._generate_a_token())
+                await self._workload.spawn(self._generate_one_token())
         except TimeoutError:
-            raise Failure(error.REASON_TIMEOUT, "the check was given up") from None
+            raise Failure(
+                error.REASON_TIMEOUT, "the health check timed out or was aborted"
+            ) from None
         finally:
             self._checks.discard(limit)
 
-    async def _generate_a_token(self) -> None:
+    async def _generate_one_token(self) -> None:
         with contextlib.suppress(NotImplementedError):
             await self._engine.check()
             return

@@ -1,4 +1,4 @@
-"""What an engine author implements."""
+"""The interface that an engine author implements."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -12,69 +12,75 @@ from tokenplane.v1.profile_pb2 import Load, Profile
 
 
 class Report(Protocol):
-    """Takes an engine's state to every control plane. Call it from the event loop's thread."""
+    """Reports an engine's state to all control plane replicas.
+
+    Use it on the event loop's thread.
+    """
 
     def profile(self, profile: Profile) -> None:
-        """The models, limits or abilities have changed."""
+        """Report a change of models, limits or abilities."""
 
     def health(self, trouble: str, frozen: bool = False) -> None:
-        """Why the engine cannot work, or "" when it can again.
+        """Report why the engine is unhealthy, or "" once it has recovered.
 
-        Running attempts go on. If it is `frozen`, they move to other engines where they can.
+        Running attempts continue. If `frozen` is set, they move to other engines where possible.
         """
 
     def load(self, load: Load) -> None:
-        """The engine's own measure of its work."""
+        """Report the engine's load, as it measures it."""
 
     def stored(self, hashes: Iterable[int], rank: int = 0) -> None:
-        """These of `Attempt.prefix_hashes` are now cached. Needs `Abilities.reports_cache`."""
+        """Report these `Attempt.prefix_hashes` as cached. Requires `Abilities.reports_cache`."""
 
     def evicted(self, hashes: Iterable[int], rank: int = 0) -> None:
-        """These are no longer cached."""
+        """Report these prefix hashes as no longer cached."""
 
     def holds(self, state_key: str, owner: str = "") -> None:
-        """Requests that build on this key (a previous_response_id) must come here.
+        """Route requests that refer to `state_key` (a previous_response_id) to this engine.
 
-        With the `Start.caller` of the attempt that made it, other callers cannot use it.
+        Set `owner` to the creating attempt's `Start.caller` to keep other callers from using it.
         """
 
 
 class Engine(ABC):
-    """An engine. Only `describe` and `generate` are required."""
+    """The base class for engines. Only `describe` and `generate` are required."""
 
-    #: Whether the weights live in another process, as they do behind a sidecar. Their version and
-    #: a pause then outlast a restart of this one, as a drain always does.
+    # Whether the weights live in another process, as they do behind a sidecar. If so, the weights
+    # version and a pause survive a restart of this process. A drain always does.
     external_weights = False
 
     @abstractmethod
     async def describe(self) -> Profile:
-        """Say what this engine is, once it is able to work. Called once, before it attaches.
+        """Return the engine's profile once it is ready to serve. Called once, before attaching.
 
         Settings such as --name and --role override the profile.
         """
 
     @abstractmethod
     async def generate(self, attempt: Attempt) -> None:
-        """Answer one attempt, in a task of its own that is cancelled if the client leaves.
+        """Serve one attempt. Runs in its own task, which is cancelled if the client disconnects.
 
-        Returning ends the attempt well. Raise Failure to refuse or fail it; any other exception
-        counts as the engine's fault, and the request is tried elsewhere.
+        Returning completes the attempt. Raise Failure to reject or fail it. Any other exception
+        counts as an engine fault, and the request is retried on another engine.
         """
 
     async def watch(self, report: Report) -> None:  # noqa: B027
-        """Report changes. Started after `describe` and before any attempt; cancelled at the end."""
+        """Report state changes, as a background task.
+
+        It starts after `describe` and before the first attempt, and is cancelled at shutdown.
+        """
 
     async def release(self, ticket: bytes, picked_up: bool) -> bool:
-        """Free the KV of a prefill leg, and say whether it is gone.
+        """Free the KV of a prefill leg, and return whether it was freed.
 
-        Called once for each `Attempt.hold`: when the decode leg is past needing it, when the
-        request or the link ends, or at expiry. `picked_up` says that decode came far enough to
-        have fetched it.
+        Called once per `Attempt.hold`: when the decode leg no longer needs the KV, when the request
+        or the link ends, or at expiry. `picked_up` is True if the decode leg got far enough to have
+        fetched the KV.
         """
         return picked_up
 
     async def check(self) -> None:
-        """Generate a token, or raise Failure. The default asks `generate` for one."""
+        """Health check: generate a token, or raise Failure. By default, `generate` is used."""
         raise NotImplementedError
 
     async def clear_cache(self) -> None:
@@ -82,14 +88,14 @@ class Engine(ABC):
         raise Failure(REASON_UNSUPPORTED, "this engine cannot clear its cache")
 
     async def clear_weights(self) -> None:
-        """Unload the weights. No attempt is running, and none starts until they are back."""
+        """Unload the weights. No attempt is running, and none starts until they are reloaded."""
         raise Failure(REASON_UNSUPPORTED, "this engine cannot unload its weights")
 
     async def update_weights(self, source: str) -> None:
-        """Load weights from `source`, or from the same place if it is "". No attempt is running.
+        """Load weights from `source`, or from the current source if it is "".
 
-        Raise Failure with REASON_UNSUPPORTED or REASON_INVALID_REQUEST if nothing was touched.
-        After any other error the weights count as out.
+        No attempt is running. Raise Failure with REASON_UNSUPPORTED or REASON_INVALID_REQUEST if
+        the weights are unchanged. After any other error they are considered unloaded.
         """
         raise Failure(REASON_UNSUPPORTED, "this engine cannot reload its weights")
 
@@ -109,4 +115,4 @@ class Engine(ABC):
         raise Failure(REASON_UNSUPPORTED, "only FastDeploy engines have scheduler shards")
 
     async def close(self) -> None:  # noqa: B027
-        """Free what the engine owns. Called last, also if `describe` failed or was cancelled."""
+        """Free the engine's resources. Called last, even if `describe` failed or was cancelled."""

@@ -1,4 +1,4 @@
-"""Runs an engine in the fleet: one link to each replica, and one capacity over all of them."""
+"""Runs an engine in the fleet, with one link per replica and one capacity shared by all links."""
 
 import asyncio
 import contextlib
@@ -17,10 +17,10 @@ from data_plane.runtime.race import first_to_end
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.commands import Commands
 from data_plane.sdk.engine import Engine
+from data_plane.sdk.link import ControlPlaneLink
 from data_plane.sdk.settings import LinkSettings
 from data_plane.sdk.state import EngineState
 from data_plane.sdk.state_file import StateFile
-from data_plane.sdk.uplink import Uplink
 from data_plane.sdk.workload import Workload
 from data_plane.wire.presence import Presence
 from data_plane.wire.replicas import Replicas
@@ -34,7 +34,7 @@ log = logging.getLogger("tokenplane.engine")
 
 
 class EngineHost:
-    #: Set once the engine has described itself.
+    # Set once `Engine.describe` has returned.
     state: EngineState
     _commands: Commands | None = None
 
@@ -48,7 +48,7 @@ class EngineHost:
         dialer: Dialer | None = None,
         presence: Presence | None = None,
     ) -> None:
-        """`dialer` stands in for gRPC when the control plane is in this process."""
+        """`dialer` replaces gRPC when the control plane runs in this process."""
         self.engine = engine
         self._workload = Workload()
         self._settings = link or LinkSettings()
@@ -61,19 +61,19 @@ class EngineHost:
         self._closing = False
 
     @property
-    def links(self) -> list[Uplink]:
-        return [link for link in self._workload.links if isinstance(link, Uplink)]
+    def links(self) -> list[ControlPlaneLink]:
+        return [link for link in self._workload.links if isinstance(link, ControlPlaneLink)]
 
     @property
     def has_attached(self) -> bool:
         return self._commands is not None and self.state.has_attached
 
     async def run(self) -> None:
-        """Serve until `stop`. Raises StartupError if the fleet refuses the engine."""
+        """Serve until `stop` is called. Raises StartupError if the engine is rejected."""
         try:
             await first_to_end(self._describe(), self._stop.wait())
             if not self._stop.is_set():
-                await first_to_end(self._watch(), self._dial(), self._wind_down())
+                await first_to_end(self._watch(), self._connect(), self._shut_down())
         finally:
             if working := self._workload.tasks:
                 await asyncio.wait(working, timeout=_CLEAN_UP_SECONDS)
@@ -82,12 +82,12 @@ class EngineHost:
             await self.engine.close()
 
     def stop(self, grace: float | None = None) -> None:
-        """Take no new work, and let the running attempts end or move to another engine."""
+        """Stop accepting work. Attempts get `grace` seconds to finish, then move elsewhere."""
         self._grace = self._grace if grace is None else grace
         self._stop.set()
 
     def configure(self, link: LinkSettings) -> None:
-        """Take other values for the settings in LIVE_LINK_KEYS."""
+        """Apply new values for the settings in LIVE_LINK_KEYS."""
         self._settings = link
         if self._commands is not None:
             self.state.configure(link)
@@ -101,15 +101,15 @@ class EngineHost:
         file = StateFile(self._settings.state_dir, name)
         self._commands = Commands(self.engine, self.state, self._workload, file)
 
-    def _new_link(self, address: str) -> Uplink:
+    def _new_link(self, address: str) -> ControlPlaneLink:
         assert self._commands is not None
-        return Uplink(self.engine, self.state, self._workload, self._commands, address)
+        return ControlPlaneLink(self.engine, self.state, self._workload, self._commands, address)
 
     async def _watch(self) -> None:
         await self.engine.watch(self.state)
         await asyncio.Future()
 
-    async def _wind_down(self) -> None:
+    async def _shut_down(self) -> None:
         await self._stop.wait()
         self.state.set_condition(stopping=True)
         with contextlib.suppress(TimeoutError):
@@ -120,10 +120,10 @@ class EngineHost:
             link.close(why)
         await self._workload.until(lambda: not any(link.welcomed for link in self.links))
 
-    async def _dial(self) -> None:
+    async def _connect(self) -> None:
         if self._dialer is None:
             await self._replicas.keep()
-        # The loop is for a process that stood still for longer than the heartbeat limit.
+        # Reconnect in a loop: the link drops if the process stalls past the heartbeat timeout.
         while self._dialer is not None:
             try:
                 async with self._dialer() as stream:
@@ -163,7 +163,7 @@ class EngineHost:
                 raise StartupError(
                     f"another engine took the name {name!r}; give each its own --name"
                 ) from None
-            # Once it has worked, one replica with other settings must not take the engine down.
+            # After a successful attach, one misconfigured replica must not stop the engine.
             if failed.code() in _REFUSALS and not self.has_attached:
                 raise StartupError(f"{address} refused the engine: {problem}") from None
         finally:

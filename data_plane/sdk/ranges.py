@@ -1,4 +1,4 @@
-"""The ranges of the sampling parameters, for engines that have no HTTP server to check them."""
+"""Validates sampling parameter ranges, for engines without an HTTP server that does so."""
 
 import math
 

@@ -1,10 +1,10 @@
-"""Runs a refused attempt again without the part that its request has marked as optional.
+"""Retries a rejected attempt without the parts that its request marks as optional.
 
-Only the engine knows how many tokens a prompt has, and whether its model reads images. Coding
-agents assume a large context and vision, and would get the same refusal on every later turn.
+Only the engine knows how many tokens a prompt has, and whether its model accepts images. Coding
+agents assume a large context and vision, and would get the same error on every later turn.
 
-- `Request.clamp_max_tokens`: if the prompt and the output limit are refused together, the context
-  will end the answer before the limit does, so the limit is dropped. If that is refused too, the
+- `Request.clamp_max_tokens`: if prompt plus output limit exceed the context, the context would end
+  the answer before the limit does, so the limit is dropped. If the request is still rejected, the
   prompt itself is too long.
 - `Request.omit_unsupported_images`: each image is replaced by a note to the model.
 """

@@ -1,4 +1,4 @@
-"""The two ways for an engine author to run an engine."""
+"""The SDK's entry points: `serve` inside an existing event loop, and `run` as a program's main."""
 
 import asyncio
 import atexit
@@ -23,10 +23,10 @@ from data_plane.sdk.settings import LinkSettings
 
 
 async def serve(engine: Engine, stop: asyncio.Event | None = None, **settings: Any) -> None:
-    """Keep an engine in the fleet, within a program's own event loop, until `stop` is set.
+    """Run an engine in the caller's event loop until `stop` is set.
 
-    The settings are the flags of `tokenplane engine` that any engine has, such as `control_plane`,
-    `name`, `capacity` and `engine_secret`. Those not given are read from TOKENPLANE_* variables.
+    `settings` are the generic flags of `tokenplane engine`, such as `control_plane`, `name`,
+    `capacity` and `engine_secret`. Omitted ones are read from TOKENPLANE_* environment variables.
     """
     link = _take(LinkSettings, settings)
     access = _take(AccessSettings, settings)
@@ -43,7 +43,7 @@ async def serve(engine: Engine, stop: asyncio.Event | None = None, **settings: A
 
 
 def run(engine: Engine, **settings: Any) -> None:
-    """Be a program's main: `serve` until SIGTERM or Ctrl-C, and exit if the fleet refuses."""
+    """Run `serve` until SIGTERM or Ctrl-C. Exits the process if the engine is rejected."""
 
     async def main() -> None:
         stop = asyncio.Event()
@@ -66,7 +66,7 @@ def _take(kind: type[Struct], given: dict[str, Any]) -> Any:
         if (value := given.pop(option.key, None)) is not None:
             several = option.repeats and isinstance(value, str)
             values[option.key] = option.convert(value.split() if several else value, option.key)
-        # Compose files and shell scripts pass an unset variable on as an empty one.
+        # Ignore empty variables, which is how Compose files and shell scripts pass unset ones.
         elif text := os.environ.get(option.variable):
             values[option.key] = option.from_variable(text)
     return kind(**values)

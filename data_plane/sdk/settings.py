@@ -1,4 +1,4 @@
-"""Settings of any engine. They override what the engine says of itself."""
+"""Settings common to all engines. They override the engine's own profile."""
 
 from typing import Annotated, Literal
 
@@ -17,11 +17,13 @@ class LinkSettings(Struct, frozen=True):
     ] = ""
     role: Annotated[
         Literal["", "mixed", "prefill", "decode"],
-        Meta(description="its part in a request (default: mixed)"),
+        Meta(description="the engine's prefill/decode role (default: mixed)"),
     ] = ""
     capacity: Annotated[
         int,
-        Meta(ge=0, le=1_000_000, description="requests at once (default: the engine's own limit)"),
+        Meta(
+            ge=0, le=1_000_000, description="concurrent requests (default: the engine's own limit)"
+        ),
     ] = 0
     kv_memory_tokens: Annotated[
         int,
@@ -48,11 +50,11 @@ class LinkSettings(Struct, frozen=True):
     state_dir: Annotated[
         str,
         Meta(
-            description="where a drain, a weights version and generated secrets outlast a restart "
+            description="where a drain, a weights version and generated secrets are persisted "
             "(default: $XDG_STATE_HOME/tokenplane)"
         ),
     ] = ""
 
 
-#: The settings that an attached engine can change.
+# The settings that can be changed while the engine is attached.
 LIVE_LINK_KEYS = ("capacity", "kv_memory_tokens", "kv_group", "served_model_name")

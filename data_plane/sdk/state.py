@@ -1,4 +1,9 @@
-"""The engine's state, which every replica is told of."""
+"""An engine's state, and its replication to every control plane replica.
+
+The engine is the source of truth for its profile, condition, load and cached prefixes. A new link
+gets all of it in its hello and first heartbeat, and only changes after that. The engine also
+forwards what replicas learn about poison requests, so they need no direct connection for it.
+"""
 
 import logging
 import time
@@ -9,7 +14,7 @@ from collections.abc import Callable, Iterable
 from data_plane.contract.names import rename_models
 from data_plane.contract.poison import PoisonTable
 from data_plane.contract.weights import base_identities, weights_versions
-from data_plane.sdk.heart import Heart
+from data_plane.sdk.heartbeats import HeartbeatSender
 from data_plane.sdk.history import History
 from data_plane.sdk.label import Label
 from data_plane.sdk.settings import LinkSettings
@@ -22,34 +27,34 @@ from tokenplane.v1.profile_pb2 import Condition, Load, Profile, Role
 
 log = logging.getLogger("tokenplane.engine")
 
-# Two megabytes of the latest prompts, in which each prompt counts as some hashes more.
-_MOST_SENT_HASHES, _PROMPT_OVERHEAD = 262_144, 12
-_MOST_STATE_KEYS = 4096
+# Keep 2 MB of recent prompts' hashes. Each prompt's overhead counts as 12 more hashes.
+_MAX_SENT_HASHES, _PROMPT_OVERHEAD = 262_144, 12
+_MAX_STATE_KEYS = 4096
 
 
 class EngineState:
-    """It is the `Report` that an engine is given."""
+    """Implements the `Report` that is passed to `Engine.watch`."""
 
     def __init__(
         self, settings: LinkSettings, name: str, profile: Profile, presence: Presence | None = None
     ) -> None:
-        self.hearts: list[Heart] = []
-        self.history = History(self.hearts)
+        self.senders: list[HeartbeatSender] = []
+        self.history = History(self.senders)
         #: Whether any replica has ever welcomed the engine.
         self.has_attached = False
         self.condition = Condition()
-        #: The version that a command set, which wins over the setting and the engine's own.
+        # The weights version set by a command. It overrides the setting and the profile.
         self.label: Label | None = None
-        #: Called when a new profile has changed what must be saved with the label.
+        # Called when a new profile changes the data that is saved with the label.
         self.on_label_change: Callable[[], None] = lambda: None
         self.started_with = ""
         self._own_profile = profile
         self._settings = settings
         self._name = name
         self._load = Load()
-        #: By rank, the hashes that the engine has reported, the most recently used last.
+        # Per rank, the hashes that the engine reported as cached, in LRU order.
         self._cache: defaultdict[int, dict[int, None]] = defaultdict(dict)
-        #: The rank and the hashes of the latest prompts, if the engine reports no cache.
+        # The rank and hashes of recent prompts: the cache estimate if the engine reports none.
         self._prompts: deque[tuple[int, array[int]]] = deque()
         self._prompts_size = 0
         #: The owner of each state key.
@@ -58,22 +63,22 @@ class EngineState:
         self._is_exact = profile.abilities.reports_cache
         self.profile(profile)
         self.presence = presence = presence or Presence()
-        presence.on_change.append(lambda: self._tell_now(Heartbeat(process=presence.state)))
+        presence.on_change.append(lambda: self._report_now(Heartbeat(process=presence.state)))
 
-    def introduce(self, heart: Heart) -> AttachRequest:
-        """A new link's first frame. Its first heartbeat tells the rest of what the others know."""
-        heart.pending = Heartbeat(
+    def add_link(self, sender: HeartbeatSender) -> AttachRequest:
+        """Register a new link and return its hello. Its first heartbeat carries the other state."""
+        sender.pending = Heartbeat(
             load=self._load,
             state_keys=self._state_keys,
             state_owners=self._state_keys,
             poison=self._poison.entries(),
         )
         for rank, hashes in (*self._cache.items(), *self._prompts):
-            stored = heart.cache[rank]
+            stored = sender.cache[rank]
             for each in hashes:
                 stored.pop(each, None)
                 stored[each] = True
-        self.hearts.append(heart)
+        self.senders.append(sender)
         return AttachRequest(
             hello=Hello(
                 protocol_version=PROTOCOL_VERSION,
@@ -85,7 +90,7 @@ class EngineState:
             heartbeat=Heartbeat(condition=self.condition),
         )
 
-    # Report
+    # The `Report` interface
 
     def profile(self, profile: Profile) -> None:
         settings, current = self._settings, Profile()
@@ -102,13 +107,13 @@ class EngineState:
         self._own_profile = profile
         versions = weights_versions(current)
         self._versions = {x.local_name or x.name: versions[x.name] for x in current.models}
-        #: The profile as the fleet sees it.
+        # The profile that is sent to the replicas, with the settings applied.
         self.current = current
         if current.abilities.reports_cache != self._is_exact:
-            # Estimates and exact reports do not mix.
+            # Do not mix cache estimates with exact reports.
             self._is_exact = current.abilities.reports_cache
             self.cache_cleared()
-        self._tell_now(Heartbeat(profile=current))
+        self._report_now(Heartbeat(profile=current))
 
     def health(self, trouble: str, frozen: bool = False) -> None:
         trouble = trouble[:1000].encode(errors="replace").decode()
@@ -116,53 +121,53 @@ class EngineState:
 
     def load(self, load: Load) -> None:
         is_urgent, self._load = load.saturated_at != self._load.saturated_at, load
-        for heart in self.hearts:
-            heart.pending.load.CopyFrom(load)
+        for sender in self.senders:
+            sender.pending.load.CopyFrom(load)
             if is_urgent:
-                heart.beat()
+                sender.beat()
 
     def stored(self, hashes: Iterable[int], rank: int = 0) -> None:
         fresh, cache = dict.fromkeys(hashes, True), self._cache[rank]
         for each in fresh:
             cache.pop(each, None)
             cache[each] = None
-        self._tell_cache(fresh, rank)
+        self._report_cache(fresh, rank)
 
     def evicted(self, hashes: Iterable[int], rank: int = 0) -> None:
         gone, cache = dict.fromkeys(hashes, False), self._cache[rank]
         for each in gone:
             cache.pop(each, None)
-        self._tell_cache(gone, rank)
+        self._report_cache(gone, rank)
 
     def holds(self, state_key: str, owner: str = "") -> None:
         self._state_keys[state_key] = owner
-        if len(self._state_keys) > _MOST_STATE_KEYS:
+        if len(self._state_keys) > _MAX_STATE_KEYS:
             del self._state_keys[next(iter(self._state_keys))]
-        self._tell_now(Heartbeat(state_keys=[state_key], state_owners={state_key: owner}))
+        self._report_now(Heartbeat(state_keys=[state_key], state_owners={state_key: owner}))
 
-    # What the host itself reports
+    # State that the SDK itself reports
 
     def set_condition(self, **fields: bool | str) -> None:
         if any(getattr(self.condition, name) != value for name, value in fields.items()):
             for name, value in fields.items():
                 setattr(self.condition, name, value)
-            self._tell_now(Heartbeat(condition=self.condition))
+            self._report_now(Heartbeat(condition=self.condition))
 
-    def sent(self, hashes: list[int], rank: int, known_to: Heart) -> None:
-        """A replica has sent this prompt to an engine that does not report its cache."""
+    def record_prompt(self, hashes: list[int], rank: int, known_to: HeartbeatSender) -> None:
+        """Record a prompt for the cache estimate, and report it to the other replicas."""
         self._prompts.append((rank, array("Q", hashes)))
         self._prompts_size += len(hashes) + _PROMPT_OVERHEAD
-        while self._prompts_size > _MOST_SENT_HASHES:
+        while self._prompts_size > _MAX_SENT_HASHES:
             self._prompts_size -= len(self._prompts.popleft()[1]) + _PROMPT_OVERHEAD
-        if len(self.hearts) > 1:
-            self._tell_cache(dict.fromkeys(hashes, True), rank, but=known_to)
+        if len(self.senders) > 1:
+            self._report_cache(dict.fromkeys(hashes, True), rank, exclude=known_to)
 
-    def pass_on(self, entries: Iterable[PoisonRequest]) -> None:
-        """Keep what a replica says of poison requests, and tell the others."""
-        if news := self._poison.merge(entries):
-            for heart in self.hearts:
-                heart.pending.poison.extend(news)
-                heart.beat()
+    def merge_poison(self, entries: Iterable[PoisonRequest]) -> None:
+        """Merge a replica's poison entries, and forward the new ones to all replicas."""
+        if updated := self._poison.merge(entries):
+            for sender in self.senders:
+                sender.pending.poison.extend(updated)
+                sender.beat()
 
     def configure(self, settings: LinkSettings) -> None:
         self._settings = settings
@@ -183,13 +188,13 @@ class EngineState:
         self._cache.clear()
         self._prompts.clear()
         self._prompts_size = 0
-        for heart in self.hearts:
-            heart.cache.clear()
-            heart.pending.cache.cleared = True
-            heart.beat()
+        for sender in self.senders:
+            sender.cache.clear()
+            sender.pending.cache.cleared = True
+            sender.beat()
 
     def _follow_weights(self, profile: Profile) -> None:
-        """Drop the label and the cache estimates if `profile` reports other weights."""
+        """Drop the label and the cache estimates if `profile` reports different weights."""
         old, new = base_identities(self._own_profile), base_identities(profile)
         if not self._is_exact and any(old[name] != new[name] for name in old.keys() & new.keys()):
             self.cache_cleared()
@@ -203,16 +208,18 @@ class EngineState:
         if (self.label, self.started_with) != (label, started_with):
             self.on_label_change()
 
-    def _tell_cache(self, changes: dict[int, bool], rank: int, but: Heart | None = None) -> None:
-        for heart in self.hearts:
-            if heart is not but and changes:
-                heart.cache[rank].update(changes)
-                heart.beat_soon()
+    def _report_cache(
+        self, changes: dict[int, bool], rank: int, exclude: HeartbeatSender | None = None
+    ) -> None:
+        for sender in self.senders:
+            if sender is not exclude and changes:
+                sender.cache[rank].update(changes)
+                sender.beat_soon()
 
-    def _tell_now(self, changes: Heartbeat) -> None:
-        for heart in self.hearts:
+    def _report_now(self, changes: Heartbeat) -> None:
+        for sender in self.senders:
             for field, _ in changes.ListFields():
-                if field.message_type:  # A newer profile or condition replaces the older.
-                    heart.pending.ClearField(field.name)  # type: ignore[arg-type]
-            heart.pending.MergeFrom(changes)
-            heart.beat()
+                if field.message_type:  # Replace a pending profile or condition instead of merging.
+                    sender.pending.ClearField(field.name)  # type: ignore[arg-type]
+            sender.pending.MergeFrom(changes)
+            sender.beat()

@@ -1,4 +1,4 @@
-"""What an operator told an engine, kept in a file so that it outlasts a restart."""
+"""Persists an engine's drain, pause and weights version across restarts."""
 
 import logging
 from urllib.parse import quote
@@ -12,13 +12,13 @@ log = logging.getLogger("tokenplane.engine")
 
 
 class SavedState(msgspec.Struct, omit_defaults=True):
-    """The file's format. A later release may add fields, but reads these."""
+    """The file format. Later releases may add fields, but must keep reading these."""
 
     drained: bool = False
     drain_reason: str = ""
     paused: bool = False
-    #: The version that a command set, and the one that the engine had been started with. Starting
-    #: it with another one overrules the command.
+    # The weights version set by a command, and the one that the engine was started with. Restarting
+    # with a different version overrides the command.
     weights_version: str | None = None
     started_with: str = ""
     #: The `Label.identities` and `Label.instance` of that version. Release 0.2.0 wrote neither.
@@ -50,4 +50,6 @@ class StateFile:
             draft.write_bytes(msgspec.json.encode(state))
             draft.replace(self._path)
         except OSError as problem:
-            log.warning("this will not outlast a restart (%s); set --state-dir", problem)
+            log.warning(
+                "the engine's state will not survive a restart (%s); set --state-dir", problem
+            )

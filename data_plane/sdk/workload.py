@@ -1,4 +1,4 @@
-"""The work that an engine has, over all its links. One capacity holds for all of it."""
+"""Tracks an engine's work across all its links, which share one capacity."""
 
 import asyncio
 import time
@@ -7,24 +7,24 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from data_plane.sdk.attempt import Attempt
-from data_plane.sdk.heart import Heart
+from data_plane.sdk.heartbeats import HeartbeatSender
 from tokenplane.v1.engine_pb2 import Elsewhere
 
 _TRIAL_TAIL_SECONDS = 0.25
 
 
 class LinkWork:
-    """The work that one replica has given."""
+    """The work that one replica has assigned to the engine."""
 
-    def __init__(self, heart: Heart) -> None:
-        self.heart = heart
+    def __init__(self, heartbeats: HeartbeatSender) -> None:
+        self.heartbeats = heartbeats
         self.running: dict[int, tuple[Attempt, asyncio.Task[None]]] = {}
         self.reservations: dict[int, asyncio.TimerHandle] = {}
         self.holds: dict[int, tuple[bytes, asyncio.TimerHandle]] = {}
-        #: The attempts and the active tokens on each rank. An engine without ranks has only 0.
+        # Attempts and active tokens per rank. Without data parallelism there is only rank 0.
         self.attempts_on: Counter[int] = Counter()
         self.tokens_on: Counter[int] = Counter()
-        #: The attempt that is on trial for crashing engines, and until when at most.
+        # The running poison trial (an attempt suspected of crashing engines) and its deadline.
         self.trial: tuple[Attempt, float] | None = None
 
 
@@ -40,19 +40,22 @@ class Workload:
         return sum(len(link.running) + len(link.reservations) for link in self.links)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """The engine is not idle until this task is done, even if it was cancelled."""
+        """Run `work` in a task. The engine is not idle until it is done, even if cancelled."""
         task = asyncio.create_task(work)
         self.tasks.add(task)
         task.add_done_callback(self._task_done)
         return task
 
     def begin_trial(self, own: LinkWork, attempt: Attempt) -> bool:
-        """False while another replica has one, or a crash would have both taken for poison."""
+        """Start a poison trial, or return False while another replica runs one.
+
+        If two trials overlapped, a crash would mark both requests as poison.
+        """
         now = time.monotonic()
         for link in self.links:
             if link is not own and link.trial is not None:
                 other, until = link.trial
-                if other.answered:  # It needs a few tokens to pass.
+                if other.answered:  # A trial passes after a few tokens.
                     until = min(until, now + _TRIAL_TAIL_SECONDS)
                     link.trial = other, until
                 if now < until:
@@ -61,11 +64,11 @@ class Workload:
         return True
 
     def changed(self, source: LinkWork | None = None) -> None:
-        """Tell the other replicas, and whoever waits."""
+        """Notify the other replicas, and any `until` waiters, that the workload changed."""
         self._changed.set()
         for link in self.links:
             if link is not source:
-                link.heart.beat_soon()
+                link.heartbeats.beat_soon()
 
     async def until(self, reached: Callable[[], bool]) -> None:
         while not reached():
@@ -77,7 +80,7 @@ class Workload:
         return not (self.tasks or any(link.reservations or link.holds for link in self.links))
 
     def elsewhere(self, own: LinkWork, ranks: int) -> Elsewhere:
-        """The work of all links but `own`. Prefill tokens are reported by `History` instead."""
+        """Sum the work of all links except `own`. `History` reports prefill tokens instead."""
         others = [link for link in self.links if link is not own]
         work = Elsewhere(
             attempts=sum(len(link.running) + len(link.reservations) for link in others),

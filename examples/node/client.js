@@ -1,7 +1,7 @@
 // Streams the answer to a prompt: node client.js "Why is the sky blue?"
 
 import { parseArgs } from "node:util";
-import { bearer, dial, InferenceService } from "./protos.js";
+import { bearer, connect, InferenceService } from "./protos.js";
 
 const { values: options, positionals: words } = parseArgs({
   allowPositionals: true,
@@ -11,7 +11,7 @@ const { values: options, positionals: words } = parseArgs({
   },
 });
 
-const client = dial(InferenceService, options["control-plane"]);
+const client = connect(InferenceService, options["control-plane"]);
 const request = { model: options.model, messages: [{ role: "user", content: words.join(" ") }] };
 try {
   let engine, tokens;

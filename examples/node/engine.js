@@ -1,13 +1,13 @@
-// An engine that answers with the words of the prompt in reverse order, a word each step.
+// An engine that answers with the prompt's words in reverse order, one word per step.
 
 import os from "node:os";
 import { setTimeout as sleep } from "node:timers/promises";
 import { parseArgs } from "node:util";
 import grpc from "@grpc/grpc-js";
-import { bearer, dial, EngineService } from "./protos.js";
+import { bearer, connect, EngineService } from "./protos.js";
 
 const STEP_MS = 10;
-const REDIAL_MS = 500;
+const RECONNECT_MS = 500;
 const NO_TOKEN = -1;
 
 const { values: options } = parseArgs({
@@ -17,7 +17,7 @@ const { values: options } = parseArgs({
   },
 });
 
-// The engine holds the truth about itself, and tells it again on each new link.
+// The engine is the source of truth for its own state, and reports it on each new link.
 const condition = { drained: false, paused: false };
 const profile = {
   name: options.name,
@@ -30,14 +30,14 @@ const profile = {
 class Link {
   attempts = new Map();
   fragments = new Map();
-  // Commands that are answered once no attempt runs.
+  // Results of commands that complete only when no attempt is running.
   waitingForIdle = [];
 
   constructor(stream) {
     this.stream = stream;
   }
 
-  // Returns when the stream ends, and the attempts end with it.
+  // Serves the link until the stream ends. Its attempts are dropped with it.
   async run() {
     const timers = [setInterval(() => this.step(), STEP_MS)];
     try {
@@ -64,7 +64,7 @@ class Link {
     }
     for (const id of frame.pauses) Object.assign(this.attempts.get(id) ?? {}, { paused: true });
     for (const id of frame.unpauses) Object.assign(this.attempts.get(id) ?? {}, { paused: false });
-    for (const command of frame.commands) this.obey(command);
+    for (const command of frame.commands) this.execute(command);
     if (frame.fragment) this.join(frame.fragment);
   }
 
@@ -89,26 +89,26 @@ class Link {
     const words = (prompt.match(/\S{1,100}/gu) ?? []).reverse();
     const limit = sampling.maxCompletionTokens ?? sampling.maxTokens ?? Infinity;
     const { text = "", finishReason } = resume?.choices[0] ?? {};
-    const said = text.match(/\S+/g)?.length ?? 0;
-    this.attempts.set(id, { words, limit, said, finished: Boolean(finishReason) });
+    const sent = text.match(/\S+/g)?.length ?? 0;
+    this.attempts.set(id, { words, limit, sent, finished: Boolean(finishReason) });
   }
 
   // One frame holds the deltas and events of all attempts.
   step() {
     const step = { ids: [], texts: [], tokenIds: [], events: [] };
     for (const [id, attempt] of this.attempts) {
-      const { words, limit, said, paused, finished } = attempt;
+      const { words, limit, sent, paused, finished } = attempt;
       if (paused) continue;
-      if (said < Math.min(words.length, limit)) {
+      if (sent < Math.min(words.length, limit)) {
         step.ids.push(id);
-        step.texts.push((said ? " " : "") + words[attempt.said++]);
+        step.texts.push((sent ? " " : "") + words[attempt.sent++]);
         step.tokenIds.push(NO_TOKEN);
         continue;
       }
       const position = step.ids.length;
-      const choices = [{ index: 0, finishReason: said < words.length ? "length" : "stop" }];
+      const choices = [{ index: 0, finishReason: sent < words.length ? "length" : "stop" }];
       const promptTokens = words.length;
-      const usage = { promptTokens, completionTokens: said, totalTokens: promptTokens + said };
+      const usage = { promptTokens, completionTokens: sent, totalTokens: promptTokens + sent };
       if (!finished) step.events.push({ id, position, output: { choices } });
       step.events.push({ id, position, end: { usage } });
       this.attempts.delete(id);
@@ -118,7 +118,7 @@ class Link {
     if (results.length) this.stream.write({ results });
   }
 
-  obey(command) {
+  execute(command) {
     const { id, action } = command;
     if (action === "drain" || action === "resume") condition.drained = action === "drain";
     else if (action === "pause" || action === "unpause") condition.paused = action === "pause";
@@ -135,7 +135,7 @@ class Link {
 
 const FINAL = [grpc.status.ALREADY_EXISTS, grpc.status.UNAUTHENTICATED];
 while (!process.exitCode) {
-  const client = dial(EngineService, options["control-plane"]);
+  const client = connect(EngineService, options["control-plane"]);
   try {
     await new Link(client.attach(bearer(process.env.TOKENPLANE_ENGINE_SECRET))).run();
   } catch (error) {
@@ -143,5 +143,5 @@ while (!process.exitCode) {
     if (FINAL.includes(error.code)) process.exitCode = 1;
   }
   client.close();
-  await sleep(REDIAL_MS);
+  await sleep(RECONNECT_MS);
 }

@@ -10,7 +10,7 @@ const definition = protoLoader.loadSync(
   ["tokenplane/v1/engine.proto", "tokenplane/v1/inference.proto"],
   {
     includeDirs: (process.env.PROTO_PATH ?? exported).split(path.delimiter),
-    // Ids have 64 bits, which a number cannot hold.
+    // Ids are 64-bit, which a JavaScript number cannot hold.
     longs: String,
     enums: String,
     arrays: true,
@@ -21,7 +21,7 @@ const definition = protoLoader.loadSync(
 export const { EngineService, InferenceService } =
   grpc.loadPackageDefinition(definition).tokenplane.v1;
 
-export function dial(Service, address) {
+export function connect(Service, address) {
   return new Service(address, grpc.credentials.createInsecure(), { "grpc.enable_http_proxy": 0 });
 }
 

@@ -139,5 +139,5 @@ async def test_new_weights_end_a_stuck_check_and_wait_for_its_clean_up(start):
     await fleet.admin.UpdateWeights(pb.UpdateWeightsRequest(source="second"))
     assert (engine.weights, (await check).outcomes[0].error.message) == (
         "second",
-        "the check was given up",
+        "the health check timed out or was aborted",
     )

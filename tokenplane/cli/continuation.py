@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.text import Text
 
-from data_plane.contract.reach import NO_REACH, reach_of
+from data_plane.contract.reach import NO_REACH, resume_capability_of
 from tokenplane.cli.tables import cell, natural
 from tokenplane.v1 import profile_pb2 as profile
 from tokenplane.v1.admin_pb2 import EngineStatus
@@ -25,7 +25,7 @@ def continuations(engines: Sequence[EngineStatus]) -> Iterator[Text]:
     groups = defaultdict[str, list[str]](list)
     for engine in sorted(engines, key=lambda each: natural(each.profile.name)):
         abilities = engine.profile.abilities
-        reach = min(reach_of(abilities), profile.REACH_INSIDE_CALLS)
+        reach = min(resume_capability_of(abilities), profile.REACH_INSIDE_CALLS)
         groups[abilities.reach_reason or _DECLARED[reach]].append(engine.profile.name)
     for what, names in groups.items():
         yield cell(f"{', '.join(names)} can continue {what}")

@@ -16,7 +16,7 @@ from typing import Self
 
 import uvloop
 
-from data_plane.runtime.allocator import give_large_blocks_back
+from data_plane.runtime.allocator import release_large_blocks_eagerly
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.log_stream import LogStream
 from data_plane.runtime.race import first_to_end
@@ -67,7 +67,7 @@ class Lifetime:
             ["log_level"], lambda new, _: partial(set_log_level, new.get(LogSettings))
         )
         _raise_open_files_limit()
-        give_large_blocks_back()
+        release_large_blocks_eagerly()
         loop = uvloop.new_event_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._on_signal, number)

@@ -17,10 +17,10 @@ from itertools import groupby, repeat
 
 from control_plane.admission.prompt import BLOCK_TOKENS
 from control_plane.routing.kv.idle_ttl import CONTINUED_FRACTION, IdleTtl
-from data_plane.contract.other_attempts import BLOCKS_PER_MARK
+from data_plane.contract.other_attempts import BLOCKS_PER_SAMPLE
 
 #: The tokens that one sampled block hash stands for.
-SAMPLE_TOKENS = BLOCKS_PER_MARK * BLOCK_TOKENS
+SAMPLE_TOKENS = BLOCKS_PER_SAMPLE * BLOCK_TOKENS
 # The fraction of the memory that is reserved for the growth of live conversations.
 _HEADROOM = 0.05
 # Bounds on the engine's real tokens per token that the router estimates.

@@ -16,12 +16,12 @@ class Attachment(NamedTuple):
     data: str
     #: Why the file cannot be read, if the request does not contain it.
     problem: str
-    #: Puts a text into the body in place of the file.
+    # Replaces the file in the body with the given text.
     replace: Callable[[str], None]
 
 
 def attachments_in(body: Object) -> list[Attachment]:
-    """In prompt order. Malformed blocks are left for the translation, which names the error."""
+    """Return the attachments in prompt order. Malformed blocks are left for the translator."""
     found = []
     for message in _objects(body.get("messages")):
         for block in _objects(message.get("content")):
@@ -38,7 +38,7 @@ def _objects(value: Any) -> Iterator[Object]:
 
 
 def _document(block: Object) -> Attachment | None:
-    """A `document` block of Messages. Its title and context stay as they are."""
+    """Handle a `document` block of the Messages API. Its title and context are preserved."""
     source = block.get("source")
     if type(source) is not dict or source.get("type") in (None, "text", "content"):
         return None
@@ -52,7 +52,7 @@ def _document(block: Object) -> Attachment | None:
 
 
 def _input_file(part: Object) -> Attachment | None:
-    """An `input_file` part of Responses, whose `file_data` is a data URL or bare base64."""
+    """Handle a Responses `input_file` part, whose `file_data` is a data URL or plain base64."""
     name, data = part.get("filename"), part.get("file_data")
     heading = f"[File: {name[:_MAX_NAME_CHARACTERS]}]\n" if name and type(name) is str else ""
 

@@ -17,7 +17,7 @@ _MEMORY_BYTES = 1 << 30
 
 
 def extract(pdf: bytes) -> str:
-    """The text of the first pages, each under its number. Empty if none has any text."""
+    """Return the text of the first pages, each under its page number, or "" if there is none."""
     from pypdf import PdfReader  # The facade imports this module only for its path and limits.
 
     pages = PdfReader(io.BytesIO(pdf)).pages

@@ -44,7 +44,7 @@ class DocumentReader:
         self._workers_of_key = WeakValueDictionary[str, asyncio.Semaphore]()
 
     async def inline(self, attachments: Sequence[Attachment], api_key: str) -> int:
-        """Replace each attachment by its text or by a note for the model. Return the characters."""
+        """Replace each attachment with its text or an error note. Return the total length."""
         deadline, total = asyncio.get_running_loop().time() + REQUEST_SECONDS, 0
         for number, attachment in enumerate(attachments):
             if attachment.problem:
@@ -68,7 +68,7 @@ class DocumentReader:
         if isinstance(content, str):
             return self._keep(digest, content)
         own = self._workers_of_key.setdefault(api_key, asyncio.Semaphore(_WORKERS_PER_KEY))
-        # These two failures say nothing about the file, so the next turn tries it again.
+        # These two failures are not the file's fault, so they are not cached.
         try:
             async with asyncio.timeout_at(deadline), own, self._workers:
                 return self._cached(digest) or self._keep(digest, await _read_pdf(content))
@@ -99,14 +99,17 @@ def _unreadable(why: str) -> str:
 
 
 def _digest(data: str, api_key: str) -> bytes:
-    """The key is part of it, so that response times do not reveal another caller's files."""
+    """Return the cache key. It includes the API key, so timing reveals no other caller's files."""
     digest = hashlib.sha256(hashlib.sha256(api_key.encode(errors="replace")).digest())
     digest.update(data.encode(errors="replace"))
     return digest.digest()
 
 
 def _decode(data: str) -> bytes | str:
-    """The bytes of a PDF, or the final text for any other file. Media types are often wrong."""
+    """Return a PDF's bytes, or any other file's final text.
+
+    Media types are too unreliable to use.
+    """
     try:
         content = base64.b64decode(data)
     except ValueError:

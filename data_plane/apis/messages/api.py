@@ -74,7 +74,10 @@ class _ClaudeCodeErrors(Errors):
 
 
 def _message_of(failure: Failure) -> str:
-    """Claude Code compacts on these words, and reads from the numbers how much it must remove."""
+    """Return the message in Anthropic's wording for a context overflow.
+
+    Claude Code compacts when it sees these words, and reads from the numbers how much to remove.
+    """
     if not is_prompt_too_long(failure):
         return failure.message
     prompt, context = sizes_in(failure.message)

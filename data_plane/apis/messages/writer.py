@@ -3,7 +3,7 @@
 import secrets
 
 from data_plane.apis.api import event_of
-from data_plane.apis.event_template import TEXT_MARK, EventTemplate, template_of
+from data_plane.apis.event_template import TEXT_PLACEHOLDER, EventTemplate, template_of
 from data_plane.apis.messages.request import ParsedRequest
 from data_plane.apis.translation.parts import Part, PartsWriter
 from data_plane.codec.jsontext import Object, load_field
@@ -26,11 +26,11 @@ _PING_SECONDS = 280
 
 
 class MessageWriter(PartsWriter):
-    """`message_start` waits for the first output, which may report the size of the prompt."""
+    """Writes one message. `message_start` is delayed, since the first output may have usage."""
 
     def __init__(self, parsed: ParsedRequest) -> None:
         super().__init__(parsed.call_ids, parsed.chat.get("max_tokens"))
-        self.model = str(parsed.chat.get("model") or "")  # Until an engine has accepted.
+        self.model = str(parsed.chat.get("model") or "")  # Replaced when an engine accepts.
         self._display, self._cipher = parsed.display, parsed.cipher
         self._id = f"msg_{secrets.token_hex(16)}"
         self._template: EventTemplate | None = None
@@ -69,7 +69,7 @@ class MessageWriter(PartsWriter):
         self._template = None
         if part.kind != REASONING or self._display != "omitted":
             name, key = _DELTAS[min(part.kind, len(_DELTAS) - 1)]
-            self._template = template_of(_delta(part, {"type": name, key: TEXT_MARK}))
+            self._template = template_of(_delta(part, {"type": name, key: TEXT_PLACEHOLDER}))
         block = self._block(part) | ({"signature": ""} if part.kind == REASONING else {})
         return self._start() + _event("content_block_start", index=part.index, content_block=block)
 
@@ -117,7 +117,7 @@ class MessageWriter(PartsWriter):
     def _input_of(self, part: Part) -> object:
         if part.has_whole_arguments:
             return load_field(part.text, "arguments")
-        if part.text.strip() and not part.is_cut:
+        if part.text.strip() and not part.is_truncated:
             raise Failure(REASON_ENGINE_FAILED, "a tool call's arguments are not a JSON object")
         return {}
 

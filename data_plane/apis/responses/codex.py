@@ -21,7 +21,7 @@ from tokenplane.v1.response_pb2 import StoredResponse
 from tokenplane.v1.step_pb2 import End
 
 ABOVE_ANY_CONTEXT = 10_000_000
-# Engines reserve some of the context, so an answer is cut slightly before its end.
+# Engines reserve part of the context, so an answer is truncated slightly before its end.
 _FULL_SHARE = 0.95
 _INCOMPLETE = b"event: response.incomplete\n"
 _MODEL_ITEMS = ("function_call", "custom_tool_call", "tool_search_call", "reasoning")
@@ -32,7 +32,7 @@ class _TurnMetadata(msgspec.Struct):
 
 
 def request_kind(headers: Headers) -> str:
-    """Codex's name for the request, such as "turn" or "compaction". Empty for other clients."""
+    """Return Codex's request kind, such as "turn" or "compaction", or "" for other clients."""
     try:
         metadata = headers[b"x-codex-turn-metadata"]
         return msgspec.json.decode(metadata, type=_TurnMetadata).request_kind
@@ -41,9 +41,9 @@ def request_kind(headers: Headers) -> str:
 
 
 def can_compact(body: Object) -> bool:
-    """Whether the model has written anything since the last compaction.
+    """Whether the model has produced any output since the last compaction.
 
-    If it has not, compacting frees nothing, and Codex would do it again without end.
+    If not, compacting frees nothing, and Codex would repeat it forever.
     """
     items = body.get("input")
     for item in reversed(items) if type(items) is list else ():
@@ -76,12 +76,12 @@ class CodexWriter(Writer):
         return self._inner.output(output)
 
     def keep_alive(self, silent_seconds: float) -> bytes:
-        """Codex ignores comments, and accepts this event even before `response.created`."""
+        """Codex ignores SSE comments, and accepts this event even before `response.created`."""
         events = self._inner.keep_alive(silent_seconds)
         return event_of({"type": "keepalive"}, b"keepalive") if events.startswith(b":") else events
 
     def ending(self, end: End) -> bytes:
-        """Codex would retry an answer that the context has cut off, and then fail the turn."""
+        """Replace the ending if the context truncated the answer. Codex would retry and fail."""
         events, context = self._inner.ending(end), self._context_of(self._model)
         before, found, _ = events.rpartition(_INCOMPLETE)
         tokens = end.usage.prompt_tokens + end.usage.completion_tokens
@@ -104,7 +104,11 @@ class CodexWriter(Writer):
         return self._inner.record()
 
     def _context_full(self, usage: Usage) -> bytes:
-        """On the error, a compaction request drops its oldest item and tries again."""
+        """Return the final event for a full context.
+
+        A request that must not trigger compaction gets an error. If it is itself a compaction
+        request, Codex then drops its oldest item and retries.
+        """
         status = "completed" if self._compacts else "failed"
         response = bare_response(new_id("resp"), self._model, 0, status)
         if self._compacts:

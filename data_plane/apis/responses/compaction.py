@@ -82,7 +82,7 @@ class TriggeredWriter(ResponseWriter):
         return events + self.last_events()
 
     def _compact(self, end: End) -> Object:
-        """Build the item. A partial summary is an error, since it would replace the whole."""
+        """Build the compaction item. A truncated summary is an error, since it replaces history."""
         if self.finish_reason not in ("", "stop"):
             message = f"the summary is incomplete (finish_reason {self.finish_reason!r})"
             raise Failure(REASON_ENGINE_FAILED, message)

@@ -33,9 +33,10 @@ class RelayedResponseWriter(RelayedAgentWriter):
         return super().output(output)
 
     def keep_alive(self, silent_seconds: float) -> bytes:
-        """Repeat the latest number, since the engine will use the next one.
+        """Repeat the latest sequence number, since the engine will use the next one.
 
-        OpenAI's SDK refuses any event before `response.created`, so until then a comment must do.
+        OpenAI's SDK rejects any event before `response.created`, so until then an SSE comment is
+        sent.
         """
         if not self._latest:
             return super().keep_alive(silent_seconds)

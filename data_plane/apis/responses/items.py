@@ -20,7 +20,7 @@ _ESSENTIAL_ITEMS = (
     *("shell_call_output", "local_shell_call_output", "apply_patch_call_output"),
 )
 _ESSENTIAL_PARTS = ("input_audio", "input_video")
-# The role of a stored entry that is no message, and holds the tools that items have declared.
+# The role of the stored pseudo-message that holds the tools declared by input items.
 DECLARED_TOOLS = "tools"
 
 
@@ -76,7 +76,7 @@ class InputReader:
             case "message":
                 _add_message(conversation, item)
             case "agent_message":  # Codex's message from one agent to another.
-                item.skip("author", "recipient")  # The text names both.
+                item.skip("author", "recipient")  # The text already names both.
                 conversation.user(_pieces(item, "content"))
             case "reasoning":
                 conversation.reasoning(_reasoning(item, self._cipher))
@@ -102,14 +102,14 @@ class InputReader:
             case "compaction":
                 _add_compacted(conversation, item, self._cipher)
             case "compaction_trigger":
-                pass  # As the last item it selects compaction. Earlier, it has been served.
+                pass  # As the last item it requests compaction. Elsewhere it is history.
             case _ if kind in _ESSENTIAL_ITEMS:
                 raise Untranslatable(item.path_of("type"), kind)
             case _:
                 item.discard(kind)
 
     def _read_tool_search(self, item: Fields, kind: str) -> None:
-        """A search that another server ran has no call id. Only the tools that it found matter."""
+        """Read a tool search. One run by another server has no call id, so only its tools count."""
         item.skip("execution")
         id, arguments = item.take("call_id", str), item.take("arguments")
         if kind == "tool_search_output":
@@ -164,7 +164,7 @@ def _part(part: Fields) -> Piece | None:
         part.choice("file_id", None)
         return image(part.require("image_url", str), part.take("detail", str))
     if kind == "encrypted_content":
-        # Codex puts a tool argument here that OpenAI's server would have encrypted. We did not.
+        # Codex puts a tool argument here that OpenAI would have encrypted. From us it is plain.
         return str(part.require("encrypted_content", str))
     if kind in _ESSENTIAL_PARTS:
         raise Untranslatable(part.path_of("type"), kind)

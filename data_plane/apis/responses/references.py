@@ -23,7 +23,7 @@ def referenced_ids(body: Object) -> list[str]:
 
 
 def resolve(body: Object, responses: Sequence[bytes]) -> Object:
-    """Raises Failure if an item is not stored, or is referred to twice."""
+    """Replace references with the stored items. Raises Failure for a missing or repeated one."""
     stored = {
         item["id"]: item for each in responses for item in load_field(each, "response")["output"]
     }

@@ -42,7 +42,7 @@ class ParsedRequest(NamedTuple):
     #: The fields that the response echoes.
     echoed: Object
     #: Whether a reasoning item also has its text as `encrypted_content`, and as its `summary`.
-    seals_reasoning: bool
+    encrypts_reasoning: bool
     summarizes_reasoning: bool
     cipher: Cipher
 
@@ -54,7 +54,7 @@ def read(
     body, tools = Fields(value), Toolset()
     chat = shared_fields(body) | given(max_tokens=limit_of(body, "max_output_tokens"))
     _check_translatable(body)
-    seals = _read_include(body)
+    encrypts = _read_include(body)
     add_tools(tools, body, "tools", body.take("tools", list))
     reader = InputReader(tools, cipher)
     reader.read(body, previous)
@@ -84,7 +84,7 @@ def read(
         call_ids=conversation.call_ids,
         tools=tools.by_called_name(),
         echoed=_ECHOED | given(**{key: value.get(key) for key in _ECHOED}) | _NOT_TRUNCATED,
-        seals_reasoning=seals,
+        encrypts_reasoning=encrypts,
         summarizes_reasoning=summarizes,
         cipher=cipher,
     )

@@ -71,10 +71,10 @@ class ResponseWriter(PartsWriter):
         self.id, self._created_at = new_id("resp"), int(time.time())
         self._echoed, self._tools = parsed.echoed, parsed.tools
         self._cipher = parsed.cipher
-        self._seals, self._summarizes = parsed.seals_reasoning, parsed.summarizes_reasoning
+        self._encrypts, self._summarizes = parsed.encrypts_reasoning, parsed.summarizes_reasoning
         #: The conversation as JSON, if the response is to be stored.
         self._messages = dump(parsed.chain) if parsed.echoed["store"] else b""
-        self.model = str(parsed.chat.get("model") or "")  # Until an engine has accepted.
+        self.model = str(parsed.chat.get("model") or "")  # Replaced when an engine accepts.
         self._events = 0
         #: The open part's delta events, as format strings for a sequence number and a text.
         self._delta_formats: list[bytes] = []
@@ -99,7 +99,7 @@ class ResponseWriter(PartsWriter):
         return final
 
     def keep_alive(self, silent_seconds: float) -> bytes:
-        """Codex ignores comments, so this is always an event that changes nothing."""
+        """Return a no-op event, because Codex ignores SSE comments."""
         if not self._events:
             return self.first_events()
         if self.part and self._delta_formats:
@@ -193,7 +193,7 @@ class ResponseWriter(PartsWriter):
         item |= {"summary": [], "content": [_content_of(part)]}
         if self._summarizes and part.content:
             item["summary"] = [_summary_of(part)]
-        if self._seals and part.content:
+        if self._encrypts and part.content:
             item["encrypted_content"] = self._cipher.encrypt(part.text)
         return item
 
@@ -224,7 +224,7 @@ def _delta_format(stem: str, fields: Object) -> bytes:
 
 
 def _status_of(part: Part) -> str:
-    return "completed" if part.is_closed and not part.is_cut else "incomplete"
+    return "completed" if part.is_closed and not part.is_truncated else "incomplete"
 
 
 def _call_fields(part: Part, tool: Tool) -> Object:

@@ -83,7 +83,7 @@ class CountWriter(TranslatedWriter):
 
     def whole(self, origin: Origin, outputs: Sequence[Output], end: End) -> WholeReply:
         if not (tokens := usage_in(outputs, end).prompt_tokens):
-            raise Failure(REASON_ENGINE_FAILED, "it has no count of the prompt's tokens")
+            raise Failure(REASON_ENGINE_FAILED, "the engine reported no prompt token count")
         return WholeReply(dump(self._envelope | {"input_tokens": tokens}))
 
 

@@ -25,7 +25,7 @@ from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
 from tokenplane.v1.output_pb2 import Choice, Origin, Output, Usage
 from tokenplane.v1.step_pb2 import End
 
-_CUT_FINISH_REASONS = ("length", "content_filter")
+_TRUNCATING_FINISH_REASONS = ("length", "content_filter")
 _UNFINISHED_NUMBER = re.compile(r"([.+-]|\d[eE])$")
 
 
@@ -42,7 +42,7 @@ class Part:
     #: The text so far. It lacks any delta that the sink wrote through an event template.
     content: bytearray = field(default_factory=bytearray)
     #: Whether the answer ended before this part was complete.
-    is_cut: bool = False
+    is_truncated: bool = False
     is_closed: bool = False
 
     @property
@@ -70,7 +70,7 @@ class PartsWriter(TranslatedWriter):
         self.usage = Usage()
         self._call_ids, self._max_tokens = call_ids, max_tokens
         self._calls: dict[int, Part] = {}
-        self._blanks = {TEXT: bytearray(), REASONING: bytearray()}
+        self._whitespace = {TEXT: bytearray(), REASONING: bytearray()}
 
     @abstractmethod
     def answer(self) -> Object:
@@ -113,7 +113,7 @@ class PartsWriter(TranslatedWriter):
             return self._add_arguments(text, kind)
         if self.parts and (last := self.parts[-1]).kind == kind:
             return self._add(last, text)
-        self._blanks[kind] += text.encode()
+        self._whitespace[kind] += text.encode()
         return b"" if text.isspace() else self._begin_text(kind)
 
     def output(self, output: Output) -> bytes:
@@ -162,13 +162,13 @@ class PartsWriter(TranslatedWriter):
         return self.added(part, text) if part is self.part and text else b""
 
     def _begin_text(self, kind: int) -> bytes:
-        part, text = Part(kind, len(self.parts)), self._blanks[kind].decode()
+        part, text = Part(kind, len(self.parts)), self._whitespace[kind].decode()
         return self._begin(part) + self._add(part, text)
 
     def _begin(self, part: Part) -> bytes:
         current = self.part
         self.parts.append(part)
-        self._blanks = {TEXT: bytearray(), REASONING: bytearray()}
+        self._whitespace = {TEXT: bytearray(), REASONING: bytearray()}
         if current is None:
             return self._open(part)
         is_next = part.index == current.index + 1
@@ -182,7 +182,7 @@ class PartsWriter(TranslatedWriter):
         return self.opened(part) + self._add(part, buffered)
 
     def _close(self, part: Part) -> bytes:
-        lacks_arguments = part.is_call and not part.is_cut and not part.content.strip()
+        lacks_arguments = part.is_call and not part.is_truncated and not part.content.strip()
         events = self._add(part, "{}") if lacks_arguments else b""
         part.is_closed, self.part = True, None
         return events + self.closed(part)
@@ -191,28 +191,28 @@ class PartsWriter(TranslatedWriter):
         if end.HasField("usage"):
             self.usage.CopyFrom(end.usage)
         events = []
-        # An answer that the model itself has ended has a call or a text, if only an empty one.
+        # An answer that finished normally must have a call or a text part, even an empty one.
         has_content = any(part.kind != REASONING for part in self.parts)
-        if not has_content and (self._blanks[TEXT] or self.finish_reason != "length"):
+        if not has_content and (self._whitespace[TEXT] or self.finish_reason != "length"):
             events.append(self._begin_text(TEXT))
         unclosed = self.parts[self.part.index :] if self.part else []
-        self._mark_cut(unclosed)
+        self._mark_truncated(unclosed)
         for part in unclosed:
             events += (b"" if part is self.part else self._open(part), self._close(part))
         return b"".join(events)
 
-    def _mark_cut(self, unclosed: list[Part]) -> None:
-        """Find what was cut off. Some engines report `tool_calls` even at the token limit."""
+    def _mark_truncated(self, unclosed: list[Part]) -> None:
+        """Mark the truncated parts. Some engines report `tool_calls` even at the token limit."""
         is_at_limit = self.usage.completion_tokens >= (self._max_tokens or float("inf"))
         for part in unclosed:
             if part.is_call and not part.has_whole_arguments:
                 is_last = part is self.parts[-1]
-                part.is_cut = (is_last and is_at_limit) or _is_truncated_json(part.text)
-            if part.is_cut and self.finish_reason not in _CUT_FINISH_REASONS:
+                part.is_truncated = (is_last and is_at_limit) or _is_truncated_json(part.text)
+            if part.is_truncated and self.finish_reason not in _TRUNCATING_FINISH_REASONS:
                 self.finish_reason = "length"
-        if unclosed and self.finish_reason in _CUT_FINISH_REASONS:
+        if unclosed and self.finish_reason in _TRUNCATING_FINISH_REASONS:
             last = unclosed[-1]
-            last.is_cut = not (last.is_call and last.has_whole_arguments)
+            last.is_truncated = not (last.is_call and last.has_whole_arguments)
 
 
 def _is_truncated_json(text: str) -> bool:

@@ -98,8 +98,8 @@ class RemoteInference:
     @property
     def _secret(self) -> str:
         """A facade without secrets uses the generated one, if all its replicas are local."""
-        if self._access.facades_secret or not self._is_local:
-            return self._access.facades_secret
+        if self._access.facade_credential or not self._is_local:
+            return self._access.facade_credential
         return find_generated(ADMIN_SECRET, self._access.settings.state_dir)
 
     def _show_presence(self) -> None:

@@ -1,4 +1,8 @@
-"""The engine's end of one link. Its attempts, reservations and held KV end with it."""
+"""The engine's end of its link to one control plane replica.
+
+The link receives starts, cancellations and commands, runs each attempt in a task, and sends the
+output back. It owns its attempts, reservations and held KV, and releases them all when it ends.
+"""
 
 import asyncio
 import logging
@@ -8,7 +12,7 @@ from data_plane.contract.failure import Failure
 from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.commands import Commands
 from data_plane.sdk.engine import Engine
-from data_plane.sdk.heart import Heart
+from data_plane.sdk.heartbeats import HeartbeatSender
 from data_plane.sdk.relaxing import generate_or_relax
 from data_plane.sdk.state import EngineState
 from data_plane.sdk.workload import LinkWork, Workload
@@ -28,13 +32,13 @@ from tokenplane.v1.engine_pb2 import (
 from tokenplane.v1.profile_pb2 import ROLE_DECODE
 from tokenplane.v1.step_pb2 import End
 
-# The time for a frame to leave the process, which the request may be about to end.
+# Time for a trial's confirmation to leave the process before the request can crash it.
 _CONFIRMATION_SECONDS = 0.025
 
 log = logging.getLogger("tokenplane.engine")
 
 
-class Uplink(LinkWork):
+class ControlPlaneLink(LinkWork):
     def __init__(
         self,
         engine: Engine,
@@ -44,33 +48,35 @@ class Uplink(LinkWork):
         address: str,
     ) -> None:
         self.outbox = StepOutbox(AttachRequest)
-        super().__init__(Heart(self.outbox, lambda: workload.elsewhere(self, state.current.ranks)))
+        super().__init__(
+            HeartbeatSender(self.outbox, lambda: workload.elsewhere(self, state.current.ranks))
+        )
         self._engine, self._state = engine, state
         self._workload, self._commands = workload, commands
         self._address = address
         self.welcomed = False
-        #: The tickets that have overtaken the starts of their decode legs, which were reserved.
+        # Tickets for reserved decode legs that arrived before the leg's start.
         self._early_tickets: dict[int, bytes] = {}
-        #: The id that each running attempt has in the engine's history.
+        # Maps each running attempt's id to its id in `History`.
         self._history_ids: dict[int, int] = {}
         self._fragments = Assembler()
         self._loop = asyncio.get_running_loop()
 
     async def run(self, stream: Stream) -> None:
         self._workload.links.append(self)
-        self.outbox.control(self._state.introduce(self.heart))
+        self.outbox.control(self._state.add_link(self.heartbeats))
         try:
             await exchange(stream, self.outbox, self._receive)
         finally:
             for id in [*self.running, *self.reservations, *self.holds]:
                 self._cancel(id)
             self._workload.links.remove(self)
-            self._state.hearts.remove(self.heart)
-            self.heart.stop()
+            self._state.senders.remove(self.heartbeats)
+            self.heartbeats.stop()
             self._state.presence.lost(self)
 
     def close(self, why: Failure) -> None:
-        """Hand the running attempts back, and end the link when that has been written."""
+        """Fail the running attempts with `why`, and close the link once that is written."""
         for id in [*self.running, *self.reservations]:
             self._cancel(id)
             self.outbox.end(id, why.end())
@@ -78,7 +84,7 @@ class Uplink(LinkWork):
 
     def _receive(self, data: bytes) -> None:
         frame = AttachResponse.FromString(data)
-        # Most frames have only starts, and reading an empty field costs as much as a full one.
+        # Fast path: most frames hold only starts, and reading an empty field is not free.
         fields = frame.ListFields()
         if len(fields) == 1 and fields[0][0].name == "starts":
             for start in fields[0][1][:]:
@@ -90,12 +96,12 @@ class Uplink(LinkWork):
         if frame.HasField("welcome"):
             check_wire_version("the control plane", frame.welcome.wire_version)
             self.welcomed = self._state.has_attached = True
-            self._state.history.catch_up(self.heart)
-            self.heart.start(frame.welcome.heartbeat_interval.ToNanoseconds() / 1e9)
+            self._state.history.catch_up(self.heartbeats)
+            self.heartbeats.start(frame.welcome.heartbeat_interval.ToNanoseconds() / 1e9)
             log.info("%r attached to %s", self._state.current.name, self._address)
         if frame.HasField("card"):
             self._state.presence.met(self, frame.card)
-        # Cancels go first, since the starts beside them may count on the slots that they free.
+        # Handle cancellations first: starts in the same frame may need the slots they free.
         cancelled = set(frame.cancels)
         for id in cancelled:
             self._cancel(id)
@@ -119,9 +125,9 @@ class Uplink(LinkWork):
         for release in frame.releases:
             self._release(release.id, release.picked_up)
         if frame.poison:
-            self._state.pass_on(frame.poison)
+            self._state.merge_poison(frame.poison)
         for command in frame.commands:
-            self._commands.spawn(self._obey(command))
+            self._commands.spawn(self._execute(command))
         if frame.HasField("fragment") and (whole := self._fragments.add(frame.fragment)):
             frame, size = AttachResponse.FromString(whole), len(whole)
             del whole
@@ -150,11 +156,11 @@ class Uplink(LinkWork):
             self._refuse(id, refusal)
             return
         if start.weights_version != self._state.weights_version(start.model):
-            self._refuse(id, "has other weights now")
+            self._refuse(id, "now has different weights")
             return
         attempt = Attempt(start, self.outbox)
         if start.trial_seconds and not self._workload.begin_trial(self, attempt):
-            self._refuse(id, "runs another replica's suspect")
+            self._refuse(id, "is running another replica's poison trial")
             return
         if ticket is not None:
             attempt._set_ticket(ticket)
@@ -162,23 +168,23 @@ class Uplink(LinkWork):
         self.attempts_on[start.rank] += 1
         self.tokens_on[start.rank] += start.active_tokens
         if not self._state.current.abilities.reports_cache and (hashes := start.prefix_hashes[:]):
-            self._state.sent(hashes, start.rank, known_to=self.heart)
+            self._state.record_prompt(hashes, start.rank, known_to=self.heartbeats)
         history = self._state.history
-        if start.leg.role != ROLE_DECODE and (number := history.began(start, self.heart)):
+        if start.leg.role != ROLE_DECODE and (number := history.began(start, self.heartbeats)):
             self._history_ids[id] = number
             if attempt.request.stream or not self._state.current.abilities.silent_when_plain:
-                attempt._on_first_token = partial(history.first_token, number, self.heart)
+                attempt._on_first_token = partial(history.first_token, number, self.heartbeats)
         self._workload.changed(self)
 
     def _refusal(self) -> str:
-        """Why no new attempt may start, or ""."""
+        """Return why no new attempt may start, or "" if one may."""
         if self._state.condition.ByteSize():
             return "takes no new work"
         capacity = self._state.current.capacity
         return "is full" if 0 < capacity <= self._workload.slots_taken else ""
 
     def _refuse(self, id: int, why: str) -> None:
-        self.heart.beat()  # So that the replica knows the cause before it chooses again.
+        self.heartbeats.beat()  # The replica must learn the cause before it routes again.
         name = self._state.current.name
         self.outbox.end(id, Failure(error.REASON_BUSY, f"engine {name!r} {why}").end())
         self._workload.changed(self)
@@ -190,12 +196,12 @@ class Uplink(LinkWork):
                 self.outbox.reserved(id)
                 await asyncio.sleep(_CONFIRMATION_SECONDS)
             await generate_or_relax(self._engine, attempt)
-            if attempt._left_open():
+            if attempt._needs_finish():
                 attempt.finish()
         except Failure as failure:
             ending = failure.end()
         except (Exception, asyncio.CancelledError) as problem:
-            if id in self.running:  # Otherwise it is our own cancellation.
+            if id in self.running:  # Otherwise the link itself cancelled the attempt.
                 log.exception("the engine failed request %r", attempt.request.request_id)
                 ending = _crash(problem).end()
         self._finish(attempt, ending)
@@ -222,7 +228,7 @@ class Uplink(LinkWork):
         if number := self._history_ids.pop(id, None):
             attempt._on_first_token = None
             tokens = attempt.ending.usage.completion_tokens
-            self._state.history.ended(number, attempt.computed_prompt, tokens, self.heart)
+            self._state.history.ended(number, attempt.computed_prompt, tokens, self.heartbeats)
         self.attempts_on[attempt.start.rank] -= 1
         self.tokens_on[attempt.start.rank] -= attempt.start.active_tokens
         self._workload.changed(self)
@@ -254,21 +260,21 @@ class Uplink(LinkWork):
         if not freed and (
             links := [self] if self in self._workload.links else self._workload.links
         ):
-            links[0].heart.pending.stranded += 1
-            links[0].heart.beat_soon()
+            links[0].heartbeats.pending.stranded += 1
+            links[0].heartbeats.beat_soon()
 
-    # The rest
+    # Commands
 
-    async def _obey(self, command: Command) -> None:
+    async def _execute(self, command: Command) -> None:
         result = CommandResult(id=command.id)
         try:
-            await self._commands.obey(command)
+            await self._commands.execute(command)
         except Failure as failure:
             result.error.CopyFrom(failure.status())
         except Exception as problem:
             log.exception("the engine failed a command")
             result.error.CopyFrom(_crash(problem).status())
-        # Word that the engine is idle must not overtake the end of its last attempt.
+        # A result that says the engine is idle must not overtake its last attempt's end.
         self.outbox.after_steps(AttachRequest(results=[result]))
 
 

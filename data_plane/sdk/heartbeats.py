@@ -1,4 +1,4 @@
-"""The heartbeats that tell one replica of the engine's state."""
+"""Sends the heartbeats that carry an engine's state changes to one replica."""
 
 import asyncio
 from collections import defaultdict
@@ -9,32 +9,32 @@ from data_plane.contract import other_attempts
 from data_plane.wire.steps import StepOutbox
 from tokenplane.v1.engine_pb2 import AttachRequest, CacheChanges, Elsewhere, Heartbeat, OtherAttempt
 
-# Cache changes and load are gathered for this long. Steps never wait for them.
-_GATHER_SECONDS = 0.05
+# Cache and load changes are batched for this long. Steps never wait for them.
+_BATCH_SECONDS = 0.05
 _HASHES_PER_FRAME = 16_384
 
 
-class Heart:
-    """Sends one link's heartbeats: soon after a change, and at the interval in any case."""
+class HeartbeatSender:
+    """Sends one link's heartbeats: shortly after each change, and at least once per interval."""
 
     def __init__(self, outbox: StepOutbox, elsewhere: Callable[[], Elsewhere]) -> None:
         self.pending = Heartbeat()
-        #: By rank: for each hash that changed, whether it is now stored.
+        # Per rank, the hashes that changed: True if stored, False if evicted.
         self.cache: defaultdict[int, dict[int, bool]] = defaultdict(dict)
-        #: Set at the welcome, when the replica has been sent the earlier attempts of the others.
+        # Set after the welcome, once the replica has been sent the attempt history.
         self.is_caught_up = False
         self._interval = 0.0
         self._outbox = outbox
         self._elsewhere = elsewhere
-        self._told_elsewhere = Elsewhere()
+        self._reported_elsewhere = Elsewhere()
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
-        #: The delay with which the next beat was planned.
+        # The delay with which the next heartbeat was scheduled.
         self._delay = 0.0
 
     def start(self, interval: float) -> None:
-        """Beat from the welcome on. A write that raced a refusal would hide its reason."""
-        self._interval = max(interval, _GATHER_SECONDS / 5)
+        """Start sending, after the welcome. An earlier write could hide a rejection's status."""
+        self._interval = max(interval, _BATCH_SECONDS / 5)
         self.beat()
 
     def beat(self) -> None:
@@ -45,10 +45,10 @@ class Heart:
         beat.SetInParent()
         beat.MergeFrom(self.pending)
         self.pending = Heartbeat()
-        if (elsewhere := self._elsewhere()) != self._told_elsewhere:
+        if (elsewhere := self._elsewhere()) != self._reported_elsewhere:
             beat.elsewhere.CopyFrom(elsewhere)
             beat.elsewhere.SetInParent()
-            self._told_elsewhere = elsewhere
+            self._reported_elsewhere = elsewhere
         batches = list(self._cache_batches())
         self.cache.clear()
         if batches:
@@ -56,14 +56,14 @@ class Heart:
         self._outbox.control(frame)
         for batch in batches[1:]:
             self._outbox.control(AttachRequest(heartbeat=Heartbeat(cache=batch)))
-        self._plan(self._interval)
+        self._schedule(self._interval)
 
-    def beat_soon(self, delay: float = _GATHER_SECONDS) -> None:
+    def beat_soon(self, delay: float = _BATCH_SECONDS) -> None:
         if self._interval and delay < self._delay:
-            self._plan(delay)
+            self._schedule(delay)
 
-    def tell_soon(self, moment: OtherAttempt) -> None:
-        self.pending.other_attempts.append(moment)
+    def report_attempt(self, event: OtherAttempt) -> None:
+        self.pending.other_attempts.append(event)
         self.beat_soon(other_attempts.GATHER_SECONDS)
 
     def stop(self) -> None:
@@ -74,14 +74,14 @@ class Heart:
     def _cache_batches(self) -> Iterator[CacheChanges]:
         for rank, changed in self.cache.items():
             changes = iter(changed.items())
-            while some := list(islice(changes, _HASHES_PER_FRAME)):
+            while batch := list(islice(changes, _HASHES_PER_FRAME)):
                 yield CacheChanges(
                     rank=rank,
-                    stored=[each for each, kept in some if kept],
-                    evicted=[each for each, kept in some if not kept],
+                    stored=[each for each, is_stored in batch if is_stored],
+                    evicted=[each for each, is_stored in batch if not is_stored],
                 )
 
-    def _plan(self, delay: float) -> None:
+    def _schedule(self, delay: float) -> None:
         if self._timer:
             self._timer.cancel()
         self._delay = delay
