@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from data_plane.runtime.options import Group, Option
-from tokenplane.cli.commands import COMMANDS
 from tokenplane.cli.help import default_text, merged_groups, synopsis
+from tokenplane.config.commands import COMMANDS
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "configuration.md"
 MARKER = "<!-- scripts/settings_page.py writes the rest of this page. -->\n"

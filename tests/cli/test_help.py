@@ -8,9 +8,9 @@ import pytest
 from data_plane.runtime.options import flag_of
 from scripts.settings_page import PAGE, rewritten
 from tests.harness.processes import ROOT
-from tokenplane.cli.commands import COMMANDS, known_keys
-from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.main import main
+from tokenplane.config.commands import COMMANDS, known_keys
+from tokenplane.config.configuration import Configuration
 
 
 @pytest.fixture

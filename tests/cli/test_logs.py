@@ -3,7 +3,7 @@ import logging
 
 import pytest
 
-from tokenplane.cli.logs import JsonFormat, TextFormat
+from tokenplane.app.logs import JsonFormat, TextFormat
 
 FORGED = "a\n2026-01-01T00:00:00.000Z ERROR \x1b[31mforged"
 

@@ -17,9 +17,9 @@ from data_plane.facade.settings import FacadeSettings
 from data_plane.runtime.options import UsageError
 from data_plane.sidecar.settings import UpstreamTable
 from data_plane.simulated.settings import SimulatedSettings
-from tokenplane.cli.commands import COMMANDS
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.settings import UpstreamSettings
+from tokenplane.config.commands import COMMANDS
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import UpstreamSettings
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "version-1.toml"
 SECRET = "s3cr3t-value"

@@ -11,8 +11,8 @@ from kubernetes_validate.utils import latest_version
 from tests.harness.processes import ROOT
 from tests.ops.served import CLIENT_KEY, Served, chat, samples
 from tests.teams.rig import Valkey
-from tokenplane.cli.commands import COMMANDS
-from tokenplane.cli.configuration import Configuration
+from tokenplane.config.commands import COMMANDS
+from tokenplane.config.configuration import Configuration
 
 DEPLOY = ROOT / "deploy"
 FILES = yaml.safe_load((DEPLOY / "kubernetes" / "kustomization.yaml").read_text())["resources"]

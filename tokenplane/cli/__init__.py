@@ -1,1 +1,1 @@
-"""The `tokenplane` command: its settings, its processes and its operating commands."""
+"""The `tokenplane` command line: the entry point, the help, and the operator's commands."""

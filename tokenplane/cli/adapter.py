@@ -1,16 +1,16 @@
 """`tokenplane adapter load` and `unload`: LoRA adapters on the engines of a model."""
 
 from data_plane.contract.failure import StartupError
+from data_plane.runtime.terminal import printable
 from tokenplane.cli.admin import Admin, print_json
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.settings import (
+from tokenplane.cli.tables import counted
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import (
     AdapterSettings,
     AdapterSourceSettings,
     ModelSettings,
     OutputSettings,
 )
-from tokenplane.cli.tables import counted
-from tokenplane.cli.terminal import printable
 from tokenplane.v1 import admin_pb2
 
 

@@ -15,10 +15,10 @@ from data_plane.access.keys import Access, bearer, local_secret
 from data_plane.access.settings import AccessSettings
 from data_plane.contract.failure import Failure, StartupError
 from data_plane.runtime.options import UsageError
+from data_plane.runtime.terminal import printable
 from data_plane.wire.channels import open_channel, split_address
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.settings import ReplicaSettings
-from tokenplane.cli.terminal import printable
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import ReplicaSettings
 from tokenplane.v1.admin_pb2 import (
     GetFleetRequest,
     GetFleetResponse,

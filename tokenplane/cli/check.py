@@ -9,15 +9,15 @@ from data_plane.access.settings import AccessSettings
 from data_plane.contract.forwarding import forwarded_names
 from data_plane.facade.guard import Guard
 from data_plane.facade.settings import FacadeSettings
+from data_plane.runtime.terminal import printable
 from data_plane.wire.channels import split_address
-from tokenplane.cli.commands import COMMANDS, Command
-from tokenplane.cli.config_file import read_config_file
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.settings import CheckSettings
+from tokenplane.app.upstreams import listings_of
 from tokenplane.cli.tables import counted
-from tokenplane.cli.terminal import printable
-from tokenplane.cli.upstreams import listings_of
-from tokenplane.cli.variables import read_variables
+from tokenplane.config.commands import COMMANDS, Command
+from tokenplane.config.config_file import read_config_file
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import CheckSettings
+from tokenplane.config.variables import read_variables
 
 
 def check(config: Configuration) -> None:

@@ -22,10 +22,10 @@ from yarl import URL
 
 from data_plane.contract.failure import StartupError
 from data_plane.runtime.options import UsageError
+from data_plane.runtime.terminal import printable
 from tokenplane.cli.agent_configs import AGENTS, KEY_VARIABLE, Settings, Target
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.settings import ConnectSettings, ModelSettings, OutputSettings
-from tokenplane.cli.terminal import printable
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import ConnectSettings, ModelSettings, OutputSettings
 
 _TIMEOUT_SECONDS = 30
 _MAX_LIST_BYTES = 16 << 20

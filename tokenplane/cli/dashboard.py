@@ -5,11 +5,11 @@ from urllib.parse import quote
 from msgspec import json
 
 from data_plane.runtime.options import UsageError
+from data_plane.runtime.terminal import printable
 from data_plane.wire.channels import join_address, split_address
 from tokenplane.cli.admin import Admin, print_json
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.settings import DashboardSettings, OutputSettings
-from tokenplane.cli.terminal import printable
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import DashboardSettings, OutputSettings
 from tokenplane.v1.admin_pb2 import GetConfigRequest
 
 

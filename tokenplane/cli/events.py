@@ -5,11 +5,11 @@ import sys
 from collections.abc import Iterable
 
 from data_plane.contract.failure import Failure
+from data_plane.runtime.terminal import printable
 from tokenplane.cli.admin import Admin, print_json, warn_of_missed
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.settings import EventsSettings, OutputSettings
 from tokenplane.cli.tables import counted, local_time
-from tokenplane.cli.terminal import printable
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import EventsSettings, OutputSettings
 from tokenplane.v1 import history_pb2 as pb
 from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN, REASON_UNAVAILABLE
 

@@ -4,7 +4,7 @@ import shutil
 import textwrap
 
 from data_plane.runtime.options import Group, Option, UsageError, suggestion
-from tokenplane.cli.commands import COMMANDS, Command
+from tokenplane.config.commands import COMMANDS, Command
 
 _FLAG_COLUMN = 32
 

@@ -7,8 +7,8 @@ import sys
 from data_plane.access.callers import digest_of
 from data_plane.runtime.options import UsageError
 from data_plane.runtime.settings import check_names
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.settings import KeySettings, OutputSettings
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import KeySettings, OutputSettings
 
 
 def key(config: Configuration) -> None:

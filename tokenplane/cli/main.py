@@ -13,11 +13,11 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 from data_plane.contract.failure import StartupError
 from data_plane.runtime.options import UsageError, suggestion
+from data_plane.runtime.terminal import printable
+from tokenplane.app.parent_pipe import Parent
 from tokenplane.cli import help as help_text
-from tokenplane.cli.commands import COMMANDS, FIRST_WORDS, Command
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.parent_pipe import Parent
-from tokenplane.cli.terminal import printable
+from tokenplane.config.commands import COMMANDS, FIRST_WORDS, Command
+from tokenplane.config.configuration import Configuration
 
 
 def main() -> None:
@@ -91,9 +91,9 @@ def _informed(command: Command | None, words: list[str]) -> bool:
 
 def _run(config: Configuration, parent: Parent | None) -> None:
     module, _, function = config.command.entry.partition(":")
-    entry = getattr(importlib.import_module(f"tokenplane.cli.{module}"), function)
+    entry = getattr(importlib.import_module(f"tokenplane.{module}"), function)
     if config.command.kind == "service":
-        from tokenplane.cli.lifetime import Lifetime
+        from tokenplane.app.lifetime import Lifetime
 
         Lifetime(config, parent).run(entry)
     elif config.command.kind == "client":

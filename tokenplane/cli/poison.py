@@ -1,11 +1,11 @@
 """`tokenplane poison list` and `clear`: the requests that are refused for crashing engines."""
 
 from data_plane.runtime.options import UsageError
+from data_plane.runtime.terminal import printable
 from tokenplane.cli.admin import Admin, print_json
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.settings import OutputSettings, PoisonSettings
 from tokenplane.cli.tables import counted
-from tokenplane.cli.terminal import printable
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import OutputSettings, PoisonSettings
 from tokenplane.v1.admin_pb2 import ClearPoisonRequest, ListPoisonRequest
 
 

@@ -21,9 +21,9 @@ from control_plane.simulator.trace import TraceError, read_trace
 from control_plane.simulator.traffic import ClosedLoop, OpenLoop, Traffic
 from data_plane.contract.failure import StartupError
 from data_plane.runtime.options import UsageError
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.settings import OutputSettings
-from tokenplane.cli.terminal import printable
+from data_plane.runtime.terminal import printable
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import OutputSettings
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 

@@ -6,9 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from tokenplane.cli.admin import Admin, print_json
-from tokenplane.cli.configuration import Configuration
 from tokenplane.cli.continuation import continuations
-from tokenplane.cli.settings import OutputSettings
 from tokenplane.cli.tables import (
     WAITS,
     cell,
@@ -21,6 +19,8 @@ from tokenplane.cli.tables import (
     table,
 )
 from tokenplane.cli.weights import differing_weights
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import OutputSettings
 from tokenplane.v1.admin_pb2 import EngineStatus, GetFleetResponse
 from tokenplane.v1.overview_pb2 import ModelStatus
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Iterable
 
 from data_plane.runtime.options import UsageError, suggestion
+from data_plane.runtime.terminal import printable
 from tokenplane.cli.admin import Admin, print_json, raise_failed
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.settings import DrainSettings, ModelSettings, OutputSettings, ResumeSettings
 from tokenplane.cli.tables import counted
-from tokenplane.cli.terminal import printable
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import DrainSettings, ModelSettings, OutputSettings, ResumeSettings
 from tokenplane.v1 import admin_pb2
 
 

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from tokenplane.cli.terminal import printable
+from data_plane.runtime.terminal import printable
 from tokenplane.v1 import history_pb2 as history
 from tokenplane.v1.profile_pb2 import ROLE_MIXED, Role
 

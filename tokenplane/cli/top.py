@@ -10,10 +10,10 @@ from rich.text import Text
 
 from data_plane.contract.failure import Failure
 from tokenplane.cli.admin import Admin, print_json
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.settings import OutputSettings, TopSettings
 from tokenplane.cli.status import engine_table, model_table, summary, warnings
 from tokenplane.cli.tables import cell, new_console
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import OutputSettings, TopSettings
 from tokenplane.v1.admin_pb2 import GetFleetResponse, Totals
 
 _BARS = " ▁▂▃▄▅▆▇█"

@@ -4,11 +4,11 @@ import csv
 import sys
 from collections.abc import Iterable
 
+from data_plane.runtime.terminal import printable
 from tokenplane.cli.admin import Admin, print_json
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.settings import OutputSettings, UsageSettings
 from tokenplane.cli.tables import cell, counted, new_console, table
-from tokenplane.cli.terminal import printable
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import OutputSettings, UsageSettings
 from tokenplane.v1.usage_pb2 import GetUsageRequest, TeamUsage
 
 _COUNTS = ("requests", "prompt_tokens", "cached_tokens", "output_tokens")

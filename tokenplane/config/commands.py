@@ -17,12 +17,12 @@ from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.simulated.settings import SimulatedSettings
-from tokenplane.cli import settings
+from tokenplane.config import settings
 
 
 @dataclass(frozen=True)
 class Command:
-    """`entry` is "module:function", imported only when the command runs.
+    """`entry` is "cli.module:function", imported only when the command runs.
 
     Its function takes the Configuration. A service's is async and also takes a Lifetime, and a
     client's is async and also takes an Admin.
@@ -93,22 +93,22 @@ _ALL = (
         "up",
         "Run a control plane, a facade and embedded engines, as separate processes.",
         "service",
-        "up:up",
+        "app.up:up",
         (Group("up", settings.UpSettings), *_ENGINE, *_SERVE),
     ),
-    Command("serve", "Run a control plane and a facade.", "service", "serve:serve", _SERVE),
+    Command("serve", "Run a control plane and a facade.", "service", "app.serve:serve", _SERVE),
     Command(
         "facade",
         "Run a facade alone, before one or more control planes.",
         "service",
-        "facade:facade",
+        "app.facade:facade",
         (_REPLICAS, Group("http", FacadeSettings), *_LISTENER),
     ),
     Command(
         "engine",
         "Run the embedded engine, or a simulated one.",
         "service",
-        "engine:engine",
+        "app.engine:engine",
         (
             *_ENGINE,
             _LINK,
@@ -121,7 +121,7 @@ _ALL = (
         "attach",
         "Put vLLM, SGLang, FastDeploy, llama.cpp, Ollama or a like server into the fleet.",
         "service",
-        "engine:attach",
+        "app.engine:attach",
         (
             Group("attach", settings.AttachSettings),
             _LINK,
@@ -139,133 +139,133 @@ _ALL = (
         "status",
         "Say what is wrong, and list the models and engines.",
         "client",
-        "status:status",
+        "cli.status:status",
         _CLIENT,
     ),
     Command(
         "top",
         "Watch the fleet live.",
         "client",
-        "top:top",
+        "cli.top:top",
         (Group("top", settings.TopSettings), *_CLIENT),
     ),
     Command(
         "dashboard",
         "Print a link to the dashboard that includes the admin secret.",
         "client",
-        "dashboard:dashboard",
+        "cli.dashboard:dashboard",
         (Group("dashboard", settings.DashboardSettings), *_CLIENT),
     ),
     Command(
         "events",
         "Follow what happens to the fleet.",
         "client",
-        "events:events",
+        "cli.events:events",
         (Group("events", settings.EventsSettings), *_CLIENT),
     ),
     Command(
         "request",
         "Tell what happened to a recent request.",
         "client",
-        "story:request",
+        "cli.timeline:request",
         (Group("request", settings.RequestSettings), *_CLIENT),
     ),
     Command(
         "usage",
         "Say which team used what.",
         "client",
-        "usage:usage",
+        "cli.usage:usage",
         (Group("usage", settings.UsageSettings), *_CLIENT),
     ),
     Command(
         "drain",
         "Give an engine no new work.",
         "client",
-        "steering:drain",
+        "cli.steering:drain",
         (Group("drain", settings.DrainSettings), *_CLIENT),
     ),
     Command(
         "pause",
         "Let a model's running requests end while new ones wait, so that weights can be pushed.",
         "client",
-        "steering:pause",
+        "cli.steering:pause",
         (_MODEL, *_CLIENT),
     ),
     Command(
         "resume",
         "End an engine's drain, or a model's pause.",
         "client",
-        "steering:resume",
+        "cli.steering:resume",
         (Group("resume", settings.ResumeSettings), _MODEL, *_CLIENT),
     ),
     Command(
         "explain",
         "Say where a request would go, and why.",
         "client",
-        "explain:explain",
+        "cli.explain:explain",
         (Group("explain", settings.ExplainSettings), _MODEL, *_CLIENT),
     ),
     Command(
         "rollout",
         "Load new weights on one engine after another, while the others serve.",
         "client",
-        "rollout:rollout",
+        "cli.rollout:rollout",
         (Group("rollout", settings.RolloutSettings), _MODEL, *_CLIENT),
     ),
     Command(
         "adapter load",
         "Put a LoRA adapter on a model's engines, where clients can ask for it by name.",
         "client",
-        "adapter:load",
+        "cli.adapter:load",
         (_ADAPTER, Group("source", settings.AdapterSourceSettings), _MODEL, *_CLIENT),
     ),
     Command(
         "adapter unload",
         "Take a LoRA adapter off the engines.",
         "client",
-        "adapter:unload",
+        "cli.adapter:unload",
         (_ADAPTER, _MODEL, *_CLIENT),
     ),
     Command(
         "poison list",
         "List the requests that are refused because they have crashed engines.",
         "client",
-        "poison:show",
+        "cli.poison:show",
         _CLIENT,
     ),
     Command(
         "poison clear",
         "Let such requests in again.",
         "client",
-        "poison:clear",
+        "cli.poison:clear",
         (Group("poison", settings.PoisonSettings), *_CLIENT),
     ),
     Command(
         "key",
         "Make a client key, and print its lines for the config file.",
         "local",
-        "key:key",
+        "cli.key:key",
         (Group("key", settings.KeySettings), _OUTPUT),
     ),
     Command(
         "connect",
         "Print the configuration that points Codex, Claude Code or OpenCode at a router.",
         "local",
-        "connect:connect",
+        "cli.connect:connect",
         (Group("connect", settings.ConnectSettings), _MODEL, _OUTPUT, _FILE),
     ),
     Command(
         "check",
         "Check a config file.",
         "local",
-        "check:check",
+        "cli.check:check",
         (Group("check", settings.CheckSettings),),
     ),
     Command(
         "simulate",
         "Replay a trace through the control plane against simulated engines.",
         "local",
-        "simulate:run",
+        "cli.simulate:run",
         (Group("simulate", SimulateSettings), _OUTPUT, _FILE),
     ),
 )

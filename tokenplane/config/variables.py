@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 
 from data_plane.runtime.options import VARIABLE_PREFIX, UsageError, suggestion
-from tokenplane.cli.commands import Command, known_keys
+from tokenplane.config.commands import Command, known_keys
 
 # Kubernetes sets these in every pod for each service whose name begins with "tokenplane".
 _SERVICE_NAME = re.compile(r"_SERVICE_(HOST|PORT)(_|$)|_PORT_\d+_(TCP|UDP|SCTP)")

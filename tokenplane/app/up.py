@@ -8,14 +8,13 @@ from collections.abc import Mapping
 from control_plane.settings import ControlSettings
 from data_plane.embedded.settings import EmbeddedSettings
 from data_plane.runtime.options import UsageError
+from data_plane.runtime.terminal import printable
 from data_plane.sdk.settings import LinkSettings
-from tokenplane.cli.admin import Admin
-from tokenplane.cli.children import Child
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.lifetime import Lifetime
-from tokenplane.cli.serve import Router
-from tokenplane.cli.settings import EngineSettings, ServeSettings, UpSettings
-from tokenplane.cli.terminal import printable
+from tokenplane.app.lifetime import Lifetime
+from tokenplane.app.serve import Router
+from tokenplane.app.supervisor import Child
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import EngineSettings, ServeSettings, UpSettings
 
 
 async def up(config: Configuration, lifetime: Lifetime) -> None:
@@ -67,9 +66,8 @@ def _engine_settings(
 async def _announce(config: Configuration, router: Router, engines: list[Child]) -> None:
     """Wait until every engine has attached, and say how to ask the first question."""
     access = router.access.settings
-    admin = Admin(router.private_address, router.channel, access.admin_secret)
     while True:
-        models = {e.profile.name: e.profile.models for e in (await admin.engines()).engines}
+        models = {e.name: e.profile.models for e in router.plane.registry.engines.values()}
         for child in engines:
             if child.name in models:
                 child.ready.set()

@@ -15,9 +15,9 @@ from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LIVE_LINK_KEYS, LinkSettings
 from data_plane.sidecar.settings import LIVE_SIDECAR_KEYS, SidecarSettings
 from data_plane.simulated.settings import SimulatedSettings
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.lifetime import Lifetime
-from tokenplane.cli.settings import AttachSettings, EngineSettings, ReadinessSettings
+from tokenplane.app.lifetime import Lifetime
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import AttachSettings, EngineSettings, ReadinessSettings
 
 
 async def engine(config: Configuration, lifetime: Lifetime) -> None:

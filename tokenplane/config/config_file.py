@@ -12,7 +12,7 @@ from pathlib import Path
 
 from data_plane.access.callers import KEY_FIELDS
 from data_plane.runtime.options import UsageError, suggestion
-from tokenplane.cli.commands import FIRST_WORDS, Command, known_keys
+from tokenplane.config.commands import FIRST_WORDS, Command, known_keys
 
 FORMAT_VERSION = 1
 

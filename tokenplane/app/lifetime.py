@@ -22,11 +22,11 @@ from data_plane.runtime.log_stream import LogStream
 from data_plane.runtime.race import first_to_end
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.wire.presence import Presence
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.logs import set_log_level, set_up_logging
-from tokenplane.cli.parent_pipe import Parent
-from tokenplane.cli.reloading import Reloader
-from tokenplane.cli.settings import LogSettings
+from tokenplane.app.logs import set_log_level, set_up_logging
+from tokenplane.app.parent_pipe import Parent
+from tokenplane.app.reloading import Reloader
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import LogSettings
 
 log = logging.getLogger("tokenplane.process")
 

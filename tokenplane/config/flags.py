@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 
 from data_plane.runtime.options import Option, UsageError, suggestion
-from tokenplane.cli.commands import COMMANDS, Command
+from tokenplane.config.commands import COMMANDS, Command
 
 
 def read_flags(command: Command, words: Sequence[str]) -> dict[str, object]:

@@ -6,10 +6,10 @@ from typing import Self, TypeVar
 from msgspec import Struct
 
 from data_plane.runtime.options import UsageError
-from tokenplane.cli.commands import Command
-from tokenplane.cli.config_file import read_config_file
-from tokenplane.cli.flags import read_flags
-from tokenplane.cli.variables import read_variables
+from tokenplane.config.commands import Command
+from tokenplane.config.config_file import read_config_file
+from tokenplane.config.flags import read_flags
+from tokenplane.config.variables import read_variables
 
 Settings = TypeVar("Settings", bound=Struct)
 

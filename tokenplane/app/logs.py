@@ -5,8 +5,8 @@ import logging
 import time
 
 from data_plane.runtime.log_stream import LogStream
-from tokenplane.cli.settings import LogSettings
-from tokenplane.cli.terminal import printable
+from data_plane.runtime.terminal import printable
+from tokenplane.config.settings import LogSettings
 
 
 def set_up_logging(settings: LogSettings, process_name: str, stream: LogStream) -> None:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Mapping, Sequence
 import msgspec
 
 from data_plane.contract.failure import StartupError
-from tokenplane.cli.parent_pipe import PIPE_VARIABLE
+from tokenplane.app.parent_pipe import PIPE_VARIABLE
 
 log = logging.getLogger("tokenplane.children")
 

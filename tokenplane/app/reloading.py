@@ -16,8 +16,8 @@ from data_plane.access.settings import AccessSettings
 from data_plane.contract.failure import StartupError
 from data_plane.runtime.options import options_of
 from data_plane.wire.presence import Presence
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.parent_pipe import Parent
+from tokenplane.app.parent_pipe import Parent
+from tokenplane.config.configuration import Configuration
 from tokenplane.v1.process_pb2 import ConfigState
 
 log = logging.getLogger("tokenplane.config")

@@ -22,15 +22,15 @@ from data_plane.facade.settings import FacadeSettings
 from data_plane.runtime.clock import LoopClock
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.runtime.state_folder import state_folder
+from data_plane.runtime.terminal import printable
 from data_plane.wire.channels import join_address, open_channel
-from tokenplane.cli import upstreams
-from tokenplane.cli.children import Child
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.http_ports import bind_http, http_url
-from tokenplane.cli.lifetime import Lifetime
-from tokenplane.cli.settings import LogSettings, ServeSettings
-from tokenplane.cli.terminal import printable
-from tokenplane.cli.upstreams import Upstreams
+from tokenplane.app import upstreams
+from tokenplane.app.http_ports import bind_http, http_url
+from tokenplane.app.lifetime import Lifetime
+from tokenplane.app.supervisor import Child
+from tokenplane.app.upstreams import Upstreams
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import LogSettings, ServeSettings
 
 # A socket's path holds about 100 bytes, and $TMPDIR may be longer than that.
 _LONGEST_TEMP_DIR = 70
@@ -69,10 +69,10 @@ class Router:
         grpc_host = grpc.grpc_host or config.get(FacadeSettings).host
         self._sockets = bind_http(config, self.access)
         self.url = http_url(config, self._sockets)
-        self._plane = ControlPlane(
+        self.plane = ControlPlane(
             config.get(ControlSettings), config.get(RoutingSettings), LoopClock(), random.Random()
         )
-        self._upstreams = Upstreams(config, self._plane, lifetime.budget)
+        self._upstreams = Upstreams(config, self.plane, lifetime.budget)
         self._shown = config.shown()
         self._server = self._control_plane()
         port = self._server.listen(join_address(grpc_host, grpc.grpc_port), "--grpc-port")
@@ -112,7 +112,7 @@ class Router:
         return child
 
     def _control_plane(self) -> ControlPlaneServer:
-        config, plane = self._config, self._plane
+        config, plane = self._config, self.plane
         json_log = config.get(LogSettings).log_format == "json"
         telemetry = Telemetry(
             plane,
@@ -137,7 +137,7 @@ class Router:
         return server
 
     def _follow_the_config(self) -> None:
-        plane, presence, reloader = self._plane, self._lifetime.presence, self._lifetime.reloader
+        plane, presence, reloader = self.plane, self._lifetime.presence, self._lifetime.reloader
         # What UpdateConfig has set stays, unless the file changes that very setting.
         reloader.follow(
             live_settings.changeable(plane),
@@ -164,8 +164,8 @@ class Router:
         for _, settings, link in self._upstreams.listed.values():
             if settings.dialect != OUTSIDE:
                 names += [spec.partition("=")[0].strip() for spec in link.served_model_name[:1]]
-        self._plane.catalog.named_elsewhere = names
-        self._plane.catalog.configure(self._plane.settings)
+        self.plane.catalog.named_elsewhere = names
+        self.plane.catalog.configure(self.plane.settings)
 
     async def _start_facade(self) -> None:
         # Imported here, so that a parent of workers does not load the HTTP stack.

@@ -21,8 +21,8 @@ from data_plane.sidecar.listing import Listing
 from data_plane.sidecar.settings import LIVE_SIDECAR_KEYS, SidecarSettings, UpstreamTable
 from data_plane.wire.channels import join_address
 from data_plane.wire.stream import Dialer
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.settings import UpstreamSettings
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import UpstreamSettings
 from tokenplane.v1.error_pb2 import REASON_NOT_FOUND, REASON_SHUTTING_DOWN
 from tokenplane.v1.upstream_pb2 import AddUpstreamRequest, RemoveUpstreamRequest, UpstreamStatus
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from google.protobuf.duration_pb2 import Duration
 
+from data_plane.runtime.terminal import printable
 from tokenplane.cli.admin import Admin, print_json
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.settings import OutputSettings, RequestSettings
 from tokenplane.cli.tables import WAITS, counted, local_time, seconds_text
-from tokenplane.cli.terminal import printable
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import OutputSettings, RequestSettings
 from tokenplane.v1.history_pb2 import AttemptStory, GetRequestRequest, RequestStory
 
 

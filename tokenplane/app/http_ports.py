@@ -7,7 +7,7 @@ from data_plane.access.settings import AccessSettings
 from data_plane.facade.settings import FacadeSettings
 from data_plane.facade.sockets import bind
 from data_plane.wire.channels import join_address
-from tokenplane.cli.configuration import Configuration
+from tokenplane.config.configuration import Configuration
 
 
 def bind_http(config: Configuration, access: Access) -> dict[str, socket.socket]:

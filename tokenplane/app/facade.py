@@ -8,10 +8,10 @@ from data_plane.facade.replicas.client import RemoteInference
 from data_plane.facade.server import FacadeServer
 from data_plane.facade.settings import FacadeSettings
 from data_plane.runtime.settings import ProcessSettings
-from tokenplane.cli.configuration import Configuration
-from tokenplane.cli.http_ports import bind_http, http_url
-from tokenplane.cli.lifetime import Lifetime
-from tokenplane.cli.settings import ReplicaSettings
+from tokenplane.app.http_ports import bind_http, http_url
+from tokenplane.app.lifetime import Lifetime
+from tokenplane.config.configuration import Configuration
+from tokenplane.config.settings import ReplicaSettings
 
 # A facade alone also starts without a control plane, and answers 503 until one comes.
 _FIRST_CONTACT_SECONDS = 1.0

@@ -1,0 +1,1 @@
+"""The long-running processes, which assemble the control plane, the facade and the engines."""

@@ -1,0 +1,1 @@
+"""The commands' settings, and how they are read from flags, variables and the config file."""
