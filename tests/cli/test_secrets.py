@@ -15,6 +15,7 @@ from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.listing import Listing
 from data_plane.sidecar.settings import SidecarSettings, UpstreamTable
 from tests.cli.rig import Router
+from tests.harness.processes import free_port
 from tests.harness.waiting import until
 from tests.sidecar.mocks.fastdeploy import FastDeployMock
 from tests.sidecar.rig import MODEL
@@ -82,6 +83,23 @@ async def test_the_first_key_closes_a_running_router_and_its_replica(router, fol
     await router.add("late")
 
 
+async def test_a_separate_facade_finds_the_generated_secret(router, processes, tmp_path):
+    await router.start("serve", "--api-key", "client", "--state-dir", own := tmp_path / "own")
+    router.secret = (own / ADMIN_SECRET).read_text().strip()
+    await router.add("local", state_dir=str(own))
+    assert "--state-dir" in (await router.cli("status")).stderr
+    assert "local" in (await router.cli("status", "--state-dir", own)).stdout
+    flags = ("--port", port := free_port(), "--control-plane", router.address, "--state-dir", own)
+    await processes.tokenplane("facade", *flags).says("listening")
+
+    async def answers():
+        return (await router.chat(port=port, secret="client")).status == 200
+
+    await until(answers)
+    assert (await router.chat(port=port, secret="")).status == 401
+    assert (await router.http("/api/v1/usage", port=port, secret="client")).status == 401
+
+
 def test_processes_that_start_together_get_the_same_secrets():
     with ThreadPoolExecutor(8) as pool:
         (settings,) = set(pool.map(with_generated_secrets, [KEYED] * 8))
@@ -118,12 +136,12 @@ def test_a_generated_secret_is_sent_only_to_this_machine():
 async def test_each_upstream_gets_only_the_key_that_was_named_for_it(router, http_engine):
     named, fleet, keyless = [await http_engine() for _ in range(3)]
     tables = [
-        {"url": named.url, "key_env": "OPENAI_API_KEY"},
-        {"url": fleet.url},
-        {"url": keyless.url, "key": ""},
+        f'{{url = "{named.url}", key_env = "OPENAI_API_KEY"}}',
+        fleet.url,
+        f'{{url = "{keyless.url}", key = ""}}',
     ]
     await router.start(
-        *("serve", "--policy", "round_robin", "--upstream", *map(json.dumps, tables)),
+        *("serve", "--policy", "round_robin", "--upstream", *tables),
         env={"OPENAI_API_KEY": "costly", "TOKENPLANE_UPSTREAM_API_KEY": "fleet"},
     )
     await router.has_ready(3)

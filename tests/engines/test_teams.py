@@ -40,6 +40,22 @@ async def test_a_private_cache_serves_its_team_and_no_other(teams):
     assert first == 0 and other < 8 and fellow > 64  # A probe may have cached the first few.
 
 
+async def test_relayed_requests_have_a_private_cache_too(start_rig, engine):
+    rig = await start_rig(api_key=KEYS, team=(TeamSettings("red"),), facade={"agent_apis": "relay"})
+    await rig.attach(engine)
+    for path, field, limit in (
+        ("/v1/messages", "messages", "max_tokens"),
+        ("/v1/responses", "input", "max_output_tokens"),
+    ):
+        body = {field: [{"role": "user", "content": f"{path} {MESSAGES[0]['content']}"}], limit: 16}
+        hits = []
+        for key in ("ann", "eve", "bob"):
+            reply = await rig.ask(path, headers={"x-api-key": key}, model="default", **body)
+            assert reply.status == 200, reply.raw
+            hits.append(rig.endings[-1].usage.cached_tokens)
+        assert hits[1] < 64 < hits[2], path
+
+
 async def test_an_abandoned_stream_is_charged_what_the_engine_did(teams):
     prompt_tokens = (await usage_of(teams, "eve"))["prompt_tokens"]
     async with teams.open(**request("ann", stream=True, max_tokens=500, ignore_eos=True)) as reply:
