@@ -1,7 +1,7 @@
 """The limit on the requests that one replica holds at once (--max-concurrency)."""
 
 from control_plane.settings import ControlSettings
-from control_plane.teams.quota import lately
+from control_plane.teams.quota import moving_average
 from data_plane.contract.failure import Failure
 from tokenplane.v1.error_pb2 import REASON_OVER_LIMIT
 
@@ -25,4 +25,4 @@ class ConcurrencyLimit:
         """`seconds` is the request's duration, or None if it failed."""
         self._count -= 1
         if seconds is not None:
-            self._mean_seconds = lately(self._mean_seconds, seconds)
+            self._mean_seconds = moving_average(self._mean_seconds, seconds)

@@ -9,7 +9,7 @@ model's other prompts. A request that failed before its first token is free.
 
 from control_plane.admission.facts import Operation
 from control_plane.jobs.records import JobRecord
-from control_plane.teams.quota import lately
+from control_plane.teams.quota import moving_average
 from control_plane.teams.quotas import Quotas
 from data_plane.contract.failure import Failure
 from tokenplane.v1 import error_pb2 as error
@@ -74,4 +74,4 @@ class Charges:
             known, seen = self._ratios, min(max(real / estimate, _LEAST_RATIO), _MOST_RATIO)
         if len(known) > _MOST_MODELS:
             known.clear()
-        known[model] = lately(known.get(model, 0), seen)
+        known[model] = moving_average(known.get(model, 0), seen)

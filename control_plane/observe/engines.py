@@ -1,4 +1,4 @@
-"""Turns the changes of engines into events, and remembers the engines that were lost."""
+"""Turns engine state changes into fleet events, and tracks recently lost engines."""
 
 from collections.abc import Callable
 
@@ -7,20 +7,21 @@ from control_plane.observe.events import EventLog
 from tokenplane.v1 import history_pb2 as pb
 from tokenplane.v1.overview_pb2 import LostEngine
 
-_LOST_SECONDS, _MOST_LOST = 900, 1000
+_LOST_SECONDS, _MAX_LOST = 900, 1000
 
 
-class EngineWatch:
+class EngineEvents:
     def __init__(self, log: EventLog, wall: Callable[[], float]) -> None:
         self._log, self._wall = log, wall
-        #: The oldest first.
+        #: Engines that disconnected unexpectedly and have not returned, oldest first.
         self.lost: dict[str, LostEngine] = {}
-        #: Why each engine last failed a request.
+        #: Each engine's most recent request error, quoted if its circuit breaker trips.
         self.errors: dict[Engine, str] = {}
-        #: The state and the weights version that each was last seen with.
+        #: Each engine's state and weights version at the last update.
         self._seen: dict[Engine, tuple[str, str]] = {}
 
-    def look_at(self, engine: Engine) -> None:
+    def update(self, engine: Engine) -> None:
+        """Log an event if the engine's state or weights version changed since the last call."""
         before, now = self._seen.get(engine), (engine.state, engine.weights_version)
         if before == now or engine.link.ending is not None:
             return
@@ -36,7 +37,7 @@ class EngineWatch:
                 pb.EVENT_KIND_ENGINE_RELOADED, engine, now[1] and f"it has the weights {now[1]}"
             )
         elif before[0] != now[0]:
-            self._note_state(engine, before[0])
+            self._log_state(engine, before[0])
 
     def left(self, engine: Engine) -> None:
         self._seen.pop(engine, None)
@@ -53,13 +54,13 @@ class EngineWatch:
             )
             self.lost[engine.name] = lost
 
-    def forget_old(self) -> None:
+    def expire(self) -> None:
         oldest = self._wall() - _LOST_SECONDS
         for name, lost in list(self.lost.items()):
-            if lost.time.seconds < oldest or len(self.lost) > _MOST_LOST:
+            if lost.time.seconds < oldest or len(self.lost) > _MAX_LOST:
                 del self.lost[name]
 
-    def _note_state(self, engine: Engine, before: str) -> None:
+    def _log_state(self, engine: Engine, before: str) -> None:
         match engine.state:
             case "ready":
                 self._add(pb.EVENT_KIND_ENGINE_READY, engine, f"it was {before}")
@@ -70,7 +71,7 @@ class EngineWatch:
             case "unhealthy":
                 self._add(pb.EVENT_KIND_ENGINE_UNHEALTHY, engine, engine.condition.trouble)
             case "stalled":
-                cause = "it gives no tokens, and has failed a check"
+                cause = "it produces no tokens, and has failed a health check"
                 self._add(pb.EVENT_KIND_ENGINE_UNHEALTHY, engine, cause)
             case "drained":
                 self._add(pb.EVENT_KIND_ENGINE_DRAINED, engine, engine.condition.drain_reason)

@@ -1,20 +1,20 @@
-"""The events that one replica has seen, and how those of several are put together."""
+"""One replica's log of fleet events, and the merging of several replicas' logs."""
 
 from collections import deque
 from collections.abc import Callable, Iterable
 
 from tokenplane.v1.history_pb2 import EVENT_KIND_ANSWERS_RESUMED, EventKind, FleetEvent
 
-MOST_EVENTS = 2000
-# Replicas see one thing within so many seconds of each other.
-_SAME_SECONDS = 3.0
-_LONGEST_CAUSE = 1000
+MAX_EVENTS = 2000
+# Matching events within this many seconds are treated as one event seen by several replicas.
+_DUPLICATE_SECONDS = 3.0
+_MAX_CAUSE_LENGTH = 1000
 
 
 class EventLog:
     def __init__(self, wall: Callable[[], float]) -> None:
         self._wall = wall
-        self.events = deque[FleetEvent](maxlen=MOST_EVENTS)
+        self.events = deque[FleetEvent](maxlen=MAX_EVENTS)
 
     def add(
         self,
@@ -25,7 +25,7 @@ class EventLog:
         count: int = 0,
     ) -> FleetEvent:
         event = FleetEvent(
-            kind=kind, cause=cause[:_LONGEST_CAUSE], engine=engine, model=model, count=count
+            kind=kind, cause=cause[:_MAX_CAUSE_LENGTH], engine=engine, model=model, count=count
         )
         event.time.FromMicroseconds(round(self._wall() * 1e6))
         self.events.append(event)
@@ -33,7 +33,7 @@ class EventLog:
 
 
 def merged(events: Iterable[FleetEvent]) -> list[FleetEvent]:
-    """In order of time. Each comes with one replica's name."""
+    """Sort events by time and combine duplicates. Each input event names one replica."""
     result: list[FleetEvent] = []
     latest: dict[object, FleetEvent] = {}
     for event in sorted(events, key=lambda each: each.time.ToMicroseconds()):
@@ -49,10 +49,11 @@ def merged(events: Iterable[FleetEvent]) -> list[FleetEvent]:
 
 
 def is_repeat(event: FleetEvent, first: FleetEvent) -> bool:
-    """Whether it is another replica's word on the same thing, or more of the same resumptions."""
+    """Whether `event` belongs to `first`: another replica's report, or more resumed answers."""
     return (
         (event.kind, event.engine or event.cause, event.model)
         == (first.kind, first.engine or first.cause, first.model)
-        and abs(event.time.ToMilliseconds() - first.time.ToMilliseconds()) <= _SAME_SECONDS * 1000
+        and abs(event.time.ToMilliseconds() - first.time.ToMilliseconds())
+        <= _DUPLICATE_SECONDS * 1000
         and (event.kind == EVENT_KIND_ANSWERS_RESUMED or event.replicas[0] not in first.replicas)
     )

@@ -1,4 +1,4 @@
-"""Observes a control plane, and writes down its events, its requests' stories and its rates."""
+"""Records recent history in bounded memory: fleet events, request timelines and rates."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -8,11 +8,11 @@ from control_plane.jobs.job import Job
 from control_plane.jobs.observer import Observer
 from control_plane.jobs.records import AttemptRecord, JobRecord
 from control_plane.jobs.wording import safe_message
-from control_plane.observe.engines import EngineWatch
+from control_plane.observe.engines import EngineEvents
 from control_plane.observe.events import EventLog
 from control_plane.observe.latency import bucket_of
 from control_plane.observe.rates import Rates
-from control_plane.observe.stories import Stories, Story, story_of, told
+from control_plane.observe.timelines import Timeline, Timelines, timeline_of, timeline_proto
 from control_plane.plane import ControlPlane
 from control_plane.queue.waiter import PastWait
 from data_plane.contract.failure import Failure
@@ -26,10 +26,11 @@ class History(Observer):
     def __init__(self, plane: ControlPlane) -> None:
         self._plane, self._clock, self._wall = plane, plane.clock, plane.usage.wall
         self.log = EventLog(self._wall)
-        self.engines = EngineWatch(self.log, self._wall)
+        self.engines = EngineEvents(self.log, self._wall)
         self.rates = Rates(self._wall)
-        self._stories = Stories()
-        #: Since the last sweep, by the engine that broke, the model and the cause.
+        self._timelines = Timelines()
+        #: Answers resumed since the last sweep, by failed engine, model and cause. Each sweep logs
+        #: one event per key.
         self._resumed = Counter[tuple[str, str, str]]()
         plane.observers.append(self)
         plane.processes.on_problem = self._config_refused
@@ -54,7 +55,7 @@ class History(Observer):
     def attempt_ended(self, attempt: AttemptRecord, failure: Failure | None) -> None:
         if failure and failure.reason != REASON_CANCELLED and attempt.engine.link.ending is None:
             self.engines.errors[attempt.engine] = attempt.job.past_attempts[-1].error
-            self.engines.look_at(attempt.engine)
+            self.engines.update(attempt.engine)
 
     def ended(self, job: JobRecord, failure: Failure | None) -> None:
         now, counts = self._clock.now(), self.rates.now(job.model)
@@ -67,27 +68,32 @@ class History(Observer):
         if failure is None:
             bucket = bucket_of(now - job.arrived_at)
             counts.duration[bucket] = counts.duration.get(bucket, 0) + 1
-            story = story_of(job, "ok", "", now)
+            timeline = timeline_of(job, "ok", "", now)
         else:
             counts.failures += failure.reason != REASON_CANCELLED
-            story = story_of(job, failure.label, safe_message(failure, job.request), now)
-        self._stories.keep(story, was_retried=bool(job.retries or job.resumptions))
+            timeline = timeline_of(job, failure.label, safe_message(failure, job.request), now)
+        self._timelines.keep(timeline, was_retried=bool(job.retries or job.resumptions))
 
     def refused(self, reason: Reason.ValueType) -> None:
         counts = self.rates.now("")
         counts.requests += 1
         counts.failures += 1
 
-    def stories(self, request_id: str, replica: str) -> list[pb.RequestStory]:
-        open_ones = [
-            self._so_far(x) for x in self._plane.jobs if x.request.request_id == request_id
+    def timelines(self, request_id: str, replica: str) -> list[pb.RequestStory]:
+        in_flight = [
+            self._partial_timeline(x)
+            for x in self._plane.jobs
+            if x.request.request_id == request_id
         ]
         offset = self._wall() - self._clock.now()
-        return [told(x, replica, offset) for x in (*self._stories.find(request_id), *open_ones)]
+        return [
+            timeline_proto(x, replica, offset)
+            for x in (*self._timelines.find(request_id), *in_flight)
+        ]
 
-    def _so_far(self, job: Job) -> Story:
+    def _partial_timeline(self, job: Job) -> Timeline:
         now = self._clock.now()
-        story = story_of(job, "running" if job.running else "waiting", "", now)
+        timeline = timeline_of(job, "running" if job.running else "waiting", "", now)
         legs = [
             x.summary(now, "running", "")
             for x in (job.running.legs if job.running else ())
@@ -96,15 +102,18 @@ class History(Observer):
         waits = (
             [PastWait(job.waits.reason, job.waits.reason_since, now)] if job.waits.reason else []
         )
-        return story._replace(attempts=(*story.attempts, *legs), waits=(*story.waits, *waits))
+        return timeline._replace(
+            attempts=(*timeline.attempts, *legs), waits=(*timeline.waits, *waits)
+        )
 
     # The fleet
 
     def engine_changed(self, engine: Engine) -> None:
-        self.engines.look_at(engine)
+        self.engines.update(engine)
 
     def engine_left(self, engine: Engine) -> None:
-        if not (self._plane.stopping and not self._plane.jobs):  # This replica is what leaves.
+        # When this replica shuts down, it disconnects its engines, which are not lost.
+        if not (self._plane.stopping and not self._plane.jobs):
             self.engines.left(engine)
 
     def poison_found(self, entry: PoisonRequest) -> None:
@@ -112,7 +121,7 @@ class History(Observer):
         self.log.add(pb.EVENT_KIND_POISON, cause, model=entry.model)
 
     def config_changed(self, how: str, keys: Iterable[str]) -> None:
-        """Values are left out, since some are secrets."""
+        """Log which settings changed. Their values are omitted, since some are secrets."""
         self.log.add(pb.EVENT_KIND_CONFIG_CHANGED, f"{how} changed {', '.join(sorted(keys))}")
 
     def _config_refused(self, problem: ConfigProblem) -> None:
@@ -122,9 +131,9 @@ class History(Observer):
 
     def swept(self) -> None:
         for engine in self._plane.registry.engines.values():
-            self.engines.look_at(engine)
+            self.engines.update(engine)
         for (name, model, cause), count in self._resumed.items():
             self.log.add(pb.EVENT_KIND_ANSWERS_RESUMED, cause, name, model, count)
         self._resumed.clear()
-        self.engines.forget_old()
-        self.rates.forget_old()
+        self.engines.expire()
+        self.rates.expire()

@@ -1,4 +1,7 @@
-"""Latencies as histograms whose buckets grow by a tenth. Those of several replicas add up."""
+"""Latency histograms with exponential buckets, each 10% wider than the last.
+
+Unlike percentiles, histograms from several replicas can be added together.
+"""
 
 import math
 
@@ -17,8 +20,8 @@ def add_latency(total: Latency, more: Latency) -> None:
         total.buckets[bucket] += count
 
 
-def find_percentiles(latency: Latency) -> None:
-    """Fill in the other fields from the buckets."""
+def compute_percentiles(latency: Latency) -> None:
+    """Compute the count and the percentiles from the buckets."""
     latency.count, seen = sum(latency.buckets.values()), 0
     wanted = [("p99", 0.99), ("p95", 0.95), ("p50", 0.5)]
     for bucket, count in sorted(latency.buckets.items()):

@@ -1,7 +1,8 @@
-"""Prometheus metrics.
+"""Prometheus metrics for requests, models and engines.
 
-A request only adds to plain numbers. Labels and prometheus-client come in at a scrape, and what
-describes an engine is read from the registry then, so an engine that has left leaves no series.
+The request path only increments plain numbers; labels and prometheus-client objects are built at
+scrape time. Engine gauges are read from the registry at scrape time too, so an engine that has left
+has no stale series.
 """
 
 from bisect import bisect_left
@@ -33,35 +34,81 @@ from data_plane.runtime.log_stream import LogStream
 from tokenplane.v1.error_pb2 import Reason
 from tokenplane.v1.profile_pb2 import Role
 
-# Engines choose the names of models, and adapters can come and go without end.
-MOST_MODELS = 256
+# Bounds label cardinality: engines choose model names, and adapters can come and go without limit.
+MAX_MODELS = 256
 
-_WAITS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640)
-_GAPS = (0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.2, 0.5, 1, 2.5)
+_LATENCY_BUCKETS = (
+    0.001,
+    0.005,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1,
+    2.5,
+    5,
+    10,
+    20,
+    40,
+    80,
+    160,
+    640,
+)
+_ITL_BUCKETS = (
+    0.001,
+    0.0025,
+    0.005,
+    0.01,
+    0.015,
+    0.02,
+    0.03,
+    0.04,
+    0.05,
+    0.075,
+    0.1,
+    0.2,
+    0.5,
+    1,
+    2.5,
+)
 
 # Each key is an attribute of _ModelCounts and the middle of a metric's name.
 _MODEL_COUNTERS = {
     "prompt_tokens": "Prompt tokens, as engines report them.",
     "cached_tokens": "Prompt tokens that engines report as cache hits.",
     "output_tokens": "Tokens generated for requests that have ended.",
-    "retries": "Tries that followed a failed one.",
-    "resumptions": "Answers continued after they were cut off.",
+    "retries": "Attempts that followed a failed attempt.",
+    "resumptions": "Interrupted answers that were resumed.",
     "kv_waits": "Requests that have waited for KV memory.",
-    "kv_wait_seconds": "The time that they waited for it.",
+    "kv_wait_seconds": "Total time that requests waited for KV memory.",
 }
 _MODEL_HISTOGRAMS = {
-    "queue_time": "From arrival until an engine was chosen.",
-    "time_to_first_token": "From arrival until the first token.",
-    "time_between_tokens": "The mean gap between the tokens of each streamed answer.",
-    "request_duration": "From arrival until the end, of requests that succeeded.",
+    "queue_time": "Time from a request's arrival until an engine was chosen.",
+    "time_to_first_token": "Time from a request's arrival until its first token (TTFT).",
+    "time_between_tokens": "Mean inter-token latency (ITL) of each streamed answer.",
+    "request_duration": "Time from arrival until the end, for successful requests.",
 }
 _ENGINE_GAUGES: dict[str, tuple[str, Callable[[Engine], float | None]]] = {
     "leases": ("This replica's attempts on the engine.", lambda engine: engine.leases),
-    "active_tokens": ("The weight of those attempts.", lambda engine: engine.active_tokens),
-    "capacity": ("The attempts that it runs at once.", lambda engine: engine.capacity or None),
-    "running": ("Requests that it says it computes.", lambda engine: _load(engine, "running")),
-    "waiting": ("Requests that it says wait in it.", lambda engine: _load(engine, "waiting")),
-    "kv_usage_ratio": ("The share of its KV memory in use.", lambda each: _load(each, "kv_usage")),
+    "active_tokens": (
+        "Prompt and expected output tokens of this replica's attempts.",
+        lambda engine: engine.active_tokens,
+    ),
+    "capacity": ("The engine's concurrency limit.", lambda engine: engine.capacity or None),
+    "running": (
+        "Running requests, as the engine reports them.",
+        lambda engine: _load(engine, "running"),
+    ),
+    "waiting": (
+        "Requests queued inside the engine, as it reports them.",
+        lambda engine: _load(engine, "waiting"),
+    ),
+    "kv_usage_ratio": (
+        "Fraction of the engine's KV memory in use.",
+        lambda each: _load(each, "kv_usage"),
+    ),
 }
 
 
@@ -87,10 +134,10 @@ class _ModelCounts:
         self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
         self.retries = self.resumptions = self.kv_waits = 0
         self.kv_wait_seconds = 0.0
-        self.queue_time = _Histogram(_WAITS)
-        self.time_to_first_token = _Histogram(_WAITS)
-        self.time_between_tokens = _Histogram(_GAPS)
-        self.request_duration = _Histogram(_WAITS)
+        self.queue_time = _Histogram(_LATENCY_BUCKETS)
+        self.time_to_first_token = _Histogram(_LATENCY_BUCKETS)
+        self.time_between_tokens = _Histogram(_ITL_BUCKETS)
+        self.request_duration = _Histogram(_LATENCY_BUCKETS)
 
 
 class Metrics(Observer, Collector):
@@ -154,7 +201,7 @@ class Metrics(Observer, Collector):
     def _counts_of(self, model: str) -> _ModelCounts:
         if not model:
             return self._models[UNKNOWN_MODEL]
-        if model not in self._models and len(self._models) > MOST_MODELS:
+        if model not in self._models and len(self._models) > MAX_MODELS:
             model = OTHER_MODELS
         if model not in self._models:
             self._models[model] = _ModelCounts()
@@ -163,15 +210,15 @@ class Metrics(Observer, Collector):
     # Scraping
 
     def collect(self) -> Iterator[Metric]:
-        # A series that begins at zero lets `rate` see a model's first requests.
+        # Export zeros for known models, so that PromQL's rate() counts their first requests.
         for model in self._plane.registry.pools:
             self._counts_of(model)
-        yield from self._of_models()
-        yield from self._of_kv_memory()
-        yield from self._of_replica()
-        yield from self._of_engines()
+        yield from self._model_metrics()
+        yield from self._kv_metrics()
+        yield from self._replica_metrics()
+        yield from self._engine_metrics()
 
-    def _of_models(self) -> Iterator[Metric]:
+    def _model_metrics(self) -> Iterator[Metric]:
         requests = new_counter("requests", "Requests that have ended.", "model", "outcome")
         for model, counts in self._models.items():
             for outcome, count in counts.outcomes.items():
@@ -190,20 +237,24 @@ class Metrics(Observer, Collector):
                 family.add_metric((model,), histogram.buckets(), histogram.total)
             yield family
 
-    def _of_kv_memory(self) -> Iterator[Metric]:
+    def _kv_metrics(self) -> Iterator[Metric]:
         scheduler, routing = self._plane.scheduler, self._plane.routing
         shortages = {pool.name: each for pool, each in scheduler.kv_shortages().items()}
         waiting = new_gauge("kv_waiting", "Requests that wait for KV memory.", "model")
         needed = new_gauge(
-            "kv_engines_needed", "More engines that would end that waiting.", "model"
+            "kv_engines_needed",
+            "Additional engines needed so that none waits for KV memory.",
+            "model",
         )
         for model in self._models.keys() & self._plane.registry.pools.keys():
             shortage = shortages.get(model, Shortage(0, 0))
             waiting.add_metric((model,), shortage.requests)
             needed.add_metric((model,), shortage.engines)
-        size = new_gauge("engine_kv_memory_tokens", "The size of its KV memory.", "engine")
+        size = new_gauge(
+            "engine_kv_memory_tokens", "The engine's KV memory size in tokens.", "engine"
+        )
         live = new_gauge(
-            "engine_kv_live_ratio", "The share that live conversations take.", "engine"
+            "engine_kv_live_ratio", "Fraction of KV memory used by active conversations.", "engine"
         )
         for engine in self._plane.registry.engines.values():
             if memories := [each.memory for each in routing.targets_of(engine) if each.memory]:
@@ -211,7 +262,7 @@ class Metrics(Observer, Collector):
                 live.add_metric((engine.name,), fmean(m.live_tokens / m.size for m in memories))
         yield from (waiting, needed, size, live)
 
-    def _of_replica(self) -> Iterator[Metric]:
+    def _replica_metrics(self) -> Iterator[Metric]:
         plane = self._plane
         waiting, stranded = len(plane.waiting()), plane.totals.stranded
         dropped, poison = self._log_stream.dropped_lines, len(plane.poison.listed())
@@ -223,24 +274,44 @@ class Metrics(Observer, Collector):
                 poison,
             ),
             (new_gauge, "buffered_bytes", "The memory charged to requests.", self._budget.used),
-            (new_counter, "log_lines_dropped", "Lines that no one read in time.", dropped),
+            (
+                new_counter,
+                "log_lines_dropped",
+                "Log lines dropped because the output was blocked.",
+                dropped,
+            ),
             (new_gauge, "requests_waiting", "Requests that wait for an engine.", waiting),
-            (new_gauge, "requests_running", "Requests on engines.", len(plane.jobs) - waiting),
+            (
+                new_gauge,
+                "requests_running",
+                "Requests running on engines.",
+                len(plane.jobs) - waiting,
+            ),
             (new_gauge, "engines", "Attached engines.", len(plane.registry.engines)),
-            (new_counter, "kv_transfer_bytes", "KV that decode engines received.", self._kv_bytes),
+            (
+                new_counter,
+                "kv_transfer_bytes",
+                "KV bytes received by decode engines.",
+                self._kv_bytes,
+            ),
             (
                 new_counter,
                 "kv_transfer_failures",
                 "Transfers of KV that failed.",
                 self._kv_failures,
             ),
-            (new_counter, "kv_stranded", "Held KVs that engines could not free.", stranded),
+            (
+                new_counter,
+                "kv_stranded",
+                "KV held for a transfer that engines could not free.",
+                stranded,
+            ),
         ):
             family = kind(name, about)
             family.add_metric((), value)
             yield family
 
-    def _of_engines(self) -> Iterator[Metric]:
+    def _engine_metrics(self) -> Iterator[Metric]:
         engines = self._plane.registry.engines.values()
         states = new_gauge("engine_state", "1 for the engine's state.", "engine", "role", "state")
         attempts = new_counter("engine_attempts", "Attempts that have ended.", "engine", "outcome")
@@ -259,7 +330,7 @@ class Metrics(Observer, Collector):
 
 
 def refusal_label(reason: Reason.ValueType) -> str:
-    """A newer facade may send a reason that this replica does not know."""
+    """The `outcome` label of a refusal. Unknown enum values share one label."""
     return Failure(reason, "").label if reason in Reason.values() else "unspecified"
 
 

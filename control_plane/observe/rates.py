@@ -1,7 +1,7 @@
-"""An hour of counts and latencies for each model.
+"""One hour of request counts and latency histograms for each model.
 
-They are kept in slices of ten seconds. These follow the time of day, so that all replicas cut
-theirs at the same moments.
+Counts are kept in ten-second slices. The slices are aligned to wall-clock time, so that the slices
+of different replicas can be added together.
 """
 
 import math
@@ -10,12 +10,12 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 
-from control_plane.observe.latency import add_latency, find_percentiles
+from control_plane.observe.latency import add_latency, compute_percentiles
 from data_plane.contract.names import OTHER_MODELS, UNKNOWN_MODEL, field_label
 from tokenplane.v1.history_pb2 import Period
 
 SLICE_SECONDS, KEPT_SECONDS = 10, 3600
-_MOST_MODELS = 64
+_MAX_MODELS = 64
 _MAX_RELAY_CAUSES = 8
 _COUNTS = ("requests", "failures", "resumptions", "prompt_tokens", "cached_tokens", "output_tokens")
 _LATENCIES = ("first_token", "duration")
@@ -28,7 +28,7 @@ class Slice:
         self.start = start
         self.requests = self.failures = self.resumptions = 0
         self.prompt_tokens = self.cached_tokens = self.output_tokens = 0
-        #: How many times fell into each bucket.
+        #: Histograms, as counts by bucket (see latency.py).
         self.first_token: dict[int, int] = {}
         self.duration: dict[int, int] = {}
         self._packed: dict[str, array[int]] = {}
@@ -40,7 +40,7 @@ class Slice:
         self.relayed[label] = self.relayed.get(label, 0) + 1
 
     def pack(self) -> None:
-        """It is over, and takes a tenth of the memory from now on."""
+        """Compact the histograms of a finished slice to about a tenth of their memory."""
         for name in _LATENCIES:
             self._packed[name] = array("I", chain.from_iterable(getattr(self, name).items()))
             getattr(self, name).clear()
@@ -58,10 +58,10 @@ class Rates:
         self.by_model: dict[str, deque[Slice]] = {}
 
     def now(self, model: str) -> Slice:
-        """The slice to count in."""
+        """The current slice for `model`. Models beyond the limit share one entry."""
         now, model = self._wall(), model or UNKNOWN_MODEL
         if (slices := self.by_model.get(model)) is None:
-            name = model if len(self.by_model) < _MOST_MODELS else OTHER_MODELS
+            name = model if len(self.by_model) < _MAX_MODELS else OTHER_MODELS
             slices = self.by_model.setdefault(name, deque())
         if not slices or now >= slices[-1].start + SLICE_SECONDS:
             if slices:
@@ -69,7 +69,7 @@ class Rates:
             slices.append(Slice(int(now // SLICE_SECONDS * SLICE_SECONDS)))
         return slices[-1]
 
-    def forget_old(self) -> None:
+    def expire(self) -> None:
         oldest = self._wall() - KEPT_SECONDS - SLICE_SECONDS
         for model, slices in list(self.by_model.items()):
             while slices and slices[0].start < oldest:
@@ -78,6 +78,7 @@ class Rates:
                 del self.by_model[model]
 
     def periods(self, model: str, span: float, step: float) -> list[Period]:
+        """The last `span` seconds as consecutive periods of `step`, rounded up to whole slices."""
         step, now = math.ceil(step / SLICE_SECONDS) * SLICE_SECONDS, self._wall()
         first = int(max(now - span, self._began) // step * step)
         held: dict[int, list[Slice]] = {start: [] for start in range(first, int(now) + 1, step)}
@@ -109,7 +110,7 @@ class Rates:
 
 
 def add_period(total: Period, more: Period) -> None:
-    """Both cover the same time, of other models or on other replicas."""
+    """Add `more` to `total`. Both cover the same time, for other models or replicas."""
     if more.seconds >= total.seconds:
         total.seconds = more.seconds
         total.start.CopyFrom(more.start)
@@ -126,16 +127,16 @@ def _add_relays(period: Period, relayed: Mapping[str, int]) -> None:
 
 
 def summed(periods: Iterable[Period]) -> list[Period]:
-    """One for each start, in order."""
+    """Add up periods with the same start time, and return them in order."""
     totals: dict[int, Period] = {}
     for period in periods:
         add_period(totals.setdefault(period.start.seconds, Period()), period)
     return [totals[start] for start in sorted(totals)]
 
 
-def conclude(period: Period) -> None:
-    """Nothing more will be added, so put percentiles in the place of its histograms."""
+def finalize(period: Period) -> None:
+    """Replace the histograms with percentiles, after which nothing can be added."""
     for name in _LATENCIES:
         if period.HasField(name):  # type: ignore[arg-type]
-            find_percentiles(latency := getattr(period, name))
+            compute_percentiles(latency := getattr(period, name))
             latency.ClearField("buckets")

@@ -1,7 +1,7 @@
-"""A line for each request, and the running count while there is work.
+"""The request log: one line per request, and a periodic load summary while there is traffic.
 
-A `logging` record costs more than routing a request does, so these lines are made from a template
-and written in batches. They have the shape of the process's other lines.
+A `logging` record costs more CPU than routing a request, so request lines are formatted from a
+template and written in batches. They have the same format as the process's other log lines.
 """
 
 import json
@@ -22,7 +22,7 @@ log = logging.getLogger("tokenplane.requests")
 
 _BATCH_SECONDS = 0.1
 _REPORT_SECONDS = 10
-_LONGEST_VALUE, _LONGEST_ATTEMPTS = 256, 1024
+_MAX_VALUE_LENGTH, _MAX_ATTEMPTS_LENGTH = 256, 1024
 _FIELDS = (
     "id",
     "caller",
@@ -42,7 +42,7 @@ _FIELDS = (
     "failed_attempts",
     "relay_cause",
 )
-_is_one_word = re.compile(rf"[A-Za-z0-9_./:@+-]{{1,{_LONGEST_VALUE}}}").fullmatch
+_is_one_word = re.compile(rf"[A-Za-z0-9_./:@+-]{{1,{_MAX_VALUE_LENGTH}}}").fullmatch
 
 
 class RequestLog(Observer):
@@ -91,7 +91,7 @@ class RequestLog(Observer):
     def _failed_attempts(self, job: JobRecord) -> str:
         failed = [each for each in job.past_attempts if each.outcome not in ("ok", "cancelled")]
         words = "; ".join(f"{x.engine}: {x.outcome}{x.error and f' ({x.error})'}" for x in failed)
-        return words and _quoted(words, _LONGEST_ATTEMPTS)
+        return words and _quoted(words, _MAX_ATTEMPTS_LENGTH)
 
     def close(self) -> None:
         self._report_timer.cancel()
@@ -120,9 +120,9 @@ class RequestLog(Observer):
             counts = {"running": len(plane.jobs) - waiting, "waiting": waiting, "ended": ended}
             log.info("load", extra={"fields": counts})
         for pool, shortage in plane.scheduler.kv_shortages().items():
-            lack = {"model": pool.name, "waiting": shortage.requests}
-            lack["more_engines_needed"] = shortage.engines
-            log.warning("requests wait for KV memory", extra={"fields": lack})
+            fields = {"model": pool.name, "waiting": shortage.requests}
+            fields["more_engines_needed"] = shortage.engines
+            log.warning("requests wait for KV memory", extra={"fields": fields})
 
 
 def _message_of(failure: Failure, job: JobRecord) -> str:
@@ -131,9 +131,9 @@ def _message_of(failure: Failure, job: JobRecord) -> str:
     )
 
 
-def _quoted(text: str, longest: int = _LONGEST_VALUE) -> str:
-    """Only ASCII is left, so no value can forge a line or steer a terminal."""
-    return json.encoder.encode_basestring_ascii(text[:longest])
+def _quoted(text: str, max_length: int = _MAX_VALUE_LENGTH) -> str:
+    """Quote as an ASCII JSON string, so a value cannot forge a line or emit terminal escapes."""
+    return json.encoder.encode_basestring_ascii(text[:max_length])
 
 
 def _word(text: str) -> str:

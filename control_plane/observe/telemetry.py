@@ -1,4 +1,4 @@
-"""Joins metrics, the request log and traces to a control plane."""
+"""Attaches the metrics, the request log and tracing to a control plane as observers."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Telemetry:
         return self._metrics.text()
 
     def close(self) -> None:
-        """Write out the lines and spans that are left. Call it after the plane has closed."""
+        """Flush the remaining log lines and spans. Call this after the control plane closes."""
         self._log.close()
         if self._traces:
             self._traces.close()
@@ -73,7 +73,7 @@ def _traces(settings: TelemetrySettings) -> Traces | None:
         advice = "traces need the extra `tracing`: install tokenplane[tracing]"
         if settings.otlp_endpoint:
             raise StartupError(advice) from None
-        # The variables may be set for every program on the host.
+        # Only warn: the OTEL_* variables may be set for every program on the host.
         log.warning(advice)
         return None
     return Traces(settings)

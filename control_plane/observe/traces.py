@@ -1,4 +1,4 @@
-"""OpenTelemetry traces: a span for each request, and under it one for each attempt or leg."""
+"""OpenTelemetry tracing: a span per request, with a child span per attempt or leg."""
 
 import os
 
@@ -30,9 +30,10 @@ _TRACES_PATH = "/v1/traces"
 class Traces(Observer):
     def __init__(self, settings: TelemetrySettings) -> None:
         exporter = OTLPSpanExporter(_url(settings.otlp_endpoint))
-        # Without a sampler, the SDK makes one from OTEL_TRACES_SAMPLER. The flag wins over that.
-        has_own = settings.trace_sample_ratio < 1 or not os.environ.get("OTEL_TRACES_SAMPLER")
-        sampler = ParentBasedTraceIdRatio(settings.trace_sample_ratio) if has_own else None
+        # With no sampler, the OpenTelemetry SDK builds one from OTEL_TRACES_SAMPLER. A
+        # --trace-sample-ratio below 1 takes precedence.
+        uses_flag = settings.trace_sample_ratio < 1 or not os.environ.get("OTEL_TRACES_SAMPLER")
+        sampler = ParentBasedTraceIdRatio(settings.trace_sample_ratio) if uses_flag else None
         name = OTELResourceDetector().detect().attributes.get(SERVICE_NAME) or "tokenplane"
         resource = Resource.create({SERVICE_NAME: name})
         self._provider = TracerProvider(sampler, resource, shutdown_on_exit=False)
@@ -87,9 +88,9 @@ class Traces(Observer):
         if job.usage is not None:
             span.set_attribute("gen_ai.usage.input_tokens", job.usage.prompt_tokens)
             span.set_attribute("gen_ai.usage.output_tokens", job.usage.completion_tokens)
-        for name, moment in (("queue", job.launched_at), ("first_token", job.first_token_at)):
-            if moment is not None:
-                span.set_attribute(f"tokenplane.{name}_seconds", moment - job.arrived_at)
+        for name, at in (("queue", job.launched_at), ("first_token", job.first_token_at)):
+            if at is not None:
+                span.set_attribute(f"tokenplane.{name}_seconds", at - job.arrived_at)
         _end(span, failure)
 
     def close(self) -> None:
@@ -97,7 +98,7 @@ class Traces(Observer):
 
 
 def _operation_of(request: Request) -> str:
-    """In the words of OpenTelemetry's conventions, which leave other routes open."""
+    """The `gen_ai.operation.name`. Routes without a conventional name are "relay"."""
     return _OPERATIONS.get(request.relay.path or request.WhichOneof("body") or "", "relay")
 
 
@@ -111,7 +112,7 @@ def _end(span: Span, failure: Failure | None) -> None:
 
 
 def _url(endpoint: str) -> str | None:
-    """None leaves it to the exporter, which reads the OTEL_EXPORTER_OTLP_* variables."""
+    """The traces URL. With None, the exporter reads the OTEL_EXPORTER_OTLP_* variables."""
     if not endpoint:
         return None
     if not endpoint.startswith(("http://", "https://")):

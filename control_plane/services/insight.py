@@ -125,7 +125,7 @@ class InsightService:
         return reply
 
     async def get_request(self, request: pb.GetRequestRequest, _: Context) -> pb.GetRequestResponse:
-        if not (stories := self._history.stories(request.request_id, self._name)):
+        if not (stories := self._history.timelines(request.request_id, self._name)):
             why = f"no recent request has the id {request.request_id[:200]!r}"
             raise Failure(REASON_NOT_FOUND, why, "request_id")
         return pb.GetRequestResponse(stories=stories[-DEFAULT_EVENTS:])

@@ -70,7 +70,7 @@ class Quota:
         self.tokens.resize(limits.tokens_per_minute, now)
 
     def note_duration(self, seconds: float) -> None:
-        self._mean_seconds = lately(self._mean_seconds, seconds)
+        self._mean_seconds = moving_average(self._mean_seconds, seconds)
 
     @property
     def own_tokens_today(self) -> int:
@@ -111,7 +111,7 @@ class Quota:
         return limit, limit - self.own_tokens_today - elsewhere, seconds
 
 
-def lately(average: float, sample: float) -> float:
+def moving_average(average: float, sample: float) -> float:
     """Update an exponential moving average. The first sample initializes it."""
     return average + (sample - average) * _SAMPLE_WEIGHT if average else sample
 

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from control_plane.observe.history import History
-from control_plane.observe.rates import conclude
+from control_plane.observe.rates import finalize
 from data_plane.contract.failure import Failure
 from tests.cli.rig import Router
 from tests.harness.scripted import Scripted, counted, counting, raising
@@ -57,12 +57,12 @@ def test_a_story_says_what_was_waited_for():
     rig.add("a", capacity=1)
     first, second = rig.send(), rig.send(ask(request_id="second"))
     rig.clock.advance(3)
-    (story,) = history.stories("second", "here")
+    (story,) = history.timelines("second", "here")
     assert story.outcome == "waiting"
     first.finish()
     rig.clock.advance(1)
     second.finish(prompt_tokens=9, cached_tokens=4, completion_tokens=1)
-    (story,) = history.stories("second", "here")
+    (story,) = history.timelines("second", "here")
     (wait,), (attempt,) = story.waits, story.attempts
     assert (wait.reason, wait.duration.seconds) == (pb.WAIT_REASON_BUSY, 3)
     assert (attempt.engine, attempt.cached_tokens, story.first_token.seconds) == ("a", 4, 4)
@@ -78,7 +78,7 @@ def test_failed_and_slow_requests_outlast_a_flood_of_others():
     slow.finish()
     for _ in range(5001):
         rig.send().finish()
-    assert [len(history.stories(name, "")) for name in ("usual", "failed", "slow")] == [0, 1, 1]
+    assert [len(history.timelines(name, "")) for name in ("usual", "failed", "slow")] == [0, 1, 1]
 
 
 def test_a_first_token_counts_when_it_comes_and_for_an_hour():
@@ -88,7 +88,7 @@ def test_a_first_token_counts_when_it_comes_and_for_an_hour():
     for each in sent:
         rig.clock.advance(0.01)
         each.first_token()
-    conclude(recent := history.rates.recent("m", 300))
+    finalize(recent := history.rates.recent("m", 300))
     assert (recent.requests, recent.first_token.count) == (0, 100)
     latency = recent.first_token
     assert [latency.p50, latency.p95] == pytest.approx([0.5, 0.95], rel=0.05)

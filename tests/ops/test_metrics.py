@@ -3,7 +3,7 @@ import asyncio
 import aiohttp
 import pytest
 
-from control_plane.observe.metrics import MOST_MODELS, Metrics
+from control_plane.observe.metrics import MAX_MODELS, Metrics
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.log_stream import LogStream
 from data_plane.simulated.engine import SimulatedEngine
@@ -129,8 +129,8 @@ async def test_refusals_are_counted_and_clients_make_no_labels(fleet, transport)
 
 
 async def test_model_labels_are_bounded(fleet):
-    models = [f"adapter-{number}" for number in range(MOST_MODELS + 20)]
+    models = [f"adapter-{number}" for number in range(MAX_MODELS + 20)]
     await fleet.add(Scripted(models), name="one")
-    assert len([key for key in scrape(fleet) if key[0] == "retries_total"]) == MOST_MODELS + 1
+    assert len([key for key in scrape(fleet) if key[0] == "retries_total"]) == MAX_MODELS + 1
     await ask(fleet, model=models[-1])
     assert scrape(fleet)["requests_total", "(other)", "ok"] == 1

@@ -11,7 +11,7 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from control_plane.observe.events import MOST_EVENTS, is_repeat, merged
+from control_plane.observe.events import MAX_EVENTS, is_repeat, merged
 from control_plane.plane import ControlPlane
 from control_plane.services.handlers import Context, method_name
 from control_plane.services.insight import DEFAULT_EVENTS
@@ -61,14 +61,14 @@ class FanoutService:
     async def watch_events(self, request: history.WatchEventsRequest, context: Context) -> None:
         seen: dict[bytes, None] = {}
         sent: list[history.FleetEvent] = []
-        limit, was_missed = min(request.limit or DEFAULT_EVENTS, MOST_EVENTS), None
+        limit, was_missed = min(request.limit or DEFAULT_EVENTS, MAX_EVENTS), None
         listing = history.ListEventsRequest(limit=max(limit, _WATCHED_EVENTS))
         while not self._plane.stopping:
             replies, missed = await self._call_all("ListEvents", listing, context)
             listed = {x.SerializeToString(): x for reply in replies for x in reply.events}
             new = merged(x for key, x in listed.items() if key not in seen and _is_new(x, sent))
             if listed.keys() - seen:
-                seen = dict.fromkeys([*seen, *listed][-4 * MOST_EVENTS * len(replies) :])
+                seen = dict.fromkeys([*seen, *listed][-4 * MAX_EVENTS * len(replies) :])
             sent = (sent + new)[-_WATCHED_EVENTS:]
             if new or missed != was_missed:
                 shown = new[-limit:] if was_missed is None else new

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import Message
 
 from control_plane.observe.events import merged
-from control_plane.observe.rates import add_period, conclude, summed
+from control_plane.observe.rates import add_period, finalize, summed
 from control_plane.services.insight import DEFAULT_EVENTS, busiest
 from tokenplane.v1 import admin_pb2 as pb
 from tokenplane.v1 import history_pb2
@@ -88,7 +88,7 @@ def history(
         whole.models.add(model=name, periods=summed(empty + own))
     for periods in (whole.all_models, *(model.periods for model in whole.models)):
         for period in periods:
-            conclude(period)
+            finalize(period)
     return whole
 
 
@@ -176,7 +176,7 @@ def _models(parts: Sequence[ModelStatus], engines: Sequence[pb.EngineStatus]) ->
             models[name].ready_engines += engine.state == "ready"
             usages[name] += [engine.load.kv_usage] * engine.load.HasField("kv_usage")
     for name, model in models.items():
-        conclude(model.recent)
+        finalize(model.recent)
         if usages[name]:
             model.kv_usage = sum(usages[name]) / len(usages[name])
     return list(models.values())
