@@ -10,6 +10,7 @@ from data_plane.access.settings import TeamSettings
 from data_plane.sidecar.shared_cache import json_without_cache_hits, without_cache_hits
 from tests.harness.waiting import until
 from tests.sidecar.mocks.openai import MODEL, OpenAiMock, Refusal, open_stream
+from tests.sidecar.mocks.rooms import Rooms
 from tests.sidecar.mocks.sglang import SglangMock
 from tests.sidecar.mocks.vllm import VllmMock
 from tests.sidecar.rig import CHAT, COMPLETIONS, MESSAGES, WITH_USAGE, Rig
@@ -161,3 +162,19 @@ async def test_a_server_that_refuses_the_salt_still_answers(start):
     engine = await rig.attach(Strict())
     assert [(await rig.ask(**of("ann"), stream=each)).status for each in (True, False)] == [200] * 2
     assert ["cache_salt" in seen.body for seen in engine.generations] == [True, False, False]
+
+
+async def test_both_legs_of_sglangs_native_route_get_the_salt(start):
+    rig, rooms = await start(), Rooms()
+
+    async def handler(request):
+        return web.json_response({"text": "Hi", "meta_info": {"prompt_tokens": 1}})
+
+    engines = [SglangMock(role, rooms) for role in ("prefill", "decode")]
+    for engine in engines:
+        engine.routes["/generate"] = handler
+        await rig.attach(engine, role=engine.role)
+    assert (await rig.ask("/generate", **of("ann"), text="Hello", cache_salt="own")).status == 200
+    await until(lambda: all(engine.seen for engine in engines))
+    (salt,) = {engine.seen[-1].body["cache_salt"] for engine in engines}
+    assert salt != "own"
