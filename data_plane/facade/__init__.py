@@ -1,1 +1,1 @@
-"""The HTTP facade: OpenAI's API in front of InferenceService."""
+"""The HTTP facade, which serves the OpenAI-compatible API in front of InferenceService."""

@@ -1,4 +1,4 @@
-"""The admin routes of the programs that Tokenplane replaces. Each is a client of AdminService."""
+"""Admin routes compatible with the routers that Tokenplane replaces. They call AdminService."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -38,7 +38,7 @@ class SchedulerChange(msgspec.Struct):
 
 
 class AdminRoutes:
-    """Three routers, since two of them may have a port of their own."""
+    """The admin routes, as three routers because two of them may be served on separate ports."""
 
     def __init__(
         self, channel: Callable[[], grpc.aio.Channel], guard: Guard, access: Access
@@ -63,7 +63,7 @@ class AdminRoutes:
         return self._access.settings.admin_secret
 
     async def health_generate(self, request: Request) -> Response:
-        """Have every engine generate a token. 503 if one cannot, or if there is none."""
+        """Make every engine generate a token. Returns 503 if one fails or none is attached."""
         self._guard.client_or_admin(request.scope)
         secret = self._own_secret or secret_of(request.scope)
         check = self._call("CheckEngines", admin.CheckEnginesRequest(), secret)
@@ -74,19 +74,19 @@ class AdminRoutes:
             raise Failure(REASON_UNAVAILABLE, failure.message) from None
 
     async def update_model_weight(self, request: Request) -> Response:
-        """Load every engine's weights again, and wait for it."""
+        """Reload every engine's weights, and wait until that is done."""
         secret = self._guard.admin(request.scope)
         reply = await self._call("UpdateWeights", admin.UpdateWeightsRequest(), secret)
         return _success(reply.outcomes)
 
     async def clear_load_weight(self, request: Request) -> Response:
-        """Unload every engine's weights, and wait for it."""
+        """Unload every engine's weights, and wait until that is done."""
         secret = self._guard.admin(request.scope)
         reply = await self._call("ClearWeights", admin.ClearWeightsRequest(), secret)
         return _success(reply.outcomes)
 
     async def register(self, request: Request) -> Response:
-        """Attach a FastDeploy engine. Needs --allow-register."""
+        """Attach a FastDeploy engine. Requires --allow-register."""
         try:
             self._guard.registrant(request.scope)
             body = await _body_of(request)
@@ -98,7 +98,7 @@ class AdminRoutes:
         return JSONResponse({"status": "success"})
 
     async def decode_instances(self, request: Request, version: str | None = None) -> Response:
-        """The registered FastDeploy decode engines, to which its prefill engines connect early."""
+        """List the registered FastDeploy decode engines, so prefill engines can connect early."""
         self._guard.registrant(request.scope)
         reply = await self._call("ListEngines", admin.ListEnginesRequest(), self._own_secret)
         instances = [
@@ -129,7 +129,7 @@ class AdminRoutes:
         return PlainTextResponse(await self._reset(self._guard.admin(request.scope)))
 
     async def scheduler(self, request: Request) -> Response:
-        """Reset the scheduler, or pass shard settings on to the FastDeploy engines."""
+        """Reset the scheduler, or forward shard settings to the FastDeploy engines."""
         secret = self._guard.admin(request.scope)
         try:
             change = msgspec.convert(load_object(await _body_of(request)), SchedulerChange)
@@ -144,7 +144,7 @@ class AdminRoutes:
             _success((await self._call("ConfigureShards", asked, secret)).outcomes)
         if change.reset:
             message = await self._reset(secret)
-        # FastDeploy wraps this success in an error with code 0, and its clients read it there.
+        # FastDeploy reports success as an error object with code 0, and its clients expect that.
         return JSONResponse({"error": {"message": message, "code": 0}})
 
     async def _reset(self, secret: str) -> str:
@@ -172,7 +172,7 @@ async def _body_of(request: Request) -> bytes:
 
 
 def _success(outcomes: Sequence[admin.Outcome]) -> Response:
-    """Raises Failure unless there were engines and all of them did it."""
+    """Return a success response. Raises Failure if any engine failed, or if there were none."""
     if not outcomes:
         raise Failure(REASON_UNAVAILABLE, "no engine is attached")
     if failed := [outcome for outcome in outcomes if outcome.error.code]:

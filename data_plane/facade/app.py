@@ -1,4 +1,4 @@
-"""The FastAPI apps: which routes there are, and on which port."""
+"""The FastAPI apps, and which routes each port serves."""
 
 import asyncio
 from collections.abc import Callable
@@ -35,12 +35,13 @@ from data_plane.facade.swagger import swagger_routes
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.settings import ProcessSettings
 
-# Elsewhere FastAPI redirects. SDKs do not follow that, and a model's name would swallow the slash.
+# On these paths a trailing slash is stripped. FastAPI would redirect, which SDKs do not follow, or
+# treat the slash as part of a model's name.
 _SLASH_IS_IGNORED = ("/v1/", *APIS)
 
 
 class App(FastAPI):
-    """An app whose replies carry x-request-id, and whose errors have OpenAI's shape."""
+    """An app that adds x-request-id to every response and formats errors as OpenAI does."""
 
     def __init__(self, budget: Budget) -> None:
         super().__init__(title="Tokenplane", version="v1", docs_url=None, redoc_url=None)
@@ -65,7 +66,7 @@ class App(FastAPI):
 
 
 class Facade(App):
-    """The app of --port."""
+    """The main app, served on --port."""
 
     def __init__(
         self,
@@ -77,9 +78,9 @@ class Facade(App):
         budget: Budget,
     ) -> None:
         super().__init__(budget)
-        #: Set it to end the streams that have no end of their own.
+        # Set at shutdown to end the streams that never finish by themselves.
         self.stopping = asyncio.Event()
-        #: The app of each listener, this one among them.
+        # The app for each listener, including this one.
         self.apps = {name: self if name == "port" else App(budget) for name in settings.listeners()}
         guard = Guard(access, settings)
         self.inference = InferenceRoutes(inference, guard, process.max_body_bytes, settings, budget)
@@ -107,7 +108,7 @@ class Facade(App):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if (path := scope.get("path", "")).endswith("/") and path.startswith(_SLASH_IS_IGNORED):
             scope["path"] = path = path[:-1]
-        # FastAPI's middleware and router would double the cost of a request.
+        # Bypass FastAPI: its middleware and router would double the cost of a request.
         if scope.get("method") == "POST" and path in APIS:
             await self.inference(scope, receive, send)
         else:

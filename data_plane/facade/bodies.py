@@ -1,4 +1,4 @@
-"""Reading a request's body: within the limit on its size, decompressed, and charged for."""
+"""Reads a request body, with a size limit, decompression and a charge on the memory budget."""
 
 import asyncio
 import sys
@@ -19,37 +19,37 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-_PIECE_BYTES = 256 << 10
+_CHUNK_BYTES = 256 << 10
 # RFC 9659 allows no larger window in HTTP.
 _ZSTD_OPTIONS = {int(zstd.DecompressionParameter.window_log_max): 23}
 _ZLIB_BITS = {b"gzip": 31, b"x-gzip": 31, b"deflate": 15}
-_MOST_MEMBERS = 1000
+_MAX_MEMBERS = 1000
 
 
 async def read_body(headers: Headers, receive: Receive, limit: int, charge: Charge) -> bytes:
-    """Raises Failure as soon as the body is known not to fit, or if the client leaves.
+    """Read the body, and charge for the memory that parsing it will take.
 
-    The charge is then what it takes to parse a body of that size.
+    Raises Failure as soon as the body is known not to fit, or if the client disconnects.
     """
     length, message = headers.get(b"content-length", b""), None
     try:
         if length.isdigit():
-            _make_room(int(length), limit, charge)
+            _reserve(int(length), limit, charge)
         message = await receive()
         body: bytes = message.get("body", b"")
         if message.get("more_body") or not length:
-            pieces = BytesIO()
+            buffer = BytesIO()
             while True:
-                pieces.write(message.get("body", b""))
-                _make_room(pieces.tell(), limit, charge)
+                buffer.write(message.get("body", b""))
+                _reserve(buffer.tell(), limit, charge)
                 if not message.get("more_body"):
                     break
                 message = await receive()
-            body = pieces.getvalue()
+            body = buffer.getvalue()
     except Failure as failure:
         is_sending = message.get("more_body") if message else b"expect" not in headers
         closes = b"close" in headers.get(b"connection", b"").lower()
-        # To close under a client that is still sending would hide that it may try again.
+        # Drain the body first. Closing during the upload would hide the retryable 429.
         while failure.reason == REASON_OVER_LIMIT and closes and is_sending:
             is_sending = (await receive()).get("more_body")
         raise
@@ -61,11 +61,11 @@ async def read_body(headers: Headers, receive: Receive, limit: int, charge: Char
 
 
 async def count_items(body: bytes, charge: Charge) -> None:
-    """Charge for a large JSON body's items, before they are built. Raises Failure."""
+    """Charge for a large JSON body's items before parsing them. Raises Failure."""
     charge.resize(await asyncio.to_thread(parsing_bytes, body))
 
 
-def _make_room(size: int, limit: int, charge: Charge) -> None:
+def _reserve(size: int, limit: int, charge: Charge) -> None:
     if size > limit:
         raise Failure(REASON_TOO_LARGE, f"the body is over the limit of {limit} bytes")
     if PARSING_COPIES * size > charge.size:
@@ -73,7 +73,7 @@ def _make_room(size: int, limit: int, charge: Charge) -> None:
 
 
 async def _decompressed(body: bytes, encoding: bytes, limit: int, charge: Charge) -> bytes:
-    """Piece by piece, so that a body that swells is stopped at the limit, and holds no one up."""
+    """Decompress in chunks, to stop at the size limit and to avoid blocking the event loop."""
     name = encoding.strip().lower()
     if name in (b"", b"identity"):
         return body
@@ -84,11 +84,11 @@ async def _decompressed(body: bytes, encoding: bytes, limit: int, charge: Charge
         )
     plain, source = BytesIO(), BytesIO(body)
     try:
-        for _ in range(_MOST_MEMBERS):
+        for _ in range(_MAX_MEMBERS):
             await _add_member(name, source, plain, limit, charge)
             if source.tell() == len(body):
                 return plain.getvalue()
-        why = f"it has over {_MOST_MEMBERS} members"
+        why = f"it has over {_MAX_MEMBERS} members"
     except (zlib.error, zstd.ZstdError, EOFError) as problem:
         why = str(problem)
     raise Failure.invalid(f"the body is not {name.decode()}: {why}")
@@ -97,19 +97,19 @@ async def _decompressed(body: bytes, encoding: bytes, limit: int, charge: Charge
 async def _add_member(
     name: bytes, source: BytesIO, plain: BytesIO, limit: int, charge: Charge
 ) -> None:
-    """A body may be several compressed streams in a row."""
+    """Decompress one member. A body may be several concatenated compressed streams."""
     stream = (
         zstd.ZstdDecompressor(options=_ZSTD_OPTIONS)
         if name == b"zstd"
         else zlib.decompressobj(_ZLIB_BITS[name])
     )
-    piece = b""
+    chunk = b""
     while not stream.eof:
         data = b"" if isinstance(stream, zstd.ZstdDecompressor) else stream.unconsumed_tail
-        # A full piece shows that there may be more to come from the input so far.
-        if not data and len(piece) < _PIECE_BYTES and not (data := source.read(_PIECE_BYTES)):
-            raise EOFError("it is cut off")
-        plain.write(piece := stream.decompress(data, _PIECE_BYTES))
-        _make_room(plain.tell(), limit, charge)
+        # After a full chunk, the decompressor may have more output without more input.
+        if not data and len(chunk) < _CHUNK_BYTES and not (data := source.read(_CHUNK_BYTES)):
+            raise EOFError("it is truncated")
+        plain.write(chunk := stream.decompress(data, _CHUNK_BYTES))
+        _reserve(plain.tell(), limit, charge)
         await asyncio.sleep(0)
     source.seek(-len(stream.unused_data), 1)

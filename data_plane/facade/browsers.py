@@ -1,8 +1,8 @@
-"""Checks that keep web pages from calling routes for which they would need no secret.
+"""CSRF and DNS rebinding protection for routes that require no secret.
 
-A page can send a request to any address that its browser reaches, including loopback. It cannot
+A web page can send a request to any address that its browser reaches, including loopback. It cannot
 forge `Origin`, `Host` or `Sec-Fetch-Site`. With DNS rebinding, a site resolves its own name to
-127.0.0.1, so that its requests count as same-origin; only the name in `Host` gives it away.
+127.0.0.1 so that its requests count as same-origin. Only the name in `Host` reveals that.
 """
 
 import ipaddress
@@ -44,7 +44,7 @@ def refuse_unlisted_pages(scope: Scope, headers: Headers, allowed: Collection[st
 
 
 def refuse_other_sites(headers: Headers) -> None:
-    """Refuse what a browser sends for a page of another origin, even one on another local port."""
+    """Refuse a cross-origin browser request, even from another port on the same host."""
     if _is_cross_origin(headers):
         raise refusal(403, "a page of another site may not call this route")
 

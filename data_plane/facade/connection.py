@@ -1,4 +1,4 @@
-"""uvicorn's HTTP connection, with the limits on size and time that it lacks."""
+"""Extends uvicorn's HTTP connection with the header size limit and the timeouts that it lacks."""
 
 import asyncio
 import sys
@@ -19,26 +19,27 @@ from data_plane.facade.settings import FacadeSettings
 from data_plane.runtime.budget import IN_FLIGHT_BYTES
 
 MAX_HEADER_BYTES = 64 << 10
-_PIECE = MAX_HEADER_BYTES // 2
-# A connection may be closed for another's sake once it has been idle for so long.
+_SLICE_BYTES = MAX_HEADER_BYTES // 2
+# At the connection limit, a connection that has been idle this long may be closed.
 _IDLE_SECONDS = 0.5
 
 
 class Connection(HttpToolsProtocol):
-    """The time limits are kept by one sweep over all connections, so a request sets no timer."""
+    """One client connection. A periodic sweep enforces timeouts, so requests set no timers."""
 
-    # The bytes since a head ended or a piece of a body came: headers, trailers, sizes of chunks.
+    # Bytes received since the headers ended or body data last arrived: that is, headers, trailers
+    # and chunk size lines.
     _header_bytes = 0
     _has_advanced = False
     _idle_since = 0.0
     _head_end: int | None = None
-    # What the last sweep saw the client owe, and since when.
-    _owed: tuple[str, int] | None = None
-    _owed_since = 0.0
+    # What the last sweep found the connection waiting for, and since when.
+    _awaited: tuple[str, int] | None = None
+    _awaited_since = 0.0
     _requests = 0
-    # The running request, if others are pipelined behind it. uvicorn tells only the last of them
-    # that the client has left.
-    _overtaken: RequestResponseCycle | None = None
+    # The running request, if others are pipelined behind it. uvicorn notifies only the last request
+    # of a disconnect.
+    _pipeline_head: RequestResponseCycle | None = None
 
     def __init__(self, config: Config, state: ServerState, corks: Corks) -> None:
         super().__init__(config, state, {})
@@ -60,15 +61,15 @@ class Connection(HttpToolsProtocol):
         super().resume_writing()
 
     def data_received(self, data: bytes) -> None:
-        # The parser has no limit of its own, so it gets the start of a request piece by piece.
-        while len(data) > _PIECE and self._is_between_requests():
-            self._parse(data[:_PIECE])
-            data = data[_PIECE:]
+        # The parser has no header size limit, so feed it the start of a request in slices.
+        while len(data) > _SLICE_BYTES and self._is_between_requests():
+            self._parse(data[:_SLICE_BYTES])
+            data = data[_SLICE_BYTES:]
         self._parse(data)
 
     def on_message_begin(self) -> None:
-        if self._overtaken is None and not self._is_between_requests():
-            self._overtaken = self.cycle
+        if self._pipeline_head is None and not self._is_between_requests():
+            self._pipeline_head = self.cycle
         super().on_message_begin()
         cast(Scope, self.scope)[CORKED] = self._corked
 
@@ -83,19 +84,22 @@ class Connection(HttpToolsProtocol):
         super().on_body(body)
 
     def _should_upgrade(self) -> bool:
-        """After any offer of an upgrade the parser drops the body. Java's HttpClient makes one."""
+        """Intercept every Upgrade offer, after which the parser would drop the body.
+
+        Java's HttpClient sends such an offer by default.
+        """
         return self.parser.get_method() != b"CONNECT"
 
     def handle_websocket_upgrade(self) -> None:
-        """uvicorn calls it while handling the parser's exception, which has the head's end."""
+        """Record where the headers end, from the parser exception that uvicorn is handling."""
         self._head_end = cast(httptools.HttpParserUpgrade, sys.exception()).args[0]
 
     def _without_upgrade(self) -> bytes:
-        """The head that was just parsed, for a new parser."""
+        """Start a new parser, and return the request head for it without the Upgrade header."""
         method, version = self.parser.get_method(), self.parser.get_http_version().encode()
         lines = [b"%b: %b\r\n" % each for each in self.headers if each[0] != b"upgrade"]
         self.parser = httptools.HttpRequestParser(self)
-        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn's own.
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # Same as uvicorn.
         return b"%b %b HTTP/%b\r\n%b\r\n" % (method, self.url, version, b"".join(lines))
 
     def close_if_idle(self, now: float) -> None:
@@ -105,10 +109,10 @@ class Connection(HttpToolsProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._corked.note_unsent(self, 0)
-        if self._overtaken is not None:
-            self._overtaken.disconnected = True
-            self._overtaken.message_event.set()
-        # After a reset uvicorn leaves this timer running, which keeps the connection in memory.
+        if self._pipeline_head is not None:
+            self._pipeline_head.disconnected = True
+            self._pipeline_head.message_event.set()
+        # After a TCP reset uvicorn leaves this timer running, which keeps the connection alive.
         if self.timeout_keep_alive_task is not None:
             self.timeout_keep_alive_task.cancel()
         super().connection_lost(exc)
@@ -116,18 +120,18 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         self._requests += 1
         self._idle_since = time.monotonic()
-        self._overtaken = self.pipeline[-1][0] if self.pipeline else None
+        self._pipeline_head = self.pipeline[-1][0] if self.pipeline else None
         super().on_response_complete()
 
     def enforce(self, now: float, settings: FacadeSettings) -> None:
-        """End the connection if its client has owed the same thing for too long."""
-        owed = self._what_is_owed()
-        if owed is None or owed != self._owed:
-            self._owed, self._owed_since = owed, now
+        """Close the connection if the client has made no progress within the relevant timeout."""
+        awaited = self._waiting_for()
+        if awaited is None or awaited != self._awaited:
+            self._awaited, self._awaited_since = awaited, now
             return
-        what = owed[0]
+        what = awaited[0]
         limit = getattr(settings, f"{what}_timeout")
-        if now - self._owed_since < limit:
+        if now - self._awaited_since < limit:
             return
         if what == "send":
             self.transport.abort()
@@ -159,15 +163,15 @@ class Connection(HttpToolsProtocol):
     def _awaits_headers(self) -> bool:
         return self.cycle is None or self.cycle.scope is not self.scope
 
-    def _what_is_owed(self) -> tuple[str, int] | None:
-        """The name of a time limit, and a number that changes when the client makes progress."""
+    def _waiting_for(self) -> tuple[str, int] | None:
+        """Return the timeout that applies now, and a number that changes when there is progress."""
         if unsent := self.transport.get_write_buffer_size():
             return "send", unsent
         cycle = self.cycle
         if cycle is None or (cycle.response_complete and self._awaits_headers()):
             return "header", self._requests
         if cycle.response_complete:
-            # Bytes came after the reply: the rest of a refused body, which is thrown away.
+            # Bytes arrived after the response: the rest of a rejected body, which is discarded.
             return ("body", self._requests) if self.timeout_keep_alive_task is None else None
         return ("body", self._requests) if cycle.more_body and not self.pipeline else None
 
@@ -185,7 +189,7 @@ class Connection(HttpToolsProtocol):
 
 
 def _send_without_chunks(cycle: RequestResponseCycle) -> None:
-    """HTTP/1.0 has none. A reply without a length ends when its connection closes."""
+    """Disable chunked encoding for HTTP/1.0, where closing the connection ends the response."""
     send = cycle.send
     cycle.chunked_encoding = False
     del cast(Scope, cycle.scope)[CORKED]

@@ -1,7 +1,7 @@
-"""Joining what one turn of the event loop writes to a connection into one system call.
+"""Write coalescing: one system call per connection for each event loop iteration.
 
-A write costs more than all else that a token does. Without this, a reply's head and body would be
-two of them, and the end of a stream three.
+The write is the most expensive part of streaming a token. Without coalescing, a response's headers
+and body would take two writes, and the end of a stream three. The name comes from TCP_CORK.
 """
 
 import asyncio
@@ -9,12 +9,12 @@ from typing import Any
 
 from data_plane.runtime.budget import Budget
 
-#: The key in an ASGI scope of the connection's `Corked`.
+# The ASGI scope key for the connection's `Corked` transport.
 CORKED = "tokenplane.corked"
 
 
 class Corks:
-    """Flushes the corked transports of one server, with one callback for all."""
+    """Flushes all corked transports of one server from a single callback."""
 
     __slots__ = ("_call_soon", "budget", "waiting")
 
@@ -33,17 +33,17 @@ class Corks:
 
 
 class Corked:
-    """A transport whose writes wait for the end of the turn. The rest is the real one's."""
+    """A transport proxy that buffers writes until the end of the event loop iteration."""
 
     __slots__ = ("_corks", "_first", "_others", "_transport", "is_behind", "is_closing")
 
     def __init__(self, transport: asyncio.Transport, corks: Corks) -> None:
         self._transport, self._corks = transport, corks
-        # A token is usually its turn's only write, and then needs no list.
+        # A token is usually the only write of its iteration, so avoid allocating a list for it.
         self._first: bytes | None = None
         self._others: list[bytes] | None = None
         self.is_closing = transport.is_closing
-        #: Whether the client has not read what was written, and no more should be.
+        # Backpressure: the client is not reading fast enough, and nothing more should be written.
         self.is_behind = False
 
     def write(self, data: bytes) -> None:
@@ -58,7 +58,7 @@ class Corked:
             self._others.append(data)
 
     def write_chunk(self, data: bytes) -> bool:
-        """Add to a chunked body, unless the client is behind. `data` must not be empty."""
+        """Write one HTTP chunk, or return False under backpressure. `data` must not be empty."""
         if self.is_behind:
             return False
         self.write(b"%x\r\n%b\r\n" % (len(data), data))
@@ -72,7 +72,7 @@ class Corked:
             self._transport.write(data)
 
     def note_unsent(self, holder: object, size: int) -> None:
-        """So many bytes wait for the client, which may now be cut off. 0 ends that."""
+        """Charge unsent bytes to the budget, which may disconnect the client. 0 releases them."""
         if size:
             self._corks.budget.set_unsent(holder, size, self._transport.abort)
         else:

@@ -1,4 +1,4 @@
-"""--allow-origin: the other sites whose pages may call the API. Admin routes refuse them."""
+"""CORS for --allow-origin. The admin routes reject cross-origin requests regardless."""
 
 import re
 from collections.abc import Iterable
@@ -18,7 +18,7 @@ _EXPOSED = (
 
 
 def with_cors(app: ASGIApp, allowed: Iterable[str]) -> ASGIApp:
-    """Raises StartupError."""
+    """Wrap `app` in CORS middleware if any origin is allowed. Raises StartupError."""
     if not (origins := origins_of(allowed)):
         return app
     return CORSMiddleware(
@@ -31,7 +31,7 @@ def origins_of(allowed: Iterable[str]) -> list[str]:
 
 
 def _origin(given: str) -> str:
-    """As a browser writes it."""
+    """Normalize an origin to the form that a browser sends."""
     origin = given.strip().lower().removesuffix("/")
     if not _ORIGIN.fullmatch(origin):
         raise StartupError(f"--allow-origin: write {given!r} as https://HOST[:PORT], or as *")

@@ -1,4 +1,4 @@
-"""Who may call which route. Each check raises Failure, and comes before the body is read."""
+"""Authorization for HTTP routes. Each check raises Failure, and runs before the body is read."""
 
 import contextlib
 import ipaddress
@@ -17,7 +17,7 @@ from data_plane.facade.settings import FacadeSettings
 
 class Guard:
     def __init__(self, access: Access, settings: FacadeSettings) -> None:
-        """Raises StartupError."""
+        """Raises StartupError for an invalid --allow-origin or --allow-register."""
         self.access = access
         self._origins = frozenset(origins_of(settings.allow_origin))
         try:
@@ -28,7 +28,7 @@ class Guard:
             raise StartupError(f"--allow-register: {problem}; write it as 10.0.0.0/8") from None
 
     def client(self, scope: Scope) -> str:
-        """The caller's key. A facade without keys passes it on for its control plane to check."""
+        """Return the caller's API key. A facade without keys lets the control plane check it."""
         return self.client_with(scope, headers_of(scope))
 
     def client_with(self, scope: Scope, headers: Headers) -> str:
@@ -45,7 +45,7 @@ class Guard:
         self.client(scope)
 
     def admin(self, scope: Scope) -> str:
-        """The caller's secret, to be passed on to AdminService."""
+        """Check and return the admin secret, which the route forwards to AdminService."""
         refuse_other_sites(headers := headers_of(scope))
         if not self.access.settings.admin_secret:
             refuse_other_names(scope, headers)
@@ -54,7 +54,7 @@ class Guard:
         return secret
 
     def registrant(self, scope: Scope) -> None:
-        """FastDeploy's engines can show no secret, so their address stands for one."""
+        """Authorize by source address, because FastDeploy's engines cannot send a secret."""
         if not self._networks:
             raise refusal(403, "registration is off; start the router with --allow-register CIDR")
         refuse_other_sites(headers := headers_of(scope))

@@ -1,4 +1,4 @@
-"""The headers that steer a request, and those that a reply carries."""
+"""Applies a request's routing headers, and builds the response headers."""
 
 import functools
 import math
@@ -16,8 +16,8 @@ from tokenplane.v1.request_pb2 import Request
 HeaderList = list[tuple[bytes, bytes]]
 
 MAX_VALUE_CHARACTERS = 256
-# The SDKs ignore a longer Retry-After, and would ask again at once.
-_LONGEST_SDK_WAIT = 60
+# The SDKs ignore a longer Retry-After and would retry almost immediately.
+_MAX_SDK_RETRY_AFTER = 60
 _STEERING = {name.encode(): steering for name, steering in STEERING.items()}
 # Codex's and Claude Code's session ids, shared by their sub-agents. OpenCode sends x-session-id.
 _AGENT_SESSIONS = (b"session-id", b"x-claude-code-session-id")
@@ -25,7 +25,7 @@ _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 
 
 def header_safe(text: str) -> bytes:
-    """Anyone's text as a header's value: cut short, with all but printable ASCII %-encoded."""
+    """Make untrusted text a safe header value: truncated, and percent-encoded beyond ASCII."""
     text = text[:MAX_VALUE_CHARACTERS].strip()
     return (text if text.isascii() and text.isprintable() else quote(text, _PRINTABLE)).encode()
 
@@ -40,12 +40,12 @@ def request_id_of(headers: Headers) -> bytes:
 
 
 def is_anthropics(headers: Headers) -> bool:
-    """Whether the client speaks Anthropic's API, on a route that OpenAI's has too."""
+    """Whether the client uses Anthropic's API, for routes that both APIs have."""
     return b"anthropic-version" in headers
 
 
 def steer(request: Request, headers: Headers) -> None:
-    """Copy into the request what its headers ask. Raises Failure for a bad value."""
+    """Apply the routing headers to the request. Raises Failure for an invalid value."""
     for name in _AGENT_SESSIONS:
         if headers.get(name):
             request.session = header(headers, name)
@@ -73,18 +73,18 @@ def _limit_headers(limits: RateLimits) -> HeaderList:
 
 
 def relayed_header(name: str, value: str) -> tuple[bytes, bytes]:
-    """An engine's header that describes the body, and so is not cut short."""
+    """Encode an engine's response header. It describes the body, so it is not truncated."""
     return name.encode(), quote(value.strip(), _PRINTABLE).encode()
 
 
 def error_headers(status: int, failure: Failure) -> HeaderList:
-    # An engine's error body is passed on, and a browser must not guess that it is a page.
+    # An engine's error body is passed through, so a browser must not sniff it as HTML.
     headers = [(b"x-content-type-options", b"nosniff")]
     if status in (429, 503):
         headers.append((b"retry-after", b"%d" % max(math.ceil(failure.retry_after), 1)))
         if failure.limits is not None:
             headers += _limit_headers(failure.limits)
-            if failure.retry_after > _LONGEST_SDK_WAIT:
+            if failure.retry_after > _MAX_SDK_RETRY_AFTER:
                 headers.append((b"x-should-retry", b"false"))
     elif status == 401:
         headers.append((b"www-authenticate", b"Bearer"))

@@ -1,4 +1,4 @@
-"""Reading a request from ASGI: its headers, and its client's leaving."""
+"""ASGI helpers for reading a request's headers and detecting a client disconnect."""
 
 from collections.abc import Coroutine
 from typing import Any, TypeVar
@@ -32,18 +32,18 @@ def secret_in(headers: Headers) -> str:
 
 
 def owner_of(headers: Headers) -> tuple[str, int | None]:
-    """Whose share of the memory a request takes."""
+    """Return the memory budget's owner for a request: its credential and priority."""
     return secret_in(headers), PRIORITIES.get(header(headers, b"x-priority").lower())
 
 
 async def disconnected(receive: Receive) -> None:
-    """Wait until the client leaves or the reply is complete. The body must have been read."""
+    """Wait for a disconnect or for the response to complete. The body must have been read."""
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
 async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, Result]) -> Result:
-    """The result of `work`. If the client leaves first, cancels it and raises Failure."""
+    """Return the result of `work`. If the client disconnects, cancel it and raise Failure."""
     return await first_to_end(work, raise_after(lambda: disconnected(receive), client_left()))
 
 

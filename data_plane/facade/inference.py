@@ -1,4 +1,4 @@
-"""The routes that engines answer. They are raw ASGI, since every request and token passes here."""
+"""The inference routes. They are raw ASGI, since every request and token passes through them."""
 
 from typing import cast
 
@@ -28,7 +28,7 @@ from tokenplane.v1.request_pb2 import Request
 
 
 class InferenceRoutes:
-    """The ASGI app of all the paths in APIS."""
+    """The ASGI app for all paths in APIS."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class InferenceRoutes:
             errors = api.errors_for(headers)
             sink = HttpSink(api, errors, writer, request.stream, reply, reply_headers)
             handle = self._inference.start(request, key, sink)
-            del request  # It may be large, and the answer long.
+            del request  # Do not retain a large request for the whole answer.
             self._open.add(sink)
             try:
                 await reply.wait(receive, handle)

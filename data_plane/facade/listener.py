@@ -1,7 +1,7 @@
-"""Taking connections, but no more than there are file descriptors for. The others wait.
+"""Accepts connections up to a limit derived from RLIMIT_NOFILE. The rest wait in the backlog.
 
-The event loop's own server would take them all, leave none for the engines' connections, and then
-hang up on each new client.
+The event loop's own server would accept all of them, leave no file descriptors for connections to
+engines, and then drop every new client.
 """
 
 import asyncio
@@ -18,19 +18,19 @@ log = logging.getLogger("tokenplane.facade")
 
 _BATCH = 32
 _PAUSE_SECONDS = 0.05
-# The files that are left for links, probes and the like: so many, or a sixteenth, but half at most.
+# Descriptors reserved for links, probes and so on: this many or 1/16 of the limit, at most half.
 _RESERVED_FILES = 128
 
 
-class Crowd(Protocol):
-    """The connections of all of a server's ports."""
+class ConnectionSet(Protocol):
+    """The open connections across all of a server's ports."""
 
     def count_connections(self) -> int: ...
 
     def close_idle_connections(self) -> None: ...
 
 
-def most_connections(files_per_client: int) -> int:
+def max_connections(files_per_client: int) -> int:
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if files == resource.RLIM_INFINITY:
         files = 1 << 30
@@ -42,12 +42,17 @@ class Listener:
         self,
         listening: socket.socket,
         protocol: Callable[[], asyncio.Protocol],
-        crowd: Crowd,
-        most: int,
+        connections: ConnectionSet,
+        limit: int,
         access: Access,
         handshake_seconds: float,
     ) -> None:
-        self._socket, self._protocol, self._crowd, self._most = listening, protocol, crowd, most
+        self._socket, self._protocol, self._connections, self._limit = (
+            listening,
+            protocol,
+            connections,
+            limit,
+        )
         self._access, self._handshake_seconds = access, handshake_seconds
         self._loop = asyncio.get_running_loop()
         self._opening: set[asyncio.Task[None]] = set()
@@ -67,10 +72,10 @@ class Listener:
         self._loop.add_reader(self._socket.fileno(), self._accept)
 
     def _accept(self) -> None:
-        room = self._most - self._crowd.count_connections() - len(self._opening)
-        if room <= 0:
-            self._wait(f"{self._most} connections are open")
-        for _ in range(min(room, _BATCH)):
+        available = self._limit - self._connections.count_connections() - len(self._opening)
+        if available <= 0:
+            self._wait(f"{self._limit} connections are open")
+        for _ in range(min(available, _BATCH)):
             try:
                 client, _ = self._socket.accept()
             except (BlockingIOError, ConnectionError):
@@ -84,7 +89,7 @@ class Listener:
     async def _open(self, client: socket.socket) -> None:
         tls = self._access.certificates.context
         seconds = self._handshake_seconds if tls else None
-        with contextlib.suppress(OSError):  # The client has left, or has failed its handshake.
+        with contextlib.suppress(OSError):  # The client disconnected, or the TLS handshake failed.
             await self._loop.connect_accepted_socket(
                 self._protocol, client, ssl=tls, ssl_handshake_timeout=seconds
             )
@@ -93,6 +98,6 @@ class Listener:
         if not self._has_warned:
             self._has_warned = True
             log.warning("new connections wait: %s; raise the limit on open files", why)
-        self._crowd.close_idle_connections()
+        self._connections.close_idle_connections()
         self._loop.remove_reader(self._socket.fileno())
         self._pause = self._loop.call_later(_PAUSE_SECONDS, self._listen)

@@ -1,4 +1,4 @@
-"""The model list."""
+"""The /v1/models routes."""
 
 import time
 from collections.abc import Iterable
@@ -19,7 +19,7 @@ def model_routes(inference: Inference, guard: Guard) -> APIRouter:
     router = APIRouter(tags=["OpenAI"])
     created = int(time.time())
 
-    def card(request: Request, name: str, model: Model) -> dict[str, Any]:
+    def describe(request: Request, name: str, model: Model) -> dict[str, Any]:
         fields = {
             "id": name,
             "object": "model",
@@ -36,12 +36,12 @@ def model_routes(inference: Inference, guard: Guard) -> APIRouter:
 
     @router.get("/v1/models")
     async def list_models(request: Request) -> dict[str, Any]:
-        """The models and routes that the key may use, under their names and aliases."""
+        """List the models and routes that the API key may use, including aliases."""
         models = await inference.models(guard.client(request.scope))
         named = {name: model for model in models for name in (model.name, *model.aliases)}
         page: dict[str, Any] = {
             "object": "list",
-            "data": [card(request, *x) for x in named.items()],
+            "data": [describe(request, *x) for x in named.items()],
         }
         if is_anthropics(headers_of(request.scope)):
             first, last = next(iter(named), None), next(reversed(named), None)
@@ -50,11 +50,11 @@ def model_routes(inference: Inference, guard: Guard) -> APIRouter:
 
     @router.get("/v1/models/{name:path}")
     async def get_model(request: Request, name: str) -> dict[str, Any]:
-        """One model. Its name may hold slashes."""
+        """Return one model. Its name may contain slashes."""
         models = await inference.models(guard.client(request.scope))
         if (model := find_model(models, name)) is None:
             raise Failure(REASON_UNKNOWN_MODEL, f"no engine serves the model {name!r}", "model")
-        return card(request, name, model)
+        return describe(request, name, model)
 
     return router
 

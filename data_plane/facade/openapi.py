@@ -1,4 +1,4 @@
-"""What the OpenAPI page says of the raw ASGI routes, which FastAPI cannot see into."""
+"""OpenAPI descriptions of the raw ASGI routes, which FastAPI cannot introspect."""
 
 from data_plane.apis.api import Api
 from data_plane.apis.catalog import APIS
@@ -8,8 +8,8 @@ from data_plane.contract.steering import STEERING
 from data_plane.facade.gateway.examples import QUESTION
 
 _PASSED_ON = "Fields that are not listed reach the engine as they were sent."
-_TRANSLATED = "It is translated into chat. With a field that chat cannot carry, it is relayed."
-_HEADERS = {"x-request-id": "Names the request in logs, at the engine and in the reply."} | {
+_TRANSLATED = "Translated into a chat request, or relayed if chat cannot express a field."
+_HEADERS = {"x-request-id": "The request's id in logs, at the engine and in the response."} | {
     name: steering.description for name, steering in STEERING.items()
 }
 _FORM_FIELDS = {"file": {"type": "string", "format": "binary"}, "model": {"type": "string"}}
@@ -33,10 +33,10 @@ def json_body(schema: Object, example: Object) -> Object:
 
 
 def complete(document: Object) -> Object:
-    """FastAPI's document, with the inference routes first and a way to give a secret."""
+    """Add the inference routes and the bearer security scheme to FastAPI's document."""
     paths = {path: {"post": _operation(api)} for path, api in APIS.items()}
     document["paths"] = paths | document["paths"]
-    scheme = {"type": "http", "scheme": "bearer", "description": "A client key or the admin secret"}
+    scheme = {"type": "http", "scheme": "bearer", "description": "An API key or the admin secret"}
     document.setdefault("components", {})["securitySchemes"] = {"secret": scheme}
     document["security"] = [{"secret": []}, {}]
     return document

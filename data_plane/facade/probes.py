@@ -1,4 +1,4 @@
-"""Routes that say whether the router lives, whether it can serve, and how much it does."""
+"""Liveness, readiness and load probes."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def probe_routes(inference: Inference, guard: Guard) -> APIRouter:
     @router.head("/health", include_in_schema=False)
     @router.get("/health")
     async def health() -> dict[str, str]:
-        """200 while this process works."""
+        """Liveness: 200 while this process is running."""
         return {"status": "ok"}
 
     @router.head("/ready", include_in_schema=False)
@@ -24,7 +24,7 @@ def probe_routes(inference: Inference, guard: Guard) -> APIRouter:
     @router.get("/ping")
     @router.post("/ping")
     async def ready() -> dict[str, str]:
-        """200 while some model can be served, else 503."""
+        """Readiness: 200 if at least one model can be served, otherwise 503."""
         if not (await inference.status()).ready:
             raise Failure(REASON_UNAVAILABLE, "no model can be served now")
         return {"status": "ok"}
@@ -44,7 +44,7 @@ def probe_routes(inference: Inference, guard: Guard) -> APIRouter:
 
     @router.get("/load")
     async def load(request: Request) -> dict[str, Any]:
-        """The number of requests that wait or run, and the routes under /v1."""
+        """The number of waiting and running requests, and the routes under /v1."""
         guard.client_or_admin(request.scope)
         routes = [
             {"path": path, "methods": [method.upper()], "tags": operation["tags"]}

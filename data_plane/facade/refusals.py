@@ -1,4 +1,4 @@
-"""A failure as a whole HTTP response."""
+"""Converts a Failure into a complete HTTP error response."""
 
 from starlette.responses import Response
 from starlette.types import Scope
@@ -17,6 +17,6 @@ def error_response(failure: Failure, scope: Scope) -> Response:
     response = Response(body, status, media_type=header_safe(content_type).decode())
     response.raw_headers += error_headers(status, failure)
     if b"expect" in headers_of(scope):
-        # The client may not send the body now, and its next request would be taken for it.
+        # The client may skip the body, and its next request would be read as that body.
         response.raw_headers.append((b"connection", b"close"))
     return response

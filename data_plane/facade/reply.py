@@ -1,9 +1,10 @@
-"""An HTTP reply that is written by direct calls, so that a token costs no task switch.
+"""Writes an HTTP response through synchronous calls, so that a token costs no task switch.
 
-ASGI's `send` is a coroutine, but it only waits when the client is behind. So it is stepped here and
-now, and only a send that does wait gets a task. The request is paused while that task lives.
+ASGI's `send` is a coroutine, but it suspends only when the client is not keeping up. It is
+therefore driven inline, and only a send that does suspend is handed to a task. Later messages queue
+in a backlog, and the request is paused until that task has drained it.
 
-While the client keeps up, a stream's events skip `send` and go straight to the connection.
+While the client keeps up, a stream's events bypass `send` and go directly to the connection.
 """
 
 import asyncio
@@ -23,7 +24,7 @@ Sending = Generator[Any, None, None]
 
 
 class Reply:
-    """No method waits or raises, but `wait`."""
+    """One HTTP response. No method except `wait` blocks or raises."""
 
     __slots__ = (
         "_backlog",
@@ -37,9 +38,9 @@ class Reply:
     )
 
     def __init__(self, send: Send, corked: Corked | None) -> None:
-        """`corked` is None under another ASGI server than ours."""
+        """`corked` is None when running under a different ASGI server."""
         self._corked = corked
-        #: The bytes that wait for a client who is behind.
+        # The bytes queued for a slow client.
         self.unsent = 0
         self._send = send
         self._handle: RequestHandle | None = None
@@ -53,16 +54,16 @@ class Reply:
 
     @property
     def connection(self) -> Corked | None:
-        """Where a stream's events can be written directly, until the next call of a method here."""
+        """The connection for direct writes, if allowed. Valid until the next method call."""
         return self._corked if self._backlog is None and not self._over else None
 
     def write(self, events: bytes) -> None:
-        """Add to a reply that has begun without a length. `events` must not be empty."""
+        """Append to a response that began without a Content-Length. `events` must not be empty."""
         if (connection := self.connection) is None or not connection.write_chunk(events):
             self._push({"type": "http.response.body", "body": events, "more_body": True})
 
     def flush(self) -> None:
-        """Write now what would wait for the end of the event loop's turn."""
+        """Write the buffered data now, instead of at the end of the event loop iteration."""
         if self._corked is not None:
             self._corked.flush()
 
@@ -75,12 +76,12 @@ class Reply:
         self.end(body)
 
     def cancel_request(self) -> None:
-        """Stop the work now: a client who is behind may never let the reply complete."""
+        """Cancel the request now, since a slow client may never let the response complete."""
         if self._handle is not None:
             self._handle.cancel()
 
     async def wait(self, receive: Receive, handle: RequestHandle) -> None:
-        """Wait until the reply is complete or cannot be. However this ends, the request is over."""
+        """Wait until the response completes or is aborted. The request always ends with this."""
         self._handle = handle
         self._waiter = waiter = asyncio.current_task()
         try:
@@ -110,7 +111,7 @@ class Reply:
                     self._fall_behind(sending, awaited)
                     break
             except (Exception, asyncio.CancelledError):
-                self._give_up()
+                self._abort()
 
     def _count_unsent(self, more: int) -> None:
         self.unsent += more
@@ -125,19 +126,19 @@ class Reply:
 
     async def _catch_up(self, sending: Sending, awaited: Any, backlog: deque[Message]) -> None:
         try:
-            await _go_on(sending, awaited)
+            await _continue(sending, awaited)
             while backlog:
                 message = backlog.popleft()
                 self._count_unsent(-len(message.get("body", b"")))
                 await self._send(message)
         except (Exception, asyncio.CancelledError):
-            self._give_up()
+            self._abort()
         self._backlog = self._catching_up = None
         if self._handle is not None and not self._over:
             self._handle.unpause()
 
-    def _give_up(self) -> None:
-        """A send failed: the connection is gone, whether or not `receive` will ever say so."""
+    def _abort(self) -> None:
+        """Abort after a failed send: the connection is gone, even if `receive` never reports it."""
         if not self._over:
             self._over = True
             if self._waiter is not None:
@@ -145,7 +146,7 @@ class Reply:
 
 
 @types.coroutine
-def _go_on(sending: Sending, awaited: Any) -> Sending:
-    """Go on with a coroutine that was stepped by hand as far as its first wait."""
+def _continue(sending: Sending, awaited: Any) -> Sending:
+    """Continue a coroutine that was driven manually up to its first suspension."""
     yield awaited
     yield from sending

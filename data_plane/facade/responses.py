@@ -1,4 +1,4 @@
-"""The routes of a stored response. One that the router does not have may be on an engine."""
+"""Routes for stored responses. An id that the router does not have is looked up on the engines."""
 
 import asyncio
 import time
@@ -20,7 +20,8 @@ from tokenplane.v1.output_pb2 import Origin, Output
 from tokenplane.v1.response_pb2 import StoredResponse
 from tokenplane.v1.step_pb2 import End
 
-# The facade that has a cancelled stream stores what there was of it, which takes a moment.
+# After a cancellation, poll until the facade that served the stream has stored the partial
+# response.
 _STORING_WAITS = (0, 0.02, 0.1, 0.5)
 
 
@@ -59,7 +60,7 @@ def response_routes(inference: Inference, guard: Guard) -> APIRouter:
 
     @router.delete(STORED_PATH)
     async def delete_response(request: Request, id: str) -> Response:
-        """Forget a stored response. Those that were built on it stay whole."""
+        """Delete a stored response. Responses that were built on it remain intact."""
         key = guard.client(request.scope)
         if await responses.delete(key, id):
             return Response(
@@ -71,7 +72,7 @@ def response_routes(inference: Inference, guard: Guard) -> APIRouter:
 
     @router.post(CANCEL_PATH)
     async def cancel_response(request: Request, id: str) -> Response:
-        """Stop a response that is still running."""
+        """Cancel a response that is still running."""
         key = guard.client(request.scope)
         if (found := await responses.get(key, id)) is None:
             return await relay(request, key, CANCEL_PATH, id)
@@ -90,13 +91,13 @@ def response_routes(inference: Inference, guard: Guard) -> APIRouter:
 
 
 def _reply_of(found: StoredResponse, status: str) -> Response:
-    """`status` is for one that is not stored."""
+    """Return the stored JSON, or a stub with `status` if it has not been stored yet."""
     bare = bare_response(found.id, found.model, int(time.time() - found.age), status)
     return Response(found.response_json or dump(bare), media_type=JSON)
 
 
 class _Relayed:
-    """The sink for an engine's unary reply."""
+    """A sink that collects an engine's unary response."""
 
     def __init__(self) -> None:
         self.ended = asyncio.Event()

@@ -1,4 +1,4 @@
-"""The facade as a server: its listeners, its sweep, and its graceful stop."""
+"""Runs the facade's HTTP server: listeners, the timeout sweep and graceful shutdown."""
 
 import asyncio
 import functools
@@ -20,7 +20,7 @@ from data_plane.facade.app import Facade
 from data_plane.facade.connection import Connection
 from data_plane.facade.cork import Corks
 from data_plane.facade.cors import with_cors
-from data_plane.facade.listener import Listener, most_connections
+from data_plane.facade.listener import Listener, max_connections
 from data_plane.facade.settings import FacadeSettings
 from data_plane.facade.sink import AGENT_KEEP_ALIVE_SECONDS
 from data_plane.facade.sockets import bind
@@ -28,8 +28,8 @@ from data_plane.runtime.budget import Budget
 from data_plane.runtime.settings import ProcessSettings
 from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN
 
-_SECONDS_FOR_LAST_WORDS = 1.0
-_LONGEST_SWEEP = AGENT_KEEP_ALIVE_SECONDS / 2
+_ERROR_FLUSH_SECONDS = 1.0
+_MAX_SWEEP_SECONDS = AGENT_KEEP_ALIVE_SECONDS / 2
 
 
 class FacadeServer:
@@ -47,10 +47,10 @@ class FacadeServer:
         budget: Budget | None = None,
         files_per_client: int = 1,
     ) -> None:
-        """`budget` is the process's. A client takes a second file if the sidecars are in it too."""
+        """`budget` is shared by the process. `files_per_client` is 2 with in-process sidecars."""
         self._budget, self._files_per_client = budget or Budget(process), files_per_client
         self.app = Facade(inference, channel, settings, access, process, self._budget)
-        #: The ports that are served, by the name of their setting. Filled by `start`.
+        # The bound ports, keyed by setting name. Filled in by `start`.
         self.ports: dict[str, int] = {}
         self._settings, self._access, self._process = settings, access, process
         self._sockets = sockets
@@ -59,18 +59,18 @@ class FacadeServer:
         self._sweeper: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        """Raises StartupError."""
+        """Start listening. Raises StartupError."""
         self._access.require(self._settings.host, "api_key", "admin_secret")
         settings, apps = self._settings, dict[str, ASGIApp](self.app.apps)
         apps["port"] = with_cors(self.app, settings.allow_origin)
         sockets = self._sockets or bind(settings)
-        corks, most = Corks(self._budget), most_connections(self._files_per_client)
+        corks, limit = Corks(self._budget), max_connections(self._files_per_client)
         self._sweeper = asyncio.create_task(self._sweep())
         for name, listening in sockets.items():
             self.ports[name] = listening.getsockname()[1]
             protocol = functools.partial(Connection, self._config(apps[name]), self._state, corks)
             self._listeners.append(
-                Listener(listening, protocol, self, most, self._access, settings.header_timeout)
+                Listener(listening, protocol, self, limit, self._access, settings.header_timeout)
             )
 
     def count_connections(self) -> int:
@@ -82,13 +82,13 @@ class FacadeServer:
             connection.close_if_idle(now)
 
     async def stop(self) -> None:
-        """Take no new request. Those that run get the grace time, and then an error."""
+        """Stop accepting requests. Running ones get the grace period, and then an error."""
         self.app.stopping.set()
         for listener in self._listeners:
             listener.close()
         await self._close_connections(self._process.timeout_graceful_shutdown)
         self.app.inference.fail_all(Failure(REASON_SHUTTING_DOWN, "the router is shutting down"))
-        await self._close_connections(_SECONDS_FOR_LAST_WORDS)
+        await self._close_connections(_ERROR_FLUSH_SECONDS)
         for connection in self._connections():
             connection.transport.abort()
         tasks = [*self._state.tasks, *filter(None, [self._sweeper])]
@@ -105,7 +105,7 @@ class FacadeServer:
             lifespan="off",
             log_config=None,
             access_log=False,
-            proxy_headers=False,  # They would also let a caller of /register name its own address.
+            proxy_headers=False,  # Trusting them would let a /register caller spoof its address.
             timeout_keep_alive=math.ceil(self._settings.timeout_keep_alive),
         )
         config.load()
@@ -114,24 +114,24 @@ class FacadeServer:
     def _connections(self) -> list[Connection]:
         return [each for each in self._state.connections if isinstance(each, Connection)]
 
-    async def _close_connections(self, patience: float) -> None:
-        """Close each connection once its reply is out."""
-        deadline = time.monotonic() + patience
+    async def _close_connections(self, timeout: float) -> None:
+        """Close each connection once its response is complete, waiting up to `timeout`."""
+        deadline = time.monotonic() + timeout
         while self._state.connections and time.monotonic() < deadline:
             for connection in self._connections():
                 connection.shutdown()
             await asyncio.sleep(0.05)
 
     async def _sweep(self) -> None:
-        """The one timer for all connections and streams."""
+        """Enforce timeouts and send keep-alives, with one timer for all connections."""
         settings = self._settings
         limits = (settings.header_timeout, settings.body_timeout, settings.send_timeout)
-        # A stream is known to be silent only after two sweeps.
-        pause = min(_LONGEST_SWEEP, settings.sse_comment_interval / 2, min(limits) / 4)
+        # It takes two sweeps to detect that a stream is idle.
+        period = min(_MAX_SWEEP_SECONDS, settings.sse_comment_interval / 2, min(limits) / 4)
         while True:
             self._state.default_headers = [(b"date", formatdate(usegmt=True).encode())]
             now = time.monotonic()
             for connection in self._connections():
                 connection.enforce(now, settings)
-            self.app.inference.keep_alive(pause)
-            await asyncio.sleep(pause)
+            self.app.inference.keep_alive(period)
+            await asyncio.sleep(period)

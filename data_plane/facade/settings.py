@@ -21,18 +21,20 @@ class FacadeSettings(Struct, frozen=True):
     ] = -1
     allow_register: Annotated[
         tuple[str, ...],
-        Meta(description="a network (CIDR) whose engines may POST /register, and be dialled"),
+        Meta(description="a network (CIDR) whose engines may attach with POST /register"),
     ] = ()
     allow_origin: Annotated[
         tuple[str, ...],
         Meta(description="a site whose pages may call the API, as https://HOST[:PORT], or *"),
     ] = ()
     forward_header: Annotated[
-        tuple[str, ...], Meta(description="a header of the client's that is to reach the engine")
+        tuple[str, ...], Meta(description="a request header to forward to the engine")
     ] = ()
     agent_apis: Annotated[
         Literal["auto", "translate", "relay"],
-        Meta(description="how Responses and Messages reach engines: as chat, or as they are"),
+        Meta(
+            description="how Responses and Messages reach engines: translated to chat, or relayed"
+        ),
     ] = "auto"
     header_timeout: Annotated[
         float, Meta(gt=0, description="seconds that a client gets to send its request's headers")
@@ -41,21 +43,21 @@ class FacadeSettings(Struct, frozen=True):
         float, Meta(gt=0, description="seconds that a client gets to send its request's body")
     ] = 120.0
     send_timeout: Annotated[
-        float, Meta(gt=0, description="seconds that a client may read nothing of its reply")
+        float, Meta(gt=0, description="seconds before a client that stops reading is dropped")
     ] = 600.0
     timeout_keep_alive: Annotated[
         float, Meta(gt=0, description="seconds that an idle client connection stays open")
     ] = 620.0
     sse_comment_interval: Annotated[
-        float, Meta(gt=0, description="the most seconds that a stream is silent before a comment")
+        float, Meta(gt=0, description="idle seconds before a stream gets an SSE comment")
     ] = 15.0
 
     def listeners(self) -> dict[str, int]:
-        """The ports to listen on, each once, by the name of its setting."""
+        """Return the distinct ports to listen on, keyed by setting name."""
         return {name: getattr(self, name) for name in _PORTS if self.listener_of(name) == name}
 
     def listener_of(self, name: str) -> str:
-        """The first setting that names the same port. 0 is a new free port each time."""
+        """Return the first setting with the same port as `name`. Each 0 is a separate free port."""
         port = getattr(self, name)
         if port <= 0:
             return "port" if port else name

@@ -1,4 +1,4 @@
-"""The sink that turns an answer into an HTTP reply."""
+"""The sink that turns an answer into an HTTP response."""
 
 import asyncio
 import logging
@@ -23,26 +23,27 @@ from tokenplane.v1.step_pb2 import End
 
 log = logging.getLogger("tokenplane.facade")
 
-# What was under way when a request was paused still arrives. This is far more than that.
+# Output in flight still arrives after a pause. This limit is far above that amount.
 MAX_UNSENT_BYTES = 32 << 20
 _NO_KIND = -1
 _EVENTS = "text/event-stream"
-#: The longest silence on Responses and Messages, whose clients can have short idle timeouts.
+# The keep-alive interval for Responses and Messages, whose clients can have short idle timeouts.
 AGENT_KEEP_ALIVE_SECONDS = 2.0
 _STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or nginx in front would hold tokens back.
+    (b"x-accel-buffering", b"no"),  # Otherwise an nginx proxy would buffer the tokens.
 )
 
 
 class HttpSink:
-    """Takes one request's answer, and has its API write it.
+    """Receives one request's answer and writes it with the API's `Writer`.
 
-    A stream's status line goes out when the engine accepts; a unary answer's only with its body.
-    A stream whose engine is silent, or that waits for KV memory, gets it with its first keep-alive,
-    and so names no engine. One that waits for a free engine may still be refused with a status, so
-    it gets keep-alives only on Responses and Messages, where a coding agent would give up.
+    A unary response is sent all at once. A stream's status line is sent when an engine accepts the
+    request. If the engine is silent or the request waits for KV memory, the status line goes out
+    with the first keep-alive instead, without the engine headers. A request that waits for a free
+    engine may still be rejected with an error status, so it gets keep-alives only on Responses and
+    Messages, where a coding agent would otherwise time out.
     """
 
     __slots__ = (
@@ -82,10 +83,10 @@ class HttpSink:
         self._outputs: list[Output] = []
         self._streaming = self._has_token = self._ended = self._is_open = False
         self._quiet_sweeps = 0
-        #: None while it waits for an engine.
+        # None while the request is queued for an engine.
         self._silent_since: float | None = time.monotonic()
         self._opening: asyncio.TimerHandle | None = None
-        # Deltas of this kind go from the template to the connection, past the writer and the reply.
+        # Fast path: deltas of this kind go from the template straight to the connection.
         self._template_kind = _NO_KIND
         self._template: EventTemplate
         self._connection: Corked
@@ -105,7 +106,7 @@ class HttpSink:
         if self._ended:
             return
         self._headers += origin_headers(origin)
-        # An engine may answer a relayed request in one piece, though a stream was asked for.
+        # An engine may answer a relayed streaming request with a unary response.
         if not (self._wants_stream and _EVENTS in (origin.content_type or _EVENTS)):
             self._origin = origin
             return
@@ -153,7 +154,7 @@ class HttpSink:
         self._ended, self._streaming, self._template_kind = True, False, _NO_KIND
 
     def fail(self, failure: Failure) -> None:
-        """End the reply with an error."""
+        """End the response with an error."""
         if self._ended:
             return
         failure = self._writer.reworded(failure)
@@ -170,7 +171,7 @@ class HttpSink:
             self._reply.whole(status, headers, header_safe(content_type), body)
 
     def keep_alive(self, interval: float, period: float) -> None:
-        """Keep the stream's silences within `interval`. Called every `period` seconds."""
+        """Send a keep-alive if the stream has idled for `interval`. Called every `period`."""
         since = self._silent_since
         if self._wants_stream and not (self._is_open or self._opening) and since is not None:
             delay = since + interval - time.monotonic()
@@ -201,7 +202,7 @@ class HttpSink:
         elif events:
             self._quiet_sweeps = 0
             reply.write(events)
-            # The first token does not wait for the rest of its step.
+            # Flush the first token immediately, to minimize TTFT.
             if is_token and not self._has_token:
                 self._has_token = True
                 reply.flush()
@@ -210,7 +211,7 @@ class HttpSink:
         origin, outputs, self._outputs = self._origin or Origin(), self._outputs, []
         body, content_type, relayed = self._writer.whole(origin, outputs, end)
         if self._is_open:
-            raise Failure(REASON_ENGINE_FAILED, "it is no stream, though one was asked for")
+            raise Failure(REASON_ENGINE_FAILED, "expected a stream, but got a unary response")
         for header in relayed:
             self._headers.append(relayed_header(*header))
         self._reply.whole(_status_of(origin), self._headers, header_safe(content_type), body)
@@ -221,7 +222,7 @@ def _status_of(origin: Origin) -> int:
 
 
 def _unreadable(problem: Exception) -> Failure:
-    """A sink must not raise: it is called by the reader that all requests share."""
+    """Convert a writer's exception to a Failure. A sink must not raise into the shared reader."""
     if not isinstance(problem, Failure):
         log.error("cannot write an engine's output as JSON", exc_info=problem)
     return Failure(REASON_ENGINE_FAILED, f"the engine's output is malformed: {problem}")

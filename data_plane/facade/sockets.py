@@ -1,4 +1,4 @@
-"""The facade's listening sockets. A parent of workers binds them, and imports no HTTP server."""
+"""Binds the facade's listening sockets. The workers' parent uses this without importing uvicorn."""
 
 import errno
 import socket
@@ -7,11 +7,11 @@ from data_plane.contract.failure import StartupError
 from data_plane.facade.settings import FacadeSettings
 from data_plane.wire.channels import join_address
 
-BACKLOG = 16384  # The kernel lowers it to net.core.somaxconn.
+BACKLOG = 16384  # The kernel caps it at net.core.somaxconn.
 
 
 def bind(settings: FacadeSettings) -> dict[str, socket.socket]:
-    """Listening sockets by the name of their setting. Several processes can serve the same ones."""
+    """Return listening sockets keyed by setting name. Several processes can share them."""
     host = settings.host.strip("[]")
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     sockets: dict[str, socket.socket] = {}

@@ -1,4 +1,4 @@
-"""A reply that is stored before its last bytes go out, so the client can build on it at once."""
+"""Stores a response before sending its last bytes, so the client can refer to it immediately."""
 
 import asyncio
 import logging

@@ -1,4 +1,4 @@
-"""The page at /docs: Swagger UI from its Python package, so that it needs no other host."""
+"""Serves Swagger UI at /docs from its Python package, so that the page needs no CDN."""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -26,7 +26,7 @@ def swagger_routes() -> APIRouter:
 
     @routes.get("/docs/{name}")
     async def asset(name: str) -> Response:
-        # Importing the package would load a template engine that we have no use for.
+        # Locate the package without importing it, which would load a template engine.
         package = find_spec("swagger_ui")
         if name not in (_SCRIPT, _STYLE, _ICON) or not (package and package.origin):
             raise HTTPException(404)

@@ -1,8 +1,10 @@
-"""Whether a request to Responses or Messages is translated into chat, or relayed.
+"""Decides whether a Responses or Messages request is translated into chat or relayed.
 
-Under `--agent-apis auto` it is translated, but for two cases. It has a field that chat cannot
-carry. Or it is a response that is to be stored, and its model's engines store responses themselves:
-such a chain outlives a restart of the router, which one in the router's memory would not.
+With `--agent-apis auto` a request is translated, except in two cases:
+
+- It has a field that chat cannot express.
+- It is a response to be stored, and its model's engines store responses themselves. Their copy
+  survives a router restart, while one in the router's memory would not.
 """
 
 import asyncio
@@ -40,7 +42,7 @@ class Translator:
     async def read(
         self, api: TranslatedApi, body: bytes, headers: Headers, key: str, charge: Charge
     ) -> tuple[Translation, int]:
-        """Also gives its size, with that of a stored conversation. Raises Failure."""
+        """Return the translation, and its size including stored history. Raises Failure."""
         if self._mode == "relay":
             return await _relayed(api, body, headers, "--agent-apis"), len(body)
         value = await off_loop_if_large(len(body), load_object, body)
@@ -99,7 +101,7 @@ class Translator:
         return found
 
     async def _referenced(self, key: str, ids: list[str], charge: Charge) -> list[bytes]:
-        """Return the JSON of those of the responses that are stored."""
+        """Return the JSON of the referenced responses that exist."""
         responses = []
         for id in ids:
             if (found := await self._inference.responses.get(key, id)) and found.response_json:
@@ -108,7 +110,10 @@ class Translator:
         return responses
 
     async def _engines_store(self, name: object) -> bool:
-        """A name that is not listed may stand for any model, by default or by --default-model."""
+        """Whether the model's engines store responses.
+
+        An unlisted name may resolve to any model.
+        """
         await self._refresh_models()
         named = find_model(self._models, name) if isinstance(name, str) else None
         return not all(model.stores_no_responses for model in ([named] if named else self._models))
@@ -117,12 +122,12 @@ class Translator:
         return model.context_limit if (model := find_model(self._models, name)) else 0
 
     async def _refresh_models(self) -> None:
-        """Just after a start there are none, and the choice waits until the engines are back."""
+        """Refresh the cached model list. Just after startup, wait for the engines to reattach."""
         if self._models and time.monotonic() - self._listed_at <= _MODELS_SECONDS:
             return
         self._listed_at = time.monotonic()
         while True:
-            with contextlib.suppress(Failure):  # The request itself will wait, or be refused.
+            with contextlib.suppress(Failure):  # The request itself will queue or fail.
                 self._models = await self._inference.models() or self._models
             if self._models or time.monotonic() > self._settled_at:
                 return

@@ -130,7 +130,7 @@ async def test_a_stopping_replica_lets_running_requests_end(start):
 async def test_a_stream_survives_the_death_of_its_control_plane(
     processes, monkeypatch, blow, flags, said
 ):
-    monkeypatch.setattr(replica_stream, "PATIENCE_SECONDS", 4)
+    monkeypatch.setattr(replica_stream, "REPLICA_TIMEOUT_SECONDS", 4)
     ports = [free_port(), free_port()]
     addresses = tuple(f"127.0.0.1:{port}" for port in ports)
     planes = [
@@ -158,7 +158,7 @@ async def test_a_stream_survives_the_death_of_its_control_plane(
 
 
 async def test_with_no_replica_a_request_fails_with_the_cause(monkeypatch):
-    monkeypatch.setattr(client, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(client, "REPLICA_TIMEOUT_SECONDS", 0.2)
     async with RemoteInference([f"127.0.0.1:{free_port()}"], Access()) as inference:
         assert "no control plane is reachable" in (await Asked(inference)).failure.message
 
@@ -199,7 +199,7 @@ async def test_an_answer_that_makes_progress_may_move_any_number_of_times(start,
         said = len(attempt.resume.choices[0].token_ids) if attempt.resume else 0
         await counting(total=4, stop_at=said + 1)(attempt)
 
-    monkeypatch.setattr(remote_request, "_MOST_MOVES", 1)
+    monkeypatch.setattr(remote_request, "_MAX_FAILOVERS", 1)
     fleet = await start()
     await fleet.add(Scripted(one_more))
     asked = Asked(await fleet.remote())

@@ -28,7 +28,9 @@ async def test_a_kill_in_mid_answer_shows_everywhere(fleet):
 
         await page.get_by_label("Request id").fill(first.attempts[0].request.request_id)
         await page.get_by_role("button", name="Look up").click()
-        await expect(page.locator("#story li")).to_contain_text(["asked", "engine_lost", "second"])
+        await expect(page.locator("#timeline li")).to_contain_text(
+            ["asked", "engine_lost", "second"]
+        )
 
         await page.reload()
         await expect(page.locator("#events")).to_contain_text("first was lost with 1 request")
@@ -66,7 +68,7 @@ async def test_the_conversation_stays_as_it_is_on_the_screen(fleet):
         await expect(answer.locator("small")).to_contain_text("stopped")
 
         engine.script = cut_off
-        await expect(await say(page, "Go on")).to_contain_text("cut off at its limit")
+        await expect(await say(page, "Go on")).to_contain_text("truncated at the token limit")
         sent = [message.content for message in engine.attempts[-1].request.chat.messages]
         assert sent == ["Go", "line\n" * 100 + "more", "Go on"]
 
@@ -92,8 +94,8 @@ async def test_each_secret_opens_its_part_and_names_stay_text(processes):
     await served.has(MARKUP, "other")
     async with opened(served.url) as page:
         await expect(page.get_by_label("Admin secret")).to_be_visible()
-        await page.get_by_label("Client key").fill(CLIENT_KEY)
-        await page.get_by_label("Client key").blur()
+        await page.get_by_label("API key").fill(CLIENT_KEY)
+        await page.get_by_label("API key").blur()
         await page.get_by_label("Chat model").select_option("<i>model</i>")
         answer = await say(page, MARKUP)
         await expect(answer.locator("small")).to_contain_text(f"<i>model</i> · began on {MARKUP}")

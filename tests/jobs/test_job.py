@@ -170,8 +170,8 @@ async def test_reported_load_leaves_the_ledger_alone(start):
     host = await fleet.add(engine, name="e")
     seen = fleet.plane.registry.engines["e"]
     held = [Asked(fleet.server.inference) for _ in range(10)]
-    host.links[0].heart.pending = Heartbeat(load=Load(running=3))
-    host.links[0].heart.beat()
+    host.links[0].heartbeats.pending = Heartbeat(load=Load(running=3))
+    host.links[0].heartbeats.beat()
     await until(lambda: seen.load.running == 3)
     assert seen.leases == 10
     for asked in held:

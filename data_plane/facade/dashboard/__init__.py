@@ -1,1 +1,1 @@
-"""The page at /dashboard. It is a client of /api/v1, and holds no secret itself."""
+"""The web page at /dashboard. It is a client of /api/v1 and contains no secrets itself."""

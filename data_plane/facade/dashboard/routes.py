@@ -1,4 +1,4 @@
-"""Serves the page and its few files."""
+"""Serves the dashboard's static files."""
 
 from importlib import resources
 
@@ -7,7 +7,7 @@ from fastapi.responses import RedirectResponse, Response
 
 _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 _HEADERS = {
-    # Trusted Types makes the browser refuse innerHTML, so names and answers can only be text.
+    # Trusted Types disables innerHTML, so names and answers can only be rendered as text.
     "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
     "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
     "frame-ancestors 'none'; require-trusted-types-for 'script'",
@@ -30,11 +30,11 @@ def router() -> APIRouter:
 
     @routes.get("/dashboard", response_class=Response)
     async def dashboard() -> Response:
-        """The fleet, live, in a browser."""
+        """A live view of the fleet in a browser."""
         return await asset("index.html")
 
     @routes.get("/", include_in_schema=False)
     async def home() -> Response:
-        return RedirectResponse("dashboard")  # Relative, for a proxy's prefix.
+        return RedirectResponse("dashboard")  # Relative, to work under a proxy's path prefix.
 
     return routes

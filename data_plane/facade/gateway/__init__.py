@@ -1,1 +1,1 @@
-"""REST under /api/v1, made from the HTTP rules in the protos, as grpc-gateway would serve it."""
+"""The REST gateway at /api/v1. It serves the protos' HTTP rules the way grpc-gateway does."""

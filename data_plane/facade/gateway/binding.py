@@ -1,4 +1,4 @@
-"""HTTP rules, and the message and metadata that an HTTP request stands for."""
+"""Converts an HTTP request into a gRPC message and metadata, following the RPC's HTTP rule."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -19,8 +19,8 @@ from data_plane.contract.steering import STEERING
 
 METADATA_PREFIX = "grpc-metadata-"
 _FORWARDED = frozenset(("authorization", "x-api-key", "x-request-id", "x-scope", *STEERING))
-# The parser's messages quote the value at fault, which may be as long as the body.
-_LONGEST_COMPLAINT = 400
+# The parser's errors quote the invalid value, which may be as long as the body.
+_MAX_ERROR_LENGTH = 400
 _TIMEOUT_UNITS = {"H": 3600.0, "M": 60.0, "S": 1.0, "m": 1e-3, "u": 1e-6, "n": 1e-9}
 _DURATION_UNITS = {"h": 3600.0, "m": 60.0, "s": 1.0, "ms": 1e-3, "ns": 1e-9} | dict.fromkeys(
     ("us", "\u00b5s", "\u03bcs"), 1e-6
@@ -31,7 +31,7 @@ _FORM = b"application/x-www-form-urlencoded"
 
 @dataclass(frozen=True, slots=True)
 class Binding:
-    """An RPC and the route that its `google.api.http` option gives it."""
+    """An RPC and the route from its `google.api.http` option."""
 
     method: MethodDescriptor
     verb: str
@@ -49,7 +49,7 @@ class Binding:
         return [each for each in self.method.input_type.fields if each.name not in self.path_fields]
 
     def message(self, path: Mapping[str, str], query: QueryParams, body: bytes) -> Message:
-        """Raises Failure if the request does not fit the RPC's type."""
+        """Build the RPC's request message. Raises Failure if the HTTP request does not match it."""
         fields = _json_object(body) if self.has_body and body.strip() else {}
         check_lists(fields)
         for field in self.query_fields:
@@ -62,11 +62,12 @@ class Binding:
                 fields[field.name] = _query_value(field, values[0])
         message = message_factory.GetMessageClass(self.method.input_type)()
         try:
-            # grpc-gateway drops unknown fields. Here a misspelt `name` would mean "every engine".
+            # Unlike grpc-gateway, reject unknown fields: a misspelled `name` would mean all
+            # engines.
             json_format.ParseDict(fields, message)
             json_format.ParseDict(dict(path), message)
         except (json_format.ParseError, OverflowError, TypeError) as problem:
-            raise Failure.invalid(" ".join(str(problem)[:_LONGEST_COMPLAINT].split())) from None
+            raise Failure.invalid(" ".join(str(problem)[:_MAX_ERROR_LENGTH].split())) from None
         return message
 
 
@@ -78,7 +79,7 @@ def bindings(service: ServiceDescriptor) -> Iterator[Binding]:
 
 
 def override_method(scope: Scope) -> None:
-    """As in grpc-gateway, the header counts on the POST of a form, which is what curl -d sends."""
+    """Apply X-HTTP-Method-Override. As in grpc-gateway, only on a form POST (as from curl -d)."""
     headers = dict(scope["headers"])
     method = headers.get(b"x-http-method-override")
     if method and scope["method"] == "POST" and headers.get(b"content-type") == _FORM:
@@ -86,7 +87,7 @@ def override_method(scope: Scope) -> None:
 
 
 def metadata_of(headers: Headers, forwarded: frozenset[str]) -> list[tuple[str, str]]:
-    """As in grpc-gateway, what gRPC cannot carry is skipped."""
+    """Convert headers to metadata. As in grpc-gateway, values that gRPC rejects are skipped."""
     metadata = []
     for header, value in headers.items():
         key = header.removeprefix(METADATA_PREFIX)
@@ -116,9 +117,9 @@ def _json_object(body: bytes) -> dict[str, Any]:
 
 
 def _query_value(field: FieldDescriptor, text: str) -> str:
-    """Proto3 JSON reads numbers from strings, but knows durations only in seconds."""
+    """Convert a Go-style duration such as 1m30s to seconds, the only unit in proto3 JSON."""
     is_duration = field.message_type is not None and field.message_type.name == "Duration"
-    if is_duration and re.fullmatch(rf"0|({_DURATION_PART}){{1,8}}", text):  # As Go writes them.
+    if is_duration and re.fullmatch(rf"0|({_DURATION_PART}){{1,8}}", text):
         parts = re.findall(_DURATION_PART, text)
         return f"{sum(float(count) * _DURATION_UNITS[unit] for count, unit in parts):.9f}s"
     return text

@@ -1,4 +1,4 @@
-"""What the OpenAPI page fills in for each RPC, so that it can be tried as it stands."""
+"""Example requests for each RPC, which work unchanged on the OpenAPI page."""
 
 import json
 

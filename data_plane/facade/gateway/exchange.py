@@ -1,4 +1,4 @@
-"""One HTTP request, carried out as one gRPC call."""
+"""Proxies one HTTP request as one gRPC call."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -26,29 +26,29 @@ from data_plane.runtime.large import LARGE_BYTES
 from data_plane.runtime.race import first_to_end, raise_after
 from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN, Reason
 
-# Proto3 JSON is converted in Python. Above this size that would hold up running streams.
+# Proto3 JSON is converted in Python, so larger messages go to a thread to keep streams flowing.
 _INLINE_BYTES = 64 << 10
 _UNBUFFERED = (b"x-accel-buffering", b"no")
 
 
 @dataclass(frozen=True, slots=True)
 class Backend:
-    """How the RPCs of one service are reached, and who may call them."""
+    """How to reach one gRPC service, and who may call it."""
 
     channel: Callable[[], grpc.aio.Channel]
     max_body_bytes: int
     budget: Budget
     admit: Callable[[Scope], object]
-    # The headers of --forward-header.
+    # The header names from --forward-header.
     forwarded: frozenset[str] = frozenset()
-    # For a service whose calls are requests: counts those that never reach it.
+    # For InferenceService: counts the requests that the gateway itself rejects.
     refused: Callable[[Reason.ValueType], None] | None = None
-    # For a service whose streams never end by themselves: ends them.
+    # For a service with endless streams: set at shutdown to end them.
     stopping: asyncio.Event | None = None
 
 
 class Exchange(Response):
-    """A response that reads the request itself, so that it alone listens for the disconnect."""
+    """A response that also reads the request, so that it is the only listener for a disconnect."""
 
     def __init__(self, binding: Binding, backend: Backend) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class Exchange(Response):
             if self._backend.refused and self._binding.has_body:
                 self._backend.refused(refusal.reason)
             status, body = error_of(refusal)
-            # A client that waits for "100 Continue" will not send the body that it announced.
+            # A client waiting for "100 Continue" will not send its body, so close the connection.
             closing = [(b"connection", b"close")] if "expect" in Headers(scope=scope) else []
             await self._write(send, body, status, error_headers(status, refusal) + closing)
             return
@@ -104,7 +104,8 @@ class Exchange(Response):
         )
         charge.resize(min(charge.size, KEPT_COPIES * len(body)))
         method, channel = binding.method, backend.channel()
-        # On the wire it is the same as a call with one message, which would keep that to its end.
+        # Use a client-streaming call. It is identical on the wire, but a unary call would keep the
+        # request in memory until it ends.
         rpc: Any = (channel.stream_stream if method.server_streaming else channel.stream_unary)(
             f"/{method.containing_service.full_name}/{method.name}",
             None,
@@ -118,7 +119,7 @@ class Exchange(Response):
         await self._write(send, body, 200, headers_of(await call.initial_metadata()))
 
     async def _stream(self, call: grpc.aio.StreamStreamCall[Message, Message], send: Send) -> None:
-        # The status line waits for the first message, so that a refusal keeps its status.
+        # Send the status line only with the first message, so that an error keeps its status.
         headers = headers_of(await call.initial_metadata())
         async for reply in call:
             await self._write(send, {"result": json_of(reply)}, 200, headers, more=True)
@@ -127,7 +128,7 @@ class Exchange(Response):
     async def _write(
         self, send: Send, value: object, status: int, headers: HeaderList, more: bool = False
     ) -> None:
-        """Send a line of JSON. The status and headers count only the first time."""
+        """Send one line of JSON. The status and headers are used only on the first call."""
         line = b"" if value is None else msgspec.json.encode(value) + b"\n"
         if not self._began:
             self._began = True

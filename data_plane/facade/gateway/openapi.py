@@ -1,4 +1,4 @@
-"""The gateway's operations and schemas in the OpenAPI page."""
+"""Generates the OpenAPI operations and schemas for the REST gateway."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ _WELL_KNOWN: dict[str, Schema] = {
 
 
 class Schemas:
-    """Describes operations, and gathers the schemas of the messages that they refer to."""
+    """Describes operations, and collects the schemas of the messages that they refer to."""
 
     def __init__(self) -> None:
         self.by_name: dict[str, Schema] = {}
@@ -69,7 +69,7 @@ class Schemas:
         if message.full_name in _WELL_KNOWN:
             return _WELL_KNOWN[message.full_name]
         if message.full_name not in self.by_name:
-            # Entered before its fields are, because a message may hold itself.
+            # Register the schema before its fields, because a message may be recursive.
             schema = self.by_name[message.full_name] = {"type": "object"}
             schema["properties"] = {each.json_name: self._field(each) for each in message.fields}
         return {"$ref": f"#/components/schemas/{message.full_name}"}

@@ -1,4 +1,4 @@
-"""Messages, errors and metadata as grpc-gateway writes them."""
+"""Formats response messages, errors and metadata the way grpc-gateway does."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -34,14 +34,14 @@ _HTTP_STATUS = {
 
 
 def json_of(message: Message) -> dict[str, Any]:
-    """Proto3 JSON with the unpopulated fields: zeros, empty lists, and null for a message."""
+    """Convert to proto3 JSON, including unset fields as zeros, empty lists or null."""
     value = json_format.MessageToDict(message, always_print_fields_with_no_presence=True)
     _add_nulls(value, message.DESCRIPTOR.fields)
     return value
 
 
 def error_of(error: Failure | grpc.aio.AioRpcError) -> tuple[int, dict[str, Any]]:
-    """The HTTP status and the `google.rpc.Status` body of a refusal or a failed call."""
+    """Return the HTTP status and `google.rpc.Status` body for a failure or a failed call."""
     if isinstance(error, Failure):
         status = error.status()
         if status_of(error) == 403:
@@ -57,7 +57,7 @@ def error_of(error: Failure | grpc.aio.AioRpcError) -> tuple[int, dict[str, Any]
 
 
 def headers_of(metadata: grpc.aio.Metadata | None) -> HeaderList:
-    """Our own `x-` keys also keep their plain names, as on the OpenAI routes."""
+    """Convert metadata to headers. `x-` keys are also sent unprefixed, as on the OpenAI routes."""
     text = {key: value for key, value in metadata or () if isinstance(value, str)}
     own = {key: value for key, value in text.items() if key.startswith("x-")}
     headers = {METADATA_PREFIX + key: value for key, value in text.items()} | own

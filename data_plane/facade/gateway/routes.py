@@ -1,4 +1,4 @@
-"""A route for each RPC that has an HTTP rule."""
+"""Registers a route for each RPC that has an HTTP rule."""
 
 import asyncio
 import re
@@ -33,10 +33,10 @@ def include_gateway(
     refused: Callable[[Reason.ValueType], None],
     stopping: asyncio.Event,
 ) -> None:
-    """Serve /api/v1 on `app`. The two `admit` functions refuse a caller by raising Failure.
+    """Serve /api/v1 on `app`. The `admit` functions reject a caller by raising Failure.
 
-    `refused` counts the requests that get no further than here. Setting `stopping` ends the
-    watches, which would otherwise hold up a graceful shutdown.
+    `refused` counts the requests that the gateway itself rejects. Setting `stopping` ends the watch
+    streams, which would otherwise delay a graceful shutdown.
     """
     inference = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"]
     admin = admin_pb2.DESCRIPTOR.services_by_name["AdminService"]
@@ -95,5 +95,5 @@ def _add_fallback(app: FastAPI, served: list[Binding]) -> None:
 
 
 def _path(binding: Binding) -> str:
-    """Names and request ids may hold slashes, and ASGI decodes %2F before it routes."""
+    """Let parameters match slashes: names and ids may have them, and ASGI decodes %2F first."""
     return re.sub(r"\{(\w+)\}", r"{\1:path}", binding.template)

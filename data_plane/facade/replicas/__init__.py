@@ -1,1 +1,1 @@
-"""A separate facade's client of the control plane's replicas."""
+"""The client that a standalone facade uses to reach the control plane replicas."""

@@ -15,7 +15,7 @@ from data_plane.contract.inference import ClientSink
 from data_plane.facade.replicas.placer import Placer
 from data_plane.facade.replicas.request import RemoteRequest
 from data_plane.facade.replicas.responses import RemoteResponses
-from data_plane.facade.replicas.stream import PATIENCE_SECONDS, ReplicaStream
+from data_plane.facade.replicas.stream import REPLICA_TIMEOUT_SECONDS, ReplicaStream
 from data_plane.runtime.clock import LoopClock
 from data_plane.runtime.race import first_to_end
 from data_plane.wire.channels import method_of
@@ -41,7 +41,7 @@ log = logging.getLogger("tokenplane.link")
 
 
 class RemoteInference:
-    """The `Inference` of a facade that runs apart. Use it as an async context manager."""
+    """The `Inference` of a standalone facade. Use it as an async context manager."""
 
     def __init__(
         self, addresses: Sequence[str], access: Access, presence: Presence | None = None
@@ -50,7 +50,7 @@ class RemoteInference:
         self._access = access
         self._is_local = all(map(is_local, ",".join(addresses).split(",")))
         self._presence = presence or Presence()
-        self._presence.on_change.append(self._show_presence)
+        self._presence.on_change.append(self._report_presence)
         self.responses = RemoteResponses(self._channels, access)
         self._placer = Placer(LoopClock())
         self._streams = self._placer.streams
@@ -73,23 +73,23 @@ class RemoteInference:
             self._streams[0].outbox.control(MultiplexRequest(refusals=[reason]))
 
     async def models(self, api_key: str | None = None) -> list[Model]:
-        replies: list[ListModelsResponse] = await self._ask(
+        replies: list[ListModelsResponse] = await self._call_all(
             "ListModels", ListModelsRequest(), api_key
         )
         models = {model.name: model for reply in reversed(replies) for model in reply.models}
         return [models[name] for name in sorted(models)]
 
     async def status(self) -> GetStatusResponse:
-        """That of the replica that has met the most engines."""
-        replies: list[GetStatusResponse] = await self._ask("GetStatus", GetStatusRequest())
+        """Return the status of a ready replica, preferring the one with the most engines."""
+        replies: list[GetStatusResponse] = await self._call_all("GetStatus", GetStatusRequest())
         return max(replies, key=lambda each: (each.ready, each.mixed + each.prefill + each.decode))
 
     def channel(self) -> grpc.aio.Channel:
-        """The channel of the replica that has been there longest. Raises Failure if none is."""
+        """Return the channel of the longest-connected replica. Raises Failure if there is none."""
         return self._channels()[0]
 
     def _channels(self) -> list[grpc.aio.Channel]:
-        """The channels of all replicas. Those that are stopping come last."""
+        """Return all replicas' channels, with those that are shutting down last."""
         if not self._streams:
             raise self._placer.unreachable()
         streams = sorted(self._streams, key=lambda each: each.stopping)
@@ -102,25 +102,25 @@ class RemoteInference:
             return self._access.facade_credential
         return find_generated(ADMIN_SECRET, self._access.settings.state_dir)
 
-    def _show_presence(self) -> None:
+    def _report_presence(self) -> None:
         frame = MultiplexRequest(process=self._presence.state, wire_version=WIRE_VERSION)
         for stream in self._streams:
             stream.outbox.control(frame)
 
-    async def _ask(self, method: str, request: Message, key: str | None = None) -> list[Any]:
-        """The replies of the replicas. Once one has answered, the others get only a moment."""
+    async def _call_all(self, method: str, request: Message, key: str | None = None) -> list[Any]:
+        """Call every replica. After the first success, the others get a short grace period."""
         metadata = bearer(self._secret if key is None else key)
 
-        async def ask(channel: grpc.aio.Channel) -> Any:
+        async def call_one(channel: grpc.aio.Channel) -> Any:
             try:
                 call = method_of(InferenceServiceStub, channel, method)
-                return await call(request, metadata=metadata, timeout=PATIENCE_SECONDS)
+                return await call(request, metadata=metadata, timeout=REPLICA_TIMEOUT_SECONDS)
             except grpc.aio.AioRpcError as failed:
                 return Failure.from_call(failed)
             except Failure as closed:
                 return closed
 
-        tasks = [asyncio.create_task(ask(channel)) for channel in self._channels()]
+        tasks = [asyncio.create_task(call_one(channel)) for channel in self._channels()]
         try:
             for next_to_end in asyncio.as_completed(tasks):
                 if not isinstance(await next_to_end, Failure):
@@ -139,22 +139,22 @@ class RemoteInference:
         stream = ReplicaStream(placer.served_changed)
 
         def receive(frame: bytes) -> None:
-            card = stream.card
+            announcement = stream.announcement
             stream.receive(frame)
             if is_new := stream not in self._channel_of:
                 log.info("connected to the control plane at %s", address)
                 self._channel_of[stream] = channel
                 placer.joined(stream)
-            if is_new or stream.card is not card:
-                self._presence.met(stream, stream.card)
+            if is_new or stream.announcement is not announcement:
+                self._presence.met(stream, stream.announcement)
 
         multiplex: grpc.aio.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(
             "/tokenplane.v1.InferenceService/Multiplex"
         )
         rpc = multiplex(metadata=bearer(self._secret))
         try:
-            await first_to_end(exchange(rpc, stream.outbox, receive), stream.fall_silent())
-            placer.problem = "it fell silent or shut down"
+            await first_to_end(exchange(rpc, stream.outbox, receive), stream.wait_for_timeout())
+            placer.problem = "it stopped responding or shut down"
         except grpc.aio.AioRpcError as failed:
             placer.problem = Failure.from_call(failed).message
         except Failure as refusal:

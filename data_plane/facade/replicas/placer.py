@@ -1,18 +1,23 @@
-"""Which replica gets a request: the least busy that can serve its model. It does no I/O."""
+"""Load-balances a facade's requests over the control plane replicas. It does no I/O.
+
+A request goes to the replica with the fewest calls among those that can serve its model. While no
+replica is connected, it waits up to REPLICA_TIMEOUT_SECONDS. When the replicas' models change,
+queued requests are re-evaluated, and move to a replica that can serve them.
+"""
 
 import itertools
 
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import ClientSink
 from data_plane.facade.replicas.request import RemoteRequest
-from data_plane.facade.replicas.stream import PATIENCE_SECONDS, ReplicaStream
+from data_plane.facade.replicas.stream import REPLICA_TIMEOUT_SECONDS, ReplicaStream
 from data_plane.runtime.clock import Clock, Timer
 from tokenplane.v1.error_pb2 import REASON_UNAVAILABLE
 from tokenplane.v1.request_pb2 import Request
 
-# How often a moved call asks again at a replica that is at its limit.
-_ROOM_SECONDS = 0.25
-# An engine reaches all replicas within this time. A call that waits does not move for less.
+# The retry interval for a failed-over call whose new replica is at its limit.
+_RETRY_SECONDS = 0.25
+# An engine attaches to all replicas within this time, so wait this long before moving a call.
 _SETTLING_SECONDS = 1.0
 _SHEDDING_SECONDS = 2.0
 
@@ -20,12 +25,12 @@ _SHEDDING_SECONDS = 2.0
 class Placer:
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
-        #: The one that has been there longest first.
+        # In order of connection, oldest first.
         self.streams: list[ReplicaStream] = []
-        #: What went wrong with the last replica.
+        # The most recent connection error.
         self.problem = "none has answered yet"
-        self._stranded: dict[RemoteRequest, Timer] = {}
-        self._next_look: Timer | None = None
+        self._unplaced: dict[RemoteRequest, Timer] = {}
+        self._next_review: Timer | None = None
         self._turns = itertools.count()
 
     def start(self, request: Request, api_key: str, sink: ClientSink) -> RemoteRequest:
@@ -37,14 +42,14 @@ class Placer:
         return Failure(REASON_UNAVAILABLE, f"no control plane is reachable: {self.problem}")
 
     def close(self) -> None:
-        for call in list(self._stranded):
+        for call in list(self._unplaced):
             self._give_up(call)
 
     # Replicas
 
     def joined(self, stream: ReplicaStream) -> None:
         self.streams.append(stream)
-        for call in list(self._stranded):
+        for call in list(self._unplaced):
             self.forget(call)
             self.place(call)
         self.served_changed()
@@ -55,41 +60,42 @@ class Placer:
             call.move(Failure(REASON_UNAVAILABLE, "the control plane was lost"))
 
     def served_changed(self) -> None:
-        if self._next_look is not None:
-            self._next_look.cancel()
-        self._next_look = self.clock.call_later(_SETTLING_SECONDS, self._look)
+        if self._next_review is not None:
+            self._next_review.cancel()
+        self._next_review = self.clock.call_later(_SETTLING_SECONDS, self._review)
 
-    def look_soon(self) -> None:
-        if self._next_look is None and len(self.streams) > 1:
+    def review_soon(self) -> None:
+        if self._next_review is None and len(self.streams) > 1:
             self.served_changed()
 
-    def _look(self) -> None:
-        self._next_look = None
+    def _review(self) -> None:
+        self._next_review = None
         for call in [call for stream in self.streams for call in stream.calls.values()]:
             call.reconsider()
 
     # Calls
 
     def place(self, call: RemoteRequest) -> None:
-        """Send it to a replica, now or when there is one."""
+        """Send a call to a replica, now or as soon as one connects."""
         streams = self._accepting()
         if len(streams) > 1:
             model = call.model
             streams = [each for each in streams if each not in call.refused_by] or streams
             streams = (
                 [each for each in streams if each.served is None or each.serves(model)]
-                or [each for each in streams if each.served]  # It will not wait for a whole fleet.
+                # This one has engines, so it will not wait for the fleet to start.
+                or [each for each in streams if each.served]
                 or streams
             )
         if streams:
             call.send(self._least_busy(streams) if len(streams) > 1 else streams[0])
         else:
             call.queued(True)
-            timer = self.clock.call_later(PATIENCE_SECONDS, lambda: self._give_up(call))
-            self._stranded[call] = timer
+            timer = self.clock.call_later(REPLICA_TIMEOUT_SECONDS, lambda: self._give_up(call))
+            self._unplaced[call] = timer
 
     def _least_busy(self, streams: list[ReplicaStream]) -> ReplicaStream:
-        """One that sheds an overload has few calls for that reason, so then they take turns."""
+        """Pick the least busy replica, or round-robin if it has few calls because it sheds load."""
         stream = min(streams, key=lambda each: len(each.calls))
         if self.clock.now() - stream.shed_at < _SHEDDING_SECONDS:
             return streams[next(self._turns) % len(streams)]
@@ -100,10 +106,10 @@ class Placer:
             self.forget(call)
             self.place(call)
 
-        self._stranded[call] = self.clock.call_later(_ROOM_SECONDS, place)
+        self._unplaced[call] = self.clock.call_later(_RETRY_SECONDS, place)
 
     def forget(self, call: RemoteRequest) -> None:
-        if timer := self._stranded.pop(call, None):
+        if timer := self._unplaced.pop(call, None):
             timer.cancel()
 
     def is_served(self, call: RemoteRequest) -> bool:

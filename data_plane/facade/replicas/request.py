@@ -1,4 +1,4 @@
-"""A request on a remote replica, which moves to another when that one is lost."""
+"""A request on a remote replica, with failover to another replica if that one is lost."""
 
 from typing import Protocol
 
@@ -7,7 +7,7 @@ from data_plane.answers.transcript import Transcript
 from data_plane.answers.unary import UnaryCollector
 from data_plane.contract.failure import Failure, failure_of
 from data_plane.contract.inference import ClientSink, Sink
-from data_plane.facade.replicas.stream import PATIENCE_SECONDS, ReplicaStream
+from data_plane.facade.replicas.stream import REPLICA_TIMEOUT_SECONDS, ReplicaStream
 from data_plane.runtime.clock import Clock
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.inference_pb2 import (
@@ -17,33 +17,34 @@ from tokenplane.v1.output_pb2 import Origin, Output
 from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.step_pb2 import End
 
-# A request that brings replicas down is not carried to all of them. New output resets the count.
-_MOST_MOVES = 5
+# Limits failovers, so that a request that crashes replicas cannot crash them all. New output resets
+# the count.
+_MAX_FAILOVERS = 5
 
 
 class Owner(Protocol):
     clock: Clock
 
     def place(self, call: "RemoteRequest") -> None:
-        """Send it to a replica, now or when there is one."""
+        """Send the call to a replica, now or as soon as one connects."""
 
     def place_soon(self, call: "RemoteRequest") -> None: ...
 
     def forget(self, call: "RemoteRequest") -> None:
-        """It waits for a replica no longer."""
+        """Stop waiting for a replica on behalf of this call."""
 
-    def look_soon(self) -> None:
-        """Have the calls that wait reconsider their replicas."""
+    def review_soon(self) -> None:
+        """Schedule `reconsider` for all calls."""
 
     def is_served(self, call: "RemoteRequest") -> bool:
-        """Whether a replica that has not refused it says that it can serve its model."""
+        """Whether a replica that has not rejected the call reports that it serves its model."""
 
     def may_be_known(self, call: "RemoteRequest") -> bool:
-        """Whether such a replica may have heard of its model."""
+        """Whether a replica that has not rejected the call might know its model."""
 
 
 class RemoteRequest:
-    """It keeps its request and what it has passed on, so that it can change replicas."""
+    """One request. It keeps the request and a transcript, so that it can resume elsewhere."""
 
     __slots__ = (
         "_answer",
@@ -75,7 +76,7 @@ class RemoteRequest:
         self._moved_at = 0.0
         self._paused = False
         self._is_queued = False
-        #: The replicas that do not know its model.
+        # The replicas that rejected the model as unknown.
         self.refused_by: tuple[ReplicaStream, ...] = ()
         self._deadline: float | None = None
         if request.HasField("timeout"):
@@ -102,7 +103,7 @@ class RemoteRequest:
             stream.outbox.pause(self._id, True)
 
     def move(self, why: Failure) -> None:
-        """Go on with another replica, from where the client stands."""
+        """Fail over to another replica, resuming after the output that the client has."""
         self._leave()
         deltas = self._transcript.deltas if self._transcript else 0
         self._moves = 1 if deltas > self._deltas_at_move else self._moves + 1
@@ -113,8 +114,8 @@ class RemoteRequest:
             if self._transcript and self._transcript.complete:
                 self.finish(End())
                 return
-            if self._moves > _MOST_MOVES:
-                raise Failure(why.reason, f"the request is given up after {_MOST_MOVES} moves")
+            if self._moves > _MAX_FAILOVERS:
+                raise Failure(why.reason, f"gave up after {_MAX_FAILOVERS} failovers")
             if self._transcript:
                 self._transcript.write_resume()
         except Failure as obstacle:
@@ -123,7 +124,7 @@ class RemoteRequest:
             self._owner.place(self)
 
     def reconsider(self) -> None:
-        """It does not wait for an engine on one replica while another has one."""
+        """Move the request if it is queued on a replica without its model and another has it."""
         stream = self._stream
         if not self._is_queued or stream is None or stream.served is None:
             return
@@ -158,7 +159,7 @@ class RemoteRequest:
     def queued(self, is_queued: bool) -> None:
         self._set_queued(is_queued)
         if is_queued and self._stream and not self._stream.serves(self.model):
-            self._owner.look_soon()
+            self._owner.review_soon()
 
     def _set_queued(self, is_queued: bool) -> None:
         self._is_queued = is_queued
@@ -194,14 +195,19 @@ class RemoteRequest:
             self.finish(end)
 
     def _try_another(self) -> bool:
-        """The replica does not know its model."""
+        """Record an unknown-model rejection, and return whether to try another replica."""
         self.refused_by += (self._stream,) if self._stream else ()
         has_origin = self._transcript and self._transcript.weights_version is not None
         return not has_origin and self._owner.may_be_known(self)
 
     def _may_wait(self) -> bool:
-        """A request that was let in once is not turned away just because it had to move."""
-        return bool(self._moves) and self._owner.clock.now() - self._moved_at < PATIENCE_SECONDS
+        """Whether to retry after a 429.
+
+        An admitted request must not be rejected for failing over.
+        """
+        return (
+            bool(self._moves) and self._owner.clock.now() - self._moved_at < REPLICA_TIMEOUT_SECONDS
+        )
 
     def _set_paused(self, paused: bool) -> None:
         if self._stream and paused != self._paused:

@@ -1,7 +1,7 @@
-"""ResponseService over gRPC.
+"""The gRPC client for ResponseService.
 
-Without --store, each replica has a store of its own. So a response is put into two, that a chain
-may outlive the death of a replica, and is looked for in all.
+Without --store, each replica has its own store. A response is therefore written to two replicas, so
+that a conversation survives the loss of one, and is looked up on all of them.
 """
 
 import asyncio
@@ -14,20 +14,20 @@ from google.protobuf.message import Message
 
 from data_plane.access.keys import Access, bearer
 from data_plane.contract.failure import Failure
-from data_plane.facade.replicas.stream import PATIENCE_SECONDS
+from data_plane.facade.replicas.stream import REPLICA_TIMEOUT_SECONDS
 from data_plane.wire.channels import method_of
 from tokenplane.v1.error_pb2 import REASON_NOT_FOUND, REASON_UNAUTHENTICATED
 from tokenplane.v1.response_pb2 import ResponseName, StoredResponse
 from tokenplane.v1.response_pb2_grpc import ResponseServiceStub
 
 _COPIES = 2
-# How long the other replicas are waited for, once one has done what was asked.
+# How long to wait for the other replicas after the first success.
 _GRACE_SECONDS = 0.5
 
 
 class RemoteResponses:
     def __init__(self, channels: Callable[[], Sequence[grpc.aio.Channel]], access: Access) -> None:
-        """`channels` gives those of the replicas, or raises Failure if there is none."""
+        """`channels` returns the replicas' channels, or raises Failure if none is connected."""
         self._channels, self._access = channels, access
 
     async def put(self, api_key: str, response: StoredResponse) -> None:
@@ -62,7 +62,10 @@ class RemoteResponses:
         api_key: str,
         grace: float = _GRACE_SECONDS,
     ) -> list[Any]:
-        """The replies of those that could do it. If none could, one's failure is raised."""
+        """Call the replicas and return the successful replies. If there are none, raise a failure.
+
+        NOT_FOUND does not count as a failure.
+        """
         if not all(each.isascii() and each.isprintable() for each in api_key.split("\n")):
             raise Failure(REASON_UNAUTHENTICATED, "wrong API key; it must be printable ASCII")
         metadata, replies, failures = bearer(api_key or self._access.own_key), [], []
@@ -70,7 +73,9 @@ class RemoteResponses:
         async def ask(channel: grpc.aio.Channel) -> None:
             try:
                 call = method_of(ResponseServiceStub, channel, method)
-                replies.append(await call(message, metadata=metadata, timeout=PATIENCE_SECONDS))
+                replies.append(
+                    await call(message, metadata=metadata, timeout=REPLICA_TIMEOUT_SECONDS)
+                )
             except grpc.aio.AioRpcError as failed:
                 failure = Failure.from_call(failed)
                 if failure.reason != REASON_NOT_FOUND:

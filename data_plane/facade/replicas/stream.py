@@ -20,27 +20,27 @@ from tokenplane.v1.inference_pb2 import (
 from tokenplane.v1.process_pb2 import ReplicaCard
 from tokenplane.v1.step_pb2 import Event
 
-# How long a replica may be silent, and how long a call waits while there is none.
-PATIENCE_SECONDS = 10
+# How long a replica may be silent, and how long a call waits while no replica is connected.
+REPLICA_TIMEOUT_SECONDS = 10
 
 
 class MovableSink(ClientSink, Protocol):
     def move(self, why: Failure) -> None:
-        """Go on with another replica."""
+        """Fail over to another replica."""
 
     def reconsider(self) -> None:
-        """What the replicas can serve has changed."""
+        """Called after the models that the replicas serve have changed."""
 
 
 class ReplicaStream:
     def __init__(self, on_served: Callable[[], None]) -> None:
-        #: Empty if this facade lacks the admin secret.
-        self.card = ReplicaCard()
-        #: The models that the replica can serve. None if this facade's key may use only some.
+        # The replica's signed announcement. Empty if this facade lacks the admin secret.
+        self.announcement = ReplicaCard()
+        # The models that the replica can serve. None if the facade's key is limited to some.
         self.served: frozenset[str] | None = None
         self._caseless: frozenset[str] = frozenset()
         self._on_served = on_served
-        #: When it last refused a call for overload.
+        # When the replica last rejected a call because of overload.
         self.shed_at = -math.inf
         self.outbox = RequestOutbox(MultiplexRequest)
         self.calls: dict[int, MovableSink] = {}
@@ -59,7 +59,7 @@ class ReplicaStream:
             self._is_checked = True
         self.stopping |= frame.stopping
         if frame.HasField("card"):
-            self.card = frame.card
+            self.announcement = frame.card
         if frame.HasField("served"):
             self.served = frozenset(frame.served.names)
             self._caseless = frozenset(frame.served.caseless_names)
@@ -70,7 +70,7 @@ class ReplicaStream:
             self.receive(whole)
 
     def serves(self, model: str) -> bool:
-        """Whether it has said so."""
+        """Whether the replica has reported that it can serve `model`."""
         return model in (self.served or ()) or model[:LONGEST_NAME].lower() in self._caseless
 
     def _queued(self, event: Event) -> None:
@@ -79,7 +79,7 @@ class ReplicaStream:
     def _dequeued(self, event: Event) -> None:
         self.calls[event.id].queued(False)
 
-    async def fall_silent(self) -> None:
-        while self._silent_seconds < PATIENCE_SECONDS:
+    async def wait_for_timeout(self) -> None:
+        while self._silent_seconds < REPLICA_TIMEOUT_SECONDS:
             await asyncio.sleep(1)
             self._silent_seconds += 1

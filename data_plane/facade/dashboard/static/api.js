@@ -1,9 +1,9 @@
-// Calls to /api/v1. Paths are relative, so the page works behind a proxy's prefix.
+// Calls to /api/v1. Paths are relative, so the page works under a proxy's path prefix.
 
 import { byId } from "./page.js";
 
-// A connection that died in silence would leave the page "live".
-const PATIENCE_MS = 10000;
+// Without a timeout, a dead connection would leave the page showing "live".
+const TIMEOUT_MS = 10000;
 
 export class ApiError extends Error {
   constructor({ code, message }) {
@@ -12,8 +12,8 @@ export class ApiError extends Error {
   }
 }
 
-// A secret is kept in its field alone, so a reload forgets it.
-async function open(path, field, body, signal = AbortSignal.timeout(PATIENCE_MS)) {
+// A secret is stored only in its input field, so a reload forgets it.
+async function open(path, field, body, signal = AbortSignal.timeout(TIMEOUT_MS)) {
   const secret = byId(field).value.trim();
   if (/[^ -~]/.test(secret)) {
     throw new ApiError({ code: 16, message: "a secret has only ASCII characters" });

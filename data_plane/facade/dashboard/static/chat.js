@@ -1,21 +1,21 @@
-// The chat box. It is a client like any other, so it needs a client key where clients do.
+// The chat box. It is an ordinary client, so it needs an API key if the router requires one.
 
 import { client, explain, stream } from "./api.js";
 import { byId, fromTemplate, notify, repeat, setOptions, setText } from "./page.js";
-import { storiesOf } from "./story.js";
-import { counted, span } from "./words.js";
+import { timelinesOf } from "./timeline.js";
+import { counted, span } from "./format.js";
 
-// Within so many pixels of the end, the conversation follows new text.
+// The conversation auto-scrolls while it is within this many pixels of the bottom.
 const NEAR_END = 24;
 
 export class Chat {
   #history = [];
   #running = null;
-  // Once a model is picked or asked, the conversation stays with it.
+  // Once a model is selected or used, the conversation stays with it.
   #model = "";
   #refusedKey = null;
 
-  // The models are listed anew after each `pause`.
+  // The model list is refreshed every `pause` milliseconds.
   constructor(pause) {
     const [form, listModels] = [byId("chat-form"), repeat(pause, () => this.#listModels())];
     form.addEventListener("submit", (event) => {
@@ -57,7 +57,7 @@ export class Chat {
       if (!error.unauthenticated) return;
       this.#refusedKey = key;
       byId("key-field").hidden = false;
-      notify(byId("chat-notice"), key ? "That is not a client key." : "");
+      notify(byId("chat-notice"), key ? "That is not a valid API key." : "");
     }
   }
 
@@ -75,10 +75,10 @@ export class Chat {
     } catch (error) {
       hasFailed = !running.signal.aborted;
       answer.item.classList.toggle("failed", hasFailed);
-      answer.tell({ waiting: "", ending: hasFailed ? explain(error) : "stopped" });
+      answer.annotate({ waiting: "", ending: hasFailed ? explain(error) : "stopped" });
       if (error.unauthenticated) byId("client-key").focus();
     }
-    // The next turn is sent the conversation as it stands on the screen.
+    // The next turn sends the conversation exactly as it is displayed.
     const said = answer.text.textContent;
     if (hasFailed && !said) byId("prompt").value ||= content;
     else history.push(question, { role: "assistant", content: said });
@@ -89,15 +89,15 @@ export class Chat {
 
   async #listen(messages, answer) {
     const began = performance.now();
-    // Greedy, so that an engine with wrong weights stands out from the others.
+    // Greedy sampling, so that an engine with the wrong weights stands out from the others.
     const body = { model: this.#model || undefined, messages, sampling: { temperature: 0 } };
-    answer.tell({ waiting: "waiting for an engine" });
+    answer.annotate({ waiting: "waiting for an engine" });
     const { requestId, results } = await stream("chat:stream", body, this.#running.signal);
     answer.requestId = requestId;
     let first = "";
     for await (const { origin, choices, usage } of results) {
       if (origin) {
-        answer.tell({ waiting: "", model: origin.model, engine: `began on ${origin.engine}` });
+        answer.annotate({ waiting: "", model: origin.model, engine: `began on ${origin.engine}` });
       }
       for (const choice of choices) {
         const extra = JSON.parse(choice.messageExtraJson || "{}");
@@ -105,21 +105,23 @@ export class Chat {
         answer.write(reasoning ?? "", choice.text ?? "");
         if (!first && (reasoning || choice.text)) {
           first = `first token in ${span((performance.now() - began) / 1000)}`;
-          answer.tell({ first });
+          answer.annotate({ first });
         }
-        if (choice.finishReason === "length") answer.tell({ ending: "cut off at its limit" });
+        if (choice.finishReason === "length") {
+          answer.annotate({ ending: "truncated at the token limit" });
+        }
       }
-      if (usage) answer.tell({ tokens: counted(usage.completionTokens ?? 0, "token") });
+      if (usage) answer.annotate({ tokens: counted(usage.completionTokens ?? 0, "token") });
     }
   }
 }
 
-// A client is told only where its answer began. The rest takes the admin secret.
+// A client sees only the engine that started its answer. Listing all needs the admin secret.
 async function nameEngines(answer) {
-  const stories = await storiesOf(answer.requestId).catch(() => []);
-  const attempts = stories.flatMap((story) => story.attempts);
+  const timelines = await timelinesOf(answer.requestId).catch(() => []);
+  const attempts = timelines.flatMap((timeline) => timeline.attempts);
   const names = attempts.filter((x) => x.deltas && x.role !== "prefill").map((x) => x.engine);
-  if (names.length) answer.tell({ engine: `answered by ${names.join(", then by ")}` });
+  if (names.length) answer.annotate({ engine: `answered by ${names.join(", then by ")}` });
 }
 
 function bubble(role) {
@@ -136,13 +138,13 @@ function bubble(role) {
       if (reasoning) details.lastChild.append(reasoning);
       if (piece) text.append(piece);
     }),
-    tell: following((news) => {
-      setText(note, Object.values(Object.assign(facts, news)).filter(Boolean).join(" · "));
+    annotate: following((updates) => {
+      setText(note, Object.values(Object.assign(facts, updates)).filter(Boolean).join(" · "));
     }),
   };
 }
 
-// Keeps the end in view through a change, unless the reader has scrolled up.
+// Wraps a DOM update so that it keeps the bottom in view, unless the user has scrolled up.
 const following = (change) => (...values) => {
   const list = byId("messages");
   const wasAtEnd = list.scrollHeight - list.scrollTop - list.clientHeight < NEAR_END;

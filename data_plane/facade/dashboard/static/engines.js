@@ -1,10 +1,10 @@
-// Which engine? The table, with its drain and resume buttons.
+// The engines table, with its drain and resume buttons.
 
 import { admin, explain } from "./api.js";
 import { byId, notify, setText } from "./page.js";
 import { FAULTY } from "./problems.js";
 import { numbers, Table } from "./table.js";
-import { clock, counted, format, percent } from "./words.js";
+import { clock, counted, format, percent } from "./format.js";
 
 const ERROR_MS = 10000;
 const ROLES = { ROLE_PREFILL: "prefill", ROLE_DECODE: "decode" };
@@ -34,12 +34,12 @@ export class Engines {
   #draining;
   #errorTimer;
 
-  // `refresh` has the fleet read again.
+  // `refresh` reloads the fleet's state.
   constructor(refresh) {
     this.refresh = refresh;
     byId("filter").addEventListener("input", () => this.#draw(true));
     byId("drain-cancel").addEventListener("click", () => byId("drain").close());
-    // The second half of a double click on a row's button must not land in the dialog.
+    // The second click of a double click on a row's button must not activate the dialog.
     byId("drain").addEventListener("click", (event) => {
       if (event.detail < 2) return;
       event.preventDefault();
@@ -57,7 +57,7 @@ export class Engines {
     this.#draw();
   }
 
-  // Changes the page so that a table under the pointer stays there, whatever grows above it.
+  // Runs `change`, then scrolls so that a hovered table stays under the pointer.
   inPlace(change) {
     const top = () => byId("engines-card").getBoundingClientRect().top;
     const before = byId("engines").matches(":hover") ? top() : null;
@@ -108,7 +108,7 @@ export class Engines {
     this.#draw();
     try {
       const { missed } = await admin(`engines/${encodeURIComponent(name)}:${action}`, body);
-      problem = missed.map((x) => `${x.replica} was not told: ${x.error}`).join("; ");
+      problem = missed.map((x) => `${x.replica} did not get the command: ${x.error}`).join("; ");
     } catch (error) {
       problem = `Cannot ${action} ${name}: ${explain(error)}`;
     }

@@ -1,18 +1,18 @@
-// What happened to the fleet? The newest comes first.
+// The fleet's event log, newest first.
 
 import { byId, setLines } from "./page.js";
-import { clock, counted } from "./words.js";
+import { clock, counted } from "./format.js";
 
 export function showEvents(events) {
   const lines = events.toReversed().map((event) => {
-    const [happened, tone] = wordsOf(event);
+    const [happened, tone] = describe(event);
     const text = event.cause ? `${happened}: ${event.cause}` : happened;
     return { time: clock(event.time), text, tone };
   });
   setLines(byId("events"), lines.length ? lines : [{ text: "Nothing yet." }]);
 }
 
-function wordsOf({ kind, engine, model, count }) {
+function describe({ kind, engine, model, count }) {
   const words = {
     ENGINE_JOINED: [`${engine} joined with ${model || "no model"}`],
     ENGINE_LOST: [`${engine} was lost with ${counted(count, "request")} running`, "bad"],
@@ -24,9 +24,9 @@ function wordsOf({ kind, engine, model, count }) {
     ENGINE_RELOADED: [`${engine} was reloaded`],
     ENGINE_READY: [`${engine} is ready again`, "good"],
     ANSWERS_RESUMED: [`Resumed ${counted(count, "answer")} of ${engine || model}`, "good"],
-    POISON: [`A request to ${model} was taken for poison`, "bad"],
+    POISON: [`A request to ${model} was marked as poison`, "bad"],
     CONFIG_CHANGED: ["New settings"],
-    CONFIG_REFUSED: ["Settings are not in force", "bad"],
+    CONFIG_REFUSED: ["New settings were not applied", "bad"],
   };
   return words[String(kind).replace("EVENT_KIND_", "")] ?? [engine];
 }

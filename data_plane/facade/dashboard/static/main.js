@@ -1,4 +1,4 @@
-// Asks for the state of the fleet again and again, and hands it to the parts of the page.
+// Polls the fleet's state and passes it to each section of the page.
 
 import { admin, explain } from "./api.js";
 import { Chat } from "./chat.js";
@@ -8,11 +8,11 @@ import { showModels } from "./models.js";
 import { byId, notify, repeat, setText } from "./page.js";
 import { Plots } from "./plots.js";
 import { showProblems } from "./problems.js";
-import { watchStoryForm } from "./story.js";
+import { watchTimelineForm } from "./timeline.js";
 import { showTeams } from "./teams.js";
-import { counted, format } from "./words.js";
+import { counted, format } from "./format.js";
 
-// The page holds no stream open. A browser has only six connections to a host, for all its tabs.
+// Poll instead of streaming: a browser allows only six connections per host, across all tabs.
 const [FLEET_MS, SLOW_MS] = [1000, 3000];
 
 let isLocked = false;
@@ -21,7 +21,7 @@ const readFleet = repeat(FLEET_MS, fleet);
 const readPlots = repeat(SLOW_MS, async () => isLocked || plots.read().catch(() => {}));
 const [engines, plots] = [new Engines(readFleet), new Plots(readPlots)];
 new Chat(SLOW_MS);
-watchStoryForm();
+watchTimelineForm();
 
 async function fleet() {
   if (isLocked) return;

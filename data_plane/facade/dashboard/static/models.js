@@ -1,8 +1,8 @@
-// Which model is short of what?
+// The models table: readiness, queues, KV memory and latency per model.
 
 import { byId } from "./page.js";
 import { numbers, Table } from "./table.js";
-import { awaited, format, percent, span } from "./words.js";
+import { awaited, format, percent, span } from "./format.js";
 
 const FULL_MEMORY = 0.9;
 
@@ -22,7 +22,7 @@ const table = new Table(byId("models"), [
     tone: (model) => model.kvUsage > FULL_MEMORY && "wary",
   }),
   numbers("Hit rate", ({ recent }) => recent.cachedTokens / recent.promptTokens, percent),
-  numbers("First token", ({ recent }) => recent.firstToken?.p50, (x) => (x ? span(x) : "–"), {
+  numbers("TTFT", ({ recent }) => recent.firstToken?.p50, (x) => (x ? span(x) : "–"), {
     note: ({ recent }) => recent.firstToken && `p95 ${span(recent.firstToken.p95)}`,
   }),
   numbers("Tokens/s", ({ recent }) => recent.outputTokens / Math.max(recent.seconds, 1), format),

@@ -1,10 +1,10 @@
-// Reading and writing the page.
+// DOM and polling helpers.
 
 export const byId = (id) => document.getElementById(id);
 
 export const fromTemplate = (id) => byId(id).content.firstElementChild.cloneNode(true);
 
-// Writing the same text again would undo the operator's selection.
+// Skips unchanged text, because rewriting it would clear the user's selection.
 export function setText(element, text) {
   if (element.textContent !== text) element.textContent = text;
 }
@@ -14,7 +14,7 @@ export function notify(element, text) {
   element.hidden = !text;
 }
 
-// Each line is { text, time, tone }, of which only the text is needed.
+// Each line is { text, time, tone }. Only the text is required.
 export function setLines(list, lines) {
   while (list.children.length > lines.length) list.lastChild.remove();
   lines.forEach(({ text, time = "", tone = "" }, index) => {
@@ -25,26 +25,27 @@ export function setLines(list, lines) {
   });
 }
 
-// Each option is [value, label]. Making them anew would close an open list.
+// Each option is [value, label]. Unchanged options are kept, so an open dropdown stays open.
 export function setOptions(select, options, chosen) {
   const before = [...select.options].map((option) => [option.value, option.textContent]);
   if (JSON.stringify(before) === JSON.stringify(options)) return;
   select.replaceChildren(...options.map(([x, label]) => new Option(label, x, false, x === chosen)));
 }
 
-// Runs a step soon, and then after each pause while the tab is in view. Gives what hurries it.
+// Runs `step` now and then every `pause` ms while the tab is visible. Returns a function that
+// triggers the next run immediately.
 export function repeat(pause, step) {
   let timer = setTimeout(run);
-  let [isRunning, isHurried] = [false, false];
+  let [isRunning, isRerunDue] = [false, false];
   async function run() {
-    if (isRunning) return void (isHurried = true);
+    if (isRunning) return void (isRerunDue = true);
     clearTimeout(timer);
-    [isRunning, isHurried] = [true, false];
+    [isRunning, isRerunDue] = [true, false];
     try {
       await step();
     } finally {
       isRunning = false;
-      if (!document.hidden) timer = setTimeout(run, isHurried ? 0 : pause);
+      if (!document.hidden) timer = setTimeout(run, isRerunDue ? 0 : pause);
     }
   }
   document.addEventListener("visibilitychange", () => document.hidden || run());

@@ -1,13 +1,13 @@
-// Rates and latencies over time. The control planes keep them, so a reload loses nothing.
+// Plots of rates and latencies. The control plane keeps the history, so a reload loses nothing.
 
 import { admin } from "./api.js";
 import { byId, fromTemplate, setOptions, setText } from "./page.js";
-import { format } from "./words.js";
+import { format } from "./format.js";
 
-// A plot's frame, as the template draws it.
+// The plot area's coordinates, matching the SVG template.
 const [WIDTH, TOP, BOTTOM] = [300, 14, 74];
 const POINTS = 45;
-// A figure is the mean of so many periods, and a period counts once it has lasted so many seconds.
+// The headline figure uses the last RECENT periods. Periods under SHORTEST seconds are not drawn.
 const [RECENT, SHORTEST] = [6, 5];
 
 const rateOf = (field) => (periods) =>
@@ -21,7 +21,7 @@ function firstToken(periods) {
 const MEASURES = { tokens: rateOf("outputTokens"), rate: rateOf("requests"), latency: firstToken };
 
 export class Plots {
-  // `refresh` has `read` called again.
+  // `refresh` triggers another call of `read`.
   constructor(refresh) {
     for (const id of Object.keys(MEASURES)) {
       const svg = byId(id).appendChild(fromTemplate("plot"));
@@ -62,7 +62,7 @@ function draw(figure, values) {
   });
   const drawn = runs.filter((run) => run.length);
   const area = (run) => `M${run[0][0]},${BOTTOM}L${run.join(" ")}V${BOTTOM}Z`;
-  // The step of no length shows a lone reading as a dot.
+  // The zero-length segment makes a single point visible as a dot.
   const line = (run) => `M${run.join(" ")}h0`;
   figure.querySelector(".area").setAttribute("d", drawn.map(area).join(""));
   figure.querySelector(".line").setAttribute("d", drawn.map(line).join(""));

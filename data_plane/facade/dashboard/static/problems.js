@@ -1,7 +1,7 @@
-// Is anything wrong? The worst comes first.
+// The list of current problems, most severe first.
 
 import { byId, setLines } from "./page.js";
-import { awaited, clock, counted } from "./words.js";
+import { awaited, clock, counted } from "./format.js";
 
 export const FAULTY = ["unhealthy", "stalled", "tripped"];
 

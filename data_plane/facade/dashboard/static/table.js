@@ -1,7 +1,7 @@
 // A table that sorts by any column. Its rows are updated in place.
 
 import { fromTemplate, setText } from "./page.js";
-import { naturally } from "./words.js";
+import { naturally } from "./format.js";
 
 // A column has a label, and a function `text` of a row's item. It may also have the functions
 // `note` (a second line), `tone` and `order` (a number to sort by), and a `style`.
@@ -10,7 +10,7 @@ export class Table {
   #items = [];
   #sorted = { index: 0, sign: 1 };
 
-  // `decorate` is called with each row and its item, or with null once the item has gone.
+  // `decorate` is called with each row and its item, or with null once the item is removed.
   constructor(element, columns, decorate = () => {}) {
     Object.assign(this, { element, columns, decorate });
     this.head = element.createTHead().insertRow();
@@ -26,7 +26,7 @@ export class Table {
     this.head.cells[0].ariaSort = "ascending";
   }
 
-  // Each item has a name. While the pointer is on a row, no row moves or goes.
+  // Items are identified by name. While the table is hovered, rows are not moved or removed.
   show(items, mayMove = !this.body.matches(":hover") || matchMedia("(hover: none)").matches) {
     this.#items = items;
     const names = new Set(items.map((item) => item.name));
@@ -85,7 +85,7 @@ export class Table {
   }
 }
 
-// A column of numbers.
+// Defines a numeric column.
 export const numbers = (label, order, text, more) => ({
   label,
   order,

@@ -1,8 +1,8 @@
-// Which team uses what?
+// The teams table: usage and limits per team.
 
 import { byId } from "./page.js";
 import { numbers, Table } from "./table.js";
-import { format } from "./words.js";
+import { format } from "./format.js";
 
 const count = (label, field, more) => numbers(label, (team) => Number(team[field]), format, more);
 
@@ -14,7 +14,7 @@ const table = new Table(byId("teams"), [
   count("Tokens", "tokensToday", {
     note: (team) => team.tokensPerDay > 0 && `of ${format(team.tokensPerDay)}`,
   }),
-  count("Over a limit", "refusedToday", { tone: (team) => team.refusedToday > 0 && "wary" }),
+  count("Rate limited", "refusedToday", { tone: (team) => team.refusedToday > 0 && "wary" }),
 ]);
 
 export function showTeams(teams) {

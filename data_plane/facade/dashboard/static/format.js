@@ -1,4 +1,4 @@
-// Numbers, times and reasons as people read them.
+// Formats numbers, times and wait reasons for display.
 
 export function format(value) {
   const digits = value < 1 ? 2 : value < 100 ? 1 : 0;
@@ -31,5 +31,5 @@ const WAITS = {
 
 export const awaited = (reason) => WAITS[reason] ?? "a turn";
 
-// Puts engine-2 before engine-10.
+// Natural sort order: engine-2 comes before engine-10.
 export const naturally = new Intl.Collator("en", { numeric: true }).compare;
