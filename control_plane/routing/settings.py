@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from data_plane.runtime.settings import RELOADABLE
+
 PolicyName = Literal[
     "cache_aware", "least_tokens", "power_of_two", "round_robin", "random", "session", "bucket"
 ]
@@ -16,39 +18,52 @@ MaxHoldTime = Annotated[
 class RoutingSettings(Struct, frozen=True):
     """Routing and the queue."""
 
-    policy: Annotated[PolicyName, Meta(description="how an engine is chosen")] = "cache_aware"
+    policy: Annotated[PolicyName, Meta(description="how an engine is chosen"), RELOADABLE] = (
+        "cache_aware"
+    )
     max_waiting_time: Annotated[
         float,
         Meta(ge=-1, description="seconds that a request may wait for an engine; -1: no limit"),
+        RELOADABLE,
     ] = 30.0
-    max_queue: Annotated[int, Meta(ge=0, description="requests that may wait; more get 429")] = (
-        10_000
-    )
+    max_queue: Annotated[
+        int, Meta(ge=0, description="requests that may wait; more get 429"), RELOADABLE
+    ] = 10_000
     shed_overload: Annotated[
         bool,
         Meta(description="refuse early what cannot be served in time, and serve the newest first"),
+        RELOADABLE,
     ] = True
     max_index_blocks: Annotated[
         int,
         Meta(ge=0, description="the most prefix blocks, of 512 bytes, to remember of all engines"),
+        RELOADABLE,
     ] = 1_000_000
-    max_hold_time: MaxHoldTime = 300.0
+    max_hold_time: Annotated[MaxHoldTime, RELOADABLE] = 300.0
     local_prefill_tokens: Annotated[
         int,
         Meta(ge=0, description="below this many uncached tokens a decode engine needs no prefill"),
+        RELOADABLE,
     ] = 0
     mixed_prefill_tokens: Annotated[
         int,
         Meta(
             ge=0, description="below this many uncached tokens a mixed engine comes before a pair"
         ),
+        RELOADABLE,
     ] = 256
-    enable_dynamic_bucket: Annotated[bool, Meta(description="the same as --policy bucket")] = False
+    enable_dynamic_bucket: Annotated[
+        bool, Meta(description="the same as --policy bucket"), RELOADABLE
+    ] = False
     server_group_threshold: Annotated[
-        int, Meta(ge=1, description="bucket: prompts of this many tokens or more are long")
+        int,
+        Meta(ge=1, description="bucket: prompts of this many tokens or more are long"),
+        RELOADABLE,
     ] = 32_768
     max_request_tokens: Annotated[
-        int, Meta(ge=2, description="bucket: where the long range ends; longer prompts still run")
+        int,
+        Meta(ge=2, description="bucket: where the long range ends; longer prompts still run"),
+        RELOADABLE,
     ] = 131_072
 
     def __post_init__(self) -> None:

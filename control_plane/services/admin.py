@@ -247,7 +247,7 @@ class AdminService:
         return pb.GetConfigResponse(
             scope=SCOPE_REPLICA,
             settings=live_settings.shown(self._plane, self._config),
-            changeable=live_settings.changeable(self._plane),
+            changeable=live_settings.changeable(),
         )
 
     async def update_config(

@@ -11,16 +11,13 @@ from control_plane.plane import ControlPlane
 from control_plane.routing.settings import RoutingSettings
 from control_plane.settings import ControlSettings
 from data_plane.contract.failure import Failure
-from data_plane.runtime.options import UsageError, options_of
-
-# These settings are applied to each engine when it attaches, so changing them needs a restart.
-_FIXED = ("heartbeat_timeout", "served_model_name", "splitwise")
+from data_plane.runtime.options import UsageError, options_of, reloadable_keys
 
 Settings = TypeVar("Settings", bound=msgspec.Struct)
 
 
-def changeable(plane: ControlPlane) -> list[str]:
-    return sorted(_current(plane).keys() - _FIXED)
+def changeable() -> list[str]:
+    return sorted(reloadable_keys(ControlSettings, RoutingSettings))
 
 
 def shown(plane: ControlPlane, at_start: Mapping[str, object]) -> dict[str, str]:
@@ -32,7 +29,7 @@ def shown(plane: ControlPlane, at_start: Mapping[str, object]) -> dict[str, str]
 def change(plane: ControlPlane, typed: Mapping[str, str]) -> list[str]:
     """Apply all of the values, or none and raise Failure. Returns the keys that changed."""
     texts = {key.lstrip("-").replace("-", "_"): value for key, value in typed.items()}
-    known, before = changeable(plane), _current(plane)
+    known, before = changeable(), _current(plane)
     for key in texts.keys() - known:
         close = difflib.get_close_matches(key, known, 1)
         hint = f"did you mean {close[0]!r}?" if close else f"these can: {', '.join(known)}"

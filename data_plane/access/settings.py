@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from data_plane.runtime.settings import SECRET, check_names
+from data_plane.runtime.settings import RELOADABLE, SECRET, check_names
 
 MAX_LIMIT = 10**15
 
@@ -53,10 +53,12 @@ class AccessSettings(Struct, frozen=True):
             ",requests_per_minute=N ,tokens_per_minute=N ,tokens_per_day=N",
             extra=SECRET,
         ),
+        RELOADABLE,
     ] = ()
     team: Annotated[
         tuple[TeamSettings, ...],
         Meta(description="a team, with its models and limits; [[team]] in the config file"),
+        RELOADABLE,
     ] = ()
     engine_secret: Annotated[
         str,
@@ -65,6 +67,7 @@ class AccessSettings(Struct, frozen=True):
             "(default: with API keys, one that is generated in --state-dir)",
             extra=SECRET,
         ),
+        RELOADABLE,
     ] = ""
     admin_secret: Annotated[
         str,
@@ -73,6 +76,7 @@ class AccessSettings(Struct, frozen=True):
             "(default: with API keys, one that is generated in --state-dir)",
             extra=SECRET,
         ),
+        RELOADABLE,
     ] = ""
     encryption_secret: Annotated[
         tuple[str, ...],
@@ -81,6 +85,7 @@ class AccessSettings(Struct, frozen=True):
             "only decrypt (default: the admin secret, or one that is generated in --state-dir)",
             extra=SECRET,
         ),
+        RELOADABLE,
     ] = ()
     state_dir: Annotated[
         str,
@@ -88,18 +93,25 @@ class AccessSettings(Struct, frozen=True):
     ] = ""
     insecure: Annotated[bool, Meta(description="listen beyond loopback without secrets")] = False
     tls_cert: Annotated[
-        str, Meta(description="PEM certificate: listen with TLS, and present it when connecting")
+        str,
+        Meta(description="PEM certificate: listen with TLS, and present it when connecting"),
+        RELOADABLE,
     ] = ""
-    tls_key: Annotated[str, Meta(description="PEM private key of --tls-cert")] = ""
+    tls_key: Annotated[str, Meta(description="PEM private key of --tls-cert"), RELOADABLE] = ""
     tls_ca: Annotated[
         str,
         Meta(description="PEM CA certificate: connect with TLS, and trust only its certificates"),
+        RELOADABLE,
     ] = ""
     tls_client_ca: Annotated[
-        str, Meta(description="PEM CA certificate: require client certificates signed by it")
+        str,
+        Meta(description="PEM CA certificate: require client certificates signed by it"),
+        RELOADABLE,
     ] = ""
     tls_server_name: Annotated[
-        str, Meta(description="the name to expect in a peer's certificate (default: its host)")
+        str,
+        Meta(description="the name to expect in a peer's certificate (default: its host)"),
+        RELOADABLE,
     ] = ""
 
     def __post_init__(self) -> None:

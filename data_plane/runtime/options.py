@@ -54,6 +54,7 @@ class Option:
         self.description: str = (meta.extra_json_schema or {}).get("description", "")
         self.secret = bool((meta.extra or {}).get("secret"))
         self.positional = bool((meta.extra or {}).get("positional"))
+        self.reloadable = bool((meta.extra or {}).get("reloadable"))
         kind = _bare(info)
         self.repeats = isinstance(kind, inspect.VarTupleType)
         self._item = _bare(kind.item_type) if isinstance(kind, inspect.VarTupleType) else kind
@@ -193,6 +194,11 @@ class Group:
 @cache
 def options_of(struct: type[Struct]) -> list[Option]:
     return [Option(field) for field in msgspec.structs.fields(struct)]
+
+
+def reloadable_keys(*structs: type[Struct]) -> set[str]:
+    """Return the settings of these structs that a running process can change."""
+    return {option.key for struct in structs for option in options_of(struct) if option.reloadable}
 
 
 def read_table(struct: type[Table], table: Mapping[str, object], where: str) -> Table:

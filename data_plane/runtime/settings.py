@@ -1,7 +1,8 @@
 """Limits that apply to every process, and the conventions for declaring settings.
 
 Each field of a settings struct is a flag, a TOKENPLANE_* environment variable and a config file
-key. `Meta.description` is its help text, and `extra={"secret": True}` hides its value.
+key. `Meta.description` is its help text, and `extra={"secret": True}` hides its value. A
+setting needs a restart unless its annotation includes `RELOADABLE`.
 """
 
 from collections import Counter
@@ -13,6 +14,8 @@ from msgspec import Meta, Struct
 from data_plane.contract.names import LONGEST_NAME
 
 SECRET = {"secret": True}
+#: Marks a setting that a running process can change. Its owner must subscribe to the `Reloader`.
+RELOADABLE = Meta(extra={"reloadable": True})
 
 
 class ProcessSettings(Struct, frozen=True):

@@ -87,7 +87,7 @@ class EngineHost:
         self._stop.set()
 
     def configure(self, link: LinkSettings) -> None:
-        """Apply new values for the settings in LIVE_LINK_KEYS."""
+        """Apply new values for the reloadable settings."""
         self._settings = link
         if self._commands is not None:
             self.state.configure(link)

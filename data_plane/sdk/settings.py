@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from data_plane.runtime.settings import RELOADABLE
+
 
 class LinkSettings(Struct, frozen=True):
     """How an engine joins the fleet."""
@@ -24,6 +26,7 @@ class LinkSettings(Struct, frozen=True):
         Meta(
             ge=0, le=1_000_000, description="concurrent requests (default: the engine's own limit)"
         ),
+        RELOADABLE,
     ] = 0
     kv_memory_tokens: Annotated[
         int,
@@ -32,6 +35,7 @@ class LinkSettings(Struct, frozen=True):
             le=10**12,
             description="tokens in the KV memory of each rank (default: what the engine reports)",
         ),
+        RELOADABLE,
     ] = 0
     weights_version: Annotated[
         str,
@@ -41,11 +45,12 @@ class LinkSettings(Struct, frozen=True):
         ),
     ] = ""
     kv_group: Annotated[
-        str, Meta(description="prefill and decode engines pair up only within a group")
+        str, Meta(description="prefill and decode engines pair up only within a group"), RELOADABLE
     ] = ""
     served_model_name: Annotated[
         tuple[str, ...],
         Meta(description="a model's public name: PUBLIC=LOCAL, or PUBLIC for the first model"),
+        RELOADABLE,
     ] = ()
     state_dir: Annotated[
         str,
@@ -54,7 +59,3 @@ class LinkSettings(Struct, frozen=True):
             "(default: $XDG_STATE_HOME/tokenplane)"
         ),
     ] = ""
-
-
-# The settings that can be changed while the engine is attached.
-LIVE_LINK_KEYS = ("capacity", "kv_memory_tokens", "kv_group", "served_model_name")

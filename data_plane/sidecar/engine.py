@@ -87,7 +87,7 @@ class Sidecar(Engine):
         return "" if self._profile else self._waits_for
 
     def configure(self, settings: SidecarSettings, link: LinkSettings) -> None:
-        """Take other values for LIVE_SIDECAR_KEYS and LIVE_LINK_KEYS. Raises StartupError."""
+        """Apply new values for the reloadable settings. Raises StartupError."""
         self._upstream.configure(settings)
         self._capacity = link.capacity
 

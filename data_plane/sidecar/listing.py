@@ -7,9 +7,10 @@ from msgspec.structs import replace
 
 from data_plane.contract.failure import StartupError
 from data_plane.contract.names import OUTSIDE
-from data_plane.sdk.settings import LIVE_LINK_KEYS, LinkSettings
+from data_plane.runtime.options import reloadable_keys
+from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.address import Address
-from data_plane.sidecar.settings import LIVE_SIDECAR_KEYS, SidecarSettings, UpstreamTable
+from data_plane.sidecar.settings import SidecarSettings, UpstreamTable
 
 
 class Listing(NamedTuple):
@@ -39,9 +40,12 @@ class Listing(NamedTuple):
     def can_become(self, other: Self) -> bool:
         """Whether its sidecar can change to `other` while it runs."""
         settings = replace(
-            self.settings, **{x: getattr(other.settings, x) for x in LIVE_SIDECAR_KEYS}
+            self.settings,
+            **{x: getattr(other.settings, x) for x in reloadable_keys(SidecarSettings)},
         )
-        link = replace(self.link, **{x: getattr(other.link, x) for x in LIVE_LINK_KEYS})
+        link = replace(
+            self.link, **{x: getattr(other.link, x) for x in reloadable_keys(LinkSettings)}
+        )
         is_renamed = (
             settings.dialect == OUTSIDE and link.served_model_name != self.link.served_model_name
         )

@@ -4,14 +4,9 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from data_plane.runtime.settings import SECRET, check_names
+from data_plane.runtime.settings import RELOADABLE, SECRET, check_names
 
 DialectName = Literal["", "vllm", "sglang", "fastdeploy", "llamacpp", "ollama", "openai", "outside"]
-#: The settings that a running sidecar can change.
-LIVE_SIDECAR_KEYS = (
-    *("upstream_api_key", "upstream_admin_key"),
-    *("upstream_tls_ca", "upstream_tls_cert", "upstream_tls_key"),
-)
 
 
 class UpstreamTable(Struct, frozen=True):
@@ -91,7 +86,7 @@ class SidecarSettings(Struct, frozen=True):
         ),
     ] = ""
     upstream_api_key: Annotated[
-        str, Meta(description="the API key to send to the engine", extra=SECRET)
+        str, Meta(description="the API key to send to the engine", extra=SECRET), RELOADABLE
     ] = ""
     upstream_admin_key: Annotated[
         str,
@@ -100,16 +95,19 @@ class SidecarSettings(Struct, frozen=True):
             "(default: --upstream-api-key)",
             extra=SECRET,
         ),
+        RELOADABLE,
     ] = ""
     upstream_tls_ca: Annotated[
-        str, Meta(description="PEM authority of an https engine (default: the system's)")
+        str,
+        Meta(description="PEM authority of an https engine (default: the system's)"),
+        RELOADABLE,
     ] = ""
     upstream_tls_cert: Annotated[
-        str, Meta(description="PEM certificate to show an https engine")
+        str, Meta(description="PEM certificate to show an https engine"), RELOADABLE
     ] = ""
-    upstream_tls_key: Annotated[str, Meta(description="PEM private key of --upstream-tls-cert")] = (
-        ""
-    )
+    upstream_tls_key: Annotated[
+        str, Meta(description="PEM private key of --upstream-tls-cert"), RELOADABLE
+    ] = ""
     upstream_metrics_port: Annotated[
         int, Meta(ge=0, le=65535, description="the engine's metrics port, if it has its own")
     ] = 0

@@ -327,3 +327,10 @@ def test_shown_settings_hide_secrets():
     assert SECRET not in repr(shown)
     assert shown["upstream"] == ["http://***@host:1/v1"]
     assert (shown["admin_secret"], shown["engine_secret"], shown["port"]) == ("***", "", 8000)
+
+
+def test_a_setting_is_reloadable_only_where_every_struct_that_has_it_declares_so():
+    serve, attach = COMMANDS["serve"].reloadable_keys, COMMANDS["attach"].reloadable_keys
+    assert {"api_key", "log_level", "policy", "max_hold_time", "upstream", "capacity"} <= serve
+    assert not {"port", "insecure", "log_format", "heartbeat_timeout", "state_dir"} & serve
+    assert "served_model_name" in attach - serve

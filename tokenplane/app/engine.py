@@ -12,8 +12,8 @@ from data_plane.embedded.settings import EmbeddedSettings
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.engine import Engine
 from data_plane.sdk.host import EngineHost
-from data_plane.sdk.settings import LIVE_LINK_KEYS, LinkSettings
-from data_plane.sidecar.settings import LIVE_SIDECAR_KEYS, SidecarSettings
+from data_plane.sdk.settings import LinkSettings
+from data_plane.sidecar.settings import SidecarSettings
 from data_plane.simulated.settings import SimulatedSettings
 from tokenplane.app.lifetime import Lifetime
 from tokenplane.config.configuration import Configuration
@@ -44,7 +44,7 @@ async def attach(config: Configuration, lifetime: Lifetime) -> None:
         Upstream(Address.parse(url), new.get(SidecarSettings))  # It checks the key and the files.
         return partial(sidecar.configure, new.get(SidecarSettings), new.get(LinkSettings))
 
-    lifetime.reloader.follow((*LIVE_SIDECAR_KEYS, *LIVE_LINK_KEYS), prepare)
+    lifetime.reloader.subscribe([SidecarSettings, LinkSettings], prepare)
     await _host(sidecar, config, lifetime)
 
 
@@ -63,8 +63,8 @@ def _embedded(config: Configuration, access: Access) -> Engine:
 async def _host(engine: Engine, config: Configuration, lifetime: Lifetime) -> None:
     link, process = config.get(LinkSettings), config.get(ProcessSettings)
     host = EngineHost(engine, link, lifetime.access, process, presence=lifetime.presence)
-    lifetime.reloader.follow(
-        LIVE_LINK_KEYS, lambda new, _: partial(host.configure, new.get(LinkSettings))
+    lifetime.reloader.subscribe(
+        [LinkSettings], lambda new, _: partial(host.configure, new.get(LinkSettings))
     )
     if path := config.get(ReadinessSettings).ready_file:
         _keep_ready_file(Path(path), lifetime)

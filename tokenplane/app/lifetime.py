@@ -63,8 +63,8 @@ class Lifetime:
     def run(self, service: Callable[[Configuration, Self], Awaitable[None]]) -> None:
         name = self.parent.child_name if self.parent else ""
         set_up_logging(self._config.get(LogSettings), name, self.log_stream)
-        self.reloader.follow(
-            ["log_level"], lambda new, _: partial(set_log_level, new.get(LogSettings))
+        self.reloader.subscribe(
+            [LogSettings], lambda new, _: partial(set_log_level, new.get(LogSettings))
         )
         _raise_open_files_limit()
         release_large_blocks_eagerly()

@@ -11,10 +11,12 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from typing import TypeAlias
 
+from msgspec import Struct
+
 from data_plane.access.keys import Access
 from data_plane.access.settings import AccessSettings
 from data_plane.contract.failure import StartupError
-from data_plane.runtime.options import options_of
+from data_plane.runtime.options import reloadable_keys
 from data_plane.wire.presence import Presence
 from tokenplane.app.parent_pipe import Parent
 from tokenplane.config.configuration import Configuration
@@ -31,7 +33,6 @@ _LOOK_SECONDS = 0.5
 _TLS_FILES = ("tls_cert", "tls_key", "tls_ca", "tls_client_ca")
 _FILES = (*_TLS_FILES, "upstream_tls_ca", "upstream_tls_cert", "upstream_tls_key")
 _SECRETS = ("api_key", "engine_secret", "admin_secret")
-_ACCESS_KEYS = {option.key for option in options_of(AccessSettings)} - {"insecure", "state_dir"}
 
 
 class Reloader:
@@ -47,9 +48,9 @@ class Reloader:
         self._parts: list[tuple[Collection[str], Prepare]] = []
         self._is_asked = asyncio.Event()
 
-    def follow(self, keys: Collection[str], prepare: Prepare) -> None:
-        """Keys that nothing follows need a restart."""
-        self._parts.append((keys, prepare))
+    def subscribe(self, structs: Collection[type[Struct]], prepare: Prepare) -> None:
+        """Call `prepare` whenever a reloadable setting of one of these structs changes."""
+        self._parts.append((reloadable_keys(*structs), prepare))
 
     def ask(self) -> None:
         """Read the files now, changed or not."""
@@ -76,7 +77,7 @@ class Reloader:
             commits = [
                 prepare(config, changed) for keys, prepare in self._parts if changed & {*keys}
             ]
-            if changed & _ACCESS_KEYS:
+            if changed & reloadable_keys(AccessSettings):
                 self.access.adopt(access)
             for commit in commits:
                 commit()
@@ -105,7 +106,7 @@ class Reloader:
                 raise StartupError(
                     f"without {key}, anyone would be let in; only a restart does that"
                 )
-        waiting = changed.difference(_ACCESS_KEYS, *(keys for keys, _ in self._parts))
+        waiting = changed - new.command.reloadable_keys
         if any(bool(new.value(key)) != bool(old.value(key)) for key in changed & {*_TLS_FILES}):
             waiting |= changed & {*_TLS_FILES}  # TLS itself cannot be turned on or off.
         given = {key: value for key, value in new.given.items() if key not in waiting}

@@ -23,14 +23,15 @@ from data_plane.runtime.clock import LoopClock
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.runtime.state_folder import state_folder
 from data_plane.runtime.terminal import printable
+from data_plane.sdk.settings import LinkSettings
+from data_plane.sidecar.settings import SidecarSettings
 from data_plane.wire.channels import join_address, open_channel
-from tokenplane.app import upstreams
 from tokenplane.app.http_ports import bind_http, http_url
 from tokenplane.app.lifetime import Lifetime
 from tokenplane.app.supervisor import Child
 from tokenplane.app.upstreams import Upstreams
 from tokenplane.config.configuration import Configuration
-from tokenplane.config.settings import LogSettings, ServeSettings
+from tokenplane.config.settings import LogSettings, ServeSettings, UpstreamSettings
 
 # A socket's path holds about 100 bytes, and $TMPDIR may be longer than that.
 _LONGEST_TEMP_DIR = 70
@@ -139,11 +140,14 @@ class Router:
     def _follow_the_config(self) -> None:
         plane, presence, reloader = self.plane, self._lifetime.presence, self._lifetime.reloader
         # What UpdateConfig has set stays, unless the file changes that very setting.
-        reloader.follow(
-            live_settings.changeable(plane),
+        reloader.subscribe(
+            [ControlSettings, RoutingSettings],
             lambda new, keys: live_settings.prepare(plane, {key: new.value(key) for key in keys}),
         )
-        reloader.follow(upstreams.LIVE_KEYS, lambda new, _: self._upstreams.prepare(new))
+        reloader.subscribe(
+            [UpstreamSettings, SidecarSettings, LinkSettings],
+            lambda new, _: self._upstreams.prepare(new),
+        )
         reloader.on_change.append(self._config_changed)
         name = f"control plane {plane.processes.card.address}"
         presence.on_change.append(

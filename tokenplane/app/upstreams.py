@@ -13,12 +13,12 @@ from data_plane.contract.failure import Failure, StartupError
 from data_plane.contract.names import OUTSIDE
 from data_plane.facade.settings import FacadeSettings
 from data_plane.runtime.budget import Budget
-from data_plane.runtime.options import UsageError, options_of, read_table
+from data_plane.runtime.options import UsageError, read_table
 from data_plane.runtime.settings import ProcessSettings
-from data_plane.sdk.settings import LIVE_LINK_KEYS, LinkSettings
+from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.address import Address
 from data_plane.sidecar.listing import Listing
-from data_plane.sidecar.settings import LIVE_SIDECAR_KEYS, SidecarSettings, UpstreamTable
+from data_plane.sidecar.settings import SidecarSettings, UpstreamTable
 from data_plane.wire.channels import join_address
 from data_plane.wire.stream import Dialer
 from tokenplane.config.configuration import Configuration
@@ -32,11 +32,6 @@ if TYPE_CHECKING:
     from data_plane.sidecar.registrar import Registrar
     from data_plane.sidecar.roster import Roster
 
-LIVE_KEYS = {
-    *(x.key for x in options_of(UpstreamSettings)),
-    *LIVE_SIDECAR_KEYS,
-    *LIVE_LINK_KEYS,
-} - {"served_model_name"}
 _MOST_ADDED = 4096
 
 

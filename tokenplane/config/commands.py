@@ -43,6 +43,12 @@ class Command:
                 options.setdefault(option.key, option)
         return options
 
+    @cached_property
+    def reloadable_keys(self) -> set[str]:
+        """The settings that a running process can change. Every struct with the key must agree."""
+        options = [option for group in self.groups for option in group.options]
+        return self.options.keys() - {option.key for option in options if not option.reloadable}
+
     @property
     def first_word(self) -> str:
         """It names the command's table in the config file."""

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-from data_plane.runtime.settings import SECRET
+from data_plane.runtime.settings import RELOADABLE, SECRET
 from data_plane.sidecar.settings import UpstreamTable
 
 POSITIONAL = {"positional": True}
@@ -27,6 +27,7 @@ class LogSettings(Struct, frozen=True):
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"],
         Meta(description="the least that is logged; info has a line for each request"),
+        RELOADABLE,
     ] = "info"
     log_format: Annotated[
         Literal["text", "json"],
@@ -60,19 +61,23 @@ class UpstreamSettings(Struct, frozen=True):
     upstream: Annotated[
         tuple[UpstreamTable | str, ...],
         Meta(description="an engine's URL, or a table of its settings; [[upstream]] in the file"),
+        RELOADABLE,
     ] = ()
     server_hosts: Annotated[
-        tuple[str, ...], Meta(description="engines' hosts, one for each of --server-ports")
+        tuple[str, ...],
+        Meta(description="engines' hosts, one for each of --server-ports"),
+        RELOADABLE,
     ] = ()
     server_ports: Annotated[
         tuple[Annotated[int, Meta(ge=1, le=65535)], ...],
         Meta(description="engines' ports, one for each of --server-hosts"),
+        RELOADABLE,
     ] = ()
     prefill_addr: Annotated[
-        tuple[str, ...], Meta(description="a prefill engine's URL or socket path")
+        tuple[str, ...], Meta(description="a prefill engine's URL or socket path"), RELOADABLE
     ] = ()
     decode_addr: Annotated[
-        tuple[str, ...], Meta(description="a decode engine's URL or socket path")
+        tuple[str, ...], Meta(description="a decode engine's URL or socket path"), RELOADABLE
     ] = ()
     registered_api_key: Annotated[
         str,
@@ -81,6 +86,7 @@ class UpstreamSettings(Struct, frozen=True):
             "(default: --upstream-api-key if no engine is listed, else none)",
             extra=SECRET,
         ),
+        RELOADABLE,
     ] = ""
 
     def __post_init__(self) -> None:
