@@ -12,7 +12,7 @@ from msgspec import Struct
 from xxhash import xxh3_64_intdigest
 
 from control_plane.admission.facts import Operation, RequestFacts
-from data_plane.codec.prompts import MOST_BYTES, MOST_PIECES, typed_prompt
+from data_plane.codec.prompts import MAX_BYTES, MAX_PIECES, typed_prompt
 from data_plane.contract.other_attempts import sampled_hashes
 from data_plane.contract.requests import generation_of
 from tokenplane.v1.request_pb2 import Prompt, Request
@@ -69,7 +69,7 @@ def digest_of(request: Request, model: str) -> PromptDigest:
         last = xxh3_64_intdigest(f"{model}\0{salt}".encode())
         hashes = [
             last := xxh3_64_intdigest(text[at : at + _BLOCK_BYTES], last)
-            for at in range(0, min(len(text), MOST_BYTES), _BLOCK_BYTES)
+            for at in range(0, min(len(text), MAX_BYTES), _BLOCK_BYTES)
         ]
     whole = hashes[-1] if hashes else xxh3_64_intdigest(text)
     tokens = size // BYTES_PER_TOKEN or 1
@@ -88,16 +88,16 @@ def resumed_tokens_of(request: Request) -> int:
 def _concatenate(prompts: Sequence[Prompt]) -> tuple[bytes, int, int]:
     """The leading bytes of all prompts joined, their total size, and the size of the longest."""
     pieces, size, longest = [], 0, 0
-    for prompt in prompts[:MOST_PIECES]:
+    for prompt in prompts[:MAX_PIECES]:
         if text := prompt.text:
-            piece = text[:MOST_BYTES].encode()
+            piece = text[:MAX_BYTES].encode()
             length = max(len(piece), len(text))
         else:
-            piece = array("i", prompt.token_ids[: MOST_BYTES // BYTES_PER_TOKEN]).tobytes()
+            piece = array("i", prompt.token_ids[: MAX_BYTES // BYTES_PER_TOKEN]).tobytes()
             length = len(prompt.token_ids) * BYTES_PER_TOKEN
         pieces.append(piece)
         size += length
         longest = max(longest, length)
-        if size >= MOST_BYTES:
+        if size >= MAX_BYTES:
             break
     return b"".join(pieces), size, longest

@@ -27,7 +27,7 @@ from data_plane.answers.transcript import Transcript
 from data_plane.contract.calls import read_calls, write_calls
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import Sink
-from data_plane.contract.reach import NO_REACH, has_begun, reach_needed
+from data_plane.contract.reach import NO_REACH, has_begun, resume_capability_needed
 from data_plane.contract.requests import generation_of, may_call_tools
 from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME
 from tokenplane.v1.profile_pb2 import REACH_BETWEEN_CALLS, REACH_INSIDE_CALLS
@@ -91,7 +91,7 @@ class Continuity:
 
     def _with_capability(self, demand: Demand) -> Demand:
         """Require an engine that can continue the answer. If there is none, allow any engine."""
-        needed = NO_REACH if self._regenerates else reach_needed(self._received)
+        needed = NO_REACH if self._regenerates else resume_capability_needed(self._received)
         continuing = replace(demand, resume_capability=needed)
         refusers = self._refusers
         if len(refusers) < _MAX_REFUSALS and self._can_serve(continuing, even_halted=not refusers):
@@ -121,7 +121,7 @@ class Continuity:
 
         given = Resume(weights_version=received.weights_version, seed=received.seed)
         repeated = list(received.choices)
-        if not self._regenerates and capability >= reach_needed(received):
+        if not self._regenerates and capability >= resume_capability_needed(received):
             given.choices.extend(received.choices)
             cut = (_cut_calls(each, capability) for each in given.choices)
             repeated = [rest for rest in cut if rest is not None]

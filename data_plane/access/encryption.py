@@ -100,7 +100,7 @@ class Cipher:
         key_id, nonce, encrypted = data[:_ID_BYTES], data[_ID_BYTES:end], data[end:]
         if not encrypted or (key := self._keyring.find(key_id)) is None:
             return None
-        # A conversation that began before the router had client keys belongs to no team.
+        # A conversation that began before the router had API keys belongs to no team.
         for team in self._team, b"anonymous":
             with contextlib.suppress(InvalidTag):
                 return AESSIV(key).decrypt(encrypted, [team, nonce])[1:].decode()

@@ -32,7 +32,7 @@ def with_generated_secrets(settings: AccessSettings) -> AccessSettings:
             return read_or_create(path, secrets.token_urlsafe(32))
         except OSError as problem:
             raise StartupError(
-                f"client keys require an {name.replace('-', ' ')}, but {path} cannot be used "
+                f"API keys require an {name.replace('-', ' ')}, but {path} cannot be used "
                 f"({problem.strerror}); set --{name} or --state-dir"
             ) from None
 

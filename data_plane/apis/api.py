@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from data_plane.apis.errors import HttpError, engines_error, openai_error, status_of
+from data_plane.apis.errors import HttpError, openai_error, status_of, upstream_error
 from data_plane.apis.event_template import EventTemplate
 from data_plane.codec.jsontext import JSON, Object, dump
 from data_plane.contract.failure import Failure
@@ -87,7 +87,7 @@ class Errors:
     def error_event(self, failure: Failure) -> bytes:
         """Return the error event that ends a stream."""
         body = self.error_body(failure)
-        body["error"] = engines_error(failure) or body["error"]
+        body["error"] = upstream_error(failure) or body["error"]
         return self.frame_error(body)
 
     def error_body(self, failure: Failure) -> Object:

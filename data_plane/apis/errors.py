@@ -69,7 +69,7 @@ def openai_error(failure: Failure) -> Object:
     }
 
 
-def engines_error(failure: Failure) -> Object | None:
+def upstream_error(failure: Failure) -> Object | None:
     """Return the `error` object of the upstream engine's response, if it has one."""
     try:
         own = msgspec.json.decode(failure.http.body if failure.http else b"")["error"]

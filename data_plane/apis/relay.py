@@ -9,7 +9,7 @@ from data_plane.apis.api import Api, Headers, WholeReply, Writer
 from data_plane.codec.forms import BOOLEAN, STRING, Form, integer
 from data_plane.codec.jsontext import JSON, Object, load_object
 from data_plane.codec.prompts import BILLING_BLOCK
-from data_plane.codec.shape import Misfit
+from data_plane.codec.shape import InvalidValue
 from data_plane.contract.failure import Failure
 from tokenplane.v1.error_pb2 import REASON_UNSUPPORTED
 from tokenplane.v1.output_pb2 import Origin, Output
@@ -109,7 +109,7 @@ def _session_of(value: Object) -> str:
 
 def _read(value: Object, key: str, form: Form) -> Any:
     if (item := value.get(key)) is not None and form.read(item) is None:
-        raise Misfit(key, form.expected).failure()
+        raise InvalidValue(key, form.expected).failure()
     return item
 
 
@@ -135,7 +135,7 @@ def _flatten(value: Any, prompt: bytearray) -> None:
             _flatten(item, prompt)
     elif type(value) is dict and not str(value.get("text")).startswith(BILLING_BLOCK):
         for key, item in value.items():
-            if key in _MEDIA_KEYS and type(item) is str:  # Its size is unrelated to its tokens.
+            if key in _MEDIA_KEYS and type(item) is str:  # Media size does not predict tokens.
                 prompt += xxhash.xxh3_128_digest(item.encode())
             elif key not in _NOT_IN_THE_PROMPT:
                 _flatten(item, prompt)

@@ -11,7 +11,7 @@ import msgspec
 from data_plane.codec import slices
 from data_plane.codec.jsontext import Object, check_nesting, dump, load_object, split_object
 from data_plane.codec.limits import MOST_MESSAGES, MOST_PROMPTS, check_count
-from data_plane.codec.messages import MOST_JSON_BYTES, message_json
+from data_plane.codec.messages import MAX_JSON_BYTES, message_json
 from data_plane.codec.requests import Kind, decode_request, request_json, request_of
 from data_plane.contract.failure import Failure
 from tokenplane.v1.request_pb2 import Prompt, Request
@@ -29,7 +29,7 @@ def decode_any_size(kind: Kind, body: bytes) -> Request:
 
     A chat's messages are kept as JSON unless the body is large.
     """
-    request = _decode_in_slices(kind, body) if len(body) > MOST_JSON_BYTES else None
+    request = _decode_in_slices(kind, body) if len(body) > MAX_JSON_BYTES else None
     return decode_request(kind, body, kind == "chat") if request is None else request
 
 

@@ -17,8 +17,8 @@ from tokenplane.v1.error_pb2 import REASON_TOO_LARGE
 from tokenplane.v1.request_pb2 import Request
 
 MOST_MESSAGES = MOST_PARTS = MOST_PROMPTS = 20_000
-MOST_CONTAINERS = LARGE_BYTES // 2
-MOST_STRINGS = 300_000
+MAX_CONTAINERS = LARGE_BYTES // 2
+MAX_STRINGS = 300_000
 MOST_VALUES = 2_000_000
 
 # A request's memory as a multiple of its size: during parsing, and afterwards.
@@ -138,8 +138,8 @@ class Tally:
                 self._wide_bytes += len(value)
 
     def _check(self) -> None:
-        check_count(self._containers, MOST_CONTAINERS, "objects and lists")
-        check_count(self._strings, MOST_STRINGS, "strings")
+        check_count(self._containers, MAX_CONTAINERS, "objects and lists")
+        check_count(self._strings, MAX_STRINGS, "strings")
         check_count(self._values, MOST_VALUES, "values")
 
 

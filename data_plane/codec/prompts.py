@@ -18,8 +18,8 @@ from tokenplane.v1.request_pb2 import ChatRequest, ContentPart
 # The prefix of Claude Code's first system block, which differs in every request and is not meant
 # for the model.
 BILLING_BLOCK = "x-anthropic-billing-header:"
-MOST_BYTES = 4 << 20
-MOST_PIECES = 20_000
+MAX_BYTES = 4 << 20
+MAX_PIECES = 20_000
 # An image or audio clip takes about 512 tokens of context, regardless of its size in bytes.
 _MEDIA_BYTES = 2048
 _DIGEST_CHARACTERS = 32
@@ -34,20 +34,18 @@ def typed_prompt(chat: ChatRequest) -> tuple[bytes, int]:
     """
     pieces, characters = [], 0
     if tools := chat.tools_json:
-        pieces.append(_without_cache_control(tools)[:MOST_BYTES])
+        pieces.append(_without_cache_control(tools)[:MAX_BYTES])
     # A slice copies a repeated field in one call, which is much cheaper than iterating over it.
-    for message in chat.messages[:MOST_PIECES]:
+    for message in chat.messages[:MAX_PIECES]:
         pieces.append(f"\0{message.role}\0{message.name}\0")
         content = message.content
-        texts: Iterable[str] = (
-            [content] if content else map(_part_text, message.parts[:MOST_PIECES])
-        )
+        texts: Iterable[str] = [content] if content else map(_part_text, message.parts[:MAX_PIECES])
         if calls := message.tool_calls_json:
             texts = chain(texts, [_without_cache_control(calls)])
         for text in texts:
-            pieces.append(text[: MOST_BYTES - characters])
+            pieces.append(text[: MAX_BYTES - characters])
             characters += len(text)
-            if characters >= MOST_BYTES or len(pieces) >= MOST_PIECES:
+            if characters >= MAX_BYTES or len(pieces) >= MAX_PIECES:
                 return "".join(pieces).encode(), characters
     whole = "".join(pieces).encode()
     return whole, len(whole)
@@ -55,7 +53,7 @@ def typed_prompt(chat: ChatRequest) -> tuple[bytes, int]:
 
 def json_prompt(tools_json: str, messages: list[Any]) -> bytes | None:
     """Return the prompt, or None if the messages have unusual types or exceed the limits."""
-    if len(messages) > MOST_PIECES:
+    if len(messages) > MAX_PIECES:
         return None
     pieces, media = [_without_cache_control(tools_json)], 0
     add = pieces.append
@@ -72,7 +70,7 @@ def json_prompt(tools_json: str, messages: list[Any]) -> bytes | None:
         add(f"\0{role}\0{name or ''}\0")
         if type(content) is str:
             add(content)
-        elif type(content) is list and len(content) < MOST_PIECES:
+        elif type(content) is list and len(content) < MAX_PIECES:
             for part in content:
                 if type(part) is not dict or not _is_text(part.get("type")):
                     return None
@@ -88,7 +86,7 @@ def json_prompt(tools_json: str, messages: list[Any]) -> bytes | None:
         elif calls is not None:
             return None
     # Encode before joining, since a joined str would be as wide as its widest character.
-    return b"".join(map(str.encode, pieces)) if len(pieces) < MOST_PIECES else None
+    return b"".join(map(str.encode, pieces)) if len(pieces) < MAX_PIECES else None
 
 
 def _is_text(value: object) -> bool:
@@ -106,13 +104,13 @@ def _part_text(part: ContentPart) -> str:
 
 
 def _media_text(json: str) -> str:
-    digest = xxh3_128_hexdigest(_without_cache_control(json)[:MOST_BYTES].encode())
+    digest = xxh3_128_hexdigest(_without_cache_control(json)[:MAX_BYTES].encode())
     return digest * (_MEDIA_BYTES // _DIGEST_CHARACTERS)
 
 
 def _without_cache_control(json: str) -> str:
     """Remove `cache_control` markers, which clients move every turn and engines ignore."""
-    if len(json) > MOST_BYTES or '"cache_control"' not in json:
+    if len(json) > MAX_BYTES or '"cache_control"' not in json:
         return json
     try:
         value = msgspec.json.decode(json)

@@ -26,7 +26,7 @@ from data_plane.codec.forms import (
 from data_plane.codec.jsontext import Object, dump, load_field, load_object, unparsed_field
 from data_plane.codec.limits import check_lists, check_parts
 from data_plane.codec.messages import TYPED_MESSAGES, as_json_messages
-from data_plane.codec.shape import Fields, Key, Misfit, Shape
+from data_plane.codec.shape import Fields, InvalidValue, Key, Shape
 from data_plane.contract.failure import Failure
 from tokenplane.v1.request_pb2 import (
     ChatRequest,
@@ -226,8 +226,8 @@ def request_of(kind: Kind, value: Object, body: bytes | None) -> Request:
         check_parts(typed)
     try:
         fields = _SHAPES[kind].read(value)
-    except Misfit as misfit:
-        raise misfit.failure() from None
+    except InvalidValue as invalid:
+        raise invalid.failure() from None
     stream = fields.pop("stream", None)
     if stream is False:  # Only the key order distinguishes an explicit false from a missing key.
         fields.setdefault("spelling", {})["key_order"] = list(value)

@@ -32,7 +32,7 @@ class Key(NamedTuple):
     field: str = ""
 
 
-class Misfit(Exception):
+class InvalidValue(Exception):
     """A value that no engine would accept. `path` is extended as the exception propagates."""
 
     def __init__(self, path: str, expected: str) -> None:
@@ -46,7 +46,7 @@ class Misfit(Exception):
 class Shape:
     """Converts one kind of JSON object. `keys` are in their usual order, and may repeat a name.
 
-    `of` lists the message types that hold the fields. A strict shape raises Misfit for a value that
+    `of` lists the message types that hold the fields. A strict shape rejects a value that
     fits no form, while others keep it in `extra_json`. `prefix` is for an object whose fields are
     flattened into its parent's message.
     """
@@ -87,11 +87,11 @@ class Shape:
                         break
                 else:
                     if places and self._strict and not (form := places[-1][1]).tolerates(item):
-                        raise Misfit("", form.expected)
+                        raise InvalidValue("", form.expected)
                     extra[name] = item
                     last = self._after_all
-        except Misfit as misfit:
-            raise Misfit(f".{name}{misfit.path}", misfit.expected) from None
+        except InvalidValue as invalid:
+            raise InvalidValue(f".{name}{invalid.path}", invalid.expected) from None
         if extra:
             fields[self._extra] = dump(extra).decode()
         if bare or not usual:
@@ -159,8 +159,8 @@ class Shape:
                     if type(item) is not dict:
                         return None
                     done.append(read_one(item))
-            except Misfit as misfit:
-                raise Misfit(f"[{len(done)}]{misfit.path}", misfit.expected) from None
+            except InvalidValue as invalid:
+                raise InvalidValue(f"[{len(done)}]{invalid.path}", invalid.expected) from None
             return done or None
 
         def write_all(messages: Sequence[Message]) -> list[Object]:

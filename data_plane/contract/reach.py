@@ -20,7 +20,7 @@ def resume_capability_of(abilities: Abilities) -> int:
     return max(abilities.reach, REACH_TEXT) if abilities.resumes else NO_REACH
 
 
-def reach_needed(resume: Resume) -> int:
+def resume_capability_needed(resume: Resume) -> int:
     """Return the resume capability that an interrupted answer requires.
 
     Tool calls in an unfinished choice do not raise it, because any engine can regenerate them.

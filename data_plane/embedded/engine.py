@@ -2,10 +2,8 @@
 
 import asyncio
 import concurrent.futures
-import ctypes
 import gc
 import logging
-import sys
 import threading
 from pathlib import Path
 
@@ -16,6 +14,7 @@ from data_plane.embedded.model import Model
 from data_plane.embedded.settings import EmbeddedSettings
 from data_plane.embedded.transfer import KvServer, fetching_methods
 from data_plane.embedded.worker import Worker
+from data_plane.runtime.allocator import trim_heap
 from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.engine import Engine, Report
 from data_plane.sdk.settings import LinkSettings
@@ -148,5 +147,4 @@ async def _fetch(source: str, refresh: bool) -> Path:
 def _return_memory() -> None:
     """Return the freed weights' memory to the operating system. glibc would otherwise keep it."""
     gc.collect()
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    trim_heap()

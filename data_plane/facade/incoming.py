@@ -48,4 +48,4 @@ async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, Result
 
 
 def client_left() -> Failure:
-    return Failure(REASON_CANCELLED, "the client left")
+    return Failure(REASON_CANCELLED, "the client disconnected")

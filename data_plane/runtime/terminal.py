@@ -2,7 +2,7 @@
 
 
 def printable(text: str) -> str:
-    """One line, with control characters spelt out, so that no name can forge a line or a colour."""
+    """Escape control characters, so that untrusted text cannot forge a log line or a color."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -73,7 +73,7 @@ class ControlPlaneLink(LinkWork):
             self._workload.links.remove(self)
             self._state.senders.remove(self.heartbeats)
             self.heartbeats.stop()
-            self._state.presence.lost(self)
+            self._state.presence.replica_lost(self)
 
     def close(self, why: Failure) -> None:
         """Fail the running attempts with `why`, and close the link once that is written."""
@@ -100,7 +100,7 @@ class ControlPlaneLink(LinkWork):
             self.heartbeats.start(frame.welcome.heartbeat_interval.ToNanoseconds() / 1e9)
             log.info("%r attached to %s", self._state.current.name, self._address)
         if frame.HasField("card"):
-            self._state.presence.met(self, frame.card)
+            self._state.presence.replica_connected(self, frame.card)
         # Handle cancellations first: starts in the same frame may need the slots they free.
         cancelled = set(frame.cancels)
         for id in cancelled:

@@ -19,12 +19,12 @@ class Presence:
     def set_config(self, config: ConfigState) -> None:
         self._set(config)
 
-    def met(self, link: Hashable, announcement: ReplicaCard) -> None:
+    def replica_connected(self, link: Hashable, announcement: ReplicaCard) -> None:
         # Copy the announcement, so that it does not keep its entire frame in memory.
         self._announcements[link] = ReplicaCard.FromString(announcement.SerializeToString())
         self._set(self.state.config)
 
-    def lost(self, link: Hashable) -> None:
+    def replica_lost(self, link: Hashable) -> None:
         self._announcements.pop(link, None)
         self._set(self.state.config)
 

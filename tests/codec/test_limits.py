@@ -76,7 +76,7 @@ def test_a_body_comes_out_of_slices_as_it_does_whole(monkeypatch, kind, value):
         except Failure as failure:
             return failure.message
 
-    monkeypatch.setattr(large_requests, "MOST_JSON_BYTES", 0)
+    monkeypatch.setattr(large_requests, "MAX_JSON_BYTES", 0)
     monkeypatch.setattr(slices, "_SLICE_BYTES", 8)
     monkeypatch.setattr(slices, "_SLICE_IDS", 4)
     request = outcome(large_requests.decode_any_size)

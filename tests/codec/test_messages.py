@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from control_plane.admission.prompt import digest_of
 from data_plane.codec.jsontext import dump
-from data_plane.codec.messages import MOST_JSON_BYTES, check_json_messages, type_messages
+from data_plane.codec.messages import MAX_JSON_BYTES, check_json_messages, type_messages
 from data_plane.codec.prompts import typed_prompt
 from data_plane.codec.requests import decode_request, request_json
 from data_plane.contract.failure import Failure
@@ -58,7 +58,7 @@ def test_both_forms_give_the_same_body_prompt_and_refusal(body):
 def test_an_agents_messages_stay_json_unless_they_are_too_long():
     assert not outcome(AGENTS_TURN, True).chat.messages
     assert outcome(
-        {"messages": [{"role": "user", "content": "a" * MOST_JSON_BYTES}]}, True
+        {"messages": [{"role": "user", "content": "a" * MAX_JSON_BYTES}]}, True
     ).chat.messages
 
 

@@ -3,7 +3,7 @@
 import re
 
 from data_plane.apis.api import event_of
-from data_plane.apis.errors import engines_error, openai_error
+from data_plane.apis.errors import openai_error, upstream_error
 from data_plane.apis.translation.relayed import RelayedAgentWriter
 from data_plane.contract.failure import Failure
 from tokenplane.v1.output_pb2 import Output
@@ -14,7 +14,7 @@ _NUMBER = re.compile(rb'[{, ]"sequence_number": ?(\d{1,9})')
 
 def error_event(failure: Failure, sequence_number: int) -> bytes:
     """Build the event. The API has the fields at the top level; `error` makes the SDK raise."""
-    error = engines_error(failure) or openai_error(failure)
+    error = upstream_error(failure) or openai_error(failure)
     code, message = error.get("code"), str(error.get("message"))
     fields = {"code": code if code is None else str(code), "message": message}
     fields |= {"param": error.get("param")}

@@ -24,7 +24,7 @@ class Tool(NamedTuple):
 
     name: str
     namespace: str = ""
-    #: Its type in the Responses API: "function", "custom" or "tool_search".
+    #: The tool's type in the Responses API: "function", "custom" or "tool_search".
     kind: str = "function"
 
 

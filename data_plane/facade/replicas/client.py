@@ -146,7 +146,7 @@ class RemoteInference:
                 self._channel_of[stream] = channel
                 placer.joined(stream)
             if is_new or stream.announcement is not announcement:
-                self._presence.met(stream, stream.announcement)
+                self._presence.replica_connected(stream, stream.announcement)
 
         multiplex: grpc.aio.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(
             "/tokenplane.v1.InferenceService/Multiplex"
@@ -165,7 +165,7 @@ class RemoteInference:
             if worked := stream in self._channel_of:
                 placer.lost(stream)
                 del self._channel_of[stream]
-                self._presence.lost(stream)
+                self._presence.replica_lost(stream)
         if not worked:
             raise ConnectionError(placer.problem)
         log.warning("lost the control plane at %s: %s", address, placer.problem)
