@@ -18,6 +18,7 @@ TURN = "<turn>"
 #: The first piece of the reasoning of a step in which the engine hangs until it is killed.
 BEFORE_THE_KILL = "Interrupted"
 _COMPACTED = "[compacted]"
+_ASKS_FOR_A_SUMMARY = re.compile(r"(create|output|write only)\b.{0,40} summary", re.IGNORECASE)
 
 
 class Step(NamedTuple):
@@ -60,9 +61,7 @@ def answer_to(chat, steps):
     messages = chat["messages"]
     whole, last = "".join(map(text_of, messages)), text_of(messages[-1])
     done = max(map(int, re.findall(r"\[step (\d+)\]", whole)), default=0)
-    if messages[-1]["role"] == "user" and re.search(
-        r"(create|output)\b.{0,40} summary", last, re.I
-    ):
+    if messages[-1]["role"] == "user" and _ASKS_FOR_A_SUMMARY.search(last):
         # Claude Code asks again if the tags are missing.
         return Answer("summary", f"<summary>We reached [step {done}] {_COMPACTED}</summary>")
     if not chat.get("tools"):

@@ -1,5 +1,6 @@
 """Each agent completes a long task while two of its three engines are killed."""
 
+import itertools
 import json
 
 import pytest
@@ -122,6 +123,11 @@ async def test_a_coding_agent_does_not_notice_engines_die(
     assert rig.model_saw("note about owls") and rig.model_saw(SUBTASK_ANSWER)
     assert any(has_image(record["chat"]) for record in rig.engine_log())
     assert len(rig.engine_log("summary")) == len(rig.engine_log("subtask")) == 1
+    # Until the compaction, each prompt extends the previous one, so the engine's cache is of use.
+    turns = itertools.takewhile(lambda x: x["kind"] == "step", rig.engine_log("step", "summary"))
+    for earlier, later in itertools.pairwise(record["chat"] for record in turns):
+        for key in ("tools", "messages"):
+            assert later[key][: len(earlier[key])] == earlier[key]
     counts = [record["usage"] for record in rig.engine_log(*reported)]
     assert agent.usage == tuple(map(sum, zip(*counts, strict=True)))
 
