@@ -34,6 +34,8 @@ _DEFAULT_MAX_TOKENS = 16
 class RequestFacts(Struct, frozen=True):
     #: The model's name as the client gave it. It may be an alias, a route, or empty.
     model: str
+    #: "chat", "completion", "embedding" or "relay", for display. "" if there is no body.
+    form: str
     #: For a relayed request, its path. That is only compared with the paths that engines list.
     operation: Operation | str
     #: Whether the body passes through to the engine as opaque bytes.
@@ -82,6 +84,7 @@ def facts_of(request: Request, caller: Caller) -> RequestFacts:
     has_tools = request.chat.HasField("tools_json")
     return RequestFacts(
         model=getattr(request, form or "chat").model,
+        form=form or "",
         operation=operation,
         is_relayed=is_relayed,
         is_splittable=operation in _SPLITTABLE,

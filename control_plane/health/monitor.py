@@ -83,8 +83,8 @@ class HealthMonitor:
             fingerprint_of(request.request, demand.public_name, demand.prompt)
         )
 
-    def request_failed(self, request: RequestHealth, running_on: Sequence[Engine]) -> None:
-        """Record a request's early end. `running_on` are the engines that it was still using."""
+    def request_ended(self, request: RequestHealth, running_on: Sequence[Engine]) -> None:
+        """`running_on` are the engines that the request was still using, if it was cut short."""
         for engine in running_on:
             self._stalls.abandoned(engine, self._settings().stall_timeout)
         self.trials.request_ended(request)

@@ -1,9 +1,9 @@
-"""What a request is charged.
+"""Charges a request's tokens to its team's quotas and usage.
 
-While it runs, its team's limits carry an estimate of its prompt and the tokens written so far, so
-that many requests at once cannot slip past them. At its end the engine's own counts replace that.
-A client that leaves gets no such counts. It pays for the tokens that were written, and for its
-prompt: as the engine counted it, if the engine said so early, and otherwise as estimated from the
+While a request runs, the quotas carry an estimate of its prompt plus the tokens generated so far,
+so that many concurrent requests cannot slip past a limit. At the end, the engine's usage replaces
+the estimate. A cancelled request has no such usage. It pays for the tokens that were generated, and
+for its prompt: as the engine counted it, if that was reported early, or else as estimated from the
 model's other prompts. A request that failed before its first token is free.
 """
 
@@ -16,15 +16,15 @@ from tokenplane.v1 import error_pb2 as error
 
 # In a shorter prompt, the chat template's own tokens outweigh the error of the estimate.
 _LONG_PROMPT = 512
-_LEAST_RATIO, _MOST_RATIO = 0.5, 3.0
-_MOST_MODELS = 1000
+_MIN_RATIO, _MAX_RATIO = 0.5, 3.0
+_MAX_MODELS = 1000
 _GIVEN_UP = (error.REASON_CANCELLED, error.REASON_TIMEOUT)
 
 
 class Charges:
     def __init__(self, quotas: Quotas) -> None:
         self.quotas = quotas
-        #: By model: real tokens for each estimated one, and the tokens that its template adds.
+        #: By model: real tokens per estimated token, and the tokens that its template adds.
         self._ratios: dict[str, float] = {}
         self._overheads: dict[str, float] = {}
 
@@ -71,7 +71,7 @@ class Charges:
         if estimate < _LONG_PROMPT:
             known, seen = self._overheads, min(max(real - estimate, 0.0), _LONG_PROMPT)
         else:
-            known, seen = self._ratios, min(max(real / estimate, _LEAST_RATIO), _MOST_RATIO)
-        if len(known) > _MOST_MODELS:
+            known, seen = self._ratios, min(max(real / estimate, _MIN_RATIO), _MAX_RATIO)
+        if len(known) > _MAX_MODELS:
             known.clear()
         known[model] = moving_average(known.get(model, 0), seen)

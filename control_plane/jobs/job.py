@@ -332,10 +332,11 @@ class Job(JobRecord):
             running.cancel()
         if self._deadline:
             self._deadline.cancel()
+        if running or self.health.suspicion:
+            engines = [leg.engine for leg in running.legs] if running else []
+            context.health.request_ended(self.health, engines)
         if failure is not None:
             gave_up = failure.reason in (error.REASON_CANCELLED, error.REASON_TIMEOUT)
-            engines = [leg.engine for leg in running.legs] if running else []
-            context.health.request_failed(self.health, engines)
             context.scheduler.request_failed(self, client_gave_up=gave_up and bool(self.model))
         if ending is not None and ending.HasField("usage"):
             self.usage = ending.usage

@@ -68,7 +68,7 @@ class JobRecord:
     #: the name is "" and the demand is not set.
     model = ""
     demand: Demand
-    #: Whether its route has another model. If so, the client hears of no engine before a token.
+    #: Whether its route has another model. If so, no engine is announced before a token.
     has_fallback = False
     #: The first choice of its route, if it has gone to another model.
     wanted_model = ""

@@ -146,6 +146,9 @@ class Metrics(Observer, Collector):
         self._models = {UNKNOWN_MODEL: _ModelCounts()}
         self._attempts: WeakKeyDictionary[Engine, dict[str, int]] = WeakKeyDictionary()
         self._kv_bytes = self._kv_failures = 0
+        #: By the name of the wait list.
+        self._waits = dict.fromkeys(plane.scheduler.lists, 0)
+        self._wait_seconds = dict.fromkeys(plane.scheduler.lists, 0.0)
         self._registry = CollectorRegistry()
         self._registry.register(self)
         for prefix in ("tokenplane", ""):  # Stock dashboards look for the bare names.
@@ -172,9 +175,8 @@ class Metrics(Observer, Collector):
         counts.outcomes[failure.label if failure else "ok"] += 1
         counts.retries += job.retries
         counts.resumptions += job.resumptions
-        if kv_seconds := job.waits.seconds.get("kv_memory"):
-            counts.kv_waits += 1
-            counts.kv_wait_seconds += kv_seconds
+        if job.waits.seconds:
+            self._count_waits(job.waits.seconds, counts)
         tokens = job.past_deltas
         if (usage := job.usage) is not None:
             counts.prompt_tokens += usage.prompt_tokens
@@ -195,6 +197,14 @@ class Metrics(Observer, Collector):
                 if gaps > 0:
                     counts.time_between_tokens.add((now - first_token_at) / gaps)
 
+    def _count_waits(self, seconds: dict[str, float], counts: _ModelCounts) -> None:
+        for reason, waited in seconds.items():
+            self._waits[reason] += 1
+            self._wait_seconds[reason] += waited
+        if "kv_memory" in seconds:
+            counts.kv_waits += 1
+            counts.kv_wait_seconds += seconds["kv_memory"]
+
     def refused(self, reason: Reason.ValueType) -> None:
         self._models[UNKNOWN_MODEL].outcomes[refusal_label(reason)] += 1
 
@@ -214,6 +224,7 @@ class Metrics(Observer, Collector):
         for model in self._plane.registry.pools:
             self._counts_of(model)
         yield from self._model_metrics()
+        yield from self._wait_metrics()
         yield from self._kv_metrics()
         yield from self._replica_metrics()
         yield from self._engine_metrics()
@@ -236,6 +247,16 @@ class Metrics(Observer, Collector):
                 histogram = getattr(counts, name)
                 family.add_metric((model,), histogram.buckets(), histogram.total)
             yield family
+
+    def _wait_metrics(self) -> Iterator[Metric]:
+        waiting = new_gauge("waiting", "Requests that are waiting, by reason.", "reason")
+        waits = new_counter("waits", "Ended requests that had to wait, by reason.", "reason")
+        seconds = new_counter("wait_seconds", "Total time that those requests waited.", "reason")
+        for reason, wait_list in self._plane.scheduler.lists.items():
+            waiting.add_metric((reason,), len(wait_list.waiters))
+            waits.add_metric((reason,), self._waits[reason])
+            seconds.add_metric((reason,), self._wait_seconds[reason])
+        yield from (waiting, waits, seconds)
 
     def _kv_metrics(self) -> Iterator[Metric]:
         scheduler, routing = self._plane.scheduler, self._plane.routing

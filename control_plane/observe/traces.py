@@ -10,20 +10,15 @@ from opentelemetry.sdk.trace.sampling import ParentBasedTraceIdRatio
 from opentelemetry.trace import Span, SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from control_plane.admission.forms import genai_operation_of
 from control_plane.jobs.observer import Observer
 from control_plane.jobs.records import AttemptRecord, JobRecord
 from control_plane.observe.settings import TelemetrySettings
 from data_plane.contract.failure import Failure, StartupError
 from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_CANCELLED
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_PREFILL
-from tokenplane.v1.request_pb2 import Request
 
 _LEGS = {ROLE_PREFILL: "prefill", ROLE_DECODE: "decode"}
-_OPERATIONS = {
-    **dict.fromkeys(("chat", "/v1/responses", "/v1/messages"), "chat"),
-    **dict.fromkeys(("completion", "/generate"), "text_completion"),
-    **dict.fromkeys(("embedding", "/v1/embeddings"), "embeddings"),
-}
 _TRACES_PATH = "/v1/traces"
 
 
@@ -46,13 +41,13 @@ class Traces(Observer):
         request = job.request
         headers = {"traceparent": request.traceparent, "tracestate": request.tracestate}
         self._open[job] = self._tracer.start_span(
-            request.WhichOneof("body") or "request",
+            job.facts.form or "request",
             self._propagator.extract(headers),
             SpanKind.SERVER,
             {
                 "tokenplane.request_id": request.request_id,
                 "tokenplane.caller": job.caller.name,
-                "gen_ai.operation.name": _operation_of(request),
+                "gen_ai.operation.name": genai_operation_of(request),
                 "gen_ai.provider.name": "tokenplane",
             },
         )
@@ -65,7 +60,7 @@ class Traces(Observer):
             {
                 "tokenplane.engine": attempt.engine.name,
                 "tokenplane.try": attempt.job.tries,
-                "gen_ai.operation.name": _operation_of(attempt.job.request),
+                "gen_ai.operation.name": genai_operation_of(attempt.job.request),
                 "gen_ai.provider.name": attempt.engine.profile.kind or "tokenplane",
             },
         )
@@ -95,11 +90,6 @@ class Traces(Observer):
 
     def close(self) -> None:
         self._provider.shutdown()
-
-
-def _operation_of(request: Request) -> str:
-    """The `gen_ai.operation.name`. Routes without a conventional name are "relay"."""
-    return _OPERATIONS.get(request.relay.path or request.WhichOneof("body") or "", "relay")
 
 
 def _end(span: Span, failure: Failure | None) -> None:

@@ -38,7 +38,7 @@ Decision = Placement | Wait | Failure
 
 
 class Terms(Struct, frozen=True):
-    """A request's standing in the queue. The defaults give it any engine that will accept it."""
+    """What the queue allows for one request. With the defaults, any accepting engine will do."""
 
     #: Hold it while all free targets are backlogged or saturated.
     may_hold: bool = False

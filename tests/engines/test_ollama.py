@@ -82,7 +82,7 @@ async def test_the_queue_of_ollama_stays_in_the_router(rig, server):
     await rig.attach(server)
     asked = {"model": MODEL, "stream": True, "temperature": 0, "max_tokens": 100}
     streams = [asyncio.create_task(rig.ask(**asked)) for _ in range(12)]
-    await until(lambda: rig.seen_as(server).saturated_at)
+    await until(lambda: rig.seen_as(server).health.saturated_at)
     async with rig.asking(model=MODEL, max_tokens=1) as later:
         await until(rig.fleet.plane.waiting)
         for stream in streams:

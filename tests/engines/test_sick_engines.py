@@ -39,13 +39,13 @@ async def test_the_queue_of_vllm_stays_in_the_router(rig, vllm):
     await rig.attach(vllm)
     asked = {"model": MODEL, "max_tokens": 900, "ignore_eos": True}
     first = [asyncio.create_task(rig.ask(COMPLETIONS, **asked)) for _ in range(16)]
-    await until(lambda: rig.seen_as(vllm).saturated_at == 10)  # It runs eight at once.
+    await until(lambda: rig.seen_as(vllm).health.saturated_at == 10)  # It runs eight at once.
     async with rig.asking(COMPLETIONS, model=MODEL, max_tokens=1) as later:
         await until(rig.fleet.plane.waiting)
         for task in first:
             task.cancel()
         assert (await later).status == 200
-    await until(lambda: not rig.seen_as(vllm).saturated_at)
+    await until(lambda: not rig.seen_as(vllm).health.saturated_at)
 
 
 async def test_a_bad_token_id_crashes_two_sglang_servers_at_most(rig, processes):

@@ -6,12 +6,14 @@ import pytest
 from control_plane.observe.metrics import MAX_MODELS, Metrics
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.log_stream import LogStream
+from data_plane.runtime.settings import ProcessSettings
 from data_plane.simulated.engine import SimulatedEngine
 from data_plane.simulated.settings import SimulatedSettings
 from tests.harness.fleet import Fleet
 from tests.harness.waiting import until
 from tests.ops.scripted import Scripted, ask
 from tests.ops.served import chat, samples
+from tests.routing.rig import Rig
 from tokenplane.v1.admin_pb2 import DrainEngineRequest
 from tokenplane.v1.request_pb2 import ChatRequest
 
@@ -134,3 +136,22 @@ async def test_model_labels_are_bounded(fleet):
     assert len([key for key in scrape(fleet) if key[0] == "retries_total"]) == MAX_MODELS + 1
     await ask(fleet, model=models[-1])
     assert scrape(fleet)["requests_total", "(other)", "ok"] == 1
+
+
+def test_each_reason_to_wait_is_measured():
+    rig = Rig()
+    rig.metrics = Metrics(rig.plane, LogStream(), Budget(ProcessSettings()))
+    rig.plane.observers.append(rig.metrics)
+    first = rig.send()
+    rig.clock.advance(1)
+    assert scrape(rig)["waiting", "model"] == 1
+    rig.add("a", capacity=1)
+    second = rig.send()
+    rig.clock.advance(3)
+    assert (scrape(rig)["waiting", "model"], scrape(rig)["waiting", "engine"]) == (0, 1)
+    first.finish()
+    second.finish()
+    values = scrape(rig)
+    for reason, count, seconds in ("model", 1, 1), ("engine", 1, 3), ("backoff", 0, 0):
+        assert values["waits_total", reason] == count
+        assert values["wait_seconds_total", reason] == seconds
