@@ -23,7 +23,7 @@ from benchmarks.shapes import Stage, attached
 from data_plane.codec.jsontext import Object
 from data_plane.codec.limits import MOST_MESSAGES, MOST_PARTS, MOST_PROMPTS, MOST_VALUES
 from data_plane.codec.requests import Kind, decode_request
-from data_plane.sidecar.request import PATH_OF
+from data_plane.sidecar.upstream.request import PATH_OF
 
 MEGABYTES = 24
 SIZE = MEGABYTES * 10**6

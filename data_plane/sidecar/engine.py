@@ -13,30 +13,30 @@ from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.engine import Engine, Report
 from data_plane.sdk.settings import LinkSettings
-from data_plane.sidecar.address import Address
-from data_plane.sidecar.connectors.choice import choose_connector
-from data_plane.sidecar.connectors.concurrent import Concurrent
-from data_plane.sidecar.connectors.shared import KvConnector
 from data_plane.sidecar.dialects.discovery import discover
 from data_plane.sidecar.dialects.openai import Dialect, entries_of, own_name
-from data_plane.sidecar.exchange import Unreachable
-from data_plane.sidecar.generation import Generation, tickets_of
-from data_plane.sidecar.http.dialer import Resolver, resolve
-from data_plane.sidecar.kv_events.follower import Follower, find_sources
-from data_plane.sidecar.kv_source import Source
-from data_plane.sidecar.load import LoadWatch
+from data_plane.sidecar.handoff.choice import choose_connector
+from data_plane.sidecar.handoff.concurrent import Concurrent
+from data_plane.sidecar.handoff.shared import KvConnector
+from data_plane.sidecar.http.connector import Resolver, resolve
 from data_plane.sidecar.memory import give_back, take_memory
-from data_plane.sidecar.monitor import Frozen, Monitor
-from data_plane.sidecar.native import generate_on_a_pair, select_adapter
-from data_plane.sidecar.probing import describe_reach, find_out_more
-from data_plane.sidecar.reader import Aborted
+from data_plane.sidecar.parts.kv_source import Source
+from data_plane.sidecar.probe.capabilities import describe_reach, find_out_more
+from data_plane.sidecar.probe.kv_events.follower import Follower, find_sources
+from data_plane.sidecar.probe.load import LoadWatch
+from data_plane.sidecar.probe.monitor import Frozen, Monitor
 from data_plane.sidecar.registration import Registration
-from data_plane.sidecar.relay import RELAYED, relay
-from data_plane.sidecar.replies import parse, raise_if_error
-from data_plane.sidecar.request import NATIVE_PATH, PATH_OF
 from data_plane.sidecar.settings import SidecarSettings
-from data_plane.sidecar.shared_cache import SharedCache
-from data_plane.sidecar.upstream import Dormant, Upstream, refuses_key
+from data_plane.sidecar.stream.generation import Generation, tickets_of
+from data_plane.sidecar.stream.native import generate_on_a_pair, select_adapter
+from data_plane.sidecar.stream.reader import Aborted
+from data_plane.sidecar.stream.relay import RELAYED, relay
+from data_plane.sidecar.stream.shared_cache import SharedCache
+from data_plane.sidecar.upstream.address import Address
+from data_plane.sidecar.upstream.client import Dormant, Upstream, refuses_key
+from data_plane.sidecar.upstream.exchange import Unreachable
+from data_plane.sidecar.upstream.replies import parse, raise_if_error
+from data_plane.sidecar.upstream.request import NATIVE_PATH, PATH_OF
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import Shards
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL, Abilities, Profile, Reach

@@ -15,9 +15,9 @@ from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.dialects.openai import Dialect, entries_of
 from data_plane.sidecar.engine import Sidecar
-from data_plane.sidecar.http.dialer import Resolver, resolve
-from data_plane.sidecar.request import UpstreamRequest
+from data_plane.sidecar.http.connector import Resolver, resolve
 from data_plane.sidecar.settings import SidecarSettings
+from data_plane.sidecar.upstream.request import UpstreamRequest
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
 from tokenplane.v1.profile_pb2 import Model, Profile
 

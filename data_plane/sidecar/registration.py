@@ -9,7 +9,7 @@ from yarl import URL
 
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure, StartupError
-from data_plane.sidecar.address import Address
+from data_plane.sidecar.upstream.address import Address
 
 Role = Literal["mixed", "prefill", "decode"]
 _ROLES: dict[str, Role] = {"mixed": "mixed", "prefill": "prefill", "decode": "decode"}

@@ -12,7 +12,7 @@ from data_plane.answers.transcript import Transcript
 from data_plane.apis.catalog import APIS
 from data_plane.codec.outputs import decode_output
 from data_plane.contract.deltas import NO_TOKEN, TEXT
-from data_plane.sidecar.request import PATH_OF
+from data_plane.sidecar.upstream.request import PATH_OF
 from tests.codec.strategies import same
 from tokenplane.v1.output_pb2 import Origin, Output
 from tokenplane.v1.request_pb2 import Request

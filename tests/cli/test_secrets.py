@@ -12,7 +12,7 @@ from data_plane.access.keys import bearer, local_secret
 from data_plane.access.settings import AccessSettings
 from data_plane.contract.failure import StartupError
 from data_plane.sdk.settings import LinkSettings
-from data_plane.sidecar.listing import Listing
+from data_plane.sidecar.managed.resolved import ResolvedUpstream
 from data_plane.sidecar.settings import SidecarSettings, UpstreamTable
 from tests.cli.rig import Router
 from tests.harness.processes import free_port
@@ -180,5 +180,5 @@ async def test_the_key_of_a_registered_engine(
 def test_key_env_must_name_a_variable_that_is_set():
     table = UpstreamTable("http://127.0.0.1:1", key_env="sk-written-here-by-mistake")
     with pytest.raises(StartupError, match="key_env of http://") as refusal:
-        Listing.of(table, SidecarSettings(), LinkSettings())
+        ResolvedUpstream.of(table, SidecarSettings(), LinkSettings())
     assert "sk-" not in str(refusal.value)

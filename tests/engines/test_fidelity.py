@@ -4,7 +4,7 @@ import pytest
 
 from data_plane.sidecar.fields.engines import BY_DIALECT
 from data_plane.sidecar.fields.schema import fields_in
-from data_plane.sidecar.request import PATH_OF
+from data_plane.sidecar.upstream.request import PATH_OF
 from tests.engines import table
 from tests.engines.client import ask, assert_same_chunks, call
 from tests.engines.servers.models import MODEL, embedding_model

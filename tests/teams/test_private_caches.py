@@ -7,7 +7,7 @@ import pytest
 from aiohttp import web
 
 from data_plane.access.settings import TeamSettings
-from data_plane.sidecar.shared_cache import json_without_cache_hits, without_cache_hits
+from data_plane.sidecar.stream.shared_cache import json_without_cache_hits, without_cache_hits
 from tests.harness.waiting import until
 from tests.sidecar.mocks.openai import MODEL, OpenAiMock, Refusal, open_stream
 from tests.sidecar.mocks.rooms import Rooms

@@ -30,10 +30,10 @@ async def engine(config: Configuration, lifetime: Lifetime) -> None:
 
 
 async def attach(config: Configuration, lifetime: Lifetime) -> None:
-    from data_plane.sidecar.address import Address
     from data_plane.sidecar.engine import Sidecar
     from data_plane.sidecar.outside import OutsideSidecar
-    from data_plane.sidecar.upstream import Upstream
+    from data_plane.sidecar.upstream.address import Address
+    from data_plane.sidecar.upstream.client import Upstream
 
     url = config.get(AttachSettings).url
     settings, link = config.get(SidecarSettings), config.get(LinkSettings)

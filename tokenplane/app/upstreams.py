@@ -16,9 +16,9 @@ from data_plane.runtime.budget import Budget
 from data_plane.runtime.options import UsageError, read_table
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.settings import LinkSettings
-from data_plane.sidecar.address import Address
-from data_plane.sidecar.listing import Listing
+from data_plane.sidecar.managed.resolved import ResolvedUpstream
 from data_plane.sidecar.settings import SidecarSettings, UpstreamTable
+from data_plane.sidecar.upstream.address import Address
 from data_plane.wire.channels import join_address
 from data_plane.wire.stream import Dialer
 from tokenplane.config.configuration import Configuration
@@ -28,9 +28,9 @@ from tokenplane.v1.upstream_pb2 import AddUpstreamRequest, RemoveUpstreamRequest
 
 # These are imported only when needed, so that a router without sidecars loads no HTTP client.
 if TYPE_CHECKING:
-    from data_plane.sidecar.listed import ListedEngine
-    from data_plane.sidecar.registrar import Registrar
-    from data_plane.sidecar.roster import Roster
+    from data_plane.sidecar.managed.registrar import Registrar
+    from data_plane.sidecar.managed.sidecar import ManagedSidecar
+    from data_plane.sidecar.managed.sidecar_set import SidecarSet
 
 _MOST_ADDED = 4096
 
@@ -46,13 +46,13 @@ class Upstreams:
         #: The listed ones that RemoveUpstream has taken out, until the file has changed them.
         self._removed: dict[str, str] = {}
         self._dialer: Dialer | None = None
-        self._roster: Roster | None = None
+        self._sidecars: SidecarSet | None = None
         self._registrar: Registrar | None = None
 
     def start(self, dialer: Dialer) -> None:
         self._dialer, config = dialer, self._config
         if self.may_change:
-            from data_plane.sidecar.registrar import Registrar
+            from data_plane.sidecar.managed.registrar import Registrar
 
             self._registrar = Registrar(
                 self._networks,
@@ -67,7 +67,7 @@ class Upstreams:
 
     async def stop(self) -> None:
         self._dialer = None
-        await asyncio.gather(*(each.close() for each in (self._registrar, self._roster) if each))
+        await asyncio.gather(*(each.close() for each in (self._registrar, self._sidecars) if each))
 
     def prepare(self, config: Configuration) -> Callable[[], None]:
         """Gives what puts other settings in force. Raises StartupError."""
@@ -88,7 +88,7 @@ class Upstreams:
     # For AdminService
 
     def statuses(self) -> list[UpstreamStatus]:
-        return self._roster.statuses() if self._roster else []
+        return self._sidecars.statuses() if self._sidecars else []
 
     async def register(self, body: str) -> None:
         await self._open_registrar().register(body)
@@ -112,8 +112,8 @@ class Upstreams:
             raise Failure.invalid(f"{_MOST_ADDED} upstreams have been added already")
         self._added[name] = table
         self._apply()
-        assert self._roster is not None
-        return await self._roster.settled(name)
+        assert self._sidecars is not None
+        return await self._sidecars.settled(name)
 
     async def remove(self, ask: RemoveUpstreamRequest) -> UpstreamStatus:
         wanted = self._wanted()
@@ -121,8 +121,8 @@ class Upstreams:
         if self._added.pop(name, None) is None:
             self._removed[name] = wanted[name].url
         self._apply()
-        if ask.wait and self._roster:
-            await self._roster.drained(name)
+        if ask.wait and self._sidecars:
+            await self._sidecars.drained(name)
         return UpstreamStatus(url=wanted[name].url, engine=name, state="draining")
 
     def _registered_settings(self) -> SidecarSettings:
@@ -138,37 +138,39 @@ class Upstreams:
             raise Failure(REASON_SHUTTING_DOWN, "the router is starting or stopping")
         return self._registrar
 
-    def _wanted(self) -> dict[str, Listing]:
+    def _wanted(self) -> dict[str, ResolvedUpstream]:
         general = self._config.get(SidecarSettings), self._config.get(LinkSettings)
         listed = {name: each for name, each in self.listed.items() if name not in self._removed}
-        return listed | {name: Listing.of(table, *general) for name, table in self._added.items()}
+        return listed | {
+            name: ResolvedUpstream.of(table, *general) for name, table in self._added.items()
+        }
 
     def _apply(self) -> None:
         wanted = self._wanted()
-        if self._dialer is None or not (wanted or self._roster):
+        if self._dialer is None or not (wanted or self._sidecars):
             return
-        if self._roster is None:
-            from data_plane.sidecar.roster import Roster
+        if self._sidecars is None:
+            from data_plane.sidecar.managed.sidecar_set import SidecarSet
 
-            self._roster = Roster(
+            self._sidecars = SidecarSet(
                 self._new_engine, lambda: self._plane.settings.request_timeout_secs
             )
         self._plane.routing.list_engines(list(wanted))
-        self._roster.change(wanted)
+        self._sidecars.change(wanted)
 
-    def _new_engine(self, listing: Listing) -> "ListedEngine":
-        from data_plane.sidecar.listed import ListedEngine
-        from data_plane.sidecar.registrar import AllowedResolver
+    def _new_engine(self, listing: ResolvedUpstream) -> "ManagedSidecar":
+        from data_plane.sidecar.managed.registrar import AllowedResolver
+        from data_plane.sidecar.managed.sidecar import ManagedSidecar
 
         assert self._dialer is not None
         is_listed = any(x.url == listing.url for x in self.listed.values())
         resolver = () if is_listed else (AllowedResolver(self._networks),)
-        return ListedEngine(
+        return ManagedSidecar(
             listing, self._config.get(ProcessSettings), self._dialer, self._budget, *resolver
         )
 
 
-def listings_of(config: Configuration) -> dict[str, Listing]:
+def listings_of(config: Configuration) -> dict[str, ResolvedUpstream]:
     """By their engines' names, in the order of the flags. Raises StartupError."""
     named = config.get(UpstreamSettings)
     mixed = [*named.upstream, *map(join_address, named.server_hosts, named.server_ports)]
@@ -178,13 +180,13 @@ def listings_of(config: Configuration) -> dict[str, Listing]:
     return _checked(config, tables)
 
 
-def _checked(config: Configuration, tables: Iterable[UpstreamTable]) -> dict[str, Listing]:
+def _checked(config: Configuration, tables: Iterable[UpstreamTable]) -> dict[str, ResolvedUpstream]:
     general = config.get(SidecarSettings), config.get(LinkSettings)
-    listings: dict[str, Listing] = {}
+    listings: dict[str, ResolvedUpstream] = {}
     for table in tables:
-        from data_plane.sidecar.upstream import Upstream
+        from data_plane.sidecar.upstream.client import Upstream
 
-        listing = Listing.of(table, *general)
+        listing = ResolvedUpstream.of(table, *general)
         is_mixed = table.role in ("", "mixed") and listing.settings.dialect != OUTSIDE
         if is_mixed and config.get(ControlSettings).splitwise:
             raise UsageError(
@@ -198,7 +200,7 @@ def _checked(config: Configuration, tables: Iterable[UpstreamTable]) -> dict[str
     return listings
 
 
-def _name_at(url: str, wanted: Mapping[str, Listing]) -> str:
+def _name_at(url: str, wanted: Mapping[str, ResolvedUpstream]) -> str:
     try:
         address = str(Address.parse(url))
         return next(name for name, listing in wanted.items() if listing.url == address)

@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
-from data_plane.sidecar.exchange import Unreachable
-from data_plane.sidecar.upstream import Route, Upstream, refuses_key
+from data_plane.sidecar.upstream.client import Route, Upstream, refuses_key
+from data_plane.sidecar.upstream.exchange import Unreachable
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED, REASON_UNSUPPORTED
 
 # What FastAPI says of a route that it lacks. A route that exists has its own words for a 404.

@@ -8,7 +8,7 @@ from data_plane.sidecar.dialects.ollama import Ollama
 from data_plane.sidecar.dialects.openai import Dialect, entries_of
 from data_plane.sidecar.dialects.sglang import Sglang
 from data_plane.sidecar.dialects.vllm import Vllm
-from data_plane.sidecar.upstream import Upstream
+from data_plane.sidecar.upstream.client import Upstream
 from tokenplane.v1.error_pb2 import REASON_ENGINE_LOST, REASON_TIMEOUT
 
 DIALECTS = (Vllm, Sglang, FastDeploy, LlamaCpp, Ollama, Dialect)

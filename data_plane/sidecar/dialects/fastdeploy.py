@@ -5,9 +5,9 @@ from data_plane.contract.failure import Failure
 from data_plane.sidecar.dialects.commands import weights_touched
 from data_plane.sidecar.dialects.openai import Dialect, entries_of
 from data_plane.sidecar.fields.engines import FASTDEPLOY
-from data_plane.sidecar.gauges import Gauges
-from data_plane.sidecar.request import UpstreamRequest
-from data_plane.sidecar.upstream import Dormant, Route, on_port
+from data_plane.sidecar.parts.gauges import Gauges
+from data_plane.sidecar.upstream.client import Dormant, Route, on_port
+from data_plane.sidecar.upstream.request import UpstreamRequest
 from tokenplane.v1.engine_pb2 import Shards
 from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_ENGINE_FAILED, REASON_UNSUPPORTED
 from tokenplane.v1.profile_pb2 import REACH_TEXT

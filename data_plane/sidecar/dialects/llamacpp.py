@@ -5,14 +5,14 @@ from urllib.parse import quote
 
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
-from data_plane.sidecar import usage
 from data_plane.sidecar.dialects.openai import Dialect, entries_of, identity_of
 from data_plane.sidecar.fields.engines import LLAMACPP
-from data_plane.sidecar.gauges import Gauges, total_of
-from data_plane.sidecar.markups import QWEN3
-from data_plane.sidecar.replies import parse
-from data_plane.sidecar.request import UpstreamRequest
-from data_plane.sidecar.upstream import Upstream
+from data_plane.sidecar.parts.gauges import Gauges, total_of
+from data_plane.sidecar.parts.markups import QWEN3
+from data_plane.sidecar.upstream import usage
+from data_plane.sidecar.upstream.client import Upstream
+from data_plane.sidecar.upstream.replies import parse
+from data_plane.sidecar.upstream.request import UpstreamRequest
 from tokenplane.v1.error_pb2 import REASON_INVALID_REQUEST, REASON_UNSUPPORTED
 from tokenplane.v1.profile_pb2 import REACH_REASONING, Load, Model
 

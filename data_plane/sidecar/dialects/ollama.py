@@ -3,8 +3,8 @@
 from data_plane.codec.jsontext import Object, dump, load_field
 from data_plane.sidecar.dialects.commands import weights_touched
 from data_plane.sidecar.dialects.openai import Dialect, entries_of, identity_of
-from data_plane.sidecar.request import UpstreamRequest, prompts_of
-from data_plane.sidecar.usage import count
+from data_plane.sidecar.upstream.request import UpstreamRequest, prompts_of
+from data_plane.sidecar.upstream.usage import count
 from tokenplane.v1.profile_pb2 import Model
 
 

@@ -7,16 +7,16 @@ from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
 from data_plane.contract.reach import NO_REACH
 from data_plane.sidecar.dialects.commands import Commands
-from data_plane.sidecar.fields.classes import FieldClasses
 from data_plane.sidecar.fields.engines import OPENAI
 from data_plane.sidecar.fields.schema import fields_in
-from data_plane.sidecar.gauges import Gauges
-from data_plane.sidecar.kv_source import Source
-from data_plane.sidecar.markups import Markup, Support
-from data_plane.sidecar.replies import parse, parse_any_size
-from data_plane.sidecar.request import UpstreamRequest, prompts_of
-from data_plane.sidecar.upstream import Upstream, on_port
-from data_plane.sidecar.usage import count
+from data_plane.sidecar.parts.fields import FieldClasses
+from data_plane.sidecar.parts.gauges import Gauges
+from data_plane.sidecar.parts.kv_source import Source
+from data_plane.sidecar.parts.markups import Markup, Support
+from data_plane.sidecar.upstream.client import Upstream, on_port
+from data_plane.sidecar.upstream.replies import parse, parse_any_size
+from data_plane.sidecar.upstream.request import UpstreamRequest, prompts_of
+from data_plane.sidecar.upstream.usage import count
 from tokenplane.v1.engine_pb2 import Shards
 from tokenplane.v1.error_pb2 import (
     REASON_ENGINE_FAILED,

@@ -5,16 +5,16 @@ import contextlib
 
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
-from data_plane.sidecar import markups
 from data_plane.sidecar.dialects.commands import weights_touched
 from data_plane.sidecar.dialects.openai import Dialect, entries_of, identity_of
 from data_plane.sidecar.fields.engines import SGLANG
-from data_plane.sidecar.gauges import Gauges
-from data_plane.sidecar.kv_source import Source
-from data_plane.sidecar.replies import parse
-from data_plane.sidecar.request import NATIVE_RANK_FIELD, UpstreamRequest
-from data_plane.sidecar.upstream import Dormant, Upstream
-from data_plane.sidecar.usage import count
+from data_plane.sidecar.parts import markups
+from data_plane.sidecar.parts.gauges import Gauges
+from data_plane.sidecar.parts.kv_source import Source
+from data_plane.sidecar.upstream.client import Dormant, Upstream
+from data_plane.sidecar.upstream.replies import parse
+from data_plane.sidecar.upstream.request import NATIVE_RANK_FIELD, UpstreamRequest
+from data_plane.sidecar.upstream.usage import count
 from tokenplane.v1.error_pb2 import (
     REASON_BUSY,
     REASON_ENGINE_FAILED,

@@ -7,15 +7,15 @@ from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
 from data_plane.sidecar.dialects.commands import weights_touched
 from data_plane.sidecar.dialects.openai import Dialect
-from data_plane.sidecar.fields.classes import is_on
 from data_plane.sidecar.fields.engines import VLLM
-from data_plane.sidecar.gauges import Gauges, labels_of
-from data_plane.sidecar.kv_source import Source
-from data_plane.sidecar.markups import FAMILIES
-from data_plane.sidecar.replies import parse
-from data_plane.sidecar.request import UpstreamRequest, has_format, is_forced
-from data_plane.sidecar.upstream import Dormant
-from data_plane.sidecar.usage import count
+from data_plane.sidecar.parts.fields import is_on
+from data_plane.sidecar.parts.gauges import Gauges, labels_of
+from data_plane.sidecar.parts.kv_source import Source
+from data_plane.sidecar.parts.markups import FAMILIES
+from data_plane.sidecar.upstream.client import Dormant
+from data_plane.sidecar.upstream.replies import parse
+from data_plane.sidecar.upstream.request import UpstreamRequest, has_format, is_forced
+from data_plane.sidecar.upstream.usage import count
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
 from tokenplane.v1.profile_pb2 import REACH_REASONING, Load, Model
 

@@ -5,7 +5,7 @@ The tests of the real vLLM, SGLang and llama.cpp fail if these know a field that
 
 from types import MappingProxyType
 
-from data_plane.sidecar.fields.classes import FieldClasses, unless_false
+from data_plane.sidecar.parts.fields import FieldClasses, unless_false
 
 OPENAI = FieldClasses(frozenset(), frozenset(), {}).extended(
     safe="""

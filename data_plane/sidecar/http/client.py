@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 
 from data_plane.sidecar.http.connection import Connection
-from data_plane.sidecar.http.dialer import Dialer
+from data_plane.sidecar.http.connector import Connector
 from data_plane.sidecar.http.errors import ConnectionBroke
 from data_plane.sidecar.http.response import Response
 
@@ -19,10 +19,10 @@ STALE_SECONDS = 2.0
 class Client:
     """`headers` go with every request, unless it has its own under the same name."""
 
-    def __init__(self, dialer: Dialer, headers: Mapping[str, str]) -> None:
-        self.dialer = dialer
-        self._base_path = dialer.url.raw_path.rstrip("/")
-        self._headers = {"Host": dialer.url.raw_authority, **headers}
+    def __init__(self, connector: Connector, headers: Mapping[str, str]) -> None:
+        self.connector = connector
+        self._base_path = connector.url.raw_path.rstrip("/")
+        self._headers = {"Host": connector.url.raw_authority, **headers}
         self._usual_lines = _lines(self._headers)
         #: The most recently used last.
         self._idle: deque[Connection] = deque()
@@ -54,7 +54,7 @@ class Client:
             if on_resend is not None:
                 on_resend()
         connection = Connection(self._keep if pooled else Connection.abort)
-        await self.dialer.dial(connection)
+        await self.connector.connect(connection)
         return await _with_head(await connection.send(head, body))
 
     def close(self) -> None:

@@ -14,8 +14,8 @@ from data_plane.codec.jsontext import Object
 from data_plane.codec.outputs import REASONING_KEYS, stop_string_in
 from data_plane.contract.calls import Function, ToolCall
 from data_plane.sidecar.dialects.openai import Dialect
-from data_plane.sidecar.markups import HARMONY, Markup
-from data_plane.sidecar.splice import cannot_resume
+from data_plane.sidecar.parts.markups import HARMONY, Markup
+from data_plane.sidecar.upstream.splice import cannot_resume
 
 _SPECIAL_TOKEN = r"<\|\w{1,40}\|>"
 # A Harmony message's header, as in <|start|>assistant<|channel|>final<|message|>.

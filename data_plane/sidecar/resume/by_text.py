@@ -2,8 +2,8 @@
 
 from data_plane.codec.jsontext import Object
 from data_plane.sidecar.dialects.openai import Dialect
-from data_plane.sidecar.request import UpstreamRequest, prompts_of
-from data_plane.sidecar.splice import cannot_resume
+from data_plane.sidecar.upstream.request import UpstreamRequest, prompts_of
+from data_plane.sidecar.upstream.splice import cannot_resume
 
 
 async def prompt_ids(dialect: Dialect, model: str, request: UpstreamRequest) -> list[int]:

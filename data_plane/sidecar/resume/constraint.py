@@ -4,11 +4,11 @@ import asyncio
 from typing import Any
 
 from data_plane.codec.jsontext import Object
-from data_plane.sidecar.grammar.gbnf import gbnf_of
-from data_plane.sidecar.grammar.matcher import Matcher
-from data_plane.sidecar.grammar.nodes import Budget, Unsupported
-from data_plane.sidecar.grammar.schema import Style, grammar_of
-from data_plane.sidecar.splice import cannot_resume
+from data_plane.sidecar.resume.grammar.gbnf import gbnf_of
+from data_plane.sidecar.resume.grammar.matcher import Matcher
+from data_plane.sidecar.resume.grammar.nodes import Budget, Unsupported
+from data_plane.sidecar.resume.grammar.schema import Style, grammar_of
+from data_plane.sidecar.upstream.splice import cannot_resume
 
 # A step takes a few microseconds. Brackets and numbers take about ten steps for each character, and
 # the text of a string hardly any. Beside the allowance for its characters, any text gets some more.

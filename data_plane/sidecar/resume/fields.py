@@ -1,10 +1,10 @@
 """Whether a request's fields let another engine continue its answer."""
 
 from data_plane.sidecar.dialects.openai import Dialect
-from data_plane.sidecar.fields.classes import is_on
 from data_plane.sidecar.fields.engines import BY_DIALECT
-from data_plane.sidecar.request import UpstreamRequest, has_format
-from data_plane.sidecar.splice import cannot_resume
+from data_plane.sidecar.parts.fields import is_on
+from data_plane.sidecar.upstream.request import UpstreamRequest, has_format
+from data_plane.sidecar.upstream.splice import cannot_resume
 
 _LONGEST_QUOTED_NAME = 100
 

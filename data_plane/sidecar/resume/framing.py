@@ -15,7 +15,7 @@ from typing import NamedTuple
 from data_plane.codec.jsontext import Object
 from data_plane.contract.calls import ToolCall
 from data_plane.sidecar.dialects.openai import Dialect
-from data_plane.sidecar.markups import Markup
+from data_plane.sidecar.parts.markups import Markup
 
 REASONING, TEXT = f"R{secrets.token_hex(4)}", f"T{secrets.token_hex(4)}"
 QUESTION = {"role": "user", "content": "Well?"}

@@ -18,13 +18,13 @@ from typing import NamedTuple
 from data_plane.codec.jsontext import Object
 from data_plane.contract.calls import read_calls
 from data_plane.sidecar.dialects.openai import Dialect
-from data_plane.sidecar.hint import Hint, digest_of
-from data_plane.sidecar.markups import HARMONY
-from data_plane.sidecar.request import UpstreamRequest, has_format, is_forced
+from data_plane.sidecar.parts.markups import HARMONY
 from data_plane.sidecar.resume.audit import Audit
 from data_plane.sidecar.resume.constraint import Constraint, take_constraint
+from data_plane.sidecar.resume.hint import Hint, digest_of
 from data_plane.sidecar.resume.support import offers_tools
-from data_plane.sidecar.splice import Splice, cannot_resume
+from data_plane.sidecar.upstream.request import UpstreamRequest, has_format, is_forced
+from data_plane.sidecar.upstream.splice import Splice, cannot_resume
 from tokenplane.v1.request_pb2 import Progress
 
 _MESSAGE, _END, _START = "<|message|>", "<|end|>", "<|start|>assistant"

@@ -12,15 +12,15 @@ from data_plane.codec.outputs import REASONING_KEYS, stop_string_in
 from data_plane.contract.calls import read_calls
 from data_plane.contract.failure import Failure
 from data_plane.sidecar.dialects.openai import Dialect
-from data_plane.sidecar.markups import LLAMA3, Markup
-from data_plane.sidecar.request import UpstreamRequest, has_format, has_media, is_forced
+from data_plane.sidecar.parts.markups import LLAMA3, Markup
 from data_plane.sidecar.resume.by_text import append_text
 from data_plane.sidecar.resume.constraint import (
     Constraint,
     take_constraint,
 )
 from data_plane.sidecar.resume.raw_answer import RawAnswer, raw_answer_of, reasoning_tokens
-from data_plane.sidecar.splice import Splice, cannot_resume, text_place
+from data_plane.sidecar.upstream.request import UpstreamRequest, has_format, has_media, is_forced
+from data_plane.sidecar.upstream.splice import Splice, cannot_resume, text_place
 from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME
 from tokenplane.v1.request_pb2 import Progress
 

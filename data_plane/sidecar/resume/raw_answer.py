@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from data_plane.contract.calls import read_calls
 from data_plane.sidecar.dialects.openai import Dialect
-from data_plane.sidecar.markups import PLAIN, Markup
-from data_plane.sidecar.request import UpstreamRequest
+from data_plane.sidecar.parts.markups import PLAIN, Markup
 from data_plane.sidecar.resume.audit import compare
 from data_plane.sidecar.resume.framing import Framing, framing_of
-from data_plane.sidecar.splice import cannot_resume
+from data_plane.sidecar.upstream.request import UpstreamRequest
+from data_plane.sidecar.upstream.splice import cannot_resume
 from tokenplane.v1.request_pb2 import Progress
 
 _MAX_TAIL_MATCHES = 8

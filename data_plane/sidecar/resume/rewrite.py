@@ -13,16 +13,16 @@ prompt for an answer with reasoning, tool calls or a format, and `harmony.py` fo
 from data_plane.codec.jsontext import Object
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar.dialects.openai import Dialect
-from data_plane.sidecar.hint import Hint, digest_of
-from data_plane.sidecar.markups import HARMONY, Markup
-from data_plane.sidecar.request import UpstreamRequest, has_media
+from data_plane.sidecar.parts.markups import HARMONY, Markup
 from data_plane.sidecar.resume.audit import Audit
 from data_plane.sidecar.resume.by_text import append_text, prompt_ids, text_after
 from data_plane.sidecar.resume.fields import check_fields
 from data_plane.sidecar.resume.harmony import resume_harmony
+from data_plane.sidecar.resume.hint import Hint, digest_of
 from data_plane.sidecar.resume.parsed import has_open_reasoning, is_parsed, resume_parsed
 from data_plane.sidecar.resume.support import continuable_markup, offers_tools
-from data_plane.sidecar.splice import Splice, cannot_resume, text_place
+from data_plane.sidecar.upstream.request import UpstreamRequest, has_media
+from data_plane.sidecar.upstream.splice import Splice, cannot_resume, text_place
 from tokenplane.v1.request_pb2 import Progress
 
 # Only the chat route understands these, so they keep a chat from going on as a completion.

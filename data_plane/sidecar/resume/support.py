@@ -8,8 +8,7 @@ tested on this kind of engine. Any other chat is regenerated under the seed of i
 from data_plane.codec.jsontext import Object
 from data_plane.contract.calls import Function, ToolCall
 from data_plane.sidecar.dialects.openai import Dialect
-from data_plane.sidecar.markups import FAMILIES, HARMONY, PLAIN, PROBE_TOOL, Markup, Support
-from data_plane.sidecar.request import UpstreamRequest, has_format, has_media, is_forced
+from data_plane.sidecar.parts.markups import FAMILIES, HARMONY, PLAIN, PROBE_TOOL, Markup, Support
 from data_plane.sidecar.resume.framing import (
     QUESTION,
     REASONING,
@@ -18,7 +17,8 @@ from data_plane.sidecar.resume.framing import (
     framing_of,
     render,
 )
-from data_plane.sidecar.splice import cannot_resume
+from data_plane.sidecar.upstream.request import UpstreamRequest, has_format, has_media, is_forced
+from data_plane.sidecar.upstream.splice import cannot_resume
 from tokenplane.v1.profile_pb2 import REACH_REASONING
 
 _CALL = ToolCall(function=Function(PROBE_TOOL, '{"key": 1}'))

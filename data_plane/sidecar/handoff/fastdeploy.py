@@ -1,0 +1,83 @@
+"""FastDeploy's `disaggregate_info`, which is made of what the two engines registered."""
+
+from abc import abstractmethod
+
+from data_plane.codec.jsontext import Object, dump
+from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.handoff.concurrent import Concurrent
+from data_plane.sidecar.handoff.shared import transfer_uuid
+from data_plane.sidecar.registration import Registration
+from data_plane.sidecar.upstream.request import UpstreamRequest
+from tokenplane.v1.engine_pb2 import Leg
+from tokenplane.v1.profile_pb2 import Transfer
+
+
+class Disaggregate(Concurrent):
+    def __init__(self, dialect: Dialect, registration: Registration) -> None:
+        super().__init__(dialect)
+        self._registration = registration
+
+    def transfers(self, prefill: bool) -> list[Transfer]:
+        """A pair needs equal tensor parallelism, or none on the decode engine."""
+        own = self._registration.tp_size or 1
+        contact = dump(self.contact()).decode()
+        return [
+            Transfer(method=f"{self.name}-tp{size}", together=True, contact=contact)
+            for size in dict.fromkeys([own, 1] if prefill else [own])
+        ]
+
+    def contact(self) -> Object:
+        return self._registration.instance_info()
+
+    def meeting(
+        self, request: UpstreamRequest, leg: Leg, prefill: Object, decode: Object
+    ) -> Object:
+        ipc = (
+            prefill["host_ip"] == decode["host_ip"]
+            and all("ipc" in each["transfer_protocol"] for each in (prefill, decode))
+            and prefill.get("tp_size", 1) == decode.get("tp_size", 1)
+        )
+        # The engines pair the legs by this id, so even a client's own must be new for each pair.
+        own, unique = request.body.get("request_id"), transfer_uuid(leg, request)
+        return {
+            "disaggregate_info": self.info(prefill, decode, "ipc" if ipc else "rdma"),
+            "request_id": f"{own}-{unique}" if own else str(unique),
+        }
+
+    @abstractmethod
+    def info(self, prefill: Object, decode: Object, protocol: str) -> Object: ...
+
+
+class Nested(Disaggregate):
+    """The first generation of engines, which register no `tp_size`."""
+
+    name = "nested"
+
+    def info(self, prefill: Object, decode: Object, protocol: str) -> Object:
+        if protocol == "ipc":
+            cache = {"port": decode["engine_worker_queue_port"], "device_ids": decode["device_ids"]}
+        else:
+            cache = {"port": decode["connector_port"], "rdma_port": decode["rdma_ports"]}
+        return {
+            "prefill": prefill,
+            "decode": decode,
+            "role": "decode",
+            "transfer_protocol": protocol,
+            "cache_info": {protocol: {"ip": decode["host_ip"]} | cache},
+        }
+
+
+class Flat(Disaggregate):
+    name = "flat"
+
+    def info(self, prefill: Object, decode: Object, protocol: str) -> Object:
+        return {
+            "prefill_ip": prefill["host_ip"],
+            "decode_ip": decode["host_ip"],
+            "prefill_connector_port": prefill["connector_port"],
+            "decode_connector_port": decode["connector_port"],
+            "decode_device_ids": decode["device_ids"],
+            "decode_rdma_ports": decode["rdma_ports"],
+            "transfer_protocol": protocol,
+            "decode_tp_size": decode.get("tp_size", 1),
+        }

@@ -1,0 +1,89 @@
+"""One token on the prefill engine, then the request on the decode engine.
+
+That is all that engines with a shared KV store need. The other connectors add to it.
+"""
+
+import uuid
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import ClassVar, NamedTuple
+
+from data_plane.codec.jsontext import Object
+from data_plane.sdk.attempt import Attempt
+from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.upstream.replies import parse, raise_if_error
+from data_plane.sidecar.upstream.request import UpstreamRequest
+from tokenplane.v1.engine_pb2 import Leg
+from tokenplane.v1.profile_pb2 import Transfer
+
+
+class Prefilled(NamedTuple):
+    #: What the decode engine's sidecar needs, if KV now waits for it.
+    ticket: Object | None
+    usage: Object
+
+
+class KvConnector:
+    """Each upstream request has one prompt and one sample."""
+
+    name: ClassVar[str] = "shared"
+    together: ClassVar[bool] = False
+    #: Whether an engine that is set up for this connector can also serve a whole request.
+    works_alone: ClassVar[bool] = True
+    #: Seconds for which a ticket is good.
+    expiry: ClassVar[float] = 60.0
+
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
+        self.upstream = dialect.upstream
+
+    def transfers(self, prefill: bool) -> list[Transfer]:
+        return [Transfer(method=self.name, together=self.together)]
+
+    async def prefill(self, request: UpstreamRequest, leg: Leg) -> Prefilled:
+        reply = await self.one_token(request)
+        return Prefilled(None, self.usage_of(reply))
+
+    @asynccontextmanager
+    async def decode(
+        self, attempt: Attempt, request: UpstreamRequest, leg: Leg, ticket: Object | None
+    ) -> AsyncIterator[None]:
+        """Make `request` use the prefill leg's KV. It is sent inside the block."""
+        yield
+
+    def brings_logprobs(self, request: UpstreamRequest) -> bool:
+        """Whether the prefill leg's ticket has the prompt's logprobs, which decode lacks."""
+        return False
+
+    async def release(self, tickets: list[Object], picked_up: bool) -> bool:
+        """Say whether the KV is gone. With no route to free it, only the engine's timer does."""
+        return picked_up
+
+    async def one_token(self, request: UpstreamRequest, fields: Object | None = None) -> Object:
+        """Compute the prompt. Some connectors hand KV on only if the answer ends on length."""
+        body = request.body | {"stream": False, "max_tokens": 1} | (fields or {})
+        for key in ("stream_options", "stop", "stop_token_ids", "return_token_ids"):
+            body.pop(key, None)
+        for key in (*self.dialect.limit_keys, "min_tokens"):
+            if body.get(key):
+                body[key] = 1
+        async with self.upstream.send(request, body, leg=True) as reply:
+            data = await self.upstream.read(reply)
+        value = parse(data)
+        raise_if_error(value, data)
+        return value
+
+    def usage_of(self, reply: Object) -> Object:
+        return self.dialect.usage_of(reply) or {}
+
+    @property
+    def bootstrap(self) -> tuple[str, int]:
+        """The host and port at which a decode engine meets this prefill engine."""
+        settings = self.upstream.settings
+        host = settings.bootstrap_host or self.upstream.address.public_host
+        return host, settings.bootstrap_port or self.dialect.bootstrap_port or 8998
+
+
+def transfer_uuid(leg: Leg, request: UpstreamRequest) -> uuid.UUID:
+    """An id that both legs work out alike, and that is new for each pair and choice."""
+    return uuid.uuid5(uuid.NAMESPACE_OID, f"{leg.handle}.{request.index}")

@@ -1,0 +1,90 @@
+"""llama.cpp: one server saves a slot to a file, and the other restores it.
+
+The file holds its tokens, which the server compares with the prompt. So a wrong or missing file
+costs time, and never changes the answer.
+"""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+import xxhash
+
+from data_plane.codec.jsontext import Object
+from data_plane.sdk.attempt import Attempt
+from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.handoff.shared import KvConnector, Prefilled
+from data_plane.sidecar.upstream.request import UpstreamRequest
+from data_plane.sidecar.upstream.usage import count
+from tokenplane.v1.engine_pb2 import Leg
+
+log = logging.getLogger("tokenplane.sidecar")
+
+
+class Slots(KvConnector):
+    name = "slots"
+
+    def __init__(self, dialect: Dialect) -> None:
+        super().__init__(dialect)
+        # The slot used last is the likeliest to hold the next prompt's prefix.
+        self._free = asyncio.LifoQueue[int]()
+        for slot in range(max(dialect.capacity, 1)):
+            self._free.put_nowait(slot)
+        self._files: set[str] = set()
+
+    async def prefill(self, request: UpstreamRequest, leg: Leg) -> Prefilled:
+        async with self._slot() as slot:
+            counts = self.usage_of(await self.one_token(request, {"id_slot": slot}))
+            ticket, saved = {"filename": self._take_file()}, {}
+            try:
+                saved = await self.dialect.ask(f"/slots/{slot}?action=save", ticket)
+            finally:
+                if not saved:
+                    await self.release([ticket], picked_up=False)
+        if not saved:
+            log.warning("the engine did not save its slot: start it with --slot-save-path")
+        return Prefilled(ticket if saved else None, counts)
+
+    @asynccontextmanager
+    async def decode(
+        self, attempt: Attempt, request: UpstreamRequest, leg: Leg, ticket: Object | None
+    ) -> AsyncIterator[None]:
+        async with self._slot() as slot:
+            route = f"/slots/{slot}?action=restore"
+            if restored := await self.dialect.ask(route, ticket) if ticket else None:
+                attempt.ending.kv_bytes += count(restored.get("n_read"))
+            else:
+                attempt.ending.kv_failed = True
+            request.body["id_slot"] = slot
+            yield
+
+    async def release(self, tickets: list[Object], picked_up: bool) -> bool:
+        names = [ticket["filename"] for ticket in tickets]
+        try:
+            if folder := self.upstream.settings.slot_save_path:
+                for name in names:
+                    await asyncio.to_thread(Path(folder, name).unlink, missing_ok=True)
+        except OSError as problem:
+            log.warning("cannot delete a slot file: %s", problem)
+            return False
+        finally:
+            self._files.difference_update(names)
+        return True
+
+    def _take_file(self) -> str:
+        """The server cannot delete a file. Names are used again, so the folder stays bounded."""
+        engine = xxhash.xxh64_hexdigest(self.upstream.address.engine_name.encode())
+        names = (f"tokenplane-{engine}-{number}.kv" for number in itertools.count())
+        self._files.add(name := next(name for name in names if name not in self._files))
+        return name
+
+    @asynccontextmanager
+    async def _slot(self) -> AsyncIterator[int]:
+        slot = await self._free.get()
+        try:
+            yield slot
+        finally:
+            self._free.put_nowait(slot)

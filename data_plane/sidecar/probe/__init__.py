@@ -1,0 +1,1 @@
+"""Monitoring an engine: its health, load, resume capability and KV cache contents."""

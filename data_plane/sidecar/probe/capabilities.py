@@ -1,0 +1,48 @@
+"""What an engine does not report, and the sidecar finds out by trying it when they first meet."""
+
+import asyncio
+import contextlib
+
+from data_plane.contract.failure import Failure
+from data_plane.contract.reach import NO_REACH
+from data_plane.sidecar.dialects.openai import Dialect, own_name
+from data_plane.sidecar.parts.markups import PLAIN
+from data_plane.sidecar.resume.support import support_of
+from tokenplane.v1.profile_pb2 import REACH_BETWEEN_CALLS, REACH_REASONING, REACH_TEXT, Model
+
+
+async def find_out_more(dialect: Dialect) -> bool:
+    """Probe the model's markup, and return whether the engine may store responses."""
+    seconds = dialect.upstream.settings.probe_timeout
+    first, *others = _base_models(dialect)
+    # Probing a model that is not loaded would load it. Such a model is probed after a break.
+    if dialect.reach == REACH_REASONING and not (others or first.cold):
+        with contextlib.suppress(Failure, TimeoutError):
+            await asyncio.wait_for(support_of(dialect, own_name(first)), seconds)
+    try:
+        return await asyncio.wait_for(dialect.stores_responses(own_name(first)), seconds)
+    except (Failure, TimeoutError):
+        return True
+
+
+def describe_reach(dialect: Dialect, works_alone: bool) -> tuple[int, str]:
+    """How far into an answer the engine can take over, and a sentence on that for operators."""
+    if not dialect.reach:
+        return NO_REACH, f"nothing: no way to continue an answer is known for {dialect.name}"
+    if dialect.tokenizes_by_generating and not works_alone:
+        return NO_REACH, "nothing: half of a pair cannot tokenize a prompt"
+    if dialect.reach == REACH_TEXT:
+        return REACH_TEXT, "text without tools or images: the engine accepts only token ids"
+    first, *others = _base_models(dialect)
+    if others or (support := dialect.support.get(own_name(first))) is None:
+        return REACH_REASONING, "what each model's markup allows, which is checked after a break"
+    if support.markup is None:
+        return REACH_TEXT, f"completions but no chats: {support.reason}"
+    parts = ["text", "JSON", *(["reasoning"] if support.markup.reasoning[0] else ())]
+    what = ", ".join(parts) + (" and tool calls" if support.tools else ", without tools")
+    reach = REACH_TEXT if support.markup is PLAIN else REACH_REASONING
+    return REACH_BETWEEN_CALLS if support.between_calls else reach, f"{what}: {support.reason}"
+
+
+def _base_models(dialect: Dialect) -> list[Model]:
+    return [each for each in dialect.models if not each.parent] or dialect.models

@@ -1,0 +1,138 @@
+"""Follows an engine's KV events, and tells each rank's mirror of the prompts that it is sent."""
+
+import asyncio
+import contextlib
+import importlib.util
+import logging
+from collections.abc import Callable, Coroutine
+from functools import partial
+from typing import Any
+
+from data_plane.contract.failure import Failure, StartupError
+from data_plane.sdk.attempt import Attempt
+from data_plane.sdk.engine import Report
+from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.parts.kv_source import Source
+from data_plane.sidecar.probe.kv_events.batch import Event, packed
+from data_plane.sidecar.probe.kv_events.mirror import Mirror, Prompt
+from data_plane.sidecar.upstream.request import UpstreamRequest, prompts_of
+
+log = logging.getLogger("tokenplane.sidecar")
+
+_EXTRA = "install Tokenplane with its extra `kv-events`"
+# A prompt's events may trail the end of its answer by so long.
+_SETTLE_SECONDS = 0.5
+
+
+async def find_sources(dialect: Dialect) -> list[Source]:
+    """One for each rank, or none if the events cannot be followed."""
+    setting, address = dialect.upstream.settings.kv_events, dialect.upstream.address
+    sources: list[Source] = []
+    if not setting:
+        with contextlib.suppress(Failure):
+            sources = await dialect.kv_event_sources()
+    elif setting != "off":
+        sources = Source.parse(setting).for_ranks(dialect.ranks)
+    if sources and importlib.util.find_spec("zmq") is None:
+        if setting:
+            raise StartupError(f"--kv-events needs pyzmq: {_EXTRA}")
+        log.warning("%s publishes KV events; to follow them, %s", address, _EXTRA)
+        return []
+    if sources and len(sources) != max(dialect.ranks, 1):
+        log.warning("%s does not publish KV events for each of its ranks", address)
+        return []
+    return [each.as_reached(address) for each in sources]
+
+
+class Follower:
+    """`changed` is called when `is_exact` has changed."""
+
+    def __init__(self, changed: Callable[[], None]) -> None:
+        #: Whether events have come. A socket that no one publishes on would leave the index empty.
+        self.is_exact = False
+        self._changed = changed
+        self._mirrors: list[Mirror] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def follow(self, sources: list[Source], report: Report) -> None:
+        """Begin anew, as for an engine that has just started."""
+        self.stop()
+        self._set_exact(False)
+        self._mirrors = [Mirror(report, rank) for rank in range(len(sources))]
+        for source, mirror in zip(sources, self._mirrors, strict=True):
+            from data_plane.sidecar.probe.kv_events.subscriber import Subscriber
+
+            self._spawn(Subscriber(source, partial(self._apply, mirror), mirror.forget).run())
+
+    def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        for mirror in self._mirrors:
+            mirror.forget()
+
+    def watch(self, attempt: Attempt) -> "Watch | None":
+        """None if there is nothing to follow for this attempt."""
+        if not self._mirrors or (rank := attempt.rank or 0) >= len(self._mirrors):
+            return None
+        hashes = attempt.prefix_hashes[:]
+        return Watch(self._mirrors[rank], Prompt(hashes), self._spawn) if hashes else None
+
+    def _apply(self, mirror: Mirror, events: list[Event]) -> None:
+        if events and not self.is_exact:
+            log.info("following the engine's KV events")
+            self._set_exact(True)
+        mirror.apply(events)
+
+    def _set_exact(self, is_exact: bool) -> None:
+        if self.is_exact != is_exact:
+            self.is_exact = is_exact
+            self._changed()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+
+class Watch:
+    """One attempt's prompt, from its start until its events must have come."""
+
+    def __init__(
+        self,
+        mirror: Mirror,
+        prompt: Prompt,
+        spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
+    ) -> None:
+        self._mirror, self._prompt, self._spawn = mirror, prompt, spawn
+        self._tokenizing: asyncio.Task[None] | None = None
+
+    def get_ids(self, dialect: Dialect, request: UpstreamRequest, model: str) -> None:
+        """A stream may show them. Otherwise the engine is asked, beside the request itself."""
+        if request.body.get("stream") and request.body.get("return_token_ids"):
+            request.on_prompt_ids = self._take_ids
+        elif self._tokenizing is None:
+            body = dict(request.body)
+            self._tokenizing = self._spawn(self._tokenize(dialect, request.kind, body, model))
+
+    def end(self, computed: bool) -> None:
+        self._spawn(self._settle(computed))
+
+    async def _tokenize(
+        self, dialect: Dialect, kind: str, body: dict[str, Any], model: str
+    ) -> None:
+        with contextlib.suppress(Failure, TypeError):
+            if kind == "chat":
+                self._take_ids(await dialect.chat_ids(body))
+            else:
+                self._take_ids(await dialect.ids_of(model, prompts_of(body)[0]))
+
+    def _take_ids(self, ids: list[int]) -> None:
+        if not self._prompt.ids and (as_bytes := packed(ids)):
+            self._prompt.ids = as_bytes
+            self._mirror.look_for(self._prompt)
+
+    async def _settle(self, computed: bool) -> None:
+        await asyncio.sleep(_SETTLE_SECONDS if computed else 0)
+        if self._tokenizing is not None:
+            self._tokenizing.cancel()
+        self._mirror.settle(self._prompt, computed)

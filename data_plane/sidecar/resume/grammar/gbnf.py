@@ -1,0 +1,90 @@
+"""What a matcher still allows, written in GBNF."""
+
+import json
+
+from data_plane.sidecar.resume.grammar.matcher import Matcher, Stack
+from data_plane.sidecar.resume.grammar.nodes import (
+    LAST_CHARACTER,
+    Node,
+    OneOf,
+    Repeat,
+    Series,
+    Text,
+    Unsupported,
+    without,
+)
+
+_LONGEST_GRAMMAR = 1 << 20
+_NOTHING = '""'
+
+
+def gbnf_of(matcher: Matcher) -> str:
+    return _Rules(matcher).text()
+
+
+class _Rules:
+    def __init__(self, matcher: Matcher) -> None:
+        self._matcher = matcher
+        self._names: dict[Node, str] = {}
+        self._unwritten: list[Node] = []
+
+    def text(self) -> str:
+        readings = dict.fromkeys(map(self._reading, self._matcher.stacks))
+        rules = [f"root ::= {' | '.join(readings)}\n"]
+        size = len(rules[0])
+        while self._unwritten and size <= _LONGEST_GRAMMAR:
+            node = self._unwritten.pop()
+            rules.append(f"{self._names[node]} ::= {self._rest(node, 0) or _NOTHING}\n")
+            size += len(rules[-1])
+        if size > _LONGEST_GRAMMAR:
+            raise Unsupported("its grammar is too large")
+        return "".join(rules)
+
+    def _reading(self, stack: Stack | None) -> str:
+        parts = []
+        while stack is not None:
+            if rest := self._rest(stack.node, stack.done):
+                parts.append(rest)
+            stack = stack.below
+        return " ".join(parts) or _NOTHING
+
+    def _rest(self, node: Node, done: int) -> str:
+        """What is left of a node. It is empty if nothing is."""
+        self._matcher.budget.spend()
+        if isinstance(node, Text):
+            rest = node.text[done:]
+            return json.dumps(rest, ensure_ascii=False) if rest else ""
+        if isinstance(node, OneOf):
+            return _class_of(node)
+        if isinstance(node, Series):
+            return " ".join(filter(None, map(self._name, node.parts[done:])))
+        if not isinstance(node, Repeat):
+            return f"({' | '.join(self._name(each) or _NOTHING for each in node.options)})"
+        least, most = max(node.least - done, 0), "" if node.most is None else node.most - done
+        if most == 0 or not (part := self._name(node.part)):
+            return ""
+        short = {(0, ""): "*", (1, ""): "+", (0, 1): "?"}
+        return part + short.get((least, most), f"{{{least},{most}}}")
+
+    def _name(self, node: Node) -> str:
+        if isinstance(node, Text | OneOf):
+            return self._rest(node, 0)
+        if isinstance(node, Series) and len(node.parts) < 2:
+            return self._name(node.parts[0]) if node.parts else ""
+        if node not in self._names:
+            self._names[node] = f"r{len(self._names)}"
+            self._unwritten.append(node)
+        return self._names[node]
+
+
+def _class_of(node: OneOf) -> str:
+    """The engines' tokenizers handle all that is beyond ASCII best in a negated class."""
+    negated = any(last == LAST_CHARACTER for _, last in node.ranges)
+    ranges = without([(0, LAST_CHARACTER)], node.ranges) if negated else node.ranges
+    listed = (_character(a) if a == b else f"{_character(a)}-{_character(b)}" for a, b in ranges)
+    return f"[{'^' * negated}{''.join(listed)}]"
+
+
+def _character(code: int) -> str:
+    """All of ASCII is escaped, since xgrammar takes any hex digit after `\\x` for a part of it."""
+    return chr(code) if code > 0x7F else f"\\x{code:02x}"

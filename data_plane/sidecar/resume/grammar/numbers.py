@@ -1,0 +1,106 @@
+"""JSON numbers between bounds, digit by digit.
+
+A number is compared with a bound of as many whole digits from the left. While its digits equal the
+bound's, it is tied to that bound. At the first digit that lies inside, it is free of it.
+"""
+
+from decimal import Decimal
+from typing import NamedTuple
+
+from data_plane.sidecar.resume.grammar.nodes import (
+    Node,
+    OneOf,
+    Repeat,
+    Unsupported,
+    characters,
+    either,
+    optional,
+    series,
+)
+
+_ZERO = ord("0")
+_DIGIT, _NONZERO = OneOf([(_ZERO, _ZERO + 9)]), OneOf([(_ZERO + 1, _ZERO + 9)])
+_FRACTION = optional(series(".", Repeat(_DIGIT, 1)))
+_EXPONENT = optional(series(characters("eE"), optional(characters("+-")), Repeat(_DIGIT, 1)))
+_MOST_DIGITS = 40
+# A number that is still tied to a bound after so many decimals ends there.
+_MOST_TIED_DECIMALS = 17
+
+
+class Bound(NamedTuple):
+    value: Decimal
+    is_exclusive: bool = False
+
+
+class _Tie(NamedTuple):
+    """The digits of a bound that are yet to be compared, without the zeros at their end."""
+
+    digits: str
+    is_exclusive: bool
+
+
+def number(low: Bound | None, high: Bound | None, is_integer: bool) -> Node:
+    if low is None and high is None:
+        whole = either([series("0"), series(_NONZERO, Repeat(_DIGIT))])
+        return series(optional(series("-")), whole, *(() if is_integer else (_FRACTION, _EXPONENT)))
+    options = []
+    if high is None or high.value >= 0:
+        options += _unsigned(low if low and low.value >= 0 else Bound(Decimal(0)), high, is_integer)
+    if low is None or low.value < 0:
+        least = _negated(high) if high and high.value <= 0 else Bound(Decimal(0))
+        most = _negated(low) if low else None
+        options += [series("-", each) for each in _unsigned(least, most, is_integer)]
+    return either(options)
+
+
+def _negated(bound: Bound) -> Bound:
+    return Bound(bound.value.copy_abs(), bound.is_exclusive)
+
+
+def _unsigned(low: Bound, high: Bound | None, is_integer: bool) -> list[Node]:
+    shortest, least = _tie_of(low)
+    longest, most = _tie_of(high) if high else (shortest, None)
+    options = []
+    for length in range(shortest, longest + 1):
+        first = least if length == shortest else _Tie("1", False)
+        if found := _digits(length, first, most if length == longest else None, is_integer):
+            options.append(found)
+    if high is None:
+        tail = () if is_integer else (_FRACTION,)
+        options.append(series(_NONZERO, Repeat(_DIGIT, shortest), *tail))
+    return options
+
+
+def _tie_of(bound: Bound) -> tuple[int, _Tie]:
+    """The bound's number of whole digits, and all of its digits."""
+    if abs(bound.value.adjusted()) > _MOST_DIGITS:
+        raise Unsupported("a number's bound has too many digits")
+    whole, _, decimals = f"{bound.value.copy_abs():f}".partition(".")
+    return len(whole), _Tie((whole + decimals).rstrip("0"), bound.is_exclusive)
+
+
+def _digits(whole: int, low: _Tie | None, high: _Tie | None, is_integer: bool) -> Node | None:
+    """The rest of a number that has `whole` digits left before its point. None if there is none."""
+    if low == ("", False):
+        low = None
+    if low is None and high is None:
+        if whole < 0:
+            return Repeat(_DIGIT)
+        return series(Repeat(_DIGIT, whole, whole), *(() if is_integer else (_FRACTION,)))
+    may_end = whole <= 0 and low is None and high != ("", True)
+    if (whole == 0 and is_integer) or whole < -_MOST_TIED_DECIMALS:
+        return series() if may_end else None
+    least = int(low.digits[:1] or 0) if low else -1
+    most = int(high.digits[:1] or 0) if high else 10
+    options = [series()] if may_end else []
+    # The digit of each bound keeps the tie, and those between them are free.
+    for first, last in sorted({(least, least), (least + 1, most - 1), (most, most)}):
+        if max(least, 0) <= first <= last <= min(most, 9):
+            ties = [
+                tie._replace(digits=tie.digits[1:]) if tie and first == digit else None
+                for tie, digit in ((low, least), (high, most))
+            ]
+            if rest := _digits(whole - 1, ties[0], ties[1], is_integer):
+                digit = OneOf([(_ZERO + first, _ZERO + last)])
+                options.append(series("." if whole == 0 else "", digit, rest))
+    return either(options) if options else None

@@ -1,0 +1,229 @@
+"""A JSON schema as a grammar. All that the grammar allows is valid under the schema.
+
+Like the engines' own grammars it allows less than the schema does: an object's properties come in
+one order, for example. A keyword that limits values, and that is not known here, is refused. The
+one exception is `oneOf`, which is read as `anyOf`, as the engines read it.
+"""
+
+import json
+import re
+from decimal import Decimal
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from data_plane.sidecar.resume.grammar import strings
+from data_plane.sidecar.resume.grammar.nodes import (
+    Budget,
+    Either,
+    Node,
+    Repeat,
+    Unsupported,
+    characters,
+    either,
+    optional,
+    series,
+)
+from data_plane.sidecar.resume.grammar.numbers import Bound, number
+
+#: The bound keeps a small model from writing blanks for ever.
+BLANKS = Repeat(characters(" \n\t"), 0, 64, re.compile(r"[ \n\t]*"))
+_COMMA, _COLON = series(BLANKS, ",", BLANKS), series(BLANKS, ":", BLANKS)
+_KEYWORDS = {
+    "object": {"properties", "required", "additionalProperties"},
+    "array": {"items", "prefixItems", "minItems", "maxItems"},
+    "string": {"minLength", "maxLength", "pattern", "format"},
+    "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"},
+    "boolean": set[str](),
+    "null": set[str](),
+}
+_NOT_KNOWN = {
+    *("multipleOf", "uniqueItems", "contains", "not", "if", "patternProperties", "propertyNames"),
+    *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "dependencies"),
+    *("unevaluatedProperties", "unevaluatedItems", "additionalItems", "$dynamicRef"),
+}
+_OF_ONE_TYPE = set[str]().union(*_KEYWORDS.values())
+_LIMITING = _OF_ONE_TYPE | _NOT_KNOWN | {"type", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
+_PYTHON_TYPES = {
+    "object": (dict,),
+    "array": (list,),
+    "string": (str,),
+    "number": (int, float),
+    "integer": (int,),
+    "boolean": (bool,),
+    "null": (type(None),),
+}
+
+
+class Style(NamedTuple):
+    """Where the engines' grammars for one schema differ."""
+
+    required_first: bool = False
+    #: Whether an object that lists properties may have others, unless the schema says.
+    open_objects: bool = False
+
+
+def grammar_of(schema: Any, style: Style, budget: Budget) -> Node:
+    try:
+        return series(BLANKS, _Compiler(schema, style, budget).value(schema))
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        raise Unsupported("it is malformed, or nested too deeply") from None
+
+
+class _Compiler:
+    def __init__(self, root: Any, style: Style, budget: Budget) -> None:
+        self._root, self._style, self._budget = root, style, budget
+        #: By reference, and under "" for any value. They are here before they are filled in.
+        self._shared: dict[str, Either] = {}
+
+    def value(self, schema: Any) -> Node:
+        self._budget.spend()
+        if schema is False:
+            raise Unsupported("it allows no value in some place")
+        own = {} if schema is True else {key: schema[key] for key in _LIMITING & schema.keys()}
+        if unknown := sorted(key for key in _NOT_KNOWN & own.keys() if _is_in_use(key, own[key])):
+            raise Unsupported(f"it uses {unknown[0]}")
+        if own.keys() <= {"$ref"}:
+            return self._once(own.get("$ref", ""))
+        if "$ref" in own:
+            return self.value(_merged(self._find(own.pop("$ref")), own))
+        if "allOf" in own:
+            return self.value(_merged(*own.pop("allOf"), own))
+        if key := next((key for key in ("anyOf", "oneOf") if key in own), None):
+            return either(self.value(_merged(option, own)) for option in own.pop(key))
+        named = own.get("type")
+        kinds = [named] if isinstance(named, str) else named
+        if "const" in own or "enum" in own:
+            return self._listed(own, kinds or list(_KEYWORDS))
+        kinds = kinds or [kind for kind, keys in _KEYWORDS.items() if keys & own.keys()]
+        return either(self._of_kind(kind, own) for kind in kinds or _KEYWORDS)
+
+    def _once(self, reference: str) -> Node:
+        if reference not in self._shared:
+            shared = self._shared[reference] = Either()
+            schema = self._find(reference) if reference else {"type": list(_KEYWORDS)}
+            shared.options.append(self.value(schema))
+        return self._shared[reference]
+
+    def _find(self, reference: str) -> Any:
+        if reference != "#" and not reference.startswith("#/"):
+            raise Unsupported("it refers to another document")
+        found = self._root
+        for step in unquote(reference).split("/")[1:]:
+            key = step.replace("~1", "/").replace("~0", "~")
+            found = found[int(key) if isinstance(found, list) else key]
+        return found
+
+    def _listed(self, schema: dict[str, Any], kinds: list[str]) -> Node:
+        if beside := _OF_ONE_TYPE & schema.keys():
+            raise Unsupported(f"it has {min(beside)} beside a list of values")
+        values = [schema["const"]] if "const" in schema else schema["enum"]
+        types = {each for kind in kinds for each in _PYTHON_TYPES[kind]}
+        return either(self._constant(value) for value in values if type(value) in types)
+
+    def _constant(self, value: Any) -> Node:
+        self._budget.spend()
+        if isinstance(value, list):
+            return _enclosed("[]", [self._constant(item) for item in value])
+        if isinstance(value, dict):
+            pairs = [series(self._constant(k), _COLON, self._constant(v)) for k, v in value.items()]
+            return _enclosed("{}", pairs)
+        spellings = dict.fromkeys(json.dumps(value, ensure_ascii=each) for each in (False, True))
+        return either(map(series, spellings))
+
+    def _of_kind(self, kind: str, schema: dict[str, Any]) -> Node:
+        match kind:
+            case "object":
+                return self._object(schema)
+            case "array":
+                return self._array(schema)
+            case "string":
+                return series('"', self._string(schema), '"')
+            case "number" | "integer":
+                return number(*_bounds(schema), is_integer=kind == "integer")
+        return either(map(series, {"boolean": ("true", "false"), "null": ("null",)}[kind]))
+
+    def _string(self, schema: dict[str, Any]) -> Node:
+        has_length = "minLength" in schema or "maxLength" in schema
+        if has_length + ("pattern" in schema) + ("format" in schema) > 1:
+            raise Unsupported("a string has more than one of a length, a pattern and a format")
+        if "format" in schema and schema["format"] not in strings.FORMATS:
+            raise Unsupported("a string has a format that is not known")
+        if pattern := schema.get("pattern") or strings.FORMATS.get(schema.get("format", "")):
+            return strings.matching(pattern, self._budget)
+        return strings.any_text(*_counts(schema, "Length"))
+
+    def _array(self, schema: dict[str, Any]) -> Node:
+        least, most = _counts(schema, "Items")
+        first = [self.value(each) for each in schema.get("prefixItems", ())][:most]
+        if (further := schema.get("items", True)) is False or most == len(first):
+            if least > len(first):
+                raise Unsupported("it allows no value in some place")
+            return _enclosed("[]", first)
+        item, may_be_empty = self.value(further), not (first or least)
+        first = first or [item]
+        more = Repeat(series(_COMMA, item), max(least - len(first), 0), most and most - len(first))
+        filled = _enclosed("[]", first, more)
+        return either([filled, _enclosed("[]", [])]) if may_be_empty else filled
+
+    def _object(self, schema: dict[str, Any]) -> Node:
+        listed, required = schema.get("properties") or {}, dict.fromkeys(schema.get("required", ()))
+        further = schema.get("additionalProperties", self._style.open_objects or not listed)
+        unlisted = {key: schema.get("additionalProperties", True) for key in required}
+        properties = listed | {key: each for key, each in unlisted.items() if key not in listed}
+        names = list(properties)
+        if self._style.required_first:
+            names.sort(key=lambda name: name not in required)
+        # Built from the end: what may follow a property, and what may stand first from here on.
+        rest, firsts = series(), list[Node]()
+        if further is not False:
+            key = series('"', strings.any_text_but(names, self._budget), '"')
+            pair = series(key, _COLON, self.value(further))
+            rest = Repeat(series(_COMMA, pair))
+            firsts = [series(pair, rest)]
+        for name in reversed(names):
+            if properties[name] is False and name not in required:
+                continue
+            pair = series(self._constant(name), _COLON, self.value(properties[name]))
+            later = series(_COMMA, pair)
+            firsts = [series(pair, rest), *(() if name in required else firsts)]
+            rest = series(later if name in required else optional(later), rest)
+        filled = [_enclosed("{}", [either(firsts)])] if firsts else []
+        return either(filled if required else [*filled, _enclosed("{}", [])])
+
+
+def _enclosed(brackets: str, items: list[Node], *more: Node) -> Node:
+    parts = [part for item in items for part in (_COMMA, item)][1:]
+    return series(brackets[0], BLANKS, *parts, *more, *([BLANKS] if items else ()), brackets[1])
+
+
+def _is_in_use(keyword: str, value: Any) -> bool:
+    return not (keyword == "uniqueItems" and value is False)
+
+
+def _merged(*schemas: Any) -> dict[str, Any]:
+    """One schema for all of them, as long as no two of them speak of the same thing."""
+    merged: dict[str, Any] = {}
+    for schema in schemas:
+        own = {} if schema is True else {key: schema[key] for key in _LIMITING & schema.keys()}
+        for group in (*({key} for key in own), _KEYWORDS["object"], {"items", "prefixItems"}):
+            ours, theirs = ({key: each.get(key) for key in group} for each in (own, merged))
+            if group & own.keys() and group & merged.keys() and ours != theirs:
+                raise Unsupported(f"it combines schemas that differ in {min(group)}")
+        merged |= own
+    return merged
+
+
+def _counts(schema: dict[str, Any], of: str) -> tuple[int, int | None]:
+    least, most = int(schema.get(f"min{of}", 0)), schema.get(f"max{of}")
+    if least < 0 or (most is not None and most < least):
+        raise Unsupported("it allows no value in some place")
+    return least, None if most is None else int(most)
+
+
+def _bounds(schema: dict[str, Any]) -> tuple[Bound | None, Bound | None]:
+    lows, highs = (
+        [Bound(Decimal(str(schema[key])), key[0] == "e") for key in keys if key in schema]
+        for keys in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum"))
+    )
+    tightest = min(highs, key=lambda each: (each.value, not each.is_exclusive), default=None)
+    return max(lows, default=None), tightest

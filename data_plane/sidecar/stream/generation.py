@@ -1,0 +1,263 @@
+"""An attempt at a chat, a completion or embeddings, from the client's body to the answer's end."""
+
+import asyncio
+from collections.abc import Coroutine, Iterable
+from typing import Any
+
+import msgspec
+
+from data_plane.apis.embeddings import is_binary
+from data_plane.codec.jsontext import Object, dump
+from data_plane.codec.large_requests import large_request_json
+from data_plane.codec.requests import request_json
+from data_plane.contract.failure import Failure
+from data_plane.contract.reach import has_begun
+from data_plane.runtime.large import off_loop_if_large
+from data_plane.sdk.attempt import Attempt
+from data_plane.sdk.output_limit import can_drop_limit
+from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.handoff.fields import drop_hand_off_fields
+from data_plane.sidecar.handoff.shared import KvConnector
+from data_plane.sidecar.probe.kv_events.follower import Watch
+from data_plane.sidecar.resume.harmony import must_hold_preamble
+from data_plane.sidecar.resume.rewrite import resume
+from data_plane.sidecar.resume.support import may_be_regenerated
+from data_plane.sidecar.stream.answer import Answer
+from data_plane.sidecar.stream.output_limit import clamp_chat_limit
+from data_plane.sidecar.stream.reader import Reader
+from data_plane.sidecar.upstream import usage
+from data_plane.sidecar.upstream.request import (
+    UpstreamRequest,
+    fan_out,
+    request_of,
+    yield_to_clients_rank,
+)
+from data_plane.sidecar.upstream.splice import cannot_resume
+from tokenplane.v1.engine_pb2 import Leg
+from tokenplane.v1.error_pb2 import (
+    REASON_CONTEXT_EXCEEDED,
+    REASON_INVALID_REQUEST,
+    REASON_UNSUPPORTED,
+)
+from tokenplane.v1.output_pb2 import Output, Usage
+from tokenplane.v1.profile_pb2 import ROLE_PREFILL
+
+_WRITTEN_AHEAD_BYTES = 1 << 20
+_REFUSALS = (REASON_INVALID_REQUEST, REASON_CONTEXT_EXCEEDED)
+
+
+class Generation:
+    def __init__(
+        self,
+        dialect: Dialect,
+        connector: KvConnector,
+        attempt: Attempt,
+        watch: Watch | None,
+        size: int,
+    ) -> None:
+        """`size` is the request's, in bytes."""
+        self._size = size
+        self._dialect = dialect
+        self._watch = watch
+        self._connector = connector
+        self._attempt = attempt
+        self._leg = attempt.leg
+        self._resume = attempt.resume
+        #: The fields that the sidecar added to learn the usage and the token ids.
+        self._added: list[str] = []
+        #: Those that the engine has refused in this request. Other requests do not learn of it.
+        self._refused: set[str] = set()
+
+    async def run(self) -> None:
+        try:
+            await self._run()
+        except Failure as failure:
+            if failure.reason not in _REFUSALS or can_drop_limit(self._attempt, failure):
+                raise
+            if self._resume:  # The request was accepted once, so the rewriting is at fault.
+                raise cannot_resume(failure.message) from None
+            refused = [key for key in self._added if key in failure.message]
+            if not refused or self._leg or self._attempt.answered:
+                raise
+            # An engine that does not know one of those fields is asked again without it.
+            self._refused.update(refused)
+            self._attempt.count_retry()
+            await self.run()
+
+    async def _run(self) -> None:
+        attempt, whole = self._attempt, await self._upstream_request()
+        if attempt.request.count_tokens and await self._count(whole):
+            return
+        if self._leg is not None and self._dialect.needs_one_engine(whole):
+            if self._leg.role == ROLE_PREFILL:
+                return
+            self._leg = None  # The decode engine does it all.
+        leg = self._leg
+        if self._watch is not None:
+            self._watch.get_ids(self._dialect, whole, attempt.model)
+
+        # A hand-off has one consumer, and each resumed choice has a prompt of its own.
+        split = leg is not None or self._resume is not None
+        requests = list(fan_out(whole, max(attempt.sampling.n, 1))) if split else [whole]
+        joined = len(requests) > 1 or self._resume is not None
+        answer = Answer(attempt, whole.kind, joined, self._added)
+        if self._resume:
+            begun = {
+                progress.index: progress for progress in self._resume.choices if has_begun(progress)
+            }
+            await _together(
+                resume(self._dialect, attempt, request, begun[request.index])
+                for request in requests
+                if request.index in begun
+            )
+            if not self._connector.works_alone and any(each.follow_up for each in requests):
+                raise cannot_resume("it takes two requests, and a hand-off serves only one")
+        if leg is not None and leg.role == ROLE_PREFILL:
+            await self._prefill(leg, [request for request in requests if not _is_over(request)])
+            return
+        if leg is not None and not self._connector.together:
+            answer.cached_tokens = leg.prefill_usage.cached_tokens
+        await _together(self._generate(answer, request) for request in requests)
+        await answer.end()
+
+    async def _upstream_request(self) -> UpstreamRequest:
+        attempt, dialect, request = self._attempt, self._dialect, self._attempt.request
+        if request.HasField("embedding") and is_binary(request.embedding.encoding_format):
+            raise Failure.invalid("embeddings as bytes come only over HTTP", "encoding_format")
+        size = self._size
+        if request.HasField("json_messages") and self._resume is None:
+            size, body = 0, request_json(request, False)  # The messages are only copied.
+        elif size > _WRITTEN_AHEAD_BYTES and not self._reads_prompt():
+            body = await asyncio.to_thread(large_request_json, request)
+        else:
+            body = await off_loop_if_large(size, request_json, request)
+        drop_hand_off_fields(body)
+        whole = request_of(attempt, body, size)
+        yield_to_clients_rank(attempt, whole, dialect.rank_field)
+        if request.clamp_max_tokens:
+            clamp_chat_limit(dialect, attempt.model, body)
+        await dialect.adapt(whole, attempt.model)
+        if request.stream:
+            whole.holds_preamble = must_hold_preamble(dialect, attempt.model, whole)
+            fields = dialect.count_fields(whole)
+            if self._needs_seed(whole):
+                fields["seed"] = attempt.seed % (1 << 31)
+            for key in self._refused:
+                fields.pop(key, None)
+            self._added = list(fields)
+            body |= fields
+            whole.hides_reasoning = "include_reasoning" in fields
+        return whole
+
+    def _reads_prompt(self) -> bool:
+        """Whether the prompt may have to be taken apart, and cannot just be passed on."""
+        request = self._attempt.request
+        if request.HasField("completion"):
+            is_cut = request.completion.sampling.HasField("truncate_prompt_tokens")
+            if is_cut or self._leg is not None or self._dialect.takes_one_prompt:
+                return True
+        return self._resume is not None
+
+    def _needs_seed(self, request: UpstreamRequest) -> bool:
+        """A sampled answer that is regenerated after a break is the same only under a seed."""
+        body = request.body
+        if body.get("seed") is not None or body.get("temperature") == 0 or request.choices > 1:
+            return False
+        is_half_a_pair = not self._connector.works_alone
+        return is_half_a_pair or may_be_regenerated(self._dialect, self._attempt.model, request)
+
+    async def _count(self, request: UpstreamRequest) -> bool:
+        """Say whether the prompt's tokens could be counted without generating."""
+        dialect, works_alone = self._dialect, self._connector.works_alone
+        if not dialect.tokenizes_by_generating and (ids := await dialect.chat_ids(request.body)):
+            self._attempt.output(Output(usage=Usage(prompt_tokens=len(ids))))
+            return True
+        if not works_alone:
+            raise Failure(REASON_UNSUPPORTED, "this engine cannot count tokens without a partner")
+        return False
+
+    async def _generate(self, answer: Answer, request: UpstreamRequest) -> None:
+        attempt, leg = self._attempt, self._leg
+        if _is_over(request):
+            self._close(answer, request)
+            return
+        if leg is None:
+            await self._read(answer, request, None)
+        else:
+            ticket = tickets_of(leg.ticket).get(request.index)
+            async with self._connector.decode(attempt, request, leg, ticket):
+                await self._read(answer, request, leg)
+        if request.follow_up and (following := await request.follow_up()):
+            await self._read(answer, following, None)
+        if (splice := request.splice) and splice.finish:
+            # The engine knew of no stop, and ran on. Only the text up to it counts.
+            tokens = len(await self._dialect.tokenize(attempt.model, splice.written))
+            new = max(tokens + splice.reasoning_tokens - splice.tokens, 1)
+            answer.count(request, usage.counts(splice.context_tokens, new))
+
+    async def _read(self, answer: Answer, request: UpstreamRequest, leg: Leg | None) -> None:
+        attempt, upstream = self._attempt, self._dialect.upstream
+        async with upstream.send(
+            request, request.body, leg is not None, attempt.count_retry
+        ) as reply:
+            if leg is not None and self._connector.brings_logprobs(request):
+                request.prompt_logprobs = tickets_of(await attempt.ticket()).get(request.index)
+            reader = Reader(self._dialect, answer, request)
+            if not attempt.request.stream:
+                await reader.read_unary(reply)
+                return
+            if leg is None and not answer.joined:  # Otherwise another request may yet be refused.
+                attempt.accept()
+            await reader.read_stream(reply)
+
+    def _close(self, answer: Answer, request: UpstreamRequest) -> None:
+        """Count a resumed choice that has no token left, and end it if the first engine did not."""
+        assert request.splice and self._resume
+        splice = request.splice
+        answer.count(request, usage.counts(splice.context_tokens, 0))
+        if not any(
+            each.finish_reason for each in self._resume.choices if each.index == request.index
+        ):
+            answer.finish(request, splice.pass_on("", last=True), splice.finish)
+
+    async def _prefill(self, leg: Leg, requests: list[UpstreamRequest]) -> None:
+        tickets: dict[int, Object] = {}
+        total: Object = {}
+
+        async def prefill(request: UpstreamRequest) -> None:
+            ticket, counts = await self._connector.prefill(request, leg)
+            self._dialect.upstream.progress.note()
+            usage.add(total, usage.share_of(request, counts))
+            if ticket is None:
+                return
+            tickets[request.index] = ticket
+            if not self._connector.together:  # Held now, so a sibling's failure releases it.
+                self._attempt.hold(dump(tickets), self._connector.expiry)
+
+        await _together(map(prefill, requests))
+        if tickets:
+            self._attempt.ending.ticket = dump(tickets)
+        self._attempt.usage(total.get("prompt_tokens", 0), 0, usage.cached_tokens(total))
+
+
+def tickets_of(ticket: bytes) -> dict[int, Object]:
+    """A leg's ticket holds one for each choice."""
+    return msgspec.json.decode(ticket or b"{}", type=dict[int, Object])
+
+
+def _is_over(request: UpstreamRequest) -> bool:
+    return request.splice is not None and bool(request.splice.finish)
+
+
+async def _together(work: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """The first to fail cancels the others."""
+    coroutines = list(work)
+    if len(coroutines) == 1:
+        await coroutines[0]
+        return
+    try:
+        async with asyncio.TaskGroup() as group:
+            for coroutine in coroutines:
+                group.create_task(coroutine)
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None

@@ -1,0 +1,73 @@
+"""Reading the token counts of a relayed reply, and finding its first token."""
+
+import re
+
+import msgspec
+
+from data_plane.sidecar.upstream.usage import count
+from tokenplane.v1.output_pb2 import Usage
+
+# Responses and Messages open a stream before the prompt is computed.
+_OPENING = re.compile(
+    rb"\s*(:.*|event: ?(response\.(created|queued|in_progress|\w+\.added)|message_start|ping"
+    rb'|content_block_start)\n.*|data: ?\{"type": ?"response\.(created|queued|in_progress)".*)',
+    re.DOTALL,
+)
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: object = None
+
+
+class _Counts(msgspec.Struct):
+    """The names of Responses, of Messages, and of SGLang's own route."""
+
+    input_tokens: object = None
+    output_tokens: object = None
+    input_tokens_details: _Details | None = None
+    cache_read_input_tokens: object = None
+    cache_creation_input_tokens: object = None
+    prompt_tokens: object = None
+    completion_tokens: object = None
+    cached_tokens: object = None
+
+
+class _Holder(msgspec.Struct):
+    usage: _Counts | None = None
+
+
+class _Reply(_Holder):
+    response: _Holder | None = None
+    message: _Holder | str | None = None
+    meta_info: _Counts | None = None
+
+
+_read = msgspec.json.Decoder(_Reply | list[_Reply]).decode
+
+
+def is_opening(event: bytes) -> bool:
+    return _OPENING.fullmatch(event) is not None
+
+
+def note_usage(data: bytes, usage: Usage) -> None:
+    """Counts only grow from event to event, and an event may leave some out."""
+    try:
+        found = _read(data)
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        return
+    prompt = output = cached = 0
+    for reply in found if isinstance(found, list) else [found]:
+        inner = reply.response or reply.message
+        counts = reply.usage or reply.meta_info or (isinstance(inner, _Holder) and inner.usage)
+        if not counts:
+            continue
+        read, details = count(counts.cache_read_input_tokens), counts.input_tokens_details
+        prompt += count(counts.input_tokens or counts.prompt_tokens)
+        prompt += read + count(counts.cache_creation_input_tokens)
+        output += count(counts.output_tokens or counts.completion_tokens)
+        cached += read + count(details.cached_tokens if details else counts.cached_tokens)
+    if prompt or output:
+        usage.prompt_tokens = max(usage.prompt_tokens, count(prompt))
+        usage.completion_tokens = max(usage.completion_tokens, count(output))
+        usage.cached_tokens = max(usage.cached_tokens, count(cached))
+        usage.total_tokens = count(usage.prompt_tokens + usage.completion_tokens)

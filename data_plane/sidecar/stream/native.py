@@ -1,0 +1,78 @@
+"""SGLang's own route, /generate, on one half of a pair."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from data_plane.codec.jsontext import Object, dump, load_object
+from data_plane.runtime.large import off_loop_if_large
+from data_plane.sdk.attempt import Attempt
+from data_plane.sidecar.handoff.concurrent import Concurrent
+from data_plane.sidecar.handoff.fields import drop_hand_off_fields
+from data_plane.sidecar.stream.relay import pass_reply
+from data_plane.sidecar.upstream.replies import parse
+from data_plane.sidecar.upstream.request import UpstreamRequest, headers_of, yield_to_clients_rank
+from data_plane.sidecar.upstream.usage import count
+from tokenplane.v1.engine_pb2 import Leg
+from tokenplane.v1.profile_pb2 import ROLE_PREFILL
+
+
+async def select_adapter(attempt: Attempt, adapter: str) -> None:
+    """/generate ignores `model`, and answers from the base model unless it gets `lora_path`."""
+
+    def with_adapter(data: bytes) -> bytes:
+        return dump(load_object(data) | {"lora_path": adapter})
+
+    asked = attempt.request.relay
+    asked.body = await off_loop_if_large(len(data := asked.body), with_adapter, data)
+
+
+async def generate_on_a_pair(connector: Concurrent, attempt: Attempt, leg: Leg) -> None:
+    asked, rank_field = attempt.request.relay, connector.dialect.rank_field
+    data = asked.body
+    body = await off_loop_if_large(len(data), load_object, data)
+    drop_hand_off_fields(body)
+    if asked.cache_salt:
+        body["cache_salt"] = asked.cache_salt
+    request = UpstreamRequest(
+        "completion", body, headers_of(attempt), len(data), native_path=asked.path
+    )
+    yield_to_clients_rank(attempt, request, rank_field)
+    wants_logprobs = bool(body.get("return_logprob"))
+
+    if leg.role == ROLE_PREFILL:
+        replies = await connector.prefill_replies(request, leg)
+        if wants_logprobs:
+            attempt.ending.ticket = dump(_prompt_logprobs(replies))
+        return
+    async with (
+        connector.decode(attempt, request, leg, None),
+        connector.upstream.send(request, request.body, leg=True) as reply,
+    ):
+        ticket = await attempt.ticket() if wants_logprobs else b""
+        amend = _adding(parse(ticket)) if ticket else None
+        await pass_reply(connector.upstream, attempt, reply, amend=amend)
+
+
+def _prompt_logprobs(replies: list[Object]) -> Object:
+    """By the number of each prompt in its batch. Only the prefill engine has computed them."""
+    found: Object = {}
+    for place, reply in enumerate(replies):
+        if type(facts := reply.get("meta_info")) is dict:
+            own = {key: value for key, value in facts.items() if key.startswith("input_") and value}
+            found.setdefault(str(count(reply.get("index", place))), own)
+    return found
+
+
+def _adding(logprobs: Object) -> Callable[[bytes], bytes]:
+    def amend(data: bytes) -> bytes:
+        try:
+            value: Any = msgspec.json.decode(data)
+            for place, reply in enumerate(value if type(value) is list else [value]):
+                reply["meta_info"] |= logprobs.get(str(reply.get("index", place)), {})
+        except (msgspec.DecodeError, AttributeError, LookupError, TypeError):
+            return data  # [DONE], or an error.
+        return dump(value)
+
+    return amend

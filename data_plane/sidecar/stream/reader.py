@@ -1,0 +1,283 @@
+"""Reading the engine's reply to one upstream request into the answer."""
+
+from copy import deepcopy
+
+from data_plane.codec.jsontext import Object, dump
+from data_plane.contract.deltas import REASONING, TEXT
+from data_plane.contract.failure import Failure
+from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.http.errors import ConnectionBroke
+from data_plane.sidecar.http.response import Response
+from data_plane.sidecar.resume.hint import Hint, cut_prompt_ids, digest_of
+from data_plane.sidecar.resume.rewrite import follow_on
+from data_plane.sidecar.stream.additions import Additions, index_of
+from data_plane.sidecar.stream.answer import Answer
+from data_plane.sidecar.stream.template import EVENT_END, Shape, Template, shape_of
+from data_plane.sidecar.upstream import usage
+from data_plane.sidecar.upstream.events import DONE, EventSplitter, data_of
+from data_plane.sidecar.upstream.replies import garbage, parse, parse_any_size, raise_if_error
+from data_plane.sidecar.upstream.request import UpstreamRequest
+from data_plane.sidecar.upstream.splice import Splice, cannot_resume, text_place
+from tokenplane.v1.error_pb2 import (
+    REASON_BUSY,
+    REASON_ENGINE_FAILED,
+    REASON_ENGINE_LOST,
+    HttpReply,
+)
+
+# After so many templates that nothing fitted, one is made only of every so many chunks.
+_UNUSED_TEMPLATES, _TEMPLATE_PAUSE = 4, 32
+# A longer chunk may hold the prompt's ids.
+_LONG_CHUNK_BYTES = 1024
+
+
+class Aborted(Failure):
+    """Someone told the engine to drop the request. It goes on, and the engine is not blamed."""
+
+    def __init__(self) -> None:
+        super().__init__(REASON_BUSY, "the engine aborted the answer", http=HttpReply(status=503))
+
+
+def cut_short() -> Failure:
+    return Failure(REASON_ENGINE_LOST, "the engine's stream ended before its answer did")
+
+
+class Reader:
+    def __init__(self, dialect: Dialect, answer: Answer, request: UpstreamRequest) -> None:
+        self._dialect = dialect
+        self._answer = answer
+        self._request = request
+        self._additions = Additions(dialect, answer, request)
+        self._template: Template | None = None
+        self._unused_templates = 0
+        #: For each choice that has begun, whether it has ended.
+        self._ended: dict[int, bool] = {}
+        self._last_to_end = 0
+        #: By choice, the hints that have yet to go out.
+        self._hints: dict[int, bytes] = {}
+        self._usage: Object | None = None
+
+    async def read_unary(self, reply: Response) -> None:
+        data = await self._dialect.upstream.read(reply)
+        self._dialect.upstream.progress.note()
+        value = await parse_any_size(data)
+        raise_if_error(value, data)
+        if type(value.get("data" if self._request.kind == "embedding" else "choices")) is not list:
+            raise garbage(data)
+        self._choices(value)
+        if counts := self._dialect.usage_of(value):
+            self._answer.count(self._request, counts)
+        self._answer.unary(self._request, value, len(data))
+
+    async def read_stream(self, reply: Response) -> None:
+        try:
+            done = await self._read_events(reply)
+        except ConnectionBroke:
+            if not self._complete():
+                raise
+            done = False
+        if not (done or self._complete()):
+            raise cut_short()
+        if self._dialect.always_finishes and not (self._ended and all(self._ended.values())):
+            raise cut_short()
+        self._additions.send_held()
+        if self._usage:
+            self._answer.count(self._request, self._usage)
+
+    async def _read_events(self, reply: Response) -> bool:
+        """Say whether the stream was brought to its end, and did not just stop."""
+        attempt, upstream = self._answer.attempt, self._dialect.upstream
+        splitter = EventSplitter(upstream.settings.max_reply_bytes)
+        unsent_ids, steady = self._additions.unsent_ids, None
+        while data := await self._read_some(reply, steady):
+            upstream.progress.note()
+            for event in splitter.feed(data):
+                template = None if unsent_ids else self._template
+                if template and template.send(event + EVENT_END, 0, len(event) + len(EVENT_END)):
+                    continue
+                if await self._take(event):
+                    if data_of(event) == DONE:
+                        reply.linger()
+                    return True
+            if attempt.paused:
+                await attempt.unpaused()
+            steady = self._template if splitter.is_between_events and not unsent_ids else None
+        rest = bytes(splitter.rest).strip()
+        if rest.startswith(b"data:") and not rest.endswith((DONE, b"}")):
+            return False
+        # An unknown engine may just close its stream, with neither the usage nor [DONE].
+        return await self._take(rest) or (self._finished() and not self._dialect.always_finishes)
+
+    async def _read_some(self, reply: Response, template: Template | None) -> bytes:
+        """Meanwhile, the events that fit the template go on from the socket's callback."""
+        if template is None:
+            return await reply.read_some()
+        with self._dialect.upstream.progress.watching(template):
+            return await reply.read_some(template.send)
+
+    def _finished(self) -> bool:
+        return sum(self._ended.values()) >= self._request.choices
+
+    def _complete(self) -> bool:
+        return self._finished() and (self._usage is not None or not self._answer.wants_usage)
+
+    async def _take(self, event: bytes) -> bool:
+        """Pass on an event that fits no template. Say whether it is the last."""
+        if not (data := data_of(event)) or data == DONE:
+            return bool(data)
+        answer, splice, additions = self._answer, self._request.splice, self._additions
+        digest, cut = 0, b""
+        if len(data) > _LONG_CHUNK_BYTES and answer.own_ids and not self._request.on_prompt_ids:
+            data, digest, cut = cut_prompt_ids(data, self._dialect.prompt_id_fields[0])
+        chunk = parse(data)
+        raise_if_error(chunk, data)
+        begun = len(self._ended)
+        choices = self._choices(chunk)
+        self._note_usage(chunk)
+        if additions.hide_usage(chunk):
+            return False
+        own_ids = [_token_ids(self._dialect, choice) for choice in choices]
+        if len(self._ended) > begun:  # A choice's first chunk may show the prompt's ids.
+            self._note_prompt(chunk, choices[0], digest, cut)
+        hidden_keys = self._hidden_keys(choices)
+        if splice is not None and choices:
+            await follow_on(self._dialect, answer.attempt.model, splice, choices[0], own_ids[0])
+        if additions.hide_ids(chunk, choices, own_ids):
+            return False
+        ids = additions.with_unsent(choices, own_ids)
+        template = self._template_of(event, choices, own_ids, hidden_keys)
+        if splice is not None and choices:
+            self._cross(splice, choices[0])
+            if self._request.kind != answer.kind:
+                _rewrite_as_chat(chunk)
+        hints = [self._hints.pop(index_of(each), b"") for each in choices] if self._hints else []
+        additions.send(chunk, ids if splice is None or splice.exact else [], hints, template)
+        self._template = template or self._template
+        return splice is not None and bool(splice.finish)
+
+    def _choices(self, value: Object) -> list[Object]:
+        """Check the choices, number them as the client does, and note which have ended."""
+        choices: list[Object] = value.get("choices") or []
+        if type(choices) is not list or any(type(choice) is not dict for choice in choices):
+            raise garbage(dump(value))
+        for choice in choices:
+            index, reason = index_of(choice), choice.get("finish_reason")
+            if reason in self._dialect.failed_finishes:
+                raise Failure(REASON_ENGINE_FAILED, f"the engine gave up on the answer: {reason}")
+            if reason in self._dialect.aborted_finishes:
+                raise Aborted
+            if reason:
+                self._last_to_end = index
+            self._ended[index] = bool(reason) or self._ended.get(index, False)
+            if self._request.index:
+                choice["index"] = self._request.index + index
+            if self._request.prompt_logprobs is not None:
+                _prepend_logprobs(choice, self._request.prompt_logprobs)
+                self._request.prompt_logprobs = None
+        return choices
+
+    def _note_usage(self, chunk: Object) -> None:
+        if not (counts := self._dialect.usage_of(chunk)):
+            return
+        self._answer.correct(counts)
+        if self._request.kind not in self._dialect.usage_by_choice or self._request.choices == 1:
+            self._usage = counts
+        elif not chunk.get("choices"):
+            # It follows the end of its choice. Of a prompt's samples, the first counts the prompt.
+            is_first = self._last_to_end % max(self._answer.attempt.sampling.n, 1) == 0
+            self._usage = self._usage or {}
+            usage.add(self._usage, deepcopy(counts) if is_first else usage.without_prompt(counts))
+
+    def _note_prompt(self, chunk: Object, choice: Object, digest: int, cut: bytes) -> None:
+        """Leave a hint for an engine that may continue this choice, or check a continuation."""
+        dialect = self._dialect
+        if not dialect.reach:
+            return
+        field = dialect.prompt_id_fields[0]
+        shown = chunk.get(field) or dialect.id_holders(choice)[0].get(field)
+        if type(shown) is list:
+            digest = digest_of(shown)
+            if self._request.on_prompt_ids:
+                self._request.on_prompt_ids(shown)
+        if (splice := self._request.splice) is None:
+            hint = Hint(dialect.name, digest, self._request.holds_preamble)
+            self._hints[index_of(choice)] = hint.encode()
+            attempt, is_alone = self._answer.attempt, self._request.choices == 1
+            if digest and attempt.start.is_charged and is_alone and not self._answer.joined:
+                attempt.count_prompt(cut.count(b",") + 1 if cut else len(shown or ()))
+        elif digest and splice.prompt_digest not in (0, digest):
+            raise cannot_resume("the engine made another prompt of the continuation")
+
+    def _hidden_keys(self, choices: list[Object]) -> list[str]:
+        """The fields in which an engine that was asked for ids also gives them as text."""
+        fields = self._dialect.answer_id_fields[1:]
+        if not (fields and choices and self._answer.own_ids):
+            return []
+        holder = self._dialect.id_holders(choices[0])[0]
+        return [field for field in fields if type(holder.get(field)) is str]
+
+    def _template_of(
+        self, event: bytes, choices: list[Object], ids: list[list[int]], hidden_keys: list[str]
+    ) -> Template | None:
+        dialect, splice = self._dialect, self._request.splice
+        if len(choices) != 1 or len(ids[0]) > 1 or (shape := shape_of(choices[0])) is None:
+            return None
+        if splice is not None and (
+            splice.watches(shape.kind == TEXT) or (ids[0] and not splice.exact)
+        ):
+            return None
+        if self._request.holds_preamble and shape.kind != REASONING:
+            return None
+        if ids[0] and not self._answer.own_ids:
+            return None
+        timestamp_key = dialect.timestamp_field if choices[0].get(dialect.timestamp_field) else ""
+        if (shape.kind != TEXT or timestamp_key) and not self._answer.attempt.typed_deltas:
+            return None
+        if self._template is not None and self._template.sent:
+            self._unused_templates = 0
+        self._unused_templates += 1
+        if self._unused_templates > _UNUSED_TEMPLATES and self._unused_templates % _TEMPLATE_PAUSE:
+            return None
+        id_key = dialect.answer_id_fields[0] if ids[0] else ""
+        shape = Shape(shape.kind, shape.text_keys, id_key, timestamp_key, hidden_keys)
+        return Template.of(event, shape, self._answer.attempt)
+
+    def _cross(self, splice: Splice, choice: Object) -> None:
+        """Make a choice of a resumed request follow on from what the client has."""
+        logprobs = choice.get("logprobs")
+        if type(logprobs) is dict and (offsets := logprobs.get("text_offset")):
+            logprobs["text_offset"] = [
+                at + len(splice.delivered) if at >= 0 else at  # SGLang writes -1 for each.
+                for at in offsets
+            ]
+        if not splice.open:
+            return
+        holder, key = text_place(choice)
+        text = holder.get(key) or ""
+        if (ready := splice.pass_on(text, last=bool(choice.get("finish_reason")))) or text:
+            holder[key] = ready
+        if splice.finish:
+            choice["finish_reason"] = splice.finish
+            if splice.stop and self._dialect.stop_string_field:
+                choice[self._dialect.stop_string_field] = splice.stop
+            self._ended[0] = True
+            self._usage = None
+
+
+def _token_ids(dialect: Dialect, choice: Object) -> list[int]:
+    ids = dialect.id_holders(choice)[0].get(dialect.answer_id_fields[0])
+    if type(ids) is list and all(type(each) is int and 0 <= each < 1 << 31 for each in ids):
+        return ids
+    return []
+
+
+def _prepend_logprobs(choice: Object, earlier: Object) -> None:
+    """Both are in the completion route's form, with a list for each property of the tokens."""
+    own = choice.get("logprobs") or {}
+    choice["logprobs"] = {key: [*column, *(own.get(key) or ())] for key, column in earlier.items()}
+
+
+def _rewrite_as_chat(chunk: Object) -> None:
+    chunk["object"] = "chat.completion.chunk"
+    for choice in chunk["choices"]:
+        choice.setdefault("delta", {"content": choice.pop("text", "")})

@@ -1,0 +1,75 @@
+"""Usage as one undisturbed engine would have reported it."""
+
+from copy import deepcopy
+
+from data_plane.codec.jsontext import Object
+from data_plane.sidecar.upstream.request import UpstreamRequest
+from data_plane.sidecar.upstream.splice import Splice
+
+_DETAILS = "prompt_tokens_details"
+
+
+def count(value: object) -> int:
+    """A count from an engine's JSON, or 0 if it is anything else."""
+    return value if type(value) is int and 0 <= value < 1 << 32 else 0
+
+
+def share_of(request: UpstreamRequest, usage: Object) -> Object:
+    """What a request adds to the usage of its attempt."""
+    prompt, completion = count(usage.get("prompt_tokens")), count(usage.get("completion_tokens"))
+    if request.splice:  # The engine took the earlier tokens for part of the prompt.
+        prompt, completion = (
+            max(prompt - request.splice.tokens, 0),
+            completion + request.splice.tokens,
+        )
+    share = usage | counts(prompt, completion)
+    if request.splice:
+        _add_earlier_reasoning(share, request.splice)
+    if not request.counts_prompt:
+        return without_prompt(share)
+    if cached_tokens(share) > prompt:
+        set_cached_tokens(share, prompt)
+    return share
+
+
+def _add_earlier_reasoning(usage: Object, splice: Splice) -> None:
+    """An engine that did not see the reasoning end may have counted all of its tokens."""
+    for place in splice.reasoning_count_places:
+        holder = usage
+        if place:
+            holder = usage[place] = dict(usage.get(place) or {})
+        own = count(holder.get("reasoning_tokens")) if splice.is_in_reasoning else 0
+        holder["reasoning_tokens"] = splice.reasoning_tokens + own
+
+
+def without_prompt(usage: Object) -> Object:
+    """The usage of a prompt's further sample, since a prompt counts once."""
+    rest = {key: deepcopy(value) for key, value in usage.items() if key != _DETAILS}
+    return rest | counts(0, count(usage.get("completion_tokens")))
+
+
+def counts(prompt: int, completion: int) -> Object:
+    total = prompt + completion
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": total}
+
+
+def add(total: Object, share: Object) -> None:
+    """Add the counts of `share` to `total`, at any depth."""
+    for key, value in share.items():
+        if type(value) is int and type(total.get(key)) is int:
+            total[key] += value
+        elif type(value) is dict and type(total.get(key)) is dict:
+            add(total[key], value)
+        elif total.get(key) is None:
+            total[key] = value
+
+
+def cached_tokens(usage: Object) -> int:
+    details = usage.get(_DETAILS)
+    return count(details.get("cached_tokens")) if type(details) is dict else 0
+
+
+def set_cached_tokens(usage: Object, tokens: int) -> None:
+    """An engine that reports no details is given none that say nothing."""
+    if tokens or usage.get(_DETAILS):
+        usage[_DETAILS] = (usage.get(_DETAILS) or {}) | {"cached_tokens": tokens}

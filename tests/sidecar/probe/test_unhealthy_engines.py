@@ -1,0 +1,143 @@
+"""Engines behind sidecars that freeze, hang, crash or queue. The first three are processes."""
+
+import asyncio
+import signal
+import sys
+
+import openai
+import pytest
+from aiohttp import web
+
+from data_plane.sidecar.probe.saturation import Saturation
+from tests.harness.processes import ROOT, free_port
+from tests.harness.waiting import until
+from tests.sidecar.mocks.openai import MODEL, OpenAiMock, forever
+from tests.sidecar.mocks.vllm import VllmMock
+from tokenplane.v1.admin_pb2 import ClearPoisonRequest, ListPoisonRequest
+from tokenplane.v1.profile_pb2 import Load
+
+SLOWLY = [{"role": "user", "content": "slowly"}]
+
+
+async def engines(processes, count):
+    started = []
+    for _ in range(count):
+        port = free_port()
+        started.append(processes.start(sys.executable, "-m", "tests.sidecar.mocks", port, cwd=ROOT))
+        started[-1].url = f"http://127.0.0.1:{port}"
+    for engine in started:
+        await engine.says("listening")
+    return started
+
+
+async def test_a_frozen_engine_is_out_and_its_requests_move(rig, processes):
+    frozen, sound = await engines(processes, 2)
+    await rig.attach(frozen, probe_interval=0.1, freeze_timeout=1.5)
+    await rig.ask("/go", engine=sound)
+    asking = asyncio.gather(*(rig.ask(messages=SLOWLY, stream=each) for each in (True, False)))
+    await until(lambda: frozen.output.count("holding") == 2)
+    await rig.attach(sound)
+    frozen.send_signal(signal.SIGSTOP)
+    streamed, unary = await asking
+    assert streamed.text == unary.text != ""
+    assert (rig.seen_as(frozen).state, rig.seen_as(frozen).condition.frozen) == ("unhealthy", True)
+    frozen.send_signal(signal.SIGCONT)
+    await until(lambda: rig.seen_as(frozen).state == "ready")
+
+
+async def test_a_slow_health_route_beside_a_long_unary_answer_is_no_freeze(rig):
+    engine = await rig.attach(VllmMock(), probe_interval=0.02, freeze_timeout=1.5)
+    engine.routes["/health"] = lambda request: forever()
+    engine.on_generate(lambda request: forever())
+    async with rig.asking():
+        await until(lambda: engine.paths.count("/tokenplane-alive") >= 4)
+        assert (rig.seen_as(engine).state, len(engine.generations)) == ("ready", 1)
+
+
+async def test_affinity_lets_go_of_an_engine_that_hangs_while_it_looks_healthy(start_rig):
+    rig, prompt = await start_rig(stall_timeout=1), [{"role": "user", "content": "ab " * 400}]
+    hung = await rig.attach(VllmMock(context=10_000))
+    await rig.ask(messages=prompt, max_tokens=1)
+    sound = await rig.attach(VllmMock(context=10_000))
+    hung.on_generate(lambda request: forever())
+    assert (await rig.ask(messages=prompt, headers={"x-request-timeout": "0.6"})).status == 504
+    assert len(hung.generations) > 1 and not sound.generations
+    assert (await rig.ask(messages=prompt, max_tokens=1)).status == 200
+    await until(lambda: rig.seen_as(hung).state == "stalled")
+
+
+async def test_poison_crashes_two_engines_whatever_the_sdk_and_the_replicas_do(
+    start_rig, processes
+):
+    rig, other = await start_rig(), await start_rig()
+    fleet = await engines(processes, 4)
+    for engine in fleet:
+        await rig.attach(engine, control_plane=(rig.fleet.address, other.fleet.address))
+    await until(lambda: len(other.fleet.plane.registry.engines) == 4)
+
+    async def refusal(site):
+        async with openai.AsyncOpenAI(base_url=f"{site.url}/v1", api_key="-") as client:
+            with pytest.raises(openai.UnprocessableEntityError) as refused:
+                messages = [{"role": "user", "content": "crash"}]
+                await client.chat.completions.create(model=MODEL, messages=messages)
+        return refused.value
+
+    async def listed(site):
+        return (await site.fleet.admin.ListPoison(ListPoisonRequest())).requests
+
+    first = await refusal(rig)
+    [entry] = await until(lambda: listed(other))
+    assert (first.code, entry.hash in first.message) == ("poison", True)
+    await refusal(other), await refusal(rig)
+    assert sum(engine.poll() is None for engine in fleet) == 2
+    assert (await rig.ask()).status == 200
+
+    command = ("poison", "list", "--control-plane", other.fleet.address)
+    await processes.tokenplane(*command).says(f"{entry.hash}  {MODEL}  crashed")
+    assert (await other.fleet.admin.ClearPoison(ClearPoisonRequest(all=True))).cleared == 1
+    await until(lambda: not rig.fleet.plane.poison.listed())
+
+
+async def test_an_engine_that_was_gone_already_makes_no_suspect(rig):
+    gone = [await rig.attach(OpenAiMock(), probe_interval=3600) for _ in range(2)]
+    for engine in gone:
+        await engine.stop()
+    async with rig.asking() as asking:
+        await until(lambda: all(rig.seen_as(engine).halted for engine in gone))
+        assert not rig.fleet.plane._trials.has_suspects
+        await rig.attach(OpenAiMock())
+        assert (await asking).status == 200
+
+
+async def test_the_queue_of_an_engine_without_a_capacity_stays_in_the_router(rig):
+    engine, slots, go = VllmMock(), asyncio.Semaphore(4), asyncio.Event()
+
+    async def generate(request):
+        async with slots:
+            await go.wait()
+            return await engine.generate(request)
+
+    async def metrics(request):
+        running, waiting = min(engine.running, 4), max(engine.running - 4, 0)
+        names = "vllm:num_requests_running", "vllm:num_requests_waiting"
+        return web.Response(text=f"{names[0]} {running}\n{names[1]} {waiting}\n")
+
+    engine.routes["/metrics"] = metrics
+    engine.on_generate(generate)
+    await rig.attach(engine)
+    first = asyncio.gather(*(rig.ask() for _ in range(8)))
+    await until(lambda: rig.seen_as(engine).saturated_at == 6)
+    later = asyncio.gather(*(rig.ask() for _ in range(8)))
+    await until(lambda: len(rig.fleet.plane.waiting()) == 8)
+    go.set()
+    assert {reply.status for reply in await first + await later} == {200}
+    await until(lambda: not rig.seen_as(engine).saturated_at)
+
+
+def test_a_passing_queue_sets_no_limit_and_a_limit_follows_the_engine():
+    saturation, limits = Saturation(), []
+    gauges = [(2, 30), (32, 0), (16, 30), (16, 30), (16, 30), (20, 4), (25, 0), (10, 0), (10, 0)]
+    for look, (running, waiting) in enumerate(gauges):
+        saturation.note(Load(running=running, waiting=waiting), running + waiting, look / 4)
+        limits.append(saturation.limit)
+    assert limits == [0, 0, 0, 0, 20, 25, 50, 0, 0]
