@@ -13,19 +13,19 @@ from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.engine import Engine, Report
 from data_plane.sdk.settings import LinkSettings
-from data_plane.sidecar.dialects.discovery import discover
-from data_plane.sidecar.dialects.openai import Dialect, entries_of, own_name
-from data_plane.sidecar.handoff.choice import choose_connector
+from data_plane.sidecar.engines import generic
+from data_plane.sidecar.engines.catalog import detect
+from data_plane.sidecar.engines.dialect import Dialect
 from data_plane.sidecar.handoff.concurrent import Concurrent
 from data_plane.sidecar.handoff.shared import KvConnector
 from data_plane.sidecar.http.connector import Resolver, resolve
 from data_plane.sidecar.memory import give_back, take_memory
+from data_plane.sidecar.parts.discovery import Discovery, Registration, local_name
 from data_plane.sidecar.parts.kv_source import Source
 from data_plane.sidecar.probe.capabilities import describe_reach, find_out_more
 from data_plane.sidecar.probe.kv_events.follower import Follower, find_sources
 from data_plane.sidecar.probe.load import LoadWatch
 from data_plane.sidecar.probe.monitor import Frozen, Monitor
-from data_plane.sidecar.registration import Registration
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.sidecar.stream.generation import Generation, tickets_of
 from data_plane.sidecar.stream.native import generate_on_a_pair, select_adapter
@@ -33,9 +33,9 @@ from data_plane.sidecar.stream.reader import Aborted
 from data_plane.sidecar.stream.relay import RELAYED, relay
 from data_plane.sidecar.stream.shared_cache import SharedCache
 from data_plane.sidecar.upstream.address import Address
-from data_plane.sidecar.upstream.client import Dormant, Upstream, refuses_key
+from data_plane.sidecar.upstream.client import Dormant, Upstream, is_auth_error
 from data_plane.sidecar.upstream.exchange import Unreachable
-from data_plane.sidecar.upstream.replies import parse, raise_if_error
+from data_plane.sidecar.upstream.replies import entries_of, parse, raise_if_error
 from data_plane.sidecar.upstream.request import NATIVE_PATH, PATH_OF
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import Shards
@@ -68,10 +68,10 @@ class Sidecar(Engine):
         self._role, self._capacity = link.role, link.capacity
         self._registration = registration
         self._monitor = Monitor(self._upstream, self._probe, self._health_changed)
-        self._dialect = Dialect(self._upstream)
-        self._connector = KvConnector(self._dialect)
+        self._dialect = Dialect(generic.SPEC, self._upstream)
+        self._connector = KvConnector(self._dialect.requests, self._dialect.replies)
         self._profile: Profile | None = None
-        self._load = LoadWatch(self._dialect, self._needs_a_limit)
+        self._load = LoadWatch(self._dialect.load, self._needs_a_limit)
         self._stores_responses = True
         self._was_away = False
         self._waits_for = "it has not answered yet"
@@ -97,7 +97,7 @@ class Sidecar(Engine):
             try:
                 await self.meet()
             except Failure as failure:
-                if refuses_key(failure):
+                if is_auth_error(failure):
                     raise StartupError(self._key_advice()) from None
                 if self._profile is not None:
                     self._monitor.declare(failure)
@@ -110,23 +110,25 @@ class Sidecar(Engine):
 
     async def meet(self) -> None:
         """Find out what the engine is. Raises Failure unless it can work now."""
-        dialect, dormant = (await discover(self._upstream))(self._upstream), None
+        dialect, dormant = Dialect(await detect(self._upstream), self._upstream), None
         try:
-            await dialect.check_health()
+            await dialect.discovery.check_health()
         except Dormant as failure:
             dormant = failure
-        await dialect.refresh()
-        _check_models(dialect)
+        await dialect.discovery.refresh()
+        _check_models(dialect.discovery)
         self._stores_responses = await find_out_more(dialect)
         split = self._role in ("prefill", "decode")
         self._connector = (
-            choose_connector(dialect, self._registration) if split else KvConnector(dialect)
+            dialect.handoff.connector(self._registration)
+            if split
+            else KvConnector(dialect.requests, dialect.replies)
         )
         self._dialect, self._was_away = dialect, False
-        self._load.meet(dialect)
-        self._monitor.may_block = type(dialect) is Dialect
+        self._load.set_reader(dialect.load)
+        self._monitor.may_block = dialect.discovery.may_block
         await self._report_state()
-        self._kv_sources = await find_sources(dialect)
+        self._kv_sources = await find_sources(dialect.discovery)
         if self._report:
             self._kv_events.follow(self._kv_sources, self._report)
         if dormant:
@@ -136,7 +138,7 @@ class Sidecar(Engine):
         """Take a FastDeploy engine's latest word on its weights, and on whether it is paused."""
         self._registration = registration
         if self._role in ("prefill", "decode"):
-            self._connector = choose_connector(self._dialect, registration)
+            self._connector = self._dialect.handoff.connector(registration)
         self._report_profile()
         if registration.is_paused:
             self._monitor.declare(Dormant(_PAUSED))
@@ -160,7 +162,7 @@ class Sidecar(Engine):
             return Generation(self._dialect, self._connector, attempt, watch, size).run()
 
         try:
-            await self._shared_cache.run(self._dialect.name, attempt, send)
+            await self._shared_cache.run(self._dialect.requests, attempt, send)
         except Aborted:
             await self._monitor.look()  # If it went to sleep, the request must not come back here.
             raise
@@ -182,8 +184,8 @@ class Sidecar(Engine):
         assert self._report is not None
         leg, connector = attempt.leg, self._connector
         if attempt.request.relay.path == NATIVE_PATH:
-            for model in self._dialect.models:
-                if model.parent and own_name(model) == attempt.model:
+            for model in self._dialect.discovery.models:
+                if model.parent and local_name(model) == attempt.model:
                     await select_adapter(attempt, model.name)
         if leg and isinstance(connector, Concurrent) and attempt.request.relay.path == NATIVE_PATH:
             await generate_on_a_pair(connector, attempt, leg)
@@ -198,12 +200,12 @@ class Sidecar(Engine):
         if isinstance(trouble := self._monitor.trouble, Dormant):
             # An engine that is asleep or paused would keep the test request waiting for ever.
             raise Failure(error.REASON_UNAVAILABLE, trouble.message)
-        if trouble and not self._dialect.models:
+        if trouble and not self._dialect.discovery.models:
             raise trouble
         if not self._connector.works_alone:
-            await self._dialect.check_split()
+            await self._dialect.discovery.check_without_partner()
             return
-        model = own_name(min(self._dialect.models, key=lambda each: each.cold))
+        model = local_name(min(self._dialect.discovery.models, key=lambda each: each.cold))
         bodies: dict[str, Object] = {
             "completion": {"prompt": "Hello", "max_tokens": 1},
             "chat": {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1},
@@ -224,42 +226,42 @@ class Sidecar(Engine):
 
     async def clear_cache(self) -> None:
         async with self._monitor.suspended():
-            await self._dialect.clear_cache()
+            await self._dialect.commands.clear_cache()
 
     async def clear_weights(self) -> None:
         async with self._monitor.suspended():
-            await self._dialect.clear_weights()
+            await self._dialect.commands.clear_weights()
 
     async def update_weights(self, source: str) -> None:
         async with self._monitor.suspended():
-            await self._dialect.update_weights(source)
+            await self._dialect.commands.update_weights(source)
         await self._monitor.look()  # Some engines count as unwell while their weights are out.
 
     async def load_adapter(self, name: str, source: str) -> None:
         """An engine that has it already from the same source is left as it is."""
         listed = entries_of(await self._upstream.find("/v1/models"), "data")
         if not any((each.get("id"), each.get("root")) == (name, source) for each in listed):
-            await self._dialect.load_adapter(name, source)
+            await self._dialect.commands.load_adapter(name, source)
         if not await self._lists_adapter(name):
             raise Failure(error.REASON_ENGINE_FAILED, f"the engine does not list {name!r}")
 
     async def unload_adapter(self, name: str) -> None:
-        await self._dialect.unload_adapter(name)
+        await self._dialect.commands.unload_adapter(name)
         if await self._lists_adapter(name):
             raise Failure(error.REASON_ENGINE_FAILED, f"the engine still lists {name!r}")
 
     async def refresh_profile(self) -> None:
         async with self._monitor.suspended():
-            await self._dialect.refresh()
-            _check_models(self._dialect)
+            await self._dialect.discovery.refresh()
+            _check_models(self._dialect.discovery)
             self._report_profile()
 
     async def _lists_adapter(self, name: str) -> bool:
         await self.refresh_profile()
-        return any(model.name == name and model.parent for model in self._dialect.models)
+        return any(model.name == name and model.parent for model in self._dialect.discovery.models)
 
     async def configure_shards(self, shards: Shards) -> None:
-        await self._dialect.configure_shards(shards)
+        await self._dialect.commands.configure_shards(shards)
 
     async def close(self) -> None:
         self._kv_events.stop()
@@ -270,12 +272,12 @@ class Sidecar(Engine):
             if self._was_away:  # Another engine may listen there now.
                 await self.meet()
             else:
-                await self._dialect.check_health()
+                await self._dialect.discovery.check_health()
                 await self._refresh()
         except StartupError as problem:
             raise Failure(error.REASON_ENGINE_FAILED, str(problem)) from None
         except Failure as failure:
-            if refuses_key(failure):
+            if is_auth_error(failure):
                 raise Failure(error.REASON_ENGINE_FAILED, self._key_advice()) from None
             raise
         if self._registration and self._registration.is_paused:
@@ -283,13 +285,13 @@ class Sidecar(Engine):
 
     async def _refresh(self) -> None:
         try:
-            await self._dialect.refresh()
+            await self._dialect.discovery.refresh()
         except Failure as failure:
             # A healthy engine keeps the models that it had. Its health route wants no key, though.
             # One that was out may have restarted with other weights, so it must describe itself.
-            if refuses_key(failure) or self._monitor.trouble:
+            if is_auth_error(failure) or self._monitor.trouble:
                 raise
-        _check_models(self._dialect)
+        _check_models(self._dialect.discovery)
         await self._report_state()
 
     async def _report_state(self) -> None:
@@ -297,7 +299,7 @@ class Sidecar(Engine):
         self._report_profile()
 
     def _needs_a_limit(self) -> bool:
-        return not (self._capacity or self._dialect.capacity or self._monitor.trouble)
+        return not (self._capacity or self._dialect.discovery.capacity or self._monitor.trouble)
 
     def _report_profile(self) -> None:
         before, self._profile = self._profile, self._current_profile()
@@ -319,19 +321,20 @@ class Sidecar(Engine):
 
     def _current_profile(self) -> Profile:
         dialect, connector = self._dialect, self._connector
+        discovery = dialect.discovery
         split = self._role in ("prefill", "decode")
         reach, reach_reason = describe_reach(dialect, connector.works_alone)
-        for model in dialect.models:
+        for model in discovery.models:
             model.stores_no_responses = not self._stores_responses
         return Profile(
             name=self._upstream.address.engine_name,
             kind=dialect.name,
-            models=dialect.models,
-            capacity=dialect.capacity,
-            ranks=dialect.ranks,
-            kv_memory_tokens=dialect.kv_memory_tokens,
+            models=discovery.models,
+            capacity=discovery.capacity,
+            ranks=discovery.ranks,
+            kv_memory_tokens=discovery.kv_memory_tokens,
             weights_version=self._registration.weights_version if self._registration else "",
-            instance=dialect.instance,
+            instance=discovery.instance,
             transfers=connector.transfers(self._role == "prefill") if split else (),
             abilities=Abilities(
                 resumes=bool(reach),
@@ -347,11 +350,11 @@ class Sidecar(Engine):
         )
 
 
-def _check_models(dialect: Dialect) -> None:
-    if not dialect.models:
+def _check_models(discovery: Discovery) -> None:
+    if not discovery.models:
         raise Failure(error.REASON_UNAVAILABLE, "the engine lists no model")
     try:
-        for model in dialect.models:
+        for model in discovery.models:
             check_name(model.name)
     except Failure as failure:
         # The control plane closes the link of an engine with such a name, so say why here.

@@ -2,8 +2,8 @@
 
 import pytest
 
-from data_plane.sidecar.fields.engines import BY_DIALECT
-from data_plane.sidecar.fields.schema import fields_in
+from data_plane.sidecar.engines.catalog import SPECS
+from data_plane.sidecar.parts.fields import fields_in
 from data_plane.sidecar.upstream.request import PATH_OF
 from tests.engines import table
 from tests.engines.client import ask, assert_same_chunks, call
@@ -50,7 +50,7 @@ async def test_every_field_of_the_engines_schema_has_a_class(request, dialect, k
     engine = request.getfixturevalue(dialect)
     fields = fields_in(await call(engine, "/openapi.json"), PATH_OF[kind])
     assert "temperature" in fields
-    assert [name for name in fields if name not in BY_DIALECT[dialect]] == []
+    assert [name for name in fields if name not in SPECS[dialect].requests.fields] == []
 
 
 async def test_vllms_embeddings_come_in_every_encoding(rig, processes):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from data_plane.sidecar.fields.engines import LLAMACPP
+from data_plane.sidecar.engines.llamacpp.formats import FIELDS
 from tests.engines import table
 from tests.engines.client import ask, call
 from tests.engines.killing import answer_through_a_kill
@@ -58,7 +58,7 @@ async def test_an_image_for_a_text_model_gets_the_servers_500_and_no_one_is_blam
 async def test_every_sampling_parameter_has_a_class(llamas):
     params = (await call(llamas[0], "/props"))["default_generation_settings"]["params"]
     assert "temperature" in params
-    assert [name for name in params if name not in LLAMACPP] == []
+    assert [name for name in params if name not in FIELDS] == []
 
 
 async def test_in_router_mode_a_model_shows_its_limits_once_it_is_loaded(rig, processes):

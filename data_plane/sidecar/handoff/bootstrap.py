@@ -2,8 +2,8 @@
 
 from data_plane.codec.jsontext import Object, dump
 from data_plane.contract.steering import RANK_HEADER
-from data_plane.sidecar.dialects.openai import entries_of
 from data_plane.sidecar.handoff.concurrent import Concurrent
+from data_plane.sidecar.upstream.replies import entries_of
 from data_plane.sidecar.upstream.request import UpstreamRequest
 from tokenplane.v1.engine_pb2 import Leg
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL, Transfer
@@ -41,7 +41,7 @@ class Bootstrap(Concurrent):
 
     def _prefill_rank(self, request: UpstreamRequest, leg: Leg) -> object:
         """Both legs must name the rank that holds the KV."""
-        own = request.body.get(self.dialect.rank_field)
+        own = request.body.get(self.requests.rank_field)
         if own is not None and RANK_HEADER not in request.headers:
             return own
         if leg.role == ROLE_PREFILL:

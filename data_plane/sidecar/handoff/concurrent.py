@@ -6,10 +6,9 @@ from contextlib import asynccontextmanager
 
 from data_plane.codec.jsontext import Object
 from data_plane.sdk.attempt import Attempt
-from data_plane.sidecar.dialects.openai import entries_of
 from data_plane.sidecar.handoff.shared import KvConnector, Prefilled
 from data_plane.sidecar.upstream.events import DONE, EventSplitter, data_of
-from data_plane.sidecar.upstream.replies import parse, raise_if_error
+from data_plane.sidecar.upstream.replies import entries_of, parse, raise_if_error
 from data_plane.sidecar.upstream.request import UpstreamRequest
 from tokenplane.v1.engine_pb2 import Leg
 

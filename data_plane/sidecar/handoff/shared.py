@@ -10,7 +10,8 @@ from typing import ClassVar, NamedTuple
 
 from data_plane.codec.jsontext import Object
 from data_plane.sdk.attempt import Attempt
-from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.parts.replies import ReplyFormat
+from data_plane.sidecar.parts.requests import RequestFormat
 from data_plane.sidecar.upstream.replies import parse, raise_if_error
 from data_plane.sidecar.upstream.request import UpstreamRequest
 from tokenplane.v1.engine_pb2 import Leg
@@ -33,9 +34,9 @@ class KvConnector:
     #: Seconds for which a ticket is good.
     expiry: ClassVar[float] = 60.0
 
-    def __init__(self, dialect: Dialect) -> None:
-        self.dialect = dialect
-        self.upstream = dialect.upstream
+    def __init__(self, requests: RequestFormat, replies: ReplyFormat) -> None:
+        self.requests, self._replies = requests, replies
+        self.discovery, self.upstream = requests.discovery, requests.upstream
 
     def transfers(self, prefill: bool) -> list[Transfer]:
         return [Transfer(method=self.name, together=self.together)]
@@ -64,7 +65,7 @@ class KvConnector:
         body = request.body | {"stream": False, "max_tokens": 1} | (fields or {})
         for key in ("stream_options", "stop", "stop_token_ids", "return_token_ids"):
             body.pop(key, None)
-        for key in (*self.dialect.limit_keys, "min_tokens"):
+        for key in (*self.requests.limit_keys, "min_tokens"):
             if body.get(key):
                 body[key] = 1
         async with self.upstream.send(request, body, leg=True) as reply:
@@ -74,14 +75,14 @@ class KvConnector:
         return value
 
     def usage_of(self, reply: Object) -> Object:
-        return self.dialect.usage_of(reply) or {}
+        return self._replies.usage_of(reply) or {}
 
     @property
     def bootstrap(self) -> tuple[str, int]:
         """The host and port at which a decode engine meets this prefill engine."""
         settings = self.upstream.settings
         host = settings.bootstrap_host or self.upstream.address.public_host
-        return host, settings.bootstrap_port or self.dialect.bootstrap_port or 8998
+        return host, settings.bootstrap_port or self.discovery.bootstrap_port or 8998
 
 
 def transfer_uuid(leg: Leg, request: UpstreamRequest) -> uuid.UUID:

@@ -15,8 +15,8 @@ from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.host import EngineHost
 from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.engine import Sidecar
+from data_plane.sidecar.engines.fastdeploy.registration import FastDeployRegistration, port_of
 from data_plane.sidecar.http.connector import resolve
-from data_plane.sidecar.registration import Registration, port_of
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.sidecar.upstream.address import Address
 from data_plane.sidecar.upstream.client import Dormant
@@ -53,7 +53,7 @@ class AllowedResolver:
 
 @dataclass
 class _Member:
-    registration: Registration
+    registration: FastDeployRegistration
     sidecar: Sidecar
     host: EngineHost
 
@@ -81,7 +81,7 @@ class Registrar:
 
     async def register(self, body: str) -> None:
         """Engines call again every few seconds, which changes nothing unless the body has."""
-        registration = Registration.parse(body)
+        registration = FastDeployRegistration.parse(body)
         address, role = registration.address, registration.link_role
         if self._splitwise and role == "mixed":
             raise Failure.invalid("with --splitwise only prefill and decode engines join", "role")
@@ -127,7 +127,9 @@ class Registrar:
             member.sidecar.configure(settings, link)
             member.host.configure(link)
 
-    def _settings_of(self, registration: Registration) -> tuple[SidecarSettings, LinkSettings]:
+    def _settings_of(
+        self, registration: FastDeployRegistration
+    ) -> tuple[SidecarSettings, LinkSettings]:
         port = port_of(registration.metrics_port) or self._settings.upstream_metrics_port
         link = replace(self._link, name="", role=registration.link_role)
         return replace(self._settings, upstream_metrics_port=port), link
@@ -139,7 +141,7 @@ class Registrar:
             host.stop()
         await asyncio.gather(*self._running)
 
-    def _knows(self, registration: Registration) -> bool:
+    def _knows(self, registration: FastDeployRegistration) -> bool:
         member = self._members.get(registration.address)
         return member is not None and member.registration.is_same_engine(registration)
 
@@ -161,7 +163,9 @@ class Registrar:
             status = f" (status {failure.http.status})" if failure.http else ""
             raise Failure.invalid(f"the engine at {address} is not healthy{status}") from None
 
-    def _join(self, registration: Registration, sidecar: Sidecar, link: LinkSettings) -> None:
+    def _join(
+        self, registration: FastDeployRegistration, sidecar: Sidecar, link: LinkSettings
+    ) -> None:
         host = EngineHost(sidecar, link, process=self._process, dialer=self._dialer)
         member = _Member(registration, sidecar, host)
         if replaced := self._members.get(registration.address):

@@ -54,3 +54,37 @@ def is_on(value: object, off: tuple[object, ...]) -> bool:
 def unless_false(names: str) -> dict[str, tuple[object, ...]]:
     """Unsafe fields that any value but false turns on."""
     return dict.fromkeys(names.split(), (False,))
+
+
+def fields_in(openapi: Object, path: str) -> Object | None:
+    """The fields of a route's body with their defaults, or None if the document has none."""
+    try:
+        schema = openapi["paths"][path]["post"]["requestBody"]["content"]["application/json"]
+        schema = schema["schema"]
+        if "$ref" in schema:
+            schema = openapi["components"]["schemas"][schema["$ref"].rpartition("/")[2]]
+        return {name: field.get("default") for name, field in schema["properties"].items()}
+    except (AttributeError, LookupError, TypeError):
+        return None
+
+
+OPENAI_FIELDS = FieldClasses(frozenset(), frozenset(), {}).extended(
+    safe="""
+        temperature top_p top_k min_p logit_bias stop_token_ids user parallel_tool_calls cache_salt
+        priority store metadata service_tier prompt_cache_key prompt_cache_retention
+        safety_identifier
+    """,
+    handled="""
+        model messages prompt tools functions n seed stop stream stream_options logprobs
+        top_logprobs max_tokens max_completion_tokens min_tokens ignore_eos truncate_prompt_tokens
+        reasoning_effort chat_template_kwargs add_generation_prompt continue_final_message
+        return_token_ids response_format tool_choice
+    """,
+    unsafe=unless_false("echo suffix")
+    | {
+        "function_call": ("auto", "none"),
+        # They count the tokens of the answer, and those before the break are now in the prompt.
+        "frequency_penalty": (0,),
+        "presence_penalty": (0,),
+    },
+)

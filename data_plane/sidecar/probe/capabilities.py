@@ -5,7 +5,8 @@ import contextlib
 
 from data_plane.contract.failure import Failure
 from data_plane.contract.reach import NO_REACH
-from data_plane.sidecar.dialects.openai import Dialect, own_name
+from data_plane.sidecar.engines.dialect import Dialect
+from data_plane.sidecar.parts.discovery import Discovery, local_name
 from data_plane.sidecar.parts.markups import PLAIN
 from data_plane.sidecar.resume.support import support_of
 from tokenplane.v1.profile_pb2 import REACH_BETWEEN_CALLS, REACH_REASONING, REACH_TEXT, Model
@@ -14,27 +15,29 @@ from tokenplane.v1.profile_pb2 import REACH_BETWEEN_CALLS, REACH_REASONING, REAC
 async def find_out_more(dialect: Dialect) -> bool:
     """Probe the model's markup, and return whether the engine may store responses."""
     seconds = dialect.upstream.settings.probe_timeout
-    first, *others = _base_models(dialect)
+    first, *others = _base_models(dialect.discovery)
     # Probing a model that is not loaded would load it. Such a model is probed after a break.
-    if dialect.reach == REACH_REASONING and not (others or first.cold):
+    if dialect.continuation.capability == REACH_REASONING and not (others or first.cold):
         with contextlib.suppress(Failure, TimeoutError):
-            await asyncio.wait_for(support_of(dialect, own_name(first)), seconds)
+            await asyncio.wait_for(support_of(dialect, local_name(first)), seconds)
     try:
-        return await asyncio.wait_for(dialect.stores_responses(own_name(first)), seconds)
+        return await asyncio.wait_for(
+            dialect.discovery.stores_responses(local_name(first)), seconds
+        )
     except (Failure, TimeoutError):
         return True
 
 
 def describe_reach(dialect: Dialect, works_alone: bool) -> tuple[int, str]:
     """How far into an answer the engine can take over, and a sentence on that for operators."""
-    if not dialect.reach:
+    if not dialect.continuation.capability:
         return NO_REACH, f"nothing: no way to continue an answer is known for {dialect.name}"
-    if dialect.tokenizes_by_generating and not works_alone:
+    if dialect.tokenizer.needs_generation and not works_alone:
         return NO_REACH, "nothing: half of a pair cannot tokenize a prompt"
-    if dialect.reach == REACH_TEXT:
+    if dialect.continuation.capability == REACH_TEXT:
         return REACH_TEXT, "text without tools or images: the engine accepts only token ids"
-    first, *others = _base_models(dialect)
-    if others or (support := dialect.support.get(own_name(first))) is None:
+    first, *others = _base_models(dialect.discovery)
+    if others or (support := dialect.continuation.support.get(local_name(first))) is None:
         return REACH_REASONING, "what each model's markup allows, which is checked after a break"
     if support.markup is None:
         return REACH_TEXT, f"completions but no chats: {support.reason}"
@@ -44,5 +47,5 @@ def describe_reach(dialect: Dialect, works_alone: bool) -> tuple[int, str]:
     return REACH_BETWEEN_CALLS if support.between_calls else reach, f"{what}: {support.reason}"
 
 
-def _base_models(dialect: Dialect) -> list[Model]:
-    return [each for each in dialect.models if not each.parent] or dialect.models
+def _base_models(discovery: Discovery) -> list[Model]:
+    return [each for each in discovery.models if not each.parent] or discovery.models

@@ -13,8 +13,8 @@ from typing import NamedTuple
 from data_plane.codec.jsontext import Object
 from data_plane.codec.outputs import REASONING_KEYS, stop_string_in
 from data_plane.contract.calls import Function, ToolCall
-from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.parts.markups import HARMONY, Markup
+from data_plane.sidecar.parts.tokenizer import Tokenizer
 from data_plane.sidecar.upstream.splice import cannot_resume
 
 _SPECIAL_TOKEN = r"<\|\w{1,40}\|>"
@@ -47,8 +47,8 @@ def compare(markup: Markup, generated: str, delivered: str) -> Difference:
 class Audit:
     """Checks one continuation, at its first output and before its last chunk is passed on."""
 
-    def __init__(self, dialect: Dialect, markup: Markup, body: Object) -> None:
-        self._dialect, self._markup, self._model = dialect, markup, body.get("model", "")
+    def __init__(self, tokenizer: Tokenizer, markup: Markup, body: Object) -> None:
+        self._tokenizer, self._markup, self._model = tokenizer, markup, body.get("model", "")
         self._delivers_every_call = body.get("parallel_tool_calls") is not False
         self._ids: list[int] = []
         #: The reasoning and text before the first tool call, in the order of their arrival.
@@ -105,7 +105,7 @@ class Audit:
         return missing
 
     async def _generated(self, ids: list[int]) -> str:
-        text = await self._dialect.detokenize(self._model, ids) if ids else None
+        text = await self._tokenizer.detokenize(self._model, ids) if ids else None
         if text is None:
             raise cannot_resume("without token ids, the engine's parser cannot be checked")
         return text

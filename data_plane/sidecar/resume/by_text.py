@@ -1,25 +1,27 @@
 """Continuing a choice from its text, where its token ids are not known or cannot be used."""
 
 from data_plane.codec.jsontext import Object
-from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.engines.dialect import Dialect
+from data_plane.sidecar.parts.continuation import Continuation
+from data_plane.sidecar.parts.tokenizer import Tokenizer
 from data_plane.sidecar.upstream.request import UpstreamRequest, prompts_of
 from data_plane.sidecar.upstream.splice import cannot_resume
 
 
-async def prompt_ids(dialect: Dialect, model: str, request: UpstreamRequest) -> list[int]:
+async def prompt_ids(tokenizer: Tokenizer, model: str, request: UpstreamRequest) -> list[int]:
     """A request's prompt as this engine reads it, before any truncation. Empty if it cannot say."""
     if request.kind == "chat":
-        return await dialect.chat_ids(request.body)
+        return await tokenizer.chat_ids(request.body)
     special = request.body.get("add_special_tokens") is not False
-    return await dialect.ids_of(model, prompts_of(request.body)[0], special)
+    return await tokenizer.ids_of(model, prompts_of(request.body)[0], special)
 
 
-async def text_after(dialect: Dialect, model: str, ids: list[int], start: str) -> str | None:
+async def text_after(tokenizer: Tokenizer, model: str, ids: list[int], start: str) -> str | None:
     """The text of `ids` after `start`, or None if the engine cannot say.
 
     Raises Failure if they do not begin with it.
     """
-    if (text := await dialect.detokenize(model, ids)) is None:
+    if (text := await tokenizer.detokenize(model, ids)) is None:
         return None
     # Some tokenizers drop the first token's space when it has nothing before it.
     for candidate in (text, f" {text}"):
@@ -46,32 +48,34 @@ async def append_text(
     """
     body = request.body
     if request.kind == "chat":
-        await _append_to_chat(dialect, body, text, fields or {"content": text})
+        await _append_to_chat(dialect.continuation, body, text, fields or {"content": text})
     elif type(own := prompts_of(body)[0]) is str:
         body["prompt"] = own + text
-    elif type(own) is list and (ids := await dialect.tokenize(model, text)):
+    elif type(own) is list and (ids := await dialect.tokenizer.tokenize(model, text)):
         body["prompt"] = own + ids
     else:
         raise cannot_resume("the prompt is token ids, and the engine has no tokenise route")
     if not prompt:
         return []
-    longer = await prompt_ids(dialect, model, request)
+    longer = await prompt_ids(dialect.tokenizer, model, request)
     if longer[: len(prompt)] != prompt:
         raise cannot_resume("with the answer's text after it, the prompt is no longer the same")
-    if await text_after(dialect, model, longer[len(prompt) :], text):
+    if await text_after(dialect.tokenizer, model, longer[len(prompt) :], text):
         raise cannot_resume("the engine puts something after the answer's text")
     return longer
 
 
-async def _append_to_chat(dialect: Dialect, body: Object, text: str, fields: Object) -> None:
+async def _append_to_chat(
+    continuation: Continuation, body: Object, text: str, fields: Object
+) -> None:
     *earlier, last = body["messages"]
-    if last.get("role") == "assistant" and dialect.continues_last_message(body):
+    if last.get("role") == "assistant" and continuation.continues_last_message(body):
         content = last.get("content") or ""
         part = {"type": "text", "text": text}
         longer = [*content, part] if type(content) is list else f"{content}{text}"
         body["messages"] = [*earlier, last | {"content": longer}]
     else:
         answer = {"role": "assistant"} | fields
-        body["messages"] = [*earlier, dialect.as_rendered(last), answer]
-    if not await dialect.leave_last_message_open(body, text):
+        body["messages"] = [*earlier, continuation.as_rendered(last), answer]
+    if not await continuation.leave_last_message_open(body, text):
         raise cannot_resume("the engine does not continue an assistant's message")

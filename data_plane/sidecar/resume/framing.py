@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from data_plane.codec.jsontext import Object
 from data_plane.contract.calls import ToolCall
-from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.parts.markups import Markup
+from data_plane.sidecar.parts.tokenizer import Tokenizer
 
 REASONING, TEXT = f"R{secrets.token_hex(4)}", f"T{secrets.token_hex(4)}"
 QUESTION = {"role": "user", "content": "Well?"}
@@ -31,19 +31,19 @@ class Framing(NamedTuple):
 
 
 async def framing_of(
-    dialect: Dialect, markup: Markup, body: Object, calls: Sequence[ToolCall]
+    tokenizer: Tokenizer, markup: Markup, body: Object, calls: Sequence[ToolCall]
 ) -> Framing:
     """`body` supplies the model, the tools and the template's arguments."""
     model, left_open = body.get("model", ""), ("continue_final_message", "add_generation_prompt")
     body = {key: value for key, value in body.items() if key not in left_open}
-    prompt = await render(dialect, body, [QUESTION])
-    ids = await dialect.chat_ids(body | {"messages": conversation(calls)})
+    prompt = await render(tokenizer, body, [QUESTION])
+    ids = await tokenizer.chat_ids(body | {"messages": conversation(calls)})
     further = ""
     if calls:
-        longer = await dialect.chat_ids(body | {"messages": conversation([*calls, calls[0]])})
+        longer = await tokenizer.chat_ids(body | {"messages": conversation([*calls, calls[0]])})
         shared = sum(1 for _ in takewhile(lambda both: both[0] == both[1], zip(ids, longer)))  # noqa: B905
-        ids, further = ids[:shared], await _text_of(dialect, model, longer[shared:])
-    before, _, after = (await _text_of(dialect, model, ids)).partition(TEXT)
+        ids, further = ids[:shared], await _text_of(tokenizer, model, longer[shared:])
+    before, _, after = (await _text_of(tokenizer, model, ids)).partition(TEXT)
     start, found, _ = after.lstrip().partition(calls[0].name) if calls else ("", "", "")
     stands_alone = found and start and further.lstrip().startswith(start)
     return Framing(*_around_reasoning(markup, prompt, before), after if stands_alone else "")
@@ -58,10 +58,10 @@ def _around_reasoning(markup: Markup, prompt: str, rendered: str) -> tuple[str, 
     return "" if prompt.rstrip().endswith(usual_opening.strip()) else usual_opening, usual_closing
 
 
-async def render(dialect: Dialect, body: Object, messages: list[Object]) -> str:
+async def render(tokenizer: Tokenizer, body: Object, messages: list[Object]) -> str:
     """The prompt that the engine makes of these messages. Empty if it cannot say."""
-    ids = await dialect.chat_ids(body | {"messages": messages})
-    return await _text_of(dialect, body.get("model", ""), ids)
+    ids = await tokenizer.chat_ids(body | {"messages": messages})
+    return await _text_of(tokenizer, body.get("model", ""), ids)
 
 
 def conversation(calls: Sequence[ToolCall]) -> list[Object]:
@@ -76,5 +76,5 @@ def conversation(calls: Sequence[ToolCall]) -> list[Object]:
     return [QUESTION, answer, *({"role": "tool", "tool_call_id": id, "content": "0"} for id in ids)]
 
 
-async def _text_of(dialect: Dialect, model: str, ids: list[int]) -> str:
-    return (await dialect.detokenize(model, ids) or "") if ids else ""
+async def _text_of(tokenizer: Tokenizer, model: str, ids: list[int]) -> str:
+    return (await tokenizer.detokenize(model, ids) or "") if ids else ""

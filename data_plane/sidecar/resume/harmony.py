@@ -17,8 +17,9 @@ from typing import NamedTuple
 
 from data_plane.codec.jsontext import Object
 from data_plane.contract.calls import read_calls
-from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.engines.dialect import Dialect
 from data_plane.sidecar.parts.markups import HARMONY
+from data_plane.sidecar.parts.tokenizer import Tokenizer
 from data_plane.sidecar.resume.audit import Audit
 from data_plane.sidecar.resume.constraint import Constraint, take_constraint
 from data_plane.sidecar.resume.hint import Hint, digest_of
@@ -50,9 +51,9 @@ def must_hold_preamble(dialect: Dialect, model: str, request: UpstreamRequest) -
     Before a tool call, the model may write a preamble, which reaches the client as text too. An
     engine that shows no token ids sends a preamble at once, and the final message token by token.
     """
-    support = dialect.support.get(model)
+    support = dialect.continuation.support.get(model)
     is_harmony = support is not None and support.markup is HARMONY and request.kind == "chat"
-    shows_ids = "chat" in dialect.gives_token_ids
+    shows_ids = "chat" in dialect.requests.gives_token_ids
     return is_harmony and not shows_ids and request.choices == 1 and offers_tools(request.body)
 
 
@@ -65,12 +66,14 @@ async def resume_harmony(
     splice: Splice,
 ) -> list[int]:
     """Rewrite `request` and fill in `splice`. Returns the ids of the new prompt."""
-    position = await _position_of(dialect, model, request, progress)
+    position = await _position_of(dialect.tokenizer, model, request, progress)
     splice.exact, longer = position.is_exact, [*prompt, *position.ids]
     if progress.reasoning:
-        counted = f"{_ANALYSIS}{_END}" if dialect.counts_reasoning_markers else ""
-        splice.reasoning_tokens = len(await dialect.tokenize(model, progress.reasoning + counted))
-        splice.reasoning_count_places = dialect.reasoning_count_places
+        counted = f"{_ANALYSIS}{_END}" if dialect.replies.counts_reasoning_markers else ""
+        splice.reasoning_tokens = len(
+            await dialect.tokenizer.tokenize(model, progress.reasoning + counted)
+        )
+        splice.reasoning_count_places = dialect.replies.reasoning_count_places
     if progress.finish_reason:
         return longer
 
@@ -78,7 +81,7 @@ async def resume_harmony(
     for field in ("logprobs", "ignore_eos", "truncate_prompt_tokens"):
         if body.get(field):
             raise cannot_resume(f"with {field}, an answer of gpt-oss cannot be continued")
-    if is_forced(body) and (has_format(body) or dialect.misses_closed_reasoning):
+    if is_forced(body) and (has_format(body) or dialect.continuation.misses_closed_reasoning):
         raise cannot_resume("the engine's state for tool_choice is lost")
     if position.has_ended:
         return await _start_next_message(dialect, model, request, longer, position.header)
@@ -89,26 +92,26 @@ async def resume_harmony(
         if not constraint.grammar:
             splice.finish = "stop"
             return longer
-        body |= dialect.grammar_fields(constraint.grammar)
+        body |= dialect.continuation.grammar_fields(constraint.grammar)
     body.pop("response_format", None)
-    [end_id] = await dialect.tokenize(model, _END)
+    [end_id] = await dialect.tokenizer.tokenize(model, _END)
     body["stop_token_ids"] = [*(body.get("stop_token_ids") or ()), end_id]
-    dialect.prompt_with_ids(request, longer)
+    dialect.continuation.prompt_with_ids(request, longer)
     message = _OpenMessage(dialect, request, original, longer, end_id, position, constraint)
     splice.follower, request.follow_up = message, message.follow_up
     return longer
 
 
 async def _position_of(
-    dialect: Dialect, model: str, request: UpstreamRequest, progress: Progress
+    tokenizer: Tokenizer, model: str, request: UpstreamRequest, progress: Progress
 ) -> _Position:
     """Raises Failure if the position cannot be known."""
     if not (ids := list(progress.token_ids)):
         raw = _rebuilt(request, progress)
-        return _Position(await dialect.tokenize(model, raw), False, not progress.text)
+        return _Position(await tokenizer.tokenize(model, raw), False, not progress.text)
     if progress.finish_reason:
         return _Position(ids, True, False)
-    exact = await dialect.detokenize(model, ids) or ""
+    exact = await tokenizer.detokenize(model, ids) or ""
     # Drop half a character, and a header that has gone beyond where the engine's parser starts.
     raw = exact.rstrip("\ufffd")
     earlier, ended, after = raw.rpartition(_END)
@@ -123,7 +126,7 @@ async def _position_of(
         raise cannot_resume("the answer's token ids do not end where the client's text does")
     if progress.text and not progress.text.startswith(tuple(_BODY.findall(raw))):
         raise cannot_resume("the engine does not parse the Harmony format")
-    ids = ids if raw == exact else await dialect.tokenize(model, raw)
+    ids = ids if raw == exact else await tokenizer.tokenize(model, raw)
     return _Position(ids, raw == exact, in_reasoning, has_ended, after if has_ended else "")
 
 
@@ -150,15 +153,15 @@ async def _start_next_message(
     """`ids` end with <|end|> and then `header`. Returns the ids of the new prompt."""
     splice, rest = request.splice, _next_header(request.body).removeprefix(header)
     assert splice is not None
-    splice.inserted_ids = await dialect.tokenize(model, rest) if rest else []
+    splice.inserted_ids = await dialect.tokenizer.tokenize(model, rest) if rest else []
     longer = [*ids, *splice.inserted_ids]
     # On the chat route, SGLang's grammar would wait for the end of reasoning that has ended.
     if has_format(request.body):
-        dialect.prompt_with_ids(request, longer)
+        dialect.continuation.prompt_with_ids(request, longer)
         return longer
-    dialect.chat_with_ids(request, longer)
+    dialect.continuation.chat_with_ids(request, longer)
     # vLLM counts a call's tokens as reasoning. SGLang would count every token.
-    splice.is_in_reasoning = not dialect.counts_reasoning_markers
+    splice.is_in_reasoning = not dialect.replies.counts_reasoning_markers
     return longer
 
 
@@ -195,10 +198,10 @@ class _OpenMessage:
         dialect, splice = self._dialect, self._request.splice
         assert splice is not None
         text, finish = choice.pop("text", None) or "", choice.get("finish_reason")
-        choice["delta"] = {dialect.reasoning_key if self._in_reasoning else "content": text}
+        choice["delta"] = {dialect.replies.reasoning_key if self._in_reasoning else "content": text}
         self._texts.append(text)
         self._ids += ids
-        stop = choice.get(dialect.stop_string_field)
+        stop = choice.get(dialect.replies.stop_string_field)
         if self._constraint:
             self._constraint.check(text, finish == "stop" and type(stop) is not str)
         if not finish:
@@ -206,13 +209,15 @@ class _OpenMessage:
         self._has_ended = stop == self._end_id and self._constraint is None
         if not self._ids:
             ending = _END if self._has_ended else ""
-            self._ids = await dialect.tokenize(self._model, "".join(self._texts) + ending)
+            self._ids = await dialect.tokenizer.tokenize(self._model, "".join(self._texts) + ending)
         if self._in_reasoning:
             splice.reasoning_tokens += len(self._ids) - self._has_ended
         if stop == self._end_id:
-            choice[dialect.stop_string_field] = None
+            choice[dialect.replies.stop_string_field] = None
         if self._has_ended:
-            header = await dialect.tokenize(self._model, _next_header(self._original.body))
+            header = await dialect.tokenizer.tokenize(
+                self._model, _next_header(self._original.body)
+            )
             left = self._left(len(self._ids) + len(header))
             self._has_ended = left is None or left > 0
             choice["finish_reason"] = None if self._has_ended else "length"
@@ -228,9 +233,9 @@ class _OpenMessage:
         longer = await _start_next_message(dialect, self._model, request, ids, "")
         splice.prompt_digest, splice.tokens = digest_of(longer), len(splice.inserted_ids)
         request.counts_prompt = False
-        if request.kind == "chat" and dialect.audits_parsers:
-            splice.audit = Audit(dialect, HARMONY, request.body)
-        for key in (*dialect.limit_keys, "min_tokens"):
+        if request.kind == "chat" and dialect.continuation.audits_parsers:
+            splice.audit = Audit(dialect.tokenizer, HARMONY, request.body)
+        for key in (*dialect.requests.limit_keys, "min_tokens"):
             request.body.pop(key, None)
         request.body["max_tokens"] = self._left(len(longer) - len(self._prompt))
         return request

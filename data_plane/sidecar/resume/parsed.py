@@ -11,7 +11,8 @@ from data_plane.codec.jsontext import Object
 from data_plane.codec.outputs import REASONING_KEYS, stop_string_in
 from data_plane.contract.calls import read_calls
 from data_plane.contract.failure import Failure
-from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.engines.dialect import Dialect
+from data_plane.sidecar.parts.continuation import Continuation
 from data_plane.sidecar.parts.markups import LLAMA3, Markup
 from data_plane.sidecar.resume.by_text import append_text
 from data_plane.sidecar.resume.constraint import (
@@ -33,9 +34,15 @@ async def is_parsed(
         return True
     if has_format(request.body) or is_forced(request.body):
         return True
-    if request.kind != "chat" or not progress.token_ids or dialect.detokenizes_afresh:
+    if (
+        request.kind != "chat"
+        or not progress.token_ids
+        or dialect.continuation.detokenizes_without_prompt
+    ):
         return False
-    text = await dialect.detokenize(model, list(progress.token_ids))  # Empty reasoning has ids.
+    text = await dialect.tokenizer.detokenize(
+        model, list(progress.token_ids)
+    )  # Empty reasoning has ids.
     return text is not None and not text.lstrip().startswith(progress.text.lstrip())
 
 
@@ -56,16 +63,20 @@ async def resume_parsed(
 ) -> list[int]:
     """Rewrite `request` and fill in `splice`. Returns the ids of the new prompt."""
     body = request.body
-    if dialect.detokenizes_afresh or not prompt or body.get("truncate_prompt_tokens"):
+    if (
+        dialect.continuation.detokenizes_without_prompt
+        or not prompt
+        or body.get("truncate_prompt_tokens")
+    ):
         raise cannot_resume("here only text without a response_format or a forced call can go on")
     if request.kind == "chat":
         raw = await raw_answer_of(dialect, model, markup, request, progress)
     else:
-        ids = list(progress.token_ids) or await dialect.tokenize(model, progress.text)
+        ids = list(progress.token_ids) or await dialect.tokenizer.tokenize(model, progress.text)
         raw = RawAnswer(progress.text, ids, bool(progress.token_ids), "", progress.text)
     splice.exact = raw.is_exact
     splice.reasoning_tokens = await reasoning_tokens(dialect, model, raw)
-    splice.reasoning_count_places = dialect.reasoning_count_places if raw.reasoning else ()
+    splice.reasoning_count_places = dialect.replies.reasoning_count_places if raw.reasoning else ()
     splice.is_in_reasoning = raw.is_in_reasoning
     longer = [*prompt, *raw.ids]
     if progress.finish_reason:
@@ -82,16 +93,21 @@ async def resume_parsed(
         if not constraint.grammar:
             splice.finish = "stop"
             return longer
-        body |= dialect.grammar_fields(constraint.grammar)
+        body |= dialect.continuation.grammar_fields(constraint.grammar)
     splice.follower = _Follower(dialect, markup, raw, calls, constraint)
     # vLLM's completion route would wait for the end of reasoning that was never to come.
-    stays_a_chat = dialect.takes_chat_ids or has_media(body) or body.get("logprobs")
+    stays_a_chat = dialect.continuation.takes_chat_ids or has_media(body) or body.get("logprobs")
     if constraint and not (request.kind == "chat" and stays_a_chat):
-        dialect.prompt_with_ids(request, longer)
+        dialect.continuation.prompt_with_ids(request, longer)
         return longer
     needs_grammar = constraint or has_format(body) or is_forced(body)
-    if needs_grammar and raw.reasoning and raw.rest and dialect.misses_closed_reasoning:
-        _give_ids(dialect, request, longer)
+    if (
+        needs_grammar
+        and raw.reasoning
+        and raw.rest
+        and dialect.continuation.misses_closed_reasoning
+    ):
+        _give_ids(dialect.continuation, request, longer)
         return longer
     return await _append(dialect, model, request, raw, prompt, splice)
 
@@ -106,8 +122,8 @@ async def _append(
 ) -> list[int]:
     """Append the answer as text, which every release accepts, or as ids if that would change it."""
     wanted, trial = [*prompt, *raw.ids], replace(request, body=dict(request.body))
-    has_choice = dialect.takes_chat_ids and not has_media(request.body)
-    fields = dialect.open_message(raw.text, raw.reasoning, raw.rest)
+    has_choice = dialect.continuation.takes_chat_ids and not has_media(request.body)
+    fields = dialect.continuation.open_message(raw.text, raw.reasoning, raw.rest)
     try:
         longer = await append_text(dialect, model, trial, raw.text, prompt, fields)
     except Failure as failure:
@@ -115,17 +131,17 @@ async def _append(
             raise
         longer = []
     if longer != wanted and has_choice:
-        _give_ids(dialect, request, wanted)
+        _give_ids(dialect.continuation, request, wanted)
         return wanted
     splice.exact &= longer == wanted
     request.body = trial.body
     return longer
 
 
-def _give_ids(dialect: Dialect, request: UpstreamRequest, ids: list[int]) -> None:
+def _give_ids(continuation: Continuation, request: UpstreamRequest, ids: list[int]) -> None:
     if has_media(request.body):
         raise cannot_resume("the engine goes on from here only without images")
-    dialect.chat_with_ids(request, ids)
+    continuation.chat_with_ids(request, ids)
 
 
 class _Follower:
@@ -140,7 +156,7 @@ class _Follower:
         constraint: Constraint | None,
     ) -> None:
         self._calls, self._constraint = calls, constraint
-        self._first_index = 0 if dialect.repeats_earlier_calls else calls
+        self._first_index = 0 if dialect.continuation.repeats_earlier_calls else calls
         self._has_left_reasoning = bool(raw.rest)
         self._awaits_call = bool(calls)
         #: Until new reasoning comes, the engine's parser may not know that it is in the reasoning.

@@ -8,8 +8,9 @@ framing's whitespace is used only where the part has none.
 from typing import NamedTuple
 
 from data_plane.contract.calls import read_calls
-from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.engines.dialect import Dialect
 from data_plane.sidecar.parts.markups import PLAIN, Markup
+from data_plane.sidecar.parts.tokenizer import Tokenizer
 from data_plane.sidecar.resume.audit import compare
 from data_plane.sidecar.resume.framing import Framing, framing_of
 from data_plane.sidecar.upstream.request import UpstreamRequest
@@ -43,11 +44,15 @@ async def raw_answer_of(
     """Raises Failure if the raw answer cannot be known."""
     calls, ids = read_calls(progress.tool_calls_json), list(progress.token_ids)
     reasoning, text = progress.reasoning, progress.text
-    exact = (await dialect.detokenize(model, ids) or "") if ids else ""
+    exact = (await dialect.tokenizer.detokenize(model, ids) or "") if ids else ""
     if markup is PLAIN and (reasoning or calls or (exact and not _starts_alike(exact, text))):
         raise cannot_resume("the answer has a markup that is not recognised")
     needs_framing = markup is not PLAIN and (reasoning or calls or exact != text)
-    framing = await framing_of(dialect, markup, request.body, calls) if needs_framing else Framing()
+    framing = (
+        await framing_of(dialect.tokenizer, markup, request.body, calls)
+        if needs_framing
+        else Framing()
+    )
     if request.hides_reasoning:
         if not exact:
             raise cannot_resume("with include_reasoning off, only token ids show the reasoning")
@@ -59,9 +64,9 @@ async def raw_answer_of(
     if exact and (delivered == exact or progress.finish_reason):
         return RawAnswer(exact, ids, True, reasoning, text or progress.tool_calls_json, framing)
     if delivered:
-        ids = await dialect.tokenize(model, delivered)
+        ids = await dialect.tokenizer.tokenize(model, delivered)
         answer = RawAnswer(delivered, ids, False, reasoning, text, framing)
-        return await _healed(dialect, model, answer)
+        return await _healed(dialect.tokenizer, model, answer)
 
     if calls and progress.finish_reason and not framing.calls:  # Only its length is needed.
         written = "".join(f"{markup.call}{call.name}{call.arguments}" for call in calls)
@@ -75,15 +80,19 @@ async def raw_answer_of(
         rest = text.rstrip() + framing.calls if text.strip() else framing.calls.lstrip()
     raw = rest
     if reasoning:
-        if dialect.continues_last_message(request.body) and _ends_with_assistant(request):
+        if dialect.continuation.continues_last_message(request.body) and _ends_with_assistant(
+            request
+        ):
             raise cannot_resume("it is not known how the reasoning follows the client's own words")
         raw = _after(framing.opening, reasoning)
         closing = framing.closing.lstrip() if raw[-1].isspace() else framing.closing
         if reasoning[0].isspace() and not calls:  # This parser leaves all whitespace in place.
             closing = closing.strip()
         raw += _after(closing, rest) if rest else ""
-    answer = RawAnswer(raw, await dialect.tokenize(model, raw), False, reasoning, rest, framing)
-    return answer if progress.finish_reason else await _healed(dialect, model, answer)
+    answer = RawAnswer(
+        raw, await dialect.tokenizer.tokenize(model, raw), False, reasoning, rest, framing
+    )
+    return answer if progress.finish_reason else await _healed(dialect.tokenizer, model, answer)
 
 
 def _delivered_part(markup: Markup, generated: str, reasoning: str, text: str) -> str:
@@ -103,7 +112,7 @@ def _delivered_part(markup: Markup, generated: str, reasoning: str, text: str) -
     return ""
 
 
-async def _healed(dialect: Dialect, model: str, answer: RawAnswer) -> RawAnswer:
+async def _healed(tokenizer: Tokenizer, model: str, answer: RawAnswer) -> RawAnswer:
     """Token healing: some tokenizers merge two trailing whitespace characters into one token.
 
     They never do so before a word, so the model has not seen that token in such a place. It gets
@@ -112,8 +121,8 @@ async def _healed(dialect: Dialect, model: str, answer: RawAnswer) -> RawAnswer:
     raw, _, _, reasoning, rest, framing, _ = answer
     if len(rest or reasoning) < 2 or not raw[-2:].isspace():
         return answer
-    shorter = await dialect.tokenize(model, raw[:-1])
-    before_a_word = await dialect.tokenize(model, f"{raw}x")
+    shorter = await tokenizer.tokenize(model, raw[:-1])
+    before_a_word = await tokenizer.tokenize(model, f"{raw}x")
     if before_a_word[:-1] == answer.ids or before_a_word[:-2] != shorter:
         return answer
     parts = (reasoning, rest[:-1]) if rest else (reasoning[:-1], "")
@@ -123,16 +132,18 @@ async def _healed(dialect: Dialect, model: str, answer: RawAnswer) -> RawAnswer:
 async def reasoning_tokens(dialect: Dialect, model: str, answer: RawAnswer) -> int:
     """The number of reasoning tokens in the answer, as the engine's usage counts them."""
     opening, closing = answer.framing.opening.strip(), answer.framing.closing.strip()
-    if not (answer.reasoning and dialect.reasoning_count_places):
+    if not (answer.reasoning and dialect.replies.reasoning_count_places):
         return 0
     if answer.is_in_reasoning:
-        uncounted = "" if dialect.counts_reasoning_markers else opening
-        return len(answer.ids) - len(await dialect.tokenize(model, uncounted) if uncounted else ())
+        uncounted = "" if dialect.replies.counts_reasoning_markers else opening
+        return len(answer.ids) - len(
+            await dialect.tokenizer.tokenize(model, uncounted) if uncounted else ()
+        )
     inside, found = answer.reasoning, ""
     if closing:
         inside, found, _ = answer.text.removeprefix(opening).partition(closing)
-    counted = opening + inside + found if dialect.counts_reasoning_markers else inside
-    return len(await dialect.tokenize(model, counted))
+    counted = opening + inside + found if dialect.replies.counts_reasoning_markers else inside
+    return len(await dialect.tokenizer.tokenize(model, counted))
 
 
 def _starts_alike(generated: str, text: str) -> bool:

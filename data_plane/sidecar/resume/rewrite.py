@@ -12,8 +12,11 @@ prompt for an answer with reasoning, tool calls or a format, and `harmony.py` fo
 
 from data_plane.codec.jsontext import Object
 from data_plane.sdk.attempt import Attempt
-from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.engines.dialect import Dialect
+from data_plane.sidecar.parts.continuation import Continuation
 from data_plane.sidecar.parts.markups import HARMONY, Markup
+from data_plane.sidecar.parts.requests import RequestFormat
+from data_plane.sidecar.parts.tokenizer import Tokenizer
 from data_plane.sidecar.resume.audit import Audit
 from data_plane.sidecar.resume.by_text import append_text, prompt_ids, text_after
 from data_plane.sidecar.resume.fields import check_fields
@@ -36,21 +39,25 @@ async def resume(
     """Rewrite `request`. If nothing is left to generate, its splice has the finish reason."""
     hint, goes_on = Hint.parse(progress.resume_hint), not progress.finish_reason
     # Also for a choice that has ended: an unsafe field may hide tokens, which the usage must count.
-    await check_fields(dialect, hint.dialect, request)
+    await check_fields(dialect.requests, hint.dialect, request)
     markup = await continuable_markup(dialect, attempt.model, request)
     if goes_on:
-        _check_ids_suffice(dialect, attempt, request, progress)
-    whole_prompt = await prompt_ids(dialect, attempt.model, request)
+        _check_ids_suffice(dialect.continuation, attempt, request, progress)
+    whole_prompt = await prompt_ids(dialect.tokenizer, attempt.model, request)
     prompt = whole_prompt[-_kept_tokens(dialect, attempt, request) :]
     if goes_on and prompt and hint.prompt not in (0, digest_of(prompt)):
         raise cannot_resume("this engine makes another prompt of the request than the first did")
 
-    kind, limit = request.kind, _limit_of(dialect, request)
-    is_unchecked = dialect.audits_parsers and offers_tools(request.body) and not progress.token_ids
+    kind, limit = request.kind, _limit_of(dialect.requests, request)
+    is_unchecked = (
+        dialect.continuation.audits_parsers
+        and offers_tools(request.body)
+        and not progress.token_ids
+    )
     if is_unchecked and has_open_reasoning(markup, progress.text):
         raise cannot_resume("the tool parser drops the end of the reasoning, and no ids show it")
     prefix, progress = await _without_parser_prefix(
-        dialect, attempt.model, markup, prompt, progress
+        dialect.tokenizer, attempt.model, markup, prompt, progress
     )
     parsed = markup is HARMONY or bool(prefix) or offers_tools(request.body)
     parsed = parsed or await is_parsed(dialect, attempt.model, request, progress)
@@ -66,13 +73,13 @@ async def resume(
     elif splice.exact:
         longer = [*prompt, *progress.token_ids]
     elif goes_on and progress.text:
-        if dialect.detokenizes_afresh:
+        if dialect.continuation.detokenizes_without_prompt:
             raise cannot_resume("the token ids cannot be shown to end where the text does")
         longer = await append_text(dialect, attempt.model, request, progress.text, whole_prompt)
         longer = longer[len(whole_prompt) - len(prompt) :]
     splice.prompt_digest = digest_of(longer)
     splice.tokens = (
-        len(longer) - len(prompt) if longer else await _count(dialect, attempt, progress)
+        len(longer) - len(prompt) if longer else await _count(dialect.tokenizer, attempt, progress)
     )
     lacks_end_token = splice.finish or (progress.finish_reason and not progress.token_ids)
     if parsed and lacks_end_token and progress.finish_reason != "length":
@@ -81,7 +88,7 @@ async def resume(
         splice.tokens = limit
     splice.context_tokens = len(prompt) + splice.tokens
 
-    context = dialect.context_limit(attempt.model)
+    context = dialect.discovery.context_limit(attempt.model)
     room = context - splice.context_tokens if context and prompt else None
     left = room if limit is None else limit - splice.tokens
     if not goes_on or splice.finish or (left is not None and left <= 0):
@@ -90,11 +97,11 @@ async def resume(
 
     body, sampling = request.body, attempt.sampling
     if splice.exact and not parsed:
-        dialect.prompt_with_ids(request, longer)
-    if request.kind == "chat" and dialect.audits_parsers:
-        splice.audit = Audit(dialect, markup, body)
+        dialect.continuation.prompt_with_ids(request, longer)
+    if request.kind == "chat" and dialect.continuation.audits_parsers:
+        splice.audit = Audit(dialect.tokenizer, markup, body)
     if limit is not None or splice.exact or request.kind != kind:
-        keys = [key for key in dialect.limit_keys if body.get(key) is not None]
+        keys = [key for key in dialect.requests.limit_keys if body.get(key) is not None]
         body |= dict.fromkeys(keys or ["max_tokens"], left)
     if sampling.min_tokens:
         body["min_tokens"] = max(sampling.min_tokens - splice.tokens, 0)
@@ -104,7 +111,7 @@ async def resume(
 
 
 async def follow_on(
-    dialect: Dialect, model: str, splice: Splice, choice: Object, ids: list[int]
+    tokenizer: Tokenizer, model: str, splice: Splice, choice: Object, ids: list[int]
 ) -> None:
     """Check that a chunk of the continuation belongs after the client's text."""
     holder, key = text_place(choice)
@@ -126,7 +133,9 @@ async def follow_on(
     splice.unchecked += ids
     if not (text := holder.get(key)):
         return
-    rest = await text_after(dialect, model, splice.unchecked, splice.delivered + splice.held) or ""
+    rest = (
+        await text_after(tokenizer, model, splice.unchecked, splice.delivered + splice.held) or ""
+    )
     splice.unchecked = None
     if rest.startswith(f" {text}"):
         holder[key] = f" {text}"
@@ -135,7 +144,7 @@ async def follow_on(
 
 
 async def _without_parser_prefix(
-    dialect: Dialect, model: str, markup: Markup, prompt: list[int], progress: Progress
+    tokenizer: Tokenizer, model: str, markup: Markup, prompt: list[int], progress: Progress
 ) -> tuple[str, Progress]:
     """Split off a <think> that the model did not write, because the prompt ends with it.
 
@@ -144,7 +153,7 @@ async def _without_parser_prefix(
     marker = markup.reasoning[0].strip()
     if not (marker and prompt and progress.text.startswith(marker)) or progress.reasoning:
         return "", progress
-    if not (await dialect.detokenize(model, prompt[-4:]) or "").rstrip().endswith(marker):
+    if not (await tokenizer.detokenize(model, prompt[-4:]) or "").rstrip().endswith(marker):
         return "", progress
     own = Progress()
     own.CopyFrom(progress)
@@ -153,22 +162,24 @@ async def _without_parser_prefix(
 
 
 def _check_ids_suffice(
-    dialect: Dialect, attempt: Attempt, request: UpstreamRequest, progress: Progress
+    continuation: Continuation, attempt: Attempt, request: UpstreamRequest, progress: Progress
 ) -> None:
     if not progress.text:
         return
-    if dialect.detokenizes_afresh and not (progress.token_ids and _runs_as_completion(request)):
+    if continuation.detokenizes_without_prompt and not (
+        progress.token_ids and _runs_as_completion(request)
+    ):
         raise cannot_resume("the engine goes on only from token ids, without tools or images")
-    if dialect.writes_past_the_end and attempt.sampling.ignore_eos and not progress.token_ids:
+    if continuation.generates_hidden_eos and attempt.sampling.ignore_eos and not progress.token_ids:
         raise cannot_resume("with ignore_eos, the text does not show all of the answer's tokens")
 
 
 def _kept_tokens(dialect: Dialect, attempt: Attempt, request: UpstreamRequest) -> int:
     """How many tokens at the prompt's end the engine reads. 0 stands for all."""
-    if dialect.needs_truncation and request.kind == "chat":
+    if dialect.requests.needs_truncation and request.kind == "chat":
         return 0  # Neither the engine nor the sidecar cuts a chat.
     kept = attempt.sampling.truncate_prompt_tokens
-    return kept if kept >= 0 else dialect.context_limit(attempt.model)
+    return kept if kept >= 0 else dialect.discovery.context_limit(attempt.model)
 
 
 async def _splice_of(
@@ -182,7 +193,9 @@ async def _splice_of(
     held, stops = None, attempt.sampling.stop
     # Ids without any text may be a parser's markup, such as the start of reasoning.
     if may_use_ids and progress.text and progress.token_ids:
-        ahead = await text_after(dialect, attempt.model, list(progress.token_ids), progress.text)
+        ahead = await text_after(
+            dialect.tokenizer, attempt.model, list(progress.token_ids), progress.text
+        )
         if ahead is not None and _runs_as_completion(request):
             ends_whole = not (progress.text + ahead).endswith(_HALF_A_CHARACTER)
             held = ahead if ends_whole and len(ahead) <= max(map(len, stops), default=0) else None
@@ -191,26 +204,26 @@ async def _splice_of(
     )
     splice = Splice(progress.text, held or "", stops, keep_stop)
     splice.exact = held is not None
-    if splice.exact and dialect.detokenizes_afresh:
+    if splice.exact and dialect.continuation.detokenizes_without_prompt:
         splice.unchecked = list(progress.token_ids)
     return splice
 
 
-async def _count(dialect: Dialect, attempt: Attempt, progress: Progress) -> int:
+async def _count(tokenizer: Tokenizer, attempt: Attempt, progress: Progress) -> int:
     """The tokens that the client has, where no new prompt shows them."""
     if progress.finish_reason and progress.token_ids:
         return len(progress.token_ids)
     if not progress.text:
         return 0
-    return len(await dialect.tokenize(attempt.model, progress.text)) or progress.deltas
+    return len(await tokenizer.tokenize(attempt.model, progress.text)) or progress.deltas
 
 
-def _limit_of(dialect: Dialect, request: UpstreamRequest) -> int | None:
-    for key in dialect.limit_keys:
+def _limit_of(requests: RequestFormat, request: UpstreamRequest) -> int | None:
+    for key in requests.limit_keys:
         if type(limit := request.body.get(key)) is int:
             return limit if limit >= 0 else None  # -1 is llama.cpp's way to say that there is none.
     by_default = request.kind == "completion" and "max_tokens" not in request.body
-    return dialect.default_completion_tokens if by_default else None
+    return requests.default_completion_tokens if by_default else None
 
 
 def _runs_as_completion(request: UpstreamRequest) -> bool:

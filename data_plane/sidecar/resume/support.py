@@ -7,7 +7,7 @@ tested on this kind of engine. Any other chat is regenerated under the seed of i
 
 from data_plane.codec.jsontext import Object
 from data_plane.contract.calls import Function, ToolCall
-from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.engines.dialect import Dialect
 from data_plane.sidecar.parts.markups import FAMILIES, HARMONY, PLAIN, PROBE_TOOL, Markup, Support
 from data_plane.sidecar.resume.framing import (
     QUESTION,
@@ -28,15 +28,15 @@ _TOOLS = {"tools": [{"type": "function", "function": _FUNCTION}]}
 
 async def support_of(dialect: Dialect, model: str) -> Support:
     """Probes a model once for each start of its engine. Raises Failure."""
-    if model not in dialect.support:
-        dialect.support[model] = await _probe(dialect, {"model": model})
-    return dialect.support[model]
+    if model not in dialect.continuation.support:
+        dialect.continuation.support[model] = await _probe(dialect, {"model": model})
+    return dialect.continuation.support[model]
 
 
 async def continuable_markup(dialect: Dialect, model: str, request: UpstreamRequest) -> Markup:
     """The markup in which to continue a request. Raises Failure if it must be regenerated."""
     body = request.body
-    if request.kind != "chat" or dialect.reach < REACH_REASONING:
+    if request.kind != "chat" or dialect.continuation.capability < REACH_REASONING:
         return PLAIN  # No parser reads a completion, and FastDeploy's text is checked by its ids.
     if body.get("chat_template"):
         support = await _probe(dialect, {"model": model, "chat_template": body["chat_template"]})
@@ -54,11 +54,15 @@ def may_be_regenerated(dialect: Dialect, model: str, request: UpstreamRequest) -
     its whole batch use a slower sampler.
     """
     body = request.body
-    if dialect.reach < REACH_REASONING or dialect.fields.unsafe_in(body) or has_format(body):
+    if (
+        dialect.continuation.capability < REACH_REASONING
+        or dialect.requests.fields.unsafe_in(body)
+        or has_format(body)
+    ):
         return True
     if request.kind != "chat":
         return False
-    support = dialect.support.get(model)
+    support = dialect.continuation.support.get(model)
     # A template can look plain and still hide its model's reasoning markers.
     if support is None or support.markup in (None, PLAIN) or body.get("chat_template"):
         return True
@@ -72,11 +76,11 @@ def offers_tools(body: Object) -> bool:
 
 
 async def _probe(dialect: Dialect, body: Object) -> Support:
-    with_call = await render(dialect, body | _TOOLS, conversation([_CALL]))
+    with_call = await render(dialect.tokenizer, body | _TOOLS, conversation([_CALL]))
     found = next((x for x in FAMILIES if all(part in with_call for part in x.signature)), None)
     if found is None:
         markup, reason = None, "the chat template's markup is not recognised"
-    elif found not in dialect.tested_markups:
+    elif found not in dialect.continuation.tested_markups:
         markup, reason = None, f"the {found.name} markup is not tested on this engine"
     else:
         markup, reason = found, f"the chat template has the {found.name} markup"
@@ -84,20 +88,22 @@ async def _probe(dialect: Dialect, body: Object) -> Support:
         markup, reason = PLAIN, f"answers are plain text; for tool calls, {reason}"
     if markup is None:
         return Support(None, reason)
-    if parser := dialect.untested_reasoning_parser(markup):
+    if parser := dialect.continuation.untested_reasoning_parser(markup):
         return Support(None, f"the reasoning parser {parser} is not tested with {markup.name}")
-    if parser := dialect.untested_tool_parser(markup):
+    if parser := dialect.continuation.untested_tool_parser(markup):
         return Support(markup, f"the tool parser {parser} is not tested with {markup.name}")
     if not markup.call or markup is HARMONY:
         return Support(markup, reason, tools=bool(markup.call))
-    framing = await framing_of(dialect, markup, body | _TOOLS, [_CALL])
+    framing = await framing_of(dialect.tokenizer, markup, body | _TOOLS, [_CALL])
     return Support(markup, reason, tools=True, between_calls=bool(framing.calls))
 
 
 async def _writes_bare_text(dialect: Dialect, body: Object) -> bool:
     """Whether the template puts an earlier answer directly after the generation prompt."""
-    if not (prompt := await render(dialect, body, [QUESTION])):
-        return dialect.is_unparsed
+    if not (prompt := await render(dialect.tokenizer, body, [QUESTION])):
+        return dialect.continuation.is_unparsed
     answer = {"role": "assistant", "content": TEXT}
-    before, found, _ = (await render(dialect, body, [QUESTION, answer, QUESTION])).partition(TEXT)
+    before, found, _ = (
+        await render(dialect.tokenizer, body, [QUESTION, answer, QUESTION])
+    ).partition(TEXT)
     return bool(found) and before.rstrip() == prompt.rstrip()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from data_plane.codec.jsontext import Object
 from data_plane.codec.outputs import REASONING_KEYS
-from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.parts.replies import ReplyFormat
 from data_plane.sidecar.stream.answer import Answer
 from data_plane.sidecar.stream.template import Template
 from data_plane.sidecar.upstream import usage
@@ -28,8 +28,8 @@ class _Held(NamedTuple):
 class Additions:
     """For the stream of one upstream request."""
 
-    def __init__(self, dialect: Dialect, answer: Answer, request: UpstreamRequest) -> None:
-        self._dialect = dialect
+    def __init__(self, replies: ReplyFormat, answer: Answer, request: UpstreamRequest) -> None:
+        self._replies = replies
         self._answer = answer
         self._request = request
         #: By choice, the ids of hidden chunks. They go out with the choice's next chunk.
@@ -45,11 +45,11 @@ class Additions:
         if not (answer.own_usage or answer.joined):
             return False
         if chunk.get("usage") and not chunk.get("choices"):
-            moved = {key: chunk[key] for key in self._dialect.moved_to_usage if key in chunk}
+            moved = {key: chunk[key] for key in self._replies.moved_to_usage if key in chunk}
             answer.keep_for_usage_chunk(moved)
             self.send_held(moved)
             return True
-        if self._dialect.null_usage and "usage" in chunk:
+        if self._replies.null_usage and "usage" in chunk:
             chunk["usage"] = None
         else:
             chunk.pop("usage", None)
@@ -57,17 +57,17 @@ class Additions:
 
     def hide_ids(self, chunk: Object, choices: list[Object], ids: list[list[int]]) -> bool:
         """Take out the token ids that the client did not ask for. True if no chunk is left."""
-        dialect, own_ids = self._dialect, self._answer.own_ids
+        replies, own_ids = self._replies, self._answer.own_ids
         for choice in choices if self._request.hides_reasoning else ():
             _hide_reasoning(choice.get("delta") or {})
-        if own_ids and len(choices) == 1 and dialect.is_only_for_ids(choices[0]):
+        if own_ids and len(choices) == 1 and replies.is_only_for_ids(choices[0]):
             if ids[0]:
                 self.unsent_ids.setdefault(index_of(choices[0]), []).extend(ids[0])
             return True
         if own_ids:
-            dialect.remove_ids(chunk, dialect.answer_id_fields)
+            replies.remove_ids(chunk, replies.answer_id_fields)
         if own_ids or self._request.splice is not None:  # A resumed prompt is not the client's.
-            dialect.remove_ids(chunk, dialect.prompt_id_fields)
+            replies.remove_ids(chunk, replies.prompt_id_fields)
         return False
 
     def with_unsent(self, choices: list[Object], ids: list[list[int]]) -> list[list[int]]:
@@ -81,7 +81,7 @@ class Additions:
         self, chunk: Object, ids: list[list[int]], hints: list[bytes], template: Template | None
     ) -> None:
         """A choice's last chunk waits for the usage chunk, if that has taken fields from it."""
-        waits = self._answer.own_usage and self._dialect.moved_to_usage
+        waits = self._answer.own_usage and self._replies.moved_to_usage
         is_last = any(choice.get("finish_reason") for choice in chunk.get("choices") or ())
         if self._may_be_preamble(chunk, is_last) or (waits and is_last):
             self._held.append(_Held(chunk, ids, hints))

@@ -15,7 +15,7 @@ from data_plane.contract.reach import has_begun
 from data_plane.runtime.large import off_loop_if_large
 from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.output_limit import can_drop_limit
-from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.engines.dialect import Dialect
 from data_plane.sidecar.handoff.fields import drop_hand_off_fields
 from data_plane.sidecar.handoff.shared import KvConnector
 from data_plane.sidecar.probe.kv_events.follower import Watch
@@ -88,13 +88,13 @@ class Generation:
         attempt, whole = self._attempt, await self._upstream_request()
         if attempt.request.count_tokens and await self._count(whole):
             return
-        if self._leg is not None and self._dialect.needs_one_engine(whole):
+        if self._leg is not None and self._dialect.handoff.needs_one_engine(whole):
             if self._leg.role == ROLE_PREFILL:
                 return
             self._leg = None  # The decode engine does it all.
         leg = self._leg
         if self._watch is not None:
-            self._watch.get_ids(self._dialect, whole, attempt.model)
+            self._watch.get_ids(self._dialect.tokenizer, whole, attempt.model)
 
         # A hand-off has one consumer, and each resumed choice has a prompt of its own.
         split = leg is not None or self._resume is not None
@@ -133,13 +133,13 @@ class Generation:
             body = await off_loop_if_large(size, request_json, request)
         drop_hand_off_fields(body)
         whole = request_of(attempt, body, size)
-        yield_to_clients_rank(attempt, whole, dialect.rank_field)
+        yield_to_clients_rank(attempt, whole, dialect.requests.rank_field)
         if request.clamp_max_tokens:
-            clamp_chat_limit(dialect, attempt.model, body)
-        await dialect.adapt(whole, attempt.model)
+            clamp_chat_limit(dialect.requests, attempt.model, body)
+        await dialect.requests.adapt(whole, attempt.model)
         if request.stream:
             whole.holds_preamble = must_hold_preamble(dialect, attempt.model, whole)
-            fields = dialect.count_fields(whole)
+            fields = dialect.requests.stream_additions(whole)
             if self._needs_seed(whole):
                 fields["seed"] = attempt.seed % (1 << 31)
             for key in self._refused:
@@ -154,7 +154,7 @@ class Generation:
         request = self._attempt.request
         if request.HasField("completion"):
             is_cut = request.completion.sampling.HasField("truncate_prompt_tokens")
-            if is_cut or self._leg is not None or self._dialect.takes_one_prompt:
+            if is_cut or self._leg is not None or self._dialect.requests.takes_one_prompt:
                 return True
         return self._resume is not None
 
@@ -169,7 +169,9 @@ class Generation:
     async def _count(self, request: UpstreamRequest) -> bool:
         """Say whether the prompt's tokens could be counted without generating."""
         dialect, works_alone = self._dialect, self._connector.works_alone
-        if not dialect.tokenizes_by_generating and (ids := await dialect.chat_ids(request.body)):
+        if not dialect.tokenizer.needs_generation and (
+            ids := await dialect.tokenizer.chat_ids(request.body)
+        ):
             self._attempt.output(Output(usage=Usage(prompt_tokens=len(ids))))
             return True
         if not works_alone:
@@ -191,7 +193,7 @@ class Generation:
             await self._read(answer, following, None)
         if (splice := request.splice) and splice.finish:
             # The engine knew of no stop, and ran on. Only the text up to it counts.
-            tokens = len(await self._dialect.tokenize(attempt.model, splice.written))
+            tokens = len(await self._dialect.tokenizer.tokenize(attempt.model, splice.written))
             new = max(tokens + splice.reasoning_tokens - splice.tokens, 1)
             answer.count(request, usage.counts(splice.context_tokens, new))
 

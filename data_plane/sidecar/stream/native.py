@@ -29,7 +29,7 @@ async def select_adapter(attempt: Attempt, adapter: str) -> None:
 
 
 async def generate_on_a_pair(connector: Concurrent, attempt: Attempt, leg: Leg) -> None:
-    asked, rank_field = attempt.request.relay, connector.dialect.rank_field
+    asked, rank_field = attempt.request.relay, connector.requests.rank_field
     data = asked.body
     body = await off_loop_if_large(len(data), load_object, data)
     drop_hand_off_fields(body)

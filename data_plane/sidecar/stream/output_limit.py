@@ -4,22 +4,22 @@ from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
 from data_plane.contract.overflow import is_output_limit_too_large, sizes_in
 from data_plane.sdk.attempt import Attempt
-from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.parts.requests import RequestFormat
 
 #: The field with the output limit, on each relayed route whose limit is clamped.
 RELAYED_LIMIT_FIELDS = {"/v1/messages": "max_tokens", "/v1/responses": "max_output_tokens"}
 
 
-def clamp_chat_limit(dialect: Dialect, model: str, body: Object) -> None:
+def clamp_chat_limit(requests: RequestFormat, model: str, body: Object) -> None:
     """Lower a limit that exceeds the whole context, before the engine can refuse it.
 
     Coding agents send such a limit on every turn. `data_plane/sdk/relaxing.py` handles a limit
     that only the prompt makes too large, which most engines clamp by themselves.
     """
-    context = dialect.context_limit(model)
-    for key in dialect.limit_keys:
+    context = requests.discovery.context_limit(model)
+    for key in requests.limit_keys:
         if type(limit := body.get(key)) is int and 1 < context <= limit:
-            if dialect.checks_total_tokens:
+            if requests.checks_total_tokens:
                 del body[key]
             else:
                 body[key] = context - 1

@@ -5,9 +5,10 @@ from copy import deepcopy
 from data_plane.codec.jsontext import Object, dump
 from data_plane.contract.deltas import REASONING, TEXT
 from data_plane.contract.failure import Failure
-from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.engines.dialect import Dialect
 from data_plane.sidecar.http.errors import ConnectionBroke
 from data_plane.sidecar.http.response import Response
+from data_plane.sidecar.parts.replies import ReplyFormat
 from data_plane.sidecar.resume.hint import Hint, cut_prompt_ids, digest_of
 from data_plane.sidecar.resume.rewrite import follow_on
 from data_plane.sidecar.stream.additions import Additions, index_of
@@ -45,9 +46,10 @@ def cut_short() -> Failure:
 class Reader:
     def __init__(self, dialect: Dialect, answer: Answer, request: UpstreamRequest) -> None:
         self._dialect = dialect
+        self._replies, self._upstream = dialect.replies, dialect.upstream
         self._answer = answer
         self._request = request
-        self._additions = Additions(dialect, answer, request)
+        self._additions = Additions(dialect.replies, answer, request)
         self._template: Template | None = None
         self._unused_templates = 0
         #: For each choice that has begun, whether it has ended.
@@ -58,14 +60,14 @@ class Reader:
         self._usage: Object | None = None
 
     async def read_unary(self, reply: Response) -> None:
-        data = await self._dialect.upstream.read(reply)
-        self._dialect.upstream.progress.note()
+        data = await self._upstream.read(reply)
+        self._upstream.progress.note()
         value = await parse_any_size(data)
         raise_if_error(value, data)
         if type(value.get("data" if self._request.kind == "embedding" else "choices")) is not list:
             raise garbage(data)
         self._choices(value)
-        if counts := self._dialect.usage_of(value):
+        if counts := self._replies.usage_of(value):
             self._answer.count(self._request, counts)
         self._answer.unary(self._request, value, len(data))
 
@@ -78,7 +80,7 @@ class Reader:
             done = False
         if not (done or self._complete()):
             raise cut_short()
-        if self._dialect.always_finishes and not (self._ended and all(self._ended.values())):
+        if self._replies.always_finishes and not (self._ended and all(self._ended.values())):
             raise cut_short()
         self._additions.send_held()
         if self._usage:
@@ -86,7 +88,7 @@ class Reader:
 
     async def _read_events(self, reply: Response) -> bool:
         """Say whether the stream was brought to its end, and did not just stop."""
-        attempt, upstream = self._answer.attempt, self._dialect.upstream
+        attempt, upstream = self._answer.attempt, self._upstream
         splitter = EventSplitter(upstream.settings.max_reply_bytes)
         unsent_ids, steady = self._additions.unsent_ids, None
         while data := await self._read_some(reply, steady):
@@ -106,13 +108,13 @@ class Reader:
         if rest.startswith(b"data:") and not rest.endswith((DONE, b"}")):
             return False
         # An unknown engine may just close its stream, with neither the usage nor [DONE].
-        return await self._take(rest) or (self._finished() and not self._dialect.always_finishes)
+        return await self._take(rest) or (self._finished() and not self._replies.always_finishes)
 
     async def _read_some(self, reply: Response, template: Template | None) -> bytes:
         """Meanwhile, the events that fit the template go on from the socket's callback."""
         if template is None:
             return await reply.read_some()
-        with self._dialect.upstream.progress.watching(template):
+        with self._upstream.progress.watching(template):
             return await reply.read_some(template.send)
 
     def _finished(self) -> bool:
@@ -128,7 +130,7 @@ class Reader:
         answer, splice, additions = self._answer, self._request.splice, self._additions
         digest, cut = 0, b""
         if len(data) > _LONG_CHUNK_BYTES and answer.own_ids and not self._request.on_prompt_ids:
-            data, digest, cut = cut_prompt_ids(data, self._dialect.prompt_id_fields[0])
+            data, digest, cut = cut_prompt_ids(data, self._replies.prompt_id_fields[0])
         chunk = parse(data)
         raise_if_error(chunk, data)
         begun = len(self._ended)
@@ -136,12 +138,14 @@ class Reader:
         self._note_usage(chunk)
         if additions.hide_usage(chunk):
             return False
-        own_ids = [_token_ids(self._dialect, choice) for choice in choices]
+        own_ids = [_token_ids(self._replies, choice) for choice in choices]
         if len(self._ended) > begun:  # A choice's first chunk may show the prompt's ids.
             self._note_prompt(chunk, choices[0], digest, cut)
         hidden_keys = self._hidden_keys(choices)
         if splice is not None and choices:
-            await follow_on(self._dialect, answer.attempt.model, splice, choices[0], own_ids[0])
+            await follow_on(
+                self._dialect.tokenizer, answer.attempt.model, splice, choices[0], own_ids[0]
+            )
         if additions.hide_ids(chunk, choices, own_ids):
             return False
         ids = additions.with_unsent(choices, own_ids)
@@ -162,9 +166,9 @@ class Reader:
             raise garbage(dump(value))
         for choice in choices:
             index, reason = index_of(choice), choice.get("finish_reason")
-            if reason in self._dialect.failed_finishes:
+            if reason in self._replies.failed_finishes:
                 raise Failure(REASON_ENGINE_FAILED, f"the engine gave up on the answer: {reason}")
-            if reason in self._dialect.aborted_finishes:
+            if reason == "abort":
                 raise Aborted
             if reason:
                 self._last_to_end = index
@@ -177,10 +181,10 @@ class Reader:
         return choices
 
     def _note_usage(self, chunk: Object) -> None:
-        if not (counts := self._dialect.usage_of(chunk)):
+        if not (counts := self._replies.usage_of(chunk)):
             return
         self._answer.correct(counts)
-        if self._request.kind not in self._dialect.usage_by_choice or self._request.choices == 1:
+        if self._request.kind not in self._replies.usage_by_choice or self._request.choices == 1:
             self._usage = counts
         elif not chunk.get("choices"):
             # It follows the end of its choice. Of a prompt's samples, the first counts the prompt.
@@ -191,10 +195,10 @@ class Reader:
     def _note_prompt(self, chunk: Object, choice: Object, digest: int, cut: bytes) -> None:
         """Leave a hint for an engine that may continue this choice, or check a continuation."""
         dialect = self._dialect
-        if not dialect.reach:
+        if not dialect.continuation.capability:
             return
-        field = dialect.prompt_id_fields[0]
-        shown = chunk.get(field) or dialect.id_holders(choice)[0].get(field)
+        field = dialect.replies.prompt_id_fields[0]
+        shown = chunk.get(field) or dialect.replies.id_holders(choice)[0].get(field)
         if type(shown) is list:
             digest = digest_of(shown)
             if self._request.on_prompt_ids:
@@ -210,16 +214,16 @@ class Reader:
 
     def _hidden_keys(self, choices: list[Object]) -> list[str]:
         """The fields in which an engine that was asked for ids also gives them as text."""
-        fields = self._dialect.answer_id_fields[1:]
+        fields = self._replies.answer_id_fields[1:]
         if not (fields and choices and self._answer.own_ids):
             return []
-        holder = self._dialect.id_holders(choices[0])[0]
+        holder = self._replies.id_holders(choices[0])[0]
         return [field for field in fields if type(holder.get(field)) is str]
 
     def _template_of(
         self, event: bytes, choices: list[Object], ids: list[list[int]], hidden_keys: list[str]
     ) -> Template | None:
-        dialect, splice = self._dialect, self._request.splice
+        replies, splice = self._replies, self._request.splice
         if len(choices) != 1 or len(ids[0]) > 1 or (shape := shape_of(choices[0])) is None:
             return None
         if splice is not None and (
@@ -230,7 +234,7 @@ class Reader:
             return None
         if ids[0] and not self._answer.own_ids:
             return None
-        timestamp_key = dialect.timestamp_field if choices[0].get(dialect.timestamp_field) else ""
+        timestamp_key = replies.timestamp_field if choices[0].get(replies.timestamp_field) else ""
         if (shape.kind != TEXT or timestamp_key) and not self._answer.attempt.typed_deltas:
             return None
         if self._template is not None and self._template.sent:
@@ -238,7 +242,7 @@ class Reader:
         self._unused_templates += 1
         if self._unused_templates > _UNUSED_TEMPLATES and self._unused_templates % _TEMPLATE_PAUSE:
             return None
-        id_key = dialect.answer_id_fields[0] if ids[0] else ""
+        id_key = replies.answer_id_fields[0] if ids[0] else ""
         shape = Shape(shape.kind, shape.text_keys, id_key, timestamp_key, hidden_keys)
         return Template.of(event, shape, self._answer.attempt)
 
@@ -258,14 +262,14 @@ class Reader:
             holder[key] = ready
         if splice.finish:
             choice["finish_reason"] = splice.finish
-            if splice.stop and self._dialect.stop_string_field:
-                choice[self._dialect.stop_string_field] = splice.stop
+            if splice.stop and self._replies.stop_string_field:
+                choice[self._replies.stop_string_field] = splice.stop
             self._ended[0] = True
             self._usage = None
 
 
-def _token_ids(dialect: Dialect, choice: Object) -> list[int]:
-    ids = dialect.id_holders(choice)[0].get(dialect.answer_id_fields[0])
+def _token_ids(replies: ReplyFormat, choice: Object) -> list[int]:
+    ids = replies.id_holders(choice)[0].get(replies.answer_id_fields[0])
     if type(ids) is list and all(type(each) is int and 0 <= each < 1 << 31 for each in ids):
         return ids
     return []

@@ -21,10 +21,10 @@ from data_plane.contract.response_ids import engine_id_of
 from data_plane.contract.steering import RANK_HEADER
 from data_plane.runtime.large import off_loop_if_large
 from data_plane.sdk.attempt import Attempt
-from data_plane.sidecar.dialects.openai import UNNAMED_MODEL
 from data_plane.sidecar.handoff.fields import drop_hand_off_fields
 from data_plane.sidecar.http.errors import HttpError
 from data_plane.sidecar.http.response import Response
+from data_plane.sidecar.parts.discovery import UNNAMED_MODEL
 from data_plane.sidecar.stream.meter import is_opening, note_usage
 from data_plane.sidecar.stream.output_limit import RELAYED_LIMIT_FIELDS, lower_relayed_limit
 from data_plane.sidecar.stream.reader import cut_short

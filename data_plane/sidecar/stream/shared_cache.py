@@ -15,12 +15,11 @@ from data_plane.codec.jsontext import Object, dump
 from data_plane.contract.failure import Failure
 from data_plane.contract.requests import cache_salted_body
 from data_plane.sdk.attempt import Attempt
-from data_plane.sidecar.upstream.request import NATIVE_PATH
+from data_plane.sidecar.parts.requests import RequestFormat
 from data_plane.sidecar.upstream.usage import count
-from tokenplane.v1.request_pb2 import Request
 
 _Send = Callable[[], Awaitable[None]]
-_SGLANG_SALTED_PATHS = ("/v1/responses", "/v1/messages", NATIVE_PATH)
+
 # Objects with counts, at the top of a reply or within an event's `response` or `message`.
 _COUNTS = ("usage", "timings", "meta_info", "metrics")
 # llama.cpp's reports on the part of the prompt that it had to compute.
@@ -35,10 +34,10 @@ class SharedCache:
     def __init__(self) -> None:
         self._refuses_salt = False
 
-    async def run(self, dialect: str, attempt: Attempt, send: _Send) -> None:
+    async def run(self, requests: RequestFormat, attempt: Attempt, send: _Send) -> None:
         """Call `send`. A server that is not known to apply the salt gets it too, since it may."""
         request = attempt.request
-        is_shared = not _applies_salt(dialect, request)
+        is_shared = not requests.applies_cache_salt(request)
         attempt.ending.cache_hits_hidden = is_shared and request.hide_shared_cache_hits
         body = cache_salted_body(request) if is_shared else None
         if body is None or not body.cache_salt:
@@ -54,13 +53,6 @@ class SharedCache:
         body.ClearField("cache_salt")
         await send()
         self._refuses_salt = True
-
-
-def _applies_salt(dialect: str, request: Request) -> bool:
-    if dialect == "sglang":
-        generates = request.HasField("chat") or request.HasField("completion")
-        return generates or request.relay.path.startswith(_SGLANG_SALTED_PATHS)
-    return dialect == "vllm"
 
 
 def _is_about_salt(failure: Failure) -> bool:

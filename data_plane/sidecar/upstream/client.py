@@ -150,6 +150,15 @@ class Upstream:
         async with self.request("POST", path, dump(body or {}), headers) as reply:
             return await self.read(reply)
 
+    async def try_post(self, path: str, body: Object) -> Object:
+        """POST to an optional route. Empty if the engine lacks the route or rejects this body."""
+        try:
+            return parse(await self.post(path, body))
+        except Failure as failure:
+            if failure.reason not in (error.REASON_UNSUPPORTED, error.REASON_INVALID_REQUEST):
+                raise
+            return {}
+
     def close(self) -> None:
         for client in self._clients.values():
             client.close()
@@ -169,7 +178,7 @@ def on_port(port: int, path: str) -> Route:
     return OtherPort(port, path) if port else path
 
 
-def refuses_key(failure: Failure) -> bool:
+def is_auth_error(failure: Failure) -> bool:
     return failure.http is not None and failure.http.status in (401, 403)
 
 

@@ -153,3 +153,8 @@ def _details(value: Object) -> Object:
 
 def _quote(data: bytes) -> str:
     return repr(data[:_QUOTED_BYTES].decode(errors="replace"))
+
+
+def entries_of(reply: Object, key: str) -> list[Object]:
+    entries = reply.get(key)
+    return [entry for entry in entries if type(entry) is dict] if type(entries) is list else []

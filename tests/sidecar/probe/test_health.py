@@ -9,7 +9,7 @@ import trustme
 from aiohttp import web
 
 from data_plane.contract.failure import StartupError
-from data_plane.sidecar.dialects.sglang import Sglang
+from data_plane.sidecar.engines.sglang.discovery import SglangLoad
 from data_plane.sidecar.upstream.address import Address
 from tests.harness.processes import free_port
 from tests.harness.waiting import until
@@ -287,4 +287,6 @@ sglang:num_running_reqs{dp_rank="0",priority="5",tp_rank="0"} 2.0
 sglang:num_running_reqs{dp_rank="0",priority="",tp_rank="1"} 3.0
 sglang:num_running_reqs{dp_rank="1",priority="",tp_rank="0"} 1.0
 """
-    assert Sglang.gauges.read(metrics) == Load(running=4, ranks=[{"running": 3}, {"running": 1}])
+    assert SglangLoad.gauges.read(metrics) == Load(
+        running=4, ranks=[{"running": 3}, {"running": 1}]
+    )

@@ -11,8 +11,9 @@ from typing import Any
 from data_plane.contract.failure import Failure, StartupError
 from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.engine import Report
-from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.sidecar.parts.discovery import Discovery
 from data_plane.sidecar.parts.kv_source import Source
+from data_plane.sidecar.parts.tokenizer import Tokenizer
 from data_plane.sidecar.probe.kv_events.batch import Event, packed
 from data_plane.sidecar.probe.kv_events.mirror import Mirror, Prompt
 from data_plane.sidecar.upstream.request import UpstreamRequest, prompts_of
@@ -24,21 +25,21 @@ _EXTRA = "install Tokenplane with its extra `kv-events`"
 _SETTLE_SECONDS = 0.5
 
 
-async def find_sources(dialect: Dialect) -> list[Source]:
+async def find_sources(discovery: Discovery) -> list[Source]:
     """One for each rank, or none if the events cannot be followed."""
-    setting, address = dialect.upstream.settings.kv_events, dialect.upstream.address
+    setting, address = discovery.upstream.settings.kv_events, discovery.upstream.address
     sources: list[Source] = []
     if not setting:
         with contextlib.suppress(Failure):
-            sources = await dialect.kv_event_sources()
+            sources = await discovery.kv_event_sources()
     elif setting != "off":
-        sources = Source.parse(setting).for_ranks(dialect.ranks)
+        sources = Source.parse(setting).for_ranks(discovery.ranks)
     if sources and importlib.util.find_spec("zmq") is None:
         if setting:
             raise StartupError(f"--kv-events needs pyzmq: {_EXTRA}")
         log.warning("%s publishes KV events; to follow them, %s", address, _EXTRA)
         return []
-    if sources and len(sources) != max(dialect.ranks, 1):
+    if sources and len(sources) != max(discovery.ranks, 1):
         log.warning("%s does not publish KV events for each of its ranks", address)
         return []
     return [each.as_reached(address) for each in sources]
@@ -106,25 +107,25 @@ class Watch:
         self._mirror, self._prompt, self._spawn = mirror, prompt, spawn
         self._tokenizing: asyncio.Task[None] | None = None
 
-    def get_ids(self, dialect: Dialect, request: UpstreamRequest, model: str) -> None:
+    def get_ids(self, tokenizer: Tokenizer, request: UpstreamRequest, model: str) -> None:
         """A stream may show them. Otherwise the engine is asked, beside the request itself."""
         if request.body.get("stream") and request.body.get("return_token_ids"):
             request.on_prompt_ids = self._take_ids
         elif self._tokenizing is None:
             body = dict(request.body)
-            self._tokenizing = self._spawn(self._tokenize(dialect, request.kind, body, model))
+            self._tokenizing = self._spawn(self._tokenize(tokenizer, request.kind, body, model))
 
     def end(self, computed: bool) -> None:
         self._spawn(self._settle(computed))
 
     async def _tokenize(
-        self, dialect: Dialect, kind: str, body: dict[str, Any], model: str
+        self, tokenizer: Tokenizer, kind: str, body: dict[str, Any], model: str
     ) -> None:
         with contextlib.suppress(Failure, TypeError):
             if kind == "chat":
-                self._take_ids(await dialect.chat_ids(body))
+                self._take_ids(await tokenizer.chat_ids(body))
             else:
-                self._take_ids(await dialect.ids_of(model, prompts_of(body)[0]))
+                self._take_ids(await tokenizer.ids_of(model, prompts_of(body)[0]))
 
     def _take_ids(self, ids: list[int]) -> None:
         if not self._prompt.ids and (as_bytes := packed(ids)):

@@ -3,18 +3,24 @@
 from abc import abstractmethod
 
 from data_plane.codec.jsontext import Object, dump
-from data_plane.sidecar.dialects.openai import Dialect
+from data_plane.contract.failure import StartupError
+from data_plane.sidecar.engines.fastdeploy.registration import FastDeployRegistration
 from data_plane.sidecar.handoff.concurrent import Concurrent
-from data_plane.sidecar.handoff.shared import transfer_uuid
-from data_plane.sidecar.registration import Registration
+from data_plane.sidecar.handoff.shared import KvConnector, transfer_uuid
+from data_plane.sidecar.handoff.support import HandOff
+from data_plane.sidecar.parts.discovery import Registration
+from data_plane.sidecar.parts.replies import ReplyFormat
+from data_plane.sidecar.parts.requests import RequestFormat
 from data_plane.sidecar.upstream.request import UpstreamRequest
 from tokenplane.v1.engine_pb2 import Leg
 from tokenplane.v1.profile_pb2 import Transfer
 
 
 class Disaggregate(Concurrent):
-    def __init__(self, dialect: Dialect, registration: Registration) -> None:
-        super().__init__(dialect)
+    def __init__(
+        self, requests: RequestFormat, replies: ReplyFormat, registration: FastDeployRegistration
+    ) -> None:
+        super().__init__(requests, replies)
         self._registration = registration
 
     def transfers(self, prefill: bool) -> list[Transfer]:
@@ -81,3 +87,20 @@ class Flat(Disaggregate):
             "transfer_protocol": protocol,
             "decode_tp_size": decode.get("tp_size", 1),
         }
+
+
+class FastDeployHandOff(HandOff):
+    connectors = (Flat, Nested, KvConnector)
+
+    def connector(self, registration: Registration | None) -> KvConnector:
+        """Without --kv-transfer, the registration shows which format the engine reads."""
+        if not issubclass(selected := self._selected(), Disaggregate):
+            return super().connector(registration)
+        if not isinstance(registration, FastDeployRegistration):
+            raise StartupError(
+                "a FastDeploy prefill or decode engine reports its KV ports only to /register: "
+                "start it with --router, and `tokenplane serve` with --allow-register"
+            )
+        if not self.upstream.settings.kv_transfer and registration.tp_size is None:
+            selected = Nested
+        return selected(self._requests, self._replies, registration)

@@ -16,7 +16,7 @@ _ROLES: dict[str, Role] = {"mixed": "mixed", "prefill": "prefill", "decode": "de
 _Numbers = Annotated[list[int | str], Meta(max_length=1024)]
 
 
-class Registration(msgspec.Struct, frozen=True):
+class FastDeployRegistration(msgspec.Struct, frozen=True):
     """Keys that are not named here mean nothing to a router."""
 
     role: str

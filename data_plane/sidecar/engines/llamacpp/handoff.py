@@ -15,8 +15,10 @@ import xxhash
 
 from data_plane.codec.jsontext import Object
 from data_plane.sdk.attempt import Attempt
-from data_plane.sidecar.dialects.openai import Dialect
 from data_plane.sidecar.handoff.shared import KvConnector, Prefilled
+from data_plane.sidecar.handoff.support import HandOff
+from data_plane.sidecar.parts.replies import ReplyFormat
+from data_plane.sidecar.parts.requests import RequestFormat
 from data_plane.sidecar.upstream.request import UpstreamRequest
 from data_plane.sidecar.upstream.usage import count
 from tokenplane.v1.engine_pb2 import Leg
@@ -27,11 +29,11 @@ log = logging.getLogger("tokenplane.sidecar")
 class Slots(KvConnector):
     name = "slots"
 
-    def __init__(self, dialect: Dialect) -> None:
-        super().__init__(dialect)
+    def __init__(self, requests: RequestFormat, replies: ReplyFormat) -> None:
+        super().__init__(requests, replies)
         # The slot used last is the likeliest to hold the next prompt's prefix.
         self._free = asyncio.LifoQueue[int]()
-        for slot in range(max(dialect.capacity, 1)):
+        for slot in range(max(self.discovery.capacity, 1)):
             self._free.put_nowait(slot)
         self._files: set[str] = set()
 
@@ -40,7 +42,7 @@ class Slots(KvConnector):
             counts = self.usage_of(await self.one_token(request, {"id_slot": slot}))
             ticket, saved = {"filename": self._take_file()}, {}
             try:
-                saved = await self.dialect.ask(f"/slots/{slot}?action=save", ticket)
+                saved = await self.upstream.try_post(f"/slots/{slot}?action=save", ticket)
             finally:
                 if not saved:
                     await self.release([ticket], picked_up=False)
@@ -54,7 +56,7 @@ class Slots(KvConnector):
     ) -> AsyncIterator[None]:
         async with self._slot() as slot:
             route = f"/slots/{slot}?action=restore"
-            if restored := await self.dialect.ask(route, ticket) if ticket else None:
+            if restored := await self.upstream.try_post(route, ticket) if ticket else None:
                 attempt.ending.kv_bytes += count(restored.get("n_read"))
             else:
                 attempt.ending.kv_failed = True
@@ -88,3 +90,7 @@ class Slots(KvConnector):
             yield slot
         finally:
             self._free.put_nowait(slot)
+
+
+class LlamaCppHandOff(HandOff):
+    connectors = (Slots,)

@@ -1,0 +1,18 @@
+"""llama-server's admin routes."""
+
+from data_plane.sidecar.engines.llamacpp.discovery import LlamaCppDiscovery
+from data_plane.sidecar.parts.commands import Commands
+from data_plane.sidecar.upstream.usage import count
+
+
+class LlamaCppCommands(Commands):
+    discovery: LlamaCppDiscovery
+
+    async def clear_cache(self) -> None:
+        """Erase every slot of every loaded model."""
+        if not (self.discovery.capacity or self.discovery.is_router_mode):
+            await super().clear_cache()
+        for model, props in self.discovery.props.items():
+            for slot in range(count(props.get("total_slots"))):
+                route = f"/slots/{slot}?action=erase"
+                await self._post(route, {"model": model}, needs="--slot-save-path")
