@@ -1,4 +1,8 @@
-"""The sidecar as the SDK sees it: an engine like any other."""
+"""`Sidecar` implements the SDK's `Engine` interface on top of an engine's HTTP API.
+
+It detects the engine's dialect, reports its profile, health and load to the router, and forwards
+attempts and operator commands to it.
+"""
 
 import asyncio
 import logging
@@ -19,16 +23,16 @@ from data_plane.sidecar.engines.dialect import Dialect
 from data_plane.sidecar.handoff.concurrent import Concurrent
 from data_plane.sidecar.handoff.shared import KvConnector
 from data_plane.sidecar.http.connector import Resolver, resolve
-from data_plane.sidecar.memory import give_back, take_memory
+from data_plane.sidecar.memory import release_memory, reserve_memory
 from data_plane.sidecar.parts.discovery import Discovery, Registration, local_name
 from data_plane.sidecar.parts.kv_source import Source
-from data_plane.sidecar.probe.capabilities import describe_reach, find_out_more
+from data_plane.sidecar.probe.capabilities import describe_resume_capability, probe_capabilities
 from data_plane.sidecar.probe.kv_events.follower import Follower, find_sources
 from data_plane.sidecar.probe.load import LoadWatch
 from data_plane.sidecar.probe.monitor import Frozen, Monitor
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.sidecar.stream.generation import Generation, tickets_of
-from data_plane.sidecar.stream.native import generate_on_a_pair, select_adapter
+from data_plane.sidecar.stream.native import generate_with_hand_off, select_adapter
 from data_plane.sidecar.stream.reader import Aborted
 from data_plane.sidecar.stream.relay import RELAYED, relay
 from data_plane.sidecar.stream.shared_cache import SharedCache
@@ -59,11 +63,11 @@ class Sidecar(Engine):
         resolver: Resolver = resolve,
         budget: Budget | None = None,
     ) -> None:
-        """`budget` is the process's."""
+        """`budget` is the memory budget shared by the whole process."""
         self._shared_cache = SharedCache()
         self._budget = budget or Budget(ProcessSettings())
-        #: Told why the engine cannot work, each time that it goes out.
-        self.on_trouble: Callable[[Failure], None] = lambda failure: None
+        #: Called with the cause each time that the engine becomes unhealthy.
+        self.on_unhealthy: Callable[[Failure], None] = lambda failure: None
         self._upstream = Upstream(Address.parse(url), settings, resolver)
         self._role, self._capacity = link.role, link.capacity
         self._registration = registration
@@ -73,18 +77,18 @@ class Sidecar(Engine):
         self._profile: Profile | None = None
         self._load = LoadWatch(self._dialect.load, self._needs_a_limit)
         self._stores_responses = True
-        self._was_away = False
-        self._waits_for = "it has not answered yet"
+        self._needs_discovery = False
+        self._waiting_reason = "it has not answered yet"
         self._report: Report | None = None
         self._kv_events = Follower(self._report_profile)
         self._kv_sources: list[Source] = []
 
     @property
-    def trouble(self) -> str:
-        """Why the engine cannot work, or ""."""
-        if self._monitor.trouble:
-            return self._monitor.trouble.message
-        return "" if self._profile else self._waits_for
+    def unavailable_reason(self) -> str:
+        """Why the engine cannot serve requests, or "" if it can."""
+        if self._monitor.failure:
+            return self._monitor.failure.message
+        return "" if self._profile else self._waiting_reason
 
     def configure(self, settings: SidecarSettings, link: LinkSettings) -> None:
         """Apply new values for the reloadable settings. Raises StartupError."""
@@ -92,24 +96,27 @@ class Sidecar(Engine):
         self._capacity = link.capacity
 
     async def describe(self) -> Profile:
-        """Wait until the engine has loaded. One that is asleep joins, so that it can be woken."""
+        """Wait until the engine has started, and return its profile.
+
+        A sleeping engine joins the fleet too, so that an operator can wake it.
+        """
         while self._profile is None:
             try:
-                await self.meet()
+                await self.discover()
             except Failure as failure:
                 if is_auth_error(failure):
-                    raise StartupError(self._key_advice()) from None
+                    raise StartupError(self._api_key_error()) from None
                 if self._profile is not None:
-                    self._monitor.declare(failure)
+                    self._monitor.set_failure(failure)
                     break
-                if self._waits_for != failure.message:
-                    self._waits_for = failure.message
+                if self._waiting_reason != failure.message:
+                    self._waiting_reason = failure.message
                     log.info("waiting for %s: %r", self._upstream.address, failure.message)
                 await asyncio.sleep(min(self._upstream.settings.probe_interval, _WAIT_SECONDS))
         return self._profile
 
-    async def meet(self) -> None:
-        """Find out what the engine is. Raises Failure unless it can work now."""
+    async def discover(self) -> None:
+        """Detect the dialect and read the engine's state. Raises Failure unless it can serve."""
         dialect, dormant = Dialect(await detect(self._upstream), self._upstream), None
         try:
             await dialect.discovery.check_health()
@@ -117,14 +124,14 @@ class Sidecar(Engine):
             dormant = failure
         await dialect.discovery.refresh()
         _check_models(dialect.discovery)
-        self._stores_responses = await find_out_more(dialect)
+        self._stores_responses = await probe_capabilities(dialect)
         split = self._role in ("prefill", "decode")
         self._connector = (
             dialect.handoff.connector(self._registration)
             if split
             else KvConnector(dialect.requests, dialect.replies)
         )
-        self._dialect, self._was_away = dialect, False
+        self._dialect, self._needs_discovery = dialect, False
         self._load.set_reader(dialect.load)
         self._monitor.may_block = dialect.discovery.may_block
         await self._report_state()
@@ -135,24 +142,24 @@ class Sidecar(Engine):
             raise dormant
 
     def registered(self, registration: Registration) -> None:
-        """Take a FastDeploy engine's latest word on its weights, and on whether it is paused."""
+        """Apply a new registration, which may change the weights version or the paused state."""
         self._registration = registration
         if self._role in ("prefill", "decode"):
             self._connector = self._dialect.handoff.connector(registration)
         self._report_profile()
         if registration.is_paused:
-            self._monitor.declare(Dormant(_PAUSED))
+            self._monitor.set_failure(Dormant(_PAUSED))
 
     async def watch(self, report: Report) -> None:
         self._report = report
         if self._profile:
             report.profile(self._profile)
-        self._health_changed(self._monitor.trouble)
+        self._health_changed(self._monitor.failure)
         self._kv_events.follow(self._kv_sources, report)
         await first_to_end(self._monitor.run(), self._load.run(report.load))
 
     async def generate(self, attempt: Attempt) -> None:
-        charged = take_memory(self._budget, attempt, size := attempt.size)
+        charged = reserve_memory(self._budget, attempt, size := attempt.size)
         watch = self._kv_events.watch(attempt)
         self._load.attempts.add(attempt)
 
@@ -164,19 +171,20 @@ class Sidecar(Engine):
         try:
             await self._shared_cache.run(self._dialect.requests, attempt, send)
         except Aborted:
-            await self._monitor.look()  # If it went to sleep, the request must not come back here.
+            # If the engine went to sleep, the retry must not be routed back to it.
+            await self._monitor.probe()
             raise
         except Unreachable:
             attempt.ending.unsent = not (attempt.ending.retries or attempt.answered)
             raise
         except Failure as failure:
-            # If it has crashed, the router must know that before it sends the request on.
+            # If the engine crashed, the router must learn that before it retries the request.
             if failure.reason in (error.REASON_ENGINE_LOST, error.REASON_ENGINE_FAILED):
-                await self._monitor.glance()
+                await self._monitor.probe_briefly()
             raise
         finally:
             self._load.attempts.discard(attempt)
-            give_back(self._budget, charged)
+            release_memory(self._budget, charged)
             if watch is not None:
                 watch.end(attempt.computed_prompt)
 
@@ -188,20 +196,21 @@ class Sidecar(Engine):
                 if model.parent and local_name(model) == attempt.model:
                     await select_adapter(attempt, model.name)
         if leg and isinstance(connector, Concurrent) and attempt.request.relay.path == NATIVE_PATH:
-            await generate_on_a_pair(connector, attempt, leg)
-        elif leg is None or leg.role != ROLE_PREFILL:  # A decode engine does it all.
+            await generate_with_hand_off(connector, attempt, leg)
+        # Other relayed requests run entirely on the decode engine.
+        elif leg is None or leg.role != ROLE_PREFILL:
             await relay(self._upstream, attempt, self._report.holds)
 
     async def release(self, ticket: bytes, picked_up: bool) -> bool:
         return await self._connector.release(list(tickets_of(ticket).values()), picked_up)
 
     async def check(self) -> None:
-        """Ask for a completion, a chat and embeddings in turn. A model need answer only one."""
-        if isinstance(trouble := self._monitor.trouble, Dormant):
-            # An engine that is asleep or paused would keep the test request waiting for ever.
-            raise Failure(error.REASON_UNAVAILABLE, trouble.message)
-        if trouble and not self._dialect.discovery.models:
-            raise trouble
+        """Generate one token, trying a completion, a chat and embeddings until one succeeds."""
+        if isinstance(failure := self._monitor.failure, Dormant):
+            # A sleeping or paused engine would never answer the test request.
+            raise Failure(error.REASON_UNAVAILABLE, failure.message)
+        if failure and not self._dialect.discovery.models:
+            raise failure
         if not self._connector.works_alone:
             await self._dialect.discovery.check_without_partner()
             return
@@ -235,10 +244,11 @@ class Sidecar(Engine):
     async def update_weights(self, source: str) -> None:
         async with self._monitor.suspended():
             await self._dialect.commands.update_weights(source)
-        await self._monitor.look()  # Some engines count as unwell while their weights are out.
+        # Some engines fail their health check while their weights are unloaded.
+        await self._monitor.probe()
 
     async def load_adapter(self, name: str, source: str) -> None:
-        """An engine that has it already from the same source is left as it is."""
+        """Load a LoRA adapter, unless it is already loaded from the same source."""
         listed = entries_of(await self._upstream.find("/v1/models"), "data")
         if not any((each.get("id"), each.get("root")) == (name, source) for each in listed):
             await self._dialect.commands.load_adapter(name, source)
@@ -269,8 +279,8 @@ class Sidecar(Engine):
 
     async def _probe(self) -> None:
         try:
-            if self._was_away:  # Another engine may listen there now.
-                await self.meet()
+            if self._needs_discovery:  # A different engine may be listening at the address now.
+                await self.discover()
             else:
                 await self._dialect.discovery.check_health()
                 await self._refresh()
@@ -278,7 +288,7 @@ class Sidecar(Engine):
             raise Failure(error.REASON_ENGINE_FAILED, str(problem)) from None
         except Failure as failure:
             if is_auth_error(failure):
-                raise Failure(error.REASON_ENGINE_FAILED, self._key_advice()) from None
+                raise Failure(error.REASON_ENGINE_FAILED, self._api_key_error()) from None
             raise
         if self._registration and self._registration.is_paused:
             raise Dormant(_PAUSED)
@@ -287,33 +297,34 @@ class Sidecar(Engine):
         try:
             await self._dialect.discovery.refresh()
         except Failure as failure:
-            # A healthy engine keeps the models that it had. Its health route wants no key, though.
-            # One that was out may have restarted with other weights, so it must describe itself.
-            if is_auth_error(failure) or self._monitor.trouble:
+            # If a healthy engine fails to list its models, keep the previous list. An
+            # authentication error is not ignored, since /health needs no key and would hide it. An
+            # unhealthy engine may have restarted with other weights, so it must describe itself.
+            if is_auth_error(failure) or self._monitor.failure:
                 raise
         _check_models(self._dialect.discovery)
         await self._report_state()
 
     async def _report_state(self) -> None:
-        await self._load.look()  # First, since it may show the engine's ranks.
+        await self._load.poll()  # Read the load first, since the metrics may report the ranks.
         self._report_profile()
 
     def _needs_a_limit(self) -> bool:
-        return not (self._capacity or self._dialect.discovery.capacity or self._monitor.trouble)
+        return not (self._capacity or self._dialect.discovery.capacity or self._monitor.failure)
 
     def _report_profile(self) -> None:
         before, self._profile = self._profile, self._current_profile()
         if self._report and self._profile != before:
             self._report.profile(self._profile)
 
-    def _health_changed(self, trouble: Failure | None) -> None:
-        self._was_away |= isinstance(trouble, Unreachable)
+    def _health_changed(self, failure: Failure | None) -> None:
+        self._needs_discovery |= isinstance(failure, Unreachable)
         if self._report:
-            self._report.health(trouble.message if trouble else "", isinstance(trouble, Frozen))
-        if trouble:
-            self.on_trouble(trouble)
+            self._report.health(failure.message if failure else "", isinstance(failure, Frozen))
+        if failure:
+            self.on_unhealthy(failure)
 
-    def _key_advice(self) -> str:
+    def _api_key_error(self) -> str:
         return (
             f"the engine at {self._upstream.address} refuses the sidecar's key: "
             "set --upstream-api-key"
@@ -323,7 +334,7 @@ class Sidecar(Engine):
         dialect, connector = self._dialect, self._connector
         discovery = dialect.discovery
         split = self._role in ("prefill", "decode")
-        reach, reach_reason = describe_reach(dialect, connector.works_alone)
+        capability, explanation = describe_resume_capability(dialect, connector.works_alone)
         for model in discovery.models:
             model.stores_no_responses = not self._stores_responses
         return Profile(
@@ -337,9 +348,9 @@ class Sidecar(Engine):
             instance=discovery.instance,
             transfers=connector.transfers(self._role == "prefill") if split else (),
             abilities=Abilities(
-                resumes=bool(reach),
-                reach=Reach.ValueType(reach),
-                reach_reason=reach_reason,
+                resumes=bool(capability),
+                reach=Reach.ValueType(capability),
+                reach_reason=explanation,
                 embeds=True,
                 reports_cache=self._kv_events.is_exact,
                 reads_json_messages=True,
@@ -357,5 +368,5 @@ def _check_models(discovery: Discovery) -> None:
         for model in discovery.models:
             check_name(model.name)
     except Failure as failure:
-        # The control plane closes the link of an engine with such a name, so say why here.
+        # The control plane would disconnect an engine with such a name, so report it here.
         raise StartupError(failure.message) from None

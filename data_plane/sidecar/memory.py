@@ -1,4 +1,4 @@
-"""What the sidecar's attempts take of their process's budget."""
+"""Charges each attempt's request buffers to the process's memory budget."""
 
 from data_plane.contract.failure import Failure
 from data_plane.contract.requests import generation_of
@@ -6,17 +6,17 @@ from data_plane.runtime.budget import Budget
 from data_plane.sdk.attempt import Attempt
 from tokenplane.v1.error_pb2 import REASON_BUSY
 
-# The frame that brought it, its JSON, and the body on its way out.
+# A request exists three times: as the incoming frame, as JSON, and as the outgoing body.
 _COPIES = 3
 _OWNER = "sidecars"
-_REST_SECONDS = 0.25
+_RETRY_AFTER_SECONDS = 0.25
 
 
-def take_memory(budget: Budget, attempt: Attempt, size: int) -> int:
-    """Gives the bytes for `give_back`. Raises Failure.
+def reserve_memory(budget: Budget, attempt: Attempt, size: int) -> int:
+    """Charge an attempt, and return the bytes to pass to `release_memory`. Raises Failure.
 
-    In a router, waiting requests may have filled the budget, and only their running empties it.
-    So half of it is always open to the sidecars, and one attempt is never kept waiting alone.
+    Inside a router, queued requests may have filled the budget, and only running them frees it. To
+    avoid that deadlock, sidecars may always use half of the budget, and may always run one attempt.
     """
     request, copies = attempt.request, _COPIES
     if attempt.leg is not None or attempt.resume is not None:  # Each sample has a body of its own.
@@ -27,10 +27,10 @@ def take_memory(budget: Budget, attempt: Attempt, size: int) -> int:
     if budget.used + size > budget.limit:
         held = budget.held_by(_OWNER)
         if held and held + size > budget.limit / 2:
-            raise Failure(REASON_BUSY, budget.spent().message, retry_after=_REST_SECONDS)
+            raise Failure(REASON_BUSY, budget.spent().message, retry_after=_RETRY_AFTER_SECONDS)
     budget.add(_OWNER, size)
     return size
 
 
-def give_back(budget: Budget, size: int) -> None:
+def release_memory(budget: Budget, size: int) -> None:
     budget.add(_OWNER, -size)

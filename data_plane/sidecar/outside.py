@@ -1,7 +1,7 @@
-"""The sidecar of an outside service, where every token costs money.
+"""The sidecar of a paid external service.
 
-It is never asked to generate but for a client. Its models' names begin with OUTSIDE_PREFIX, so that
-only a route leads to them.
+Every token costs money, so this sidecar never generates except for a client, and it probes rarely.
+`engines/outside` has the dialect.
 """
 
 from typing import cast
@@ -33,7 +33,7 @@ class OutsideSidecar(Sidecar):
         resolver: Resolver = resolve,
         budget: Budget | None = None,
     ) -> None:
-        super().__init__(url, _seldom(settings), link, None, resolver, budget)
+        super().__init__(url, _with_rare_probes(settings), link, None, resolver, budget)
         self._dialect = Dialect(outside.SPEC, self._upstream)
         self._discovery = cast(outside.OutsideDiscovery, self._dialect.discovery)
         self._discovery.served_names = link.served_model_name
@@ -41,20 +41,20 @@ class OutsideSidecar(Sidecar):
         self._monitor.recovery_seconds = _RECOVERY_SECONDS
 
     def configure(self, settings: SidecarSettings, link: LinkSettings) -> None:
-        super().configure(_seldom(settings), link)
+        super().configure(_with_rare_probes(settings), link)
         self._discovery.served_names = link.served_model_name
 
     async def describe(self) -> Profile:
-        """One that is down joins without a model, and is not asked four times a second."""
+        """If the service is down, join without models instead of polling it until it is up."""
         try:
             await self._probe()
         except (Failure, StartupError) as problem:
-            self._monitor.declare(Failure(REASON_ENGINE_FAILED, str(problem)))
+            self._monitor.set_failure(Failure(REASON_ENGINE_FAILED, str(problem)))
         return self._current_profile()
 
-    async def meet(self) -> None:
+    async def discover(self) -> None:
         await self._discovery.refresh()
-        self._was_away = False
+        self._needs_discovery = False
         self._report_profile()
 
     async def generate(self, attempt: Attempt) -> None:
@@ -66,5 +66,5 @@ class OutsideSidecar(Sidecar):
         await self._probe()
 
 
-def _seldom(settings: SidecarSettings) -> SidecarSettings:
+def _with_rare_probes(settings: SidecarSettings) -> SidecarSettings:
     return replace(settings, probe_interval=max(settings.probe_interval, _PROBE_SECONDS))

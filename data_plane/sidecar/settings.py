@@ -6,28 +6,31 @@ from msgspec import Meta, Struct
 
 from data_plane.runtime.settings import RELOADABLE, SECRET, check_names
 
+#: Each name is a package in `engines/`, where "openai" is `generic`. "" detects the engine.
 DialectName = Literal["", "vllm", "sglang", "fastdeploy", "llamacpp", "ollama", "openai", "outside"]
 
 
 class UpstreamTable(Struct, frozen=True):
-    """An upstream with settings of its own. What it leaves out comes from the general settings."""
+    """One upstream's own settings. Omitted values come from the general settings."""
 
     url: Annotated[str, Meta(description="the engine's URL or socket path")]
     key: Annotated[
-        str | None, Meta(description="the key to show it; an empty one is none", extra=SECRET)
+        str | None, Meta(description="its API key; an empty value sends no key", extra=SECRET)
     ] = None
     role: Annotated[
-        Literal["", "mixed", "prefill", "decode"], Meta(description="its part in a request")
+        Literal["", "mixed", "prefill", "decode"], Meta(description="its role in disaggregation")
     ] = ""
-    name: Annotated[str, Meta(max_length=200, description="its engine's name")] = ""
+    name: Annotated[str, Meta(max_length=200, description="the engine's name in the fleet")] = ""
     served_model_name: Annotated[
         tuple[str, ...],
         Meta(description="a model's public name: PUBLIC=LOCAL, or PUBLIC for the first model"),
     ] = ()
-    capacity: Annotated[int, Meta(ge=0, le=1_000_000, description="its requests at once")] = 0
+    capacity: Annotated[
+        int, Meta(ge=0, le=1_000_000, description="maximum concurrent requests")
+    ] = 0
     dialect: Annotated[DialectName, Meta(description="the kind of engine")] = ""
     key_env: Annotated[
-        str, Meta(description="the environment variable that holds its key, in place of key")
+        str, Meta(description="the environment variable that holds its API key, instead of key")
     ] = ""
 
     def __post_init__(self) -> None:
@@ -36,7 +39,7 @@ class UpstreamTable(Struct, frozen=True):
         check_names("upstream", filter(None, [self.name]))
         check_names("model", (each.partition("=")[0].strip() for each in self.served_model_name))
         if self.dialect == "outside" and self.role in ("prefill", "decode"):
-            raise ValueError("an outside service takes whole requests; remove its role")
+            raise ValueError("an outside service cannot prefill or decode alone; remove its role")
 
 
 class SidecarSettings(Struct, frozen=True):
@@ -45,13 +48,13 @@ class SidecarSettings(Struct, frozen=True):
     dialect: Annotated[
         DialectName,
         Meta(
-            description="the kind of engine, or outside for a service that only routes lead to "
-            "(default: found by itself)"
+            description="the kind of engine, or outside for an external service "
+            "that only routes use (default: detected)"
         ),
     ] = ""
     context_limit: Annotated[
         int,
-        Meta(ge=0, le=1 << 31, description="tokens in a context (default: the engine's own limit)"),
+        Meta(ge=0, le=1 << 31, description="context length in tokens (default: the engine's own)"),
     ] = 0
     kv_transfer: Annotated[
         Literal["", "nixl", "mooncake", "bootstrap", "flat", "nested", "shared", "slots"],
@@ -82,7 +85,7 @@ class SidecarSettings(Struct, frozen=True):
         str,
         Meta(
             description="where the engine publishes KV events, as tcp://HOST:PORT or ipc://PATH, "
-            "then a comma and its replay socket; or off (default: as the engine says)",
+            "then a comma and its replay socket; or off (default: reported by the engine)",
         ),
     ] = ""
     upstream_api_key: Annotated[
@@ -91,7 +94,7 @@ class SidecarSettings(Struct, frozen=True):
     upstream_admin_key: Annotated[
         str,
         Meta(
-            description="the key for commands, such as SGLang's --admin-api-key "
+            description="the API key for admin routes, such as SGLang's --admin-api-key "
             "(default: --upstream-api-key)",
             extra=SECRET,
         ),
@@ -99,11 +102,11 @@ class SidecarSettings(Struct, frozen=True):
     ] = ""
     upstream_tls_ca: Annotated[
         str,
-        Meta(description="PEM authority of an https engine (default: the system's)"),
+        Meta(description="PEM CA file for an https engine (default: the system's)"),
         RELOADABLE,
     ] = ""
     upstream_tls_cert: Annotated[
-        str, Meta(description="PEM certificate to show an https engine"), RELOADABLE
+        str, Meta(description="PEM client certificate for an https engine"), RELOADABLE
     ] = ""
     upstream_tls_key: Annotated[
         str, Meta(description="PEM private key of --upstream-tls-cert"), RELOADABLE
@@ -118,18 +121,20 @@ class SidecarSettings(Struct, frozen=True):
         float, Meta(gt=0, description="seconds to open a connection to the engine")
     ] = 10.0
     probe_interval: Annotated[
-        float, Meta(gt=0, description="seconds between looks at the engine's health and load")
+        float, Meta(gt=0, description="seconds between probes of the engine's health and load")
     ] = 2.0
-    probe_timeout: Annotated[
-        float, Meta(gt=0, description="seconds that the engine gets to answer a probe")
-    ] = 10.0
+    probe_timeout: Annotated[float, Meta(gt=0, description="seconds before a probe times out")] = (
+        10.0
+    )
     probe_failures: Annotated[
         int,
-        Meta(ge=1, description="probes in a row that time out on a silent engine before it is out"),
+        Meta(ge=1, description="consecutive probe timeouts that eject an engine with no output"),
     ] = 3
     freeze_timeout: Annotated[
         float,
-        Meta(gt=0, description="seconds in which an engine answers nothing before its work moves"),
+        Meta(
+            gt=0, description="seconds without any response before an engine's requests fail over"
+        ),
     ] = 6.0
     max_reply_bytes: Annotated[
         int, Meta(ge=1024, description="the largest unary reply or stream event from the engine")

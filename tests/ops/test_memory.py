@@ -259,4 +259,4 @@ async def test_without_file_descriptors_connections_wait_and_no_engine_is_out(
         await router.says("new connections wait")
         go.set()
         assert set(await asking) == {200}
-    assert "is out" not in router.output
+    assert "is unhealthy" not in router.output

@@ -18,7 +18,7 @@ SPECS: dict[str, DialectSpec] = {
 
 
 async def detect(upstream: Upstream) -> DialectSpec:
-    """The dialect set by --dialect, or else the detected one. Raises Failure if the engine is down."""
+    """The dialect that --dialect names, or else the detected one. Raises Failure."""
     if name := upstream.settings.dialect:
         return SPECS[name]
     entries = entries_of(await upstream.find("/v1/models"), "data")

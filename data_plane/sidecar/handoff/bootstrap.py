@@ -1,4 +1,4 @@
-"""SGLang: the two engines meet in a room of the prefill engine's bootstrap server."""
+"""SGLang's connector: both legs name the same `bootstrap_room` on the prefill engine's server."""
 
 from data_plane.codec.jsontext import Object, dump
 from data_plane.contract.steering import RANK_HEADER
@@ -19,7 +19,7 @@ class Bootstrap(Concurrent):
         host, port = self.bootstrap
         return {"bootstrap_host": host, "bootstrap_port": port}
 
-    def meeting(
+    def pairing_fields(
         self, request: UpstreamRequest, leg: Leg, prefill: Object, decode: Object
     ) -> Object:
         fields = prefill | {"bootstrap_room": (leg.handle + request.index) % (1 << 63)}
@@ -32,7 +32,7 @@ class Bootstrap(Concurrent):
         return request.kind == "completion" and bool(body.get("echo") and body.get("logprobs"))
 
     def ticket_of(self, request: UpstreamRequest, replies: list[Object]) -> Object | None:
-        """The prefill engine's logprobs end with its one new token, which decode has too."""
+        """The prompt's logprobs, without the one generated token, which decode also returns."""
         choices = [choice for reply in replies for choice in entries_of(reply, "choices")]
         logprobs = choices[0].get("logprobs") if choices and self.brings_logprobs(request) else None
         if type(logprobs) is not dict:

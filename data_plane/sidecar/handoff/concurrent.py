@@ -1,4 +1,4 @@
-"""KV connectors in which both engines get the same body at once, and meet by themselves."""
+"""KV connectors that send both engines the same body at once, and let them coordinate directly."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
@@ -19,13 +19,13 @@ class Concurrent(KvConnector, ABC):
 
     @abstractmethod
     def contact(self) -> Object:
-        """What a partner must know of this engine."""
+        """The connection details that the partner engine needs."""
 
     @abstractmethod
-    def meeting(
+    def pairing_fields(
         self, request: UpstreamRequest, leg: Leg, prefill: Object, decode: Object
     ) -> Object:
-        """The fields that both legs add to the body, from the two engines' contacts."""
+        """The fields that both legs add to the body, given the two engines' contacts."""
 
     async def prefill(self, request: UpstreamRequest, leg: Leg) -> Prefilled:
         replies = await self.prefill_replies(request, leg)
@@ -33,21 +33,21 @@ class Concurrent(KvConnector, ABC):
         return Prefilled(self.ticket_of(request, replies), counts)
 
     def ticket_of(self, request: UpstreamRequest, replies: list[Object]) -> Object | None:
-        """What the decode leg needs of the prefill engine's reply."""
+        """The data from the prefill engine's reply that the decode leg needs."""
         return None
 
     async def prefill_replies(self, request: UpstreamRequest, leg: Leg) -> list[Object]:
-        """The prefill engine's events, or its whole reply, or one for each prompt of a batch.
+        """Run the prefill leg, and return its stream events, its reply, or its batch of replies.
 
-        The reply is read to its end, since a hang-up would abort the transfer.
+        The reply is read to its end, since disconnecting would abort the transfer.
         """
-        body = request.body | self.meeting(
+        body = request.body | self.pairing_fields(
             request, leg, self.contact(), parse(leg.partner.encode())
         )
         async with self.upstream.send(request, body, leg=True) as reply:
             splitter = EventSplitter(self.upstream.settings.max_reply_bytes)
             replies = []
-            # An error is raised as it comes, so that the decode leg does not wait for the end.
+            # Raise an error as soon as it arrives, so that the decode leg does not keep waiting.
             while data := await reply.read_some():
                 for event in splitter.feed(data):
                     replies += _replies_in(event)
@@ -57,7 +57,9 @@ class Concurrent(KvConnector, ABC):
     async def decode(
         self, attempt: Attempt, request: UpstreamRequest, leg: Leg, ticket: Object | None
     ) -> AsyncIterator[None]:
-        request.body |= self.meeting(request, leg, parse(leg.partner.encode()), self.contact())
+        request.body |= self.pairing_fields(
+            request, leg, parse(leg.partner.encode()), self.contact()
+        )
         yield
 
 

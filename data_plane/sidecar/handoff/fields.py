@@ -1,4 +1,4 @@
-"""The hand-off fields. They name hosts that an engine would call, so no client may set them."""
+"""Removes hand-off fields from client requests. They can make an engine connect to any host."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ _HOLDERS = ("vllm_xargs", "metadata", "suffix")
 
 
 def drop_hand_off_fields(body: dict[str, Any]) -> bool:
-    """Say whether there were any. The values may be parsed or `msgspec.Raw`."""
+    """Remove the fields, and return whether there were any. Values may be `msgspec.Raw`."""
     found = _drop(body)
     for key in body.keys() & _HOLDERS:
         raw = isinstance(body[key], msgspec.Raw)

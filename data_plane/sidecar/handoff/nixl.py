@@ -14,7 +14,7 @@ _REMOTE_KEYS = ("remote_engine_id", "remote_block_ids", "remote_host", "remote_p
 
 class Nixl(KvConnector):
     name = "nixl"
-    expiry = 30.0  # vLLM's kv_lease_duration, after which it frees the blocks by itself.
+    expiry = 30.0  # vLLM's kv_lease_duration, after which it frees the blocks.
 
     async def prefill(self, request: UpstreamRequest, leg: Leg) -> Prefilled:
         reply = await self.prefill_for_decode(request, dict.fromkeys(_REMOTE_KEYS))

@@ -1,6 +1,6 @@
-"""One token on the prefill engine, then the request on the decode engine.
+"""The base KV connector: generate one token on the prefill engine, then run the request on decode.
 
-That is all that engines with a shared KV store need. The other connectors add to it.
+That is all that engines with a shared KV store need. The other connectors extend it.
 """
 
 import uuid
@@ -19,19 +19,20 @@ from tokenplane.v1.profile_pb2 import Transfer
 
 
 class Prefilled(NamedTuple):
-    #: What the decode engine's sidecar needs, if KV now waits for it.
+    #: What the decode engine's sidecar needs to fetch the KV, if any is being held for it.
     ticket: Object | None
     usage: Object
 
 
 class KvConnector:
-    """Each upstream request has one prompt and one sample."""
+    """Runs one leg of a hand-off. Each request that it gets has one prompt and one sample."""
 
     name: ClassVar[str] = "shared"
+    #: Whether both legs must run at the same time.
     together: ClassVar[bool] = False
     #: Whether an engine that is set up for this connector can also serve a whole request.
     works_alone: ClassVar[bool] = True
-    #: Seconds for which a ticket is good.
+    #: How long a ticket stays valid, in seconds.
     expiry: ClassVar[float] = 60.0
 
     def __init__(self, requests: RequestFormat, replies: ReplyFormat) -> None:
@@ -49,19 +50,27 @@ class KvConnector:
     async def decode(
         self, attempt: Attempt, request: UpstreamRequest, leg: Leg, ticket: Object | None
     ) -> AsyncIterator[None]:
-        """Make `request` use the prefill leg's KV. It is sent inside the block."""
+        """Make `request` use the prefill leg's KV. The caller sends it inside the block."""
         yield
 
     def brings_logprobs(self, request: UpstreamRequest) -> bool:
-        """Whether the prefill leg's ticket has the prompt's logprobs, which decode lacks."""
+        """Whether the ticket carries the prompt's logprobs, which the decode engine lacks."""
         return False
 
     async def release(self, tickets: list[Object], picked_up: bool) -> bool:
-        """Say whether the KV is gone. With no route to free it, only the engine's timer does."""
+        """Free the KV of these tickets, and return whether it is gone.
+
+        If the engine has no route for that, KV that was not picked up stays until the engine's
+        timeout.
+        """
         return picked_up
 
     async def one_token(self, request: UpstreamRequest, fields: Object | None = None) -> Object:
-        """Compute the prompt. Some connectors hand KV on only if the answer ends on length."""
+        """Compute the prompt by generating one token.
+
+        Stop conditions are removed, since some connectors transfer KV only if the answer ends on
+        length.
+        """
         body = request.body | {"stream": False, "max_tokens": 1} | (fields or {})
         for key in ("stream_options", "stop", "stop_token_ids", "return_token_ids"):
             body.pop(key, None)
@@ -79,12 +88,12 @@ class KvConnector:
 
     @property
     def bootstrap(self) -> tuple[str, int]:
-        """The host and port at which a decode engine meets this prefill engine."""
+        """The host and port at which decode engines connect to this prefill engine."""
         settings = self.upstream.settings
         host = settings.bootstrap_host or self.upstream.address.public_host
         return host, settings.bootstrap_port or self.discovery.bootstrap_port or 8998
 
 
 def transfer_uuid(leg: Leg, request: UpstreamRequest) -> uuid.UUID:
-    """An id that both legs work out alike, and that is new for each pair and choice."""
+    """An id that both legs compute independently, and that is unique to the pair and choice."""
     return uuid.uuid5(uuid.NAMESPACE_OID, f"{leg.handle}.{request.index}")

@@ -1,6 +1,7 @@
 """The HTTP/1.1 client that talks to engines.
 
-A general client wakes several coroutines for each piece of a stream, which was most of what a token
-cost. This one can hand a piece on from the socket's callback. httptools does the parsing. It has
-only what engines need: no proxies, redirects, cookies or compression.
+A general-purpose client wakes several coroutines for each chunk of a stream, which would be most of
+the CPU cost of a token. This client can forward a chunk directly from the socket's callback.
+httptools does the parsing. There is no support for proxies, redirects, cookies or compression,
+which engines do not need.
 """

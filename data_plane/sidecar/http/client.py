@@ -1,4 +1,4 @@
-"""Requests to one server, over a pool of connections that has no cap."""
+"""Requests to one server, over an unbounded pool of keep-alive connections."""
 
 import asyncio
 import time
@@ -12,19 +12,19 @@ from data_plane.sidecar.http.response import Response
 
 # Below the five seconds after which uvicorn and llama-server close an idle connection.
 KEEPALIVE_SECONDS = 4.0
-# A pooled connection that breaks later than this was open when the request went out.
+# If a pooled connection breaks later than this, the server may have received the request.
 STALE_SECONDS = 2.0
 
 
 class Client:
-    """`headers` go with every request, unless it has its own under the same name."""
+    """`headers` are sent with every request. A request's own headers override them."""
 
     def __init__(self, connector: Connector, headers: Mapping[str, str]) -> None:
         self.connector = connector
         self._base_path = connector.url.raw_path.rstrip("/")
         self._headers = {"Host": connector.url.raw_authority, **headers}
-        self._usual_lines = _lines(self._headers)
-        #: The most recently used last.
+        self._default_lines = _lines(self._headers)
+        #: Idle connections, the most recently used last.
         self._idle: deque[Connection] = deque()
         self._expiry: asyncio.TimerHandle | None = None
         self._closed = False
@@ -38,10 +38,11 @@ class Client:
         pooled: bool = True,
         on_resend: Callable[[], None] | None = None,
     ) -> Response:
-        """A response whose head has come. The caller must close it. Raises HttpError.
+        """Send a request, and return once the response headers have arrived. Raises HttpError.
 
-        A server may close an idle connection just as it is taken. The request is then sent once
-        more, on a new one. A request that must never arrive twice is not `pooled`.
+        The caller must close the response. A server may close an idle connection just as it is
+        reused, and the request is then sent again on a new one. Pass `pooled=False` for a request
+        that must never arrive twice.
         """
         head, body = self._head(method, path, body, headers), body or b""
         if pooled and (connection := self._take_idle()):
@@ -58,7 +59,7 @@ class Client:
         return await _with_head(await connection.send(head, body))
 
     def close(self) -> None:
-        """Close the idle connections, and each other one when its response has ended."""
+        """Close idle connections now, and active ones when their responses end."""
         self._closed = True
         if self._expiry is not None:
             self._expiry.cancel()
@@ -71,7 +72,7 @@ class Client:
         if " " in path or not path.isprintable():
             raise ValueError("a request's path has a character that HTTP forbids")
         if not headers or self._headers.keys().isdisjoint(headers):
-            lines = self._usual_lines + _lines(headers or {})
+            lines = self._default_lines + _lines(headers or {})
         else:
             lines = _lines({**self._headers, **headers})
         length = "" if body is None else f"Content-Length: {len(body)}\r\n"

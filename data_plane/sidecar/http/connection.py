@@ -9,16 +9,16 @@ from typing import cast
 import httptools
 
 from data_plane.sidecar.http.errors import ConnectionBroke, NotHttp
-from data_plane.sidecar.http.response import Response, Shortcut
+from data_plane.sidecar.http.response import FastPath, Response
 
 # vLLM describes each vector of a binary embeddings reply in one header.
-MOST_HEAD_BYTES = 1 << 20
-#: A larger body is written in slices of this size, with a turn of the event loop after each.
+MAX_HEAD_BYTES = 1 << 20
+#: A larger body is written in slices of this size, yielding to the event loop after each.
 SLICE_BYTES = 256 << 10
 
 
 class Connection(asyncio.Protocol):
-    """`on_idle` is called when it could take another request."""
+    """`on_idle` is called when the connection can be reused for another request."""
 
     __slots__ = (
         "_between_chunks",
@@ -31,9 +31,9 @@ class Connection(asyncio.Protocol):
         "_response",
         "_transport",
         "_write_paused",
+        "fast_path",
         "idle_since",
         "is_open",
-        "shortcut",
     )
 
     _transport: asyncio.Transport
@@ -41,19 +41,19 @@ class Connection(asyncio.Protocol):
     def __init__(self, on_idle: Callable[["Connection"], None]) -> None:
         self.is_open = False
         self.idle_since = 0.0
-        self.shortcut: Shortcut | None = None
+        self.fast_path: FastPath | None = None
         #: Whether the next byte begins a chunk of a chunked body.
         self._between_chunks = False
         self._on_idle = on_idle
         self._loop = asyncio.get_running_loop()
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._response: Response | None = None
-        #: The bytes since the last piece of a body. The parser has no limit on heads and trailers.
+        #: Bytes received since the last body data. httptools does not limit headers and trailers.
         self._framing_bytes = 0
         self._is_writing = self._write_paused = self._read_paused = False
 
     async def send(self, head: bytes, body: bytes) -> Response:
-        """Write a request. The response may have nothing in it yet."""
+        """Write a request, and return its response, whose headers may not have arrived yet."""
         self._response = response = Response(self, self._loop)
         if not self.is_open or self._transport.is_closing():
             self._fail(ConnectionBroke())
@@ -68,7 +68,7 @@ class Connection(asyncio.Protocol):
         return response
 
     async def _write_in_slices(self, head: bytes, body: memoryview, response: Response) -> None:
-        """A server may refuse a request before it has read it, and then read no more."""
+        """Stop early if the server responds with an error, since it may then stop reading."""
         self._is_writing = True
         self._transport.write(head)
         for start in range(0, len(body), SLICE_BYTES):
@@ -91,12 +91,12 @@ class Connection(asyncio.Protocol):
             self._transport.resume_reading()
 
     def delay_acks(self) -> None:
-        """Have Linux acknowledge every other packet. An ACK costs about a tenth of a token's CPU.
+        """Make Linux acknowledge every second packet. An ACK costs about a tenth of a token's CPU.
 
-        The kernel ends this by itself once a packet has waited 40 ms for the next. So a server that
-        holds its writes until the last is acknowledged (Nagle's rule) is kept waiting once at most.
+        The kernel turns this off once a packet has waited 40 ms for the next. A server that uses
+        Nagle's algorithm is therefore delayed at most once.
         """
-        with contextlib.suppress(AttributeError, OSError):  # Another system, or a unix socket.
+        with contextlib.suppress(AttributeError, OSError):  # Not Linux, or a unix socket.
             own = self._transport.get_extra_info("socket")
             own.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 0)
 
@@ -113,16 +113,16 @@ class Connection(asyncio.Protocol):
 
     def _detach(self) -> Response | None:
         response, self._response = self._response, None
-        self.shortcut, self._between_chunks, self._framing_bytes = None, False, 0
+        self.fast_path, self._between_chunks, self._framing_bytes = None, False, 0
         return response
 
-    # From the event loop
+    # asyncio.Protocol callbacks
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport, self.is_open = cast(asyncio.Transport, transport), True
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.is_open, self._parser = False, None  # The parser holds this object in a cycle.
+        self.is_open, self._parser = False, None  # Break the reference cycle with the parser.
         if (response := self._detach()) is not None:
             response.end(None if exc is None and _ends_with_close(response) else ConnectionBroke())
 
@@ -135,18 +135,18 @@ class Connection(asyncio.Protocol):
             self._response.wake()
 
     def data_received(self, data: bytes) -> None:
-        shortcut = self.shortcut
-        if shortcut is not None and self._between_chunks:
-            # Engines write each event as a chunk. A whole chunk leaves the parser as it was, so
-            # one that the shortcut takes need not pass through it.
+        fast_path = self.fast_path
+        if fast_path is not None and self._between_chunks:
+            # Engines write each event as one HTTP chunk. A complete chunk does not change the
+            # parser's state, so the fast path can take it without the parser seeing it.
             start, end = data.find(b"\n") + 1, len(data) - 2
             if data[:start] == b"%x\r\n" % (end - start) and data[end:] == b"\r\n" and end > start:
                 try:
-                    if shortcut(data, start, end):
+                    if fast_path(data, start, end):
                         return
                 except Exception as problem:
                     self._fail(problem)
-                self.shortcut = None
+                self.fast_path = None
         self._parse(data)
 
     def _parse(self, data: bytes) -> None:
@@ -157,18 +157,18 @@ class Connection(asyncio.Protocol):
         self._between_chunks = False
         try:
             self._parser.feed_data(data)
-        except httptools.HttpParserCallbackError as problem:  # A shortcut has raised.
+        except httptools.HttpParserCallbackError as problem:  # The fast path raised an exception.
             self._fail(cast(Exception, problem.__context__ or problem))
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as problem:
             self._fail(NotHttp(f"{problem}, in {data[:100]!r}"))
         self._between_chunks &= data.endswith(b"\r\n")
-        if self._framing_bytes > MOST_HEAD_BYTES:
-            self._fail(NotHttp(f"its headers are over {MOST_HEAD_BYTES} bytes"))
+        if self._framing_bytes > MAX_HEAD_BYTES:
+            self._fail(NotHttp(f"its headers are over {MAX_HEAD_BYTES} bytes"))
 
-    # From the parser
+    # httptools callbacks
 
     def on_message_begin(self) -> None:
-        if self._response is None:  # The server has answered twice.
+        if self._response is None:  # The server sent a second response to one request.
             self.abort()
         else:
             self._response.has_bytes = True
@@ -180,7 +180,8 @@ class Connection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         if (response := self._response) is None or self._parser is None:
             return
-        if (status := self._parser.get_status_code()) < 200:  # The real response is still to come.
+        # An interim response. The final one follows.
+        if (status := self._parser.get_status_code()) < 200:
             response.raw_headers.clear()
         else:
             response.status = status
@@ -190,8 +191,8 @@ class Connection(asyncio.Protocol):
         self._framing_bytes = 0
         if (response := self._response) is None:
             return
-        if (shortcut := self.shortcut) is None or not shortcut(piece, 0, len(piece)):
-            self.shortcut = None  # The next piece must not overtake this one.
+        if (fast_path := self.fast_path) is None or not fast_path(piece, 0, len(piece)):
+            self.fast_path = None  # Leave the fast path, so that later data cannot overtake this.
             response.add(piece)
 
     def on_chunk_header(self) -> None:
@@ -214,6 +215,6 @@ class Connection(asyncio.Protocol):
 
 
 def _ends_with_close(response: Response) -> bool:
-    """Whether its head has given no other way to tell where the body ends."""
+    """Whether only the closing of the connection marks the end of the body."""
     is_chunked = "chunked" in (response.header("transfer-encoding") or "").lower()
     return bool(response.status) and not is_chunked and response.header("content-length") is None

@@ -13,13 +13,13 @@ from data_plane.runtime.files import is_out_of_files
 from data_plane.sidecar.http.connection import Connection
 from data_plane.sidecar.http.errors import ConnectFailed, ConnectTimeout
 
-#: Gives the addresses of a host and a port, or raises OSError.
+#: Resolves a host and port to addresses, or raises OSError.
 Resolver = Callable[[str, int], Awaitable[Sequence[AddrInfoType]]]
 
 _DNS_SECONDS = 10.0
-_RETRY_SECONDS, _LACK_SECONDS = 0.05, 10.0
-# How long one address of a name gets before the next is tried beside it (RFC 8305).
-_HEAD_START_SECONDS = 0.25
+_RETRY_SECONDS, _FILE_SHORTAGE_SECONDS = 0.05, 10.0
+# The Happy Eyeballs delay (RFC 8305) before a name's next address is tried in parallel.
+_HAPPY_EYEBALLS_SECONDS = 0.25
 
 
 async def resolve(host: str, port: int) -> Sequence[AddrInfoType]:
@@ -40,14 +40,14 @@ class Connector:
         self._resolver = resolver
         self._addresses: Sequence[AddrInfoType] = ()
         self._resolve_at = 0.0
-        self._lacked_files_at = -_LACK_SECONDS
+        self._lacked_files_at = -_FILE_SHORTAGE_SECONDS
 
     @property
-    def lacks_files(self) -> bool:
-        return time.monotonic() - self._lacked_files_at < _LACK_SECONDS
+    def is_out_of_files(self) -> bool:
+        return time.monotonic() - self._lacked_files_at < _FILE_SHORTAGE_SECONDS
 
     async def connect(self, connection: Connection) -> None:
-        """Raises HttpError. While this process has no file descriptor left, it waits."""
+        """Raises HttpError. Waits and retries while this process is out of file descriptors."""
         while True:
             try:
                 async with asyncio.timeout(self._timeout):
@@ -74,7 +74,7 @@ class Connector:
             self._addresses = await self._resolver(host, self.url.port or 0)
             self._resolve_at = time.monotonic() + _DNS_SECONDS
         connected = await start_connection(
-            self._addresses, happy_eyeballs_delay=_HEAD_START_SECONDS
+            self._addresses, happy_eyeballs_delay=_HAPPY_EYEBALLS_SECONDS
         )
         connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         await asyncio.get_running_loop().create_connection(

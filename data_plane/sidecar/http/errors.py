@@ -1,4 +1,4 @@
-"""What can go wrong between the client and a server."""
+"""The errors of the HTTP client."""
 
 
 class HttpError(Exception):
@@ -18,4 +18,4 @@ class ConnectionBroke(HttpError):
 
 
 class NotHttp(HttpError):
-    """The server's bytes are no HTTP response, or its head is too large."""
+    """The server's reply is not valid HTTP, or its headers are too large."""

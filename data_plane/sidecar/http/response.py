@@ -1,23 +1,23 @@
-"""A response, as far as it has arrived."""
+"""An HTTP response, which is read while it is still arriving."""
 
 import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
-# With this much unread, the socket is left alone, and TCP makes the server wait.
-_MOST_UNREAD_BYTES = 128 << 10
-# For the end of a body whose content has all come. It is usually in the next packet.
+# With more unread data than this, reading pauses and TCP applies backpressure to the server.
+_MAX_UNREAD_BYTES = 128 << 10
+# How long to wait for the body's terminator after its content. It is usually in the next packet.
 _LINGER_SECONDS = 1.0
 
-#: Is offered the piece of the body that lies between two offsets, and says whether it has taken it.
-Shortcut = Callable[[bytes, int, int], bool]
+#: Called with a buffer and the offsets of some body data. Returns whether it consumed that data.
+FastPath = Callable[[bytes, int, int], bool]
 
 
 class Source(Protocol):
-    """The connection, for as long as it has more of the response to read."""
+    """The connection that is delivering the response."""
 
-    #: Set only while the reader waits, and so has dealt with all earlier pieces.
-    shortcut: Shortcut | None
+    #: Set only while the reading task is waiting, and so has processed all earlier data.
+    fast_path: FastPath | None
 
     def pause_reading(self) -> None: ...
 
@@ -29,11 +29,11 @@ class Source(Protocol):
 
 
 class Response:
-    """One task reads it. The methods under "From the connection" are not for that task."""
+    """A single task reads the response. `add`, `end` and `wake` are for the connection only."""
 
     __slots__ = (
+        "_delays_acks",
         "_error",
-        "_is_steady",
         "_linger",
         "_loop",
         "_pieces",
@@ -46,7 +46,7 @@ class Response:
     )
 
     def __init__(self, source: Source, loop: asyncio.AbstractEventLoop) -> None:
-        #: 0 until the head has come.
+        #: 0 until the headers have arrived.
         self.status = 0
         self.raw_headers: list[tuple[bytes, bytes]] = []
         #: Whether the server has sent anything at all.
@@ -55,8 +55,8 @@ class Response:
         self._loop = loop
         self._pieces: list[bytes] = []
         self._unread = 0
-        #: Whether it has had a shortcut, which shows a stream of many small pieces.
-        self._is_steady = False
+        #: Whether a fast path has been set, which indicates a stream of many small chunks.
+        self._delays_acks = False
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._linger: asyncio.TimerHandle | None = None
@@ -82,54 +82,54 @@ class Response:
                 raise self._error
             await self.changed()
 
-    async def read_some(self, shortcut: Shortcut | None = None) -> bytes:
-        """The next bytes of the body, or b"" at its end. Raises HttpError, after all that came.
+    async def read_some(self, fast_path: FastPath | None = None) -> bytes:
+        """The next bytes of the body, or b"" at its end. Raises HttpError once all data is read.
 
-        While this waits, each piece is first offered to `shortcut`, from the socket's callback.
-        The pieces that it takes wake no task, and are not returned.
+        While this waits, the socket's callback first offers each chunk to `fast_path`. Chunks that
+        it consumes wake no task and are not returned.
         """
         while not self._pieces:
             if self._error is not None:
                 raise self._error
             if self._source is None:
                 return b""
-            if shortcut is not None and not self._is_steady:
-                self._is_steady = True
+            if fast_path is not None and not self._delays_acks:
+                self._delays_acks = True
                 self._source.delay_acks()
-            self._source.shortcut = shortcut
+            self._source.fast_path = fast_path
             try:
                 await self.changed()
             finally:
                 if self._source is not None:
-                    self._source.shortcut = None
+                    self._source.fast_path = None
         data = b"".join(self._pieces)
         self._pieces.clear()
-        if self._unread > _MOST_UNREAD_BYTES and self._source is not None:
+        if self._unread > _MAX_UNREAD_BYTES and self._source is not None:
             self._source.resume_reading()
         self._unread = 0
         return data
 
     def changed(self) -> asyncio.Future[None]:
-        """Done when the connection next brings data, ends or fails."""
+        """A future that completes when the connection next delivers data, ends or fails."""
         self._waiter = waiter = self._loop.create_future()
         return waiter
 
     def linger(self) -> None:
-        """The content has all come. Give the body time to end, so that its connection is kept."""
+        """The content is complete. Wait briefly for the body's end, to keep the connection."""
         if self._source is not None and self._linger is None:
             self._linger = self._loop.call_later(_LINGER_SECONDS, self._source.abort)
 
     def close(self) -> None:
-        """Hang up if the body has not ended. That is how an engine is told to stop its work."""
+        """Close the connection if the body has not ended. The engine then aborts the request."""
         if self._source is not None and self._linger is None:
             self._source.abort()
 
-    # From the connection
+    # Called by the connection
 
     def add(self, piece: bytes) -> None:
         self._pieces.append(piece)
         self._unread += len(piece)
-        if self._unread > _MOST_UNREAD_BYTES and self._source is not None:
+        if self._unread > _MAX_UNREAD_BYTES and self._source is not None:
             self._source.pause_reading()
         self.wake()
 

@@ -26,12 +26,15 @@ from tokenplane.v1.error_pb2 import REASON_OVER_LIMIT, REASON_SHUTTING_DOWN
 log = logging.getLogger("tokenplane.sidecar")
 
 MAX_ENGINES = 4096
-# An engine gives up on its call after five seconds.
+# Less than the five seconds after which FastDeploy's call times out.
 _CHECK_SECONDS = 4.0
 
 
 class AllowedResolver:
-    """Checks a name each time that it is resolved, since its addresses can change."""
+    """A DNS resolver that returns only addresses within the networks of --allow-register.
+
+    The check is repeated at each resolution, since a name's addresses can change.
+    """
 
     def __init__(self, networks: Sequence[str]) -> None:
         try:
@@ -80,7 +83,7 @@ class Registrar:
         self.configure(settings, link)
 
     async def register(self, body: str) -> None:
-        """Engines call again every few seconds, which changes nothing unless the body has."""
+        """Handle a registration. Engines repeat it every few seconds as a heartbeat."""
         registration = FastDeployRegistration.parse(body)
         address, role = registration.address, registration.link_role
         if self._splitwise and role == "mixed":
@@ -103,14 +106,15 @@ class Registrar:
             await self._check(address, sidecar)
             if self._closed:
                 raise Failure(REASON_SHUTTING_DOWN, "the router is stopping")
-            if joined := not self._knows(registration):  # Another beat may have come meanwhile.
+            # Another heartbeat may have registered it during the check.
+            if joined := not self._knows(registration):
                 self._join(registration, sidecar, link)
         finally:
             if not joined:
                 await sidecar.close()
 
     async def check_allowed(self, address: Address) -> None:
-        """Raises Failure unless it is within the networks."""
+        """Raise Failure unless the address is within the allowed networks."""
         try:
             if address.socket_path:
                 raise PermissionError(0, "a socket is outside the networks of --allow-register")
@@ -135,7 +139,7 @@ class Registrar:
         return replace(self._settings, upstream_metrics_port=port), link
 
     async def close(self) -> None:
-        """Let the running requests end."""
+        """Stop all sidecars, and wait for their running requests to finish."""
         self._closed = True
         for host in self._running.values():
             host.stop()
@@ -148,9 +152,9 @@ class Registrar:
     async def _check(self, address: Address, sidecar: Sidecar) -> None:
         try:
             async with asyncio.timeout(_CHECK_SECONDS):
-                # The sidecar would refuse it too, but the caller is to be told why.
+                # The sidecar would refuse this address too, but with a less specific error.
                 await self._resolver(address.url.host or "", address.url.port or 0)
-                await sidecar.meet()
+                await sidecar.discover()
         except TimeoutError:
             raise Failure.invalid(f"the engine at {address} does not answer") from None
         except (OSError, UnicodeError) as problem:
@@ -159,7 +163,7 @@ class Registrar:
         except StartupError as problem:
             raise Failure.invalid(str(problem)) from None
         except Failure as failure:
-            # What answers there need not be an engine, so its words are not passed to the caller.
+            # The server may not be an engine, so its reply must not leak to the caller.
             status = f" (status {failure.http.status})" if failure.http else ""
             raise Failure.invalid(f"the engine at {address} is not healthy{status}") from None
 
@@ -172,12 +176,12 @@ class Registrar:
             self._drop(replaced)
         self._members[registration.address] = member
 
-        def went_out(trouble: Failure) -> None:
-            # While its weights are out it must stay, or no one could tell it to load them.
-            if not isinstance(trouble, Dormant):
+        def on_unhealthy(failure: Failure) -> None:
+            # An engine with unloaded weights stays, so that it can be told to load them.
+            if not isinstance(failure, Dormant):
                 self._drop(member)
 
-        sidecar.on_trouble = went_out
+        sidecar.on_unhealthy = on_unhealthy
         sidecar.registered(registration)
         task = asyncio.create_task(self._run(member))
         self._running[task] = host
@@ -192,7 +196,7 @@ class Registrar:
             self._drop(member)
 
     def _drop(self, member: _Member) -> None:
-        """Its next beat brings the engine back."""
+        """Remove an engine from the fleet. Its next heartbeat registers it again."""
         member.host.stop()
         if self._members.get(member.registration.address) is member:
             del self._members[member.registration.address]

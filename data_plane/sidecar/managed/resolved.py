@@ -1,4 +1,4 @@
-"""An upstream with all of its settings filled in."""
+"""An upstream's complete settings: its own table merged with the general settings."""
 
 import os
 from typing import NamedTuple, Self
@@ -16,14 +16,14 @@ from data_plane.sidecar.upstream.address import Address
 class ResolvedUpstream(NamedTuple):
     url: str
     settings: SidecarSettings
-    #: Its `name` is always set.
+    #: `link.name` is always set.
     link: LinkSettings
 
     @classmethod
     def of(cls, table: UpstreamTable, settings: SidecarSettings, link: LinkSettings) -> Self:
         """Raises StartupError."""
         address = Address.parse(table.url)
-        if table.dialect == OUTSIDE:  # The fleet's keys and certificates are not for it.
+        if table.dialect == OUTSIDE:  # Never send the fleet's keys or certificates to it.
             settings = SidecarSettings(connect_timeout=settings.connect_timeout)
             link = LinkSettings(state_dir=link.state_dir)
         if (key := _key_of(table)) is not None:
@@ -38,7 +38,7 @@ class ResolvedUpstream(NamedTuple):
         return cls(str(address), replace(settings, dialect=table.dialect or settings.dialect), link)
 
     def can_become(self, other: Self) -> bool:
-        """Whether its sidecar can change to `other` while it runs."""
+        """Whether a running sidecar can switch to `other` without a restart."""
         settings = replace(
             self.settings,
             **{x: getattr(other.settings, x) for x in reloadable_keys(SidecarSettings)},

@@ -1,4 +1,4 @@
-"""The sidecars that run inside the router. Nothing that their engines do may end its process."""
+"""A sidecar inside the router's process. No engine failure may make that process exit."""
 
 import asyncio
 import contextlib
@@ -23,30 +23,33 @@ log = logging.getLogger("tokenplane.sidecar")
 _RESTART_SECONDS = 5.0
 
 
-class PatientSidecar(Sidecar):
-    """Where `attach` would exit, this joins without a model, and says why the engine is out."""
+class NonExitingSidecar(Sidecar):
+    """On an error that would make `attach` exit, joins without models and reports the error."""
 
     async def describe(self) -> Profile:
         try:
             return await super().describe()
         except StartupError as problem:
-            self._was_away = True
-            self._monitor.declare(Failure(REASON_ENGINE_FAILED, str(problem)))
+            self._needs_discovery = True
+            self._monitor.set_failure(Failure(REASON_ENGINE_FAILED, str(problem)))
             return Profile(name=self._upstream.address.engine_name)
 
 
 class ManagedSidecar:
-    """Keeps the engine at one URL in the fleet. Bad settings raise StartupError at once."""
+    """Runs the sidecar of one upstream, and restarts it after any error.
+
+    The constructor raises StartupError for invalid settings.
+    """
 
     def __init__(
         self,
-        listing: ResolvedUpstream,
+        upstream: ResolvedUpstream,
         process: ProcessSettings,
         dialer: Dialer,
         budget: Budget,
         resolver: Resolver = resolve,
     ) -> None:
-        self.listing = listing
+        self.upstream = upstream
         self._process, self._dialer, self._budget, self._resolver = (
             process,
             dialer,
@@ -55,34 +58,38 @@ class ManagedSidecar:
         )
         self._stopped = asyncio.Event()
         self._problem = ""
-        self._renew()
+        self._create_sidecar()
 
     def status(self) -> UpstreamStatus:
         reason = (
             self._problem
-            or self._sidecar.trouble
+            or self._sidecar.unavailable_reason
             or ("" if self._host.has_attached else "it is joining")
         )
         state = "draining" if self._stopped.is_set() else "down" if reason else "up"
-        url, _, link = self.listing
+        url, _, link = self.upstream
         return UpstreamStatus(url=url, engine=link.name, state=state, reason=reason)
 
-    def configure(self, listing: ResolvedUpstream) -> None:
-        self.listing = listing
-        self._sidecar.configure(listing.settings, listing.link)
-        self._host.configure(listing.link)
+    def configure(self, upstream: ResolvedUpstream) -> None:
+        self.upstream = upstream
+        self._sidecar.configure(upstream.settings, upstream.link)
+        self._host.configure(upstream.link)
 
     async def run(self) -> None:
-        said = ""
+        logged = ""
         while not self._stopped.is_set():
             try:
                 if self._problem:
-                    self._renew()
+                    self._create_sidecar()
                 await self._host.run()
             except Exception as problem:
                 self._problem = str(problem) or repr(problem)
-                if said != (said := self._problem):
-                    log.warning("%s is out, and will be tried again: %r", self.listing.url, said)
+                if logged != (logged := self._problem):
+                    log.warning(
+                        "the sidecar of %s failed and will be restarted: %r",
+                        self.upstream.url,
+                        logged,
+                    )
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._stopped.wait(), _RESTART_SECONDS)
 
@@ -90,9 +97,9 @@ class ManagedSidecar:
         self._stopped.set()
         self._host.stop(grace)
 
-    def _renew(self) -> None:
-        url, settings, link = self.listing
-        kind = OutsideSidecar if settings.dialect == OUTSIDE else PatientSidecar
+    def _create_sidecar(self) -> None:
+        url, settings, link = self.upstream
+        kind = OutsideSidecar if settings.dialect == OUTSIDE else NonExitingSidecar
         self._sidecar = kind(url, settings, link, resolver=self._resolver, budget=self._budget)
         self._host = EngineHost(self._sidecar, link, process=self._process, dialer=self._dialer)
         self._problem = ""

@@ -1,8 +1,8 @@
 """Commands: operator actions, carried out through an engine's admin routes.
 
 A command can fail in two ways, and the failure's reason tells the SDK which. UNSUPPORTED and
-INVALID_REQUEST mean that the engine rejected the command, is unchanged, and keeps serving. Any other
-reason means that the command may have stopped halfway, so the weights count as unloaded.
+INVALID_REQUEST mean that the engine rejected the command, is unchanged, and keeps serving. Any
+other reason means that the command may have stopped halfway, so the weights count as unloaded.
 """
 
 from collections.abc import Iterator
@@ -52,7 +52,7 @@ class Commands(Part):
             raise self._command_failure(path, failure, needs) from None
 
     async def _post_adapter(self, path: str, body: Object, needs: str) -> None:
-        """Load or unload an adapter. A bad name or path is rejected, and leaves the engine usable."""
+        """Load or unload an adapter. A bad name or path is a rejection, not an engine failure."""
         try:
             await self.upstream.post(path, body, self.upstream.admin_headers)
         except Failure as failure:

@@ -1,13 +1,15 @@
-"""The three classes of request fields.
+"""Classifies request fields by how they affect the continuation of an interrupted answer.
 
-An answer is continued by giving an engine the prompt with the answer so far. Whether that leads to
-the answer that the first engine would have given depends on the request's other fields:
+An answer is continued by sending an engine the prompt followed by the answer so far. Whether that
+produces what the first engine would have produced depends on the request's other fields:
 
-- A **safe** field acts on each token alone, or on prompt and answer alike.
-- A **handled** field needs the sidecar to rewrite it or to make up for it, and the sidecar does.
-- An **unsafe** field gives the engine a state that a longer prompt does not bring back.
+- A **safe** field applies to each token independently, or treats prompt and answer alike.
+- A **handled** field must be rewritten or compensated for, and the sidecar does that.
+- An **unsafe** field creates engine state that a longer prompt does not restore.
 
-A field without a class is taken for unsafe if the engine knows it, and for safe if it ignores it.
+An unclassified field counts as unsafe if the engine reads it, and as safe if the engine ignores it.
+Each engine's classes are in its `formats.py`. The tests against the real vLLM, SGLang and llama.cpp
+fail if the engine has an unclassified field.
 """
 
 from collections.abc import Mapping
@@ -15,7 +17,7 @@ from dataclasses import dataclass
 
 from data_plane.codec.jsontext import Object
 
-#: For each unsafe field, the values that turn it off. Null, "" and [] always do.
+#: For each unsafe field, the values that disable it, besides null, "" and [].
 Unsafe = Mapping[str, tuple[object, ...]]
 
 
@@ -29,12 +31,12 @@ class FieldClasses:
         return field in self.safe or field in self.handled or field in self.unsafe
 
     def unsafe_in(self, body: Object) -> str:
-        """The first unsafe field that a request turns on, or ""."""
+        """The first unsafe field that a request enables, or ""."""
         unsafe = self.unsafe
         return next((key for key in body if key in unsafe and is_on(body[key], unsafe[key])), "")
 
     def extended(self, safe: str, handled: str, unsafe: Unsafe) -> "FieldClasses":
-        """These classes, with more fields or with other classes for some. Spaces divide names."""
+        """A copy with these fields added or reclassified. Names are separated by whitespace."""
         named = {*safe.split(), *handled.split(), *unsafe}
         return FieldClasses(
             self.safe - named | set(safe.split()),
@@ -44,7 +46,7 @@ class FieldClasses:
 
 
 def is_on(value: object, off: tuple[object, ...]) -> bool:
-    # In Python 0 equals False, but a budget of 0 is not a budget that is turned off.
+    # In Python 0 == False, but a budget of 0 is different from a disabled budget.
     return not any(
         value == each and isinstance(value, bool) == isinstance(each, bool)
         for each in (None, "", [], *off)
@@ -52,12 +54,12 @@ def is_on(value: object, off: tuple[object, ...]) -> bool:
 
 
 def unless_false(names: str) -> dict[str, tuple[object, ...]]:
-    """Unsafe fields that any value but false turns on."""
+    """Unsafe fields that are enabled by any value except false."""
     return dict.fromkeys(names.split(), (False,))
 
 
 def fields_in(openapi: Object, path: str) -> Object | None:
-    """The fields of a route's body with their defaults, or None if the document has none."""
+    """The fields of a route's request body with their defaults, or None if there is no schema."""
     try:
         schema = openapi["paths"][path]["post"]["requestBody"]["content"]["application/json"]
         schema = schema["schema"]
@@ -83,7 +85,7 @@ OPENAI_FIELDS = FieldClasses(frozenset(), frozenset(), {}).extended(
     unsafe=unless_false("echo suffix")
     | {
         "function_call": ("auto", "none"),
-        # They count the tokens of the answer, and those before the break are now in the prompt.
+        # Penalties count only generated tokens, and the earlier ones are now part of the prompt.
         "frequency_penalty": (0,),
         "presence_penalty": (0,),
     },

@@ -16,18 +16,19 @@ from tokenplane.v1.profile_pb2 import Load
 
 @dataclass(frozen=True)
 class Gauges:
-    """For each field of Load, a pattern of the name of its gauge."""
+    """For each field of `Load`, a regular expression that matches its gauge's name."""
 
     running: str
     waiting: str
     kv_usage: str = ""
-    #: The label that tells data-parallel ranks apart.
+    #: The label that identifies the data-parallel rank.
     rank_label: str = ""
 
     def read(self, metrics: str) -> Load:
-        """A rank may have several series of one gauge, for each priority or for each of its GPUs.
+        """Compute the load from a Prometheus metrics page.
 
-        They count the same requests again, so the largest stands for the rank.
+        A rank may have several series of one gauge, one per priority or per GPU. They count the
+        same requests, so the largest value is used.
         """
         by_rank: defaultdict[int, dict[str, float]] = defaultdict(dict)
         for field in ("running", "waiting", "kv_usage"):

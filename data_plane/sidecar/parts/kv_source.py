@@ -10,7 +10,7 @@ from data_plane.sidecar.upstream.address import Address
 _TCP = re.compile(r"tcp://(.+):([0-9]{1,5})")
 _ENDPOINT = re.compile(r"tcp://\S+:[0-9]{1,5}|ipc://.+")
 _ANY_HOST = ("*", "0.0.0.0", "[::]", "::")
-# What vLLM and SGLang take if their setting names none.
+# The default endpoint of vLLM and SGLang.
 _DEFAULT_ENDPOINT = "tcp://*:5557"
 
 
@@ -19,12 +19,12 @@ class Source:
     """The ZMQ sockets of one rank."""
 
     endpoint: str
-    #: Where lost events can be asked for again, or "".
+    #: The socket that replays missed events, or "".
     replay_endpoint: str = ""
 
     @classmethod
     def of(cls, config: Any) -> Self | None:
-        """From the JSON of --kv-events-config. None if that publishes nothing."""
+        """Parse the engine's --kv-events-config. None if it does not publish events."""
         if type(config) is not dict or config.get("publisher") != "zmq":
             return None
         if config.get("enable_kv_cache_events") is False:
@@ -34,7 +34,7 @@ class Source:
 
     @classmethod
     def parse(cls, setting: str) -> Self:
-        """From --kv-events. Raises StartupError."""
+        """Parse the sidecar's --kv-events. Raises StartupError."""
         endpoints = [each.strip() for each in setting.split(",")]
         if len(endpoints) > 2 or not all(_ENDPOINT.fullmatch(each) for each in endpoints):
             raise StartupError(
@@ -43,13 +43,13 @@ class Source:
         return cls(*endpoints)
 
     def for_ranks(self, ranks: int) -> list[Self]:
-        """Each further rank has the next port."""
+        """One source per rank, on consecutive ports."""
         if not _TCP.fullmatch(self.endpoint):
             return [self]
         return [self._changed(port_offset=rank) for rank in range(max(ranks, 1))]
 
-    def as_reached(self, engine: Address) -> Self:
-        """The engine names the address that it listens on, which may be any."""
+    def with_engine_host(self, engine: Address) -> Self:
+        """Replace a wildcard listen address, such as `*`, with the engine's host."""
         host = engine.url.host or "localhost"
         return self._changed(own_host=f"[{host}]" if ":" in host else host)
 

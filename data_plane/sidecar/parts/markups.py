@@ -25,13 +25,13 @@ class Markup(NamedTuple):
 
 
 class Support(NamedTuple):
-    """What one engine can continue of one model's chats."""
+    """Which of one model's chats one engine can continue."""
 
-    #: None if every broken chat must be regenerated.
+    #: None if every interrupted chat must be regenerated.
     markup: Markup | None
-    #: Why, for an operator.
+    #: An explanation for operators.
     reason: str
-    #: Whether that includes chats that offer tools, and whether it can go on between two calls.
+    #: Whether chats that offer tools can be continued, and whether also between two tool calls.
     tools: bool = False
     between_calls: bool = False
 

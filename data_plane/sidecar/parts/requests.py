@@ -53,7 +53,7 @@ class RequestFormat(Part):
                 request.body["prompt"] = cut if len(cut) > 1 else cut[0]
 
     def stream_additions(self, request: UpstreamRequest) -> Object:
-        """The fields to add so that a stream has usage and token ids, unless the client set them."""
+        """The fields to add to a stream for usage and token ids, unless the client set them."""
         body, fields = request.body, dict[str, Any]()
         options = body.get("stream_options") or {}
         if not (options.get("include_usage") or options.get("continuous_usage_stats")):
@@ -67,7 +67,7 @@ class RequestFormat(Part):
         return False
 
     async def known_fields(self, request: UpstreamRequest) -> Object | None:
-        """The fields that the engine reads on the request's route, with their defaults, if known."""
+        """The fields that the engine reads on this route, with defaults. None if unknown."""
         if self._openapi is None:
             try:
                 self._openapi = await parse_any_size(await self.upstream.get("/openapi.json"))

@@ -1,4 +1,4 @@
-"""What an engine does not report, and the sidecar finds out by trying it when they first meet."""
+"""Capabilities that engines do not report, and that the sidecar tests when it discovers one."""
 
 import asyncio
 import contextlib
@@ -12,11 +12,11 @@ from data_plane.sidecar.resume.support import support_of
 from tokenplane.v1.profile_pb2 import REACH_BETWEEN_CALLS, REACH_REASONING, REACH_TEXT, Model
 
 
-async def find_out_more(dialect: Dialect) -> bool:
+async def probe_capabilities(dialect: Dialect) -> bool:
     """Probe the model's markup, and return whether the engine may store responses."""
     seconds = dialect.upstream.settings.probe_timeout
     first, *others = _base_models(dialect.discovery)
-    # Probing a model that is not loaded would load it. Such a model is probed after a break.
+    # Probing would load a cold model. It is probed when one of its answers is interrupted.
     if dialect.continuation.capability == REACH_REASONING and not (others or first.cold):
         with contextlib.suppress(Failure, TimeoutError):
             await asyncio.wait_for(support_of(dialect, local_name(first)), seconds)
@@ -28,23 +28,26 @@ async def find_out_more(dialect: Dialect) -> bool:
         return True
 
 
-def describe_reach(dialect: Dialect, works_alone: bool) -> tuple[int, str]:
-    """How far into an answer the engine can take over, and a sentence on that for operators."""
+def describe_resume_capability(dialect: Dialect, works_alone: bool) -> tuple[int, str]:
+    """The engine's resume capability, and an explanation of it for operators."""
     if not dialect.continuation.capability:
         return NO_REACH, f"nothing: no way to continue an answer is known for {dialect.name}"
     if dialect.tokenizer.needs_generation and not works_alone:
-        return NO_REACH, "nothing: half of a pair cannot tokenize a prompt"
+        return NO_REACH, "nothing: a prefill or decode engine cannot tokenize a prompt alone"
     if dialect.continuation.capability == REACH_TEXT:
         return REACH_TEXT, "text without tools or images: the engine accepts only token ids"
     first, *others = _base_models(dialect.discovery)
     if others or (support := dialect.continuation.support.get(local_name(first))) is None:
-        return REACH_REASONING, "what each model's markup allows, which is checked after a break"
+        return (
+            REACH_REASONING,
+            "what each model's markup allows, checked when an answer is interrupted",
+        )
     if support.markup is None:
         return REACH_TEXT, f"completions but no chats: {support.reason}"
     parts = ["text", "JSON", *(["reasoning"] if support.markup.reasoning[0] else ())]
     what = ", ".join(parts) + (" and tool calls" if support.tools else ", without tools")
-    reach = REACH_TEXT if support.markup is PLAIN else REACH_REASONING
-    return REACH_BETWEEN_CALLS if support.between_calls else reach, f"{what}: {support.reason}"
+    capability = REACH_TEXT if support.markup is PLAIN else REACH_REASONING
+    return REACH_BETWEEN_CALLS if support.between_calls else capability, f"{what}: {support.reason}"
 
 
 def _base_models(discovery: Discovery) -> list[Model]:

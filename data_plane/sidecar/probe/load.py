@@ -1,4 +1,4 @@
-"""The engine's load, and the limit that follows from a queue inside it."""
+"""Polls an engine's load and reports it to the router, with the limit from `saturation.py`."""
 
 import asyncio
 import time
@@ -7,16 +7,16 @@ from collections.abc import Callable
 from data_plane.contract.failure import Failure
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar.parts.load import LoadReader
-from data_plane.sidecar.probe.saturation import LOOK_SECONDS, Saturation
+from data_plane.sidecar.probe.saturation import POLL_SECONDS, Saturation
 from tokenplane.v1.error_pb2 import REASON_UNSUPPORTED
 from tokenplane.v1.profile_pb2 import Load
 
 
 class LoadWatch:
-    """`needs_a_limit` says whether the engine works, and has no capacity that would bound it."""
+    """`needs_a_limit` returns whether the engine is healthy and has no known capacity."""
 
     def __init__(self, reader: LoadReader, needs_a_limit: Callable[[], bool]) -> None:
-        #: The sidecar keeps its running attempts here.
+        #: The running attempts. The sidecar adds and removes them.
         self.attempts: set[Attempt] = set()
         self._needs_a_limit = needs_a_limit
         self._saturation = Saturation()
@@ -28,25 +28,27 @@ class LoadWatch:
         self._reader, self._has_metrics = reader, True
 
     async def run(self, report: Callable[[Load], None]) -> None:
-        """Between the probes, it looks often while there may be a queue."""
+        """Poll more often than the health probes do, for as long as the engine may have a queue."""
         self._report = report
         report(self._latest)
         while True:
-            await asyncio.sleep(LOOK_SECONDS)
+            await asyncio.sleep(POLL_SECONDS)
             if self._needs_a_limit() and self._saturation.may_have_changed(len(self.attempts)):
-                await self.look()
+                await self.poll()
 
-    async def look(self) -> None:
-        saturation, counts_itself = self._saturation, self._reader.is_silent_while_queued
+    async def poll(self) -> None:
+        saturation, uses_own_count = self._saturation, self._reader.is_silent_while_queued
         load = await self._read()
-        # A limit must not outlast the gauges that it came from.
-        if load is None and not (saturation.limit or counts_itself):
+        # If a limit is set, go on even without gauges, so that the limit is lifted.
+        if load is None and not (saturation.limit or uses_own_count):
             return
-        seen = self._latest = load or Load()
-        if counts_itself:
+        measured = self._latest = load or Load()
+        if uses_own_count:
             waiting = sum(each.request.stream and not each.answered for each in self.attempts)
-            seen = Load(running=len(self.attempts) - waiting, waiting=waiting)
-        saturation.note(seen, len(self.attempts) if self._needs_a_limit() else 0, time.monotonic())
+            measured = Load(running=len(self.attempts) - waiting, waiting=waiting)
+        saturation.note(
+            measured, len(self.attempts) if self._needs_a_limit() else 0, time.monotonic()
+        )
         self._latest.saturated_at = saturation.limit
         self._report(self._latest)
 

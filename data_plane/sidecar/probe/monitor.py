@@ -1,4 +1,11 @@
-"""Keeping track of an engine's health. A busy engine with slow probes is not a dead one."""
+"""Active health checking of one engine.
+
+A refused connection or an error from the health route marks the engine unhealthy at once. Timeouts
+and broken connections do so only after --probe-failures in a row. A busy engine can be slow to
+answer probes, so a failed probe is ignored if the engine produced output since the previous one. An
+engine that answers no route at all for --freeze-timeout is reported as `Frozen`, and the router
+moves its running requests.
+"""
 
 import asyncio
 import contextlib
@@ -12,36 +19,41 @@ from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED, REASON_ENGINE_LOST, RE
 
 log = logging.getLogger("tokenplane.sidecar")
 
-# An engine that is out is probed at least this often, so that it is soon back.
+# An unhealthy engine is probed at least this often, so that its recovery is noticed quickly.
 _RECOVERY_SECONDS = 0.5
-_GLANCE_SECONDS = 0.25
-# Any server answers this without a lock or a GPU, if only with 404.
+_QUICK_PROBE_SECONDS = 0.25
+# Any server can answer this path, with 404, without taking a lock or using the GPU.
 _NO_SUCH_PATH = "/tokenplane-alive"
 
 
 class Frozen(Failure):
-    """The engine takes connections, and answers nothing at all."""
+    """The engine accepts connections, but does not respond on any route."""
 
 
 class Monitor:
-    """`probe` raises Failure unless the engine can work. `changed` is told why, or None."""
+    """`check` raises Failure unless the engine can serve.
+
+    `changed` is called with the cause when the engine becomes unhealthy, and with None on recovery.
+    """
 
     def __init__(
         self,
         upstream: Upstream,
-        probe: Callable[[], Awaitable[None]],
+        check: Callable[[], Awaitable[None]],
         changed: Callable[[Failure | None], None],
     ) -> None:
-        self.trouble: Failure | None = None
+        #: Why the engine is unhealthy, or None.
+        self.failure: Failure | None = None
         self._upstream = upstream
-        self._probe = probe
+        self._check = check
         self._changed = changed
-        self._misses = self._probes_begun = self._progress_seen = 0
-        #: Whether it may be a server that answers nothing while it computes, and whether it is.
+        self._failed_probes = self._probes_begun = self._progress_seen = 0
+        #: Whether the server might stop responding while it computes, and whether it has been seen
+        #: to. Freeze detection is then disabled.
         self.may_block = self._blocks = False
         self.recovery_seconds = _RECOVERY_SECONDS
         self._due = asyncio.Event()
-        self._glance: asyncio.Task[None] | None = None
+        self._quick_probe: asyncio.Task[None] | None = None
         self._probing = asyncio.Lock()
 
     async def run(self) -> None:
@@ -50,14 +62,14 @@ class Monitor:
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(
-                    min(interval, self.recovery_seconds) if self.trouble else interval
+                    min(interval, self.recovery_seconds) if self.failure else interval
                 ):
                     await self._due.wait()
-            await self.look()
+            await self.probe()
             self._due.clear()
 
-    async def look(self) -> None:
-        """Return when a probe that began after this call has ended. Callers share that probe."""
+    async def probe(self) -> None:
+        """Wait for a probe that starts after this call. Concurrent callers share one probe."""
         begun = self._probes_begun
         async with self._probing:
             if self._probes_begun != begun:
@@ -65,85 +77,89 @@ class Monitor:
             self._probes_begun += 1
             watching = asyncio.create_task(self._watch_for_a_freeze())
             try:
-                await self._probe()
+                await self._check()
             except Failure as failure:
-                self._judge(failure)
-            except Exception as problem:  # Whatever an engine says must not end the process.
+                self._on_probe_failure(failure)
+            except Exception as problem:  # No reply from an engine may crash the process.
                 log.debug("a probe of %s failed", self._upstream.address, exc_info=True)
-                why = f"the engine's description of itself cannot be read: {problem!r}"
-                self.declare(Failure(REASON_ENGINE_FAILED, why))
+                why = f"the engine's reply to a probe cannot be parsed: {problem!r}"
+                self.set_failure(Failure(REASON_ENGINE_FAILED, why))
             else:
-                self._misses = 0
-                self.declare(None)
+                self._failed_probes = 0
+                self.set_failure(None)
             finally:
                 watching.cancel()
             self._progress_seen = self._upstream.progress.count
 
-    async def glance(self) -> None:
-        """Wait for a probe, but only for as long as a dead engine takes to fail one."""
-        if self.trouble is None:
-            if self._glance is None or self._glance.done():
-                self._glance = asyncio.create_task(self._look_twice())
-            await asyncio.wait([self._glance], timeout=_GLANCE_SECONDS)
+    async def probe_briefly(self) -> None:
+        """Probe the engine, but wait only as long as a dead engine takes to fail the probe."""
+        if self.failure is None:
+            if self._quick_probe is None or self._quick_probe.done():
+                self._quick_probe = asyncio.create_task(self._probe_twice())
+            await asyncio.wait([self._quick_probe], timeout=_QUICK_PROBE_SECONDS)
 
-    async def _look_twice(self) -> None:
-        """A process that is dying may still take the first probe's connection, and break it."""
-        await self.look()
-        if self._misses:
-            await self.look()
+    async def _probe_twice(self) -> None:
+        """A dying process may accept the first probe's connection and then reset it."""
+        await self.probe()
+        if self._failed_probes:
+            await self.probe()
 
     async def _watch_for_a_freeze(self) -> None:
-        """Runs beside a probe. A health route may be slow, but when frozen every route is."""
+        """Runs during a probe, to tell a slow health route from an engine that is frozen."""
         upstream, limit = self._upstream, self._upstream.settings.freeze_timeout
         while not self._blocks:
             await asyncio.sleep(limit / 3)
             seen = upstream.progress.count
             answers = await upstream.answers(_NO_SUCH_PATH, limit * 2 / 3)
-            if not (answers or upstream.progress.count != seen or upstream.lacks_files):
-                self.declare(Frozen(REASON_TIMEOUT, f"the engine has been mute for {limit:g} s"))
-            elif isinstance(self.trouble, Frozen):
-                self.declare(None)
+            if not (answers or upstream.progress.count != seen or upstream.is_out_of_files):
+                self.set_failure(
+                    Frozen(REASON_TIMEOUT, f"the engine has not responded for {limit:g} s")
+                )
+            elif isinstance(self.failure, Frozen):
+                self.set_failure(None)
 
     @contextlib.asynccontextmanager
     async def suspended(self) -> AsyncIterator[None]:
-        """No probe runs inside the block.
+        """Prevent probes during the block.
 
-        A probe may generate a token, and an engine that generates keeps its weights and its cache.
+        A probe may generate a token, and an engine that is generating cannot free its weights or
+        cache.
         """
         async with self._probing:
             yield
 
-    def _judge(self, failure: Failure) -> None:
+    def _on_probe_failure(self, failure: Failure) -> None:
         overloaded = failure.http is not None and failure.http.status == 429
         if isinstance(failure, Unreachable | Dormant):
-            self.declare(failure)
+            self.set_failure(failure)
         elif (
             self._upstream.progress.count != self._progress_seen
             or overloaded
-            or self._upstream.lacks_files
+            or self._upstream.is_out_of_files
         ):
-            self._misses = 0
+            self._failed_probes = 0
         elif failure.reason in (REASON_TIMEOUT, REASON_ENGINE_LOST):
-            self._misses += 1
-            is_out = self._misses >= self._upstream.settings.probe_failures
-            if is_out and not isinstance(self.trouble, Frozen):
-                self.declare(failure)
+            self._failed_probes += 1
+            is_unhealthy = self._failed_probes >= self._upstream.settings.probe_failures
+            if is_unhealthy and not isinstance(self.failure, Frozen):
+                self.set_failure(failure)
         else:
-            self.declare(failure)
+            self.set_failure(failure)
 
     def _lost(self, failure: Failure) -> None:
-        """A refused connection needs no probe to count. A broken one gets a look at once."""
+        """A refused connection marks the engine unhealthy at once. A reset triggers a probe."""
         if isinstance(failure, Unreachable):
-            self.declare(failure)
+            self.set_failure(failure)
         self._due.set()
 
-    def declare(self, trouble: Failure | None) -> None:
-        before, self.trouble = self.trouble, trouble
-        self._blocks |= self.may_block and isinstance(before, Frozen) and trouble is None
-        if (before and before.message) == (trouble and trouble.message):
+    def set_failure(self, failure: Failure | None) -> None:
+        """Set the health state. None means healthy."""
+        before, self.failure = self.failure, failure
+        self._blocks |= self.may_block and isinstance(before, Frozen) and failure is None
+        if (before and before.message) == (failure and failure.message):
             return
-        if trouble:
-            log.warning("%s is out: %r", self._upstream.address, trouble.message)
+        if failure:
+            log.warning("%s is unhealthy: %r", self._upstream.address, failure.message)
         else:
-            log.info("%s is back", self._upstream.address)
-        self._changed(trouble)
+            log.info("%s is healthy again", self._upstream.address)
+        self._changed(failure)

@@ -1,1 +1,1 @@
-"""Continuing an answer that another engine began."""
+"""Continuing an interrupted answer on another engine. `rewrite.py` is the entry point."""

@@ -32,8 +32,8 @@ class Difference(NamedTuple):
 
 def compare(markup: Markup, generated: str, delivered: str) -> Difference:
     """Everything after the first mismatch counts as different."""
-    delivered, at, missing = _squeeze(delivered), 0, list[str]()
-    for number, piece in enumerate(_markers(markup).split(_squeeze(generated))):
+    delivered, at, missing = _without_whitespace(delivered), 0, list[str]()
+    for number, piece in enumerate(_markers(markup).split(_without_whitespace(generated))):
         is_text = number % 2 == 0
         if not missing and delivered.startswith(piece, at):
             at += len(piece)
@@ -72,7 +72,7 @@ class Audit:
         if choice.get("finish_reason"):
             await self._check_end(choice)
         elif self._prose and not had_output:
-            # A refusal at this point still lets the answer be regenerated.
+            # Failing this early still allows the answer to be regenerated.
             self._compare(await self._generated(self._ids))
 
     async def _check_end(self, choice: Object) -> None:
@@ -87,14 +87,16 @@ class Audit:
             return  # A forced call may be bare JSON, without any marker.
         missing = self._compare(generated[:first_call] if self._calls or was_cut else generated)
         if stop or was_cut:
-            is_whole = len(missing) <= len(stop) + _HELD_BACK_CHARACTERS
+            is_complete = len(missing) <= len(stop) + _HELD_BACK_CHARACTERS
         elif self._calls:
             quoted = "".join((*self._prose, *arguments)).count(markup.call)
             written = generated.count(markup.call) - quoted if self._delivers_every_call else 1
-            is_whole = not missing and written <= len(self._calls)
+            is_complete = not missing and written <= len(self._calls)
         else:  # The end-of-sequence token has an id, but is not delivered.
-            is_whole = _squeeze(await self._generated(self._ids[-1:])).endswith(missing)
-        if not is_whole:
+            is_complete = _without_whitespace(await self._generated(self._ids[-1:])).endswith(
+                missing
+            )
+        if not is_complete:
             raise cannot_resume("the engine's parser dropped part of what the model generated")
 
     def _compare(self, generated: str) -> str:
@@ -115,13 +117,13 @@ def _is_whole_json(arguments: str) -> bool:
     return not arguments or ToolCall(function=Function("call", arguments)).is_whole
 
 
-def _squeeze(text: str) -> str:
+def _without_whitespace(text: str) -> str:
     """Remove whitespace, and the replacement character of a token that ends in mid-character."""
     return "".join(text.split()).replace("\ufffd", "")
 
 
 @functools.cache
 def _markers(markup: Markup) -> re.Pattern[str]:
-    own = [re.escape(_squeeze(marker)) for marker in markup.reasoning if marker]
+    own = [re.escape(_without_whitespace(marker)) for marker in markup.reasoning if marker]
     patterns = [_HARMONY_HEADER] if markup is HARMONY else own
     return re.compile(f"({'|'.join([*patterns, _SPECIAL_TOKEN])})")

@@ -1,4 +1,4 @@
-"""Continuing a choice from its text, where its token ids are not known or cannot be used."""
+"""Continuing a choice from its text, when its token ids are unknown or cannot be used."""
 
 from data_plane.codec.jsontext import Object
 from data_plane.sidecar.engines.dialect import Dialect
@@ -9,7 +9,7 @@ from data_plane.sidecar.upstream.splice import cannot_resume
 
 
 async def prompt_ids(tokenizer: Tokenizer, model: str, request: UpstreamRequest) -> list[int]:
-    """A request's prompt as this engine reads it, before any truncation. Empty if it cannot say."""
+    """A request's prompt as this engine tokenizes it, before truncation. Empty if unknown."""
     if request.kind == "chat":
         return await tokenizer.chat_ids(request.body)
     special = request.body.get("add_special_tokens") is not False
@@ -17,17 +17,17 @@ async def prompt_ids(tokenizer: Tokenizer, model: str, request: UpstreamRequest)
 
 
 async def text_after(tokenizer: Tokenizer, model: str, ids: list[int], start: str) -> str | None:
-    """The text of `ids` after `start`, or None if the engine cannot say.
+    """The text of `ids` that follows `start`, or None if the engine cannot detokenize.
 
-    Raises Failure if they do not begin with it.
+    Raises Failure if their text does not begin with `start`.
     """
     if (text := await tokenizer.detokenize(model, ids)) is None:
         return None
-    # Some tokenizers drop the first token's space when it has nothing before it.
+    # Some tokenizers drop the leading space of the first token.
     for candidate in (text, f" {text}"):
         if candidate.startswith(start):
             return candidate[len(start) :]
-    raise cannot_resume("the answer's tokens do not give the text that the client has")
+    raise cannot_resume("the answer's token ids do not match the text that the client has")
 
 
 async def append_text(
@@ -38,13 +38,14 @@ async def append_text(
     prompt: list[int],
     fields: Object | None = None,
 ) -> list[int]:
-    """Make `text` the end of the request's prompt, whose ids were `prompt`.
+    """Append `text` to the request's prompt, whose token ids were `prompt`.
 
-    `fields` are those of a chat's last message, if its content is not to be all of the text.
+    For a chat, `fields` replaces the default assistant message, which has `text` as its content.
 
-    Gives the new prompt's ids, or none if the engine cannot say. A chat template may write earlier
-    messages differently once another follows them, and a tokenizer may join the text's beginning
-    to the prompt's end. The engine would then continue another answer, so that raises Failure.
+    Returns the new prompt's ids, or an empty list if they are unknown. Raises Failure if the
+    original prompt is no longer a prefix, since the engine would then continue a different answer.
+    That happens if the chat template renders earlier messages differently once another follows, or
+    if the tokenizer merges the end of the prompt with the start of the text.
     """
     body = request.body
     if request.kind == "chat":
@@ -54,14 +55,14 @@ async def append_text(
     elif type(own) is list and (ids := await dialect.tokenizer.tokenize(model, text)):
         body["prompt"] = own + ids
     else:
-        raise cannot_resume("the prompt is token ids, and the engine has no tokenise route")
+        raise cannot_resume("the prompt is token ids, and the engine has no tokenize route")
     if not prompt:
         return []
     longer = await prompt_ids(dialect.tokenizer, model, request)
     if longer[: len(prompt)] != prompt:
-        raise cannot_resume("with the answer's text after it, the prompt is no longer the same")
+        raise cannot_resume("appending the answer's text changes the prompt's tokens")
     if await text_after(dialect.tokenizer, model, longer[len(prompt) :], text):
-        raise cannot_resume("the engine puts something after the answer's text")
+        raise cannot_resume("the engine adds tokens after the answer's text")
     return longer
 
 

@@ -25,8 +25,8 @@ class Framing(NamedTuple):
     #: What the model writes before and after its reasoning. `closing` is empty if it is unknown.
     opening: str = ""
     closing: str = ""
-    #: The given calls, as they follow a text. Empty if that is unknown, or if a further call would
-    #: not begin as the first does, so that a parser could not start there.
+    #: The given tool calls, as rendered after a text. Empty if that is unknown, or if a second call
+    #: would not begin like the first, since a parser could not start there.
     calls: str = ""
 
 
@@ -59,7 +59,7 @@ def _around_reasoning(markup: Markup, prompt: str, rendered: str) -> tuple[str, 
 
 
 async def render(tokenizer: Tokenizer, body: Object, messages: list[Object]) -> str:
-    """The prompt that the engine makes of these messages. Empty if it cannot say."""
+    """The prompt that the engine renders from these messages. Empty if it is unknown."""
     ids = await tokenizer.chat_ids(body | {"messages": messages})
     return await _text_of(tokenizer, body.get("model", ""), ids)
 

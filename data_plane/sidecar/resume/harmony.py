@@ -170,7 +170,7 @@ def _next_header(body: Object) -> str:
 
 
 class _OpenMessage:
-    """Passes on the rest of the message that was cut off, and prepares what follows it."""
+    """Forwards the rest of the interrupted message, and prepares the request for the next."""
 
     def __init__(
         self,
@@ -223,7 +223,7 @@ class _OpenMessage:
             choice["finish_reason"] = None if self._has_ended else "length"
 
     async def follow_up(self) -> UpstreamRequest | None:
-        """The request for the next message, if the answer goes on."""
+        """The request for the next message, if the answer continues."""
         dialect, request, earlier = self._dialect, self._original, self._request.splice
         if not self._has_ended or earlier is None or earlier.finish:
             return None

@@ -1,4 +1,4 @@
-"""What the sidecar that begins an answer leaves for one that may have to continue it."""
+"""The resume hint: what the sidecar that begins an answer records for one that may continue it."""
 
 from typing import Self
 
@@ -9,18 +9,18 @@ from data_plane.codec.jsontext import dump
 
 
 class Hint(msgspec.Struct, omit_defaults=True):
-    """Travels as `Choice.resume_hint`. A later release may add fields, but reads these."""
+    """Sent as `Choice.resume_hint`. A later release may add fields, but must still read these."""
 
-    #: The first engine's dialect, which says what it made of the request's fields.
+    #: The first engine's dialect, which determines how it interpreted the request's fields.
     dialect: str = ""
-    #: The digest of the prompt's token ids, if the first engine showed them.
+    #: The digest of the prompt's token ids, if the first engine returned them.
     prompt: int = 0
     #: Whether any text that the client has is known to be part of gpt-oss's final message.
     holds_preamble: bool = False
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
-        """An answer that another kind of engine began has no hint, or one of its own."""
+        """An answer begun by an engine without a sidecar has no hint, or one in another format."""
         try:
             return msgspec.msgpack.decode(data, type=cls)
         except (msgspec.DecodeError, RecursionError, UnicodeError):
@@ -31,15 +31,16 @@ class Hint(msgspec.Struct, omit_defaults=True):
 
 
 def digest_of(token_ids: list[int]) -> int:
-    """0 for no ids."""
+    """A hash of token ids. 0 if there are none."""
     return xxhash.xxh3_64_intdigest(dump(token_ids)) if token_ids else 0
 
 
 def cut_prompt_ids(data: bytes, field: str) -> tuple[bytes, int, bytes]:
-    """Put null for the prompt's ids in a chunk's JSON, and give their digest and JSON, if any.
+    """Replace the prompt's token ids in a chunk's JSON with null.
 
-    An agent's prompt has tens of thousands of ids, and parsing them would cost more than all else
-    that its request does. Written without spaces, they are already what `digest_of` hashes.
+    Returns the new JSON, the digest of the ids, and their JSON. An agent's prompt has tens of
+    thousands of ids, and parsing them would cost more than the rest of its request. Without spaces,
+    their JSON is exactly what `digest_of` hashes.
     """
     key = b'"%b":[' % field.encode()
     if (at := data.find(key)) < 1 or data[at - 1] not in b",{":

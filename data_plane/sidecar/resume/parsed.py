@@ -1,8 +1,8 @@
 """Continuing a chat whose output goes through the engine's parsers or a grammar.
 
-The engine gets the answer as its model wrote it (`raw_answer.py`), so that its parsers find their
-place again: in the reasoning, in the text, or after a tool call. JSON that has begun goes on
-under the grammar of what is left of its schema.
+The engine gets the answer as its model generated it (`raw_answer.py`), so that its parsers return
+to the right state: in the reasoning, in the text, or after a tool call. Partial JSON is continued
+under a grammar for the remainder of its schema.
 """
 
 from dataclasses import replace
@@ -68,7 +68,9 @@ async def resume_parsed(
         or not prompt
         or body.get("truncate_prompt_tokens")
     ):
-        raise cannot_resume("here only text without a response_format or a forced call can go on")
+        raise cannot_resume(
+            "this engine continues only text, without a response_format or a forced call"
+        )
     if request.kind == "chat":
         raw = await raw_answer_of(dialect, model, markup, request, progress)
     else:
@@ -95,7 +97,8 @@ async def resume_parsed(
             return longer
         body |= dialect.continuation.grammar_fields(constraint.grammar)
     splice.follower = _Follower(dialect, markup, raw, calls, constraint)
-    # vLLM's completion route would wait for the end of reasoning that was never to come.
+    # On the completion route, vLLM would delay the grammar until reasoning ends, which never
+    # happens.
     stays_a_chat = dialect.continuation.takes_chat_ids or has_media(body) or body.get("logprobs")
     if constraint and not (request.kind == "chat" and stays_a_chat):
         dialect.continuation.prompt_with_ids(request, longer)
@@ -140,12 +143,12 @@ async def _append(
 
 def _give_ids(continuation: Continuation, request: UpstreamRequest, ids: list[int]) -> None:
     if has_media(request.body):
-        raise cannot_resume("the engine goes on from here only without images")
+        raise cannot_resume("the engine cannot continue from this point if the prompt has images")
     continuation.chat_with_ids(request, ids)
 
 
 class _Follower:
-    """Makes the continuation's chunks follow on from the client's, or raises Failure."""
+    """Adjusts a continuation's chunks to join the client's. Raises Failure if they cannot."""
 
     def __init__(
         self,
@@ -159,7 +162,8 @@ class _Follower:
         self._first_index = 0 if dialect.continuation.repeats_earlier_calls else calls
         self._has_left_reasoning = bool(raw.rest)
         self._awaits_call = bool(calls)
-        #: Until new reasoning comes, the engine's parser may not know that it is in the reasoning.
+        #: Set until new reasoning arrives, since the parser may not know that it starts in
+        #: reasoning.
         self._closing = raw.framing.closing.strip() if raw.is_in_reasoning else ""
         self._latest_text, self._whitespace = "", raw.whitespace
         # Llama 3's parsers take JSON for a call only at the start of a stream.

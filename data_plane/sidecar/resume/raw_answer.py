@@ -1,8 +1,8 @@
-"""An answer as its model wrote it, before the engine's parsers took it apart.
+"""Reconstructs an answer as its model generated it, before the engine's parsers split it up.
 
-Token ids give it exactly. Without them, it is rebuilt from the parts that the client has and from
-the model's framing. Parsers differ in the whitespace that they leave at the ends of a part, so the
-framing's whitespace is used only where the part has none.
+Token ids give the answer exactly. Without them, it is rebuilt from the parts that the client has
+and from the model's framing (`framing.py`). Parsers differ in how much whitespace they leave at the
+ends of a part, so the framing's whitespace is used only where the part has none.
 """
 
 from typing import NamedTuple
@@ -24,13 +24,13 @@ class RawAnswer(NamedTuple):
     #: The whole answer so far, with its markers.
     text: str
     ids: list[int]
-    #: Whether those are the ids that the model chose.
+    #: Whether `ids` are the tokens that the model generated, and not a re-tokenization.
     is_exact: bool
     #: The reasoning, and all that follows its closing marker.
     reasoning: str
     rest: str
     framing: Framing = Framing()
-    #: Whitespace that the client has after `text`, and that the engine is left to write again.
+    #: Whitespace that the client has after `text`, and that the engine will generate again.
     whitespace: str = ""
 
     @property
@@ -45,7 +45,7 @@ async def raw_answer_of(
     calls, ids = read_calls(progress.tool_calls_json), list(progress.token_ids)
     reasoning, text = progress.reasoning, progress.text
     exact = (await dialect.tokenizer.detokenize(model, ids) or "") if ids else ""
-    if markup is PLAIN and (reasoning or calls or (exact and not _starts_alike(exact, text))):
+    if markup is PLAIN and (reasoning or calls or (exact and not _begins_with(exact, text))):
         raise cannot_resume("the answer has a markup that is not recognised")
     needs_framing = markup is not PLAIN and (reasoning or calls or exact != text)
     framing = (
@@ -59,7 +59,9 @@ async def raw_answer_of(
         before, found, _ = exact.partition(framing.closing.strip() or "\0")
         reasoning = before.removeprefix(framing.opening.strip()) if found else ""
     if exact and not calls and compare(markup, exact, reasoning + text).extra:
-        raise cannot_resume("the first engine's parser delivered other text than its model wrote")
+        raise cannot_resume(
+            "the first engine's parser delivered text that its model did not generate"
+        )
     delivered = "" if calls else _delivered_part(markup, exact, reasoning, text)
     if exact and (delivered == exact or progress.finish_reason):
         return RawAnswer(exact, ids, True, reasoning, text or progress.tool_calls_json, framing)
@@ -83,7 +85,9 @@ async def raw_answer_of(
         if dialect.continuation.continues_last_message(request.body) and _ends_with_assistant(
             request
         ):
-            raise cannot_resume("it is not known how the reasoning follows the client's own words")
+            raise cannot_resume(
+                "it is not known how the reasoning follows the client's assistant message"
+            )
         raw = _after(framing.opening, reasoning)
         closing = framing.closing.lstrip() if raw[-1].isspace() else framing.closing
         if reasoning[0].isspace() and not calls:  # This parser leaves all whitespace in place.
@@ -146,7 +150,7 @@ async def reasoning_tokens(dialect: Dialect, model: str, answer: RawAnswer) -> i
     return len(await dialect.tokenizer.tokenize(model, counted))
 
 
-def _starts_alike(generated: str, text: str) -> bool:
+def _begins_with(generated: str, text: str) -> bool:
     return generated.lstrip().startswith(text.lstrip())
 
 

@@ -1,13 +1,13 @@
-"""Turning a request into one that continues a choice which another engine began.
+"""Rewrites a request so that it continues a choice that another engine began.
 
-The new prompt is the old one with the answer so far. It is made of token ids where they are known
-and say all that the engine needs, and else of text. Either way it is checked against the prompt
-that the first engine saw, as far as the engines can show it. The limits are then lowered by the
-tokens that the client has, and a `Splice` joins the two texts.
+The new prompt is the original one followed by the answer so far. It is built from token ids if they
+are known and sufficient, and otherwise from text. Either way it is checked against the first
+engine's prompt, as far as the engines report it. The output limits are then reduced by the tokens
+that the client has, and a `Splice` joins the two texts.
 
-`support.py` decides whether the model's markup can be continued at all. `parsed.py` makes the
+`support.py` decides whether the model's markup can be continued at all. `parsed.py` builds the
 prompt for an answer with reasoning, tool calls or a format, and `harmony.py` for one of gpt-oss.
-`audit.py` checks what the engine's parser makes of the continuation.
+`audit.py` checks the output of the engine's parser during the continuation.
 """
 
 from data_plane.codec.jsontext import Object
@@ -28,25 +28,25 @@ from data_plane.sidecar.upstream.request import UpstreamRequest, has_media
 from data_plane.sidecar.upstream.splice import Splice, cannot_resume, text_place
 from tokenplane.v1.request_pb2 import Progress
 
-# Only the chat route understands these, so they keep a chat from going on as a completion.
+# Only the chat route supports these, so a chat that has them cannot continue as a completion.
 _NEEDS_CHAT_KEYS = ("tools", "functions", "logprobs", "documents", "reasoning_effort")
-_HALF_A_CHARACTER = "\ufffd"
+_REPLACEMENT_CHARACTER = "\ufffd"
 
 
 async def resume(
     dialect: Dialect, attempt: Attempt, request: UpstreamRequest, progress: Progress
 ) -> None:
     """Rewrite `request`. If nothing is left to generate, its splice has the finish reason."""
-    hint, goes_on = Hint.parse(progress.resume_hint), not progress.finish_reason
-    # Also for a choice that has ended: an unsafe field may hide tokens, which the usage must count.
+    hint, is_unfinished = Hint.parse(progress.resume_hint), not progress.finish_reason
+    # Check finished choices too: an unsafe field may hide tokens that the usage must count.
     await check_fields(dialect.requests, hint.dialect, request)
     markup = await continuable_markup(dialect, attempt.model, request)
-    if goes_on:
+    if is_unfinished:
         _check_ids_suffice(dialect.continuation, attempt, request, progress)
     whole_prompt = await prompt_ids(dialect.tokenizer, attempt.model, request)
     prompt = whole_prompt[-_kept_tokens(dialect, attempt, request) :]
-    if goes_on and prompt and hint.prompt not in (0, digest_of(prompt)):
-        raise cannot_resume("this engine makes another prompt of the request than the first did")
+    if is_unfinished and prompt and hint.prompt not in (0, digest_of(prompt)):
+        raise cannot_resume("this engine tokenizes the prompt differently from the first")
 
     kind, limit = request.kind, _limit_of(dialect.requests, request)
     is_unchecked = (
@@ -62,7 +62,7 @@ async def resume(
     parsed = markup is HARMONY or bool(prefix) or offers_tools(request.body)
     parsed = parsed or await is_parsed(dialect, attempt.model, request, progress)
     splice = request.splice = await _splice_of(
-        dialect, attempt, request, progress, bool(prompt) and goes_on and not parsed
+        dialect, attempt, request, progress, bool(prompt) and is_unfinished and not parsed
     )
     splice.repeated_prefix, longer = prefix, []
     if markup is HARMONY:
@@ -72,7 +72,7 @@ async def resume(
         longer = await resume_parsed(dialect, model, markup, request, progress, prompt, splice)
     elif splice.exact:
         longer = [*prompt, *progress.token_ids]
-    elif goes_on and progress.text:
+    elif is_unfinished and progress.text:
         if dialect.continuation.detokenizes_without_prompt:
             raise cannot_resume("the token ids cannot be shown to end where the text does")
         longer = await append_text(dialect, attempt.model, request, progress.text, whole_prompt)
@@ -89,9 +89,9 @@ async def resume(
     splice.context_tokens = len(prompt) + splice.tokens
 
     context = dialect.discovery.context_limit(attempt.model)
-    room = context - splice.context_tokens if context and prompt else None
-    left = room if limit is None else limit - splice.tokens
-    if not goes_on or splice.finish or (left is not None and left <= 0):
+    free_context = context - splice.context_tokens if context and prompt else None
+    left = free_context if limit is None else limit - splice.tokens
+    if not is_unfinished or splice.finish or (left is not None and left <= 0):
         splice.finish = progress.finish_reason or splice.finish or "length"
         return
 
@@ -113,7 +113,7 @@ async def resume(
 async def follow_on(
     tokenizer: Tokenizer, model: str, splice: Splice, choice: Object, ids: list[int]
 ) -> None:
-    """Check that a chunk of the continuation belongs after the client's text."""
+    """Check that a chunk of the continuation correctly follows the client's text."""
     holder, key = text_place(choice)
     if splice.repeated_prefix and holder.get(key):
         holder[key], splice.repeated_prefix = holder[key].removeprefix(splice.repeated_prefix), ""
@@ -129,7 +129,7 @@ async def follow_on(
         raise cannot_resume("the engine's parser does not take the rest for the answer's text")
     if splice.unchecked is None:
         return
-    # The engine detokenizes afresh, so its first text is checked against all of the answer's ids.
+    # The engine detokenizes without the prompt, so check its first text against all of the ids.
     splice.unchecked += ids
     if not (text := holder.get(key)):
         return
@@ -140,7 +140,7 @@ async def follow_on(
     if rest.startswith(f" {text}"):
         holder[key] = f" {text}"
     elif not rest.startswith(text):
-        raise cannot_resume("the engine's text does not follow on from the client's")
+        raise cannot_resume("the engine's text does not continue the client's")
 
 
 async def _without_parser_prefix(
@@ -169,15 +169,15 @@ def _check_ids_suffice(
     if continuation.detokenizes_without_prompt and not (
         progress.token_ids and _runs_as_completion(request)
     ):
-        raise cannot_resume("the engine goes on only from token ids, without tools or images")
+        raise cannot_resume("the engine continues only from token ids, without tools or images")
     if continuation.generates_hidden_eos and attempt.sampling.ignore_eos and not progress.token_ids:
         raise cannot_resume("with ignore_eos, the text does not show all of the answer's tokens")
 
 
 def _kept_tokens(dialect: Dialect, attempt: Attempt, request: UpstreamRequest) -> int:
-    """How many tokens at the prompt's end the engine reads. 0 stands for all."""
+    """How many of the prompt's last tokens remain after truncation. 0 means all."""
     if dialect.requests.needs_truncation and request.kind == "chat":
-        return 0  # Neither the engine nor the sidecar cuts a chat.
+        return 0  # Neither the engine nor the sidecar truncates a chat.
     kept = attempt.sampling.truncate_prompt_tokens
     return kept if kept >= 0 else dialect.discovery.context_limit(attempt.model)
 
@@ -189,7 +189,7 @@ async def _splice_of(
     progress: Progress,
     may_use_ids: bool,
 ) -> Splice:
-    """The ids may run ahead of the text, by what the first engine held back for a stop string."""
+    """Create the splice. The ids may include text that was held back for a stop string."""
     held, stops = None, attempt.sampling.stop
     # Ids without any text may be a parser's markup, such as the start of reasoning.
     if may_use_ids and progress.text and progress.token_ids:
@@ -197,8 +197,12 @@ async def _splice_of(
             dialect.tokenizer, attempt.model, list(progress.token_ids), progress.text
         )
         if ahead is not None and _runs_as_completion(request):
-            ends_whole = not (progress.text + ahead).endswith(_HALF_A_CHARACTER)
-            held = ahead if ends_whole and len(ahead) <= max(map(len, stops), default=0) else None
+            ends_at_character = not (progress.text + ahead).endswith(_REPLACEMENT_CHARACTER)
+            held = (
+                ahead
+                if ends_at_character and len(ahead) <= max(map(len, stops), default=0)
+                else None
+            )
     keep_stop = bool(
         request.body.get("include_stop_str_in_output") or request.body.get("no_stop_trim")
     )
@@ -210,7 +214,7 @@ async def _splice_of(
 
 
 async def _count(tokenizer: Tokenizer, attempt: Attempt, progress: Progress) -> int:
-    """The tokens that the client has, where no new prompt shows them."""
+    """The number of tokens that the client has, for when the new prompt's ids are unknown."""
     if progress.finish_reason and progress.token_ids:
         return len(progress.token_ids)
     if not progress.text:
@@ -221,12 +225,12 @@ async def _count(tokenizer: Tokenizer, attempt: Attempt, progress: Progress) -> 
 def _limit_of(requests: RequestFormat, request: UpstreamRequest) -> int | None:
     for key in requests.limit_keys:
         if type(limit := request.body.get(key)) is int:
-            return limit if limit >= 0 else None  # -1 is llama.cpp's way to say that there is none.
+            return limit if limit >= 0 else None  # In llama.cpp, -1 means unlimited.
     by_default = request.kind == "completion" and "max_tokens" not in request.body
     return requests.default_completion_tokens if by_default else None
 
 
 def _runs_as_completion(request: UpstreamRequest) -> bool:
-    """Whether the prompt's ids say all that the engine needs. Those of an image do not."""
+    """Whether token ids fully represent the request. They do not for images or tools."""
     body = request.body
     return request.kind != "chat" or not (has_media(body) or any(map(body.get, _NEEDS_CHAT_KEYS)))

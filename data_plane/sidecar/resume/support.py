@@ -1,8 +1,8 @@
-"""Which broken chats an engine can continue, judged by its chat template and its parsers.
+"""Decides which interrupted chats an engine can continue, from its chat template and parsers.
 
 No engine reports its model's markup, so the sidecar has the chat template render a tool call and
 looks for a known signature in it. A chat is continued only in a markup that is recognised and
-tested on this kind of engine. Any other chat is regenerated under the seed of its first attempt.
+tested on this kind of engine. Any other chat is regenerated with the seed of its first attempt.
 """
 
 from data_plane.codec.jsontext import Object
@@ -48,10 +48,10 @@ async def continuable_markup(dialect: Dialect, model: str, request: UpstreamRequ
 
 
 def may_be_regenerated(dialect: Dialect, model: str, request: UpstreamRequest) -> bool:
-    """Whether a sampled stream needs a seed, because a break might regenerate it.
+    """Whether a sampled stream needs a seed, because an interruption might regenerate it.
 
-    The seed is left out only where continuing is certain, since on vLLM one seeded request makes
-    its whole batch use a slower sampler.
+    The seed is omitted only if continuation is certain to work. It is worth omitting because, on
+    vLLM, one seeded request makes its whole batch use a slower sampler.
     """
     body = request.body
     if (

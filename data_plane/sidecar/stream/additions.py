@@ -1,8 +1,8 @@
-"""Keeping what the sidecar asked for out of the client's sight.
+"""Hides from the client what the sidecar added to a streaming request.
 
-The sidecar asks a stream for token ids and for usage, to resume it and to count it. The engine
-then adds fields, adds whole chunks, and moves fields from one chunk to another. All of that is
-undone here, so that the client gets the chunks that it would have got from the engine itself.
+The sidecar requests token ids and usage, so that it can continue and count the answer. In response
+the engine adds fields, adds whole chunks, and moves fields between chunks. This module undoes all
+of that, so the client gets the same chunks as it would from the engine directly.
 """
 
 from typing import NamedTuple
@@ -26,13 +26,13 @@ class _Held(NamedTuple):
 
 
 class Additions:
-    """For the stream of one upstream request."""
+    """Filters the stream of one upstream request."""
 
     def __init__(self, replies: ReplyFormat, answer: Answer, request: UpstreamRequest) -> None:
         self._replies = replies
         self._answer = answer
         self._request = request
-        #: By choice, the ids of hidden chunks. They go out with the choice's next chunk.
+        #: By choice, the token ids of dropped chunks. They are sent with the choice's next chunk.
         self.unsent_ids: dict[int, list[int]] = {}
         if request.splice and request.splice.inserted_ids:
             self.unsent_ids[request.index] = list(request.splice.inserted_ids)
@@ -40,9 +40,9 @@ class Additions:
         self._text_chunks = 0
 
     def hide_usage(self, chunk: Object) -> bool:
-        """Take out usage that the client is not to see here. True if no chunk is left."""
+        """Remove usage that the client must not see in this chunk. True if the chunk is dropped."""
         answer = self._answer
-        if not (answer.own_usage or answer.joined):
+        if not (answer.added_usage or answer.joined):
             return False
         if chunk.get("usage") and not chunk.get("choices"):
             moved = {key: chunk[key] for key in self._replies.moved_to_usage if key in chunk}
@@ -56,22 +56,23 @@ class Additions:
         return False
 
     def hide_ids(self, chunk: Object, choices: list[Object], ids: list[list[int]]) -> bool:
-        """Take out the token ids that the client did not ask for. True if no chunk is left."""
-        replies, own_ids = self._replies, self._answer.own_ids
+        """Remove token ids that the client did not request. True if the chunk is dropped."""
+        replies, added_ids = self._replies, self._answer.added_ids
         for choice in choices if self._request.hides_reasoning else ():
             _hide_reasoning(choice.get("delta") or {})
-        if own_ids and len(choices) == 1 and replies.is_only_for_ids(choices[0]):
+        if added_ids and len(choices) == 1 and replies.is_only_for_ids(choices[0]):
             if ids[0]:
                 self.unsent_ids.setdefault(index_of(choices[0]), []).extend(ids[0])
             return True
-        if own_ids:
+        if added_ids:
             replies.remove_ids(chunk, replies.answer_id_fields)
-        if own_ids or self._request.splice is not None:  # A resumed prompt is not the client's.
+        # A continuation's prompt differs from the client's, so its ids are always removed.
+        if added_ids or self._request.splice is not None:
             replies.remove_ids(chunk, replies.prompt_id_fields)
         return False
 
     def with_unsent(self, choices: list[Object], ids: list[list[int]]) -> list[list[int]]:
-        """Each choice's ids, after those of the hidden chunks that came before it."""
+        """Each choice's token ids, preceded by those of its dropped chunks."""
         return [
             self.unsent_ids.pop(index_of(choice), []) + own
             for choice, own in zip(choices, ids, strict=True)
@@ -80,8 +81,11 @@ class Additions:
     def send(
         self, chunk: Object, ids: list[list[int]], hints: list[bytes], template: Template | None
     ) -> None:
-        """A choice's last chunk waits for the usage chunk, if that has taken fields from it."""
-        waits = self._answer.own_usage and self._replies.moved_to_usage
+        """Send a chunk, or hold it back if it may be a preamble or still needs fields restored.
+
+        A choice's last chunk waits for the usage chunk if the engine moved fields from it to there.
+        """
+        waits = self._answer.added_usage and self._replies.moved_to_usage
         is_last = any(choice.get("finish_reason") for choice in chunk.get("choices") or ())
         if self._may_be_preamble(chunk, is_last) or (waits and is_last):
             self._held.append(_Held(chunk, ids, hints))
@@ -109,7 +113,7 @@ def _has_text(chunk: Object) -> bool:
 
 
 def _hide_reasoning(delta: Object) -> None:
-    """As vLLM does it: a delta that has anything else says that its reasoning is null."""
+    """Remove the reasoning as vLLM does, which leaves `"reasoning": null` in a non-empty delta."""
     for key in REASONING_KEYS:
         delta.pop(key, None)
     if delta and "role" not in delta:

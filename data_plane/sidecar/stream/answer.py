@@ -1,7 +1,7 @@
-"""The answer that the client gets, out of the replies to one or more upstream requests.
+"""Assembles one attempt's output from the replies to one or more upstream requests.
 
-Their chunks keep their own ids here, and their unary replies stay apart. The control plane
-makes one answer of them (`data_plane/answers`). Only the usage is summed here.
+Only the usage is summed here. Chunks keep their own ids and unary replies are sent separately, and
+the control plane merges them into one answer (`data_plane/answers`).
 """
 
 from collections.abc import Sequence
@@ -25,19 +25,20 @@ class Answer:
     def __init__(self, attempt: Attempt, kind: Kind, joined: bool, added: Sequence[str]) -> None:
         self.attempt = attempt
         self.kind = kind
-        #: Whether the answer is pieced together. If not, it is one reply as the engine gave it.
+        #: Whether the answer has several requests or is a continuation. If not, it is unmodified.
         self.joined = joined
-        #: Whether it was the sidecar that asked for token ids, which the client must then not see.
-        self.own_ids = "return_token_ids" in added
-        #: The same for the usage.
-        self.own_usage = "stream_options" in added
+        #: Whether the sidecar, not the client, requested token ids. They are then hidden.
+        self.added_ids = "return_token_ids" in added
+        #: Whether the sidecar, not the client, requested usage.
+        self.added_usage = "stream_options" in added
         self.wants_usage = wants_usage(attempt.request)
-        #: For a decode leg, the prefill engine's cache hits. Decode counts the moved KV as its own.
+        #: For a decode leg, the prefill engine's cache hits. They replace the decode engine's
+        #: count, which includes the transferred KV.
         self.cached_tokens: int | None = None
         self._head: Object = {}
         self._usage: Object = {}
         self._beside_usage: Object = {}
-        #: By request, each unary reply and its size.
+        #: Each unary reply and its size in bytes, by request index.
         self._replies: dict[int, tuple[Object, int]] = {}
 
     def chunk(
@@ -47,7 +48,7 @@ class Answer:
         template: Template | None = None,
         hints: Sequence[bytes] = (),
     ) -> None:
-        """Send a piece of a stream. `ids` and `hints` have an entry for each of its choices."""
+        """Send a chunk. `ids` and `hints` have one entry for each of its choices."""
         if self.joined and not self._head:
             self._head = {key: chunk[key] for key in _HEAD_KEYS if key in chunk}
         output = decode_output(self.kind, self._for_client(chunk), streamed=True)
@@ -61,24 +62,24 @@ class Answer:
         self.attempt.output(output)
 
     def unary(self, request: UpstreamRequest, reply: Object, size: int) -> None:
-        """Take the reply to a request that is not streamed."""
+        """Store the reply to a non-streaming request, for `end` to send."""
         self._replies[request.index] = reply, size
 
     def count(self, request: UpstreamRequest, counts: Object) -> None:
-        """Take a request's final usage."""
+        """Record a request's final usage."""
         if self.joined:
             usage.add(self._usage, usage.share_of(request, counts))
         else:
             self._usage = counts
 
     def finish(self, request: UpstreamRequest, text: str, reason: str) -> None:
-        """End a choice for which no engine is called."""
+        """Send the last chunk of a choice that needs no further generation."""
         content: Object = {"delta": {"content": text}} if self.kind == "chat" else {"text": text}
         choice = {"index": request.index} | content | {"finish_reason": reason}
         self.chunk(self._new_chunk() | {"choices": [choice]})
 
     def keep_for_usage_chunk(self, fields: Object) -> None:
-        """Take what the engine wrote beside its usage, for the usage chunk of a joined answer."""
+        """Store other fields of the engine's usage chunk, to repeat in the combined one."""
         self._beside_usage = fields
 
     def correct(self, counts: Object) -> None:
@@ -86,7 +87,7 @@ class Answer:
             usage.set_cached_tokens(counts, self.cached_tokens)
 
     async def end(self) -> None:
-        """Send what had to wait for all requests."""
+        """Send the unary replies or the combined usage, once all requests have finished."""
         if self._usage:
             self.correct(self._usage)
             reported = self.attempt.ending.usage
@@ -101,7 +102,7 @@ class Answer:
             )
 
     async def _send_replies(self) -> None:
-        """The first choice's reply goes last: where replies share a field, the last one wins."""
+        """Send the first choice's reply last, since later replies win when fields are merged."""
         indexes = sorted(self._replies, reverse=True)
         for index in indexes:
             reply, size = self._replies.pop(index)
@@ -124,6 +125,6 @@ class Answer:
     def _new_chunk(self) -> Object:
         if self._head:
             return dict(self._head)
-        # Only a resumed answer has had no chunk, and it gets its first id and time back on the way.
+        # Only a continuation gets here. The control plane restores its original id and time.
         kind = "chat.completion.chunk" if self.kind == "chat" else "text_completion"
         return {"id": "resumed", "object": kind, "created": 0, "model": self.attempt.model}

@@ -1,4 +1,8 @@
-"""An attempt at a chat, a completion or embeddings, from the client's body to the answer's end."""
+"""Runs one attempt at a chat, a completion or embeddings.
+
+The client's body is adapted to the engine, split into one request per choice if it is a hand-off or
+a continuation, and sent. A `Reader` passes each reply to the attempt's `Answer`.
+"""
 
 import asyncio
 from collections.abc import Coroutine, Iterable
@@ -29,8 +33,8 @@ from data_plane.sidecar.upstream import usage
 from data_plane.sidecar.upstream.request import (
     UpstreamRequest,
     fan_out,
+    prefer_client_rank,
     request_of,
-    yield_to_clients_rank,
 )
 from data_plane.sidecar.upstream.splice import cannot_resume
 from tokenplane.v1.engine_pb2 import Leg
@@ -42,7 +46,7 @@ from tokenplane.v1.error_pb2 import (
 from tokenplane.v1.output_pb2 import Output, Usage
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL
 
-_WRITTEN_AHEAD_BYTES = 1 << 20
+_SERIALIZE_IN_THREAD_BYTES = 1 << 20
 _REFUSALS = (REASON_INVALID_REQUEST, REASON_CONTEXT_EXCEEDED)
 
 
@@ -55,7 +59,7 @@ class Generation:
         watch: Watch | None,
         size: int,
     ) -> None:
-        """`size` is the request's, in bytes."""
+        """`size` is the size of the request in bytes."""
         self._size = size
         self._dialect = dialect
         self._watch = watch
@@ -65,7 +69,7 @@ class Generation:
         self._resume = attempt.resume
         #: The fields that the sidecar added to learn the usage and the token ids.
         self._added: list[str] = []
-        #: Those that the engine has refused in this request. Other requests do not learn of it.
+        #: Added fields that the engine rejected. This is not remembered for other requests.
         self._refused: set[str] = set()
 
     async def run(self) -> None:
@@ -74,12 +78,13 @@ class Generation:
         except Failure as failure:
             if failure.reason not in _REFUSALS or can_drop_limit(self._attempt, failure):
                 raise
-            if self._resume:  # The request was accepted once, so the rewriting is at fault.
+            # An engine accepted the original request, so the rewritten one is at fault.
+            if self._resume:
                 raise cannot_resume(failure.message) from None
             refused = [key for key in self._added if key in failure.message]
             if not refused or self._leg or self._attempt.answered:
                 raise
-            # An engine that does not know one of those fields is asked again without it.
+            # The engine rejected a field that the sidecar added, so retry without it.
             self._refused.update(refused)
             self._attempt.count_retry()
             await self.run()
@@ -91,12 +96,13 @@ class Generation:
         if self._leg is not None and self._dialect.handoff.needs_one_engine(whole):
             if self._leg.role == ROLE_PREFILL:
                 return
-            self._leg = None  # The decode engine does it all.
+            self._leg = None  # The decode engine runs the whole request.
         leg = self._leg
         if self._watch is not None:
             self._watch.get_ids(self._dialect.tokenizer, whole, attempt.model)
 
-        # A hand-off has one consumer, and each resumed choice has a prompt of its own.
+        # Split by choice: transferred KV can be consumed once, and continued choices differ in
+        # prompt.
         split = leg is not None or self._resume is not None
         requests = list(fan_out(whole, max(attempt.sampling.n, 1))) if split else [whole]
         joined = len(requests) > 1 or self._resume is not None
@@ -105,19 +111,19 @@ class Generation:
             begun = {
                 progress.index: progress for progress in self._resume.choices if has_begun(progress)
             }
-            await _together(
+            await _run_all(
                 resume(self._dialect, attempt, request, begun[request.index])
                 for request in requests
                 if request.index in begun
             )
             if not self._connector.works_alone and any(each.follow_up for each in requests):
-                raise cannot_resume("it takes two requests, and a hand-off serves only one")
+                raise cannot_resume("it needs two requests, and a hand-off serves only one")
         if leg is not None and leg.role == ROLE_PREFILL:
-            await self._prefill(leg, [request for request in requests if not _is_over(request)])
+            await self._prefill(leg, [request for request in requests if not _is_finished(request)])
             return
         if leg is not None and not self._connector.together:
             answer.cached_tokens = leg.prefill_usage.cached_tokens
-        await _together(self._generate(answer, request) for request in requests)
+        await _run_all(self._generate(answer, request) for request in requests)
         await answer.end()
 
     async def _upstream_request(self) -> UpstreamRequest:
@@ -126,14 +132,15 @@ class Generation:
             raise Failure.invalid("embeddings as bytes come only over HTTP", "encoding_format")
         size = self._size
         if request.HasField("json_messages") and self._resume is None:
-            size, body = 0, request_json(request, False)  # The messages are only copied.
-        elif size > _WRITTEN_AHEAD_BYTES and not self._reads_prompt():
+            # The messages are copied without being parsed.
+            size, body = 0, request_json(request, False)
+        elif size > _SERIALIZE_IN_THREAD_BYTES and not self._reads_prompt():
             body = await asyncio.to_thread(large_request_json, request)
         else:
             body = await off_loop_if_large(size, request_json, request)
         drop_hand_off_fields(body)
         whole = request_of(attempt, body, size)
-        yield_to_clients_rank(attempt, whole, dialect.requests.rank_field)
+        prefer_client_rank(attempt, whole, dialect.requests.rank_field)
         if request.clamp_max_tokens:
             clamp_chat_limit(dialect.requests, attempt.model, body)
         await dialect.requests.adapt(whole, attempt.model)
@@ -150,7 +157,7 @@ class Generation:
         return whole
 
     def _reads_prompt(self) -> bool:
-        """Whether the prompt may have to be taken apart, and cannot just be passed on."""
+        """Whether the sidecar may need to parse the prompt, instead of only forwarding it."""
         request = self._attempt.request
         if request.HasField("completion"):
             is_cut = request.completion.sampling.HasField("truncate_prompt_tokens")
@@ -159,15 +166,15 @@ class Generation:
         return self._resume is not None
 
     def _needs_seed(self, request: UpstreamRequest) -> bool:
-        """A sampled answer that is regenerated after a break is the same only under a seed."""
+        """Whether to add a seed, without which a regenerated answer would differ from the first."""
         body = request.body
         if body.get("seed") is not None or body.get("temperature") == 0 or request.choices > 1:
             return False
-        is_half_a_pair = not self._connector.works_alone
-        return is_half_a_pair or may_be_regenerated(self._dialect, self._attempt.model, request)
+        needs_partner = not self._connector.works_alone
+        return needs_partner or may_be_regenerated(self._dialect, self._attempt.model, request)
 
     async def _count(self, request: UpstreamRequest) -> bool:
-        """Say whether the prompt's tokens could be counted without generating."""
+        """Count the prompt's tokens with the tokenizer. False if it takes a generation instead."""
         dialect, works_alone = self._dialect, self._connector.works_alone
         if not dialect.tokenizer.needs_generation and (
             ids := await dialect.tokenizer.chat_ids(request.body)
@@ -180,7 +187,7 @@ class Generation:
 
     async def _generate(self, answer: Answer, request: UpstreamRequest) -> None:
         attempt, leg = self._attempt, self._leg
-        if _is_over(request):
+        if _is_finished(request):
             self._close(answer, request)
             return
         if leg is None:
@@ -192,7 +199,7 @@ class Generation:
         if request.follow_up and (following := await request.follow_up()):
             await self._read(answer, following, None)
         if (splice := request.splice) and splice.finish:
-            # The engine knew of no stop, and ran on. Only the text up to it counts.
+            # A stop string spanned the splice, so the engine missed it. Count only up to there.
             tokens = len(await self._dialect.tokenizer.tokenize(attempt.model, splice.written))
             new = max(tokens + splice.reasoning_tokens - splice.tokens, 1)
             answer.count(request, usage.counts(splice.context_tokens, new))
@@ -208,12 +215,13 @@ class Generation:
             if not attempt.request.stream:
                 await reader.read_unary(reply)
                 return
-            if leg is None and not answer.joined:  # Otherwise another request may yet be refused.
+            # Otherwise another of its requests may still be rejected.
+            if leg is None and not answer.joined:
                 attempt.accept()
             await reader.read_stream(reply)
 
     def _close(self, answer: Answer, request: UpstreamRequest) -> None:
-        """Count a resumed choice that has no token left, and end it if the first engine did not."""
+        """Count a continued choice that has nothing left to generate, and end it if it is open."""
         assert request.splice and self._resume
         splice = request.splice
         answer.count(request, usage.counts(splice.context_tokens, 0))
@@ -233,26 +241,27 @@ class Generation:
             if ticket is None:
                 return
             tickets[request.index] = ticket
-            if not self._connector.together:  # Held now, so a sibling's failure releases it.
+            # Register the KV now, so that it is released if another choice fails.
+            if not self._connector.together:
                 self._attempt.hold(dump(tickets), self._connector.expiry)
 
-        await _together(map(prefill, requests))
+        await _run_all(map(prefill, requests))
         if tickets:
             self._attempt.ending.ticket = dump(tickets)
         self._attempt.usage(total.get("prompt_tokens", 0), 0, usage.cached_tokens(total))
 
 
 def tickets_of(ticket: bytes) -> dict[int, Object]:
-    """A leg's ticket holds one for each choice."""
+    """Decode a leg's ticket into the tickets of its choices, by index."""
     return msgspec.json.decode(ticket or b"{}", type=dict[int, Object])
 
 
-def _is_over(request: UpstreamRequest) -> bool:
+def _is_finished(request: UpstreamRequest) -> bool:
     return request.splice is not None and bool(request.splice.finish)
 
 
-async def _together(work: Iterable[Coroutine[Any, Any, None]]) -> None:
-    """The first to fail cancels the others."""
+async def _run_all(work: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """Run coroutines concurrently. The first failure cancels the others, and is raised."""
     coroutines = list(work)
     if len(coroutines) == 1:
         await coroutines[0]

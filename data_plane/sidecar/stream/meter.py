@@ -1,4 +1,4 @@
-"""Reading the token counts of a relayed reply, and finding its first token."""
+"""Reads the token counts of a relayed reply, and detects its first token."""
 
 import re
 
@@ -7,7 +7,7 @@ import msgspec
 from data_plane.sidecar.upstream.usage import count
 from tokenplane.v1.output_pb2 import Usage
 
-# Responses and Messages open a stream before the prompt is computed.
+# Events that the Responses and Messages APIs send before the prompt has been computed.
 _OPENING = re.compile(
     rb"\s*(:.*|event: ?(response\.(created|queued|in_progress|\w+\.added)|message_start|ping"
     rb'|content_block_start)\n.*|data: ?\{"type": ?"response\.(created|queued|in_progress)".*)',
@@ -20,7 +20,7 @@ class _Details(msgspec.Struct):
 
 
 class _Counts(msgspec.Struct):
-    """The names of Responses, of Messages, and of SGLang's own route."""
+    """The usage fields of the Responses API, the Messages API and SGLang's /generate."""
 
     input_tokens: object = None
     output_tokens: object = None
@@ -50,7 +50,7 @@ def is_opening(event: bytes) -> bool:
 
 
 def note_usage(data: bytes, usage: Usage) -> None:
-    """Counts only grow from event to event, and an event may leave some out."""
+    """Update `usage` from a reply or event. Counts never decrease, since events may omit some."""
     try:
         found = _read(data)
     except (msgspec.DecodeError, RecursionError, UnicodeError):

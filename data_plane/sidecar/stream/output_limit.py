@@ -26,9 +26,10 @@ def clamp_chat_limit(requests: RequestFormat, model: str, body: Object) -> None:
 
 
 def lower_relayed_limit(attempt: Attempt, tried: int | None, failure: Failure) -> int | None:
-    """The limit to try after a refusal, or None if there is none. `tried` is None at first.
+    """The output limit to retry with after a rejection, or None to give up.
 
-    Messages requires a limit, so it cannot be dropped. It is computed from the refusal instead.
+    `tried` is the limit of the previous retry, if any. The Messages API requires a limit, so it
+    cannot be dropped, and is computed from the sizes in the engine's error instead.
     """
     relay = attempt.request.relay
     if relay.path not in RELAYED_LIMIT_FIELDS or not is_output_limit_too_large(failure):

@@ -1,4 +1,9 @@
-"""Reading the engine's reply to one upstream request into the answer."""
+"""Reads the engine's reply to one upstream request, and passes it to the `Answer`.
+
+A stream's events take one of two paths. An event that matches the current `Template` is forwarded
+without being parsed. Any other event goes through `_take`, which parses it, removes what the
+sidecar added, joins it to the text of an interrupted answer, and may make it the next template.
+"""
 
 from copy import deepcopy
 
@@ -16,7 +21,12 @@ from data_plane.sidecar.stream.answer import Answer
 from data_plane.sidecar.stream.template import EVENT_END, Shape, Template, shape_of
 from data_plane.sidecar.upstream import usage
 from data_plane.sidecar.upstream.events import DONE, EventSplitter, data_of
-from data_plane.sidecar.upstream.replies import garbage, parse, parse_any_size, raise_if_error
+from data_plane.sidecar.upstream.replies import (
+    malformed_reply,
+    parse,
+    parse_any_size,
+    raise_if_error,
+)
 from data_plane.sidecar.upstream.request import UpstreamRequest
 from data_plane.sidecar.upstream.splice import Splice, cannot_resume, text_place
 from tokenplane.v1.error_pb2 import (
@@ -26,20 +36,20 @@ from tokenplane.v1.error_pb2 import (
     HttpReply,
 )
 
-# After so many templates that nothing fitted, one is made only of every so many chunks.
-_UNUSED_TEMPLATES, _TEMPLATE_PAUSE = 4, 32
-# A longer chunk may hold the prompt's ids.
+# After 4 templates in a row have matched nothing, build one only from every 32nd chunk.
+_MAX_UNUSED_TEMPLATES, _TEMPLATE_RETRY_INTERVAL = 4, 32
+# A chunk longer than this may contain the prompt's token ids.
 _LONG_CHUNK_BYTES = 1024
 
 
 class Aborted(Failure):
-    """Someone told the engine to drop the request. It goes on, and the engine is not blamed."""
+    """The engine was told to abort the request. It is retried, and the engine is not penalised."""
 
     def __init__(self) -> None:
         super().__init__(REASON_BUSY, "the engine aborted the answer", http=HttpReply(status=503))
 
 
-def cut_short() -> Failure:
+def truncated_stream() -> Failure:
     return Failure(REASON_ENGINE_LOST, "the engine's stream ended before its answer did")
 
 
@@ -52,10 +62,10 @@ class Reader:
         self._additions = Additions(dialect.replies, answer, request)
         self._template: Template | None = None
         self._unused_templates = 0
-        #: For each choice that has begun, whether it has ended.
+        #: Whether each choice has ended, for those that have begun.
         self._ended: dict[int, bool] = {}
         self._last_to_end = 0
-        #: By choice, the hints that have yet to go out.
+        #: The resume hints that have not been sent yet, by choice.
         self._hints: dict[int, bytes] = {}
         self._usage: Object | None = None
 
@@ -65,7 +75,7 @@ class Reader:
         value = await parse_any_size(data)
         raise_if_error(value, data)
         if type(value.get("data" if self._request.kind == "embedding" else "choices")) is not list:
-            raise garbage(data)
+            raise malformed_reply(data)
         self._choices(value)
         if counts := self._replies.usage_of(value):
             self._answer.count(self._request, counts)
@@ -79,19 +89,19 @@ class Reader:
                 raise
             done = False
         if not (done or self._complete()):
-            raise cut_short()
+            raise truncated_stream()
         if self._replies.always_finishes and not (self._ended and all(self._ended.values())):
-            raise cut_short()
+            raise truncated_stream()
         self._additions.send_held()
         if self._usage:
             self._answer.count(self._request, self._usage)
 
     async def _read_events(self, reply: Response) -> bool:
-        """Say whether the stream was brought to its end, and did not just stop."""
+        """Read all events. Return whether the stream ended properly, and was not truncated."""
         attempt, upstream = self._answer.attempt, self._upstream
         splitter = EventSplitter(upstream.settings.max_reply_bytes)
-        unsent_ids, steady = self._additions.unsent_ids, None
-        while data := await self._read_some(reply, steady):
+        unsent_ids, fast_template = self._additions.unsent_ids, None
+        while data := await self._read_some(reply, fast_template):
             upstream.progress.note()
             for event in splitter.feed(data):
                 template = None if unsent_ids else self._template
@@ -103,15 +113,17 @@ class Reader:
                     return True
             if attempt.paused:
                 await attempt.unpaused()
-            steady = self._template if splitter.is_between_events and not unsent_ids else None
+            fast_template = (
+                self._template if splitter.is_between_events and not unsent_ids else None
+            )
         rest = bytes(splitter.rest).strip()
         if rest.startswith(b"data:") and not rest.endswith((DONE, b"}")):
             return False
-        # An unknown engine may just close its stream, with neither the usage nor [DONE].
+        # A generic server may close its stream without sending usage or [DONE].
         return await self._take(rest) or (self._finished() and not self._replies.always_finishes)
 
     async def _read_some(self, reply: Response, template: Template | None) -> bytes:
-        """Meanwhile, the events that fit the template go on from the socket's callback."""
+        """Wait for data. Meanwhile, the socket's callback forwards events that match `template`."""
         if template is None:
             return await reply.read_some()
         with self._upstream.progress.watching(template):
@@ -124,12 +136,12 @@ class Reader:
         return self._finished() and (self._usage is not None or not self._answer.wants_usage)
 
     async def _take(self, event: bytes) -> bool:
-        """Pass on an event that fits no template. Say whether it is the last."""
+        """Parse and forward an event that matches no template. Return whether it is the last."""
         if not (data := data_of(event)) or data == DONE:
             return bool(data)
         answer, splice, additions = self._answer, self._request.splice, self._additions
         digest, cut = 0, b""
-        if len(data) > _LONG_CHUNK_BYTES and answer.own_ids and not self._request.on_prompt_ids:
+        if len(data) > _LONG_CHUNK_BYTES and answer.added_ids and not self._request.on_prompt_ids:
             data, digest, cut = cut_prompt_ids(data, self._replies.prompt_id_fields[0])
         chunk = parse(data)
         raise_if_error(chunk, data)
@@ -138,20 +150,20 @@ class Reader:
         self._note_usage(chunk)
         if additions.hide_usage(chunk):
             return False
-        own_ids = [_token_ids(self._replies, choice) for choice in choices]
-        if len(self._ended) > begun:  # A choice's first chunk may show the prompt's ids.
+        chunk_ids = [_token_ids(self._replies, choice) for choice in choices]
+        if len(self._ended) > begun:  # A choice's first chunk may include the prompt's token ids.
             self._note_prompt(chunk, choices[0], digest, cut)
         hidden_keys = self._hidden_keys(choices)
         if splice is not None and choices:
             await follow_on(
-                self._dialect.tokenizer, answer.attempt.model, splice, choices[0], own_ids[0]
+                self._dialect.tokenizer, answer.attempt.model, splice, choices[0], chunk_ids[0]
             )
-        if additions.hide_ids(chunk, choices, own_ids):
+        if additions.hide_ids(chunk, choices, chunk_ids):
             return False
-        ids = additions.with_unsent(choices, own_ids)
-        template = self._template_of(event, choices, own_ids, hidden_keys)
+        ids = additions.with_unsent(choices, chunk_ids)
+        template = self._template_of(event, choices, chunk_ids, hidden_keys)
         if splice is not None and choices:
-            self._cross(splice, choices[0])
+            self._apply_splice(splice, choices[0])
             if self._request.kind != answer.kind:
                 _rewrite_as_chat(chunk)
         hints = [self._hints.pop(index_of(each), b"") for each in choices] if self._hints else []
@@ -160,10 +172,10 @@ class Reader:
         return splice is not None and bool(splice.finish)
 
     def _choices(self, value: Object) -> list[Object]:
-        """Check the choices, number them as the client does, and note which have ended."""
+        """Validate a chunk's choices, renumber them for the client, and record which ended."""
         choices: list[Object] = value.get("choices") or []
         if type(choices) is not list or any(type(choice) is not dict for choice in choices):
-            raise garbage(dump(value))
+            raise malformed_reply(dump(value))
         for choice in choices:
             index, reason = index_of(choice), choice.get("finish_reason")
             if reason in self._replies.failed_finishes:
@@ -187,13 +199,14 @@ class Reader:
         if self._request.kind not in self._replies.usage_by_choice or self._request.choices == 1:
             self._usage = counts
         elif not chunk.get("choices"):
-            # It follows the end of its choice. Of a prompt's samples, the first counts the prompt.
+            # This usage belongs to the choice that just ended. Only a prompt's first sample counts
+            # the prompt's tokens.
             is_first = self._last_to_end % max(self._answer.attempt.sampling.n, 1) == 0
             self._usage = self._usage or {}
             usage.add(self._usage, deepcopy(counts) if is_first else usage.without_prompt(counts))
 
     def _note_prompt(self, chunk: Object, choice: Object, digest: int, cut: bytes) -> None:
-        """Leave a hint for an engine that may continue this choice, or check a continuation."""
+        """Create a new choice's resume hint, or verify a continuation's prompt digest."""
         dialect = self._dialect
         if not dialect.continuation.capability:
             return
@@ -210,12 +223,12 @@ class Reader:
             if digest and attempt.start.is_charged and is_alone and not self._answer.joined:
                 attempt.count_prompt(cut.count(b",") + 1 if cut else len(shown or ()))
         elif digest and splice.prompt_digest not in (0, digest):
-            raise cannot_resume("the engine made another prompt of the continuation")
+            raise cannot_resume("the engine tokenized the continuation's prompt differently")
 
     def _hidden_keys(self, choices: list[Object]) -> list[str]:
-        """The fields in which an engine that was asked for ids also gives them as text."""
+        """The fields that repeat the token ids as text, if the sidecar requested the ids."""
         fields = self._replies.answer_id_fields[1:]
-        if not (fields and choices and self._answer.own_ids):
+        if not (fields and choices and self._answer.added_ids):
             return []
         holder = self._replies.id_holders(choices[0])[0]
         return [field for field in fields if type(holder.get(field)) is str]
@@ -232,7 +245,7 @@ class Reader:
             return None
         if self._request.holds_preamble and shape.kind != REASONING:
             return None
-        if ids[0] and not self._answer.own_ids:
+        if ids[0] and not self._answer.added_ids:
             return None
         timestamp_key = replies.timestamp_field if choices[0].get(replies.timestamp_field) else ""
         if (shape.kind != TEXT or timestamp_key) and not self._answer.attempt.typed_deltas:
@@ -240,14 +253,17 @@ class Reader:
         if self._template is not None and self._template.sent:
             self._unused_templates = 0
         self._unused_templates += 1
-        if self._unused_templates > _UNUSED_TEMPLATES and self._unused_templates % _TEMPLATE_PAUSE:
+        if (
+            self._unused_templates > _MAX_UNUSED_TEMPLATES
+            and self._unused_templates % _TEMPLATE_RETRY_INTERVAL
+        ):
             return None
         id_key = replies.answer_id_fields[0] if ids[0] else ""
         shape = Shape(shape.kind, shape.text_keys, id_key, timestamp_key, hidden_keys)
         return Template.of(event, shape, self._answer.attempt)
 
-    def _cross(self, splice: Splice, choice: Object) -> None:
-        """Make a choice of a resumed request follow on from what the client has."""
+    def _apply_splice(self, splice: Splice, choice: Object) -> None:
+        """Adjust a continuation's choice so that it joins the text that the client has."""
         logprobs = choice.get("logprobs")
         if type(logprobs) is dict and (offsets := logprobs.get("text_offset")):
             logprobs["text_offset"] = [
@@ -276,7 +292,7 @@ def _token_ids(replies: ReplyFormat, choice: Object) -> list[int]:
 
 
 def _prepend_logprobs(choice: Object, earlier: Object) -> None:
-    """Both are in the completion route's form, with a list for each property of the tokens."""
+    """Both logprobs are in the completions format, with one list per token property."""
     own = choice.get("logprobs") or {}
     choice["logprobs"] = {key: [*column, *(own.get(key) or ())] for key, column in earlier.items()}
 

@@ -1,4 +1,4 @@
-"""Requests that go to the engine, and replies that come back, as they are."""
+"""Relayed routes, whose requests and replies are forwarded without translation."""
 
 import asyncio
 import re
@@ -27,12 +27,12 @@ from data_plane.sidecar.http.response import Response
 from data_plane.sidecar.parts.discovery import UNNAMED_MODEL
 from data_plane.sidecar.stream.meter import is_opening, note_usage
 from data_plane.sidecar.stream.output_limit import RELAYED_LIMIT_FIELDS, lower_relayed_limit
-from data_plane.sidecar.stream.reader import cut_short
+from data_plane.sidecar.stream.reader import truncated_stream
 from data_plane.sidecar.stream.response_ids import RESPONSES_PATH, ResponseIds, rewrite_request_ids
 from data_plane.sidecar.stream.shared_cache import json_without_cache_hits
 from data_plane.sidecar.upstream.client import Upstream
 from data_plane.sidecar.upstream.events import DONE, EventSplitter, data_of
-from data_plane.sidecar.upstream.replies import garbage
+from data_plane.sidecar.upstream.replies import malformed_reply
 from data_plane.sidecar.upstream.request import (
     NATIVE_PATH,
     NATIVE_RANK_FIELD,
@@ -48,9 +48,9 @@ _METHODS = {STORED_PATH: ("GET", "DELETE"), CANCEL_PATH: ("POST",)}
 _CLOSING_SECONDS = 1.0
 _EVENT_STREAM = "text/event-stream"
 _BINARY = "application/octet-stream"
-# A browser must not take a reply for a page of our origin.
-_HARMLESS_TYPE = re.compile(r"audio/[\w.+-]+|text/(plain|vtt|srt)|application/x-subrip")
-# The last event of a whole stream, in each of the relayed APIs.
+# Other content types are replaced, so that no browser renders a reply as a page of our origin.
+_SAFE_CONTENT_TYPE = re.compile(r"audio/[\w.+-]+|text/(plain|vtt|srt)|application/x-subrip")
+# The final event of a complete stream, in each of the relayed APIs.
 _LAST_EVENT = re.compile(
     rb'(event: ?|"type": ?")(response\.(completed|incomplete|failed)|message_stop|error'
     rb"|(transcript\.text|speech\.audio)\.done)\b"
@@ -59,7 +59,7 @@ _LAST_EVENT = re.compile(
 
 
 async def relay(upstream: Upstream, attempt: Attempt, holds: Callable[[str, str], None]) -> None:
-    """`holds` is told the id and the owner of each response that the engine may have stored."""
+    """`holds` is called with the id and owner of each response that the engine may have stored."""
     limit = None
     while True:
         try:
@@ -73,31 +73,34 @@ async def _relay(
     upstream: Upstream, attempt: Attempt, holds: Callable[[str, str], None], limit: int | None
 ) -> None:
     """`limit`, if set, replaces the request's output limit."""
-    asked = attempt.request.relay
-    if asked.path not in RELAYED:
-        raise Failure(REASON_UNSUPPORTED, f"the sidecar does not relay {asked.path[:100]!r}")
-    if asked.path in _METHODS:
-        await _reach_stored(upstream, attempt, ResponseIds(attempt, holds))
+    relayed = attempt.request.relay
+    if relayed.path not in RELAYED:
+        raise Failure(REASON_UNSUPPORTED, f"the sidecar does not relay {relayed.path[:100]!r}")
+    if relayed.path in _METHODS:
+        await _call_stored_response(upstream, attempt, ResponseIds(attempt, holds))
         return
     headers = headers_of(attempt) | {
-        name: header_value(value) for name, value in asked.headers.items() if name in API_HEADERS
+        name: header_value(value) for name, value in relayed.headers.items() if name in API_HEADERS
     }
 
-    body = asked.body  # Each read of the field is a copy.
-    if asked.content_type:
+    body = relayed.body  # Each access to this protobuf field copies it.
+    if relayed.content_type:
         headers["Content-Type"] = _form_type(attempt)
         body = await off_loop_if_large(len(body), _rewritten_form, body, attempt)
     else:
         rank = headers.get(RANK_HEADER)
         body = await off_loop_if_large(len(body), _rewritten, body, attempt, rank, limit)
-    async with upstream.request("POST", asked.path, body, headers, attempt.count_retry) as reply:
-        if asked.path == Embeddings.path and reply.content_type == _BINARY:
+    async with upstream.request("POST", relayed.path, body, headers, attempt.count_retry) as reply:
+        if relayed.path == Embeddings.path and reply.content_type == _BINARY:
             await _pass_bytes(upstream, attempt, reply, _BINARY)
-        elif asked.path.startswith(AUDIO_PATHS) and reply.content_type not in (JSON, _EVENT_STREAM):
-            is_harmless = _HARMLESS_TYPE.fullmatch(reply.content_type)
-            content_type = reply.header("content-type") if is_harmless else None
+        elif relayed.path.startswith(AUDIO_PATHS) and reply.content_type not in (
+            JSON,
+            _EVENT_STREAM,
+        ):
+            is_safe = _SAFE_CONTENT_TYPE.fullmatch(reply.content_type)
+            content_type = reply.header("content-type") if is_safe else None
             await _pass_bytes(upstream, attempt, reply, content_type or _BINARY)
-        elif asked.path == RESPONSES_PATH:
+        elif relayed.path == RESPONSES_PATH:
             ids = ResponseIds(attempt, holds)
             amend = ids.make_public if ids.are_signed else None
             await pass_reply(upstream, attempt, reply, ids.note_created, amend)
@@ -105,14 +108,14 @@ async def _relay(
             await pass_reply(upstream, attempt, reply)
 
 
-async def _reach_stored(upstream: Upstream, attempt: Attempt, ids: ResponseIds) -> None:
+async def _call_stored_response(upstream: Upstream, attempt: Attempt, ids: ResponseIds) -> None:
     """Get, delete or cancel a stored response. The control plane has checked its owner."""
-    asked = attempt.request.relay
-    if asked.method not in _METHODS[asked.path] or not asked.state_key:
+    relayed = attempt.request.relay
+    if relayed.method not in _METHODS[relayed.path] or not relayed.state_key:
         raise Failure(REASON_UNSUPPORTED, "the sidecar does not relay this call")
-    path = asked.path.format(id=quote(engine_id_of(asked.state_key), safe=""))
-    body = b"{}" if asked.method == "POST" else None
-    async with upstream.request(asked.method, path, body, headers_of(attempt)) as reply:
+    path = relayed.path.format(id=quote(engine_id_of(relayed.state_key), safe=""))
+    body = b"{}" if relayed.method == "POST" else None
+    async with upstream.request(relayed.method, path, body, headers_of(attempt)) as reply:
         data = await upstream.read(reply) or b"{}"
     await off_loop_if_large(len(data), _require_json, data)
     ids.note_fetched(data)
@@ -128,7 +131,10 @@ async def pass_reply(
     note: Callable[[bytes], bool] = bool,
     amend: Callable[[bytes], bytes] | None = None,
 ) -> None:
-    """Pass on JSON or events. `note` sees their data until it says True. `amend` changes it."""
+    """Forward a JSON reply or an event stream.
+
+    `note` is called with each event's data until it returns True. `amend` rewrites that data.
+    """
     if attempt.ending.cache_hits_hidden:
         amend = partial(_hiding_cache_hits, amend)
     if reply.content_type == _EVENT_STREAM:
@@ -173,14 +179,14 @@ async def _relay_events(
     def send(events: list[bytes]) -> None:
         nonlocal noted, opening, last
         opening = opening and all(map(is_opening, events))
-        for place, event in enumerate(events):
+        for position, event in enumerate(events):
             if data := data_of(event):
-                # SGLang's own route has its counts in each event, and ends with [DONE].
+                # SGLang's /generate has counts in every event, so read the last one at [DONE].
                 if b'"usage"' in data or data == DONE:
                     note_usage(data_of(last) if data == DONE else data, attempt.ending.usage)
                 noted, last = noted or note(data), event
                 if amend and (amended := amend(data)) != data:
-                    events[place] = _with_data(event, amended)
+                    events[position] = _with_data(event, amended)
         attempt.output(Output(raw=b"\n\n".join([*events, b""]), opening=opening))
 
     try:
@@ -195,11 +201,11 @@ async def _relay_events(
     except (TimeoutError, HttpError):
         if closing.when() is None:
             raise
-        return  # The answer is complete, and the facade holds its final event until this ends.
+        return  # The answer is complete, and the facade holds back its final event until we return.
     if (rest := bytes(splitter.rest).strip()).endswith((b"}", b"]")):
         send([rest])
     if not _LAST_EVENT.search(last):
-        raise cut_short()
+        raise truncated_stream()
 
 
 def _with_data(event: bytes, data: bytes) -> bytes:
@@ -212,12 +218,12 @@ def _require_json(data: bytes) -> None:
     try:
         msgspec.json.decode(data, type=msgspec.Raw)
     except (msgspec.DecodeError, RecursionError):
-        raise garbage(data) from None
+        raise malformed_reply(data) from None
 
 
 def _rewritten(body: bytes, attempt: Attempt, rank: str | None, limit: int | None) -> bytes:
     """The client's body, with only the fields that the router controls replaced."""
-    path, own_model = attempt.request.relay.path, attempt.model
+    path, local_model = attempt.request.relay.path, attempt.model
     try:
         fields = split_object(body)
         changed = drop_hand_off_fields(fields) | rewrite_request_ids(fields, attempt)
@@ -226,13 +232,13 @@ def _rewritten(body: bytes, attempt: Attempt, rank: str | None, limit: int | Non
         raise Failure.invalid(f"the body is not a JSON object: {problem}") from None
     # The engines' native routes need no model.
     named = model is not None or path.startswith("/v1/")
-    if named and own_model not in (model, UNNAMED_MODEL):
-        fields["model"], changed = msgspec.Raw(dump(own_model)), True
+    if named and local_model not in (model, UNNAMED_MODEL):
+        fields["model"], changed = msgspec.Raw(dump(local_model)), True
     if salt := attempt.request.relay.cache_salt:
         changed |= fields.get("cache_salt") != (written := msgspec.Raw(dump(salt)))
         fields["cache_salt"] = written
-    is_the_clients = NATIVE_RANK_FIELD in fields and not attempt.request.HasField("rank")
-    if path == NATIVE_PATH and rank is not None and not is_the_clients:
+    client_set_rank = NATIVE_RANK_FIELD in fields and not attempt.request.HasField("rank")
+    if path == NATIVE_PATH and rank is not None and not client_set_rank:
         fields[NATIVE_RANK_FIELD], changed = msgspec.Raw(rank), True
     if limit is not None:
         fields[RELAYED_LIMIT_FIELDS[path]], changed = msgspec.Raw(dump(limit)), True
@@ -240,14 +246,14 @@ def _rewritten(body: bytes, attempt: Attempt, rank: str | None, limit: int | Non
 
 
 def _form_type(attempt: Attempt) -> str:
-    """On any other route, a form would carry fields past the checks of JSON."""
-    asked = attempt.request.relay
-    if not APIS[asked.path].is_form({b"content-type": asked.content_type.encode()}):
-        raise Failure.invalid(f"{asked.path} takes no such content-type")
-    return header_value(asked.content_type)
+    """The request's content type. Only form routes accept one, since forms bypass JSON checks."""
+    relayed = attempt.request.relay
+    if not APIS[relayed.path].is_form({b"content-type": relayed.content_type.encode()}):
+        raise Failure.invalid(f"{relayed.path} does not accept this content-type")
+    return header_value(relayed.content_type)
 
 
 def _rewritten_form(body: bytes, attempt: Attempt) -> bytes:
     form = read_form(body, attempt.request.relay.content_type)
-    is_right = attempt.model in (form.text("model"), UNNAMED_MODEL)
-    return body if is_right else form.with_text("model", attempt.model)
+    is_unchanged = attempt.model in (form.text("model"), UNNAMED_MODEL)
+    return body if is_unchanged else form.with_text("model", attempt.model)

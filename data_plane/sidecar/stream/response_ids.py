@@ -20,7 +20,7 @@ class _Identified(msgspec.Struct):
 
 
 class _ResponseReply(_Identified):
-    """A unary reply has the id itself, and an event has it in its response."""
+    """A unary reply has the id at its top level, and an event has it in `response`."""
 
     response: _Identified | None = None
 
@@ -30,16 +30,16 @@ class ResponseIds:
 
     def __init__(self, attempt: Attempt, holds: Callable[[str, str], None]) -> None:
         """`holds` is called with the id and owner of each response that the engine may store."""
-        asked = attempt.request.relay
-        self._attempt, self._holds, self._key = attempt, holds, asked.id_key
-        self._public_ids = {dump(engine_id_of(asked.state_key)): dump(asked.state_key)}
+        relayed = attempt.request.relay
+        self._attempt, self._holds, self._key = attempt, holds, relayed.id_key
+        self._public_ids = {dump(engine_id_of(relayed.state_key)): dump(relayed.state_key)}
 
     @property
     def are_signed(self) -> bool:
         return bool(self._key)
 
     def note_created(self, data: bytes) -> bool:
-        """Take the new response's id from a reply or an event. Return whether it had one."""
+        """Record the new response's id from a reply or an event. Return whether it had one."""
         if not (id := _response_id(data)):
             return False
         public = sign_id(id, self._attempt.model, self._key) if self._key else id
@@ -48,7 +48,7 @@ class ResponseIds:
         return True
 
     def note_fetched(self, data: bytes) -> None:
-        """A response that the caller owns can only follow another that the caller owns."""
+        """Sign `previous_response_id` too. A response has the same owner as its predecessor."""
         try:
             previous = msgspec.json.decode(data, type=_Chained).previous_response_id
         except (msgspec.DecodeError, RecursionError):
@@ -72,17 +72,17 @@ def rewrite_request_ids(fields: dict[str, msgspec.Raw], attempt: Attempt) -> boo
 
     The control plane has checked only `state_key`, and a gRPC client can send any body beside it.
     """
-    asked = attempt.request.relay
+    relayed = attempt.request.relay
     previous = msgspec.json.decode(fields.get("previous_response_id", b"null")) or ""
-    if asked.id_key and previous != asked.state_key:
+    if relayed.id_key and previous != relayed.state_key:
         raise Failure.invalid("previous_response_id differs from state_key", "previous_response_id")
-    if asked.id_key and asked.path == RESPONSES_PATH:
+    if relayed.id_key and relayed.path == RESPONSES_PATH:
         # vLLM and SGLang use it as the response's id, so it could name another team's response.
         fields.pop("request_id", None)
-    if is_signed := (engine_id := engine_id_of(asked.state_key)) != asked.state_key:
+    if is_signed := (engine_id := engine_id_of(relayed.state_key)) != relayed.state_key:
         fields["previous_response_id"] = msgspec.Raw(dump(engine_id))
     # Writing the body again also removes duplicate keys, which an engine might read differently.
-    return is_signed or bool(asked.id_key and asked.path.startswith(RESPONSES_PATH))
+    return is_signed or bool(relayed.id_key and relayed.path.startswith(RESPONSES_PATH))
 
 
 def _response_id(data: bytes) -> str:

@@ -20,7 +20,7 @@ from data_plane.sidecar.upstream.usage import count
 
 _Send = Callable[[], Awaitable[None]]
 
-# Objects with counts, at the top of a reply or within an event's `response` or `message`.
+# The objects with token counts, in a reply or in an event's `response` or `message`.
 _COUNTS = ("usage", "timings", "meta_info", "metrics")
 # llama.cpp's reports on the part of the prompt that it had to compute.
 _REPORTS = ("prompt_progress", "__verbose")
@@ -35,7 +35,10 @@ class SharedCache:
         self._refuses_salt = False
 
     async def run(self, requests: RequestFormat, attempt: Attempt, send: _Send) -> None:
-        """Call `send`. A server that is not known to apply the salt gets it too, since it may."""
+        """Call `send`, and again without `cache_salt` if the engine rejects that field.
+
+        The salt is sent even to a server that is not known to apply it, since it might.
+        """
         request = attempt.request
         is_shared = not requests.applies_cache_salt(request)
         attempt.ending.cache_hits_hidden = is_shared and request.hide_shared_cache_hits

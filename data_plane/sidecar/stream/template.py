@@ -1,15 +1,15 @@
-"""Templates: a chunk that differs from an earlier one only in its token is not parsed.
+"""The per-token fast path: forwarding a stream's chunks without parsing their JSON.
 
-Nearly all chunks of a stream are the same bytes around a few values: the token's text, perhaps its
-id, perhaps the time. The first such chunk is parsed, and goes to the client as an `Output` that is
-marked as a template. Its bytes are also cut at those values, which leaves literals and slots:
+Nearly all chunks of a stream are the same bytes around a few values: the token's text, and perhaps
+its id and a timestamp. The first such chunk is parsed, and is sent as an `Output` that is marked as
+a template. Its bytes are also split at those values, into literals and slots:
 
     data: {"id":"x","choices":[{"delta":{"reasoning":  TEXT  },"token_ids":[  ID  ]}]}
 
-A later event fits if it has the same literals, and a value of the right form in each slot. Then
-only those values travel, as a delta, and the facade puts them into its copy of the marked chunk
-(`apis/generation.py`). An event with any other difference fits nothing, so it is parsed, and may
-become the next template. A template can therefore cost time, but cannot change an answer.
+A later event matches if it has the same literals and a well-formed value in each slot. Only those
+values are then sent, as a delta, and the facade inserts them into its copy of the marked chunk
+(`apis/generation.py`). An event with any other difference does not match, so it is parsed and may
+become the next template. A template can therefore waste time, but cannot change an answer.
 """
 
 import functools
@@ -26,7 +26,7 @@ from data_plane.sdk.attempt import Attempt
 
 EVENT_END = b"\n\n"
 _STRING = rb'"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
-# What may stand in each kind of slot. "copy" is the text once more, and "hidden" is not passed on.
+# The pattern of each kind of slot. "copy" repeats the text, and "hidden" is not forwarded.
 _VALUES = {
     "text": _STRING,
     "copy": _STRING,
@@ -34,14 +34,14 @@ _VALUES = {
     "id": rb"\d{1,9}",
     "time": rb"\d{1,18}\.\d+(?:e-\d{1,3})?|\de-\d{1,3}",
 }
-_LONGEST_EVENT = 4096
-_EVENTS_PER_LOOK = 16
-_MOST_TOOL_CALLS = 1 << 20
+_MAX_EVENT_BYTES = 4096
+_PAUSE_CHECK_INTERVAL = 16
+_MAX_TOOL_CALLS = 1 << 20
 _read_string = msgspec.json.Decoder(str).decode
 
 
 class Shape(NamedTuple):
-    """Which delta a chunk holds, and under which keys."""
+    """The kind of delta in a chunk, and the JSON keys of its variable values."""
 
     kind: int
     text_keys: Sequence[str]
@@ -52,7 +52,7 @@ class Shape(NamedTuple):
 
 
 def shape_of(choice: Object) -> Shape | None:
-    """None unless a chunk's choice brings a delta of choice 0, and nothing else."""
+    """The shape of a chunk's choice. None unless it holds only a delta for choice 0."""
     if choice.get("index") or choice.get("finish_reason") or choice.get("logprobs"):
         return None
     if type(delta := choice.get("delta")) is not dict:
@@ -64,17 +64,18 @@ def shape_of(choice: Object) -> Shape | None:
         return Shape(REASONING, keys)
     match delta:
         case {"tool_calls": [{"index": int(index), "function": {"arguments": str(text)}}]} if (
-            text and len(keys) == 1 and 0 <= index < _MOST_TOOL_CALLS
+            text and len(keys) == 1 and 0 <= index < _MAX_TOOL_CALLS
         ):
             return Shape(TOOL_ARGUMENTS + index, ("arguments",))
     return None
 
 
 class Template:
-    """The literals before the first slot and after the last are compared as bytes.
+    """Matches events against one earlier event, and sends their values as deltas.
 
-    They hold what differs between streams. What lies between them is the same for all streams of
-    an engine, so it is a regular expression that is compiled once.
+    The first and last literals hold what differs between streams, and are compared as bytes. The
+    part between them is the same for all of an engine's streams, so it is one cached regular
+    expression.
     """
 
     __slots__ = (
@@ -94,18 +95,18 @@ class Template:
         self, shape: Shape, literals: Sequence[bytes], slots: Sequence[str], attempt: Attempt
     ) -> None:
         self.kind, self.timestamp_key = shape.kind, shape.timestamp_key
-        #: How many events have fitted.
+        #: The number of events that have matched.
         self.sent = 0
         self._has_id = bool(shape.id_key)
-        self._prefix, self._suffix = literals[0], _shared(literals[-1] + EVENT_END)
+        self._prefix, self._suffix = literals[0], _interned(literals[-1] + EVENT_END)
         self._match = _middle_matcher(tuple(literals[1:-1]), tuple(slots))
         self._attempt = attempt
         self._outbox, self._id = attempt.unchecked_deltas()
 
     @classmethod
     def of(cls, event: bytes, shape: Shape, attempt: Attempt) -> Self | None:
-        """None if a value cannot be placed beyond doubt, as when its key stands twice."""
-        if len(event) > _LONGEST_EVENT:
+        """Build a template from an event. None if a value is ambiguous, as when its key repeats."""
+        if len(event) > _MAX_EVENT_BYTES:
             return None
         wanted = [(key, "text") for key in shape.text_keys]
         wanted += [(shape.id_key, "id"), (shape.timestamp_key, "time")]
@@ -126,10 +127,10 @@ class Template:
         return cls(shape, [*literals, event[at:]], slots, attempt)
 
     def send(self, data: bytes, start: int, end: int) -> bool:
-        """Send the event between two offsets, with its blank line, as a delta if it fits.
+        """If `data[start:end]`, an event with its blank line, matches, send it and return True.
 
-        This is the path of nearly every token. Its cost is mostly that of the objects that it
-        touches, since with hundreds of streams none of them is in the processor's cache.
+        Nearly every token takes this path. Its cost depends mostly on how many objects it touches,
+        since with hundreds of streams none of them is in the CPU cache.
         """
         prefix, suffix = self._prefix, self._suffix
         if not (data.startswith(prefix, start) and data.endswith(suffix, start, end)):
@@ -141,8 +142,8 @@ class Template:
         except (msgspec.DecodeError, UnicodeError):
             return False
         sent = self.sent + 1
-        # An event that is turned down reaches the reader's task, which waits while it is paused.
-        if not text or (not sent % _EVENTS_PER_LOOK and self._attempt.paused):
+        # Backpressure: a declined event goes to the reader's task, which waits while paused.
+        if not text or (not sent % _PAUSE_CHECK_INTERVAL and self._attempt.paused):
             return False
         self.sent = sent
         token_id = int(found["id"]) if self._has_id else NO_TOKEN
@@ -152,8 +153,8 @@ class Template:
 
 
 @functools.lru_cache(maxsize=64)
-def _shared(literal: bytes) -> bytes:
-    """One copy for all streams that have this literal."""
+def _interned(literal: bytes) -> bytes:
+    """Intern a literal, so that all streams share one copy."""
     return literal
 
 

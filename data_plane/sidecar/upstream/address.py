@@ -1,4 +1,4 @@
-"""Where an engine listens."""
+"""An engine's address: an HTTP URL or a unix socket."""
 
 import ipaddress
 import os
@@ -17,7 +17,7 @@ _FORMS = "give http://HOST:PORT, https://HOST:PORT or the path of a unix socket"
 
 @dataclass(frozen=True)
 class Address:
-    #: What a route's path is appended to.
+    #: The base URL, to which a route's path is appended.
     url: URL
     socket_path: str = ""
 
@@ -28,7 +28,8 @@ class Address:
                 return cls(URL("http://localhost"), os.path.abspath(text.removeprefix(scheme)))
         if text.startswith(("/", "./", "../")):
             return cls(URL("http://localhost"), os.path.abspath(text))
-        if "@" in text or "?" in text:  # Not quoted, since it may hold a password or a key.
+        # The error omits the URL, which may contain a password or a key.
+        if "@" in text or "?" in text:
             raise StartupError(
                 "an engine's URL cannot hold credentials or a query: use --upstream-api-key"
             )
@@ -39,7 +40,7 @@ class Address:
             usable = False
         if not usable or any(char.isspace() for char in text):
             raise StartupError(f"{text!r} is not an engine's address: {_FORMS}")
-        # People paste the base URL of an OpenAI client.
+        # Accept an OpenAI client's base URL, which ends in /v1.
         return cls(url.with_path(url.path.rstrip("/").removesuffix("/v1")))
 
     def __str__(self) -> str:
@@ -47,7 +48,7 @@ class Address:
 
     @property
     def public_host(self) -> str:
-        """The engine's host as another machine would name it."""
+        """The engine's host as seen from another machine."""
         host = self.url.host or ""
         try:
             address = ipaddress.ip_address(host)
@@ -57,8 +58,8 @@ class Address:
 
     @property
     def engine_name(self) -> str:
-        """A name that no other engine has, and that is the same after a restart."""
-        # Hosts behind different NATs can use one address, so this machine's name counts too.
+        """A default name that is unique to this engine and stable across restarts."""
+        # Hosts behind different NATs can share an address, so hash this machine's name too.
         digest = xxhash.xxh32_hexdigest(f"{socket.gethostname()} {self}".encode())
         port = "" if self.socket_path else f"-{self.url.port}"
         return f"{self.public_host[:100]}{port}-{digest[:6]}"

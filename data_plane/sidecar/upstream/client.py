@@ -1,4 +1,4 @@
-"""HTTP to one engine. Whatever goes wrong on the way comes out as a Failure."""
+"""The HTTP client for one engine. Transport errors and error statuses are raised as `Failure`."""
 
 import asyncio
 import ssl
@@ -37,7 +37,7 @@ Route = str | OtherPort
 
 
 class Dormant(Failure):
-    """The engine is there and takes commands, but is asleep, paused or without its weights."""
+    """The engine accepts admin commands, but is asleep, paused or has no weights loaded."""
 
     def __init__(self, message: str) -> None:
         super().__init__(error.REASON_BUSY, message)
@@ -52,15 +52,15 @@ class Upstream:
         #: Called when a connection is refused or breaks.
         self.on_lost: Callable[[Failure], None] = lambda failure: None
         self._resolver = resolver
-        #: By port. 0 is the engine's own.
+        #: The clients by port. Port 0 stands for the engine's main port.
         self._clients: dict[int, Client] = {}
         self.configure(settings)
 
     def configure(self, settings: SidecarSettings) -> None:
-        """Use its keys and certificates from now on. Running replies go on. Raises StartupError."""
+        """Use these keys and certificates for new requests. Raises StartupError."""
         tls = _tls_context(settings) if self.address.url.scheme == "https" else None
         key = _key_header(settings.upstream_api_key, "--upstream-api-key")
-        #: What an operator's command adds to the usual headers.
+        #: Extra headers for admin routes.
         self.admin_headers = _key_header(settings.upstream_admin_key, "--upstream-admin-key")
         self.settings, self._tls = settings, tls
         self._headers = {"Content-Type": JSON, "Accept-Encoding": "identity"}
@@ -78,7 +78,7 @@ class Upstream:
     ) -> Exchange:
         port, path = (0, route) if isinstance(route, str) else route
         sending = self._client(port).request(method, path, body, headers, True, on_resend)
-        # Another port's silence says nothing of the engine.
+        # A failure on another port does not mean that the engine is down.
         return Exchange(sending, None if port else self.on_lost)
 
     def send(
@@ -88,7 +88,10 @@ class Upstream:
         leg: bool,
         on_resend: Callable[[], None] | None = None,
     ) -> Exchange:
-        """Send `body` to the route of `request`. A leg is never resent: its handle works once."""
+        """POST `body` to the route of `request`.
+
+        A hand-off `leg` is never resent, because its transfer handle can be used only once.
+        """
 
         async def post() -> Response:
             is_large = request.size > LARGE_BYTES
@@ -109,7 +112,7 @@ class Upstream:
         return await read_body(reply, self.settings.max_reply_bytes)
 
     async def get(self, path: Route) -> bytes:
-        """A probe: it raises Failure with REASON_TIMEOUT if the engine takes too long."""
+        """GET with the probe timeout. Raises Failure, with REASON_TIMEOUT if that expires."""
         try:
             async with asyncio.timeout(self.settings.probe_timeout):
                 async with self.request("GET", path) as reply:
@@ -119,7 +122,7 @@ class Upstream:
             raise Failure(error.REASON_TIMEOUT, message) from None
 
     async def answers(self, path: str, seconds: float) -> bool:
-        """False only if the engine keeps silent for so long. A refusal of any kind is an answer."""
+        """Whether the engine responds in time. Any status or connection error is a response."""
         try:
             async with asyncio.timeout(seconds):
                 (await self._client(0).request("GET", path)).close()
@@ -130,12 +133,12 @@ class Upstream:
         return True
 
     @property
-    def lacks_files(self) -> bool:
-        """Whether connections wait for this process's file descriptors, and not for the engine."""
-        return any(client.connector.lacks_files for client in self._clients.values())
+    def is_out_of_files(self) -> bool:
+        """Whether connections are blocked because this process has run out of file descriptors."""
+        return any(client.connector.is_out_of_files for client in self._clients.values())
 
     async def find(self, *paths: str) -> Object:
-        """The JSON at the first of these routes that the engine has, else an empty object."""
+        """GET the JSON of the first of these routes that exists. Empty if none does."""
         for path in paths:
             try:
                 return parse(await self.get(path))
@@ -174,7 +177,7 @@ class Upstream:
 
 
 def on_port(port: int, path: str) -> Route:
-    """Port 0 is the engine's usual one."""
+    """A route on `port`, where 0 stands for the engine's main port."""
     return OtherPort(port, path) if port else path
 
 
@@ -184,7 +187,7 @@ def is_auth_error(failure: Failure) -> bool:
 
 def _key_header(key: str, flag: str) -> dict[str, str]:
     if not (key := key.strip()).isprintable():
-        raise StartupError(f"the engine's key holds a control character: fix {flag}")
+        raise StartupError(f"the engine's API key contains a control character: fix {flag}")
     return {"Authorization": f"Bearer {key}"} if key else {}
 
 

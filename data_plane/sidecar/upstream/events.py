@@ -1,7 +1,7 @@
-"""Server-sent events, however the network cuts their bytes."""
+"""Parsing a stream of server-sent events from arbitrarily split bytes."""
 
 from data_plane.contract.failure import Failure
-from data_plane.sidecar.upstream.replies import garbage
+from data_plane.sidecar.upstream.replies import malformed_reply
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
 
 DONE = b"[DONE]"
@@ -9,10 +9,10 @@ _FIELDS_TO_SKIP = (b"", b"event", b"id", b"retry")
 
 
 class EventSplitter:
-    """Cuts a stream into events, with LF for each line end and without the blank line."""
+    """Splits a stream into events, with LF line endings and without the final blank line."""
 
     def __init__(self, limit: int) -> None:
-        #: The start of the next event.
+        #: The incomplete event at the end of the data so far.
         self.rest = bytearray()
         self._limit = limit
         self._after_cr = False
@@ -48,16 +48,17 @@ class EventSplitter:
 
 
 def _find_end(data: bytes | bytearray, start: int) -> int:
-    """Where the next event ends. A search for one byte is many times quicker than for two."""
+    """The offset of the next blank line, or -1. A one-byte search is much faster than two."""
     at = data.find(b"\n", start)
     return at if at < 0 or data.startswith(b"\n\n", at) else data.find(b"\n\n", at)
 
 
 def data_of(event: bytes) -> bytes:
-    """An event's data. A comment has none."""
+    """The data of an event. Empty for an SSE comment."""
     if event.startswith(b"data: ") and b"\n" not in event:
         return event[6:].strip()
-    if event.lstrip().startswith(b"{"):  # Some engines refuse a stream with plain JSON under 200.
+    # Some engines reject a streaming request with status 200 and plain JSON.
+    if event.lstrip().startswith(b"{"):
         return event
     lines = []
     for line in event.split(b"\n"):
@@ -67,7 +68,7 @@ def data_of(event: bytes) -> bytes:
         elif field == b"error":  # Old llama.cpp builds.
             lines.append(b'{"error":%b}' % value)
         elif field not in _FIELDS_TO_SKIP:
-            raise garbage(event)
+            raise malformed_reply(event)
     return b"\n".join(lines).strip()
 
 

@@ -1,4 +1,4 @@
-"""One request to an engine and its reply, with HTTP's errors turned into failures."""
+"""One request to an engine and its reply, with HTTP errors converted to `Failure`."""
 
 import math
 import time
@@ -17,13 +17,14 @@ _ERROR_BYTES = 1 << 20
 
 
 class Unreachable(Failure):
-    """Nothing takes connections at the engine's address."""
+    """The connection to the engine could not be opened, so the request was not sent."""
 
 
 class Exchange:
-    """Entering gives a reply with a good status. Leaving early hangs up, which aborts the work.
+    """An async context manager that yields a 2xx reply, or raises Failure.
 
-    `on_lost` is told when a connection is refused or breaks.
+    Leaving it before the body has ended closes the connection, which aborts the engine's work.
+    `on_lost` is called when the connection is refused or breaks.
     """
 
     __slots__ = ("_on_lost", "_reply", "_sending")
@@ -72,7 +73,7 @@ async def read_body(reply: Response, limit: int) -> bytes:
 
 
 def _retry_after(value: str) -> float:
-    """Seconds, or a date. 0 if it is neither."""
+    """Parse a Retry-After header, in seconds or as a date, into seconds. 0 if it is invalid."""
     try:
         seconds = float(value)
     except ValueError:
@@ -87,5 +88,5 @@ def _lost(problem: HttpError) -> Failure:
     if isinstance(problem, ConnectFailed):
         return Unreachable(error.REASON_ENGINE_LOST, f"the engine cannot be reached: {problem}")
     if isinstance(problem, ConnectTimeout):
-        return Failure(error.REASON_ENGINE_LOST, "the engine took no connection in time")
+        return Failure(error.REASON_ENGINE_LOST, "the connection to the engine timed out")
     return Failure(error.REASON_ENGINE_LOST, "the connection to the engine broke")

@@ -1,4 +1,8 @@
-"""Reading an engine's JSON, and telling whose fault its errors are."""
+"""Parsing an engine's JSON replies, and classifying its errors.
+
+The `Reason` of an error decides whether the router retries the request on another engine or returns
+the error to the client.
+"""
 
 import asyncio
 import json
@@ -16,8 +20,8 @@ from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.error_pb2 import HttpReply, Reason
 
 _REASON_OF = {
-    304: error.REASON_BUSY,  # FastDeploy, while its weights are out.
-    401: error.REASON_ENGINE_FAILED,  # The key is the sidecar's, so another engine may do better.
+    304: error.REASON_BUSY,  # FastDeploy, while its weights are unloaded.
+    401: error.REASON_ENGINE_FAILED,  # The sidecar's key was rejected, so another engine may work.
     404: error.REASON_UNSUPPORTED,
     405: error.REASON_UNSUPPORTED,
     408: error.REASON_ENGINE_FAILED,
@@ -25,7 +29,7 @@ _REASON_OF = {
     501: error.REASON_UNSUPPORTED,
     503: error.REASON_BUSY,
 }
-# FastDeploy and old llama.cpp builds answer 500 whatever went wrong. The error's type says more.
+# FastDeploy and old llama.cpp builds return 500 for every error, so its type gives the status.
 _STATUS_OF_TYPE = {
     "invalid_request_error": 400,
     "exceed_context_size_error": 400,
@@ -35,25 +39,25 @@ _STATUS_OF_TYPE = {
 _CONTEXT_EXCEEDED = re.compile(
     r"context[ _](length|size|window)|max(imum)?[ _]model[ _]len|input.{0,40} too long", re.I
 )
-# The limit alone exceeds the context, in the words of vLLM, SGLang and FastDeploy.
+# How vLLM, SGLang and FastDeploy say that the output limit alone exceeds the context.
 _OUTPUT_LIMIT_EXCEEDED = re.compile(
     r"max_(completion_|output_)?tokens(=\d+ cannot be greater than|'? is too large"
     r"| can be defined \[1, \d+\)(?!, but now it's (0|-)))"
 )
-# The prompt and the limit are refused together, by SGLang, OpenAI and older releases of vLLM.
+# How SGLang, OpenAI and older vLLM releases say that prompt plus output limit is too large.
 _MENTIONS_OUTPUT = re.compile(r"\d (tokens )?(for|in) the completion|requested \d+ output tokens")
 _QUOTED_BYTES = 200
 _MESSAGE_CHARS = 2000
 
 
 def parse(data: bytes) -> Object:
-    """A reply or an event, which must be a JSON object."""
+    """Parse a reply or an event. Raises Failure unless it is a JSON object."""
     try:
         value = msgspec.json.decode(data)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         value = _parse_leniently(data)
     if type(value) is not dict:
-        raise garbage(data)
+        raise malformed_reply(data)
     return value
 
 
@@ -64,7 +68,7 @@ async def parse_any_size(data: bytes) -> Object:
 
 
 def _parse_in_pieces(data: bytes) -> Object:
-    """One vector or choice at a time, since no other thread runs during a call of the parser."""
+    """Parse one embedding or choice at a time, since each call of the parser holds the GIL."""
     decode = msgspec.json.decode
     try:
         return {
@@ -78,7 +82,7 @@ def _parse_in_pieces(data: bytes) -> Object:
 
 
 def _parse_leniently(data: bytes) -> Any:
-    """Engines let -Infinity and broken characters out. They become null and a mark."""
+    """Accept what some engines emit: -Infinity becomes null, and bad UTF-8 is replaced."""
     try:
         value = json.loads(data.decode(errors="replace"), parse_constant=lambda _: None)
         return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
@@ -86,24 +90,24 @@ def _parse_leniently(data: bytes) -> Any:
         return None
 
 
-def garbage(data: bytes) -> Failure:
-    message = f"the engine sent something that is not its API's JSON: {_quote(data)}"
+def malformed_reply(data: bytes) -> Failure:
+    message = f"the engine's reply is not valid JSON for its API: {_quote(data)}"
     return Failure(error.REASON_ENGINE_FAILED, message)
 
 
 def raise_if_error(value: Object, data: bytes) -> None:
-    """Raise an error that came under status 200, as it does inside a stream."""
+    """Raise an error that arrived with status 200, as errors within a stream do."""
     if value.get("error") or value.get("object") == "error":
         code = _details(value).get("code")
         raise refusal(code if type(code) is int and 400 <= code <= 599 else 500, data)
 
 
 def refusal(status: int, body: bytes) -> Failure:
-    """The failure that a reply with an error status stands for."""
+    """Convert a reply with an error status to a Failure."""
     try:
         details = _details(parse(body))
     except Failure:
-        # A page from a proxy or a crashed server is not served to clients from our origin.
+        # Drop the body: HTML from a proxy or a crashed server must not be served from our origin.
         details, message = {}, f"the engine answered {status}: {_quote(body)}"
         body = b""
     else:
@@ -132,7 +136,7 @@ def _reason(status: int, message: str) -> Reason.ValueType:
 
 
 def _overflowing_field(message: str, param: str) -> str:
-    """The output limit's name if a lower limit may help, and otherwise the engine's own `param`."""
+    """The output limit's field name if lowering it may help, or else the engine's `param`."""
     names_limit, sizes = param in OUTPUT_LIMIT_FIELDS, sizes_in(message)
     if 0 < sizes.context <= sizes.prompt:
         return "" if names_limit else param
@@ -144,7 +148,7 @@ def _overflowing_field(message: str, param: str) -> str:
 
 
 def _details(value: Object) -> Object:
-    """An error's fields, from OpenAI's shape, SGLang's flat one, Ollama's or FastAPI's."""
+    """An error's fields, in OpenAI's format or that of SGLang, Ollama or FastAPI."""
     inner = value.get("error") or value.get("detail") or value.get("error_message")
     if type(inner) is dict:
         return inner
@@ -156,5 +160,6 @@ def _quote(data: bytes) -> str:
 
 
 def entries_of(reply: Object, key: str) -> list[Object]:
+    """The JSON objects in the list `reply[key]`. Values of any other type are skipped."""
     entries = reply.get(key)
     return [entry for entry in entries if type(entry) is dict] if type(entries) is list else []

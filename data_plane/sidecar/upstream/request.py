@@ -1,4 +1,4 @@
-"""One HTTP request to the engine. An attempt makes one, or one for each choice."""
+"""One HTTP request to the engine. An attempt makes a single request, or one per choice."""
 
 import re
 from collections.abc import Awaitable, Callable, Iterator
@@ -21,7 +21,7 @@ PATH_OF = {
     "completion": "/v1/completions",
     "embedding": "/v1/embeddings",
 }
-#: SGLang's own route. It reads a rank from this field of the body, and not from the header.
+#: SGLang's native route, which reads the rank from this body field instead of the header.
 NATIVE_PATH, NATIVE_RANK_FIELD = "/generate", "routed_dp_rank"
 _MEDIA_KEY = re.compile(rb'_(?:url|audio|embeds)"\s*:')
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
@@ -29,33 +29,33 @@ _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 
 @dataclass(slots=True)
 class UpstreamRequest:
-    #: The route to call. A chat that is resumed from token ids calls the completion route.
+    #: Selects the route. A chat that is continued from token ids becomes a completion.
     kind: Kind
     body: Object
     headers: dict[str, str]
-    #: About how many bytes the prompt is.
+    #: The approximate size of the prompt, in bytes.
     size: int
-    #: Which of the attempt's choices the engine's choice 0 is.
+    #: The client's index for the engine's choice 0.
     index: int = 0
     #: How many choices the engine is asked for.
     choices: int = 1
-    #: False for a prompt's further samples, since usage counts a prompt once.
+    #: False for all but the first sample of a prompt, since usage counts each prompt once.
     counts_prompt: bool = True
-    #: Set if the request continues a choice that was cut off.
+    #: Set if the request continues an interrupted choice.
     splice: Splice | None = None
-    #: Once this request has been answered, gives the next one for the same choice, if any.
+    #: Called after this request completes. Returns the next request for the same choice, if any.
     follow_up: "Callable[[], Awaitable[UpstreamRequest | None]] | None" = None
-    #: Whether text waits until it is known not to be a preamble (`resume/harmony.py`).
+    #: Whether text is buffered until it is known not to be a preamble (`resume/harmony.py`).
     holds_preamble: bool = False
     #: For a decode leg: the prompt's logprobs, which only the prefill engine has.
     prompt_logprobs: Object | None = None
     #: Set for a route that is not one of OpenAI's.
     native_path: str = ""
-    #: Whether the engine is asked for reasoning that the client does not want, for its token ids.
+    #: Whether the sidecar enabled reasoning output to get token ids, and must remove it again.
     hides_reasoning: bool = False
-    #: Joins `kv_transfer_params` when the body is sent, since a KV connector replaces that field.
+    #: Merged into `kv_transfer_params` only on sending, since a KV connector overwrites that field.
     transfer_params: Object | None = None
-    #: Wants the prompt's token ids, if the stream shows them.
+    #: Called with the prompt's token ids, if the stream includes them.
     on_prompt_ids: Callable[[list[int]], None] | None = None
 
     @property
@@ -71,7 +71,7 @@ def request_of(attempt: Attempt, body: Object, size: int) -> UpstreamRequest:
 
 def headers_of(attempt: Attempt) -> dict[str, str]:
     request, rank = attempt.request, attempt.rank
-    # If the router knows no ranks here, the client's own rank goes on for the engine to check.
+    # If the router chose no rank, forward the client's rank for the engine to validate.
     if rank is None and request.HasField("rank"):
         rank = request.rank
     headers = {} if rank is None else {RANK_HEADER: str(rank)}
@@ -87,19 +87,19 @@ def headers_of(attempt: Attempt) -> dict[str, str]:
     return headers
 
 
-def yield_to_clients_rank(attempt: Attempt, request: UpstreamRequest, field: str) -> None:
-    """A client may name a rank in its body, which the header of the router's choice would beat."""
+def prefer_client_rank(attempt: Attempt, request: UpstreamRequest, field: str) -> None:
+    """If the client's body names a rank, drop the router's rank header, which would override it."""
     if field and request.body.get(field) is not None and not attempt.request.HasField("rank"):
         request.headers.pop(RANK_HEADER, None)
 
 
 def header_value(text: str) -> str:
-    """A gRPC client can put any text into what becomes a header."""
+    """Percent-encode what a header cannot hold. A gRPC client can send any text."""
     return text if text.isascii() and text.isprintable() else quote(text, safe=_PRINTABLE)
 
 
 def fan_out(request: UpstreamRequest, samples: int) -> Iterator[UpstreamRequest]:
-    """One request for each sample of each prompt."""
+    """Split a request into one request for each sample of each prompt."""
     if request.choices == 1:
         yield request
         return
@@ -111,7 +111,7 @@ def fan_out(request: UpstreamRequest, samples: int) -> Iterator[UpstreamRequest]
             body["prompt"] = request.body["prompt"][prompt]
         if type(seed := body.get("seed")) is int and seed != -1:  # -1 asks for a random seed.
             body["seed"] = seed + sample if seed < 1 << 62 else seed - sample
-        # vLLM names its work after this header, and FastDeploy after the field.
+        # Request ids must be unique. vLLM takes them from the header, and others from the body.
         if "X-Request-Id" in headers:
             headers["X-Request-Id"] += f"-{index}"
         for key in ("request_id", "rid"):
@@ -129,8 +129,9 @@ def prompts_of(body: Object) -> list[Any]:
 
 
 def has_media(body: Object) -> bool:
-    """Whether a chat has an image or the like, of which token ids do not say all."""
-    if type(messages := body.get("messages")) is msgspec.Raw:  # They were never parsed.
+    """Whether a chat has images or other media, which token ids cannot represent."""
+    # The messages are still unparsed JSON.
+    if type(messages := body.get("messages")) is msgspec.Raw:
         return _MEDIA_KEY.search(messages) is not None
     contents = [message.get("content") for message in messages or ()]
     parts = [part for content in contents if type(content) is list for part in content]
@@ -142,4 +143,5 @@ def has_format(body: Object) -> bool:
 
 
 def is_forced(body: Object) -> bool:
+    """Whether `tool_choice` forces a tool call."""
     return body.get("tool_choice") not in (None, "auto", "none")

@@ -1,12 +1,13 @@
-"""The splice: where the text that a client has meets that of the engine that continues it.
+"""The splice: the point where the text that a client already has joins its continuation.
 
-The new engine reads the answer so far as part of its prompt, and looks for stop strings only in
-what it writes itself. A stop string that begins before the splice and ends after it would pass.
-So the splice keeps the end of the client's text, as long as the longest stop string, with
-whatever the first engine had generated and held back. While the new text could still complete a
-stop string that begins in there, it is held. Then either the stop string is complete, and the
-choice ends before it, or it cannot come any more, and the splice closes. From there on the new
-engine's chunks pass untouched.
+The new engine gets the answer so far as part of its prompt, and looks for stop strings only in its
+own output. It would therefore miss a stop string that spans the splice. So `Splice` keeps the end
+of the client's text (as long as the longest stop string), plus any text that the first engine
+generated but held back. New text is buffered while it could still complete a stop string that
+begins there. If it does, the choice ends before the stop string. Otherwise the splice closes, and
+the new engine's chunks pass through unchanged.
+
+`Splice` also holds the rest of a continuation's state, which `resume/rewrite.py` fills in.
 """
 
 from collections.abc import Sequence
@@ -27,47 +28,47 @@ def text_place(choice: Object) -> tuple[Object, str]:
 
 
 class Follower(Protocol):
-    """Amends and checks the chunks of a continuation."""
+    """Checks the chunks of a continuation, and may modify them."""
 
     def watches(self, is_text: bool) -> bool:
-        """Whether further chunks of this kind must be parsed, and not passed on by a template."""
+        """Whether further chunks of this kind must be parsed, instead of taking the fast path."""
 
     async def follow(self, choice: Object, ids: list[int]) -> None:
-        """Take a chunk's choice with its token ids. Raises Failure if it is wrong."""
+        """Process a chunk's choice and its token ids. Raises Failure if it is wrong."""
 
 
 class Splice:
     def __init__(self, delivered: str, held: str, stops: Sequence[str], keep_stop: bool) -> None:
-        #: Tokens generated before the break.
+        #: The number of tokens generated before the interruption.
         self.tokens = 0
-        #: Those of them that the engine counts as reasoning, and where its usage has that count.
+        #: How many of those are reasoning tokens, and where the engine's usage reports that count.
         self.reasoning_tokens = 0
         self.reasoning_count_places: Sequence[str] = ()
         self.is_in_reasoning = False
         #: `audit` checks each chunk against its token ids, and `follower` then amends it.
         self.follower: Follower | None = None
         self.audit: Follower | None = None
-        #: Text that the engine's parser puts before every stream, and that the client already has.
+        #: Text that the engine's parser prepends to every stream, and that the client already has.
         self.repeated_prefix = ""
         #: Markers that the sidecar added to the answer in the new prompt.
         self.inserted_ids: list[int] = []
-        #: Whether the new token ids follow on from those that the client has.
+        #: Whether the new token ids directly continue those that the client has.
         self.exact = False
-        #: Those and the prompt's tokens, for an answer that ends without the engine's usage.
+        #: Prompt tokens plus `tokens`, for an answer that ends without usage from the engine.
         self.context_tokens = 0
-        #: The digest of the ids that the engine should make of the new prompt. 0 if unknown.
+        #: The expected digest of the new prompt's token ids. 0 if it is unknown.
         self.prompt_digest = 0
-        #: The finish reason, if the choice has ended without the engine saying so.
+        #: The finish reason, if the sidecar ended the choice instead of the engine.
         self.finish = ""
         self.delivered, self.held = delivered, held
-        #: All of the choice's ids, while the new engine's first text is still to be checked.
+        #: All token ids of the choice, until the new engine's first text has been checked.
         self.unchecked: list[int] | None = None
-        #: Once a stop string is complete: that string, and all of the choice's text with it.
+        #: Set when a stop string matches: that string, and the choice's whole text including it.
         self.stop = self.written = ""
         self._stops = [stop for stop in stops if stop]
         self._keep_stop = keep_stop
-        reach = max(map(len, self._stops), default=0)
-        tail = delivered[-reach:] if reach else ""
+        longest = max(map(len, self._stops), default=0)
+        tail = delivered[-longest:] if longest else ""
         self._text = tail + held
         self._sent = self._tail = len(tail)
         self._break = len(self._text)
@@ -75,7 +76,7 @@ class Splice:
         self.open = bool(self._text)
 
     def watches(self, is_text: bool) -> bool:
-        """Whether further chunks of this kind must be parsed, and not passed on by a template."""
+        """Whether further chunks of this kind must be parsed, instead of taking the fast path."""
         followers = filter(None, (self.follower, self.audit))
         return (
             self.open
@@ -84,7 +85,7 @@ class Splice:
         )
 
     def pass_on(self, text: str, last: bool) -> str:
-        """The text that may go to the client now. Sets `finish` if a stop string is complete."""
+        """Add new text, and return what may be sent now. Sets `finish` if a stop string matches."""
         self._text = whole = self._text + text
         end = len(whole)
         self.open = False

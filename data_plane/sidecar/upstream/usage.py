@@ -1,4 +1,4 @@
-"""Usage as one undisturbed engine would have reported it."""
+"""Arithmetic on usage objects, so that a split or continued answer is counted like a single one."""
 
 from copy import deepcopy
 
@@ -10,14 +10,14 @@ _DETAILS = "prompt_tokens_details"
 
 
 def count(value: object) -> int:
-    """A count from an engine's JSON, or 0 if it is anything else."""
+    """`value` if it is a valid uint32 count, or else 0."""
     return value if type(value) is int and 0 <= value < 1 << 32 else 0
 
 
 def share_of(request: UpstreamRequest, usage: Object) -> Object:
-    """What a request adds to the usage of its attempt."""
+    """The part of its attempt's usage that one upstream request contributes."""
     prompt, completion = count(usage.get("prompt_tokens")), count(usage.get("completion_tokens"))
-    if request.splice:  # The engine took the earlier tokens for part of the prompt.
+    if request.splice:  # The engine counted the previously generated tokens as prompt tokens.
         prompt, completion = (
             max(prompt - request.splice.tokens, 0),
             completion + request.splice.tokens,
@@ -33,7 +33,11 @@ def share_of(request: UpstreamRequest, usage: Object) -> Object:
 
 
 def _add_earlier_reasoning(usage: Object, splice: Splice) -> None:
-    """An engine that did not see the reasoning end may have counted all of its tokens."""
+    """Add the reasoning tokens generated before the interruption.
+
+    If the reasoning had already ended, the new engine's own count is ignored: it did not see the
+    end, and may have counted all of its tokens.
+    """
     for place in splice.reasoning_count_places:
         holder = usage
         if place:
@@ -43,7 +47,7 @@ def _add_earlier_reasoning(usage: Object, splice: Splice) -> None:
 
 
 def without_prompt(usage: Object) -> Object:
-    """The usage of a prompt's further sample, since a prompt counts once."""
+    """The usage without its prompt tokens, for all but the first sample of a prompt."""
     rest = {key: deepcopy(value) for key, value in usage.items() if key != _DETAILS}
     return rest | counts(0, count(usage.get("completion_tokens")))
 
@@ -70,6 +74,6 @@ def cached_tokens(usage: Object) -> int:
 
 
 def set_cached_tokens(usage: Object, tokens: int) -> None:
-    """An engine that reports no details is given none that say nothing."""
+    """Set the cached token count, but do not add a details object only to report zero."""
     if tokens or usage.get(_DETAILS):
         usage[_DETAILS] = (usage.get(_DETAILS) or {}) | {"cached_tokens": tokens}

@@ -14,7 +14,7 @@ from yarl import URL
 
 from data_plane.sidecar.http import client as client_module
 from data_plane.sidecar.http.client import Client
-from data_plane.sidecar.http.connection import MOST_HEAD_BYTES, SLICE_BYTES
+from data_plane.sidecar.http.connection import MAX_HEAD_BYTES, SLICE_BYTES
 from data_plane.sidecar.http.connector import Connector, resolve
 from data_plane.sidecar.http.errors import ConnectFailed, ConnectionBroke, HttpError, NotHttp
 from tests.harness.processes import free_port
@@ -200,7 +200,7 @@ async def test_a_refusal_is_read_while_the_body_is_still_being_written():
 
 @pytest.mark.parametrize("start", [b"HTTP/1.1 200 OK\r\n", CHUNKED + b"0\r\n"])
 async def test_headers_and_trailers_have_a_limit(start):
-    async with serving([start + b"x: ", *[b"y" * (MOST_HEAD_BYTES // 4)] * 6]) as (_, client):
+    async with serving([start + b"x: ", *[b"y" * (MAX_HEAD_BYTES // 4)] * 6]) as (_, client):
         with pytest.raises(NotHttp, match="headers are over"):
             await fetch(client)
 

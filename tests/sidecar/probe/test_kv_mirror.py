@@ -128,6 +128,6 @@ def test_anything_else_is_refused(batch):
 
 def test_an_address_for_any_host_becomes_the_engines_and_each_rank_has_the_next_port():
     config = {"publisher": "zmq", "replay_endpoint": "tcp://10.0.0.2:7000"}
-    second = Source.of(config).for_ranks(2)[1].as_reached(Address.parse("http://[::1]:8000"))
+    second = Source.of(config).for_ranks(2)[1].with_engine_host(Address.parse("http://[::1]:8000"))
     assert second == Source("tcp://[::1]:5558", "tcp://10.0.0.2:7001")
     assert Source.of({"publisher": "null"}) is Source.of("zmq") is None

@@ -23,7 +23,7 @@ from data_plane.sidecar.resume.grammar.nodes import (
     Unsupported,
 )
 from data_plane.sidecar.resume.grammar.numbers import Bound, number
-from data_plane.sidecar.resume.grammar.schema import BLANKS, Style, grammar_of
+from data_plane.sidecar.resume.grammar.schema import WHITESPACE, Style, grammar_of
 from tests.harness import scripts
 
 TEXT, WHOLE = {"type": "string"}, {"type": "integer"}
@@ -59,7 +59,7 @@ def written(node, rng, depth=0):
     if isinstance(node, Either):
         return written(node.options[-1] if depth > 30 else rng.choice(node.options), rng, depth + 1)
     if isinstance(node, Repeat):
-        extra = 0 if depth > 30 else rng.choice(rng.blanks if node is BLANKS else (0, 1, 3))
+        extra = 0 if depth > 30 else rng.choice(rng.blanks if node is WHITESPACE else (0, 1, 3))
         rounds = node.least + extra if node.most is None else min(node.least + extra, node.most)
         return "".join(written(node.part, rng, depth + 1) for _ in range(rounds))
     if isinstance(node, OneOf):
@@ -154,10 +154,10 @@ DOUBLING = {
         ({"properties": 5}, "{", "malformed"),
         (TEXT | {"pattern": r"(a)\1"}, '"', "uses groupref"),
         (WHOLE | {"maximum": 1e300}, "1", "too many digits"),
-        (WHOLE, "x", "does not keep to"),
+        (WHOLE, "x", "does not conform to"),
         (nested(2000, lambda inner: {"items": inner}), "[", "nested too deeply"),
-        ({"$ref": "#/$defs/d0", "$defs": DOUBLING | {"d40": {}}}, "[", "too much work"),
-        (TEXT | {"pattern": "((a?){999}){9999}"}, '"aaa', "too much work"),
+        ({"$ref": "#/$defs/d0", "$defs": DOUBLING | {"d40": {}}}, "[", "too complex"),
+        (TEXT | {"pattern": "((a?){999}){9999}"}, '"aaa', "too complex"),
         ({"enum": [f"{n:02000}" for n in range(900)]}, '"', "too large"),
     ],
     ids=range(10),
@@ -174,5 +174,5 @@ def test_a_long_text_costs_few_steps():
 
 def test_an_engine_that_ignores_the_grammar_is_found_out():
     for rest, has_stopped in (("7x", False), ("7", True)):
-        with pytest.raises(Failure, match="does not keep to response_format"):
+        with pytest.raises(Failure, match="does not conform to response_format"):
             Constraint(scripts.SCHEMA, '{"name": "", "tree": {"age": ').check(rest, has_stopped)

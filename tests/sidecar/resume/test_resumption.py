@@ -323,7 +323,7 @@ async def test_an_engine_with_another_chat_template_does_not_continue(rig):
     other.routes["/tokenize"] = lambda _: asyncio.sleep(0, web.json_response({"tokens": [1, 2]}))
     other.on_generate(other.generate)
     other.drift = 1
-    assert "another prompt" in (await mortals.ask(5)).error["message"]
+    assert "prompt differently" in (await mortals.ask(5)).error["message"]
     assert [seen.body["messages"] for seen in other.generations] == [MESSAGES]
 
 
@@ -333,7 +333,7 @@ async def test_a_template_that_rewrites_the_chat_for_a_continuation_is_found_out
         engine.prompts = lambda body, usual=engine.prompts: [
             [*(b"!" * bool(body.get("continue_final_message"))), *usual(body)[0]]
         ]
-    assert "no longer the same" in await mortals.check_refusal(5)
+    assert "changes the prompt's tokens" in await mortals.check_refusal(5)
 
 
 @pytest.mark.parametrize(

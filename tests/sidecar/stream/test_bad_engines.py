@@ -75,8 +75,8 @@ async def test_a_prompt_that_overflows_one_engine_goes_to_a_larger_one(rig):
     ("handler", "says"),
     [
         (sends(b"\xff\x00 garbage\n\n"), "garbage"),
-        (sends(b"data: [1, 2]\n\n"), "not its API's JSON"),
-        (sends(b'{"choices": 7}'), "not its API's JSON"),
+        (sends(b"data: [1, 2]\n\n"), "not valid JSON for its API"),
+        (sends(b'{"choices": 7}'), "not valid JSON for its API"),
         (sends(PAGE, 200, "text/html"), "Bad Gateway"),
         (sends(PAGE, 502, "text/html"), "answered 502"),
         (never_ends_a_line, "--max-reply-bytes"),

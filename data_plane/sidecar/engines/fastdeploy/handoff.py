@@ -1,4 +1,4 @@
-"""FastDeploy's `disaggregate_info`, which is made of what the two engines registered."""
+"""KV hand-off on FastDeploy, whose `disaggregate_info` is built from the two registrations."""
 
 from abc import abstractmethod
 
@@ -24,7 +24,7 @@ class Disaggregate(Concurrent):
         self._registration = registration
 
     def transfers(self, prefill: bool) -> list[Transfer]:
-        """A pair needs equal tensor parallelism, or none on the decode engine."""
+        """Both engines need the same tensor parallel size, or the decode engine needs size 1."""
         own = self._registration.tp_size or 1
         contact = dump(self.contact()).decode()
         return [
@@ -35,7 +35,7 @@ class Disaggregate(Concurrent):
     def contact(self) -> Object:
         return self._registration.instance_info()
 
-    def meeting(
+    def pairing_fields(
         self, request: UpstreamRequest, leg: Leg, prefill: Object, decode: Object
     ) -> Object:
         ipc = (
@@ -43,7 +43,7 @@ class Disaggregate(Concurrent):
             and all("ipc" in each["transfer_protocol"] for each in (prefill, decode))
             and prefill.get("tp_size", 1) == decode.get("tp_size", 1)
         )
-        # The engines pair the legs by this id, so even a client's own must be new for each pair.
+        # The engines match the legs by request id, so even a client's id must be made unique.
         own, unique = request.body.get("request_id"), transfer_uuid(leg, request)
         return {
             "disaggregate_info": self.info(prefill, decode, "ipc" if ipc else "rdma"),
@@ -55,7 +55,7 @@ class Disaggregate(Concurrent):
 
 
 class Nested(Disaggregate):
-    """The first generation of engines, which register no `tp_size`."""
+    """The format of first-generation engines, which do not register a `tp_size`."""
 
     name = "nested"
 
@@ -74,6 +74,8 @@ class Nested(Disaggregate):
 
 
 class Flat(Disaggregate):
+    """The format of later engines."""
+
     name = "flat"
 
     def info(self, prefill: Object, decode: Object, protocol: str) -> Object:

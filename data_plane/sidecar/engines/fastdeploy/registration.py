@@ -1,4 +1,4 @@
-"""The body of FastDeploy's POST /register, in all its generations."""
+"""The body of FastDeploy's POST /register, in all three generations of its format."""
 
 from typing import Annotated, Literal, Self
 
@@ -17,7 +17,7 @@ _Numbers = Annotated[list[int | str], Meta(max_length=1024)]
 
 
 class FastDeployRegistration(msgspec.Struct, frozen=True):
-    """Keys that are not named here mean nothing to a router."""
+    """The fields that a router needs. Any others are ignored."""
 
     role: str
     host_ip: Annotated[str, Meta(min_length=1, max_length=300)]
@@ -27,7 +27,7 @@ class FastDeployRegistration(msgspec.Struct, frozen=True):
     transfer_protocol: list[Literal["ipc", "rdma"]] = []
     rdma_ports: _Numbers | None = None
     device_ids: _Numbers | None = None
-    #: The first generation sends none.
+    #: The first generation omits this.
     tp_size: Annotated[int, Meta(ge=1)] | None = None
     metrics_port: int | str | None = None
     #: These two change while the engine runs. Only the third generation sends them.
@@ -63,11 +63,11 @@ class FastDeployRegistration(msgspec.Struct, frozen=True):
         return "" if self.version is None else str(self.version)
 
     def is_same_engine(self, other: Self) -> bool:
-        """Whether the two differ only in what changes while an engine runs."""
+        """Whether two registrations are equal except for `is_paused` and `version`."""
         return replace(self, is_paused=other.is_paused, version=other.version) == other
 
     def instance_info(self) -> Object:
-        """The engine as FastDeploy's own router describes it to engines."""
+        """The description of this engine that FastDeploy's own router would send to engines."""
         info: Object = {
             "role": self.role.upper(),
             "host_ip": self.host_ip,
@@ -83,6 +83,6 @@ class FastDeployRegistration(msgspec.Struct, frozen=True):
 
 
 def port_of(value: int | str | None) -> int:
-    """0 for anything that is not a port."""
+    """`value` as a port number, or 0 if it is invalid."""
     text = str(value)
     return int(text) if text.isdecimal() and len(text) <= 5 and int(text) < 1 << 16 else 0

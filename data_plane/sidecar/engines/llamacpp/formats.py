@@ -9,7 +9,7 @@ from data_plane.sidecar.upstream import usage
 from data_plane.sidecar.upstream.request import UpstreamRequest
 
 FIELDS = OPENAI_FIELDS.extended(
-    # Its penalties look at the last tokens of the context, wherever they came from.
+    # llama.cpp's penalties count the context's last tokens, whether prompt or answer.
     safe="""
         frequency_penalty presence_penalty repeat_penalty repeat_last_n dry_multiplier dry_base
         dry_allowed_length dry_penalty_last_n dynatemp_range dynatemp_exponent top_n_sigma typical_p

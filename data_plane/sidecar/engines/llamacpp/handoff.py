@@ -1,7 +1,7 @@
-"""llama.cpp: one server saves a slot to a file, and the other restores it.
+"""KV hand-off on llama.cpp: one server saves a slot to a file, and the other restores it.
 
-The file holds its tokens, which the server compares with the prompt. So a wrong or missing file
-costs time, and never changes the answer.
+The file includes the slot's tokens, which the server compares with the prompt. A wrong or missing
+file therefore costs time, but never changes the answer.
 """
 
 import asyncio
@@ -31,7 +31,7 @@ class Slots(KvConnector):
 
     def __init__(self, requests: RequestFormat, replies: ReplyFormat) -> None:
         super().__init__(requests, replies)
-        # The slot used last is the likeliest to hold the next prompt's prefix.
+        # LIFO, since the most recently used slot is the likeliest to hold the next prompt's prefix.
         self._free = asyncio.LifoQueue[int]()
         for slot in range(max(self.discovery.capacity, 1)):
             self._free.put_nowait(slot)
@@ -77,7 +77,7 @@ class Slots(KvConnector):
         return True
 
     def _take_file(self) -> str:
-        """The server cannot delete a file. Names are used again, so the folder stays bounded."""
+        """Reserve a file name. The server cannot delete files, so reuse bounds the disk usage."""
         engine = xxhash.xxh64_hexdigest(self.upstream.address.engine_name.encode())
         names = (f"tokenplane-{engine}-{number}.kv" for number in itertools.count())
         self._files.add(name := next(name for name in names if name not in self._files))

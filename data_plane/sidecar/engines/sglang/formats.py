@@ -26,7 +26,7 @@ FIELDS = OPENAI_FIELDS.extended(
         return_output_ids_in_sglext return_sampling_mask return_flat_raw_sampling_mask
         return_flat_raw_output_top_logprobs
     """)
-    # Unlike vLLM's, this repetition penalty leaves the prompt out.
+    # Unlike vLLM's, SGLang's repetition penalty does not count the prompt's tokens.
     | {"repetition_penalty": (1,), "custom_params": ({},)},
 )
 

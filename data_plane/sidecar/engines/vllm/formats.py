@@ -63,7 +63,7 @@ class VllmReplies(ReplyFormat):
         return choice.get("token_ids") == [] and not choice.get("text")
 
     def remove_ids(self, chunk: Object, fields: tuple[str, ...]) -> None:
-        """vLLM sets unrequested ids to null, except that the Rust frontend omits them in choices."""
+        """Unrequested ids are null, except in the Rust frontend's choices, which omit them."""
         choices = chunk.get("choices") or ()
         for field in fields:
             for holder in (chunk, *choices):

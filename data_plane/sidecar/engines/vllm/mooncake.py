@@ -1,4 +1,4 @@
-"""vLLM's own MooncakeConnector. It returns no parameters, so the sidecar makes them."""
+"""vLLM's MooncakeConnector. vLLM returns no transfer parameters, so the sidecar builds them."""
 
 from yarl import URL
 
@@ -32,7 +32,7 @@ class Mooncake(Nixl):
         return Prefilled(ticket | where, self.usage_of(reply))
 
     async def _ranks(self, port: int) -> Object:
-        """Each data-parallel rank's engine id. A restart changes them, so they are never kept."""
+        """The engine id of each data-parallel rank. Not cached, since a restart changes them."""
         url = URL.build(scheme="http", host=self.upstream.address.url.host or "", port=port)
         try:
             listed = parse(await self.upstream.get(OtherPort(port, "/query")))

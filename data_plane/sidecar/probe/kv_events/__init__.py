@@ -1,1 +1,1 @@
-"""Following the KV events of vLLM and SGLang, so that the prefix index is exact."""
+"""Subscribes to the KV cache events of vLLM and SGLang, to keep the router's prefix index exact."""

@@ -1,4 +1,4 @@
-"""A message of KV events, as vLLM and SGLang write it in msgpack."""
+"""Decoding a batch of KV cache events, which vLLM and SGLang publish as msgpack."""
 
 from array import array
 from collections.abc import Hashable
@@ -14,7 +14,7 @@ _FIELDS = {
     STORED: ("block_hashes", "parent_block_hash", "token_ids", "block_size", "lora_id", "medium"),
     REMOVED: ("block_hashes", "medium"),
 }
-# Layers of these kinds keep only a part of a prefix, and drop the rest early.
+# These kinds of layer cache only part of a prefix, and evict the rest early.
 _PARTIAL_LAYERS = ("sliding", "chunked", "mamba")
 
 
@@ -22,7 +22,7 @@ class Event(msgspec.Struct):
     type: str
     block_hashes: list[BlockHash] = []
     parent_block_hash: BlockHash | None = None
-    #: Of all its blocks in a row.
+    #: The token ids of all of the event's blocks, concatenated.
     token_ids: list[Any] = []
     block_size: int = 0
     medium: str | None = None
@@ -31,7 +31,7 @@ class Event(msgspec.Struct):
 
     @property
     def place(self) -> Hashable:
-        """A block can be in several at once: on the GPU and offloaded, or in groups of layers."""
+        """Where a block is stored. It can have copies on several media and layer groups."""
         return self.medium, self.group_idx
 
     @property
@@ -40,7 +40,7 @@ class Event(msgspec.Struct):
 
 
 def read_batch(payload: bytes) -> list[Event]:
-    """Raises ValueError if it is none."""
+    """Raises ValueError if the payload is malformed."""
     try:
         batch = msgspec.msgpack.decode(payload)
         events = batch["events"] if type(batch) is dict else batch[1]
@@ -50,7 +50,7 @@ def read_batch(payload: bytes) -> list[Event]:
 
 
 def packed(token_ids: list[Any]) -> bytes:
-    """Four bytes for each id, so that ids can be searched like text. Empty if they are not ids."""
+    """Pack ids into four bytes each, so that they can be searched as bytes. Empty if invalid."""
     try:
         return array("I", token_ids).tobytes()
     except (TypeError, OverflowError):

@@ -1,4 +1,4 @@
-"""Follows an engine's KV events, and tells each rank's mirror of the prompts that it is sent."""
+"""Feeds each rank's `Mirror` with that rank's KV events and with the prompts sent to it."""
 
 import asyncio
 import contextlib
@@ -21,12 +21,12 @@ from data_plane.sidecar.upstream.request import UpstreamRequest, prompts_of
 log = logging.getLogger("tokenplane.sidecar")
 
 _EXTRA = "install Tokenplane with its extra `kv-events`"
-# A prompt's events may trail the end of its answer by so long.
+# How long after an answer ends its prompt's events may still arrive.
 _SETTLE_SECONDS = 0.5
 
 
 async def find_sources(discovery: Discovery) -> list[Source]:
-    """One for each rank, or none if the events cannot be followed."""
+    """The event source of each rank. Empty if the events are unavailable."""
     setting, address = discovery.upstream.settings.kv_events, discovery.upstream.address
     sources: list[Source] = []
     if not setting:
@@ -42,21 +42,21 @@ async def find_sources(discovery: Discovery) -> list[Source]:
     if sources and len(sources) != max(discovery.ranks, 1):
         log.warning("%s does not publish KV events for each of its ranks", address)
         return []
-    return [each.as_reached(address) for each in sources]
+    return [each.with_engine_host(address) for each in sources]
 
 
 class Follower:
-    """`changed` is called when `is_exact` has changed."""
+    """Subscribes to one engine's KV events. `changed` is called when `is_exact` changes."""
 
     def __init__(self, changed: Callable[[], None]) -> None:
-        #: Whether events have come. A socket that no one publishes on would leave the index empty.
+        #: Whether any event has arrived. Trusting a silent socket would leave the index empty.
         self.is_exact = False
         self._changed = changed
         self._mirrors: list[Mirror] = []
         self._tasks: set[asyncio.Task[None]] = set()
 
     def follow(self, sources: list[Source], report: Report) -> None:
-        """Begin anew, as for an engine that has just started."""
+        """Subscribe to these sources, and discard all earlier state."""
         self.stop()
         self._set_exact(False)
         self._mirrors = [Mirror(report, rank) for rank in range(len(sources))]
@@ -72,7 +72,7 @@ class Follower:
             mirror.forget()
 
     def watch(self, attempt: Attempt) -> "Watch | None":
-        """None if there is nothing to follow for this attempt."""
+        """Start tracking an attempt's prompt. None without prefix hashes or an event source."""
         if not self._mirrors or (rank := attempt.rank or 0) >= len(self._mirrors):
             return None
         hashes = attempt.prefix_hashes[:]
@@ -96,7 +96,7 @@ class Follower:
 
 
 class Watch:
-    """One attempt's prompt, from its start until its events must have come."""
+    """Tracks one attempt's prompt, from the attempt's start until its KV events have arrived."""
 
     def __init__(
         self,
@@ -108,7 +108,7 @@ class Watch:
         self._tokenizing: asyncio.Task[None] | None = None
 
     def get_ids(self, tokenizer: Tokenizer, request: UpstreamRequest, model: str) -> None:
-        """A stream may show them. Otherwise the engine is asked, beside the request itself."""
+        """Get the prompt's token ids from the stream, or else from a parallel tokenize request."""
         if request.body.get("stream") and request.body.get("return_token_ids"):
             request.on_prompt_ids = self._take_ids
         elif self._tokenizing is None:

@@ -1,13 +1,13 @@
-"""Turns the stores and removals of one rank's blocks into those of the router's hashes.
+"""Translates one rank's KV block events into stores and evictions of the router's prefix hashes.
 
-The engine names blocks of tokens by hashes of its own, and the router names blocks of text. They
-meet in a prompt's token ids. Blocks that were stored one after another form a run. When a run
-turns out to be the end of a prompt, each of the prompt's new hashes is tied to the block at its
-place, and is reported as stored. When the engine removes that block, it is reported as evicted.
-So nothing is kept of the many blocks in between, or of those that an earlier turn has tied.
+The engine hashes blocks of tokens, while the router hashes blocks of text. A prompt's token ids
+connect the two. Consecutively stored blocks form a *run*. When a run matches the end of a prompt,
+each of the prompt's new hashes is *linked* to the block at the same relative position, and is
+reported as stored. When the engine removes that block, the hash is reported as evicted. Only linked
+blocks are tracked, which is a small part of the cache.
 
-A prompt that was computed, but whose ids or run are not known, is tied to the newest block. An LRU
-cache drops both at about the same time.
+If a prompt was computed but its token ids or its run are unknown, its hashes are linked to the
+newest block. An LRU cache evicts both at about the same time.
 """
 
 from collections import OrderedDict
@@ -26,15 +26,15 @@ from data_plane.sidecar.probe.kv_events.batch import (
 )
 
 _ID_BYTES = 4
-# A run is found by this many of a prompt's last tokens, and then compared whole.
+# A run is located by this many of a prompt's last tokens, and then compared in full.
 _NEEDLE_TOKENS = 16
-_MOST_RUNS, _MOST_RUN_BYTES = 1024, 8 << 20
+_MAX_RUNS, _MAX_RUN_BYTES = 1024, 8 << 20
 
 
 @dataclass(eq=False)
 class Prompt:
     hashes: Sequence[int]
-    #: Its packed token ids, once they are known.
+    #: The prompt's packed token ids, once they are known.
     ids: bytes = b""
 
 
@@ -45,20 +45,20 @@ class _Run:
     place: Hashable
     blocks: list[BlockHash] = field(default_factory=list)
     ids: bytearray = field(default_factory=bytearray)
-    #: How many bytes of them the waiting prompts have been looked for in.
+    #: How many bytes of `ids` have already been searched for the waiting prompts.
     searched: int = 0
 
 
 @dataclass
 class _Block:
-    #: Where the engine has it, once for each copy.
+    #: The location of each copy of the block.
     places: list[Hashable]
     hashes: set[int] = field(default_factory=set)
 
 
-class _Tie(NamedTuple):
+class _Link(NamedTuple):
     block: BlockHash
-    #: The tokens up to that block's end, or 0 if that is not known.
+    #: The number of tokens up to the end of that block, or 0 if it is unknown.
     depth: int
 
 
@@ -66,30 +66,30 @@ class Mirror:
     def __init__(self, report: Report, rank: int) -> None:
         self._report, self._rank = report, rank
         self._blocks: dict[BlockHash, _Block] = {}
-        self._ties: dict[int, _Tie] = {}
-        #: Those that no prompt has claimed, by their place and last block, oldest first.
+        self._links: dict[int, _Link] = {}
+        #: The runs that match no prompt yet, by location and last block, oldest first.
         self._runs: OrderedDict[tuple[Hashable, BlockHash], _Run] = OrderedDict()
         self._run_bytes = 0
         self._newest: tuple[BlockHash, Hashable] | None = None
-        #: The prompts whose ids are known, and whose runs have not come yet.
+        #: The prompts whose token ids are known, but whose runs have not arrived.
         self._waiting: dict[Prompt, None] = {}
 
     # Prompts
 
     def look_for(self, prompt: Prompt) -> None:
-        """Its ids have become known."""
+        """Match a prompt, whose token ids are now known, with a stored or future run."""
         if not any(self._claim(prompt, run, 0) for run in reversed(list(self._runs.values()))):
             self._waiting[prompt] = None
 
     def settle(self, prompt: Prompt, computed: bool) -> None:
-        """No more events are to be expected for it."""
+        """Stop waiting for a prompt's events, and link its remaining hashes to the newest block."""
         self._waiting.pop(prompt, None)
         if computed and self._newest is not None:
             block, place = self._newest
-            untied = [each for each in prompt.hashes if each not in self._ties]
-            for each in untied:
-                self._tie(each, _Tie(block, 0), place)
-            self._report.stored(untied, self._rank)
+            unlinked = [each for each in prompt.hashes if each not in self._links]
+            for each in unlinked:
+                self._link(each, _Link(block, 0), place)
+            self._report.stored(unlinked, self._rank)
 
     # Events
 
@@ -111,10 +111,10 @@ class Mirror:
             run.searched = len(run.ids)
 
     def forget(self) -> None:
-        """The cache is empty, or events were lost and nothing can be vouched for."""
-        self._report.evicted(list(self._ties), self._rank)
+        """Evict everything, because the cache was cleared or events were lost."""
+        self._report.evicted(list(self._links), self._rank)
         self._blocks.clear()
-        self._ties.clear()
+        self._links.clear()
         self._runs.clear()
         self._run_bytes, self._newest = 0, None
 
@@ -135,12 +135,12 @@ class Mirror:
         self._drop_run((place, blocks[-1]))
         runs[place, blocks[-1]] = run
         self._run_bytes += len(ids)
-        while len(runs) > _MOST_RUNS or self._run_bytes > _MOST_RUN_BYTES:
+        while len(runs) > _MAX_RUNS or self._run_bytes > _MAX_RUN_BYTES:
             self._drop_run(next(iter(runs)))
         return run
 
     def _remove(self, event: Event) -> None:
-        """A run's last block is the first to go."""
+        """The engine evicts a run's last block first, so removing that block drops the run."""
         place, evicted = event.place, list[int]()
         for each in event.block_hashes:
             self._drop_run((place, each))
@@ -151,20 +151,20 @@ class Mirror:
                 if not block.places:
                     evicted += self._blocks.pop(each).hashes
         for each in evicted:
-            del self._ties[each]
+            del self._links[each]
         self._report.evicted(evicted, self._rank)
 
     def _drop_run(self, key: tuple[Hashable, BlockHash]) -> None:
         if (run := self._runs.pop(key, None)) is not None:
             self._run_bytes -= len(run.ids)
 
-    # Where they meet
+    # Matching prompts with runs
 
     def _claim(self, prompt: Prompt, run: _Run, searched: int) -> bool:
         key = run.place, run.blocks[-1]
         if (
             self._runs.get(key) is not run
-            or (begin := _place_of(run, prompt.ids, searched)) is None
+            or (begin := _offset_of(run, prompt.ids, searched)) is None
         ):
             return False
         self._drop_run(key)
@@ -172,24 +172,28 @@ class Mirror:
         last = min((tokens - begin) // size, len(run.blocks)) - 1
         stored = []
         for number, each in enumerate(hashes, 1):
-            if (tie := self._ties.get(each)) is None:
+            if (link := self._links.get(each)) is None:
                 at = min(max((number * tokens // len(hashes) - 1 - begin) // size, 0), last)
-                self._tie(each, _Tie(run.blocks[at], begin + (at + 1) * size), run.place)
+                self._link(each, _Link(run.blocks[at], begin + (at + 1) * size), run.place)
                 stored.append(each)
-            elif tie.depth > begin and run.parent is not None:
-                # A hash's place is an estimate. This one lay in another prompt's own part.
-                self._blocks[tie.block].hashes.remove(each)
-                self._tie(each, _Tie(run.parent, begin), run.place)
+            elif link.depth > begin and run.parent is not None:
+                # Positions are estimates, and this hash was linked to a block beyond the shared
+                # prefix. Move it to the last shared block.
+                self._blocks[link.block].hashes.remove(each)
+                self._link(each, _Link(run.parent, begin), run.place)
         self._report.stored(stored, self._rank)
         return True
 
-    def _tie(self, hash: int, tie: _Tie, place: Hashable) -> None:
-        self._ties[hash] = tie
-        self._blocks.setdefault(tie.block, _Block([place])).hashes.add(hash)
+    def _link(self, hash: int, link: _Link, place: Hashable) -> None:
+        self._links[hash] = link
+        self._blocks.setdefault(link.block, _Block([place])).hashes.add(hash)
 
 
-def _place_of(run: _Run, ids: bytes, searched: int) -> int | None:
-    """The token of a prompt at which a run begins, if the run has the prompt's last whole block."""
+def _offset_of(run: _Run, ids: bytes, searched: int) -> int | None:
+    """The token offset in a prompt at which a run begins.
+
+    None unless the run contains the prompt's last full block.
+    """
     end = len(ids) - len(ids) % (run.block_size * _ID_BYTES)
     needle = ids[max(end - min(_NEEDLE_TOKENS * _ID_BYTES, len(run.ids)), 0) : end]
     lowest, highest = max(searched - len(needle), 0), min(len(run.ids), end)

@@ -1,4 +1,4 @@
-"""One rank's KV events in order, with those that were lost fetched again. Needs pyzmq."""
+"""Receives one rank's KV events in order, and replays those that were missed. Needs pyzmq."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ _LARGEST_MESSAGE = 256 << 20
 
 
 class Subscriber:
-    """`lost` is called when events are gone for good, and when the engine has started anew."""
+    """`lost` is called when missed events cannot be replayed, or the engine has restarted."""
 
     def __init__(
         self, source: Source, apply: Callable[[list[Event]], None], lost: Callable[[], None]
@@ -27,8 +27,8 @@ class Subscriber:
         self._source = source
         self._apply, self._lost = apply, lost
         #: The sequence number that should come next.
-        self._due: int | None = None
-        self._has_complained = False
+        self._next_number: int | None = None
+        self._has_warned = False
 
     async def run(self) -> None:
         try:
@@ -36,17 +36,22 @@ class Subscriber:
                 socket.subscribe(b"")
                 while True:
                     await self._take(await socket.recv_multipart())
-                    await asyncio.sleep(0)  # A message that is there already is given at once.
+                    # recv does not yield to the event loop if a message is ready.
+                    await asyncio.sleep(0)
         except zmq.ZMQError as problem:
             log.warning("cannot follow the KV events at %r: %s", self._source.endpoint, problem)
 
     async def _take(self, frames: list[bytes]) -> None:
         if (number := _number_of(frames)) is None:
             return
-        if self._due is not None and number > self._due and self._source.replay_endpoint:
+        if (
+            self._next_number is not None
+            and number > self._next_number
+            and self._source.replay_endpoint
+        ):
             with contextlib.suppress(TimeoutError, zmq.ZMQError):
-                await self._replay(self._due, number)
-        if self._due not in (None, number):
+                await self._replay(self._next_number, number)
+        if self._next_number not in (None, number):
             log.warning("KV events of %r were lost, or the engine restarted", self._source.endpoint)
             self._lost()
         self._read(number, frames[-1])
@@ -55,28 +60,30 @@ class Subscriber:
         with _connected(zmq.DEALER, self._source.replay_endpoint) as socket:
             async with asyncio.timeout(_REPLAY_SECONDS):
                 await socket.send_multipart([b"", first.to_bytes(8, "big")])
-            while self._due != until:
+            while self._next_number != until:
                 async with asyncio.timeout(_REPLAY_SECONDS):
                     frames = await socket.recv_multipart()
-                if (number := _number_of(frames)) is None or number != self._due:
+                if (number := _number_of(frames)) is None or number != self._next_number:
                     return
                 self._read(number, frames[-1])
 
     def _read(self, number: int, payload: bytes) -> None:
-        self._due = number + 1
+        self._next_number = number + 1
         try:
             events = read_batch(payload)
         except ValueError as problem:
-            if not self._has_complained:
-                log.warning("%r sent what is %r", self._source.endpoint, str(problem))
-            self._has_complained = True
+            if not self._has_warned:
+                log.warning(
+                    "cannot decode the KV events of %r: %r", self._source.endpoint, str(problem)
+                )
+            self._has_warned = True
             self._lost()
         else:
             self._apply(events)
 
 
 def _number_of(frames: list[bytes]) -> int | None:
-    """A message ends with its sequence number and its payload."""
+    """The sequence number, which is the frame before the payload. None if there is none."""
     if len(frames) < 2 or len(frames[-2]) != 8:
         return None
     number = int.from_bytes(frames[-2], "big")

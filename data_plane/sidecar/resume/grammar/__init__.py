@@ -1,7 +1,7 @@
-"""The grammar of what a JSON schema still allows after the beginning of an answer.
+"""Computes the grammar of what a JSON schema still allows after a partial answer.
 
-Sent again, a schema would make an engine begin its JSON anew. So the schema is turned into a
-grammar (`schema.py`), the client's text is run through that (`matcher.py`), and what is left of it
-goes to the engine in GBNF (`gbnf.py`), which vLLM, SGLang and llama.cpp all read. The libraries
-behind those engines can do the first two steps, but none of them gives out what is left.
+Sending the schema again would make the engine restart its JSON. Instead, the schema is compiled to
+a grammar (`schema.py`), the client's text is matched against it (`matcher.py`), and the remainder
+is sent as GBNF (`gbnf.py`), which vLLM, SGLang and llama.cpp all accept. The grammar libraries of
+those engines can do the first two steps, but none of them exposes the remainder.
 """

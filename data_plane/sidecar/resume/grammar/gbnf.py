@@ -1,4 +1,4 @@
-"""What a matcher still allows, written in GBNF."""
+"""Writes what a matcher still allows as a GBNF grammar."""
 
 import json
 
@@ -14,7 +14,7 @@ from data_plane.sidecar.resume.grammar.nodes import (
     without,
 )
 
-_LONGEST_GRAMMAR = 1 << 20
+_MAX_GRAMMAR_CHARS = 1 << 20
 _NOTHING = '""'
 
 
@@ -29,18 +29,18 @@ class _Rules:
         self._unwritten: list[Node] = []
 
     def text(self) -> str:
-        readings = dict.fromkeys(map(self._reading, self._matcher.stacks))
-        rules = [f"root ::= {' | '.join(readings)}\n"]
+        alternatives = dict.fromkeys(map(self._alternative, self._matcher.stacks))
+        rules = [f"root ::= {' | '.join(alternatives)}\n"]
         size = len(rules[0])
-        while self._unwritten and size <= _LONGEST_GRAMMAR:
+        while self._unwritten and size <= _MAX_GRAMMAR_CHARS:
             node = self._unwritten.pop()
             rules.append(f"{self._names[node]} ::= {self._rest(node, 0) or _NOTHING}\n")
             size += len(rules[-1])
-        if size > _LONGEST_GRAMMAR:
+        if size > _MAX_GRAMMAR_CHARS:
             raise Unsupported("its grammar is too large")
         return "".join(rules)
 
-    def _reading(self, stack: Stack | None) -> str:
+    def _alternative(self, stack: Stack | None) -> str:
         parts = []
         while stack is not None:
             if rest := self._rest(stack.node, stack.done):
@@ -49,7 +49,7 @@ class _Rules:
         return " ".join(parts) or _NOTHING
 
     def _rest(self, node: Node, done: int) -> str:
-        """What is left of a node. It is empty if nothing is."""
+        """The GBNF for the unmatched part of a node. Empty if it is fully matched."""
         self._matcher.budget.spend()
         if isinstance(node, Text):
             rest = node.text[done:]
@@ -78,7 +78,7 @@ class _Rules:
 
 
 def _class_of(node: OneOf) -> str:
-    """The engines' tokenizers handle all that is beyond ASCII best in a negated class."""
+    """A character class. The engines handle non-ASCII characters best in a negated class."""
     negated = any(last == LAST_CHARACTER for _, last in node.ranges)
     ranges = without([(0, LAST_CHARACTER)], node.ranges) if negated else node.ranges
     listed = (_character(a) if a == b else f"{_character(a)}-{_character(b)}" for a, b in ranges)
@@ -86,5 +86,5 @@ def _class_of(node: OneOf) -> str:
 
 
 def _character(code: int) -> str:
-    """All of ASCII is escaped, since xgrammar takes any hex digit after `\\x` for a part of it."""
+    """All ASCII is escaped, since xgrammar takes all hex digits after `\\x` as one escape."""
     return chr(code) if code > 0x7F else f"\\x{code:02x}"

@@ -1,8 +1,8 @@
-"""Running a text through a grammar.
+"""Matches text against a grammar, incrementally.
 
-The matcher keeps every way in which the text so far can be read. Each is a stack of what has yet to
-come: a node with how far it has got, on top of the stack that follows it. Equal stacks are one
-object, so an ambiguous grammar does not multiply them.
+The matcher tracks every possible parse of the text so far. Each parse is a stack of what must still
+be matched: a node with its progress, on top of the stack that follows it. Equal stacks are
+interned, so an ambiguous grammar does not multiply them.
 """
 
 from collections.abc import Iterator
@@ -18,14 +18,14 @@ from data_plane.sidecar.resume.grammar.nodes import (
     Text,
 )
 
-# The stacks that no reading has any longer are forgotten when there are so many.
-_MOST_KNOWN = 50_000
+# The table of interned stacks is cleared at this size, which frees those no longer in use.
+_MAX_INTERNED = 50_000
 
 
 @dataclass(eq=False, slots=True)
 class Stack:
     node: Node
-    #: The characters of a text, the parts of a series or the rounds of a repeat that are done.
+    #: How many of the node's characters, parts or repetitions have been matched.
     done: int
     below: "Stack | None"
 
@@ -35,8 +35,8 @@ class Matcher:
 
     def __init__(self, grammar: Node, budget: Budget) -> None:
         self.budget = budget
-        self._known: dict[tuple[Node, int, Stack | None], Stack] = {}
-        #: None stands for a reading that has come to the grammar's end.
+        self._interned: dict[tuple[Node, int, Stack | None], Stack] = {}
+        #: The current parses. None is a parse that has reached the end of the grammar.
         self.stacks: list[Stack | None] = [self._stack(grammar, 0, None)]
 
     @property
@@ -48,21 +48,21 @@ class Matcher:
         return all(top is None for top in self._tops())
 
     def feed(self, text: str) -> bool:
-        """Whether the grammar allows the text. If not, the matcher is of no further use."""
+        """Whether the grammar allows the text. After False, the matcher cannot be used again."""
         at = 0
         while at < len(text) and self.stacks:
             if skipped := self._skip_run(text, at):
                 at += skipped
                 continue
-            if len(self._known) > _MOST_KNOWN:
-                self._known.clear()
-            readings = (self._after(top, text[at]) for top in self._tops() if top is not None)
-            self.stacks = list(dict.fromkeys(stack for each in readings for stack in each))
+            if len(self._interned) > _MAX_INTERNED:
+                self._interned.clear()
+            parses = (self._after(top, text[at]) for top in self._tops() if top is not None)
+            self.stacks = list(dict.fromkeys(stack for each in parses for stack in each))
             at += 1
         return bool(self.stacks)
 
     def _skip_run(self, text: str, at: int) -> int:
-        """Take a run of a string's plain characters, or of blanks, in one step."""
+        """Consume a run of plain string characters or whitespace at once. Returns its length."""
         first = self.stacks[0]
         if first is None or not isinstance(first.node, Repeat) or not (run := first.node.run):
             return 0
@@ -79,7 +79,7 @@ class Matcher:
         return length
 
     def _tops(self) -> Iterator[Stack | None]:
-        """Unfold the stacks until each has a character on top."""
+        """Expand the stacks until each has a terminal on top, or is complete."""
         waiting, seen = list(self.stacks), set[Stack | None]()
         while waiting:
             if (stack := waiting.pop()) in seen:
@@ -117,6 +117,6 @@ class Matcher:
         return self._stack(node, min(done, node.least) if node.most is None else done, below)
 
     def _stack(self, node: Node, done: int, below: Stack | None) -> Stack:
-        if (stack := self._known.get(key := (node, done, below))) is None:
-            stack = self._known[key] = Stack(node, done, below)
+        if (stack := self._interned.get(key := (node, done, below))) is None:
+            stack = self._interned[key] = Stack(node, done, below)
         return stack

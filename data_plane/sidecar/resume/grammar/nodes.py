@@ -1,11 +1,11 @@
-"""The parts of a grammar over characters. They form circles, so they compare by identity."""
+"""The nodes of a grammar over characters. They can form cycles, so they compare by identity."""
 
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 LAST_CHARACTER = 0x10FFFF
-#: Characters, as first and last code points.
+#: A set of characters, as inclusive ranges of code points.
 Ranges = Sequence[tuple[int, int]]
 
 
@@ -22,7 +22,7 @@ class Budget:
     def spend(self, steps: int = 1) -> None:
         self.steps -= steps
         if self.steps < 0:
-            raise Unsupported("it takes too much work")
+            raise Unsupported("it is too complex")
 
 
 @dataclass(eq=False, slots=True)
@@ -52,7 +52,7 @@ class Repeat:
     part: "Node"
     least: int = 0
     most: int | None = None
-    #: Matches characters of which each is one `part`, so that a long run of them is one step.
+    #: Matches a run of characters that are each one `part`, so that the run takes a single step.
     run: re.Pattern[str] | None = None
 
 
@@ -65,7 +65,7 @@ def series(*parts: Node | str) -> Node:
 
 def either(options: Iterable[Node]) -> Node:
     if not (listed := list(options)):
-        raise Unsupported("it allows no value in some place")
+        raise Unsupported("a part of it allows no value")
     return listed[0] if len(listed) == 1 else Either(listed)
 
 

@@ -1,7 +1,8 @@
-"""JSON numbers between bounds, digit by digit.
+"""Grammars for JSON numbers within bounds, built digit by digit.
 
-A number is compared with a bound of as many whole digits from the left. While its digits equal the
-bound's, it is tied to that bound. At the first digit that lies inside, it is free of it.
+A number is compared from the left with a bound that has as many integer digits. While its digits
+equal the bound's, it is *tied*, and the bound restricts its next digit. After the first digit that
+lies strictly inside the bound, any digits may follow.
 """
 
 from decimal import Decimal
@@ -22,9 +23,9 @@ _ZERO = ord("0")
 _DIGIT, _NONZERO = OneOf([(_ZERO, _ZERO + 9)]), OneOf([(_ZERO + 1, _ZERO + 9)])
 _FRACTION = optional(series(".", Repeat(_DIGIT, 1)))
 _EXPONENT = optional(series(characters("eE"), optional(characters("+-")), Repeat(_DIGIT, 1)))
-_MOST_DIGITS = 40
-# A number that is still tied to a bound after so many decimals ends there.
-_MOST_TIED_DECIMALS = 17
+_MAX_DIGITS = 40
+# A number that is still tied to a bound after this many decimals must end there.
+_MAX_TIED_DECIMALS = 17
 
 
 class Bound(NamedTuple):
@@ -33,7 +34,7 @@ class Bound(NamedTuple):
 
 
 class _Tie(NamedTuple):
-    """The digits of a bound that are yet to be compared, without the zeros at their end."""
+    """The digits of a bound that remain to be compared, without trailing zeros."""
 
     digits: str
     is_exclusive: bool
@@ -72,15 +73,15 @@ def _unsigned(low: Bound, high: Bound | None, is_integer: bool) -> list[Node]:
 
 
 def _tie_of(bound: Bound) -> tuple[int, _Tie]:
-    """The bound's number of whole digits, and all of its digits."""
-    if abs(bound.value.adjusted()) > _MOST_DIGITS:
+    """The bound's number of integer digits, and all of its digits."""
+    if abs(bound.value.adjusted()) > _MAX_DIGITS:
         raise Unsupported("a number's bound has too many digits")
     whole, _, decimals = f"{bound.value.copy_abs():f}".partition(".")
     return len(whole), _Tie((whole + decimals).rstrip("0"), bound.is_exclusive)
 
 
 def _digits(whole: int, low: _Tie | None, high: _Tie | None, is_integer: bool) -> Node | None:
-    """The rest of a number that has `whole` digits left before its point. None if there is none."""
+    """The rest of a number with `whole` digits left before its point. None if impossible."""
     if low == ("", False):
         low = None
     if low is None and high is None:
@@ -88,12 +89,12 @@ def _digits(whole: int, low: _Tie | None, high: _Tie | None, is_integer: bool) -
             return Repeat(_DIGIT)
         return series(Repeat(_DIGIT, whole, whole), *(() if is_integer else (_FRACTION,)))
     may_end = whole <= 0 and low is None and high != ("", True)
-    if (whole == 0 and is_integer) or whole < -_MOST_TIED_DECIMALS:
+    if (whole == 0 and is_integer) or whole < -_MAX_TIED_DECIMALS:
         return series() if may_end else None
     least = int(low.digits[:1] or 0) if low else -1
     most = int(high.digits[:1] or 0) if high else 10
     options = [series()] if may_end else []
-    # The digit of each bound keeps the tie, and those between them are free.
+    # A bound's own digit keeps the tie. The digits between the bounds break it.
     for first, last in sorted({(least, least), (least + 1, most - 1), (most, most)}):
         if max(least, 0) <= first <= last <= min(most, 9):
             ties = [

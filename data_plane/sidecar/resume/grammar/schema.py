@@ -1,8 +1,8 @@
-"""A JSON schema as a grammar. All that the grammar allows is valid under the schema.
+"""Compiles a JSON schema to a grammar that allows only values that are valid in the schema.
 
-Like the engines' own grammars it allows less than the schema does: an object's properties come in
-one order, for example. A keyword that limits values, and that is not known here, is refused. The
-one exception is `oneOf`, which is read as `anyOf`, as the engines read it.
+Like the engines' own grammars, it is stricter than the schema: for example, an object's properties
+come in a fixed order. A schema with an unsupported constraint keyword is rejected. The one
+exception is `oneOf`, which is treated as `anyOf`, as the engines do.
 """
 
 import json
@@ -25,9 +25,9 @@ from data_plane.sidecar.resume.grammar.nodes import (
 )
 from data_plane.sidecar.resume.grammar.numbers import Bound, number
 
-#: The bound keeps a small model from writing blanks for ever.
-BLANKS = Repeat(characters(" \n\t"), 0, 64, re.compile(r"[ \n\t]*"))
-_COMMA, _COLON = series(BLANKS, ",", BLANKS), series(BLANKS, ":", BLANKS)
+#: The limit keeps a small model from generating whitespace forever.
+WHITESPACE = Repeat(characters(" \n\t"), 0, 64, re.compile(r"[ \n\t]*"))
+_COMMA, _COLON = series(WHITESPACE, ",", WHITESPACE), series(WHITESPACE, ":", WHITESPACE)
 _KEYWORDS = {
     "object": {"properties", "required", "additionalProperties"},
     "array": {"items", "prefixItems", "minItems", "maxItems"},
@@ -36,13 +36,15 @@ _KEYWORDS = {
     "boolean": set[str](),
     "null": set[str](),
 }
-_NOT_KNOWN = {
+_UNSUPPORTED = {
     *("multipleOf", "uniqueItems", "contains", "not", "if", "patternProperties", "propertyNames"),
     *("minProperties", "maxProperties", "dependentRequired", "dependentSchemas", "dependencies"),
     *("unevaluatedProperties", "unevaluatedItems", "additionalItems", "$dynamicRef"),
 }
-_OF_ONE_TYPE = set[str]().union(*_KEYWORDS.values())
-_LIMITING = _OF_ONE_TYPE | _NOT_KNOWN | {"type", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
+_TYPE_SPECIFIC = set[str]().union(*_KEYWORDS.values())
+_CONSTRAINTS = (
+    _TYPE_SPECIFIC | _UNSUPPORTED | {"type", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
+)
 _PYTHON_TYPES = {
     "object": (dict,),
     "array": (list,),
@@ -55,16 +57,16 @@ _PYTHON_TYPES = {
 
 
 class Style(NamedTuple):
-    """Where the engines' grammars for one schema differ."""
+    """The choices in which the engines' grammars for the same schema differ."""
 
     required_first: bool = False
-    #: Whether an object that lists properties may have others, unless the schema says.
+    #: The default of `additionalProperties` for an object that lists its properties.
     open_objects: bool = False
 
 
 def grammar_of(schema: Any, style: Style, budget: Budget) -> Node:
     try:
-        return series(BLANKS, _Compiler(schema, style, budget).value(schema))
+        return series(WHITESPACE, _Compiler(schema, style, budget).value(schema))
     except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
         raise Unsupported("it is malformed, or nested too deeply") from None
 
@@ -72,15 +74,16 @@ def grammar_of(schema: Any, style: Style, budget: Budget) -> Node:
 class _Compiler:
     def __init__(self, root: Any, style: Style, budget: Budget) -> None:
         self._root, self._style, self._budget = root, style, budget
-        #: By reference, and under "" for any value. They are here before they are filled in.
+        #: Compiled nodes by `$ref`, with "" for any value. Added before they are filled in, for
+        #: cycles.
         self._shared: dict[str, Either] = {}
 
     def value(self, schema: Any) -> Node:
         self._budget.spend()
         if schema is False:
-            raise Unsupported("it allows no value in some place")
-        own = {} if schema is True else {key: schema[key] for key in _LIMITING & schema.keys()}
-        if unknown := sorted(key for key in _NOT_KNOWN & own.keys() if _is_in_use(key, own[key])):
+            raise Unsupported("a part of it allows no value")
+        own = {} if schema is True else {key: schema[key] for key in _CONSTRAINTS & schema.keys()}
+        if unknown := sorted(key for key in _UNSUPPORTED & own.keys() if _is_in_use(key, own[key])):
             raise Unsupported(f"it uses {unknown[0]}")
         if own.keys() <= {"$ref"}:
             return self._once(own.get("$ref", ""))
@@ -114,7 +117,7 @@ class _Compiler:
         return found
 
     def _listed(self, schema: dict[str, Any], kinds: list[str]) -> Node:
-        if beside := _OF_ONE_TYPE & schema.keys():
+        if beside := _TYPE_SPECIFIC & schema.keys():
             raise Unsupported(f"it has {min(beside)} beside a list of values")
         values = [schema["const"]] if "const" in schema else schema["enum"]
         types = {each for kind in kinds for each in _PYTHON_TYPES[kind]}
@@ -147,7 +150,7 @@ class _Compiler:
         if has_length + ("pattern" in schema) + ("format" in schema) > 1:
             raise Unsupported("a string has more than one of a length, a pattern and a format")
         if "format" in schema and schema["format"] not in strings.FORMATS:
-            raise Unsupported("a string has a format that is not known")
+            raise Unsupported("a string has an unknown format")
         if pattern := schema.get("pattern") or strings.FORMATS.get(schema.get("format", "")):
             return strings.matching(pattern, self._budget)
         return strings.any_text(*_counts(schema, "Length"))
@@ -157,7 +160,7 @@ class _Compiler:
         first = [self.value(each) for each in schema.get("prefixItems", ())][:most]
         if (further := schema.get("items", True)) is False or most == len(first):
             if least > len(first):
-                raise Unsupported("it allows no value in some place")
+                raise Unsupported("a part of it allows no value")
             return _enclosed("[]", first)
         item, may_be_empty = self.value(further), not (first or least)
         first = first or [item]
@@ -173,10 +176,11 @@ class _Compiler:
         names = list(properties)
         if self._style.required_first:
             names.sort(key=lambda name: name not in required)
-        # Built from the end: what may follow a property, and what may stand first from here on.
+        # Build from the last property backwards. `rest` is what may follow the current property,
+        # and `firsts` are the alternatives for the object's first property.
         rest, firsts = series(), list[Node]()
         if further is not False:
-            key = series('"', strings.any_text_but(names, self._budget), '"')
+            key = series('"', strings.any_text_except(names, self._budget), '"')
             pair = series(key, _COLON, self.value(further))
             rest = Repeat(series(_COMMA, pair))
             firsts = [series(pair, rest)]
@@ -193,7 +197,9 @@ class _Compiler:
 
 def _enclosed(brackets: str, items: list[Node], *more: Node) -> Node:
     parts = [part for item in items for part in (_COMMA, item)][1:]
-    return series(brackets[0], BLANKS, *parts, *more, *([BLANKS] if items else ()), brackets[1])
+    return series(
+        brackets[0], WHITESPACE, *parts, *more, *([WHITESPACE] if items else ()), brackets[1]
+    )
 
 
 def _is_in_use(keyword: str, value: Any) -> bool:
@@ -201,10 +207,10 @@ def _is_in_use(keyword: str, value: Any) -> bool:
 
 
 def _merged(*schemas: Any) -> dict[str, Any]:
-    """One schema for all of them, as long as no two of them speak of the same thing."""
+    """Merge schemas into one. Raises Unsupported if two of them constrain the same thing."""
     merged: dict[str, Any] = {}
     for schema in schemas:
-        own = {} if schema is True else {key: schema[key] for key in _LIMITING & schema.keys()}
+        own = {} if schema is True else {key: schema[key] for key in _CONSTRAINTS & schema.keys()}
         for group in (*({key} for key in own), _KEYWORDS["object"], {"items", "prefixItems"}):
             ours, theirs = ({key: each.get(key) for key in group} for each in (own, merged))
             if group & own.keys() and group & merged.keys() and ours != theirs:
@@ -216,7 +222,7 @@ def _merged(*schemas: Any) -> dict[str, Any]:
 def _counts(schema: dict[str, Any], of: str) -> tuple[int, int | None]:
     least, most = int(schema.get(f"min{of}", 0)), schema.get(f"max{of}")
     if least < 0 or (most is not None and most < least):
-        raise Unsupported("it allows no value in some place")
+        raise Unsupported("a part of it allows no value")
     return least, None if most is None else int(most)
 
 

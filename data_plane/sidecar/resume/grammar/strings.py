@@ -1,4 +1,4 @@
-"""What stands between the quotes of a JSON string: any text, a pattern, or a format."""
+"""Grammars for the contents of a JSON string: any text, a pattern, or a format."""
 
 import importlib
 import json
@@ -32,7 +32,7 @@ _CATEGORIES: dict[str, Ranges] = {
     "SPACE": [(0x09, 0x0D), (0x20, 0x20)],
     "WORD": [(0x30, 0x39), (0x41, 0x5A), (0x5F, 0x5F), (0x61, 0x7A)],
 }
-_LONGEST_PATTERN = 2000
+_MAX_PATTERN_CHARS = 2000
 _DATE = r"\d{4}-(0[1-9]|1[0-2])-(0[1-9]|[12]\d|3[01])"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
@@ -53,21 +53,21 @@ def any_text(least: int = 0, most: int | None = None) -> Node:
     return Repeat(_CHARACTER, least, most, _PLAIN_RUN)
 
 
-def any_text_but(taken: Collection[str], budget: Budget) -> Node:
-    """It leaves each of those texts at a character that is written without an escape."""
+def any_text_except(taken: Collection[str], budget: Budget) -> Node:
+    """Any text except those in `taken`. It must diverge from each at an unescaped character."""
     budget.spend(len(taken))
     firsts = sorted({text[0] for text in taken if text})
     others = without(_PLAIN.ranges, [(ord(each), ord(each)) for each in firsts])
     options = [series(OneOf(others), any_text())]
     for first in firsts:
         rests = {text[1:] for text in taken if text[:1] == first}
-        options.append(series(_escaped(first), any_text_but(rests, budget)))
+        options.append(series(_escaped(first), any_text_except(rests, budget)))
     return either(options if "" in taken else [*options, series()])
 
 
 def matching(pattern: str, budget: Budget) -> Node:
-    """The whole text matches, as it does with the engines' own grammars."""
-    if len(pattern) > _LONGEST_PATTERN:
+    """A grammar for a regular expression, which must match the whole text, as in the engines."""
+    if len(pattern) > _MAX_PATTERN_CHARS:
         raise Unsupported("a pattern is too long")
     try:
         parsed = importlib.import_module("re._parser").parse(pattern)
@@ -110,7 +110,7 @@ def _ranges(operation: str, value: Any) -> Ranges:
             return [value]
         case "CATEGORY":
             ranges = _CATEGORIES[value.name.rpartition("_")[2]]
-            # Beyond ASCII, regular expressions differ in what they count as a letter or a digit.
+            # Regex dialects disagree on non-ASCII letters and digits, so those are excluded.
             return without([(0, 0x7F)], ranges) if "_NOT_" in value.name else ranges
         case "IN":
             negated = value[0][0].name == "NEGATE"
@@ -120,7 +120,7 @@ def _ranges(operation: str, value: Any) -> Ranges:
 
 
 def _written(ranges: Ranges) -> Node:
-    """One of these characters, as JSON writes it."""
+    """One of these characters, escaped as in JSON."""
     escaped = [each for each in '"\\\n\r\t' if any(a <= ord(each) <= b for a, b in ranges)]
     plain = without(ranges, _NEEDS_ESCAPE)
     return either([*([OneOf(plain)] if plain else ()), *map(series, map(_escaped, escaped))])
