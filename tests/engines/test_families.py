@@ -114,15 +114,17 @@ class Sweep:
     async def cut_everywhere(self, body, *later_cuts):
         """Gives the answer of the engine itself, which every cut stream is compared with."""
         reply, requests = await self.ask(body)
-        assert reply.error is None
+        assert reply.status == 200, reply.raw
         [sent] = requests
         direct = await self._rig.ask(
             engine=self._breaks.server, headers={"connection": "close"}, **sent
         )
         whole = answer_of(direct)
         assert answer_of(reply) == whole and b"DERAILED" not in direct.raw
-        has_prose = [bool(_PROSE.search(json.dumps(chunk))) for chunk in direct.chunks]
-        first_prose = 1 + [*has_prose, True].index(True)
+        chunks = list(map(json.dumps, direct.chunks))
+        before_calls = itertools.takewhile(lambda chunk: '"tool_calls": [' not in chunk, chunks)
+        with_prose = (n for n, chunk in enumerate(before_calls, 1) if _PROSE.search(chunk))
+        first_prose = next(with_prose, len(chunks))
 
         async def cut(after):
             broken, requests = await self.ask(body, after, *later_cuts)

@@ -56,7 +56,7 @@ DEEPSEEK_V31 = Markup(
 DEEPSEEK_R1 = Markup("DeepSeek R1", ("<\uff5cAssistant\uff5c>",), _THINK)
 KIMI_K2 = Markup(
     "Kimi K2",
-    ("<|tool_call_argument_begin|>",),
+    ("<|im_assistant|>assistant<|im_middle|>",),
     ("<think>", "</think>"),
     "<|tool_call_begin|>",
     "<|tool_calls_section_begin|>",

@@ -54,7 +54,13 @@ def _around_reasoning(markup: Markup, prompt: str, rendered: str) -> tuple[str, 
     usual_opening, usual_closing = markup.reasoning
     opening, found, closing = rendered.removeprefix(prompt).partition(REASONING)
     if found and rendered.startswith(prompt):
-        return (opening, closing) if closing.strip() == usual_closing.strip() else ("", "")
+        if closing.strip() == usual_closing.strip():
+            return opening, closing
+        # Gemma 4's template writes the calls between the reasoning and the text.
+        if not closing.strip().startswith(usual_closing.strip()):
+            return "", ""
+    if prompt.rstrip().endswith(usual_closing.strip()):  # The prompt turns reasoning off.
+        return "", ""
     return "" if prompt.rstrip().endswith(usual_opening.strip()) else usual_opening, usual_closing
 
 

@@ -77,6 +77,7 @@ def offers_tools(body: Object) -> bool:
 
 async def _probe(dialect: Dialect, body: Object) -> Support:
     with_call = await render(dialect.tokenizer, body | _TOOLS, conversation([_CALL]))
+    with_call = with_call or await render(dialect.tokenizer, body, [QUESTION])
     found = next((x for x in FAMILIES if all(part in with_call for part in x.signature)), None)
     if found is None:
         markup, reason = None, "the chat template's markup is not recognised"

@@ -214,6 +214,7 @@ FAMILIES = {
         ("deepseek-r1", ""),
         thinking=_QWEN_THINKING,
         shows_reasoning=False,
+        template_kwargs={"enable_thinking": True},
         markup="DeepSeek R1",
         **_DEEPSEEK,
     ),
