@@ -20,14 +20,15 @@ def _section(group: Group, options: list[Option]) -> str:
     rows = "".join(_row(group, option, commands) for option in options)
     return (
         f"\n### {group.name}\n\n{group.summary} For {_listed(commands)}.\n\n"
-        f"| Flag | Default | Meaning |\n|---|---|---|\n{rows}"
+        f"| Flag | Default | Reloads | Meaning |\n|---|---|---|---|\n{rows}"
     )
 
 
 def _row(group: Group, option: Option, commands: list[str]) -> str:
     accepting, default = _commands_with(group, option.key), default_text(option)
     only = f" (only {_listed(accepting)})" if accepting != commands else ""
-    cells = (f"`{synopsis(option)}`", default and f"`{default}`", option.description + only)
+    flag, reloads = f"`{synopsis(option)}`", "yes" if option.reloadable else ""
+    cells = (flag, default and f"`{default}`", reloads, option.description + only)
     return "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |\n"
 
 

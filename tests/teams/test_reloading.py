@@ -192,7 +192,7 @@ async def test_rpcs_add_and_remove_upstreams_and_a_dead_one_shows(router, http_e
     outside = await router.http("/api/v1/upstreams:add", {"url": "http://127.0.0.2:9"})
     assert outside.status >= 400 and "--allow-register" in outside.body
     shown = await router.cli("status", "--admin-secret", "admin")
-    assert f"the upstream {dead} is down: " in shown.stdout
+    assert f"Upstream {dead} is down: " in shown.stdout
     await router.http("/api/v1/upstreams:remove", {"url": "added", "wait": True})
     await router.has_ready(0)
 

@@ -1,9 +1,9 @@
 """`tokenplane adapter load` and `unload`: LoRA adapters on the engines of a model."""
 
 from data_plane.contract.failure import StartupError
+from data_plane.contract.wording import counted
 from data_plane.runtime.terminal import printable
 from tokenplane.cli.admin import Admin, print_json
-from tokenplane.cli.tables import counted
 from tokenplane.config.configuration import Configuration
 from tokenplane.config.settings import (
     AdapterSettings,

@@ -7,12 +7,12 @@ from control_plane.store.settings import SharingSettings
 from data_plane.access.keys import Access
 from data_plane.access.settings import AccessSettings
 from data_plane.contract.forwarding import forwarded_names
+from data_plane.contract.wording import counted
 from data_plane.facade.guard import Guard
 from data_plane.facade.settings import FacadeSettings
 from data_plane.runtime.terminal import printable
 from data_plane.wire.channels import split_address
 from tokenplane.app.upstreams import listings_of
-from tokenplane.cli.tables import counted
 from tokenplane.config.commands import COMMANDS, Command
 from tokenplane.config.config_file import read_config_file
 from tokenplane.config.configuration import Configuration

@@ -5,9 +5,10 @@ import sys
 from collections.abc import Iterable
 
 from data_plane.contract.failure import Failure
+from data_plane.contract.wording import counted
 from data_plane.runtime.terminal import printable
 from tokenplane.cli.admin import Admin, print_json, warn_of_missed
-from tokenplane.cli.tables import counted, local_time
+from tokenplane.cli.tables import local_time
 from tokenplane.config.configuration import Configuration
 from tokenplane.config.settings import EventsSettings, OutputSettings
 from tokenplane.v1 import history_pb2 as pb

@@ -7,9 +7,10 @@ from pathlib import Path
 from rich.text import Text
 
 from data_plane.codec.requests import decode_request
+from data_plane.contract.wording import counted
 from data_plane.runtime.options import UsageError
 from tokenplane.cli.admin import Admin, print_json
-from tokenplane.cli.tables import cell, counted, new_console, role_name, table
+from tokenplane.cli.tables import cell, new_console, role_name, table
 from tokenplane.config.configuration import Configuration
 from tokenplane.config.settings import ExplainSettings, ModelSettings, OutputSettings
 from tokenplane.v1.admin_pb2 import Candidate, ExplainRouteRequest, ExplainRouteResponse

@@ -1,9 +1,9 @@
 """`tokenplane poison list` and `clear`: the requests that are refused for crashing engines."""
 
+from data_plane.contract.wording import counted
 from data_plane.runtime.options import UsageError
 from data_plane.runtime.terminal import printable
 from tokenplane.cli.admin import Admin, print_json
-from tokenplane.cli.tables import counted
 from tokenplane.config.configuration import Configuration
 from tokenplane.config.settings import OutputSettings, PoisonSettings
 from tokenplane.v1.admin_pb2 import ClearPoisonRequest, ListPoisonRequest

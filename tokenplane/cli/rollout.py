@@ -14,10 +14,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from data_plane.contract.failure import Failure, StartupError
 from data_plane.contract.weights import weights_versions
+from data_plane.contract.wording import counted
 from data_plane.runtime.options import UsageError
 from data_plane.runtime.terminal import printable
 from tokenplane.cli.admin import Admin, print_json
-from tokenplane.cli.tables import cell, counted
+from tokenplane.cli.tables import cell
 from tokenplane.config.configuration import Configuration
 from tokenplane.config.settings import ModelSettings, OutputSettings, RolloutSettings
 from tokenplane.v1 import admin_pb2

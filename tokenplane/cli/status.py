@@ -5,12 +5,11 @@ from collections.abc import Iterator, Sequence
 from rich.table import Table
 from rich.text import Text
 
+from data_plane.contract.wording import FAULTY_STATES, counted
 from tokenplane.cli.admin import Admin, print_json
 from tokenplane.cli.continuation import continuations
 from tokenplane.cli.tables import (
-    WAITS,
     cell,
-    counted,
     local_time,
     natural,
     new_console,
@@ -18,14 +17,10 @@ from tokenplane.cli.tables import (
     seconds_text,
     table,
 )
-from tokenplane.cli.weights import differing_weights
 from tokenplane.config.configuration import Configuration
 from tokenplane.config.settings import OutputSettings
 from tokenplane.v1.admin_pb2 import EngineStatus, GetFleetResponse
-from tokenplane.v1.overview_pb2 import ModelStatus
-from tokenplane.v1.profile_pb2 import ROLE_PREFILL
-
-_FAULTY = ("unhealthy", "stalled", "tripped")
+from tokenplane.v1.overview_pb2 import SEVERITY_ERROR, ModelStatus
 
 
 async def status(config: Configuration, admin: Admin) -> None:
@@ -84,48 +79,12 @@ def _model_row(model: ModelStatus) -> list[Text]:
 
 
 def warnings(fleet: GetFleetResponse) -> Iterator[Text]:
-    for missed in fleet.missed:
-        yield cell(f"the replica {missed.replica} is left out: {missed.error}", "red")
-    for replica in fleet.replicas:
-        if replica.store_error:
-            yield cell(f"{replica.name} cannot use the store: {replica.store_error}", "red")
-    for problem in fleet.config_problems:
-        if error := problem.state.error:
-            yield cell(f"{problem.process} keeps its earlier settings: {error}", "red")
-        if keys := problem.state.needs_restart:
-            yield cell(f"{problem.process} needs a restart for {', '.join(keys)}", "yellow")
-    for model in fleet.models:
-        for wait in model.waits:
-            lack = WAITS.get(wait.reason, "their turn")
-            yield cell(
-                f"{model.name} has {counted(wait.requests, 'request')} waiting for {lack}", "yellow"
-            )
-        for cause, count in sorted(model.recent.relayed.items()):
-            yield cell(
-                f"{model.name} relayed {counted(count, 'request')} in the last 5 minutes because "
-                f"of {cause}: a relayed answer does not survive an engine failure",
-                "yellow",
-            )
-    for message in differing_weights(fleet.engines):
-        yield cell(message, "yellow")
-    for lost in reversed(fleet.lost):
-        yield cell(f"{lost.name} was lost at {local_time(lost.time)}: {lost.cause}", "red")
-    down = [each for each in fleet.upstreams if each.state == "down"]
-    for url, reason in dict.fromkeys((each.url, each.reason) for each in down):
-        yield cell(f"the upstream {url} is down: {reason}", "red")
-    for engine in fleet.engines:
-        name = engine.profile.name
-        if engine.condition.trouble and all(each.engine != name for each in down):
-            yield cell(f"{name}: {engine.condition.trouble}", "red")
-        if engine.condition.drained and engine.condition.drain_reason:
-            yield cell(f"{name} is drained: {engine.condition.drain_reason}", "yellow")
-        if engine.without_partner:
-            wanted = "decode" if engine.profile.role == ROLE_PREFILL else "prefill"
-            yield cell(
-                f"{name} has no partner: no {wanted} engine shares its model, weights version, "
-                "--kv-group and a transfer method",
-                "yellow",
-            )
+    """One line for each problem that the control plane has diagnosed, errors first."""
+    for problem in fleet.problems:
+        time = f" at {local_time(problem.time)}" if problem.HasField("time") else ""
+        detail = f": {problem.detail}" if problem.detail else ""
+        colour = "red" if problem.severity == SEVERITY_ERROR else "yellow"
+        yield cell(f"{problem.summary}{time}{detail}", colour)
 
 
 def _row(engine: EngineStatus) -> dict[str, Text]:
@@ -133,7 +92,8 @@ def _row(engine: EngineStatus) -> dict[str, Text]:
     models = [model.name for model in profile.models]
     more = f",+{len(models) - 1}" if len(models) > 1 else ""
     running = engine.leases + engine.elsewhere.attempts
-    colour = {"ready": "green"}.get(engine.state, "red" if engine.state in _FAULTY else "yellow")
+    is_faulty = engine.state in FAULTY_STATES
+    colour = "green" if engine.state == "ready" else "red" if is_faulty else "yellow"
     return {
         "ENGINE": cell(profile.name),
         "STATE": cell(engine.state, colour),

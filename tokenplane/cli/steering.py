@@ -3,10 +3,10 @@
 import asyncio
 from collections.abc import Iterable
 
+from data_plane.contract.wording import counted
 from data_plane.runtime.options import UsageError, suggestion
 from data_plane.runtime.terminal import printable
 from tokenplane.cli.admin import Admin, print_json, raise_failed
-from tokenplane.cli.tables import counted
 from tokenplane.config.configuration import Configuration
 from tokenplane.config.settings import DrainSettings, ModelSettings, OutputSettings, ResumeSettings
 from tokenplane.v1 import admin_pb2

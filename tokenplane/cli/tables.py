@@ -10,19 +10,10 @@ from rich.table import Table
 from rich.text import Text
 
 from data_plane.runtime.terminal import printable
-from tokenplane.v1 import history_pb2 as history
 from tokenplane.v1.profile_pb2 import ROLE_MIXED, Role
 
 # A pipe has no width, and a name that is cut or folded could not be used.
 _PIPE_COLUMNS = 10_000
-#: What a request waits for.
-WAITS = {
-    history.WAIT_REASON_NO_ENGINE: "an engine to come up",
-    history.WAIT_REASON_BUSY: "a free engine",
-    history.WAIT_REASON_KV_MEMORY: "KV memory",
-    history.WAIT_REASON_PAUSED: "a pause to end",
-    history.WAIT_REASON_RETRY: "a retry",
-}
 
 
 def new_console() -> Console:
@@ -52,10 +43,6 @@ def table(
 
 def role_name(role: Role.ValueType) -> str:
     return Role.Name(role or ROLE_MIXED).removeprefix("ROLE_").lower()
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def seconds_text(seconds: float) -> str:

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from google.protobuf.duration_pb2 import Duration
 
+from data_plane.contract.wording import counted, waits_for
 from data_plane.runtime.terminal import printable
 from tokenplane.cli.admin import Admin, print_json
-from tokenplane.cli.tables import WAITS, counted, local_time, seconds_text
+from tokenplane.cli.tables import local_time, seconds_text
 from tokenplane.config.configuration import Configuration
 from tokenplane.config.settings import OutputSettings, RequestSettings
 from tokenplane.v1.history_pb2 import AttemptStory, GetRequestRequest, RequestStory
@@ -45,8 +46,7 @@ def _lines(story: RequestStory) -> Iterator[str]:
             f"{counted(usage.completion_tokens, 'output token')}"
         )
     steps = [
-        (x.start, f"waited {_span(x.duration)} for {WAITS.get(x.reason, 'its turn')}")
-        for x in story.waits
+        (x.start, f"waited {_span(x.duration)} for {waits_for(x.reason)}") for x in story.waits
     ]
     steps += [(attempt.start, _attempt(attempt)) for attempt in story.attempts]
     for start, step in sorted(steps, key=lambda each: each[0].ToNanoseconds()):

@@ -4,9 +4,10 @@ import csv
 import sys
 from collections.abc import Iterable
 
+from data_plane.contract.wording import counted
 from data_plane.runtime.terminal import printable
 from tokenplane.cli.admin import Admin, print_json
-from tokenplane.cli.tables import cell, counted, new_console, table
+from tokenplane.cli.tables import cell, new_console, table
 from tokenplane.config.configuration import Configuration
 from tokenplane.config.settings import OutputSettings, UsageSettings
 from tokenplane.v1.usage_pb2 import GetUsageRequest, TeamUsage

@@ -84,6 +84,8 @@ class FanoutService:
         replies, missed = await self._call_all(method, request, context)
         reply = RPCS[method].merge(request, replies)
         reply.missed.extend(missed)
+        if derive := RPCS[method].derive:
+            derive(reply)
         if hasattr(reply, "scope"):
             reply.scope = pb.SCOPE_REPLICA if _is_replica_scoped(context) else pb.SCOPE_FLEET
         return reply

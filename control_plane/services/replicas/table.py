@@ -4,9 +4,11 @@ A new RPC needs one row here. An RPC that is sent to other replicas also needs a
 its response, which names the replicas that did not answer.
 """
 
+from collections.abc import Callable
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from control_plane.observe.diagnosis import diagnose
 from control_plane.services.replicas import merge
 from control_plane.services.replicas.merge import Fields, Merge
 
@@ -28,13 +30,15 @@ class Fanout(Enum):
 class Row(NamedTuple):
     fanout: Fanout
     merge: Merge = Fields()
+    #: Adds derived fields to the merged reply, after its `missed` field has been set.
+    derive: Callable[[Any], None] | None = None
 
 
 _OUTCOMES = Fields(concatenated=("outcomes",))
 
 RPCS: dict[str, Row] = {
     # Fleet status and history
-    "GetFleet": Row(Fanout.READ, merge.fleet),
+    "GetFleet": Row(Fanout.READ, merge.fleet, derive=diagnose),
     "ListEvents": Row(Fanout.READ, merge.events),
     "WatchEvents": Row(Fanout.POLL),
     "GetHistory": Row(Fanout.READ, merge.history),

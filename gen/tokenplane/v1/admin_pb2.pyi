@@ -268,6 +268,7 @@ class GetFleetResponse(google.protobuf.message.Message):
     REPLICAS_FIELD_NUMBER: builtins.int
     MISSED_FIELD_NUMBER: builtins.int
     TIME_FIELD_NUMBER: builtins.int
+    PROBLEMS_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
     """The fleet."""
     @property
@@ -310,6 +311,10 @@ class GetFleetResponse(google.protobuf.message.Message):
     def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When this was put together."""
 
+    @property
+    def problems(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.overview_pb2.Problem]:
+        """What is wrong now, derived from the fields above. Errors come before warnings."""
+
     def __init__(
         self,
         *,
@@ -324,9 +329,10 @@ class GetFleetResponse(google.protobuf.message.Message):
         replicas: collections.abc.Iterable[tokenplane.v1.overview_pb2.ReplicaStatus] | None = ...,
         missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
         time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        problems: collections.abc.Iterable[tokenplane.v1.overview_pb2.Problem] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["time", b"time", "totals", b"totals"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["config_problems", b"config_problems", "engines", b"engines", "lost", b"lost", "missed", b"missed", "models", b"models", "replicas", b"replicas", "scope", b"scope", "teams", b"teams", "time", b"time", "totals", b"totals", "upstreams", b"upstreams"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["config_problems", b"config_problems", "engines", b"engines", "lost", b"lost", "missed", b"missed", "models", b"models", "problems", b"problems", "replicas", b"replicas", "scope", b"scope", "teams", b"teams", "time", b"time", "totals", b"totals", "upstreams", b"upstreams"]) -> None: ...
 
 global___GetFleetResponse = GetFleetResponse
 

@@ -7,13 +7,44 @@ import builtins
 import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
+import google.protobuf.internal.enum_type_wrapper
 import google.protobuf.message
 import google.protobuf.timestamp_pb2
+import sys
 import tokenplane.v1.history_pb2
 import tokenplane.v1.process_pb2
 import typing
 
+if sys.version_info >= (3, 10):
+    import typing as typing_extensions
+else:
+    import typing_extensions
+
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
+
+class _Severity:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _SeverityEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Severity.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    SEVERITY_UNSPECIFIED: _Severity.ValueType  # 0
+    """Not set."""
+    SEVERITY_WARNING: _Severity.ValueType  # 1
+    """The fleet serves requests, but something needs attention."""
+    SEVERITY_ERROR: _Severity.ValueType  # 2
+    """An engine, a model, a replica, the store or a config file has failed."""
+
+class Severity(_Severity, metaclass=_SeverityEnumTypeWrapper):
+    """How serious a problem is."""
+
+SEVERITY_UNSPECIFIED: Severity.ValueType  # 0
+"""Not set."""
+SEVERITY_WARNING: Severity.ValueType  # 1
+"""The fleet serves requests, but something needs attention."""
+SEVERITY_ERROR: Severity.ValueType  # 2
+"""An engine, a model, a replica, the store or a config file has failed."""
+global___Severity = Severity
 
 @typing.final
 class ModelStatus(google.protobuf.message.Message):
@@ -224,3 +255,38 @@ class ConfigProblem(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["process", b"process", "state", b"state"]) -> None: ...
 
 global___ConfigProblem = ConfigProblem
+
+@typing.final
+class Problem(google.protobuf.message.Message):
+    """Something that is wrong with the fleet, to be displayed as "SUMMARY at TIME: DETAIL". The text is
+    for people and may change; programs should use the other fields of `GetFleetResponse`.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SEVERITY_FIELD_NUMBER: builtins.int
+    SUMMARY_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    DETAIL_FIELD_NUMBER: builtins.int
+    severity: global___Severity.ValueType
+    """How serious it is."""
+    summary: builtins.str
+    """What is wrong, as in "gpu-0 was lost"."""
+    detail: builtins.str
+    """The cause or the remedy. May be empty."""
+    @property
+    def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When it happened. Set only for a problem that is a single event."""
+
+    def __init__(
+        self,
+        *,
+        severity: global___Severity.ValueType = ...,
+        summary: builtins.str = ...,
+        time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        detail: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["time", b"time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "severity", b"severity", "summary", b"summary", "time", b"time"]) -> None: ...
+
+global___Problem = Problem

@@ -2,11 +2,11 @@
 
 import { admin, explain } from "./api.js";
 import { byId, notify, setText } from "./page.js";
-import { FAULTY } from "./problems.js";
 import { numbers, Table } from "./table.js";
 import { clock, counted, format, percent } from "./format.js";
 
 const ERROR_MS = 10000;
+const FAULTY = ["unhealthy", "stalled", "tripped"];
 const ROLES = { ROLE_PREFILL: "prefill", ROLE_DECODE: "decode" };
 
 const toneOf = ({ state }) =>

@@ -1,0 +1,23 @@
+"""Words that the control plane's diagnosis and the command line's output share."""
+
+from tokenplane.v1 import history_pb2 as history
+
+#: The values of `EngineStatus.state` that mean a fault, as opposed to an operator's action.
+FAULTY_STATES = ("unhealthy", "stalled", "tripped")
+
+_WAITS = {
+    history.WAIT_REASON_NO_ENGINE: "an engine to come up",
+    history.WAIT_REASON_BUSY: "a free engine",
+    history.WAIT_REASON_KV_MEMORY: "KV memory",
+    history.WAIT_REASON_PAUSED: "a pause to end",
+    history.WAIT_REASON_RETRY: "a retry",
+}
+
+
+def waits_for(reason: history.WaitReason.ValueType) -> str:
+    """Return the phrase that completes "the request is waiting for ..."."""
+    return _WAITS.get(reason, "a turn")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
