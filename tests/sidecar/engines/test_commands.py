@@ -24,7 +24,7 @@ async def fails_with(reason, command, says=""):
     assert failure.value.reason == reason
 
 
-async def test_a_refusal_after_the_first_step_leaves_the_weights_out(rig):
+async def test_a_refusal_after_the_first_step_leaves_the_weights_unloaded(rig):
     engine = await rig.attach(VllmMock(dev_mode=True))
     del engine.routes["/collective_rpc"]
     [outcome] = (await rig.fleet.admin.UpdateWeights(UpdateWeightsRequest())).outcomes
@@ -40,7 +40,7 @@ async def test_a_sleep_that_did_not_happen_is_no_success(rig):
     assert rig.seen_as(engine).state == "ready"
 
 
-async def test_sglang_that_fails_halfway_through_loading_stays_out(rig):
+async def test_sglang_that_fails_halfway_through_loading_stays_out_of_service(rig):
     _, sidecar = await attach(rig, SglangMock())
     await fails_with(REASON_ENGINE_FAILED, sidecar.update_weights("/none"), "out of memory")
 
@@ -75,7 +75,7 @@ async def test_sglang_is_asked_for_an_adapter_after_its_bases_name(rig):
     assert engine.seen[-1].body["model"] == f"{MODEL}:mine"
 
 
-async def test_fastdeploy_is_cleared_before_it_is_updated_and_is_well_right_after(rig):
+async def test_fastdeploy_is_cleared_before_it_is_updated_and_is_healthy_right_after(rig):
     engine, sidecar = await attach(rig, FastDeployMock(), probe_interval=0.02)
     await sidecar.update_weights("")
     await sidecar.clear_weights()

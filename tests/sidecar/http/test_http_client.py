@@ -253,7 +253,7 @@ async def test_leaving_hangs_up_and_lingering_keeps_the_connection():
         assert (await fetch(client), len(server.writers)) == ((200, b"ok"), 2)
 
 
-async def test_an_error_in_a_shortcut_reaches_the_reader():
+async def test_an_error_in_the_fast_path_reaches_the_reader():
     waits = asyncio.Event()
     async with serving([CHUNKED, waits.wait, chunk(b"a")]) as (_, client):
         response = await client.request("GET", "/")

@@ -49,7 +49,7 @@ async def split_pair(rig, registrar, generation, **decode_changes):
 
 
 @pytest.mark.parametrize("generation", "ABC")
-async def test_an_engine_joins_once_however_often_it_beats(rig, registrar, generation):
+async def test_an_engine_joins_once_however_often_it_registers(rig, registrar, generation):
     engine, register = await rig.serve(FastDeployMock(generation=generation)), registrar().register
     await asyncio.gather(*(register(engine.registration()) for _ in range(3)))
     [first] = await until(lambda: attached(rig))
@@ -58,7 +58,7 @@ async def test_an_engine_joins_once_however_often_it_beats(rig, registrar, gener
     assert attached(rig) == [first]
 
 
-async def test_an_engine_that_goes_away_is_dropped_until_it_beats_again(rig, registrar):
+async def test_an_engine_that_goes_away_is_dropped_until_it_registers_again(rig, registrar):
     engine, register = await rig.serve(FastDeployMock()), registrar().register
     await register(engine.registration())
     await until(lambda: attached(rig))
@@ -71,7 +71,7 @@ async def test_an_engine_that_goes_away_is_dropped_until_it_beats_again(rig, reg
     assert (await rig.ask()).status == 200
 
 
-async def test_an_engine_whose_weights_are_out_stays(rig, registrar):
+async def test_an_engine_whose_weights_are_unloaded_stays(rig, registrar):
     engine = await rig.serve(FastDeployMock())
     await registrar().register(engine.registration())
     [seen] = await until(lambda: attached(rig))
@@ -84,7 +84,7 @@ async def test_an_engine_whose_weights_are_out_stays(rig, registrar):
     assert (await rig.ask()).status == 200
 
 
-async def test_a_beat_brings_the_engines_version_and_whether_it_is_paused(rig, registrar):
+async def test_a_registration_updates_the_engines_version_and_whether_it_is_paused(rig, registrar):
     engine, register = await rig.serve(FastDeployMock(generation="C")), registrar().register
     await register(engine.registration(is_paused=True))
     [seen] = await until(lambda: attached(rig))
@@ -112,14 +112,14 @@ async def test_prefill_engines_can_list_the_decode_engines_of_their_version(rig,
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "http://127.0.0.1", "localhost", "127.1"])
-async def test_a_target_outside_the_networks_is_never_dialled(rig, registrar, host):
+async def test_a_target_outside_the_networks_is_never_contacted(rig, registrar, host):
     engine = await rig.serve(FastDeployMock())
     with pytest.raises(Failure, match="--allow-register"):
         await registrar("127.0.0.2/32").register(engine.registration(host_ip=host))
     assert not engine.paths
 
 
-async def test_a_name_is_dialled_at_its_allowed_address(rig, registrar):
+async def test_a_name_is_contacted_at_its_allowed_address(rig, registrar):
     engine = await rig.serve(FastDeployMock())
     await registrar().register(engine.registration(host_ip="localhost"))
     assert (await rig.ask()).status == 200
@@ -215,7 +215,7 @@ async def test_engines_whose_parallelism_does_not_fit_have_no_method_in_common(r
     assert not first & second
 
 
-async def test_a_fastdeploy_pair_answers_afresh(rig, registrar):
+async def test_a_fastdeploy_pair_regenerates(rig, registrar):
     """Neither half can answer the lone requests with which an answer is continued."""
     register, rooms, breaks = registrar(splitwise=True).register, Rooms(), [None, 5]
     roles = ("prefill", "decode", "decode")

@@ -140,7 +140,7 @@ async def test_slow_probes_do_not_eject_an_engine_that_makes_progress(rig):
     await until(lambda: not rig.seen_as(engine).condition.trouble)
 
 
-async def test_mistakes_and_busy_replies_do_not_take_an_engine_out(rig):
+async def test_mistakes_and_busy_replies_do_not_eject_an_engine(rig):
     engine = await rig.attach(VllmMock())
     for status in (400, 429, 503):
         engine.refuse(status, "not now")
@@ -237,7 +237,7 @@ def test_a_bad_address_is_refused_without_quoting_a_password(url):
     assert "secret" not in str(refusal.value)
 
 
-async def test_an_engine_that_starts_to_refuse_the_key_is_out_with_the_reason(rig):
+async def test_an_engine_that_starts_to_refuse_the_key_is_unhealthy_with_the_reason(rig):
     engine = await rig.attach(VllmMock(), **OFTEN)
     engine.routes["/v1/models"] = lambda request: asyncio.sleep(0, web.Response(status=401))
     await until(lambda: "--upstream-api-key" in rig.seen_as(engine).condition.trouble)
@@ -245,7 +245,7 @@ async def test_an_engine_that_starts_to_refuse_the_key_is_out_with_the_reason(ri
     assert (await rig.ask()).status == 200
 
 
-async def test_an_engine_that_comes_to_list_an_unusable_name_is_out_with_the_reason(rig):
+async def test_an_engine_that_comes_to_list_an_unusable_name_is_unhealthy_with_the_reason(rig):
     engine = await rig.attach(VllmMock(), **OFTEN)
     engine.models.append({"id": "x" * 300})
     await until(lambda: "1 to 256 printable" in rig.seen_as(engine).condition.trouble)

@@ -30,7 +30,7 @@ async def engines(processes, count):
     return started
 
 
-async def test_a_frozen_engine_is_out_and_its_requests_move(rig, processes):
+async def test_a_frozen_engine_is_ejected_and_its_requests_move(rig, processes):
     frozen, sound = await engines(processes, 2)
     await rig.attach(frozen, probe_interval=0.1, freeze_timeout=1.5)
     await rig.ask("/go", engine=sound)
@@ -126,12 +126,12 @@ async def test_the_queue_of_an_engine_without_a_capacity_stays_in_the_router(rig
     engine.on_generate(generate)
     await rig.attach(engine)
     first = asyncio.gather(*(rig.ask() for _ in range(8)))
-    await until(lambda: rig.seen_as(engine).saturated_at == 6)
+    await until(lambda: rig.seen_as(engine).health.saturated_at == 6)
     later = asyncio.gather(*(rig.ask() for _ in range(8)))
     await until(lambda: len(rig.fleet.plane.waiting()) == 8)
     go.set()
     assert {reply.status for reply in await first + await later} == {200}
-    await until(lambda: not rig.seen_as(engine).saturated_at)
+    await until(lambda: not rig.seen_as(engine).health.saturated_at)
 
 
 def test_a_passing_queue_sets_no_limit_and_a_limit_follows_the_engine():

@@ -172,7 +172,7 @@ def test_a_long_text_costs_few_steps():
     assert matcher.feed('{"file": "' + "x" * 10**6)
 
 
-def test_an_engine_that_ignores_the_grammar_is_found_out():
+def test_an_engine_that_ignores_the_grammar_is_detected():
     for rest, has_stopped in (("7x", False), ("7", True)):
         with pytest.raises(Failure, match="does not conform to response_format"):
             Constraint(scripts.SCHEMA, '{"name": "", "tree": {"age": ').check(rest, has_stopped)

@@ -166,7 +166,7 @@ async def test_constrained_output_is_never_spliced(rig, body):
     assert "cannot be continued" in await mortals.check_refusal(5, **body)
 
 
-async def test_an_engine_that_cannot_continue_answers_afresh(rig):
+async def test_an_engine_that_cannot_continue_regenerates(rig):
     mortals = await Mortals.attach(rig, OpenAiMock, OpenAiMock)
     for after in range(23):
         await mortals.check(after, max_tokens=22)
@@ -327,7 +327,7 @@ async def test_an_engine_with_another_chat_template_does_not_continue(rig):
     assert [seen.body["messages"] for seen in other.generations] == [MESSAGES]
 
 
-async def test_a_template_that_rewrites_the_chat_for_a_continuation_is_found_out(rig):
+async def test_a_template_that_rewrites_the_chat_for_a_continuation_is_detected(rig):
     mortals = await Mortals.attach(rig, SglangMock, SglangMock)
     for engine in mortals.engines:
         engine.prompts = lambda body, usual=engine.prompts: [

@@ -83,7 +83,7 @@ async def test_a_prompt_that_overflows_one_engine_goes_to_a_larger_one(rig):
         (speaks_no_http, "not HTTP"),
     ],
 )
-async def test_garbage_gives_that_one_request_a_clear_error(rig, handler, says, stream):
+async def test_a_malformed_reply_gives_that_one_request_a_clear_error(rig, handler, says, stream):
     engine = await rig.attach(OpenAiMock(), max_reply_bytes=100_000)
     engine.routes[CHAT] = handler
     bad, good = await asyncio.gather(rig.ask(stream=stream), rig.ask(COMPLETIONS))

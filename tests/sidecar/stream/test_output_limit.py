@@ -15,7 +15,7 @@ from tests.sidecar.mocks.sglang import SglangMock
 from tests.sidecar.mocks.vllm import VllmMock
 
 MAXIMUM = "This model's maximum context length is 1024 tokens"
-ANSWER = model.answer_to(model.render([{"role": "user", "content": "hi"}], False), 1)
+ANSWER = model.answer_to(model.render([{"role": "user", "content": "hi"}], False))
 
 
 def total_refused(prompt, limit):
@@ -72,7 +72,7 @@ def test_a_limit_that_is_simply_wrong_is_no_overflow():
 
 
 def ask(rig, limit, content="hi", clamps=True, stream=True):
-    request = chat(content, stream, sampling={"max_tokens": limit, "seed": 1})
+    request = chat(content, stream, sampling={"max_tokens": limit})
     request.clamp_max_tokens = clamps
     return Asked(rig.fleet.server.inference, request)
 
