@@ -40,7 +40,7 @@ class Bootstrap(Concurrent):
         return {key: column[:-1] for key, column in logprobs.items() if type(column) is list}
 
     def _prefill_rank(self, request: UpstreamRequest, leg: Leg) -> object:
-        """Both legs must name the rank that holds the KV."""
+        """The prefill engine's data-parallel rank, which holds the KV. Both legs must send it."""
         own = request.body.get(self.requests.rank_field)
         if own is not None and RANK_HEADER not in request.headers:
             return own

@@ -1,4 +1,4 @@
-"""vLLM's NixlConnector: the prefill engine's reply says where the decode engine can pull the KV."""
+"""vLLM's NixlConnector: decode pulls the KV with the `kv_transfer_params` from prefill's reply."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

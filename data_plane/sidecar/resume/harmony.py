@@ -112,7 +112,7 @@ async def _position_of(
     if progress.finish_reason:
         return _Position(ids, True, False)
     exact = await tokenizer.detokenize(model, ids) or ""
-    # Drop half a character, and a header that has gone beyond where the engine's parser starts.
+    # Drop an incomplete UTF-8 character, and any header text past where the engine's parser starts.
     raw = exact.rstrip("\ufffd")
     earlier, ended, after = raw.rpartition(_END)
     has_ended = bool(ended) and not after.partition(_MESSAGE)[2]
@@ -131,7 +131,7 @@ async def _position_of(
 
 
 def _rebuilt(request: UpstreamRequest, progress: Progress) -> str:
-    """The raw answer, from the parts that the client has."""
+    """The raw Harmony answer, rebuilt from the reasoning, text and calls that the client has."""
     reasoning, text = progress.reasoning, progress.text
     if request.hides_reasoning or "<|channel|>" in text:
         raise cannot_resume("without token ids, the answer's messages cannot be told apart")

@@ -15,7 +15,8 @@ class Hint(msgspec.Struct, omit_defaults=True):
     dialect: str = ""
     #: The digest of the prompt's token ids, if the first engine returned them.
     prompt: int = 0
-    #: Whether any text that the client has is known to be part of gpt-oss's final message.
+    #: Whether the first sidecar withheld gpt-oss's preamble, so that any text that the client has
+    #: belongs to the final message.
     holds_preamble: bool = False
 
     @classmethod

@@ -29,7 +29,7 @@ from tokenplane.v1.request_pb2 import Progress
 async def is_parsed(
     dialect: Dialect, model: str, request: UpstreamRequest, progress: Progress
 ) -> bool:
-    """Whether there is more to the answer than its text."""
+    """Whether the answer involves reasoning, tool calls or a grammar, and not just plain text."""
     if progress.reasoning or progress.tool_calls_json or request.hides_reasoning:
         return True
     if has_format(request.body) or is_forced(request.body):

@@ -70,7 +70,7 @@ async def raw_answer_of(
         answer = RawAnswer(delivered, ids, False, reasoning, text, framing)
         return await _healed(dialect.tokenizer, model, answer)
 
-    if calls and progress.finish_reason and not framing.calls:  # Only its length is needed.
+    if calls and progress.finish_reason and not framing.calls:  # A finished answer is only counted.
         written = "".join(f"{markup.call}{call.name}{call.arguments}" for call in calls)
         framing = framing._replace(calls=written)
     if request.hides_reasoning and not framing.closing:
@@ -102,7 +102,7 @@ async def raw_answer_of(
 def _delivered_part(markup: Markup, generated: str, reasoning: str, text: str) -> str:
     """The start of the generated text, up to where the client's ends. Empty if that is not found.
 
-    Token ids can run ahead of the text, by what the parser was holding back at the break.
+    Token ids can run ahead of the text, by what the parser was holding back when interrupted.
     """
     if not (last := text or reasoning):
         return generated

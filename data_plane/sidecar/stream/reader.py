@@ -267,7 +267,7 @@ class Reader:
         logprobs = choice.get("logprobs")
         if type(logprobs) is dict and (offsets := logprobs.get("text_offset")):
             logprobs["text_offset"] = [
-                at + len(splice.delivered) if at >= 0 else at  # SGLang writes -1 for each.
+                at + len(splice.delivered) if at >= 0 else at  # SGLang sends -1 for every offset.
                 for at in offsets
             ]
         if not splice.open:

@@ -1,4 +1,4 @@
-"""Translates between an engine's response ids and the signed ids that clients with keys see."""
+"""Translates between an engine's response ids and the signed ids that clients with API keys see."""
 
 import re
 from collections.abc import Callable

@@ -73,5 +73,5 @@ def data_of(event: bytes) -> bytes:
 
 
 def too_large(limit: int) -> Failure:
-    message = f"the engine sent over {limit} bytes in one piece (--max-reply-bytes)"
+    message = f"the engine sent a reply or event of over {limit} bytes (--max-reply-bytes)"
     return Failure(REASON_ENGINE_FAILED, message)

@@ -104,7 +104,7 @@ async def test_an_engine_that_was_gone_already_makes_no_suspect(rig):
         await engine.stop()
     async with rig.asking() as asking:
         await until(lambda: all(rig.seen_as(engine).halted for engine in gone))
-        assert not rig.fleet.plane._trials.has_suspects
+        assert not rig.fleet.plane.health.trials.suspicions
         await rig.attach(OpenAiMock())
         assert (await asking).status == 200
 
