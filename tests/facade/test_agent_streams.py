@@ -10,7 +10,7 @@ from control_plane.jobs.observer import Observer
 from data_plane.apis.messages import writer as message_writer
 from data_plane.apis.responses.codex import ABOVE_ANY_CONTEXT
 from data_plane.contract.failure import Failure
-from data_plane.facade import server, sink
+from data_plane.facade import sink
 from tests.facade.engines import Scripted
 from tests.facade.translating import SCHEMA, chat_engine
 from tests.harness.agent_engine import PIECES, acting
@@ -96,7 +96,7 @@ async def test_a_long_silence_on_messages_gets_events_that_change_nothing(
 
 async def test_agents_get_keep_alives_more_often_than_the_comment_interval(start_site, monkeypatch):
     monkeypatch.setattr(sink, "AGENT_KEEP_ALIVE_SECONDS", 0.02)
-    monkeypatch.setattr(server, "_LONGEST_SWEEP", 0.01)
+    monkeypatch.setattr("data_plane.facade.server._MAX_SWEEP_SECONDS", 0.01)
     site = await start_site(sse_comment_interval=3600)
     await chat_engine(site, pausing(1)[0])
     for path, keep_alive in ((RESPONSES, b'"delta":""'), (MESSAGES, b"event: ping")):

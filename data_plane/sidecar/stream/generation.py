@@ -18,7 +18,7 @@ from data_plane.contract.failure import Failure
 from data_plane.contract.reach import has_begun
 from data_plane.runtime.large import off_loop_if_large
 from data_plane.sdk.attempt import Attempt
-from data_plane.sdk.output_limit import can_drop_limit
+from data_plane.sdk.relaxing import can_relax
 from data_plane.sidecar.engines.dialect import Dialect
 from data_plane.sidecar.handoff.fields import drop_hand_off_fields
 from data_plane.sidecar.handoff.shared import KvConnector
@@ -76,7 +76,7 @@ class Generation:
         try:
             await self._run()
         except Failure as failure:
-            if failure.reason not in _REFUSALS or can_drop_limit(self._attempt, failure):
+            if failure.reason not in _REFUSALS or can_relax(self._attempt, failure):
                 raise
             # An engine accepted the original request, so the rewritten one is at fault.
             if self._resume:
