@@ -21,7 +21,7 @@ from benchmarks.results import FAULTS, Result
 from benchmarks.rounds import Plan, record
 from benchmarks.shapes import Stage, attached
 from data_plane.codec.jsontext import Object
-from data_plane.codec.limits import MOST_MESSAGES, MOST_PARTS, MOST_PROMPTS, MOST_VALUES
+from data_plane.codec.limits import MAX_MESSAGES, MAX_PARTS, MAX_PROMPTS, MAX_VALUES
 from data_plane.codec.requests import Kind, decode_request
 from data_plane.sidecar.upstream.request import PATH_OF
 
@@ -43,11 +43,11 @@ BODIES: dict[str, Callable[[], tuple[Kind, Object]]] = {
     "one text with an emoji": lambda: _chat("a" * SIZE + "\N{GRINNING FACE}"),
     "most messages": lambda: (
         "chat",
-        {"messages": [{"role": "user", "content": "a" * 300}] * MOST_MESSAGES},
+        {"messages": [{"role": "user", "content": "a" * 300}] * MAX_MESSAGES},
     ),
-    "most parts": lambda: _chat(_parts(MOST_PARTS, 300)),
-    "most inputs": lambda: ("embedding", {"input": ["a" * 300] * MOST_PROMPTS}),
-    "most token ids": lambda: ("completion", {"prompt": [12_345] * (MOST_VALUES - 10)}),
+    "most parts": lambda: _chat(_parts(MAX_PARTS, 300)),
+    "most inputs": lambda: ("embedding", {"input": ["a" * 300] * MAX_PROMPTS}),
+    "most token ids": lambda: ("completion", {"prompt": [12_345] * (MAX_VALUES - 10)}),
 }
 
 

@@ -10,7 +10,7 @@ import msgspec
 
 from data_plane.codec import slices
 from data_plane.codec.jsontext import Object, check_nesting, dump, load_object, split_object
-from data_plane.codec.limits import MOST_MESSAGES, MOST_PROMPTS, check_count
+from data_plane.codec.limits import MAX_MESSAGES, MAX_PROMPTS, check_count
 from data_plane.codec.messages import MAX_JSON_BYTES, message_json
 from data_plane.codec.requests import Kind, decode_request, request_json, request_of
 from data_plane.contract.failure import Failure
@@ -63,7 +63,7 @@ def _decode_in_slices(kind: Kind, body: bytes) -> Request | None:
 
 def _items(text: msgspec.Raw, key: str) -> Iterator[list[Any]]:
     items = slices.split_items(text)
-    limit, what = (MOST_MESSAGES, key) if key == "messages" else (MOST_PROMPTS, f"items in {key}")
+    limit, what = (MAX_MESSAGES, key) if key == "messages" else (MAX_PROMPTS, f"items in {key}")
     check_count(len(items), limit, what, key)
     return slices.read_items(items)
 

@@ -16,10 +16,10 @@ from data_plane.runtime.large import LARGE_BYTES
 from tokenplane.v1.error_pb2 import REASON_TOO_LARGE
 from tokenplane.v1.request_pb2 import Request
 
-MOST_MESSAGES = MOST_PARTS = MOST_PROMPTS = 20_000
+MAX_MESSAGES = MAX_PARTS = MAX_PROMPTS = 20_000
 MAX_CONTAINERS = LARGE_BYTES // 2
 MAX_STRINGS = 300_000
-MOST_VALUES = 2_000_000
+MAX_VALUES = 2_000_000
 
 # A request's memory as a multiple of its size: during parsing, and afterwards.
 PARSING_COPIES, KEPT_COPIES = 3, 2
@@ -41,16 +41,16 @@ def check_count(count: int, limit: int, what: str, param: str = "") -> None:
 def check_lists(body: dict[str, Any]) -> None:
     """Limit the lists of a parsed body whose items will become protobuf messages."""
     if type(messages := body.get("messages")) is list:
-        check_count(len(messages), MOST_MESSAGES, "messages", "messages")
+        check_count(len(messages), MAX_MESSAGES, "messages", "messages")
     for key in ("prompt", "input", "prompts", "inputs"):
         if type(items := body.get(key)) is list and items and type(items[0]) is not int:
-            check_count(len(items), MOST_PROMPTS, f"items in {key}", key)
+            check_count(len(items), MAX_PROMPTS, f"items in {key}", key)
 
 
 def check_parts(messages: list[Any]) -> None:
     contents = (each.get("content") for each in messages if type(each) is dict)
     parts = sum(len(each) for each in contents if type(each) is list)
-    check_count(parts, MOST_PARTS, "content parts", "messages")
+    check_count(parts, MAX_PARTS, "content parts", "messages")
 
 
 def item_bytes(request: Request) -> int:
@@ -58,18 +58,18 @@ def item_bytes(request: Request) -> int:
     kind = request.WhichOneof("body")
     if kind == "chat":
         body, messages = request.chat, request.chat.messages
-        check_count(items := len(messages), MOST_MESSAGES, "messages", "messages")
+        check_count(items := len(messages), MAX_MESSAGES, "messages", "messages")
         if items:
             parts = sum(len(each.parts) for each in messages[:])
-            check_count(parts, MOST_PARTS, "content parts", "messages")
+            check_count(parts, MAX_PARTS, "content parts", "messages")
             items += parts
         return _MESSAGE_BYTES * (items + len(body.sampling.logit_bias) + len(body.sampling.stop))
     prompts, key = (request.completion.prompts, "prompt")
     if kind == "embedding":
         prompts, key = request.embedding.inputs, "input"
-    check_count(len(prompts), MOST_PROMPTS, f"items in {key}", key)
+    check_count(len(prompts), MAX_PROMPTS, f"items in {key}", key)
     ids = sum(len(each.token_ids) for each in prompts[:])
-    check_count(ids, MOST_VALUES, "token ids", key)
+    check_count(ids, MAX_VALUES, "token ids", key)
     sampling = request.completion.sampling
     return _MESSAGE_BYTES * (len(prompts) + len(sampling.logit_bias) + len(sampling.stop)) + 4 * ids
 
@@ -140,7 +140,7 @@ class Tally:
     def _check(self) -> None:
         check_count(self._containers, MAX_CONTAINERS, "objects and lists")
         check_count(self._strings, MAX_STRINGS, "strings")
-        check_count(self._values, MOST_VALUES, "values")
+        check_count(self._values, MAX_VALUES, "values")
 
 
 def parsing_bytes(body: bytes) -> int:

@@ -46,4 +46,4 @@ def check_names(what: str, names: Iterable[str]) -> None:
                 f"with no space at either end, not {name[:LONGEST_NAME]!r}"
             )
         if count > 1:
-            raise ValueError(f"the {what} {name!r} is there twice; remove one")
+            raise ValueError(f"the {what} {name!r} is defined twice; remove one")

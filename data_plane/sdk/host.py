@@ -155,7 +155,7 @@ class EngineHost:
             problem = failed.details() or failed.code().name
             if failed.code() == grpc.StatusCode.UNAUTHENTICATED:
                 problem += (
-                    " (--engine-secret). A router with client keys generates one if none is set, "
+                    " (--engine-secret). A router with API keys generates one if none is set, "
                     f"in the file {ENGINE_SECRET} of its --state-dir"
                 )
             if failed.code() == grpc.StatusCode.ALREADY_EXISTS:

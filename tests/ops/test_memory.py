@@ -14,7 +14,7 @@ import grpc
 import psutil
 import pytest
 
-from data_plane.codec.limits import MOST_MESSAGES, MOST_PARTS, MOST_PROMPTS, MOST_VALUES
+from data_plane.codec.limits import MAX_MESSAGES, MAX_PARTS, MAX_PROMPTS, MAX_VALUES
 from data_plane.contract.failure import Failure
 from data_plane.wire.fields import field_head
 from tests.facade.wire import post
@@ -82,13 +82,13 @@ async def test_too_many_items_are_refused_over_http_rest_and_grpc(processes, eng
     message, part = b'{"role":"user","content":"a"}', b'{"type":"text","text":"a"}'
     for paths, form, item, limit, what in (
         ((CHAT, "/api/v1/chat", "/v1/messages"), b'{"max_tokens":1,"messages":[%b]}', b"{}", 0, ""),
-        ((CHAT, "/api/v1/chat"), b'{"messages":[%b]}', message, MOST_MESSAGES, "messages"),
-        ((CHAT,), b'{"messages":[{"role":"a","content":[%b]}]}', part, MOST_PARTS, "content parts"),
-        (("/api/v1/chat",), b'{"messages":[{"parts":[%b]}]}', part, MOST_PARTS, "content parts"),
-        ((COMPLETIONS,), b'{"prompt":[%b]}', b'"a"', MOST_PROMPTS, "items in prompt"),
-        (("/v1/embeddings",), b'{"input":[%b]}', b'"a"', MOST_PROMPTS, "items in input"),
+        ((CHAT, "/api/v1/chat"), b'{"messages":[%b]}', message, MAX_MESSAGES, "messages"),
+        ((CHAT,), b'{"messages":[{"role":"a","content":[%b]}]}', part, MAX_PARTS, "content parts"),
+        (("/api/v1/chat",), b'{"messages":[{"parts":[%b]}]}', part, MAX_PARTS, "content parts"),
+        ((COMPLETIONS,), b'{"prompt":[%b]}', b'"a"', MAX_PROMPTS, "items in prompt"),
+        (("/v1/embeddings",), b'{"input":[%b]}', b'"a"', MAX_PROMPTS, "items in input"),
         ((COMPLETIONS, "/v1/rerank", "/v1/responses"), b'{"prompt":[%b]}', b'"a"', 0, ""),
-        ((COMPLETIONS,), b'{"prompt":[%b]}', b"300", MOST_VALUES + 1, "values"),
+        ((COMPLETIONS,), b'{"prompt":[%b]}', b"300", MAX_VALUES + 1, "values"),
     ):
         for path in paths:
             status, text = await over_http(
@@ -100,7 +100,7 @@ async def test_too_many_items_are_refused_over_http_rest_and_grpc(processes, eng
             )
     for method, data in (
         ("Chat", field(2, b"") * flood),
-        ("Chat", field(2, b"") * (MOST_MESSAGES + 1)),
+        ("Chat", field(2, b"") * (MAX_MESSAGES + 1)),
         ("Chat", field(2, field(3, b"") * flood)),
         ("Chat", field(14, b'{"a":[%b]}' % many(b"{}", flood))),
         ("Embed", field(2, b"") * flood),
@@ -125,7 +125,7 @@ async def test_too_many_items_are_refused_over_http_rest_and_grpc(processes, eng
             pass
         assert (events[0].id, "has over" in events[0].end.error.message) == (7, True)
 
-    at_the_limit = b'{"max_tokens":1,"messages":[%b]}' % many(message, MOST_MESSAGES)
+    at_the_limit = b'{"max_tokens":1,"messages":[%b]}' % many(message, MAX_MESSAGES)
     assert (await over_http(served, CHAT, at_the_limit))[0] == 200
     await until(lambda: _is_zero(served))
 
