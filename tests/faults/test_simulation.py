@@ -83,7 +83,7 @@ def do_nothing(_):
     [
         (Transcript, "write_resume", forget_a_token, "tokens"),
         (replay._Expected, "rest_of", compare_only_lengths, "tokens"),
-        (Hold, "_keep", let_go_at_once, "calls"),
+        (Hold, "_buffer", let_go_at_once, "calls"),
         (Job, "fail", end_twice, "one ending"),
         (Scheduler, "release", keep_failed_leases, "leases|progress"),
         (SplitAttempt, "_release", do_nothing, "held KV"),
