@@ -47,9 +47,9 @@ async def test_status_explain_and_top_show_the_fleet(router):
     assert json.loads(from_file.stdout)["promptTokens"] > 300
 
     await router.chat(model="m")
-    await top.says("1 ended")
+    await top.says("1 finished")
     router.process.kill()
-    await top.says("does not answer; trying again")
+    await top.says("is unreachable; retrying")
     top.send_signal(signal.SIGINT)
     assert await top.exited() == 128 + signal.SIGINT
     assert "Traceback" not in top.output

@@ -55,7 +55,7 @@ async def test_up_serves_replaces_a_dead_engine_and_takes_its_children_along(rou
 
     [engine] = router.children("engine")
     engine.kill()
-    await router.process.says("engine-0 was ended by signal 9")
+    await router.process.says("engine-0 was killed by signal 9")
     assert (await router.chat(secret="key-1")).text == answer_text("Hello", 16)
 
     children = router.children()
@@ -112,7 +112,7 @@ async def test_a_second_signal_ends_at_once(router):
     (await router.add("stuck")).flowing.clear()
     stream, children = await router.begin_chat(), router.children()
     router.process.terminate()
-    await router.process.says("a second signal ends at once")
+    await router.process.says("a second signal exits immediately")
     await until(lambda: router.process.terminate() or router.process.poll())
     assert router.process.returncode == 128 + signal.SIGTERM
     await until(lambda: all(map(has_ended, children)))
@@ -161,7 +161,7 @@ async def test_workers_share_one_limit_and_one_set_of_metrics_and_are_replaced(r
     assert (await router.chat()).text == WHOLE_ANSWER
     await until(lambda: len(router.children("facade")) == 2)
     logged = [json.loads(line) for line in router.process.output.splitlines() if line[0] == "{"]
-    assert any("facade-0 was ended by signal 9" in entry["message"] for entry in logged)
+    assert any("facade-0 was killed by signal 9" in entry["message"] for entry in logged)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads another process's limits")

@@ -5,7 +5,7 @@ import json
 
 from tests.cli.rig import SteeredEngine
 from tests.harness.waiting import until
-from tokenplane.cli.rollout import in_order
+from tokenplane.cli.rollout import update_order
 from tokenplane.v1.admin_pb2 import EngineStatus
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_PREFILL, Profile
 
@@ -81,4 +81,10 @@ def test_prefill_and_decode_engines_take_turns_so_that_a_pair_remains():
         EngineStatus(profile=Profile(name=name, role=ROLE_PREFILL if "p" in name else ROLE_DECODE))
         for name in ("d1", "d2", "d3", "p1", "p2")
     ]
-    assert [engine.profile.name for engine in in_order(engines)] == ["d1", "p1", "d2", "p2", "d3"]
+    assert [engine.profile.name for engine in update_order(engines)] == [
+        "d1",
+        "p1",
+        "d2",
+        "p2",
+        "d3",
+    ]

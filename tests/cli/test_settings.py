@@ -323,7 +323,7 @@ def test_shown_settings_hide_secrets():
     shown = load(
         f"serve --api-key a{SECRET} b{SECRET} --admin-secret {SECRET} --upstream-api-key {SECRET} "
         f"--upstream http://user:{SECRET}@host:1/v1"
-    ).shown()
+    ).redacted()
     assert SECRET not in repr(shown)
     assert shown["upstream"] == ["http://***@host:1/v1"]
     assert (shown["admin_secret"], shown["engine_secret"], shown["port"]) == ("***", "", 8000)

@@ -12,7 +12,7 @@ from tests.cli.rig import Router
 from tests.harness.scripted import Scripted, counted, counting, raising
 from tests.harness.waiting import until
 from tests.routing.rig import Rig, ask
-from tokenplane.cli.events import sentence_of
+from tokenplane.cli.events import describe_event
 from tokenplane.v1 import history_pb2 as pb
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED, REASON_INVALID_REQUEST
 
@@ -24,7 +24,7 @@ def observed(**control):
 
 
 def sentences(history):
-    return list(map(sentence_of, history.log.events))
+    return list(map(describe_event, history.log.events))
 
 
 def test_the_life_of_an_engine_is_told_with_its_causes():
@@ -126,7 +126,7 @@ async def test_a_retry_and_a_kill_show_in_the_log_the_events_and_the_story(proce
 
         story = (await router.cli("request", id := (await answer).headers["x-request-id"])).stdout
         assert "  session   chat-7\n" in story
-        tries = re.findall(r"(\w+) had .* gave (\d+) .*; (\w+)", story)
+        tries = re.findall(r"(\w+) had .* sent (\d+) .*; (\w+)", story)
         assert tries == [
             ("first", "0", "engine_failed"),
             ("first", "5", "engine_lost"),

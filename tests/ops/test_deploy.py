@@ -63,7 +63,7 @@ def test_the_manifests_fit_the_schema(version):
 @pytest.mark.parametrize("pod", PODS, ids=lambda pod: pod["metadata"]["labels"]["app"])
 def test_each_pod_runs_a_real_command_line(pod):
     container, config = container_of(pod)
-    settings = config.shown()
+    settings = config.redacted()
     assert NEEDED_SECRETS[config.command.name] <= config.given.keys()
     assert pod["spec"]["enableServiceLinks"] is False
     assert pod["spec"]["terminationGracePeriodSeconds"] > settings["timeout_graceful_shutdown"]
@@ -112,7 +112,7 @@ def test_the_dockerfile_copies_what_exists_and_runs_a_real_command_line():
     copied = {path for line in re.findall(r"(?m)^COPY (?!--)(.*) ", text) for path in line.split()}
     assert copied == set(re.findall(r"(?m)^!(.*)", (ROOT / ".dockerignore").read_text()))
     assert all((ROOT / path).exists() for path in copied)
-    settings = configuration(json.loads(re.search(r"(?m)^CMD (.*)", text)[1]), {}).shown()
+    settings = configuration(json.loads(re.search(r"(?m)^CMD (.*)", text)[1]), {}).redacted()
     assert f"EXPOSE {settings['port']} {settings['grpc_port']}" in text
 
 

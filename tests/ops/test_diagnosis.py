@@ -4,7 +4,7 @@ import pytest
 from google.protobuf.json_format import ParseDict
 
 from control_plane.observe.diagnosis import diagnose
-from tokenplane.cli.status import warnings
+from tokenplane.cli.status import problem_lines
 from tokenplane.v1.admin_pb2 import GetFleetResponse
 
 
@@ -19,7 +19,7 @@ def model(**fields):
 def shown(**fields):
     fleet = ParseDict(fields, GetFleetResponse())
     diagnose(fleet)
-    return [(line.style, line.plain) for line in warnings(fleet)]
+    return [(line.style, line.plain) for line in problem_lines(fleet)]
 
 
 DOWN = {"url": "u", "engine": "e", "state": "down", "reason": "refused"}

@@ -234,7 +234,7 @@ async def test_key_check_and_usage_work_together(router, processes, config):
     assert secret not in lines
     for teams, status, said in (
         ("", 1, "its team does not exist"),
-        (f"[[team]]\nname = {json.dumps(team)}\n", 0, "is good: 1 key, 1 team"),
+        (f"[[team]]\nname = {json.dumps(team)}\n", 0, "is valid: 1 key, 1 team"),
     ):
         publish(config, teams + lines)
         check = processes.tokenplane("check", config)

@@ -1,4 +1,7 @@
-"""`tokenplane facade`: HTTP before control planes elsewhere. Each of `--workers` is one too."""
+"""`tokenplane facade`: the HTTP server alone, in front of remote control planes.
+
+Each worker process of `serve --workers` also runs this command.
+"""
 
 import asyncio
 import contextlib
@@ -13,8 +16,8 @@ from tokenplane.app.lifetime import Lifetime
 from tokenplane.config.configuration import Configuration
 from tokenplane.config.settings import ReplicaSettings
 
-# A facade alone also starts without a control plane, and answers 503 until one comes.
-_FIRST_CONTACT_SECONDS = 1.0
+# After this wait a standalone facade starts anyway, and answers 503 until it reaches a replica.
+_CONNECT_SECONDS = 1.0
 
 
 async def facade(config: Configuration, lifetime: Lifetime) -> None:
@@ -32,24 +35,24 @@ async def facade(config: Configuration, lifetime: Lifetime) -> None:
             sockets=sockets,
             budget=lifetime.budget,
         )
-        # While a new worker waits, the others take the connections.
-        patience = None if lifetime.parent else _FIRST_CONTACT_SECONDS
-        if not await lifetime.unless_stopping(_contact(inference, patience)):
+        # A worker waits without a limit, because the other workers accept its connections.
+        timeout = None if lifetime.parent else _CONNECT_SECONDS
+        if not await lifetime.unless_stopping(_wait_for_replica(inference, timeout)):
             return
         await server.start()
         lifetime.started()
         if lifetime.parent:
-            lifetime.parent.tell_ready()
+            lifetime.parent.report_ready()
         else:
             print(f"Tokenplane is listening on {http_url(config, sockets)}", flush=True)
-        await lifetime.stopping()
+        await lifetime.wait_for_stop()
         await server.stop()
 
 
-async def _contact(inference: RemoteInference, patience: float | None) -> None:
-    """Wait for a replica, so that the first callers are not turned away."""
+async def _wait_for_replica(inference: RemoteInference, timeout: float | None) -> None:
+    """Wait for a connection to a replica, so that the first requests do not get 503."""
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(patience):
+        async with asyncio.timeout(timeout):
             while True:
                 with contextlib.suppress(Failure):
                     inference.channel()

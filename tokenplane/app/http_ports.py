@@ -1,4 +1,4 @@
-"""The ports on which a process, or its workers, take HTTP requests."""
+"""Binds the facade's listening sockets, which worker processes inherit from their parent."""
 
 import socket
 

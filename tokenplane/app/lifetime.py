@@ -1,4 +1,8 @@
-"""The life of a process that serves: its event loop, its signals and its end."""
+"""The lifecycle of a long-running process: its event loop, signal handling and shutdown.
+
+SIGTERM or SIGINT starts a graceful shutdown, and a second one exits immediately. A timer thread
+forces the exit if the shutdown overruns. SIGHUP reloads the settings.
+"""
 
 import asyncio
 import contextlib
@@ -30,29 +34,30 @@ from tokenplane.config.settings import LogSettings
 
 log = logging.getLogger("tokenplane.process")
 
-# After the graceful time, errors still have to reach the clients and children have to exit.
+# Time beyond --timeout-graceful-shutdown for errors to reach the clients and for children to exit.
 _CLOSING_SECONDS = 10.0
-# A thread that downloads or loads a model cannot be cancelled, and Python would wait for it.
-_THREAD_SECONDS = 2.0
-# Open streams hold many young objects and make few cycles, so frequent collections find nothing.
+# Python waits for threads at exit, and one that downloads or loads a model cannot be cancelled.
+_THREAD_EXIT_SECONDS = 2.0
+# Open streams hold many young objects but create few cycles, so frequent collections free nothing.
 _GC_THRESHOLD = 50_000
-# Wrappers such as `timeout` deliver one signal twice: to the process, and to its group.
-_ECHO_SECONDS = 0.2
-_MOST_OPEN_FILES = 1 << 20
+# Wrappers such as `timeout` deliver one signal twice: to the process, and to its process group.
+_DUPLICATE_SIGNAL_SECONDS = 0.2
+_MAX_OPEN_FILES = 1 << 20
 
 
 class Lifetime:
-    """`cleanup` runs at every end but kill -9. Its callbacks must be quick."""
+    """Runs one service, and holds the process-wide objects that its components share."""
 
     def __init__(self, config: Configuration, parent: Parent | None) -> None:
         self.parent = parent
+        #: Runs on every exit except SIGKILL, so its callbacks must be quick.
         self.cleanup = contextlib.ExitStack()
         self.log_stream = LogStream()
         self.cleanup.callback(self.log_stream.drain)
         self.budget = Budget(config.get(ProcessSettings))
         self.presence = Presence(f"{socket.gethostname()}/{os.getpid()}")
         self.reloader = Reloader(config, self.presence, parent)
-        #: The process's secrets and certificates, which follow its files.
+        #: The process's keys, secrets and certificates. A reload updates them in place.
         self.access = self.reloader.access
         self._config = config
         self._grace = config.get(ProcessSettings).timeout_graceful_shutdown
@@ -71,22 +76,24 @@ class Lifetime:
         loop = uvloop.new_event_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._on_signal, number)
-        loop.add_signal_handler(signal.SIGHUP, self.reloader.ask)
+        loop.add_signal_handler(signal.SIGHUP, self.reloader.request_reload)
         if self.parent:
-            self.parent.on_settings = lambda: loop.call_soon_threadsafe(self.reloader.ask)
-        # The loop is not closed: that would wait for its threads before an error is reported.
+            self.parent.on_settings = lambda: loop.call_soon_threadsafe(
+                self.reloader.request_reload
+            )
+        # Do not close the loop: that waits for its threads, which would delay an error message.
         try:
             with self.cleanup:
                 loop.run_until_complete(service(self._config, self))
             if self._failure:
                 raise self._failure
         except Exception:
-            self._exit_in(_THREAD_SECONDS, 1)
+            self._force_exit_after(_THREAD_EXIT_SECONDS, 1)
             raise
-        self._exit_in(_THREAD_SECONDS, 0)
+        self._force_exit_after(_THREAD_EXIT_SECONDS, 0)
 
-    def keep(self, work: Coroutine[object, object, None]) -> asyncio.Task[None]:
-        """Run a part of the service. If it fails, the process stops gracefully with that error."""
+    def spawn(self, work: Coroutine[object, object, None]) -> asyncio.Task[None]:
+        """Run a background task. If it raises, the process shuts down with that error."""
 
         async def guarded() -> None:
             try:
@@ -98,47 +105,39 @@ class Lifetime:
         return asyncio.create_task(guarded())
 
     def started(self) -> None:
-        """Every part that follows the config file has said so by now."""
-        self._watching = self.keep(self.reloader.watch())
-        if (
-            self.parent
-            and self._config.read_again(self.parent.settings).given != self._config.given
-        ):
-            self.reloader.ask()  # They changed while it was starting.
-        # What exists now lives to the end, so the collector need not look at it again.
+        """Start watching the config file. Call this after all components have subscribed."""
+        self._watching = self.spawn(self.reloader.watch())
+        if self.parent and self._config.reread(self.parent.settings).given != self._config.given:
+            self.reloader.request_reload()  # The settings changed during startup.
+        # Objects created during startup live until exit, so the collector can skip them.
         gc.freeze()
         gc.set_threshold(_GC_THRESHOLD)
 
-    @property
-    def is_stopping(self) -> bool:
-        return self._stopping.is_set()
-
-    async def stopping(self) -> None:
-        """Wait until the process is to stop."""
+    async def wait_for_stop(self) -> None:
         await self._stopping.wait()
 
     async def unless_stopping(self, work: Coroutine[object, object, object]) -> bool:
-        """Wait for a step of the start, and say whether the process is still to go on."""
+        """Await a startup step. If a shutdown begins first, cancel it and return False."""
         await first_to_end(work, self._stopping.wait())
-        return not self.is_stopping
+        return not self._stopping.is_set()
 
     def _on_signal(self, number: signal.Signals) -> None:
         self.stop()
-        # A service manager signals children as well, and their parent then does so again.
+        # A child ignores a second signal, since both a service manager and its parent send one.
         if self.parent:
             return
         if self._signalled_at is None:
             self._signalled_at = time.monotonic()
-            log.info("stopping within %g s; a second signal ends at once", self._grace)
-        elif time.monotonic() - self._signalled_at > _ECHO_SECONDS:
+            log.info("shutting down within %g s; a second signal exits immediately", self._grace)
+        elif time.monotonic() - self._signalled_at > _DUPLICATE_SIGNAL_SECONDS:
             self._exit(128 + number)
 
     def stop(self) -> None:
         if not self._stopping.is_set():
             self._stopping.set()
-            self._exit_in(self._grace + _CLOSING_SECONDS, 1)
+            self._force_exit_after(self._grace + _CLOSING_SECONDS, 1)
 
-    def _exit_in(self, seconds: float, status: int) -> None:
+    def _force_exit_after(self, seconds: float, status: int) -> None:
         timer = threading.Timer(seconds, self._exit, (status,))
         timer.daemon = True
         timer.start()
@@ -149,10 +148,10 @@ class Lifetime:
 
 
 def _raise_open_files_limit() -> None:
-    """Each stream is a socket, and the usual soft limit is 1,024."""
+    """Raise the soft limit, which is often 1,024, because each stream needs a socket."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    # macOS reports no hard limit, yet refuses more than a limit of its own.
-    for wanted in (_MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else hard, 10_240):
+    # macOS reports an infinite hard limit, but rejects values above a limit of its own.
+    for wanted in (_MAX_OPEN_FILES if hard == resource.RLIM_INFINITY else hard, 10_240):
         with contextlib.suppress(ValueError, OSError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
             return

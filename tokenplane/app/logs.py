@@ -1,4 +1,7 @@
-"""The log: one line a record, as text or as JSON. `extra={"fields": {...}}` adds counts."""
+"""Logging to standard error, as text or as JSON lines.
+
+A record gets structured fields through `extra={"fields": {...}}`.
+"""
 
 import json
 import logging
@@ -10,27 +13,27 @@ from tokenplane.config.settings import LogSettings
 
 
 def set_up_logging(settings: LogSettings, process_name: str, stream: LogStream) -> None:
-    """`process_name` tells apart the children that share their parent's standard error."""
+    """`process_name` identifies a child process, which shares its parent's standard error."""
     handler = logging.StreamHandler(stream)
     handler.setFormatter(
-        (JsonFormat if settings.log_format == "json" else TextFormat)(process_name)
+        (JsonFormatter if settings.log_format == "json" else TextFormatter)(process_name)
     )
     logging.basicConfig(handlers=[handler], force=True)
     set_log_level(settings)
     logging.captureWarnings(True)
-    # Each request makes a record, so skip the look-ups that neither format uses.
+    # Every request is logged, so skip collecting the record attributes that neither format uses.
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging._srcfile = None
 
 
 def set_log_level(settings: LogSettings) -> None:
     level = logging.getLevelNamesMapping()[settings.log_level.upper()]
-    # Libraries' debug lines hold headers and bodies.
+    # Keep libraries at warning level, because their debug output contains headers and bodies.
     logging.getLogger().setLevel(max(level, logging.WARNING))
     logging.getLogger("tokenplane").setLevel(level)
 
 
-class _Format(logging.Formatter):
+class _Formatter(logging.Formatter):
     def __init__(self, process_name: str) -> None:
         super().__init__()
         self._process_name = process_name
@@ -40,7 +43,7 @@ class _Format(logging.Formatter):
         return f"{second}.{int(record.msecs):03d}Z"
 
 
-class TextFormat(_Format):
+class TextFormatter(_Formatter):
     def format(self, record: logging.LogRecord) -> str:
         words = [self._time(record), record.levelname]
         if self._process_name:
@@ -55,7 +58,7 @@ class TextFormat(_Format):
         )
 
 
-class JsonFormat(_Format):
+class JsonFormatter(_Formatter):
     def format(self, record: logging.LogRecord) -> str:
         entry = {
             "time": self._time(record),

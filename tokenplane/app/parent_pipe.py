@@ -1,8 +1,9 @@
-"""The child's end of the socket that ties it to the process that started it.
+"""A supervised child's end of its socket pair. supervisor.py is the parent's end.
 
-The parent sends one JSON line with the child's settings, so that no secret stands in a command
-line, and another whenever they change. The child answers with JSON lines. The kernel closes the
-socket when either process ends, in whatever way, and that is how the other one learns of it.
+The parent sends the child's settings as one JSON line, so that no secret appears in a command line,
+and sends another line whenever they change. The child replies with JSON lines that report its
+readiness or a startup error. The kernel closes the socket however a process exits, so each side
+detects the other's death as end of file.
 """
 
 import contextlib
@@ -16,7 +17,7 @@ from collections.abc import Callable
 from typing import Self
 
 PIPE_VARIABLE = "_TOKENPLANE_PARENT_FD"
-# An orphan has no control plane left to work for. It only gets time to remove its files.
+# An orphaned child has lost its control plane, so it only gets time to remove its files.
 _ORPHAN_SECONDS = 2.0
 
 
@@ -28,31 +29,32 @@ class Parent:
         line = self._lines.readline()
         if not line.endswith(b"\n"):
             raise SystemExit(1)
-        handed = json.loads(line)
-        self.child_name: str = handed["name"]
-        self.settings: dict[str, object] = handed["settings"]
-        self.sockets = {key: socket.socket(fileno=fd) for key, fd in handed["sockets"].items()}
-        #: Called, on another thread, when `settings` has changed.
+        message = json.loads(line)
+        self.child_name: str = message["name"]
+        self.settings: dict[str, object] = message["settings"]
+        self.sockets = {key: socket.socket(fileno=fd) for key, fd in message["sockets"].items()}
+        #: Called on the reader thread after `settings` has changed.
         self.on_settings: Callable[[], object] = lambda: None
-        threading.Thread(target=self._follow, name="parent-pipe", daemon=True).start()
+        threading.Thread(target=self._read_updates, name="parent-pipe", daemon=True).start()
 
     @classmethod
     def inherit(cls) -> Self | None:
+        """Connect to the supervisor that started this process, if there is one."""
         fd = os.environ.pop(PIPE_VARIABLE, "")
         return cls(socket.socket(fileno=int(fd))) if fd else None
 
-    def tell_ready(self) -> None:
-        self._tell({"ready": True})
+    def report_ready(self) -> None:
+        self._report({"ready": True})
 
-    def tell_failure(self, line: str) -> None:
-        self._tell({"failure": line})
+    def report_failure(self, message: str) -> None:
+        self._report({"failure": message})
 
-    def _tell(self, status: dict[str, object]) -> None:
+    def _report(self, status: dict[str, object]) -> None:
         with contextlib.suppress(OSError):
             self._pipe.sendall(json.dumps(status).encode() + b"\n")
 
-    def _follow(self) -> None:
-        """End this process once the parent is gone, even if the event loop is stuck."""
+    def _read_updates(self) -> None:
+        """Read new settings until the parent dies. Then exit, even if the event loop is stuck."""
         with contextlib.suppress(OSError, ValueError):
             for line in self._lines:
                 self.settings = json.loads(line)["settings"]

@@ -1,11 +1,15 @@
-"""`tokenplane serve`: a control plane, its facade, and the sidecars of `--upstream`."""
+"""`tokenplane serve`: a control plane with its facade and the sidecars of `--upstream`.
+
+The facade runs inside this process, or with `--workers` in child processes that share its listening
+sockets. Children reach the control plane through a Unix socket in a private temporary folder.
+"""
 
 import asyncio
 import importlib
 import random
-import signal
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from typing import Self
 
 from control_plane.observe.settings import TelemetrySettings
@@ -28,44 +32,49 @@ from data_plane.sidecar.settings import SidecarSettings
 from data_plane.wire.channels import join_address, open_channel
 from tokenplane.app.http_ports import bind_http, http_url
 from tokenplane.app.lifetime import Lifetime
-from tokenplane.app.supervisor import Child
+from tokenplane.app.supervisor import Supervisor
 from tokenplane.app.upstreams import Upstreams
 from tokenplane.config.configuration import Configuration
 from tokenplane.config.settings import LogSettings, ServeSettings, UpstreamSettings
 
-# A socket's path holds about 100 bytes, and $TMPDIR may be longer than that.
-_LONGEST_TEMP_DIR = 70
+# A Unix socket's path is limited to about 100 bytes, and $TMPDIR may be longer than that.
+_MAX_TEMP_DIR_BYTES = 70
 
 Stop = Callable[[], Awaitable[None]]
 
 
 async def serve(config: Configuration, lifetime: Lifetime) -> None:
     async with Router(config, lifetime) as router:
-        if await router.open(config.get(ServeSettings).workers):
+        if await router.start(config.get(ServeSettings).workers):
             print(f"Tokenplane is listening on {router.url}", flush=True)
             print(f"Engines attach at {router.grpc_address}", flush=True)
             if (settings := router.access.settings) != config.get(AccessSettings):
                 folder = printable(str(state_folder(settings.state_dir)))
                 print(f"Generated secrets are in {folder}; see `tokenplane dashboard`", flush=True)
-        await lifetime.stopping()
+        await lifetime.wait_for_stop()
 
 
 class Router:
-    """Everything that `serve` runs. Making one binds its ports, and leaving it stops its parts."""
+    """The components that `serve` and `up` run.
+
+    The constructor binds the ports, `async with` runs the gRPC server, and `start` adds the facade
+    and the sidecars. Leaving the context shuts everything down gracefully.
+    """
 
     def __init__(self, config: Configuration, lifetime: Lifetime) -> None:
         self._config = config
         self._lifetime = lifetime
         self.access = lifetime.access
         self._process = config.get(ProcessSettings)
-        # The parts that take requests stop first, and the engines when nothing needs them.
-        self._front: list[Stop] = []
-        self._engines: list[Stop] = []
-        self._children: list[Child] = []
+        self._supervisor = Supervisor(lifetime, self._child_settings)
+        # Listeners stop first. Engines stop afterwards, when no running request needs them.
+        self._listener_stops: list[Stop] = []
+        self._engine_stops: list[Stop] = []
 
         grpc = config.get(ServeSettings)
         if not grpc.workers:
-            # It takes a second. An open port that does not answer would hold a balancer's requests.
+            # This import takes a second. Do it before binding, because a load balancer would send
+            # requests to a port that is open but not yet served.
             importlib.import_module("data_plane.facade.server")
         grpc_host = grpc.grpc_host or config.get(FacadeSettings).host
         self._sockets = bind_http(config, self.access)
@@ -74,45 +83,46 @@ class Router:
             config.get(ControlSettings), config.get(RoutingSettings), LoopClock(), random.Random()
         )
         self._upstreams = Upstreams(config, self.plane, lifetime.budget)
-        self._shown = config.shown()
-        self._server = self._control_plane()
+        # GetConfig reports this dictionary, so reloads update it in place.
+        self._redacted_config = config.redacted()
+        self._server = self._new_server()
         port = self._server.listen(join_address(grpc_host, grpc.grpc_port), "--grpc-port")
         self.grpc_address = join_address(grpc_host, port)
         self.folder = lifetime.cleanup.enter_context(_private_folder())
-        self.private_address = f"unix:{self.folder}/grpc"
-        self._server.listen(self.private_address, "$TMPDIR")
-        self._follow_the_config()
+        self._private_address = f"unix:{self.folder}/grpc"
+        self._server.listen(self._private_address, "$TMPDIR")
+        self._subscribe_to_reloads()
 
     async def __aenter__(self) -> Self:
-        self.channel = open_channel(self.private_address, self.access)
+        self._channel = open_channel(self._private_address, self.access)
         await self._server.start()
-        self._front.append(self._server.finish)
+        self._listener_stops.append(self._server.finish)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for parts in (self._front, self._engines):
-            await asyncio.gather(*(stop() for stop in parts))
-        await self.channel.close()
+        for stops in (self._listener_stops, self._engine_stops):
+            await asyncio.gather(*(stop() for stop in stops))
+        await self._channel.close()
         await self._server.stop()
 
-    async def open(self, workers: int) -> bool:
-        """Start taking requests, and say whether that came about before the process was to stop."""
+    def start_engine(self, name: str, role: str, overrides: Mapping[str, object]) -> None:
+        """Run `tokenplane engine` as a child process. Call this before `start`."""
+        child = self._supervisor.start(name, ["engine", "--name", name, "--role", role], overrides)
+        self._engine_stops.append(partial(self._supervisor.stop, child))
+
+    async def start(self, workers: int) -> bool:
+        """Start serving, and wait until all children are ready. False if a stop came first."""
         self._upstreams.start(self._server.dial)
-        self._engines.append(self._upstreams.stop)
+        self._engine_stops.append(self._upstreams.stop)
         if workers:
-            await self._lifetime.unless_stopping(self._start_workers(workers))
+            self._start_workers(workers)
         else:
             await self._start_facade()
+        # Reloads must work while an engine is still downloading its model.
         self._lifetime.started()
-        return not self._lifetime.is_stopping
+        return await self._lifetime.unless_stopping(self._supervisor.wait_until_ready())
 
-    def start_engine(self, name: str, role: str, settings: Mapping[str, object]) -> Child:
-        arguments = ["engine", "--name", name, "--role", role]
-        child = Child(name, arguments, lambda: self._handed() | dict(settings))
-        self._engines.append(self._keep(child))
-        return child
-
-    def _control_plane(self) -> ControlPlaneServer:
+    def _new_server(self) -> ControlPlaneServer:
         config, plane = self._config, self.plane
         json_log = config.get(LogSettings).log_format == "json"
         telemetry = Telemetry(
@@ -128,7 +138,7 @@ class Router:
             self.access,
             self._process,
             metrics=telemetry.metrics,
-            config=self._shown,
+            config=self._redacted_config,
             budget=self._lifetime.budget,
             forward_headers=config.get(FacadeSettings).forward_header,
             sidecars=self._upstreams,
@@ -137,9 +147,9 @@ class Router:
         telemetry.watch_store(server.store)
         return server
 
-    def _follow_the_config(self) -> None:
+    def _subscribe_to_reloads(self) -> None:
         plane, presence, reloader = self.plane, self._lifetime.presence, self._lifetime.reloader
-        # What UpdateConfig has set stays, unless the file changes that very setting.
+        # Apply only the changed keys, so that other values set through UpdateConfig survive.
         reloader.subscribe(
             [ControlSettings, RoutingSettings],
             lambda new, keys: live_settings.prepare(plane, {key: new.value(key) for key in keys}),
@@ -148,77 +158,64 @@ class Router:
             [UpstreamSettings, SidecarSettings, LinkSettings],
             lambda new, _: self._upstreams.prepare(new),
         )
-        reloader.on_change.append(self._config_changed)
+        reloader.on_change.append(self._on_reload)
         name = f"control plane {plane.processes.card.address}"
         presence.on_change.append(
             lambda: plane.processes.note_config(self, name, presence.state.config)
         )
-        self._expect_named_models()
+        self._declare_configured_models()
 
-    def _config_changed(self, keys: set[str]) -> None:
+    def _on_reload(self, keys: set[str]) -> None:
         self._config = self._lifetime.reloader.config
-        self._shown.update(self._config.shown())
+        self._redacted_config.update(self._config.redacted())
         self._server.history.config_changed("the files", keys)
-        self._expect_named_models()
-        for child in self._children:
-            child.hand_settings()
+        self._declare_configured_models()
+        self._supervisor.send_settings()
 
-    def _expect_named_models(self) -> None:
+    def _declare_configured_models(self) -> None:
+        """Add the models that teams and upstreams name to the catalog, before any engine joins."""
         names = [name for team in self.access.settings.team for name in team.models or ()]
-        for _, settings, link in self._upstreams.listed.values():
+        for _, settings, link in self._upstreams.configured.values():
             if settings.dialect != OUTSIDE:
                 names += [spec.partition("=")[0].strip() for spec in link.served_model_name[:1]]
         self.plane.catalog.named_elsewhere = names
         self.plane.catalog.configure(self.plane.settings)
 
     async def _start_facade(self) -> None:
-        # Imported here, so that a parent of workers does not load the HTTP stack.
+        # Imported here, so that a process with --workers does not load the HTTP stack.
         from data_plane.facade.server import FacadeServer
 
+        has_sidecars = self._upstreams.configured or self._upstreams.may_change
         facade = FacadeServer(
             self._server.inference,
-            lambda: self.channel,
+            lambda: self._channel,
             self._config.get(FacadeSettings),
             self.access,
             self._process,
             sockets=self._sockets,
             budget=self._lifetime.budget,
-            files_per_client=2 if self._upstreams.listed or self._upstreams.may_change else 1,
+            files_per_client=2 if has_sidecars else 1,
         )
         await facade.start()
-        self._front.append(facade.stop)
+        self._listener_stops.append(facade.stop)
 
-    async def _start_workers(self, count: int) -> None:
-        workers = [
-            Child(f"facade-{number}", ["facade"], self._handed, self._sockets)
-            for number in range(count)
-        ]
-        self._front += [*map(self._keep, workers), self._close_sockets]
-        for worker in workers:
-            await worker.ready.wait()
+    def _start_workers(self, count: int) -> None:
+        for number in range(count):
+            child = self._supervisor.start(f"facade-{number}", ["facade"], sockets=self._sockets)
+            self._listener_stops.append(partial(self._supervisor.stop, child))
+        self._listener_stops.append(self._close_sockets)
 
     async def _close_sockets(self) -> None:
-        """While the parent holds a port, new connections would wait in its backlog for nobody."""
+        """Close this process's copies too, or new connections would hang in the listen backlog."""
         for listener in self._sockets.values():
             listener.close()
 
-    def _handed(self) -> dict[str, object]:
-        # The control plane gives the public names, so engines must keep their own.
-        own = {"control_plane": [self.private_address], "served_model_name": []}
+    def _child_settings(self) -> dict[str, object]:
+        # The control plane applies --served-model-name, so engines must not apply it as well.
+        own = {"control_plane": [self._private_address], "served_model_name": []}
         return {**self._config.given, **own}
-
-    def _keep(self, child: Child) -> Stop:
-        running = self._lifetime.keep(child.run())
-        self._children.append(child)
-
-        async def stop() -> None:
-            child.stop()
-            await running
-
-        self._lifetime.cleanup.callback(child.stop, signal.SIGKILL)
-        return stop
 
 
 def _private_folder() -> tempfile.TemporaryDirectory[str]:
-    short_enough = len(tempfile.gettempdir().encode()) <= _LONGEST_TEMP_DIR
+    short_enough = len(tempfile.gettempdir().encode()) <= _MAX_TEMP_DIR_BYTES
     return tempfile.TemporaryDirectory(prefix="tokenplane-", dir=None if short_enough else "/tmp")

@@ -1,9 +1,8 @@
-"""`tokenplane up`: what `serve` runs, with the facade and the engines as child processes."""
+"""`tokenplane up`: `serve` with its facade and local engines as supervised child processes."""
 
-import asyncio
 import json
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from control_plane.settings import ControlSettings
 from data_plane.embedded.settings import EmbeddedSettings
@@ -12,7 +11,6 @@ from data_plane.runtime.terminal import printable
 from data_plane.sdk.settings import LinkSettings
 from tokenplane.app.lifetime import Lifetime
 from tokenplane.app.serve import Router
-from tokenplane.app.supervisor import Child
 from tokenplane.config.configuration import Configuration
 from tokenplane.config.settings import EngineSettings, ServeSettings, UpSettings
 
@@ -20,23 +18,21 @@ from tokenplane.config.settings import EngineSettings, ServeSettings, UpSettings
 async def up(config: Configuration, lifetime: Lifetime) -> None:
     roles = _roles(config)
     async with Router(config, lifetime) as router:
-        engines = [
+        for name, role in roles.items():
             router.start_engine(name, role, _engine_settings(config, router, role, len(roles)))
-            for name, role in roles.items()
-        ]
-        await router.open(max(1, config.get(ServeSettings).workers))
-        await lifetime.unless_stopping(_announce(config, router, engines))
-        await lifetime.stopping()
+        if await router.start(max(1, config.get(ServeSettings).workers)):
+            _print_banner(config, router, roles)
+        await lifetime.wait_for_stop()
 
 
 def _roles(config: Configuration) -> dict[str, str]:
-    """The engines to start, by name."""
+    """Map the name of each engine to start to its prefill/decode role."""
     counts = config.get(UpSettings)
     mixed = counts.engines
     if mixed is None:
         mixed = 0 if counts.prefill or counts.decode else 1
     if mixed and config.get(ControlSettings).splitwise:
-        raise UsageError("--splitwise takes no mixed engine; use --prefill and --decode alone")
+        raise UsageError("--splitwise excludes mixed engines; use only --prefill and --decode")
     kv_address = config.get(EmbeddedSettings).kv_address
     if counts.prefill > 1 and kv_address and not kv_address.endswith(":0"):
         raise UsageError("several prefill engines cannot share --kv-address; give it port 0")
@@ -58,24 +54,16 @@ def _engine_settings(
     return {
         "threads": embedded.thread_count(engines),
         "kv_address": embedded.kv_address if role == "prefill" else "",
-        # Each `up` uses the same names, so a drain must not carry over to another one.
+        # Every run of `up` uses the same engine names, so a saved drain must not outlive this run.
         "state_dir": config.get(LinkSettings).state_dir or router.folder,
     }
 
 
-async def _announce(config: Configuration, router: Router, engines: list[Child]) -> None:
-    """Wait until every engine has attached, and say how to ask the first question."""
-    access = router.access.settings
-    while True:
-        models = {e.name: e.profile.models for e in router.plane.registry.engines.values()}
-        for child in engines:
-            if child.name in models:
-                child.ready.set()
-        if all(child.ready.is_set() for child in engines):
-            break
-        await asyncio.sleep(0.05)
-
-    model = next((models[c.name][0].name for c in engines if models.get(c.name)), "default")
+def _print_banner(config: Configuration, router: Router, names: Iterable[str]) -> None:
+    """Print the addresses, and a curl command that sends a first request."""
+    access, attached = router.access.settings, router.plane.registry.engines
+    profiles = (attached[name].profile for name in names if name in attached)
+    model = next((each.name for profile in profiles for each in profile.models), "default")
     body = {"model": model, "messages": [{"role": "user", "content": "Hello!"}]}
     key = ' -H "Authorization: Bearer $API_KEY"' if access.api_key else ""
     unlock = (

@@ -1,4 +1,4 @@
-"""`tokenplane adapter load` and `unload`: LoRA adapters on the engines of a model."""
+"""`tokenplane adapter load` and `unload`: manage LoRA adapters on a model's engines."""
 
 from data_plane.contract.failure import StartupError
 from data_plane.contract.wording import counted
@@ -36,14 +36,14 @@ async def unload(config: Configuration, admin: Admin) -> None:
 def _report(
     config: Configuration,
     reply: admin_pb2.LoadAdapterResponse | admin_pb2.UnloadAdapterResponse,
-    done: str,
+    verb: str,
 ) -> None:
     if config.get(OutputSettings).json:
         print_json(reply)
     else:
         for outcome in reply.outcomes:
-            result = f"failed: {outcome.error.message}" if outcome.error.code else done
+            result = f"failed: {outcome.error.message}" if outcome.error.code else verb
             print(printable(f"{outcome.engine}: {result}"))
     if failed := sum(bool(outcome.error.code) for outcome in reply.outcomes):
         adapter, engines = config.get(AdapterSettings).adapter, len(reply.outcomes)
-        raise StartupError(f"{adapter} was not {done} on {failed} of {counted(engines, 'engine')}")
+        raise StartupError(f"{adapter} was not {verb} on {failed} of {counted(engines, 'engine')}")

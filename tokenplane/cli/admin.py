@@ -1,4 +1,4 @@
-"""AdminService as the operating commands call it."""
+"""The AdminService client that the operator's commands share, and their JSON output."""
 
 import asyncio
 import json
@@ -32,15 +32,15 @@ from tokenplane.v1.process_pb2 import MissedReplica
 if TYPE_CHECKING:
     from tokenplane.v1.admin_pb2_grpc import AdminServiceAsyncStub
 
-Asked = TypeVar("Asked")
+Request = TypeVar("Request")
 Reply = TypeVar("Reply")
 
-QUICK_SECONDS = 30.0
+_TIMEOUT_SECONDS = 30.0
 _CONNECT_SECONDS = 10.0
 
 
 class Admin:
-    """One replica's AdminService. A call that fails raises Failure."""
+    """A client of one replica's AdminService. A failed call raises Failure."""
 
     def __init__(self, address: str, channel: grpc.aio.Channel, secret: str) -> None:
         self.address, self.secret = address, secret
@@ -49,20 +49,20 @@ class Admin:
 
     async def call(
         self,
-        method: "grpc.aio.UnaryUnaryMultiCallable[Asked, Reply]",
-        request: Asked,
-        timeout: float | None = QUICK_SECONDS,
+        method: "grpc.aio.UnaryUnaryMultiCallable[Request, Reply]",
+        request: Request,
+        timeout: float | None = _TIMEOUT_SECONDS,
     ) -> Reply:
         try:
             reply = await method(request, metadata=self._metadata, timeout=timeout)
         except grpc.aio.AioRpcError as failed:
             raise self._failure_of(failed) from None
-        if not isinstance(reply, GetFleetResponse):  # Its views show them.
+        if not isinstance(reply, GetFleetResponse):  # GetFleet lists them among its problems.
             warn_of_missed(getattr(reply, "missed", ()))
         return reply
 
     async def watch(
-        self, method: "grpc.aio.UnaryStreamMultiCallable[Asked, Reply]", request: Asked
+        self, method: "grpc.aio.UnaryStreamMultiCallable[Request, Reply]", request: Request
     ) -> AsyncIterator[Reply]:
         try:
             async for reply in method(request, metadata=self._metadata):
@@ -70,9 +70,9 @@ class Admin:
         except grpc.aio.AioRpcError as failed:
             raise self._failure_of(failed) from None
 
-    async def engines(self, model: str = "", timeout: float = QUICK_SECONDS) -> GetFleetResponse:
-        """The fleet's engines and totals, merged over all replicas."""
-        return await self.call(self.stub.GetFleet, GetFleetRequest(model=model), timeout)
+    async def fleet(self, model: str = "") -> GetFleetResponse:
+        """Return the status of the fleet, or of one model, merged over all replicas."""
+        return await self.call(self.stub.GetFleet, GetFleetRequest(model=model))
 
     def _failure_of(self, failed: grpc.aio.AioRpcError) -> Failure:
         if failed.code() == grpc.StatusCode.UNIMPLEMENTED and not failed.trailing_metadata():
@@ -86,7 +86,7 @@ class Admin:
 def warn_of_missed(missed: Iterable[MissedReplica]) -> None:
     for each in missed:
         print(
-            printable(f"tokenplane: missed the replica {each.replica}: {each.error}"),
+            printable(f"tokenplane: replica {each.replica} did not answer: {each.error}"),
             file=sys.stderr,
         )
 
@@ -94,6 +94,7 @@ def warn_of_missed(missed: Iterable[MissedReplica]) -> None:
 def run_client(
     config: Configuration, command: Callable[[Configuration, Admin], Awaitable[None]]
 ) -> None:
+    """Run a command against the first of the --control-plane addresses that is reachable."""
     try:
         asyncio.run(_run(config, command))
     except Failure as failure:
@@ -111,37 +112,35 @@ async def _run(
         async with open_channel(address, access) as channel:
             generated = local_secret(ADMIN_SECRET, address, access.settings.state_dir)
             admin = Admin(address, channel, access.settings.admin_secret or generated)
-            if await _answers(admin):
+            if await _is_reachable(admin):
                 return await command(config, admin)
     raise StartupError(
         f"no control plane answers at {', '.join(addresses)}; give its gRPC address "
-        "with --control-plane, and --tls-ca if it has TLS"
+        "with --control-plane, and --tls-ca if it uses TLS"
     )
 
 
-async def _answers(admin: Admin) -> bool:
+async def _is_reachable(admin: Admin) -> bool:
     try:
         await admin.call(admin.stub.ListEngines, ListEnginesRequest(), _CONNECT_SECONDS)
     except Failure as failure:
         if failure.reason == REASON_UNAUTHENTICATED:
             raise UsageError(
-                f"{admin.address} wants its admin secret; set TOKENPLANE_ADMIN_SECRET to it, "
+                f"{admin.address} requires its admin secret; set TOKENPLANE_ADMIN_SECRET to it, "
                 "or give the router's --state-dir if it generated one"
             ) from None
         return False
     return True
 
 
-def as_dict(message: Message) -> dict[str, object]:
-    """The same JSON as the REST routes give."""
-    return MessageToDict(message, always_print_fields_with_no_presence=True)
-
-
 def print_json(value: object) -> None:
-    print(json.dumps(as_dict(value) if isinstance(value, Message) else value), flush=True)
+    """Print one line of JSON. A protobuf message gets the same form as on the REST routes."""
+    if isinstance(value, Message):
+        value = MessageToDict(value, always_print_fields_with_no_presence=True)
+    print(json.dumps(value), flush=True)
 
 
-def raise_failed(outcomes: Iterable[Outcome]) -> None:
+def raise_for_failures(outcomes: Iterable[Outcome]) -> None:
     failed = [f"{one.engine}: {one.error.message}" for one in outcomes if one.error.code]
     if failed:
         raise StartupError("; ".join(failed))

@@ -1,4 +1,4 @@
-"""`tokenplane check`: whether the commands that serve would take a config file."""
+"""`tokenplane check`: validates a config file for each command, without starting anything."""
 
 import os
 
@@ -12,7 +12,7 @@ from data_plane.facade.guard import Guard
 from data_plane.facade.settings import FacadeSettings
 from data_plane.runtime.terminal import printable
 from data_plane.wire.channels import split_address
-from tokenplane.app.upstreams import listings_of
+from tokenplane.app.upstreams import configured_upstreams
 from tokenplane.config.commands import COMMANDS, Command
 from tokenplane.config.config_file import read_config_file
 from tokenplane.config.configuration import Configuration
@@ -21,21 +21,25 @@ from tokenplane.config.variables import read_variables
 
 
 def check(config: Configuration) -> None:
-    settings, found = config.get(CheckSettings), ""
+    settings, summary = config.get(CheckSettings), ""
     for command in COMMANDS.values():
         if "config" in command.options and settings.command in ("", command.name):
             given = read_config_file(command, settings.file)
             if command.kind == "service":
-                found = (
-                    _check_service(command, given | read_variables(command, os.environ)) or found
+                summary = (
+                    _check_service(command, given | read_variables(command, os.environ)) or summary
                 )
-    print(printable(f"{settings.file} is good{found}"))
+    print(printable(f"{settings.file} is valid{summary}"))
 
 
 def _check_service(command: Command, given: dict[str, object]) -> str:
-    """Raises StartupError. For a control plane, it says what the file holds."""
+    """Run a service's startup checks, which raise StartupError.
+
+    Returns a summary of the file's contents if the service has a control plane, and otherwise "".
+    """
     config = Configuration(command, {"url": ""} | given)  # `attach` may get its URL as a flag.
-    structs = {group.struct: config.get(group.struct) for group in command.groups}
+    config.validate()
+    structs = {group.struct for group in command.groups}
     access = Access(config.get(AccessSettings))
     if FacadeSettings in structs:
         facade = config.get(FacadeSettings)
@@ -50,6 +54,6 @@ def _check_service(command: Command, given: dict[str, object]) -> str:
         "key": len(access.settings.api_key),
         "team": len(access.settings.team),
         "route": len(config.get(ControlSettings).route),
-        "upstream": len(listings_of(config)),
+        "upstream": len(configured_upstreams(config)),
     }
     return ": " + ", ".join(counted(count, noun) for noun, count in counts.items())

@@ -1,6 +1,6 @@
 """`tokenplane connect`: print or write a coding agent's configuration for a router.
 
-The command asks only `/v1/models`, so a developer needs no more access than the agent itself does.
+The command calls only `/v1/models`, so a developer needs no more access than the agent itself does.
 """
 
 import http.client
@@ -41,16 +41,16 @@ class _ModelList(msgspec.Struct):
 
 
 def connect(config: Configuration) -> None:
-    asked = config.get(ConnectSettings)
-    target = _target(asked, config.get(ModelSettings).model)
-    agent = AGENTS[asked.agent]
+    options = config.get(ConnectSettings)
+    target = _target(options, config.get(ModelSettings).model)
+    agent = AGENTS[options.agent]
     settings = agent.settings(target)
-    if asked.write:
+    if options.write:
         note = _write(agent.path.expanduser(), settings)
     elif config.get(OutputSettings).json:
         print(_merged("", ".json", settings), end="")
         return
-    elif asked.agent == "claude-code":
+    elif options.agent == "claude-code":
         print(_exports(settings["env"], target.needs_key))
         note = f"Run this in your shell, or use --write to put it into {agent.path}."
     else:
@@ -62,9 +62,9 @@ def connect(config: Configuration) -> None:
     print(printable(note), file=sys.stderr)
 
 
-def _target(asked: ConnectSettings, name: str) -> Target:
-    url = _router_url(asked.url)
-    models = {model.id: model for model in _list_models(url, asked.client_key)}
+def _target(options: ConnectSettings, name: str) -> Target:
+    url = _router_url(options.url)
+    models = {model.id: model for model in _list_models(url, options.client_key)}
     if not models:
         raise StartupError(f"{url} lists no model; attach an engine first")
     listed = ", ".join(list(models)[:20])
@@ -72,12 +72,12 @@ def _target(asked: ConnectSettings, name: str) -> Target:
         raise UsageError(f"choose a model with --model; {url} has: {listed}")
     if (model := models.get(name or next(iter(models)))) is None:
         raise UsageError(f"{url} has no model {name!r}; it has: {listed}")
-    if not (context := asked.context_tokens or model.max_model_len):
+    if not (context := options.context_tokens or model.max_model_len):
         raise UsageError(
             f"the engines of {model.id!r} do not report their context size, which the agent needs "
             "in order to compact in time; give it with --context-tokens"
         )
-    return Target(url, model.id, context, needs_key=bool(asked.client_key))
+    return Target(url, model.id, context, needs_key=bool(options.client_key))
 
 
 def _router_url(given: str) -> str:
@@ -103,7 +103,7 @@ def _list_models(url: str, key: str) -> list[_Model]:
     except urllib.error.HTTPError as refused:
         if refused.code == 401:
             raise UsageError(f"{url} needs a valid API key; set {KEY_VARIABLE} to it") from None
-        raise StartupError(f"GET {url}/v1/models was answered with {refused}") from None
+        raise StartupError(f"GET {url}/v1/models failed with {refused}") from None
     except (OSError, http.client.HTTPException, msgspec.DecodeError) as problem:
         raise StartupError(
             f"cannot list the models of {url}: {getattr(problem, 'reason', problem)}; "
@@ -120,7 +120,7 @@ def _exports(variables: dict[str, str], needs_key: bool) -> str:
 
 def _write(path: Path, settings: Settings) -> str:
     """Merge the settings into the file atomically, keep a backup, and describe what was done."""
-    # A link into a dotfiles repository stays a link.
+    # Resolve the path, so that a symlink into a dotfiles repository stays a symlink.
     suffix, path = path.suffix, path.resolve()
     backup = path.with_name(f"{path.name}.before-tokenplane")
     try:
@@ -143,7 +143,7 @@ def _write(path: Path, settings: Settings) -> str:
 
 
 def _merged(text: str, suffix: str, settings: Settings) -> str:
-    """A TOML or JSON document with the settings applied. TOML keeps its comments and layout."""
+    """Apply the settings to a TOML or JSON document. TOML keeps its comments and layout."""
     is_toml = suffix == ".toml"
     document = tomlkit.parse(text) if is_toml else json.loads(text.strip() or "{}")
     _apply(document, settings)

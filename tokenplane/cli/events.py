@@ -1,4 +1,4 @@
-"""`tokenplane events`: what has happened to the fleet, and then what happens."""
+"""`tokenplane events`: prints the fleet's recent events, and follows new ones."""
 
 import asyncio
 import sys
@@ -14,7 +14,7 @@ from tokenplane.config.settings import EventsSettings, OutputSettings
 from tokenplane.v1 import history_pb2 as pb
 from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN, REASON_UNAVAILABLE
 
-_REDIAL_SECONDS = 1.0
+_RECONNECT_SECONDS = 1.0
 
 
 async def events(config: Configuration, admin: Admin) -> None:
@@ -23,7 +23,8 @@ async def events(config: Configuration, admin: Admin) -> None:
         listed = await admin.call(admin.stub.ListEvents, pb.ListEventsRequest(limit=settings.last))
         _print(listed.events, as_json)
         return
-    shown_until, is_away = 0, False
+    # Each reconnect replays past events, so those up to `shown_until` are skipped.
+    shown_until, is_disconnected = 0, False
     while True:
         since, missed = shown_until, set[str]()
         try:
@@ -31,16 +32,16 @@ async def events(config: Configuration, admin: Admin) -> None:
                 admin.stub.WatchEvents, pb.WatchEventsRequest(limit=settings.last)
             ):
                 warn_of_missed(each for each in reply.missed if each.replica not in missed)
-                missed, is_away = {each.replica for each in reply.missed}, False
+                missed, is_disconnected = {each.replica for each in reply.missed}, False
                 _print((x for x in reply.events if x.time.ToNanoseconds() > since), as_json)
                 shown_until = max([shown_until, *(x.time.ToNanoseconds() for x in reply.events)])
         except Failure as failure:
             if failure.reason not in (REASON_UNAVAILABLE, REASON_SHUTTING_DOWN):
                 raise
-            if not is_away:
-                print(f"tokenplane: {admin.address} does not answer; trying again", file=sys.stderr)
-            is_away = True
-        await asyncio.sleep(_REDIAL_SECONDS)
+            if not is_disconnected:
+                print(f"tokenplane: {admin.address} is unreachable; retrying", file=sys.stderr)
+            is_disconnected = True
+        await asyncio.sleep(_RECONNECT_SECONDS)
 
 
 def _print(listed: Iterable[pb.FleetEvent], as_json: bool) -> None:
@@ -48,12 +49,12 @@ def _print(listed: Iterable[pb.FleetEvent], as_json: bool) -> None:
         if as_json:
             print_json(event)
         else:
-            print(printable(f"{local_time(event.time)}  {sentence_of(event)}"), flush=True)
+            print(printable(f"{local_time(event.time)}  {describe_event(event)}"), flush=True)
 
 
-def sentence_of(event: pb.FleetEvent) -> str:
+def describe_event(event: pb.FleetEvent) -> str:
     engine, count = event.engine, event.count
-    happened = {
+    description = {
         pb.EVENT_KIND_ENGINE_JOINED: f"{engine} joined with {event.model or 'no model'}",
         pb.EVENT_KIND_ENGINE_LOST: f"{engine} was lost with {counted(count, 'request')} running",
         pb.EVENT_KIND_ENGINE_LEFT: f"{engine} left",
@@ -66,8 +67,8 @@ def sentence_of(event: pb.FleetEvent) -> str:
         pb.EVENT_KIND_ANSWERS_RESUMED: (
             f"resumed {counted(count, 'answer')} of {engine or event.model}"
         ),
-        pb.EVENT_KIND_POISON: f"a request to {event.model} was taken for poison",
+        pb.EVENT_KIND_POISON: f"a request to {event.model} was marked as poison",
         pb.EVENT_KIND_CONFIG_CHANGED: "new settings",
-        pb.EVENT_KIND_CONFIG_REFUSED: "settings are not in force",
+        pb.EVENT_KIND_CONFIG_REFUSED: "new settings were not applied",
     }.get(event.kind, engine)
-    return f"{happened}: {event.cause}" if event.cause else happened
+    return f"{description}: {event.cause}" if event.cause else description

@@ -26,8 +26,8 @@ async def explain(config: Configuration, admin: Admin) -> None:
     ranked = sorted(route.candidates, key=lambda one: (one.HasField("excluded"), one.score))
     headings = ("ENGINE", "ROLE", "CACHED", "SCORE", "NOTE")
     rows = [_row(candidate, route) for candidate in ranked]
-    candidates = table(headings, rows, numbers=("CACHED", "SCORE"), yielding="NOTE")
-    new_console().print(cell(_verdict(route)), "", candidates, sep="\n")
+    candidates = table(headings, rows, numeric=("CACHED", "SCORE"), wrapped="NOTE")
+    new_console().print(cell(_decision(route)), "", candidates, sep="\n")
 
 
 def _request(settings: ExplainSettings, model: str) -> Request:
@@ -53,22 +53,22 @@ def _read(path: str) -> dict[str, object]:
     except (ValueError, RecursionError) as problem:
         raise UsageError(f"--body {path} is not JSON: {problem}") from None
     if not isinstance(body, dict):
-        raise UsageError(f"--body {path} must hold one JSON object")
+        raise UsageError(f"--body {path} must contain one JSON object")
     return body
 
 
-def _verdict(route: ExplainRouteResponse) -> str:
+def _decision(route: ExplainRouteResponse) -> str:
     subject = f"A prompt of about {counted(route.prompt_tokens, 'token')} for {route.model}"
     if route.refusal:
-        return f"{subject} would be refused: {route.refusal}."
+        return f"{subject} would be rejected: {route.refusal}."
     if route.waits_for_kv_memory:
         engines = counted(route.more_engines_needed, "more engine")
-        return f"{subject} would wait for KV memory. {engines} would end the waiting."
+        return f"{subject} would wait for KV memory. {engines} would avoid the wait."
     if not route.engine:
         return f"{subject} would wait."
     prefill, engine = _chosen(route)
     first = f"{prefill} for prefill, then to " if prefill else ""
-    return f"{subject} would go to {first}{engine}. Under {route.policy}, a low score wins."
+    return f"{subject} would go to {first}{engine}. Under {route.policy}, the lowest score wins."
 
 
 def _chosen(route: ExplainRouteResponse) -> tuple[str, str]:

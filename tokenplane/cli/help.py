@@ -1,4 +1,4 @@
-"""The help, and its search: --help=WORD, --help=GROUP and --help=listgroup."""
+"""Renders --help, and its searches: --help=WORD, --help=GROUP and --help=listgroup."""
 
 import shutil
 import textwrap
@@ -31,19 +31,19 @@ def command_help(command: Command) -> str:
             *(_section(group, group.options) for group in command.groups),
             "Each flag is also a variable (--log-level is TOKENPLANE_LOG_LEVEL) and a key of\n"
             "the --config file (log_level). Search with --help=WORD or --help=GROUP;\n"
-            "--help=listgroup names the groups.",
+            "--help=listgroup lists the groups.",
         ]
     )
 
 
 def search(commands: list[Command], query: str) -> str:
     groups = merged_groups(commands)
-    word = _plain(query)
+    word = _normalized(query)
     if word == "listgroup":
         return "\n".join(f"{group.name:<14}{group.summary}" for group in groups)
-    found = {group: options for group, options in groups.items() if _plain(group.name) == word}
+    found = {group: options for group, options in groups.items() if _normalized(group.name) == word}
     found = found or {
-        group: [o for o in options if word in _plain(f"{synopsis(o)} {o.description}")]
+        group: [o for o in options if word in _normalized(f"{synopsis(o)} {o.description}")]
         for group, options in groups.items()
     }
     sections = [_section(group, options) for group, options in found.items() if options]
@@ -55,7 +55,7 @@ def search(commands: list[Command], query: str) -> str:
 
 
 def default_text(option: Option) -> str:
-    """The default as it would be typed, or "" where the description has to explain it."""
+    """Return the default as a user would type it, or "" if the description covers it."""
     if option.switch:
         return "on" if option.default else ""
     if "default:" in option.description or option.default in (None, "", ()):
@@ -67,7 +67,7 @@ def default_text(option: Option) -> str:
 
 
 def merged_groups(commands: list[Command]) -> dict[Group, list[Option]]:
-    """Each struct once, with every option that any of the commands takes from it."""
+    """Return one group per settings struct, with every option that any of the commands accepts."""
     first: dict[type, Group] = {}
     options: dict[Group, dict[str, Option]] = {}
     for command in commands:
@@ -77,7 +77,7 @@ def merged_groups(commands: list[Command]) -> dict[Group, list[Option]]:
     return {group: list(by_key.values()) for group, by_key in options.items()}
 
 
-def _plain(text: str) -> str:
+def _normalized(text: str) -> str:
     return text.lower().replace("_", "-").lstrip("-")
 
 

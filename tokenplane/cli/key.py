@@ -1,4 +1,4 @@
-"""`tokenplane key`: a new client key. The config file gets only its hash."""
+"""`tokenplane key`: generates an API key. The config file gets only its hash."""
 
 import json
 import secrets
@@ -20,14 +20,14 @@ def key(config: Configuration) -> None:
         except ValueError as problem:
             raise UsageError(str(problem)) from None
         if "," in name:
-            raise UsageError(f"the name of a {what} cannot hold a comma")
+            raise UsageError(f"the name of a {what} cannot contain a comma")
     secret = f"tp-{secrets.token_urlsafe(32)}"
     fields["key_sha256"] = digest_of(secret).hex()
     if config.get(OutputSettings).json:
         print(json.dumps({"key": secret} | fields))
         return
-    # The key goes to standard error, so that the rest can be appended to the file.
-    print(f"The key, which is shown only now: {secret}", file=sys.stderr, flush=True)
+    # The key goes to standard error, so that standard output can be appended to the config file.
+    print(f"API key (shown only once): {secret}", file=sys.stderr, flush=True)
     print("\n[[api_key]]")
     for field, value in fields.items():
         print(f"{field} = {json.dumps(value, ensure_ascii=False)}")

@@ -1,4 +1,4 @@
-"""`tokenplane poison list` and `clear`: the requests that are refused for crashing engines."""
+"""`tokenplane poison list` and `clear`: requests that are rejected for crashing engines."""
 
 from data_plane.contract.wording import counted
 from data_plane.runtime.options import UsageError
@@ -15,7 +15,7 @@ async def show(config: Configuration, admin: Admin) -> None:
         print_json(reply)
         return
     if not reply.requests:
-        print("No request is refused as poison.")
+        print("There are no poison requests.")
     for entry in reply.requests:
         facts = f"crashed {', '.join(entry.engines)}, {entry.age.seconds:,} s ago"
         print(printable(f"{entry.hash}  {entry.model}  {facts}"))

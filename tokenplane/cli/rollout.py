@@ -1,7 +1,8 @@
 """`tokenplane rollout`: drain, reload, check and resume, one engine at a time.
 
-It keeps no state of its own. An engine's weights version says whether it is done, and the reason of
-its drain says whether a rollout left it halfway, so any machine can run the rollout again.
+The rollout keeps no state of its own. An engine's weights version shows whether it has been
+updated, and its drain reason shows whether an interrupted rollout left it drained. So the command
+can be run again from any machine.
 """
 
 import asyncio
@@ -30,7 +31,7 @@ DRAIN_REASON = "rollout"
 
 
 async def rollout(config: Configuration, admin: Admin) -> None:
-    model = config.get(ModelSettings).model or _only_model((await admin.engines()).engines)
+    model = config.get(ModelSettings).model or _only_model((await admin.fleet()).engines)
     console = Console(stderr=True, soft_wrap=True)
     progress = Progress(
         BarColumn(20),
@@ -60,7 +61,9 @@ class Rollout:
         self.version = settings.weights_version or time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
         # By engine: "updated", "updated, left drained", "skipped", "failed" or "not reached".
         self.results: dict[str, str] = {}
-        self._again = f"To go on, run the rollout again with --weights-version {self.version}"
+        self._retry_hint = (
+            f"To continue, run the rollout again with --weights-version {self.version}"
+        )
         self._admin = admin
         self._model = model
         self._settings = settings
@@ -68,33 +71,33 @@ class Rollout:
         self._task = progress.add_task("")
 
     async def run(self) -> None:
-        await self._check_origins()
-        # The fleet is listed again at the end, for engines that joined meanwhile.
-        while engines := [e for e in await self._fleet() if e.profile.name not in self.results]:
-            names = [engine.profile.name for engine in in_order(engines)]
+        await self._check_sources()
+        # Repeat until no engine is left, because engines may join during the rollout.
+        while engines := [e for e in await self._engines() if e.profile.name not in self.results]:
+            names = [engine.profile.name for engine in update_order(engines)]
             self.results |= dict.fromkeys(names, "not reached")
             self._progress.update(self._task, total=len(self.results))
             for name in names:
                 self.results[name] = "failed"
                 self.results[name] = await self._update(name)
-                self._say(f"{name}: {self.results[name]}")
+                self._print(f"{name}: {self.results[name]}")
                 self._progress.advance(self._task)
         if not self.results:
             raise UsageError(
                 f"no engine serves {self._model!r}; tokenplane status lists the models"
             )
-        for engine in await self._fleet():
+        for engine in await self._engines():
             if engine.profile.weights_version != self.version:
                 self.results[engine.profile.name] = "failed"
                 raise StartupError(
-                    f"{engine.profile.name} has restarted with other weights. {self._again}"
+                    f"{engine.profile.name} has restarted with other weights. {self._retry_hint}"
                 )
 
-    async def _check_origins(self) -> None:
-        """A generated version must not declare engines equal that reload from different places."""
+    async def _check_sources(self) -> None:
+        """Refuse to give one generated version to engines that would reload different weights."""
         if self._settings.weights_version or self._settings.source:
             return
-        profiles = [engine.profile for engine in await self._fleet()]
+        profiles = [engine.profile for engine in await self._engines()]
         unlabelled = [each for each in profiles if not each.weights_version]
         if len({weights_versions(each).get(self._model) for each in unlabelled}) > 1:
             raise UsageError(
@@ -105,28 +108,28 @@ class Rollout:
     async def _update(self, name: str) -> str:
         before = await self._engine(name)
         current = before.profile.weights_version == self.version
-        if current and not _left_halfway(before) and not before.condition.weights_out:
+        if current and not _drained_by_rollout(before) and not before.condition.weights_out:
             return "skipped"
-        operators = before.condition.drained and not _left_halfway(before)
+        drained_by_operator = before.condition.drained and not _drained_by_rollout(before)
         step = "drain"
         try:
-            if not operators:
+            if not drained_by_operator:
                 await self._drain(before)
             step = "reload"
             await self._reload(name)
             step = "check"
             await self._check(name)
-            # An operator may have drained it meanwhile.
-            if not _left_halfway(await self._engine(name)):
+            # Keep an operator's drain, including one that began during the update.
+            if not _drained_by_rollout(await self._engine(name)):
                 return "updated, left drained"
             step = "resume"
             await self._resume(name)
         except Failure as failure:
-            left = await self._settle(before)
+            left = await self._recover(before)
             cause = f"{name} failed to {step}: {failure.message.rstrip('.')}"
-            raise StartupError(f"{cause}. It is {left}. {self._again}") from None
+            raise StartupError(f"{cause}. It is {left}. {self._retry_hint}") from None
         except asyncio.CancelledError:
-            self._say(f"Interrupted, with {name} drained. {self._again}")
+            self._print(f"Interrupted, with {name} drained. {self._retry_hint}")
             raise
         return "updated"
 
@@ -134,66 +137,72 @@ class Rollout:
         name, roles = engine.profile.name, (engine.profile.role, ROLE_MIXED)
         if not any(
             other.state == "ready" and other.profile.role in roles and other.profile.name != name
-            for other in await self._fleet()
+            for other in await self._engines()
         ):
-            self._say(f"No engine can stand in for {name}, so requests wait while it reloads.")
-        self._begin(name, "draining")
+            self._print(
+                f"No other engine can serve in place of {name}; requests wait while it reloads."
+            )
+        self._show_step(name, "draining")
         request = admin_pb2.DrainEngineRequest(name=name, wait=True, reason=DRAIN_REASON)
         await self._admin.call(self._admin.stub.DrainEngine, request, self._settings.step_timeout)
 
     async def _reload(self, name: str) -> None:
-        self._begin(name, "reloading")
+        self._show_step(name, "reloading")
         request = admin_pb2.UpdateWeightsRequest(
             name=name, source=self._settings.source, weights_version=self.version
         )
         method = self._admin.stub.UpdateWeights
-        _succeed((await self._admin.call(method, request, self._settings.step_timeout)).outcomes)
+        reply = await self._admin.call(method, request, self._settings.step_timeout)
+        _raise_for_outcomes(reply.outcomes)
 
     async def _check(self, name: str) -> None:
-        self._begin(name, "checking")
+        self._show_step(name, "checking")
         method, request = self._admin.stub.CheckEngines, admin_pb2.CheckEnginesRequest(name=name)
-        _succeed((await self._admin.call(method, request, self._settings.step_timeout)).outcomes)
+        reply = await self._admin.call(method, request, self._settings.step_timeout)
+        _raise_for_outcomes(reply.outcomes)
 
     async def _resume(self, name: str) -> None:
         request = admin_pb2.ResumeEngineRequest(name=name)
         await self._admin.call(self._admin.stub.ResumeEngine, request)
 
-    async def _settle(self, before: EngineStatus) -> str:
-        """After a failure, put an engine back only if its weights were never touched."""
+    async def _recover(self, before: EngineStatus) -> str:
+        """After a failure, undo the drain if the weights are unchanged. Describes the result."""
         try:
             now = await self._engine(before.profile.name)
             same = now.profile.weights_version == before.profile.weights_version
             untouched = same and not now.condition.weights_out
-            if untouched and _left_halfway(now) and not before.condition.drained:
+            if untouched and _drained_by_rollout(now) and not before.condition.drained:
                 await self._resume(before.profile.name)
                 return "back in service with its old weights"
         except Failure:
             pass
         return "left drained"
 
-    async def _fleet(self) -> Sequence[EngineStatus]:
-        return (await self._admin.engines(self._model)).engines
+    async def _engines(self) -> Sequence[EngineStatus]:
+        return (await self._admin.fleet(self._model)).engines
 
     async def _engine(self, name: str) -> EngineStatus:
-        # Among all models' engines, since new weights may bring a new model name.
-        for engine in (await self._admin.engines()).engines:
+        # Search all models, because new weights may change the engine's model name.
+        for engine in (await self._admin.fleet()).engines:
             if engine.profile.name == name:
                 return engine
         raise Failure(REASON_ENGINE_LOST, f"{name} has left the fleet")
 
-    def _begin(self, name: str, step: str) -> None:
+    def _show_step(self, name: str, step: str) -> None:
         self._progress.update(self._task, description=printable(f"{name}: {step}"))
         if self._progress.disable:
-            self._say(f"{name}: {step}")
+            self._print(f"{name}: {step}")
 
-    def _say(self, line: str) -> None:
+    def _print(self, line: str) -> None:
         self._progress.console.print(cell(line))
 
 
-def in_order(engines: Iterable[EngineStatus]) -> list[EngineStatus]:
-    """Those out of service first, so that no more are out than must be. Then roles take turns.
+def update_order(engines: Iterable[EngineStatus]) -> list[EngineStatus]:
+    """Return the engines in the order in which to update them.
 
-    Partners need equal versions, so all of one role first would leave no pair.
+    Engines that are already out of service come first, which minimizes the lost capacity. The rest
+    alternate between roles: a prefill and a decode engine pair up only with equal versions, so
+    updating all engines of one role first would leave no usable pair.
     """
     out, by_role = [], dict[tuple[str, int], list[EngineStatus]]()
     for engine in engines:
@@ -201,15 +210,15 @@ def in_order(engines: Iterable[EngineStatus]) -> list[EngineStatus]:
             out.append(engine)
         else:
             by_role.setdefault((engine.profile.kv_group, engine.profile.role), []).append(engine)
-    turns = itertools.zip_longest(*sorted(by_role.values(), key=len, reverse=True))
-    return out + [engine for turn in turns for engine in turn if engine is not None]
+    rounds = itertools.zip_longest(*sorted(by_role.values(), key=len, reverse=True))
+    return out + [engine for batch in rounds for engine in batch if engine is not None]
 
 
-def _left_halfway(engine: EngineStatus) -> bool:
+def _drained_by_rollout(engine: EngineStatus) -> bool:
     return engine.condition.drained and engine.condition.drain_reason == DRAIN_REASON
 
 
-def _succeed(outcomes: Sequence[Outcome]) -> None:
+def _raise_for_outcomes(outcomes: Sequence[Outcome]) -> None:
     for outcome in outcomes:
         if outcome.error.code:
             raise Failure.from_status(outcome.error)

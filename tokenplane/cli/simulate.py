@@ -38,18 +38,18 @@ def run(config: Configuration) -> None:
         traffic = _read(Path(settings.trace), settings)
     except TraceError as error:
         raise StartupError(printable(str(error))) from None
-    results, answers = simulate(traffic, settings)
+    results, sizes = _simulate(traffic, settings)
     if config.get(OutputSettings).json:
-        report = {"runs": [result.summary for result in results], "answers": answers}
+        report = {"runs": [result.summary for result in results], "answers": sizes}
         print(msgspec.json.format(msgspec.json.encode(report)).decode())
     else:
-        _print(results, answers, settings)
+        _print(results, sizes, settings)
     if settings.plot:
         _plot(results, Path(settings.plot))
 
 
 def _read(path: Path, settings: SimulateSettings) -> Callable[[], Traffic]:
-    """Gives what makes the traffic anew for each replay."""
+    """Read the trace, and return a factory that creates fresh traffic for each replay."""
     if settings.agents:
         return functools.partial(ClosedLoop, read_conversations(path, settings), settings)
     if path.is_dir():
@@ -57,12 +57,12 @@ def _read(path: Path, settings: SimulateSettings) -> Callable[[], Traffic]:
     return functools.partial(OpenLoop, read_trace(path, settings.block_tokens), settings)
 
 
-def simulate(
+def _simulate(
     new_traffic: Callable[[], Traffic], settings: SimulateSettings
 ) -> tuple[list[Result], dict[PolicyName, FleetSize | None]]:
-    """Every replay, and for each policy the fleet that the goals or --best-split ask for."""
+    """Return all replay results, and per policy the fleet size for the goals or --best-split."""
     results: list[Result] = []
-    answers: dict[PolicyName, FleetSize | None] = {}
+    sizes: dict[PolicyName, FleetSize | None] = {}
     console = Console(stderr=True)
 
     def replay(policy: PolicyName, fleet: FleetSize) -> Result:
@@ -80,19 +80,19 @@ def simulate(
     for policy in dict.fromkeys(settings.policy):
         on_fleet = functools.partial(replay, policy)
         if settings.best_split:
-            answers[policy] = planning.best_split(on_fleet, settings)
+            sizes[policy] = planning.best_split(on_fleet, settings)
         elif settings.goal_first_token or settings.goal_per_token:
-            answers[policy] = planning.fewest_engines(on_fleet, settings)
+            sizes[policy] = planning.fewest_engines(on_fleet, settings)
         else:
             on_fleet(planning.fleet_of(settings))
-    return results, answers
+    return results, sizes
 
 
 def _print(
-    results: list[Result], answers: dict[PolicyName, FleetSize | None], settings: SimulateSettings
+    results: list[Result], sizes: dict[PolicyName, FleetSize | None], settings: SimulateSettings
 ) -> None:
     table = Table("policy", "engines", box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in "hit rate", "first token (s)\nmean, p50, p99", "per token (ms)\nmean, p50, p99":
+    for heading in "hit rate", "TTFT (s)\nmean, p50, p99", "ITL (ms)\nmean, p50, p99":
         table.add_column(heading, justify="right")
     if settings.agents:
         table.add_column("conversation (s)\nmean, p50, p99", justify="right")
@@ -110,7 +110,7 @@ def _print(
     console = Console()
     console.width = max(console.width, 120)
     console.print(table)
-    for policy, fleet in answers.items():
+    for policy, fleet in sizes.items():
         if fleet is None:
             print(f"{policy}: no number of these engines meets the goal")
         elif settings.best_split:
@@ -120,7 +120,7 @@ def _print(
 
 
 def _check_plot(path: Path) -> None:
-    """Before the replays, which take a while."""
+    """Validate --plot before the replays, which can take a long time."""
     if path.suffix.lower() not in _PLOT_SUFFIXES:
         raise UsageError(f"--plot must end in one of {', '.join(_PLOT_SUFFIXES)}")
     if not path.parent.is_dir():

@@ -1,17 +1,18 @@
-"""`tokenplane status`: what is wrong, how each model is doing, and the engines."""
+"""`tokenplane status`: the fleet's problems, models and engines. `top` reuses its parts."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from rich.table import Table
 from rich.text import Text
 
+from data_plane.contract.reach import NO_REACH, resume_capability_of
 from data_plane.contract.wording import FAULTY_STATES, counted
 from tokenplane.cli.admin import Admin, print_json
-from tokenplane.cli.continuation import continuations
 from tokenplane.cli.tables import (
     cell,
     local_time,
-    natural,
+    natural_key,
     new_console,
     role_name,
     seconds_text,
@@ -19,23 +20,35 @@ from tokenplane.cli.tables import (
 )
 from tokenplane.config.configuration import Configuration
 from tokenplane.config.settings import OutputSettings
+from tokenplane.v1 import profile_pb2
 from tokenplane.v1.admin_pb2 import EngineStatus, GetFleetResponse
 from tokenplane.v1.overview_pb2 import SEVERITY_ERROR, ModelStatus
 
+# The descriptions for engines that report a resume capability without a `reach_reason`.
+_RESUME_CAPABILITIES: dict[int, str] = {
+    NO_REACH: "nothing: the engine does not declare it",
+    profile_pb2.REACH_TEXT: "text: the engine declares it",
+    profile_pb2.REACH_REASONING: "text and reasoning: the engine declares it",
+    profile_pb2.REACH_BETWEEN_CALLS: "text, reasoning and tool calls: the engine declares it",
+    profile_pb2.REACH_INSIDE_CALLS: "any answer, also inside a tool call: the engine declares it",
+}
+
 
 async def status(config: Configuration, admin: Admin) -> None:
-    fleet = await admin.engines()
+    fleet = await admin.fleet()
     if config.get(OutputSettings).json:
         print_json(fleet)
         return
     console = new_console()
-    console.print(summary(admin.address, fleet), *warnings(fleet), sep="\n")
+    console.print(summary(admin.address, fleet), *problem_lines(fleet), sep="\n")
     if fleet.models:
         console.print("", model_table(fleet.models), sep="\n")
     if fleet.engines:
-        console.print("", engine_table(fleet.engines), "", *continuations(fleet.engines), sep="\n")
+        console.print("", engine_table(fleet.engines), "", *_resume_lines(fleet.engines), sep="\n")
     elif not fleet.upstreams:
-        console.print(cell(f"Add one: tokenplane attach URL --control-plane {admin.address}"))
+        console.print(
+            cell(f"To add an engine: tokenplane attach URL --control-plane {admin.address}")
+        )
 
 
 def summary(address: str, fleet: GetFleetResponse) -> Text:
@@ -46,29 +59,32 @@ def summary(address: str, fleet: GetFleetResponse) -> Text:
     return cell(
         f"{counted(len(fleet.engines), 'engine')}, {ready:,} ready{lost}; "
         f"{totals.running:,} running, {totals.waiting:,} waiting, "
-        f"{totals.requests:,} ended, {totals.failures:,} failed {where}"
+        f"{totals.requests:,} finished, {totals.failures:,} failed {where}"
     )
 
 
 def engine_table(engines: Sequence[EngineStatus]) -> Table:
-    """Columns that are empty for every engine are left out."""
-    rows = [_row(engine) for engine in sorted(engines, key=lambda each: natural(each.profile.name))]
+    """Build the table of engines, without the columns that are empty for all of them."""
+    rows = [
+        _engine_row(engine)
+        for engine in sorted(engines, key=lambda each: natural_key(each.profile.name))
+    ]
     headings = [heading for heading in rows[0] if any(row[heading].plain for row in rows)]
     cells = ([row[heading] for heading in headings] for row in rows)
-    return table(headings, cells, numbers=("RANKS", "RUNNING", "TOKENS", "KV"), yielding="MODEL")
+    return table(headings, cells, numeric=("RANKS", "RUNNING", "TOKENS", "KV"), wrapped="MODEL")
 
 
 def model_table(models: Sequence[ModelStatus]) -> Table:
-    """The last three columns are of the last five minutes."""
-    headings = ("MODEL", "READY", "RUNNING", "WAITING", "KV", "TOKENS/S", "HITS", "FIRST TOKEN")
-    return table(headings, map(_model_row, models), numbers=headings[1:], yielding="MODEL")
+    """Build the table of models. The last three columns cover the last five minutes."""
+    headings = ("MODEL", "READY", "RUNNING", "WAITING", "KV", "TOKENS/S", "HIT RATE", "TTFT")
+    return table(headings, map(_model_row, models), numeric=headings[1:], wrapped="MODEL")
 
 
 def _model_row(model: ModelStatus) -> list[Text]:
-    recent, is_short = model.recent, model.ready_engines < max(model.engines, 1)
+    recent, is_degraded = model.recent, model.ready_engines < max(model.engines, 1)
     return [
         cell(model.name),
-        cell(f"{model.ready_engines}/{model.engines}", "yellow" if is_short else ""),
+        cell(f"{model.ready_engines}/{model.engines}", "yellow" if is_degraded else ""),
         cell(f"{model.running:,}"),
         cell(f"{model.waiting:,}", "yellow" if model.waiting else ""),
         cell(f"{model.kv_usage:.0%}" if model.HasField("kv_usage") else "-"),
@@ -78,7 +94,7 @@ def _model_row(model: ModelStatus) -> list[Text]:
     ]
 
 
-def warnings(fleet: GetFleetResponse) -> Iterator[Text]:
+def problem_lines(fleet: GetFleetResponse) -> Iterator[Text]:
     """One line for each problem that the control plane has diagnosed, errors first."""
     for problem in fleet.problems:
         time = f" at {local_time(problem.time)}" if problem.HasField("time") else ""
@@ -87,7 +103,18 @@ def warnings(fleet: GetFleetResponse) -> Iterator[Text]:
         yield cell(f"{problem.summary}{time}{detail}", colour)
 
 
-def _row(engine: EngineStatus) -> dict[str, Text]:
+def _resume_lines(engines: Sequence[EngineStatus]) -> Iterator[Text]:
+    """Describe which interrupted answers the engines can continue, one line per capability."""
+    groups = defaultdict[str, list[str]](list)
+    for engine in sorted(engines, key=lambda each: natural_key(each.profile.name)):
+        abilities = engine.profile.abilities
+        level = min(resume_capability_of(abilities), profile_pb2.REACH_INSIDE_CALLS)
+        groups[abilities.reach_reason or _RESUME_CAPABILITIES[level]].append(engine.profile.name)
+    for description, names in groups.items():
+        yield cell(f"{', '.join(names)} can continue {description}")
+
+
+def _engine_row(engine: EngineStatus) -> dict[str, Text]:
     profile = engine.profile
     models = [model.name for model in profile.models]
     more = f",+{len(models) - 1}" if len(models) > 1 else ""

@@ -1,4 +1,4 @@
-"""Tables for the terminal. Every cell is plain text, whatever an engine calls itself."""
+"""Terminal tables and value formatting. Cells are never parsed as markup or escape codes."""
 
 import re
 import time
@@ -12,7 +12,7 @@ from rich.text import Text
 from data_plane.runtime.terminal import printable
 from tokenplane.v1.profile_pb2 import ROLE_MIXED, Role
 
-# A pipe has no width, and a name that is cut or folded could not be used.
+# Do not truncate or wrap piped output, because scripts could not use the names in it.
 _PIPE_COLUMNS = 10_000
 
 
@@ -28,17 +28,17 @@ def cell(value: object, style: str = "") -> Text:
 
 
 def table(
-    headings: Sequence[str], rows: Iterable[Sequence[Text]], numbers: Sequence[str], yielding: str
+    headings: Sequence[str], rows: Iterable[Sequence[Text]], numeric: Sequence[str], wrapped: str
 ) -> Table:
-    """The columns in `numbers` align right, and `yielding` gives way in a narrow terminal."""
-    made = Table(box=None, pad_edge=False, padding=(0, 1))
+    """Build a table. `numeric` columns align right, and only the `wrapped` column may shrink."""
+    result = Table(box=None, pad_edge=False, padding=(0, 1))
     for heading in headings:
-        made.add_column(
-            heading, justify="right" if heading in numbers else "left", no_wrap=heading != yielding
+        result.add_column(
+            heading, justify="right" if heading in numeric else "left", no_wrap=heading != wrapped
         )
     for row in rows:
-        made.add_row(*row)
-    return made
+        result.add_row(*row)
+    return result
 
 
 def role_name(role: Role.ValueType) -> str:
@@ -49,10 +49,10 @@ def seconds_text(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s"
 
 
-def local_time(moment: Timestamp) -> str:
-    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(moment.seconds))
+def local_time(timestamp: Timestamp) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(timestamp.seconds))
 
 
-def natural(name: str) -> list[tuple[int, str]]:
-    """A key that sorts engine-2 before engine-10."""
+def natural_key(name: str) -> list[tuple[int, str]]:
+    """A sort key that puts engine-2 before engine-10."""
     return [(int(x), "") if x.isdecimal() else (-1, x) for x in re.split("([0-9]+)", name)]

@@ -1,4 +1,4 @@
-"""`tokenplane request ID`: what happened to one request."""
+"""`tokenplane request ID`: one request's timeline of waits and attempts."""
 
 from collections.abc import Iterator
 
@@ -14,43 +14,45 @@ from tokenplane.v1.history_pb2 import AttemptStory, GetRequestRequest, RequestSt
 
 
 async def request(config: Configuration, admin: Admin) -> None:
-    asked = GetRequestRequest(request_id=config.get(RequestSettings).request_id)
-    reply = await admin.call(admin.stub.GetRequest, asked)
+    query = GetRequestRequest(request_id=config.get(RequestSettings).request_id)
+    reply = await admin.call(admin.stub.GetRequest, query)
     if config.get(OutputSettings).json:
         print_json(reply)
     else:
-        print("\n\n".join("\n".join(map(printable, _lines(story))) for story in reply.stories))
+        print(
+            "\n\n".join("\n".join(map(printable, _lines(timeline))) for timeline in reply.stories)
+        )
 
 
-def _lines(story: RequestStory) -> Iterator[str]:
-    outcome = f"{story.outcome}: {story.error}" if story.error else story.outcome
-    yield f"{story.request_id}: {outcome}"
-    team = f" of team {story.team}" if story.team != story.caller else ""
-    yield f"  came      {local_time(story.time)} from {story.caller}{team}, to {story.replica}"
-    if story.session:
-        yield f"  session   {story.session}"
-    asked = (
-        f", asked for as {story.asked_model}" if story.asked_model not in ("", story.model) else ""
-    )
-    yield f"  model     {story.model or 'none'}{asked}"
-    first = (
-        f", with the first token after {_span(story.first_token)}"
-        if story.HasField("first_token")
+def _lines(timeline: RequestStory) -> Iterator[str]:
+    outcome = f"{timeline.outcome}: {timeline.error}" if timeline.error else timeline.outcome
+    yield f"{timeline.request_id}: {outcome}"
+    team = f" of team {timeline.team}" if timeline.team != timeline.caller else ""
+    caller = f"{timeline.caller}{team}"
+    yield f"  received  {local_time(timeline.time)} from {caller}, by {timeline.replica}"
+    if timeline.session:
+        yield f"  session   {timeline.session}"
+    alias = (
+        f", requested as {timeline.asked_model}"
+        if timeline.asked_model not in ("", timeline.model)
         else ""
     )
-    yield f"  took      {_span(story.duration)}{first}"
-    if story.HasField("usage"):
-        usage = story.usage
+    yield f"  model     {timeline.model or 'none'}{alias}"
+    ttft = f", TTFT {_duration(timeline.first_token)}" if timeline.HasField("first_token") else ""
+    yield f"  duration  {_duration(timeline.duration)}{ttft}"
+    if timeline.HasField("usage"):
+        usage = timeline.usage
         yield (
             f"  usage     {usage.prompt_tokens:,} prompt tokens ({usage.cached_tokens:,} cached), "
             f"{counted(usage.completion_tokens, 'output token')}"
         )
     steps = [
-        (x.start, f"waited {_span(x.duration)} for {waits_for(x.reason)}") for x in story.waits
+        (x.start, f"waited {_duration(x.duration)} for {waits_for(x.reason)}")
+        for x in timeline.waits
     ]
-    steps += [(attempt.start, _attempt(attempt)) for attempt in story.attempts]
+    steps += [(attempt.start, _attempt(attempt)) for attempt in timeline.attempts]
     for start, step in sorted(steps, key=lambda each: each[0].ToNanoseconds()):
-        yield f"  +{_span(start):<8} {step}"
+        yield f"  +{_duration(start):<8} {step}"
 
 
 def _attempt(attempt: AttemptStory) -> str:
@@ -61,9 +63,9 @@ def _attempt(attempt: AttemptStory) -> str:
         else f"about {attempt.expected_cached_tokens:,}"
     )
     outcome = f"{attempt.outcome}: {attempt.error}" if attempt.error else attempt.outcome
-    gave = f"gave {counted(attempt.deltas, 'piece')} in {_span(attempt.duration)}"
-    return f"{attempt.engine}{role} had {cached} tokens cached, and {gave}; {outcome}"
+    sent = f"sent {counted(attempt.deltas, 'delta')} in {_duration(attempt.duration)}"
+    return f"{attempt.engine}{role} had {cached} tokens cached, and {sent}; {outcome}"
 
 
-def _span(duration: Duration) -> str:
+def _duration(duration: Duration) -> str:
     return seconds_text(duration.ToNanoseconds() / 1e9)

@@ -1,4 +1,4 @@
-"""`tokenplane usage`: which team used what."""
+"""`tokenplane usage`: requests and tokens by team and model, as a table, CSV or JSON."""
 
 import csv
 import sys
@@ -24,21 +24,20 @@ async def usage(config: Configuration, admin: Admin) -> None:
     names = ("day", "team", "model") if settings.by_day else ("team", "model")
     sums = _summed(reply.usage, names)
     if settings.csv:
-        rows = [[*map(_as_text, key), *counts] for key, counts in sums.items()]
+        rows = [[*map(_csv_cell, key), *counts] for key, counts in sums.items()]
         csv.writer(sys.stdout, lineterminator="\n").writerows([[*names, *_COUNTS], *rows])
     elif sums:
         headings = [name.removesuffix("_tokens").upper() for name in (*names, *_COUNTS)]
         cells = (
             [*map(cell, key), *(cell(f"{n:,}") for n in counts)] for key, counts in sums.items()
         )
-        new_console().print(
-            table(headings, cells, numbers=headings[len(names) :], yielding="MODEL")
-        )
+        new_console().print(table(headings, cells, numeric=headings[len(names) :], wrapped="MODEL"))
     else:
-        print(f"Nothing was used in the last {counted(settings.days, 'day')}.")
+        print(f"No usage in the last {counted(settings.days, 'day')}.")
     if not reply.from_store:
         print(
-            "Without a --store that is up, this counts from each replica's start.", file=sys.stderr
+            "No --store is reachable, so this covers only the time since each replica started.",
+            file=sys.stderr,
         )
 
 
@@ -52,6 +51,6 @@ def _summed(rows: Iterable[TeamUsage], names: tuple[str, ...]) -> dict[tuple[str
     return dict(sorted(sums.items()))
 
 
-def _as_text(name: str) -> str:
-    """A spreadsheet would run a cell that begins like a formula."""
+def _csv_cell(name: str) -> str:
+    """Escape a CSV cell that a spreadsheet would otherwise evaluate as a formula."""
     return "'" * name.lstrip().startswith(("=", "+", "-", "@")) + printable(name)

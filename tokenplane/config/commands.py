@@ -1,4 +1,4 @@
-"""The commands, and the settings that each takes."""
+"""The table of all commands, with the groups of settings that each one accepts."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,10 +22,14 @@ from tokenplane.config import settings
 
 @dataclass(frozen=True)
 class Command:
-    """`entry` is "cli.module:function", imported only when the command runs.
+    """One subcommand of `tokenplane`.
 
-    Its function takes the Configuration. A service's is async and also takes a Lifetime, and a
-    client's is async and also takes an Admin.
+    `entry` is "module:function", relative to the `tokenplane` package. It is imported only when the
+    command runs, which keeps startup fast. `kind` determines the function's signature:
+
+        service   async def entry(config: Configuration, lifetime: Lifetime)
+        client    async def entry(config: Configuration, admin: Admin)
+        local     def entry(config: Configuration)
     """
 
     name: str
@@ -36,7 +40,7 @@ class Command:
 
     @cached_property
     def options(self) -> dict[str, Option]:
-        """By key. Where two structs have a key, one flag sets both, and the first describes it."""
+        """The options by key. A key in two structs is one flag, with the first one's help text."""
         options: dict[str, Option] = {}
         for group in self.groups:
             for option in group.options:
@@ -51,12 +55,12 @@ class Command:
 
     @property
     def first_word(self) -> str:
-        """It names the command's table in the config file."""
+        """The name of the command's table in the config file, such as `adapter`."""
         return self.name.split()[0]
 
     @property
     def positionals(self) -> list[Option]:
-        """In the order in which they are typed. Only the last may repeat."""
+        """The positional arguments, in order. Only the last may take several values."""
         return [option for option in self.options.values() if option.positional]
 
 
@@ -69,7 +73,7 @@ _SIDECAR = Group("sidecar", SidecarSettings)
 _LINK = Group("link", LinkSettings)
 _READINESS = Group("readiness", settings.ReadinessSettings)
 _PROCESS = (Group("process", ProcessSettings), Group("log", settings.LogSettings), _FILE)
-_OF_LISTENERS = ("api_key", "team", "encryption_secret")
+_CLIENT_AUTH_KEYS = ("api_key", "team", "encryption_secret")
 _LISTENER = (Group("access", AccessSettings), *_PROCESS)
 _ENGINE = (
     Group("engine", settings.EngineSettings),
@@ -91,7 +95,9 @@ _SERVE = (
 _CLIENT = (
     _OUTPUT,
     _REPLICAS,
-    Group("access", AccessSettings, (*_OF_LISTENERS, "engine_secret", "insecure", "tls_client_ca")),
+    Group(
+        "access", AccessSettings, (*_CLIENT_AUTH_KEYS, "engine_secret", "insecure", "tls_client_ca")
+    ),
     _FILE,
 )
 _ALL = (
@@ -105,7 +111,7 @@ _ALL = (
     Command("serve", "Run a control plane and a facade.", "service", "app.serve:serve", _SERVE),
     Command(
         "facade",
-        "Run a facade alone, before one or more control planes.",
+        "Run only the HTTP facade, in front of one or more control planes.",
         "service",
         "app.facade:facade",
         (_REPLICAS, Group("http", FacadeSettings), *_LISTENER),
@@ -119,13 +125,13 @@ _ALL = (
             *_ENGINE,
             _LINK,
             _READINESS,
-            Group("access", AccessSettings, (*_OF_LISTENERS, "admin_secret")),
+            Group("access", AccessSettings, (*_CLIENT_AUTH_KEYS, "admin_secret")),
             *_PROCESS,
         ),
     ),
     Command(
         "attach",
-        "Put vLLM, SGLang, FastDeploy, llama.cpp, Ollama or a like server into the fleet.",
+        "Attach vLLM, SGLang, FastDeploy, llama.cpp, Ollama or a compatible server to the fleet.",
         "service",
         "app.engine:attach",
         (
@@ -136,21 +142,21 @@ _ALL = (
             Group(
                 "access",
                 AccessSettings,
-                (*_OF_LISTENERS, "admin_secret", "insecure", "tls_client_ca"),
+                (*_CLIENT_AUTH_KEYS, "admin_secret", "insecure", "tls_client_ca"),
             ),
             *_PROCESS,
         ),
     ),
     Command(
         "status",
-        "Say what is wrong, and list the models and engines.",
+        "List the current problems, the models and the engines.",
         "client",
         "cli.status:status",
         _CLIENT,
     ),
     Command(
         "top",
-        "Watch the fleet live.",
+        "Show the fleet's status and throughput, updated live.",
         "client",
         "cli.top:top",
         (Group("top", settings.TopSettings), *_CLIENT),
@@ -164,91 +170,91 @@ _ALL = (
     ),
     Command(
         "events",
-        "Follow what happens to the fleet.",
+        "Print the fleet's recent events, and follow new ones.",
         "client",
         "cli.events:events",
         (Group("events", settings.EventsSettings), *_CLIENT),
     ),
     Command(
         "request",
-        "Tell what happened to a recent request.",
+        "Show the timeline of a recent request.",
         "client",
         "cli.timeline:request",
         (Group("request", settings.RequestSettings), *_CLIENT),
     ),
     Command(
         "usage",
-        "Say which team used what.",
+        "Show request and token usage by team and model.",
         "client",
         "cli.usage:usage",
         (Group("usage", settings.UsageSettings), *_CLIENT),
     ),
     Command(
         "drain",
-        "Give an engine no new work.",
+        "Stop routing new requests to an engine.",
         "client",
-        "cli.steering:drain",
+        "cli.maintenance:drain",
         (Group("drain", settings.DrainSettings), *_CLIENT),
     ),
     Command(
         "pause",
-        "Let a model's running requests end while new ones wait, so that weights can be pushed.",
+        "Finish a model's running requests and queue new ones, so that weights can be updated.",
         "client",
-        "cli.steering:pause",
+        "cli.maintenance:pause",
         (_MODEL, *_CLIENT),
     ),
     Command(
         "resume",
-        "End an engine's drain, or a model's pause.",
+        "Return a drained engine or a paused model to service.",
         "client",
-        "cli.steering:resume",
+        "cli.maintenance:resume",
         (Group("resume", settings.ResumeSettings), _MODEL, *_CLIENT),
     ),
     Command(
         "explain",
-        "Say where a request would go, and why.",
+        "Show where a request would be routed, and why.",
         "client",
         "cli.explain:explain",
         (Group("explain", settings.ExplainSettings), _MODEL, *_CLIENT),
     ),
     Command(
         "rollout",
-        "Load new weights on one engine after another, while the others serve.",
+        "Load new weights on one engine at a time, while the others keep serving.",
         "client",
         "cli.rollout:rollout",
         (Group("rollout", settings.RolloutSettings), _MODEL, *_CLIENT),
     ),
     Command(
         "adapter load",
-        "Put a LoRA adapter on a model's engines, where clients can ask for it by name.",
+        "Load a LoRA adapter on a model's engines. Clients select it by its name.",
         "client",
         "cli.adapter:load",
         (_ADAPTER, Group("source", settings.AdapterSourceSettings), _MODEL, *_CLIENT),
     ),
     Command(
         "adapter unload",
-        "Take a LoRA adapter off the engines.",
+        "Unload a LoRA adapter from the engines.",
         "client",
         "cli.adapter:unload",
         (_ADAPTER, _MODEL, *_CLIENT),
     ),
     Command(
         "poison list",
-        "List the requests that are refused because they have crashed engines.",
+        "List the poison requests, which are rejected because they crashed engines.",
         "client",
         "cli.poison:show",
         _CLIENT,
     ),
     Command(
         "poison clear",
-        "Let such requests in again.",
+        "Accept poison requests again.",
         "client",
         "cli.poison:clear",
         (Group("poison", settings.PoisonSettings), *_CLIENT),
     ),
     Command(
         "key",
-        "Make a client key, and print its lines for the config file.",
+        "Generate an API key, and print its entry for the config file.",
         "local",
         "cli.key:key",
         (Group("key", settings.KeySettings), _OUTPUT),
@@ -262,7 +268,7 @@ _ALL = (
     ),
     Command(
         "check",
-        "Check a config file.",
+        "Validate a config file.",
         "local",
         "cli.check:check",
         (Group("check", settings.CheckSettings),),
@@ -282,6 +288,6 @@ FIRST_WORDS = tuple(dict.fromkeys(command.first_word for command in _ALL))
 
 
 def known_keys(first_word: str = "") -> set[str]:
-    """The keys of all commands, or of those that begin with a word."""
+    """Return the setting keys of all commands, or only of those with this first word."""
     commands = [command for command in _ALL if first_word in ("", command.first_word)]
     return {key for command in commands for key in command.options}

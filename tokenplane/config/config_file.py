@@ -1,7 +1,7 @@
-"""Settings from a TOML file.
+"""Reads settings from the TOML config file.
 
-A key at the top applies to every command that has it. A table named after a command, such as
-[serve], applies to that command alone and wins over the top.
+A top-level key applies to every command that has it. A table named after a command, such as
+[serve], applies only to that command and overrides the top level.
 """
 
 import json
@@ -44,18 +44,20 @@ def _parse(path: str) -> dict[str, object]:
         raise UsageError(f"cannot read the config file {path}: {problem.strerror}") from None
     except UnicodeError:
         raise UsageError(f"{path} is neither UTF-8 nor UTF-16; save it as UTF-8") from None
-    # Joined files carry a byte order mark in the middle.
+    # Concatenated files can have a byte order mark in the middle, or a DOS end-of-file character.
     text = re.sub(r"\r\n?", "\n", text.replace("\ufeff", "")).rstrip("\x1a")
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as problem:
-        raise UsageError(f"{path} is not TOML: {problem}") from None
+        raise UsageError(f"{path} is not valid TOML: {problem}") from None
 
 
 def _check_version(version: object, path: str) -> None:
     number = int(str(version)) if str(version).isdecimal() else 0
     if number < 1:
-        raise UsageError(f"{path}: version is the file's format; write version = {FORMAT_VERSION}")
+        raise UsageError(
+            f"{path}: version must be the file's format version; write version = {FORMAT_VERSION}"
+        )
     if number > FORMAT_VERSION:
         raise UsageError(
             f"{path} has format version {number}, and this Tokenplane reads up to "
@@ -68,16 +70,16 @@ def _entries(table: Mapping[str, object], known: set[str], where: str) -> dict[s
     for written, value in table.items():
         key = written.replace("-", "_")
         if key == "config":
-            raise UsageError(f"{where}: one config file cannot name another; remove config")
+            raise UsageError(f"{where}: a config file cannot include another; remove config")
         if key not in known:
-            raise UsageError(f"{where}: {_unknown(written, value, known)}")
+            raise UsageError(f"{where}: {_unknown_key_message(written, value, known)}")
         if key in entries:
             raise UsageError(f"{where}: {key} is set twice; remove one")
         entries[key] = _key_specs(value, where) if key == "api_key" else value
     return entries
 
 
-def _unknown(key: str, value: object, known: set[str]) -> str:
+def _unknown_key_message(key: str, value: object, known: set[str]) -> str:
     if key in known_keys() or key == "version":
         return f"this command has no setting {key}; move it above the first table"
     if isinstance(value, dict):
@@ -87,14 +89,16 @@ def _unknown(key: str, value: object, known: set[str]) -> str:
 
 
 def _key_specs(value: object, where: str) -> list[object]:
-    """Client keys that are written as tables, in the spelling of --api-key."""
+    """Convert `[[api_key]]` tables to the `name=...,key=...` syntax of --api-key."""
     specs = []
     for entry in value if isinstance(value, list) else [value]:
         if isinstance(entry, dict):
             if any("," in str(field) for field in entry.values()):
-                raise UsageError(f"{where}: the values of an api_key table cannot hold a comma")
-            if strays := sorted(entry.keys() & known_keys() - set(KEY_FIELDS)):
-                raise UsageError(f"{where}: {strays[0]} is inside an api_key table; move it above")
+                raise UsageError(f"{where}: the values of an api_key table cannot contain a comma")
+            if misplaced := sorted(entry.keys() & known_keys() - set(KEY_FIELDS)):
+                raise UsageError(
+                    f"{where}: {misplaced[0]} is inside an api_key table; move it above the table"
+                )
             entry = ",".join(f"{name.replace('-', '_')}={field}" for name, field in entry.items())
         specs.append(entry)
     return specs

@@ -1,4 +1,4 @@
-"""The settings of one run of one command."""
+"""The effective settings of one command, merged from flags, variables and the config file."""
 
 from collections.abc import Mapping, Sequence
 from typing import Self, TypeVar
@@ -15,17 +15,19 @@ Settings = TypeVar("Settings", bound=Struct)
 
 
 class Configuration:
+    """A command's settings. `config.get(FacadeSettings)` returns one struct of them."""
+
     def __init__(
         self,
         command: Command,
         given: Mapping[str, object],
-        fixed: Mapping[str, object] | None = None,
+        overrides: Mapping[str, object] | None = None,
     ) -> None:
-        """`given` holds the settings that are not left to their defaults, by key."""
         self.command = command
+        #: The settings that were set explicitly, by key. All others have their defaults.
         self.given = given
-        #: Those among them that come from flags and variables.
-        self.fixed = fixed or {}
+        #: The part of `given` that came from flags and variables, which a reload cannot change.
+        self.overrides = overrides or {}
         for option in command.options.values():
             if option.required and option.key not in given:
                 name = option.key.upper() if option.positional else option.flag
@@ -37,31 +39,36 @@ class Configuration:
         command: Command,
         words: Sequence[str],
         environment: Mapping[str, str],
-        handed: Mapping[str, object] | None = None,
+        inherited: Mapping[str, object] | None = None,
     ) -> Self:
-        """A flag wins over a variable, and a variable over the file.
+        """Read the settings. Flags override variables, and variables override the config file.
 
-        A child process has neither of the last two: its parent has read them and `handed` them on.
+        A supervised child reads neither variables nor the file. It uses the settings `inherited`
+        from its parent instead.
         """
-        fixed = read_flags(command, words)
-        if handed is None:
-            fixed = read_variables(command, environment) | fixed
-        return cls._over(command, fixed, handed)
+        overrides = read_flags(command, words)
+        if inherited is None:
+            overrides = read_variables(command, environment) | overrides
+        return cls._merge(command, overrides, inherited)
 
-    def read_again(self, handed: Mapping[str, object] | None = None) -> Self:
-        return self._over(self.command, self.fixed, handed)
+    def reread(self, inherited: Mapping[str, object] | None = None) -> Self:
+        """Return the settings with the current config file, or with newly inherited values."""
+        return self._merge(self.command, self.overrides, inherited)
 
     @classmethod
-    def _over(
-        cls, command: Command, fixed: Mapping[str, object], handed: Mapping[str, object] | None
+    def _merge(
+        cls,
+        command: Command,
+        overrides: Mapping[str, object],
+        inherited: Mapping[str, object] | None,
     ) -> Self:
-        below: dict[str, object] = {}
-        if handed is not None:
-            own = handed.keys() & command.options.keys()
-            below = {key: command.options[key].convert(handed[key], key) for key in own}
-        elif path := fixed.get("config"):
-            below = read_config_file(command, str(path))
-        return cls(command, {**below, **fixed}, fixed)
+        base: dict[str, object] = {}
+        if inherited is not None:
+            keys = inherited.keys() & command.options.keys()
+            base = {key: command.options[key].convert(inherited[key], key) for key in keys}
+        elif path := overrides.get("config"):
+            base = read_config_file(command, str(path))
+        return cls(command, {**base, **overrides}, overrides)
 
     def value(self, key: str) -> object:
         return self.given.get(key, self.command.options[key].default)
@@ -74,6 +81,11 @@ class Configuration:
         except ValueError as problem:
             raise UsageError(str(problem)) from None
 
-    def shown(self) -> dict[str, object]:
-        """Every setting's value, with secrets hidden."""
+    def validate(self) -> None:
+        """Run the structs' checks that span several settings. Raises UsageError."""
+        for group in self.command.groups:
+            self.get(group.struct)
+
+    def redacted(self) -> dict[str, object]:
+        """Return every setting's value, with secrets hidden."""
         return {key: option.shown(self.value(key)) for key, option in self.command.options.items()}

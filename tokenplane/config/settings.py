@@ -1,4 +1,7 @@
-"""The settings that belong to the commands themselves."""
+"""The commands' own settings. Those of a component are in that component's settings.py.
+
+A struct's docstring is the heading of its section in --help.
+"""
 
 from typing import Annotated, Literal
 
@@ -8,7 +11,6 @@ from data_plane.runtime.settings import RELOADABLE, SECRET
 from data_plane.sidecar.settings import UpstreamTable
 
 POSITIONAL = {"positional": True}
-DEFAULT_CONTROL_PLANE = "127.0.0.1:50051"
 
 _Count = Annotated[int, Meta(ge=0, le=1024)]
 
@@ -17,21 +19,21 @@ class FileSettings(Struct, frozen=True):
     """The config file."""
 
     config: Annotated[
-        str, Meta(description="a TOML file of settings; flags and variables win over it")
+        str, Meta(description="a TOML file of settings; flags and variables override it")
     ] = ""
 
 
 class LogSettings(Struct, frozen=True):
-    """The log, on standard error."""
+    """Logging to standard error."""
 
     log_level: Annotated[
         Literal["debug", "info", "warning", "error"],
-        Meta(description="the least that is logged; info has a line for each request"),
+        Meta(description="the minimum level; info logs one line per request"),
         RELOADABLE,
     ] = "info"
     log_format: Annotated[
         Literal["text", "json"],
-        Meta(description="json writes one object a line"),
+        Meta(description="json writes one object per line"),
     ] = "text"
 
 
@@ -50,13 +52,13 @@ class ServeSettings(Struct, frozen=True):
             ge=0,
             le=256,
             description="facade processes that share --port "
-            "(default: 1 for up; for serve, a facade inside its own process)",
+            "(default: 1 for up; for serve, the facade runs in the main process)",
         ),
     ] = 0
 
 
 class UpstreamSettings(Struct, frozen=True):
-    """HTTP engines that get a sidecar inside this process."""
+    """HTTP engines whose sidecars run inside this process."""
 
     upstream: Annotated[
         tuple[UpstreamTable | str, ...],
@@ -83,7 +85,7 @@ class UpstreamSettings(Struct, frozen=True):
         str,
         Meta(
             description="the API key to send to engines that POST /register "
-            "(default: --upstream-api-key if no engine is listed, else none)",
+            "(default: --upstream-api-key if no upstream is configured, else none)",
             extra=SECRET,
         ),
         RELOADABLE,
@@ -103,17 +105,17 @@ class UpSettings(Struct, frozen=True):
 
     engines: Annotated[
         _Count | None,
-        Meta(description="mixed engines (default: 1, or 0 beside --prefill and --decode)"),
+        Meta(description="mixed engines (default: 1, or 0 with --prefill or --decode)"),
     ] = None
     prefill: Annotated[int, Meta(ge=0, le=1024, description="prefill engines")] = 0
     decode: Annotated[int, Meta(ge=0, le=1024, description="decode engines")] = 0
 
 
 class EngineSettings(Struct, frozen=True):
-    """Which engine runs."""
+    """The kind of engine."""
 
     simulated: Annotated[
-        bool, Meta(description="run no model, and make up text at a set speed")
+        bool, Meta(description="generate placeholder text at a set speed, without a model")
     ] = False
 
 
@@ -124,7 +126,7 @@ class AttachSettings(Struct, frozen=True):
 
 
 class ReadinessSettings(Struct, frozen=True):
-    """For a readiness probe."""
+    """Support for readiness probes."""
 
     ready_file: Annotated[
         str, Meta(description="a file that exists only while the engine is attached to a replica")
@@ -132,16 +134,16 @@ class ReadinessSettings(Struct, frozen=True):
 
 
 class ReplicaSettings(Struct, frozen=True):
-    """Where the control plane is."""
+    """The control plane's address."""
 
     control_plane: Annotated[
         tuple[str, ...],
-        Meta(description="HOST:PORT or unix:PATH of a replica; one that answers is used"),
-    ] = (DEFAULT_CONTROL_PLANE,)
+        Meta(description="HOST:PORT or unix:PATH of a replica; a reachable one is used"),
+    ] = ("127.0.0.1:50051",)
 
 
 class OutputSettings(Struct, frozen=True):
-    """The form of the result."""
+    """The output format."""
 
     json: Annotated[bool, Meta(description="print JSON")] = False
 
@@ -162,13 +164,13 @@ class DashboardSettings(Struct, frozen=True):
 
 
 class DrainSettings(Struct, frozen=True):
-    """What to drain."""
+    """The engines to drain."""
 
     engine: Annotated[tuple[str, ...], Meta(description="an engine's name", extra=POSITIONAL)]
-    wait: Annotated[bool, Meta(description="return only when its running requests have ended")] = (
-        False
-    )
-    reason: Annotated[str, Meta(max_length=200, description="why, for other operators")] = ""
+    wait: Annotated[bool, Meta(description="wait until its running requests have finished")] = False
+    reason: Annotated[
+        str, Meta(max_length=200, description="a reason, shown to other operators")
+    ] = ""
 
 
 class ModelSettings(Struct, frozen=True):
@@ -178,19 +180,22 @@ class ModelSettings(Struct, frozen=True):
 
 
 class ResumeSettings(Struct, frozen=True):
-    """What to resume."""
+    """The engines or the model to resume."""
 
     engine: Annotated[
         tuple[str, ...],
-        Meta(description="a drained engine's name; without one, a pause ends", extra=POSITIONAL),
+        Meta(
+            description="a drained engine's name; without one, a paused model is resumed",
+            extra=POSITIONAL,
+        ),
     ] = ()
     weights_version: Annotated[
-        str | None, Meta(description="the version of the weights that came during the pause")
+        str | None, Meta(description="the version of the weights that were loaded during the pause")
     ] = None
 
 
 class PoisonSettings(Struct, frozen=True):
-    """Which poison requests to let in again."""
+    """The poison requests to accept again."""
 
     hash: Annotated[
         tuple[str, ...], Meta(description="a hash that `poison list` shows", extra=POSITIONAL)
@@ -202,7 +207,7 @@ class AdapterSettings(Struct, frozen=True):
     """The adapter, and its engines."""
 
     adapter: Annotated[
-        str, Meta(description="the name under which clients ask for it", extra=POSITIONAL)
+        str, Meta(description="the model name by which clients select it", extra=POSITIONAL)
     ]
     engine: Annotated[
         tuple[str, ...], Meta(description="an engine's name (default: all engines of the model)")
@@ -210,10 +215,14 @@ class AdapterSettings(Struct, frozen=True):
 
 
 class AdapterSourceSettings(Struct, frozen=True):
-    """Where the adapter is."""
+    """The adapter's source."""
 
     source: Annotated[
-        str, Meta(description="a hub name, or a folder on the engines' hosts", extra=POSITIONAL)
+        str,
+        Meta(
+            description="a Hugging Face repository, or a folder on the engines' hosts",
+            extra=POSITIONAL,
+        ),
     ]
 
 
@@ -238,23 +247,30 @@ class RolloutSettings(Struct, frozen=True):
 
     weights_version: Annotated[
         str,
-        Meta(description="the new version; engines that have it are skipped (default: the time)"),
+        Meta(
+            description="the new version; engines that have it are skipped (default: a timestamp)"
+        ),
     ] = ""
     source: Annotated[
         str,
-        Meta(description="a hub name, or a folder on the engines' hosts (default: as before)"),
+        Meta(
+            description="a Hugging Face repository, or a folder on the engines' hosts "
+            "(default: the current source)"
+        ),
     ] = ""
     step_timeout: Annotated[
         float,
-        Meta(gt=0, description="seconds that an engine gets to drain, to reload or to answer"),
+        Meta(gt=0, description="timeout in seconds for each engine's drain, reload and check"),
     ] = 1800.0
 
 
 class EventsSettings(Struct, frozen=True):
     """Which events to show."""
 
-    last: Annotated[int, Meta(ge=1, le=2000, description="how many past events come first")] = 20
-    follow: Annotated[bool, Meta(description="go on printing events as they happen")] = True
+    last: Annotated[int, Meta(ge=1, le=2000, description="how many past events to print first")] = (
+        20
+    )
+    follow: Annotated[bool, Meta(description="keep printing new events")] = True
 
 
 class RequestSettings(Struct, frozen=True):
@@ -266,20 +282,22 @@ class RequestSettings(Struct, frozen=True):
 class UsageSettings(Struct, frozen=True):
     """Which usage to show, and how."""
 
-    days: Annotated[int, Meta(ge=1, le=400, description="so many days up to today, in UTC")] = 30
-    by_day: Annotated[bool, Meta(description="give each day rows of its own")] = False
+    days: Annotated[
+        int, Meta(ge=1, le=400, description="the number of UTC days to cover, including today")
+    ] = 30
+    by_day: Annotated[bool, Meta(description="break the usage down by day")] = False
     csv: Annotated[bool, Meta(description="print CSV")] = False
 
 
 class KeySettings(Struct, frozen=True):
-    """The key to make."""
+    """The API key to generate."""
 
     key_name: Annotated[str, Meta(description="its name in logs and lists", extra=POSITIONAL)]
-    team: Annotated[str, Meta(description="its team (default: it is a team of its own)")] = ""
+    team: Annotated[str, Meta(description="its team (default: the key is its own team)")] = ""
 
 
 class ConnectSettings(Struct, frozen=True):
-    """The coding agent, and the router that it is to use."""
+    """The coding agent, and the router that it should use."""
 
     agent: Annotated[
         Literal["codex", "claude-code", "opencode"],
@@ -306,10 +324,10 @@ class ConnectSettings(Struct, frozen=True):
 
 
 class CheckSettings(Struct, frozen=True):
-    """The file to check."""
+    """The file to validate."""
 
     file: Annotated[str, Meta(description="the config file", extra=POSITIONAL)]
     command: Annotated[
         Literal["", "up", "serve", "facade", "engine", "attach"],
-        Meta(description="check it only for this command (default: for all)"),
+        Meta(description="validate it only for this command (default: all commands)"),
     ] = ""

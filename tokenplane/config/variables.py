@@ -1,4 +1,4 @@
-"""Settings from TOKENPLANE_* variables."""
+"""Reads settings from TOKENPLANE_* environment variables."""
 
 import re
 import sys
@@ -15,25 +15,25 @@ _SERVICE_VALUE = re.compile(r"(tcp|udp|sctp)://")
 def read_variables(command: Command, environment: Mapping[str, str]) -> dict[str, object]:
     values = {}
     for name, text in environment.items():
-        if not name.upper().startswith(VARIABLE_PREFIX) or _of_kubernetes(name, text):
+        if not name.upper().startswith(VARIABLE_PREFIX) or _is_kubernetes_variable(name, text):
             continue
         option = command.options.get(name.removeprefix(VARIABLE_PREFIX).lower())
         if option is None or name != option.variable:
             _check_name(name)
-        # Compose files and shell scripts pass an unset variable on as an empty one.
+        # Compose files and shell scripts turn an unset variable into an empty one, so skip those.
         elif text:
             values[option.key] = option.from_variable(text)
     return values
 
 
-def _of_kubernetes(name: str, text: str) -> bool:
+def _is_kubernetes_variable(name: str, text: str) -> bool:
     return bool(
         _SERVICE_NAME.search(name) or (name.endswith("_PORT") and _SERVICE_VALUE.match(text))
     )
 
 
 def _check_name(name: str) -> None:
-    """Refuse a misspelt setting. A name like none of ours may be meant for another program."""
+    """Reject a misspelt setting. Only warn of a dissimilar name, which may be for another tool."""
     known = [key.upper() for key in known_keys()]
     if name in {VARIABLE_PREFIX + key for key in known}:
         return

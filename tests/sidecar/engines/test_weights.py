@@ -11,7 +11,6 @@ from tests.sidecar.mocks.fastdeploy import FastDeployMock
 from tests.sidecar.mocks.openai import MODEL, OpenAiMock
 from tests.sidecar.mocks.sglang import SglangMock
 from tests.sidecar.mocks.vllm import VllmMock
-from tokenplane.cli.status import warnings
 from tokenplane.v1 import admin_pb2 as pb
 
 VERSION = "x-tokenplane-weights-version"
@@ -55,7 +54,7 @@ async def break_once(rig, engines, **body):
 
 async def status_warnings(rig):
     fleet = await rig.fleet.admin.GetFleet(pb.GetFleetRequest())
-    return [line.plain for line in warnings(fleet)]
+    return [f"{problem.summary}: {problem.detail}" for problem in fleet.problems]
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -1,4 +1,4 @@
-"""`tokenplane drain`, `pause` and `resume`."""
+"""`tokenplane drain`, `pause` and `resume`: take engines or a model out of service, and back."""
 
 import asyncio
 from collections.abc import Iterable
@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from data_plane.contract.wording import counted
 from data_plane.runtime.options import UsageError, suggestion
 from data_plane.runtime.terminal import printable
-from tokenplane.cli.admin import Admin, print_json, raise_failed
+from tokenplane.cli.admin import Admin, print_json, raise_for_failures
 from tokenplane.config.configuration import Configuration
 from tokenplane.config.settings import DrainSettings, ModelSettings, OutputSettings, ResumeSettings
 from tokenplane.v1 import admin_pb2
@@ -15,7 +15,7 @@ from tokenplane.v1 import admin_pb2
 async def drain(config: Configuration, admin: Admin) -> None:
     settings = config.get(DrainSettings)
     await _check_names(admin, settings.engine)
-    # All are drained before the first is waited for, or the others would take its work.
+    # Drain them concurrently. Otherwise the later ones would get new work during the first wait.
     requests = [
         admin_pb2.DrainEngineRequest(name=name, wait=settings.wait, reason=settings.reason)
         for name in settings.engine
@@ -32,13 +32,13 @@ async def pause(config: Configuration, admin: Admin) -> None:
     reply = await admin.call(admin.stub.PauseModel, request, timeout=None)
     paused = counted(sum(not one.error.code for one in reply.outcomes), "engine")
     _report(config, reply, f"Paused {paused}. Requests wait until `tokenplane resume`.")
-    raise_failed(reply.outcomes)
+    raise_for_failures(reply.outcomes)
 
 
 async def resume(config: Configuration, admin: Admin) -> None:
     settings = config.get(ResumeSettings)
     if not settings.engine:
-        await _end_pause(config, admin, settings.weights_version)
+        await _resume_model(config, admin, settings.weights_version)
         return
     await _check_names(admin, settings.engine)
     for name in settings.engine:
@@ -46,22 +46,24 @@ async def resume(config: Configuration, admin: Admin) -> None:
         _report(config, reply, f"{name} is {reply.engine.state}")
 
 
-async def _end_pause(config: Configuration, admin: Admin, version: str | None) -> None:
+async def _resume_model(config: Configuration, admin: Admin, version: str | None) -> None:
     model = config.get(ModelSettings).model
-    engines = (await admin.engines(model)).engines
+    engines = (await admin.fleet(model)).engines
     if engines and not any(engine.condition.paused for engine in engines):
         drained = [engine.profile.name for engine in engines if engine.condition.drained]
         if drained:
-            raise UsageError(f"nothing is paused; to end a drain: tokenplane resume {drained[0]}")
+            raise UsageError(
+                f"nothing is paused; to end a drain, run: tokenplane resume {drained[0]}"
+            )
     request = admin_pb2.ResumeModelRequest(model=model, weights_version=version)
     reply = await admin.call(admin.stub.ResumeModel, request, timeout=None)
     resumed = counted(sum(not one.error.code for one in reply.outcomes), "engine")
     _report(config, reply, f"Resumed {resumed}{f' with weights {version}' if version else ''}.")
-    raise_failed(reply.outcomes)
+    raise_for_failures(reply.outcomes)
 
 
 async def _check_names(admin: Admin, names: Iterable[str]) -> None:
-    known = {engine.profile.name for engine in (await admin.engines()).engines}
+    known = {engine.profile.name for engine in (await admin.fleet()).engines}
     for name in names:
         if name not in known:
             hint = suggestion(name, known) or "; tokenplane status lists them"
