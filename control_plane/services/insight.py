@@ -14,7 +14,7 @@ from control_plane.plane import ControlPlane
 from control_plane.services import views
 from control_plane.services.handlers import Context
 from control_plane.services.upstreams import UpstreamService
-from control_plane.teams.usage import MOST_DAYS
+from control_plane.teams.usage import MAX_DAYS
 from data_plane.contract.failure import Failure
 from tokenplane.v1 import history_pb2 as pb
 from tokenplane.v1.admin_pb2 import GetFleetRequest, GetFleetResponse
@@ -147,8 +147,8 @@ class InsightService:
         return reply
 
     async def get_usage(self, request: GetUsageRequest, _: Context) -> GetUsageResponse:
-        if request.days > MOST_DAYS:
-            raise Failure.invalid(f"usage is kept for {MOST_DAYS} days", "days")
+        if request.days > MAX_DAYS:
+            raise Failure.invalid(f"usage is kept for {MAX_DAYS} days", "days")
         after = self._plane.usage.today() + 1
         days = range(after - (request.days or _DEFAULT_DAYS), after)
         if self._store and (rows := await self._store.usage(days)) is not None:

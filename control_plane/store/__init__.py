@@ -1,1 +1,1 @@
-"""What a replica keeps beyond the life of a request."""
+"""State that outlives a request: stored responses, and what replicas share through Valkey."""

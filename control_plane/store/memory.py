@@ -1,7 +1,7 @@
-"""A store in the replica's memory, bounded in bytes and in age.
+"""An in-memory store, bounded in size and in the age of its entries.
 
-When it is full, the owner who has the most in it loses its oldest value. So one caller's traffic
-cannot push out the little that another keeps.
+When the store is full, it evicts the oldest entry of the owner that uses the capacity memory. One
+team's traffic therefore cannot evict the few entries of another.
 """
 
 from collections import Counter, OrderedDict
@@ -12,7 +12,7 @@ from data_plane.contract.failure import Failure
 from data_plane.runtime.clock import Clock
 from tokenplane.v1.error_pb2 import REASON_TOO_LARGE
 
-# About what an entry takes beside its key and value.
+# An entry's approximate memory overhead, in addition to its key and value.
 _ENTRY_BYTES = 250
 _SWEEP_SECONDS = 60.0
 
@@ -20,26 +20,26 @@ _SWEEP_SECONDS = 60.0
 class MemoryStore:
     def __init__(self, clock: Clock, settings: Callable[[], ControlSettings]) -> None:
         self._clock, self._settings = clock, settings
-        #: By owner and key: the value and when it was put, the oldest first.
+        #: Each owner's entries, oldest first, with the time at which each was stored.
         self._values: dict[str, OrderedDict[str, tuple[bytes, float]]] = {}
         self._sizes: Counter[str] = Counter()
-        self._will_sweep = False
+        self._is_sweep_scheduled = False
 
     @property
     def size(self) -> int:
         return self._sizes.total()
 
     async def put(self, owner: str, key: str, value: bytes) -> None:
-        most = self._settings().store_memory_mb << 20
+        capacity = self._settings().store_memory_mb << 20
         self._remove(owner, key)
-        if (size := _size_of(key, value)) > most:
+        if (size := _size_of(key, value)) > capacity:
             raise Failure(REASON_TOO_LARGE, f"{size} bytes do not fit into --store-memory-mb")
-        while self.size + size > most:
+        while self.size + size > capacity:
             ((largest, _),) = self._sizes.most_common(1)
             self._remove(largest, next(iter(self._values[largest])))
         self._values.setdefault(owner, OrderedDict())[key] = value, self._clock.now()
         self._sizes[owner] += size
-        self._plan_sweep()
+        self._schedule_sweep()
 
     async def get(self, owner: str, key: str) -> bytes | None:
         self._expire(owner)
@@ -72,16 +72,16 @@ class MemoryStore:
                 break
             self._remove(owner, key)
 
-    def _plan_sweep(self) -> None:
-        if self._values and not self._will_sweep:
-            self._will_sweep = True
+    def _schedule_sweep(self) -> None:
+        if self._values and not self._is_sweep_scheduled:
+            self._is_sweep_scheduled = True
             self._clock.call_later(_SWEEP_SECONDS, self._sweep)
 
     def _sweep(self) -> None:
-        self._will_sweep = False
+        self._is_sweep_scheduled = False
         for owner in list(self._values):
             self._expire(owner)
-        self._plan_sweep()
+        self._schedule_sweep()
 
 
 def _size_of(key: str, value: bytes) -> int:

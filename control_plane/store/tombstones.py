@@ -1,4 +1,4 @@
-"""The deleted responses that this replica knows of. A tombstone overrules any copy."""
+"""Tombstones of deleted responses. A tombstone takes precedence over any copy found later."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from data_plane.runtime.clock import Clock
 #: A stored response's owner and id.
 Name = tuple[str, str]
 
-_MOST_TOMBSTONES = 200_000
+_MAX_TOMBSTONES = 200_000
 
 
 @dataclass(slots=True)
@@ -17,12 +17,13 @@ class Deletion:
     deleted_at: float
     #: The response's `StoredResponse.copied_at`.
     copied_at: float
-    #: Whether a DELETE removed the response here and has not yet succeeded, so a retry should.
+    #: Set if a DELETE removed the response but then failed to confirm that on all replicas. A retry
+    #: of that DELETE must succeed, and not return 404.
     is_unconfirmed: bool = False
 
 
 class Tombstones:
-    """Each is kept until any copy of its response has expired, or until there are too many."""
+    """Keeps each tombstone until all copies of its response have expired, up to a limit."""
 
     def __init__(self, clock: Clock, max_age: Callable[[], float]) -> None:
         self._clock, self._max_age = clock, max_age
@@ -47,6 +48,6 @@ class Tombstones:
     def _trim(self) -> None:
         expired, deletions = self._clock.now() - self._max_age(), self._deletions
         while deletions and (
-            len(deletions) > _MOST_TOMBSTONES or next(iter(deletions.values())).deleted_at < expired
+            len(deletions) > _MAX_TOMBSTONES or next(iter(deletions.values())).deleted_at < expired
         ):
             deletions.popitem(last=False)

@@ -59,7 +59,7 @@ class Quota:
         #: This replica's requests in flight, and the tokens charged to them so far.
         self.running = self.running_tokens = 0
         #: Consumption that has not been published to the other replicas yet.
-        self.untold_requests = self.untold_tokens = 0
+        self.unpublished_requests = self.unpublished_tokens = 0
         #: The requests in flight on each other replica.
         self.running_elsewhere: dict[str, int] = {}
         self._mean_seconds = 0.0

@@ -53,7 +53,7 @@ class Quotas:
         for quota in quotas:
             quota.running += 1
             quota.requests.take(is_new, self.clock.now())
-            quota.untold_requests += is_new
+            quota.unpublished_requests += is_new
             self.on_change(quota)
 
     def charge(self, quotas: Sequence[Quota], tokens: int) -> None:
@@ -61,7 +61,7 @@ class Quotas:
         for quota in quotas:
             quota.tokens.take(tokens, self.clock.now())
             quota.running_tokens += tokens
-            quota.untold_tokens += tokens
+            quota.unpublished_tokens += tokens
             self.on_change(quota)
 
     def leave(self, quotas: Sequence[Quota], charged: int, seconds: float | None) -> None:

@@ -7,7 +7,7 @@ from datetime import date, timedelta
 from tokenplane.v1.usage_pb2 import TeamUsage
 
 DAY_SECONDS = 86_400
-MOST_DAYS = 400
+MAX_DAYS = 400
 # Past this many rows, the oldest days are forgotten.
 _MAX_ROWS = 100_000
 
@@ -24,7 +24,7 @@ class UsageBook:
         self.wall = wall
         self.days: dict[int, dict[Payer, Counts]] = {}
         #: The rows that changed since they were last written to the store. None without a store.
-        self.unsettled: set[tuple[int, Payer]] | None = None
+        self.dirty: set[tuple[int, Payer]] | None = None
         #: By team, the requests that a limit has refused today.
         self.refused_today = Counter[str]()
         #: The requests refused since this replica started, by team and limit.
@@ -54,8 +54,8 @@ class UsageBook:
         counts[2] += cached
         counts[3] += output
         self._tokens_today[team] = self._tokens_today.get(team, 0) + prompt + output
-        if self.unsettled is not None:
-            self.unsettled.add((day, payer))
+        if self.dirty is not None:
+            self.dirty.add((day, payer))
 
     def note_refusal(self, team: str, limit: str) -> None:
         self.today()
@@ -81,7 +81,7 @@ class UsageBook:
             yield from rows.items()
 
     def _forget_old_days(self) -> None:
-        while len(self.days) > MOST_DAYS or sum(map(len, self.days.values())) > _MAX_ROWS:
+        while len(self.days) > MAX_DAYS or sum(map(len, self.days.values())) > _MAX_ROWS:
             for payer, counts in self.days.pop(next(iter(self.days))).items():
                 before = self._forgotten.get(payer, [0, 0, 0, 0])
                 self._forgotten[payer] = [a + b for a, b in zip(before, counts, strict=True)]

@@ -23,8 +23,8 @@ KEY = f'tokenplane:response:["anonymous","{ID}"]'
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr(shared_store, "_SETTLE_SECONDS", 0.05)
-    monkeypatch.setattr(shared_store, "_REDIAL_SECONDS", 0.05)
+    monkeypatch.setattr(shared_store, "_FLUSH_SECONDS", 0.05)
+    monkeypatch.setattr(shared_store, "_RECONNECT_SECONDS", 0.05)
 
 
 @pytest.fixture

@@ -42,20 +42,20 @@ class Deleter:
     async def delete(self, owner: str, id: str) -> bool:
         """Return whether the response existed. Raises Failure unless it is gone everywhere."""
         name, problems = (owner, id), list[str]()
-        asked = [Tombstone(owner=owner, id=id)]
-        removed = await self._forget(asked, only_if_stored=True)
+        requested = [Tombstone(owner=owner, id=id)]
+        removed = await self._forget(requested, only_if_stored=True)
         if not removed and name not in self.tombstones:
-            removed = await self._tell_all(asked, problems, only_if_stored=True)
+            removed = await self._send_to_peers(requested, problems, only_if_stored=True)
         if self._shared is not None:
             try:
                 if await self._shared.delete(owner, id):
-                    removed = removed or asked
+                    removed = removed or requested
             except Failure as failure:
                 problems.append(failure.message)
         if removed:
             self.tombstones.add(name, removed[0].copied_at).is_unconfirmed = True
         if deletion := self.tombstones.get(name):
-            await self._tell_all([self._tombstone(name)], problems)
+            await self._send_to_peers([self._tombstone(name)], problems)
             if deletion.copied_at and self._shared is None:
                 lost = self._peers.lost_since(deletion.copied_at)
                 problems += [f"the replica {each} was lost, and may have a copy" for each in lost]
@@ -68,10 +68,10 @@ class Deleter:
         return True
 
     async def forget_responses(
-        self, ask: ForgetResponsesRequest, context: Context
+        self, request: ForgetResponsesRequest, context: Context
     ) -> ForgetResponsesResponse:
         await context.send_initial_metadata(OWN_VERSION)
-        removed = await self._forget(ask.tombstones, only_if_stored=ask.only_if_stored)
+        removed = await self._forget(request.tombstones, only_if_stored=request.only_if_stored)
         return ForgetResponsesResponse(removed=removed)
 
     async def run(self) -> None:
@@ -96,20 +96,20 @@ class Deleter:
                 self.tombstones.add(name, each.copied_at)
         return removed
 
-    async def _tell_all(
+    async def _send_to_peers(
         self, tombstones: list[Tombstone], problems: list[str], *, only_if_stored: bool = False
     ) -> list[Tombstone]:
         """Return what the other replicas removed, and add to `problems` those that failed."""
-        ask = ForgetResponsesRequest(tombstones=tombstones, only_if_stored=only_if_stored)
+        request = ForgetResponsesRequest(tombstones=tombstones, only_if_stored=only_if_stored)
         removed: list[Tombstone] = []
 
-        async def tell(peer: Peer) -> None:
+        async def send(peer: Peer) -> None:
             try:
-                removed.extend((await self._call(peer, ask)).removed)
+                removed.extend((await self._call(peer, request)).removed)
             except Failure as failure:
                 problems.append(f"the replica {peer.address} was missed: {failure.message}")
 
-        await asyncio.gather(*map(tell, self._peers.all()))
+        await asyncio.gather(*map(send, self._peers.all()))
         return removed
 
     async def _sync(self, peer: Peer) -> None:
@@ -120,10 +120,10 @@ class Deleter:
                 batch = map(self._tombstone, names[start : start + _BATCH])
                 await self._call(peer, ForgetResponsesRequest(tombstones=batch))
 
-    async def _call(self, peer: Peer, ask: ForgetResponsesRequest) -> ForgetResponsesResponse:
+    async def _call(self, peer: Peer, request: ForgetResponsesRequest) -> ForgetResponsesResponse:
         try:
             reply: ForgetResponsesResponse = await self._peers.call(
-                peer, "ForgetResponses", ask, PEER_TIMEOUT_SECONDS, stub=ReplicaServiceStub
+                peer, "ForgetResponses", request, PEER_TIMEOUT_SECONDS, stub=ReplicaServiceStub
             )
         except (Failure, asyncio.CancelledError):
             self._in_sync.discard(peer.id)

@@ -1,1 +1,1 @@
-"""What replicas share through Valkey or Redis. docs/replicas.md has the format."""
+"""State that replicas share through Valkey or Redis. docs/replicas.md describes the format."""

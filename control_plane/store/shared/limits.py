@@ -1,7 +1,8 @@
-"""Limits over several replicas. Each counts by itself, and tells the others what it has taken.
+"""Shares rate limits between replicas through the store's Pub/Sub.
 
-They talk through a channel of the store, and no request waits for that. So the replicas can
-overshoot a limit by the requests that arrive while a message is on its way.
+Each replica enforces the limits from its own counters, publishes what it has consumed, and
+subtracts what the others publish. No request waits for the store, so together the replicas can
+overshoot a limit by the requests that arrive while a message is in transit.
 """
 
 import asyncio
@@ -18,19 +19,19 @@ from control_plane.teams.quotas import Quotas
 from data_plane.access.callers import Limits
 from tokenplane.v1.process_pb2 import ReplicaCard
 
-_GATHER_SECONDS, _BEAT_SECONDS = 0.02, 1.0
-# A replica that has been silent for so long has no requests any more.
+_BATCH_SECONDS, _HEARTBEAT_SECONDS = 0.02, 1.0
+# A replica that has published nothing for this long is assumed to have no requests in flight.
 _SILENCE_SECONDS = 4.0
 
 
 class _Change(msgspec.Struct):
     limits: Limits
-    #: Taken since the last message.
+    #: `requests` and `tokens` are the amounts consumed since the previous message.
     requests: int
     tokens: int
     running: int
     tokens_today: int
-    #: What is left in its buckets of requests and of tokens.
+    #: The current levels of the sender's request bucket and token bucket.
     levels: tuple[float, float]
 
 
@@ -40,9 +41,10 @@ class _Message(msgspec.Struct):
     signature: bytes
     day: int
     changes: list[_Change]
-    #: It has just connected, and asks for everything.
+    #: Set if the sender has just connected, and asks the others for their full state.
     is_hello: bool = False
-    #: The replicas that are to take over the levels. A hello's are for all.
+    #: The replicas whose hello this message answers. They adopt its bucket levels where those are
+    #: lower than their own. All replicas do so with the levels in a hello.
     answers: list[str] = []
 
 
@@ -51,50 +53,57 @@ class SharedLimits:
         self._connection, self._quotas, self._processes = connection, quotas, processes
         self._changed: set[Quota] = set()
         self._newcomers: list[str] = []
-        self._has_news = asyncio.Event()
+        self._has_changes = asyncio.Event()
         self._heard_at: dict[str, float] = {}
-        quotas.on_change = self._note_change
+        quotas.on_change = self._on_change
 
-    async def tell(self) -> None:
-        """Runs while the store works. What was taken during an outage is told as levels."""
+    async def publish(self) -> None:
+        """Publish changes and heartbeats until the store fails.
+
+        Consumption during an outage is not replayed, because the hello's bucket levels include it.
+        """
         for quota in self._quotas.by_name.values():
-            quota.untold_requests = quota.untold_tokens = 0
+            quota.unpublished_requests = quota.unpublished_tokens = 0
         await self._send(is_hello=True)
         clock, beat_at = self._quotas.clock, 0.0
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._has_news.wait(), _BEAT_SECONDS)
-            if clock.now() - beat_at >= _BEAT_SECONDS:
+                await asyncio.wait_for(self._has_changes.wait(), _HEARTBEAT_SECONDS)
+            if clock.now() - beat_at >= _HEARTBEAT_SECONDS:
                 beat_at = clock.now()
                 self._changed.update(x for x in self._quotas.by_name.values() if x.running)
                 self.forget(beat_at - _SILENCE_SECONDS)
             await self._send()
-            await asyncio.sleep(_GATHER_SECONDS)
+            await asyncio.sleep(_BATCH_SECONDS)
 
     async def listen(self, subscription: PubSub) -> None:
-        """This replica hears its own beats, so silence means that the connection is dead."""
+        """Apply the other replicas' messages until the connection fails.
+
+        A replica also receives its own heartbeats, so silence means that the connection is dead.
+        """
         clock = self._quotas.clock
         heard_at = clock.now()
         while clock.now() - heard_at < _SILENCE_SECONDS:
-            if event := await subscription.get_message(True, timeout=_BEAT_SECONDS):
+            if event := await subscription.get_message(True, timeout=_HEARTBEAT_SECONDS):
                 heard_at = clock.now()
                 with contextlib.suppress(msgspec.DecodeError):
-                    self._take(msgspec.json.decode(event["data"], type=_Message))
+                    self._apply(msgspec.json.decode(event["data"], type=_Message))
         raise TimeoutError
 
     def forget(self, silent_since: float = math.inf) -> None:
+        """Drop the replicas last heard from before `silent_since`; by default, all of them."""
         for replica in [name for name, at in self._heard_at.items() if at < silent_since]:
             del self._heard_at[replica]
             self._processes.gone((self, replica))
             for quota in self._quotas.by_name.values():
                 quota.running_elsewhere.pop(replica, None)
 
-    def _note_change(self, quota: Quota) -> None:
+    def _on_change(self, quota: Quota) -> None:
         self._changed.add(quota)
-        self._has_news.set()
+        self._has_changes.set()
 
     async def _send(self, is_hello: bool = False) -> None:
-        self._has_news.clear()
+        self._has_changes.clear()
         answers, self._newcomers = self._newcomers, []
         quotas = self._quotas.by_name.values() if is_hello or answers else self._changed
         changes, self._changed = list(map(self._change_of, quotas)), set()
@@ -105,12 +114,15 @@ class SharedLimits:
         )
 
     def _change_of(self, quota: Quota) -> _Change:
-        now, untold = self._quotas.clock.now(), (quota.untold_requests, quota.untold_tokens)
-        quota.untold_requests = quota.untold_tokens = 0
+        now, unpublished = (
+            self._quotas.clock.now(),
+            (quota.unpublished_requests, quota.unpublished_tokens),
+        )
+        quota.unpublished_requests = quota.unpublished_tokens = 0
         levels = quota.requests.level(now), quota.tokens.level(now)
-        return _Change(quota.limits, *untold, quota.running, quota.own_tokens_today, levels)
+        return _Change(quota.limits, *unpublished, quota.running, quota.own_tokens_today, levels)
 
-    def _take(self, message: _Message) -> None:
+    def _apply(self, message: _Message) -> None:
         replica, own, now = message.replica, self._processes.card.id, self._quotas.clock.now()
         if replica == own:
             return
@@ -119,7 +131,7 @@ class SharedLimits:
         self._processes.heard_of((self, replica), card)
         if message.is_hello:
             self._newcomers.append(replica)
-            self._has_news.set()
+            self._has_changes.set()
         for change in message.changes:
             quota = self._quotas.find(change.limits)
             quota.running_elsewhere[replica] = change.running

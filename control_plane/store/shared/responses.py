@@ -1,8 +1,9 @@
-"""Stored responses in the shared store, with copies in memory that serve during an outage.
+"""Stored responses in the shared store, with in-memory copies that serve during an outage.
 
-A response that the store has not accepted yet is pending, and is written when the store allows.
-A copy of any other response is valid only for COPY_SECONDS after this replica last synchronised
-with the store: some time later the other replicas stop waiting for this one to confirm a deletion.
+A response that the store has not accepted yet is pending, and is written when the store recovers.
+The copy of any other response is valid only for COPY_SECONDS after this replica last synchronized
+with the store, because soon after that the other replicas stop waiting for this one to confirm a
+deletion.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ from tokenplane.v1.error_pb2 import REASON_UNAVAILABLE
 COPY_SECONDS = 45.0
 # Written in the place of a deleted response, so that a delayed write cannot bring it back.
 _DELETED = b""
-_MOST_PENDING = 100_000
+_MAX_PENDING = 100_000
 _BATCH = 1000
 
 log = logging.getLogger("tokenplane.store")
@@ -42,7 +43,7 @@ class SharedResponses:
         self._tombstones = tombstones
         #: The responses and deletions that the store has yet to accept, the oldest first.
         self._pending: dict[Name, None] = {}
-        self._settled_at = time.monotonic()
+        self._flushed_at = time.monotonic()
 
     async def put(self, owner: str, key: str, value: bytes) -> None:
         self._drop_stale_copies()
@@ -51,7 +52,7 @@ class SharedResponses:
         if self._connection.error:
             return
         try:
-            await self._connection.client.set(_key(name), value, ex=self._seconds())
+            await self._connection.client.set(_key(name), value, ex=self._ttl_seconds())
         except ResponseError as refusal:
             log.warning("the store refused a response, which will be written later: %s", refusal)
         except STORE_ERRORS:
@@ -93,20 +94,20 @@ class SharedResponses:
         raise Failure(REASON_UNAVAILABLE, f"the store did not delete it: {problem}")
 
     async def restore_tombstones(self) -> None:
-        """Write them all again, since the store may have come back from an older snapshot."""
+        """Rewrite all tombstones, since the store may have restarted from an older snapshot."""
         names = list(self._tombstones)
         for start in range(0, len(names), _BATCH):
             await self._write_tombstones(names[start : start + _BATCH])
 
-    async def settle(self) -> None:
-        """Write what is pending. Raises one of STORE_ERRORS."""
+    async def flush(self) -> None:
+        """Write the pending responses and tombstones. Raises one of STORE_ERRORS."""
         self._drop_stale_copies()
-        self._settled_at = time.monotonic()
+        self._flushed_at = time.monotonic()
         for name in list(self._pending):
             if (value := await self._memory.get(*name)) is not None:
                 try:
                     await self._connection.client.set(
-                        _key(name), value, ex=self._seconds(), nx=True
+                        _key(name), value, ex=self._ttl_seconds(), nx=True
                     )
                 except OutOfMemoryError:  # The store still serves reads, deletions and limits.
                     return
@@ -121,20 +122,20 @@ class SharedResponses:
         with contextlib.suppress(OutOfMemoryError):
             async with client.pipeline(transaction=False) as pipeline:
                 for key in keys:
-                    pipeline.set(key, _DELETED, ex=self._seconds())
+                    pipeline.set(key, _DELETED, ex=self._ttl_seconds())
                 await pipeline.execute()
 
     def _keep_pending(self, name: Name) -> None:
         self._pending[name] = None
-        if len(self._pending) > _MOST_PENDING:
+        if len(self._pending) > _MAX_PENDING:
             del self._pending[next(iter(self._pending))]
 
     def _drop_stale_copies(self) -> None:
-        if (now := time.monotonic()) - self._settled_at > COPY_SECONDS:
+        if (now := time.monotonic()) - self._flushed_at > COPY_SECONDS:
             self._memory.keep_only(self._pending)
-            self._settled_at = now
+            self._flushed_at = now
 
-    def _seconds(self) -> int:
+    def _ttl_seconds(self) -> int:
         return math.ceil(self._max_age())
 
 

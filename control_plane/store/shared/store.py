@@ -1,4 +1,7 @@
-"""Keeps a replica in step with the store, through any outage. No request fails for lack of it."""
+"""Keeps a replica synchronized with the shared store, and reconnects after an outage.
+
+No inference request fails because the store is down.
+"""
 
 import asyncio
 import contextlib
@@ -8,7 +11,7 @@ from collections.abc import Callable
 
 from control_plane.fleet.processes import Processes
 from control_plane.store.memory import MemoryStore
-from control_plane.store.shared.connection import PATIENCE_SECONDS, STORE_ERRORS, Connection
+from control_plane.store.shared.connection import STORE_ERRORS, TIMEOUT_SECONDS, Connection
 from control_plane.store.shared.limits import SharedLimits
 from control_plane.store.shared.responses import SharedResponses
 from control_plane.store.shared.usage import SharedUsage
@@ -17,8 +20,8 @@ from control_plane.teams.quotas import Quotas
 from data_plane.runtime.race import first_to_end
 from tokenplane.v1.usage_pb2 import TeamUsage
 
-_SETTLE_SECONDS, _REDIAL_SECONDS = 1.0, 0.5
-_SETTLINGS_PER_READ = 30
+_FLUSH_SECONDS, _RECONNECT_SECONDS = 1.0, 0.5
+_FLUSHES_PER_READ = 30
 
 log = logging.getLogger("tokenplane.store")
 
@@ -34,7 +37,7 @@ class SharedStore:
         tombstones: Tombstones,
         max_age: Callable[[], float],
     ) -> None:
-        """Raises StartupError."""
+        """Raises StartupError if `url` is invalid."""
         self._connection = connection = Connection(url)
         self.responses = SharedResponses(connection, memory, tombstones, max_age)
         self._limits = SharedLimits(connection, quotas, processes)
@@ -46,7 +49,7 @@ class SharedStore:
         return self._connection.error
 
     async def start(self) -> None:
-        """Wait for the first try, so that a restart does not lift the day's limits."""
+        """Wait for the first connection attempt, so that a restart does not reset daily limits."""
         self._task = asyncio.create_task(self._run())
         await self._has_tried.wait()
 
@@ -54,14 +57,14 @@ class SharedStore:
         self._task.cancel()
         await asyncio.gather(self._task, return_exceptions=True)
         with contextlib.suppress(*STORE_ERRORS):
-            async with asyncio.timeout(PATIENCE_SECONDS):
-                await self._settle()
-        if self._usage.unsettled:
+            async with asyncio.timeout(TIMEOUT_SECONDS):
+                await self._flush()
+        if self._usage.dirty:
             log.warning("the store is down, so this replica's latest usage is lost")
         await self._connection.client.aclose()
 
     async def usage(self, days: range) -> list[TeamUsage] | None:
-        """None while the store is down."""
+        """The usage rows of all replicas, or None while the store is down."""
         with contextlib.suppress(*STORE_ERRORS):
             return None if self.error else await self._usage.rows(days)
         return None
@@ -71,38 +74,40 @@ class SharedStore:
             try:
                 await self._session()
             except STORE_ERRORS as problem:
-                self._connection.note_down(problem)
+                self._connection.mark_down(problem)
             self._has_tried.set()
             self._limits.forget()
             with contextlib.suppress(*STORE_ERRORS):
                 await self._connection.client.connection_pool.disconnect()
-            await asyncio.sleep(_REDIAL_SECONDS)
+            await asyncio.sleep(_RECONNECT_SECONDS)
 
     async def _session(self) -> None:
         connection = self._connection
         # The store may have come back from an older snapshot.
         await connection.check_format()
         await self.responses.restore_tombstones()
-        self._usage.unsettle_all()
-        await self._settle()
-        await self._usage.learn_today()
+        self._usage.mark_all_dirty()
+        await self._flush()
+        await self._usage.load_today()
         async with connection.client.pubsub() as subscription:
             await subscription.subscribe(connection.channel)
-            await subscription.get_message(timeout=PATIENCE_SECONDS)  # The confirmation.
-            connection.note_up()
+            await subscription.get_message(timeout=TIMEOUT_SECONDS)  # The subscribe reply.
+            connection.mark_up()
             self._has_tried.set()
             limits = self._limits
-            await first_to_end(limits.listen(subscription), limits.tell(), self._keep_settling())
+            await first_to_end(
+                limits.listen(subscription), limits.publish(), self._flush_periodically()
+            )
 
-    async def _keep_settling(self) -> None:
+    async def _flush_periodically(self) -> None:
         for number in itertools.count(1):
-            await asyncio.sleep(_SETTLE_SECONDS)
-            await self._settle()
-            if number % _SETTLINGS_PER_READ == 0:
-                await self._usage.learn_today()
+            await asyncio.sleep(_FLUSH_SECONDS)
+            await self._flush()
+            if number % _FLUSHES_PER_READ == 0:
+                await self._usage.load_today()
 
-    async def _settle(self) -> None:
+    async def _flush(self) -> None:
         if await self._connection.check_format():
-            self._usage.unsettle_all()
-        await self._usage.settle()
-        await self.responses.settle()
+            self._usage.mark_all_dirty()
+        await self._usage.flush()
+        await self.responses.flush()

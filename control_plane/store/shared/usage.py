@@ -1,7 +1,7 @@
-"""Usage by day in the store.
+"""Daily usage in the shared store.
 
-Each replica writes its own totals under its own id, so writing them again does no harm. That is how
-they are settled after an outage, and put back if the store has lost them.
+Each replica writes its own running totals under its own id, so writes are idempotent. After an
+outage, or if the store has lost its data, a replica simply writes its totals again.
 """
 
 from collections import Counter
@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 import msgspec
 
 from control_plane.store.shared.connection import Connection
-from control_plane.teams.usage import DAY_SECONDS, MOST_DAYS, Payer, UsageBook, name_of, row_of
+from control_plane.teams.usage import DAY_SECONDS, MAX_DAYS, Payer, UsageBook, name_of, row_of
 from tokenplane.v1.usage_pb2 import TeamUsage
 
 _BATCH = 1000
@@ -21,29 +21,30 @@ _read_counts = msgspec.json.Decoder(tuple[int, int, int, int]).decode
 class SharedUsage:
     def __init__(self, connection: Connection, book: UsageBook, replica: str) -> None:
         self._client, self._book, self._replica = connection.client, book, replica
-        self.unsettled = book.unsettled = set[tuple[int, Payer]]()
+        self.dirty = book.dirty = set[tuple[int, Payer]]()
 
-    def unsettle_all(self) -> None:
-        self.unsettled.update((day, x) for day, rows in self._book.days.items() for x in rows)
+    def mark_all_dirty(self) -> None:
+        self.dirty.update((day, x) for day, rows in self._book.days.items() for x in rows)
 
-    async def settle(self) -> None:
-        for _ in range(0, len(self.unsettled), _BATCH):
-            batch = [self.unsettled.pop() for _ in range(min(len(self.unsettled), _BATCH))]
+    async def flush(self) -> None:
+        """Write the rows that have changed. If that fails, they stay dirty."""
+        for _ in range(0, len(self.dirty), _BATCH):
+            batch = [self.dirty.pop() for _ in range(min(len(self.dirty), _BATCH))]
             writes = self._client.pipeline(transaction=False)
             for day, payer in batch:
                 if counts := self._book.days.get(day, {}).get(payer):
                     field = msgspec.json.encode((self._replica, *payer)).decode()
                     writes.hset(_key_of(day), field, msgspec.json.encode(counts).decode())
             for day in {day for day, _ in batch}:
-                writes.expire(_key_of(day), MOST_DAYS * DAY_SECONDS)
+                writes.expire(_key_of(day), MAX_DAYS * DAY_SECONDS)
             try:
                 await writes.execute()
             except BaseException:
-                self.unsettled.update(batch)
+                self.dirty.update(batch)
                 raise
 
-    async def learn_today(self) -> None:
-        """Count the other replicas' tokens against the day's limits, also if they are gone."""
+    async def load_today(self) -> None:
+        """Count other replicas' tokens, even stopped ones', against today's limits."""
         today, tokens = self._book.today(), Counter[tuple[str, str]]()
         for _, replica, (team, _), counts in await self._read(range(today, today + 1)):
             if replica != self._replica:
@@ -53,8 +54,8 @@ class SharedUsage:
             known[replica] = max(known.get(replica, (0, 0)), (today, count))
 
     async def rows(self, days: range) -> list[TeamUsage]:
-        """One for each replica that has any."""
-        await self.settle()
+        """The usage in `days`, with a separate row for each replica."""
+        await self.flush()
         return [
             row_of(day, payer, list(counts)) for day, _, payer, counts in await self._read(days)
         ]
@@ -72,7 +73,7 @@ def _rows_in(fields: Mapping[bytes, bytes]) -> Iterator[tuple[str, Payer, tuple[
         try:
             (replica, team, model), counts = _read_field(field), _read_counts(value)
         except msgspec.DecodeError:
-            continue  # Someone has edited it by hand.
+            continue  # Skip an entry that was edited by hand.
         if min(counts) >= 0:
             yield replica, (team, model), counts
 
