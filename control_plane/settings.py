@@ -1,4 +1,4 @@
-"""The control plane's limits. Those of routing and the queue are in routing/settings.py."""
+"""The control plane's settings. Routing and queue settings are in routing/settings.py."""
 
 from typing import Annotated
 
@@ -8,18 +8,19 @@ from data_plane.runtime.settings import RELOADABLE, check_names
 
 
 class RouteSettings(Struct, frozen=True):
-    """A public name over several models."""
+    """A route: a public model name that splits traffic over models, with fallbacks."""
 
-    name: Annotated[str, Meta(description="the name that clients ask for as a model")]
+    name: Annotated[str, Meta(description="the model name that clients request")]
     split: Annotated[
         dict[str, Annotated[float, Meta(ge=0, le=1e9)]] | None,
         Meta(description="models with their weights (default: the model of the route's name)"),
     ] = None
     fallback: Annotated[
-        tuple[str, ...], Meta(description="models to try in turn when those are down or too busy")
+        tuple[str, ...],
+        Meta(description="models to try in order when the split's are down or too busy"),
     ] = ()
     max_wait: Annotated[
-        float, Meta(ge=0, description="the seconds of waiting that count as too busy")
+        float, Meta(ge=0, description="seconds of waiting after which a model counts as too busy")
     ] = 5.0
 
     def __post_init__(self) -> None:
@@ -38,17 +39,20 @@ class ControlSettings(Struct, frozen=True):
 
     max_concurrency: Annotated[
         int,
-        Meta(ge=1, description="requests at once, waiting or running; more get 429"),
+        Meta(ge=1, description="maximum concurrent requests, waiting or running; more get 429"),
         RELOADABLE,
     ] = 20_000
     max_choices: Annotated[
         int,
-        Meta(ge=1, description="the most choices of one request: n times its prompts"),
+        Meta(ge=1, description="maximum choices per request: n times the number of prompts"),
         RELOADABLE,
     ] = 1024
     max_retries: Annotated[
         int,
-        Meta(ge=1, description="attempts in all, until output has reached the client"),
+        Meta(
+            ge=1,
+            description="maximum attempts, including the first, before output reaches the client",
+        ),
         RELOADABLE,
     ] = 3
     retry_delay: Annotated[
@@ -63,46 +67,50 @@ class ControlSettings(Struct, frozen=True):
     ] = True
     hold_tool_calls: Annotated[
         bool,
-        Meta(description="stream a tool call only once it is whole, so that it survives a break"),
+        Meta(description="buffer each tool call until complete, so it survives an engine failure"),
         RELOADABLE,
     ] = True
     max_resumptions: Annotated[
         int,
-        Meta(ge=0, description="how many engines may fail an answer that has begun"),
+        Meta(ge=0, description="maximum times that a partly sent answer is resumed"),
         RELOADABLE,
     ] = 5
     request_timeout_secs: Annotated[
-        float, Meta(gt=0, description="seconds that a whole request may take"), RELOADABLE
+        float, Meta(gt=0, description="timeout for a whole request, in seconds"), RELOADABLE
     ] = 1800.0
     first_token_timeout: Annotated[
         float,
-        Meta(gt=0, description="seconds that an engine may take to its first token"),
+        Meta(gt=0, description="timeout for an engine's first token, in seconds"),
         RELOADABLE,
     ] = 600.0
     idle_timeout: Annotated[
         float,
         Meta(
             gt=0,
-            description="seconds that an engine may be silent in mid-answer; with tools, "
-            "whose parsers hold text back, it is at least the first-token limit",
+            description="timeout between an engine's tokens, in seconds; with tools, "
+            "whose parsers buffer text, it is at least --first-token-timeout",
         ),
         RELOADABLE,
     ] = 120.0
     pause_timeout: Annotated[
         float,
-        Meta(gt=0, description="seconds that a client may stay behind on its stream"),
+        Meta(gt=0, description="seconds that a stream may stay paused for a slow client"),
         RELOADABLE,
     ] = 120.0
     # Not reloadable, like `splitwise` and `served_model_name`: applied when an engine attaches.
     heartbeat_timeout: Annotated[
-        float, Meta(ge=0.1, description="seconds of silence after which an engine counts as dead")
+        float,
+        Meta(
+            ge=0.1, description="seconds without a heartbeat after which an engine counts as dead"
+        ),
     ] = 10.0
     stall_timeout: Annotated[
         float,
         Meta(
             gt=0,
-            description="seconds without a token after which an engine that also fails a check "
-            "loses its requests to engines that work; long prompts and slow fleets get longer",
+            description="seconds without a token after which an engine gets a health check; if it "
+            "fails, its requests move to healthy engines; extended for long prompts and slow "
+            "fleets",
         ),
         RELOADABLE,
     ] = 10.0
@@ -117,19 +125,19 @@ class ControlSettings(Struct, frozen=True):
     ] = 86_400.0
     breaker_failures: Annotated[
         int,
-        Meta(ge=1, description="faults in a row after which an engine only gets probes"),
+        Meta(ge=1, description="consecutive failures that open an engine's circuit breaker"),
         RELOADABLE,
     ] = 5
     store_memory_mb: Annotated[
         int,
-        Meta(ge=1, description="MiB of memory for stored responses; the oldest make room"),
+        Meta(ge=1, description="MiB of memory for stored responses; the oldest are evicted"),
         RELOADABLE,
     ] = 256
     store_max_age: Annotated[
         float, Meta(gt=0, description="seconds for which a response stays stored"), RELOADABLE
     ] = 86_400.0
     splitwise: Annotated[
-        bool, Meta(description="take only prefill and decode engines, and refuse mixed ones")
+        bool, Meta(description="accept only prefill and decode engines, and refuse mixed ones")
     ] = False
     default_model: Annotated[
         str,
@@ -142,19 +150,20 @@ class ControlSettings(Struct, frozen=True):
     ] = ()
     expected_model: Annotated[
         tuple[str, ...],
-        Meta(description="a model that may have no engine: requests wait for one, and count"),
+        Meta(description="a model that may scale to zero: its requests wait, and count as demand"),
         RELOADABLE,
     ] = ()
     route: Annotated[
         tuple[RouteSettings, ...],
-        Meta(description="a name that splits over models and falls back; [[route]] in the file"),
+        Meta(description="a model name with a traffic split and fallbacks; [[route]] in the file"),
         RELOADABLE,
     ] = ()
 
     def __post_init__(self) -> None:
         check_names("route", (route.name for route in self.route))
         check_names("model", self.expected_model)
-        # A model may have a route's name if that route leads to it.
+        # Routes cannot be nested. A name that is both a route and a model in that route's own split
+        # is allowed, and means the model.
         others = {route.name for route in self.route if route.name not in route.weights}
         for route in self.route:
             for name in others & {*route.weights, *route.fallback} - {route.name}:

@@ -18,5 +18,5 @@ class TelemetrySettings(Struct, frozen=True):
     ] = ""
     trace_sample_ratio: Annotated[
         float,
-        Meta(ge=0, le=1, description="the share to trace of requests that have no traceparent"),
+        Meta(ge=0, le=1, description="fraction of requests without a traceparent to trace"),
     ] = 1.0

@@ -1,4 +1,4 @@
-"""The settings by which replicas share their state and find each other."""
+"""Settings for running several replicas: the shared store and peer discovery."""
 
 from typing import Annotated
 
