@@ -29,11 +29,11 @@ if _version_not_supported:
 
 
 class AdminServiceStub(object):
-    """Everything that an operator can do. The admin secret goes in the metadata:
+    """Monitors and operates the fleet. Authenticate with the admin secret in the metadata:
     `authorization: Bearer ...` or `x-api-key`.
 
-    A call whose reply has `missed` goes to all replicas, whichever of them takes it. With the metadata
-    `x-scope: replica` it stays on that one.
+    If an RPC's response has a `missed` field, the replica that receives the call forwards it to all
+    other replicas and merges their replies. The metadata `x-scope: replica` limits it to one.
     """
 
     def __init__(self, channel):
@@ -200,50 +200,50 @@ class AdminServiceStub(object):
 
 
 class AdminServiceServicer(object):
-    """Everything that an operator can do. The admin secret goes in the metadata:
+    """Monitors and operates the fleet. Authenticate with the admin secret in the metadata:
     `authorization: Bearer ...` or `x-api-key`.
 
-    A call whose reply has `missed` goes to all replicas, whichever of them takes it. With the metadata
-    `x-scope: replica` it stays on that one.
+    If an RPC's response has a `missed` field, the replica that receives the call forwards it to all
+    other replicas and merges their replies. The metadata `x-scope: replica` limits it to one.
     """
 
     def GetFleet(self, request, context):
-        """Says how the whole fleet is doing: what is wrong, and its models, engines and teams.
+        """Returns the status of the whole fleet: its models, engines, teams and problems.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListEvents(self, request, context):
-        """Lists what has happened to the fleet.
+        """Lists recent fleet events, such as lost engines and config changes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WatchEvents(self, request, context):
-        """Lists that now, and then as it happens.
+        """Streams the recent fleet events, and then each new one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetHistory(self, request, context):
-        """Gives up to an hour of rates and latencies for each model.
+        """Returns up to an hour of request rates and latencies for each model.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetUsage(self, request, context):
-        """Says which team used what.
+        """Returns token usage by day, team and model.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetReplica(self, request, context):
-        """Says who this replica is. The other replicas ask it under --peer.
+        """Returns this replica's announcement. Other replicas call it for discovery and as a ping.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -257,14 +257,14 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def WatchEngines(self, request, context):
-        """Lists the engines now, and again at an interval.
+        """Streams the list of engines at an interval.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DrainEngine(self, request, context):
-        """Gives an engine no new work. The drain lasts through its restart.
+        """Stops sending new work to an engine. The drain persists across the engine's restarts.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -278,14 +278,14 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CheckEngines(self, request, context):
-        """Has engines generate a token, drained ones too.
+        """Runs a health check in which each engine generates a token, even if it is drained.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def RegisterEngine(self, request, context):
-        """Attaches an engine by the body of FastDeploy's POST /register. Needs --allow-register.
+        """Attaches an engine from the body of FastDeploy's POST /register. Needs --allow-register.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -313,14 +313,14 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetRequest(self, request, context):
-        """Tells the story of a recent request.
+        """Returns the timeline of a recent request: its waits and attempts.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CancelRequest(self, request, context):
-        """Ends the requests that have an id.
+        """Cancels all requests with the given id.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -334,14 +334,14 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ClearPoison(self, request, context):
-        """Lets such requests in again.
+        """Clears poison entries, so that those requests are accepted again.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def PauseModel(self, request, context):
-        """Lets a model's running requests end, while new ones wait.
+        """Pauses a model: its running requests finish, and new ones wait.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -390,21 +390,21 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ConfigureShards(self, request, context):
-        """Passes shard settings on to the FastDeploy engines.
+        """Forwards scheduler shard settings to the FastDeploy engines.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ExplainRoute(self, request, context):
-        """Says where a request would go, and why. It changes nothing.
+        """Explains where a request would be routed, without running it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetConfig(self, request, context):
-        """Gives the settings, with secrets hidden.
+        """Returns the settings, with secrets redacted.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -418,7 +418,7 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetMetrics(self, request, context):
-        """Gives the metrics in Prometheus's text format.
+        """Returns the metrics in Prometheus's text format.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -591,11 +591,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class AdminService(object):
-    """Everything that an operator can do. The admin secret goes in the metadata:
+    """Monitors and operates the fleet. Authenticate with the admin secret in the metadata:
     `authorization: Bearer ...` or `x-api-key`.
 
-    A call whose reply has `missed` goes to all replicas, whichever of them takes it. With the metadata
-    `x-scope: replica` it stays on that one.
+    If an RPC's response has a `missed` field, the replica that receives the call forwards it to all
+    other replicas and merges their replies. The metadata `x-scope: replica` limits it to one.
     """
 
     @staticmethod

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class EngineServiceStub(object):
-    """Engines dial this service. The engine secret goes in the metadata: `authorization: Bearer ...`.
+    """The service that engines connect to. Authenticate with the engine secret in the metadata:
+    `authorization: Bearer ...`.
     """
 
     def __init__(self, channel):
@@ -43,13 +44,15 @@ class EngineServiceStub(object):
 
 
 class EngineServiceServicer(object):
-    """Engines dial this service. The engine secret goes in the metadata: `authorization: Bearer ...`.
+    """The service that engines connect to. Authenticate with the engine secret in the metadata:
+    `authorization: Bearer ...`.
     """
 
     def Attach(self, request_iterator, context):
-        """The link: one stream for each engine and control plane, which carries everything. The first
-        frame up holds a hello. When the link ends, the engine cancels its attempts and frees their
-        KV. The status ALREADY_EXISTS says that another engine took the name: do not dial again.
+        """Opens a link: the one stream between an engine and a control plane replica, which carries all
+        requests, output, heartbeats and commands. The engine's first frame must hold a `Hello`. When
+        the link ends, the engine must cancel its attempts and free their KV. The status ALREADY_EXISTS
+        means that another engine took this engine's name: do not reconnect.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -72,7 +75,8 @@ def add_EngineServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class EngineService(object):
-    """Engines dial this service. The engine secret goes in the metadata: `authorization: Bearer ...`.
+    """The service that engines connect to. Authenticate with the engine secret in the metadata:
+    `authorization: Bearer ...`.
     """
 
     @staticmethod

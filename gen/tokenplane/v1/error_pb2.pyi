@@ -26,11 +26,11 @@ class _Reason:
 class _ReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Reason.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     REASON_UNSPECIFIED: _Reason.ValueType  # 0
-    """Not said."""
+    """Unspecified."""
     REASON_INVALID_REQUEST: _Reason.ValueType  # 1
-    """The request is wrong. It is never retried."""
+    """The request is invalid. It is never retried."""
     REASON_CONTEXT_EXCEEDED: _Reason.ValueType  # 2
-    """The prompt does not fit. It is retried only on an engine with a larger context."""
+    """The prompt exceeds the context length. It is retried only on an engine with a larger context."""
     REASON_TOO_LARGE: _Reason.ValueType  # 3
     """The request is over the size limit."""
     REASON_UNKNOWN_MODEL: _Reason.ValueType  # 4
@@ -38,29 +38,31 @@ class _ReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     REASON_NOT_FOUND: _Reason.ValueType  # 5
     """The named engine, request or stored state does not exist."""
     REASON_UNAUTHENTICATED: _Reason.ValueType  # 6
-    """The secret is missing or wrong."""
+    """The API key or secret is missing or invalid."""
     REASON_OVER_LIMIT: _Reason.ValueType  # 7
     """A limit on concurrency, rate or queue length is reached."""
     REASON_BUSY: _Reason.ValueType  # 8
-    """The engine takes no more work now. The request goes elsewhere, and no one is at fault."""
+    """The engine accepts no more work now. The request goes to another engine, and this does not
+    count as a failure.
+    """
     REASON_ENGINE_FAILED: _Reason.ValueType  # 9
     """The engine failed the request."""
     REASON_ENGINE_LOST: _Reason.ValueType  # 10
-    """The engine died or went away during the request."""
+    """The engine died or disconnected during the request."""
     REASON_UNAVAILABLE: _Reason.ValueType  # 11
     """No engine could take the request in time, or no control plane can be reached."""
     REASON_TIMEOUT: _Reason.ValueType  # 12
-    """A time limit passed."""
+    """A timeout expired."""
     REASON_CANNOT_RESUME: _Reason.ValueType  # 13
-    """The answer was cut off and cannot be continued correctly."""
+    """The answer was interrupted, and cannot be resumed correctly."""
     REASON_CANCELLED: _Reason.ValueType  # 14
-    """The client left or stopped reading, or an operator cancelled the request."""
+    """The client disconnected or stopped reading, or an operator cancelled the request."""
     REASON_UNSUPPORTED: _Reason.ValueType  # 15
-    """The engine lacks the feature."""
+    """The engine does not support the feature."""
     REASON_SHUTTING_DOWN: _Reason.ValueType  # 16
     """The process is stopping. A facade moves the request to another replica."""
     REASON_INTERNAL: _Reason.ValueType  # 17
-    """A fault in the router itself."""
+    """An internal error in the router."""
     REASON_POISON: _Reason.ValueType  # 18
     """The request has crashed engines, and is refused until an operator clears it."""
 
@@ -68,11 +70,11 @@ class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """The kinds of error."""
 
 REASON_UNSPECIFIED: Reason.ValueType  # 0
-"""Not said."""
+"""Unspecified."""
 REASON_INVALID_REQUEST: Reason.ValueType  # 1
-"""The request is wrong. It is never retried."""
+"""The request is invalid. It is never retried."""
 REASON_CONTEXT_EXCEEDED: Reason.ValueType  # 2
-"""The prompt does not fit. It is retried only on an engine with a larger context."""
+"""The prompt exceeds the context length. It is retried only on an engine with a larger context."""
 REASON_TOO_LARGE: Reason.ValueType  # 3
 """The request is over the size limit."""
 REASON_UNKNOWN_MODEL: Reason.ValueType  # 4
@@ -80,38 +82,40 @@ REASON_UNKNOWN_MODEL: Reason.ValueType  # 4
 REASON_NOT_FOUND: Reason.ValueType  # 5
 """The named engine, request or stored state does not exist."""
 REASON_UNAUTHENTICATED: Reason.ValueType  # 6
-"""The secret is missing or wrong."""
+"""The API key or secret is missing or invalid."""
 REASON_OVER_LIMIT: Reason.ValueType  # 7
 """A limit on concurrency, rate or queue length is reached."""
 REASON_BUSY: Reason.ValueType  # 8
-"""The engine takes no more work now. The request goes elsewhere, and no one is at fault."""
+"""The engine accepts no more work now. The request goes to another engine, and this does not
+count as a failure.
+"""
 REASON_ENGINE_FAILED: Reason.ValueType  # 9
 """The engine failed the request."""
 REASON_ENGINE_LOST: Reason.ValueType  # 10
-"""The engine died or went away during the request."""
+"""The engine died or disconnected during the request."""
 REASON_UNAVAILABLE: Reason.ValueType  # 11
 """No engine could take the request in time, or no control plane can be reached."""
 REASON_TIMEOUT: Reason.ValueType  # 12
-"""A time limit passed."""
+"""A timeout expired."""
 REASON_CANNOT_RESUME: Reason.ValueType  # 13
-"""The answer was cut off and cannot be continued correctly."""
+"""The answer was interrupted, and cannot be resumed correctly."""
 REASON_CANCELLED: Reason.ValueType  # 14
-"""The client left or stopped reading, or an operator cancelled the request."""
+"""The client disconnected or stopped reading, or an operator cancelled the request."""
 REASON_UNSUPPORTED: Reason.ValueType  # 15
-"""The engine lacks the feature."""
+"""The engine does not support the feature."""
 REASON_SHUTTING_DOWN: Reason.ValueType  # 16
 """The process is stopping. A facade moves the request to another replica."""
 REASON_INTERNAL: Reason.ValueType  # 17
-"""A fault in the router itself."""
+"""An internal error in the router."""
 REASON_POISON: Reason.ValueType  # 18
 """The request has crashed engines, and is refused until an operator clears it."""
 global___Reason = Reason
 
 @typing.final
 class ErrorDetail(google.protobuf.message.Message):
-    """Says more of an error than its status code does. An engine may leave it out: then
-    INVALID_ARGUMENT, OUT_OF_RANGE and UNIMPLEMENTED are the client's error, RESOURCE_EXHAUSTED is
-    "busy", and any other code is the engine's fault.
+    """The details of an error. If an engine omits them, the status code decides: INVALID_ARGUMENT,
+    OUT_OF_RANGE and UNIMPLEMENTED are client errors, RESOURCE_EXHAUSTED means REASON_BUSY, and any
+    other code is an engine failure.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -127,12 +131,12 @@ class ErrorDetail(google.protobuf.message.Message):
     """The request field at fault, by its JSON name."""
     @property
     def http(self) -> global___HttpReply:
-        """The engine's own HTTP reply, which a facade passes on as it is."""
+        """The engine's own HTTP error reply, which a facade forwards unchanged."""
 
     @property
     def retry_after(self) -> google.protobuf.duration_pb2.Duration:
-        """When it is worth sending the request again, if that is known. From an engine that is busy: it
-        wants no new work for so long.
+        """How long to wait before retrying, if known. From a busy engine: how long the router should send
+        it no new work.
         """
 
     @property
@@ -155,7 +159,7 @@ global___ErrorDetail = ErrorDetail
 
 @typing.final
 class HttpReply(google.protobuf.message.Message):
-    """An error as an HTTP engine gave it."""
+    """An HTTP engine's error reply."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 

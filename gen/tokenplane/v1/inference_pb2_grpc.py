@@ -28,9 +28,10 @@ if _version_not_supported:
 
 
 class InferenceServiceStub(object):
-    """Answers requests. Metadata: `authorization: Bearer KEY` or `x-api-key`, and optionally
-    `x-request-id`, `x-session-id`, `x-priority`, `x-data-parallel-rank`, `x-hold-tool-calls` and
-    `traceparent`. The call's deadline reaches the engine.
+    """Serves inference requests. Authenticate with the metadata `authorization: Bearer KEY` or
+    `x-api-key`. Optional metadata: `x-request-id`, `x-session-id`, `x-priority`,
+    `x-data-parallel-rank`, `x-hold-tool-calls` and `traceparent`. The call's deadline is propagated
+    to the engine.
     """
 
     def __init__(self, channel):
@@ -82,63 +83,65 @@ class InferenceServiceStub(object):
 
 
 class InferenceServiceServicer(object):
-    """Answers requests. Metadata: `authorization: Bearer KEY` or `x-api-key`, and optionally
-    `x-request-id`, `x-session-id`, `x-priority`, `x-data-parallel-rank`, `x-hold-tool-calls` and
-    `traceparent`. The call's deadline reaches the engine.
+    """Serves inference requests. Authenticate with the metadata `authorization: Bearer KEY` or
+    `x-api-key`. Optional metadata: `x-request-id`, `x-session-id`, `x-priority`,
+    `x-data-parallel-rank`, `x-hold-tool-calls` and `traceparent`. The call's deadline is propagated
+    to the engine.
     """
 
     def Chat(self, request, context):
-        """Gives the next turn of a conversation, whole.
+        """Generates a chat completion, and returns it whole.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def StreamChat(self, request, context):
-        """Gives the next turn of a conversation, piece by piece.
+        """Generates a chat completion, and streams it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Complete(self, request, context):
-        """Continues prompts, whole.
+        """Generates a text completion for each prompt, and returns them whole.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def StreamComplete(self, request, context):
-        """Continues prompts, piece by piece.
+        """Generates a text completion for each prompt, and streams them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Embed(self, request, context):
-        """Gives a vector for each input.
+        """Computes an embedding for each input.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ListModels(self, request, context):
-        """Lists the models and routes that the key may use.
+        """Lists the models and routes that the API key may use.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetStatus(self, request, context):
-        """Says whether this replica can serve, and how much it does.
+        """Returns this replica's readiness and load.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Multiplex(self, request_iterator, context):
-        """Carries many calls on one stream, in batched frames. Facades use it, and also show the admin
-        secret, as `x-api-key`. Only then is a moved call let past the limits that it has passed before.
+        """Carries many calls on one stream, in batched frames. Facades use it, and also send the admin
+        secret as `x-api-key`. Only with that secret does a call that moved from another replica skip
+        the limits that it has already passed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -196,9 +199,10 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InferenceService(object):
-    """Answers requests. Metadata: `authorization: Bearer KEY` or `x-api-key`, and optionally
-    `x-request-id`, `x-session-id`, `x-priority`, `x-data-parallel-rank`, `x-hold-tool-calls` and
-    `traceparent`. The call's deadline reaches the engine.
+    """Serves inference requests. Authenticate with the metadata `authorization: Bearer KEY` or
+    `x-api-key`. Optional metadata: `x-request-id`, `x-session-id`, `x-priority`,
+    `x-data-parallel-rank`, `x-hold-tool-calls` and `traceparent`. The call's deadline is propagated
+    to the engine.
     """
 
     @staticmethod

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class KvServiceStub(object):
-    """A prefill engine serves this at its KV address. The engine secret goes in the metadata.
+    """Served by a prefill engine at its KV address. Authenticate with the engine secret in the
+    metadata.
     """
 
     def __init__(self, channel):
@@ -43,11 +44,12 @@ class KvServiceStub(object):
 
 
 class KvServiceServicer(object):
-    """A prefill engine serves this at its KV address. The engine secret goes in the metadata.
+    """Served by a prefill engine at its KV address. Authenticate with the engine secret in the
+    metadata.
     """
 
     def Fetch(self, request, context):
-        """Streams held KV and frees it. A ticket works once.
+        """Streams the KV held for a prefill leg, and frees it. A ticket can be used only once.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -70,7 +72,8 @@ def add_KvServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class KvService(object):
-    """A prefill engine serves this at its KV address. The engine secret goes in the metadata.
+    """Served by a prefill engine at its KV address. Authenticate with the engine secret in the
+    metadata.
     """
 
     @staticmethod

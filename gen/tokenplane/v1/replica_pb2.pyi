@@ -14,7 +14,7 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class Tombstone(google.protobuf.message.Message):
-    """Names a deleted response."""
+    """Identifies a deleted response."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -40,17 +40,19 @@ global___Tombstone = Tombstone
 
 @typing.final
 class ForgetResponsesRequest(google.protobuf.message.Message):
-    """Asks a replica to forget responses."""
+    """The request of `ForgetResponses`."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TOMBSTONES_FIELD_NUMBER: builtins.int
     ONLY_IF_STORED_FIELD_NUMBER: builtins.int
     only_if_stored: builtins.bool
-    """Skip those of which this replica has no copy. The caller does not know whether they exist."""
+    """Record a tombstone only for responses of which this replica has a copy. Set when the caller
+    does not know whether they exist.
+    """
     @property
     def tombstones(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tombstone]:
-        """The responses."""
+        """The deleted responses."""
 
     def __init__(
         self,
@@ -64,14 +66,14 @@ global___ForgetResponsesRequest = ForgetResponsesRequest
 
 @typing.final
 class ForgetResponsesResponse(google.protobuf.message.Message):
-    """Confirms that the responses are forgotten."""
+    """The result of `ForgetResponses`."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     REMOVED_FIELD_NUMBER: builtins.int
     @property
     def removed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tombstone]:
-        """Those of which this replica had a copy."""
+        """The responses of which this replica had a copy."""
 
     def __init__(
         self,

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class ReplicaServiceStub(object):
-    """Only replicas call it, with a token derived from the admin secret.
+    """Called only by other replicas, with a token derived from the admin secret.
     """
 
     def __init__(self, channel):
@@ -43,7 +43,7 @@ class ReplicaServiceStub(object):
 
 
 class ReplicaServiceServicer(object):
-    """Only replicas call it, with a token derived from the admin secret.
+    """Called only by other replicas, with a token derived from the admin secret.
     """
 
     def ForgetResponses(self, request, context):
@@ -70,7 +70,7 @@ def add_ReplicaServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ReplicaService(object):
-    """Only replicas call it, with a token derived from the admin secret.
+    """Called only by other replicas, with a token derived from the admin secret.
     """
 
     @staticmethod

@@ -18,7 +18,7 @@ class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type:
     ...
 
 class ReplicaServiceStub:
-    """Only replicas call it, with a token derived from the admin secret."""
+    """Called only by other replicas, with a token derived from the admin secret."""
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
     ForgetResponses: grpc.UnaryUnaryMultiCallable[
@@ -28,7 +28,7 @@ class ReplicaServiceStub:
     """Removes this replica's copies of deleted responses, and keeps them from being stored again."""
 
 class ReplicaServiceAsyncStub:
-    """Only replicas call it, with a token derived from the admin secret."""
+    """Called only by other replicas, with a token derived from the admin secret."""
 
     ForgetResponses: grpc.aio.UnaryUnaryMultiCallable[
         tokenplane.v1.replica_pb2.ForgetResponsesRequest,
@@ -37,7 +37,7 @@ class ReplicaServiceAsyncStub:
     """Removes this replica's copies of deleted responses, and keeps them from being stored again."""
 
 class ReplicaServiceServicer(metaclass=abc.ABCMeta):
-    """Only replicas call it, with a token derived from the admin secret."""
+    """Called only by other replicas, with a token derived from the admin secret."""
 
     @abc.abstractmethod
     def ForgetResponses(

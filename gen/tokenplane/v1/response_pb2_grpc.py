@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class ResponseServiceStub(object):
-    """Facades use it. Each call needs a client's key, and sees only its team's responses.
+    """Stores responses for facades. Each call needs a client's API key, and can access only the
+    responses of that key's team.
     """
 
     def __init__(self, channel):
@@ -58,33 +59,34 @@ class ResponseServiceStub(object):
 
 
 class ResponseServiceServicer(object):
-    """Facades use it. Each call needs a client's key, and sees only its team's responses.
+    """Stores responses for facades. Each call needs a client's API key, and can access only the
+    responses of that key's team.
     """
 
     def PutResponse(self, request, context):
-        """Stores a response, in place of any with the same id, unless that id has been deleted.
+        """Stores a response, replacing any with the same id, unless that id has been deleted.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetResponse(self, request, context):
-        """Gives a response that is stored or still running. Otherwise the status is NOT_FOUND.
+        """Returns a response that is stored or still running, or fails with NOT_FOUND.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DeleteResponse(self, request, context):
-        """Removes a stored response on all replicas. Without one the status is NOT_FOUND. If a copy may
-        remain on a replica or in the store, it is UNAVAILABLE.
+        """Deletes a stored response on all replicas. Fails with NOT_FOUND if there is none, and with
+        UNAVAILABLE if a copy may remain on a replica or in the store.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def CancelResponse(self, request, context):
-        """Ends the request that is writing a response. Without one the status is NOT_FOUND.
+        """Cancels the request that is generating a response, or fails with NOT_FOUND.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -122,7 +124,8 @@ def add_ResponseServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ResponseService(object):
-    """Facades use it. Each call needs a client's key, and sees only its team's responses.
+    """Stores responses for facades. Each call needs a client's API key, and can access only the
+    responses of that key's team.
     """
 
     @staticmethod
