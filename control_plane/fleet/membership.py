@@ -11,7 +11,7 @@ from control_plane.fleet.processes import Processes
 from control_plane.fleet.registry import Holder, Registry
 from control_plane.settings import ControlSettings
 from data_plane.contract.failure import Failure
-from data_plane.contract.names import LONGEST_NAME, OUTSIDE, check_name, rename_models
+from data_plane.contract.names import MAX_NAME_CHARACTERS, OUTSIDE, check_name, rename_models
 from data_plane.wire.steps import PROTOCOL_VERSION
 from tokenplane.v1.engine_pb2 import (
     AttachRequest,
@@ -137,8 +137,8 @@ class Membership:
         if beat.other_attempts:
             listener.other_attempts_changed(engine, beat.other_attempts)
         for key in beat.state_keys:
-            owner = beat.state_owners.get(key, "")[:LONGEST_NAME]
-            registry.note_state(key[:LONGEST_NAME], Holder(engine.name, owner))
+            owner = beat.state_owners.get(key, "")[:MAX_NAME_CHARACTERS]
+            registry.note_state(key[:MAX_NAME_CHARACTERS], Holder(engine.name, owner))
         if beat.HasField("process"):
             self._processes.heard(engine, f"engine {engine.name}", beat.process)
         if beat.poison:

@@ -6,7 +6,7 @@ Engines and facades pass these on, which is how replicas discover each other.
 
 from collections.abc import Callable, Hashable, Iterator
 
-from data_plane.contract.names import LONGEST_NAME
+from data_plane.contract.names import MAX_NAME_CHARACTERS
 from tokenplane.v1.overview_pb2 import ConfigProblem
 from tokenplane.v1.process_pb2 import ConfigState, ProcessState, ReplicaCard
 
@@ -38,17 +38,19 @@ class Processes:
 
     def heard_of(self, source: Hashable, *cards: ReplicaCard) -> None:
         self._cards[source] = [
-            ReplicaCard(id=x.id[:64], address=x.address[:LONGEST_NAME], signature=x.signature[:64])
+            ReplicaCard(
+                id=x.id[:64], address=x.address[:MAX_NAME_CHARACTERS], signature=x.signature[:64]
+            )
             for x in cards
         ]
 
     def note_config(self, source: Hashable, name: str, config: ConfigState) -> None:
         before = self._problems.pop(source, None)
         if config.ByteSize():
-            keys = [key[:LONGEST_NAME] for key in config.needs_restart[:_MAX_ITEMS]]
+            keys = [key[:MAX_NAME_CHARACTERS] for key in config.needs_restart[:_MAX_ITEMS]]
             state = ConfigState(error=config.error[:_MAX_ERROR_LENGTH], needs_restart=keys)
             self._problems[source] = problem = ConfigProblem(
-                process=name[:LONGEST_NAME], state=state
+                process=name[:MAX_NAME_CHARACTERS], state=state
             )
             if problem != before:
                 self.on_problem(problem)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from control_plane.fleet.engine import Engine
-from data_plane.contract.names import LONGEST_NAME, OUTSIDE_PREFIX
+from data_plane.contract.names import MAX_NAME_CHARACTERS, OUTSIDE_PREFIX
 from data_plane.contract.response_ids import model_tag, model_tag_in
 from data_plane.contract.responses import stores_responses
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_MIXED, ROLE_PREFILL, Model, Role
@@ -121,7 +121,7 @@ class Registry:
         pool = self.pools.get(model)
         if pool is None or not pool.engines:
             pool = self._aliases.get(model, pool)
-        if pool is None and len(model) <= LONGEST_NAME:
+        if pool is None and len(model) <= MAX_NAME_CHARACTERS:
             pool = self._caseless.get(model.lower())
         if pool is None and model in ("", "default"):
             live = [each for each in self.served() if not each.is_adapter]

@@ -27,7 +27,7 @@ from data_plane.answers.transcript import Transcript
 from data_plane.contract.calls import read_calls, write_calls
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import Sink
-from data_plane.contract.reach import NO_REACH, has_begun, resume_capability_needed
+from data_plane.contract.reach import REGENERATE_ONLY, has_begun, resume_capability_needed
 from data_plane.contract.requests import generation_of, may_call_tools
 from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME
 from tokenplane.v1.profile_pb2 import REACH_BETWEEN_CALLS, REACH_INSIDE_CALLS
@@ -91,14 +91,14 @@ class Continuity:
 
     def _with_capability(self, demand: Demand) -> Demand:
         """Require an engine that can continue the answer. If there is none, allow any engine."""
-        needed = NO_REACH if self._regenerates else resume_capability_needed(self._received)
+        needed = REGENERATE_ONLY if self._regenerates else resume_capability_needed(self._received)
         continuing = replace(demand, resume_capability=needed)
         refusers = self._refusers
         if len(refusers) < _MAX_REFUSALS and self._can_serve(continuing, even_halted=not refusers):
             return continuing
         if refusers:  # They cannot continue the answer, but they can regenerate it.
             self._refusers, self._regenerates = set(), True
-        return replace(demand, resume_capability=NO_REACH, barred=demand.barred - refusers)
+        return replace(demand, resume_capability=REGENERATE_ONLY, barred=demand.barred - refusers)
 
     def join(self, leases: Leases, settings: ControlSettings) -> Sink:
         """Write the resume point for the chosen engines into the request. Returns their sink."""

@@ -18,7 +18,7 @@ from control_plane.jobs.records import JobRecord
 from control_plane.jobs.recovery import Retry, Situation
 from control_plane.routing.demand import Demand
 from data_plane.contract.failure import Failure
-from data_plane.contract.reach import NO_REACH
+from data_plane.contract.reach import REGENERATE_ONLY
 from data_plane.runtime.backoff import Backoff, JitteredWait
 from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_ENGINE_LOST
 
@@ -144,7 +144,7 @@ def can_move(job: JobRecord, context: JobContext) -> bool:
     """Whether a job could leave an engine that hangs. If not, it is better off waiting there."""
     demand, transcript = job.demand, job.transcript
     hung = {each for each in demand.pool.engines if each.hangs}
-    demand = replace(demand, barred=demand.barred | hung, resume_capability=NO_REACH)
+    demand = replace(demand, barred=demand.barred | hung, resume_capability=REGENERATE_ONLY)
     if transcript:
         if transcript.begun and not (context.settings.resume and transcript.is_resumable):
             return False

@@ -13,7 +13,7 @@ from control_plane.jobs.records import JobRecord, PastAttempt
 from control_plane.queue.waiter import PastWait
 from control_plane.teams.quota import moving_average
 from data_plane.access.callers import Caller
-from data_plane.contract.names import LONGEST_NAME
+from data_plane.contract.names import MAX_NAME_CHARACTERS
 from tokenplane.v1.history_pb2 import RequestStory
 from tokenplane.v1.profile_pb2 import Role
 
@@ -44,10 +44,10 @@ class Timeline(NamedTuple):
 
 def timeline_of(job: JobRecord, outcome: str, error: str, now: float) -> Timeline:
     return Timeline(
-        job.request.request_id[:LONGEST_NAME],
-        job.request.session[:LONGEST_NAME],
+        job.request.request_id[:MAX_NAME_CHARACTERS],
+        job.request.session[:MAX_NAME_CHARACTERS],
         job.caller,
-        job.asked_model[:LONGEST_NAME],
+        job.asked_model[:MAX_NAME_CHARACTERS],
         job.model,
         outcome,
         error,

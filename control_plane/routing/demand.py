@@ -8,7 +8,7 @@ from control_plane.admission.facts import RequestFacts
 from control_plane.admission.prompt import BLOCK_TOKENS, PromptDigest
 from control_plane.fleet.engine import Engine
 from control_plane.fleet.registry import Pool
-from data_plane.contract.reach import NO_REACH
+from data_plane.contract.reach import REGENERATE_ONLY
 
 
 class Demand(Struct, frozen=True):
@@ -37,7 +37,7 @@ class Demand(Struct, frozen=True):
 
     weights_version: str | None = None
     #: The `Abilities.reach` that an engine needs in order to continue the answer.
-    resume_capability: int = NO_REACH
+    resume_capability: int = REGENERATE_ONLY
     #: The tokens of the partial answer. They are prefilled along with the prompt.
     resumed_tokens: int = 0
     #: Whether a client is waiting in mid-answer, according to this replica or a facade. Such a

@@ -29,7 +29,7 @@ class EngineService:
             raise why
 
     @asynccontextmanager
-    async def dial(self) -> AsyncIterator[Stream]:
+    async def open_stream(self) -> AsyncIterator[Stream]:
         """Connect an in-process engine. Raises Failure if the engine must not reconnect."""
         ours, theirs = Pipe.pair()
 

@@ -8,7 +8,7 @@ from control_plane.services.handlers import Context
 from control_plane.services.replicas.deletion import Deleter
 from data_plane.access.keys import Access, secret_in
 from data_plane.contract.failure import Failure
-from data_plane.contract.names import LONGEST_NAME
+from data_plane.contract.names import MAX_NAME_CHARACTERS
 from data_plane.contract.responses import no_such_response
 from tokenplane.v1.error_pb2 import REASON_CANCELLED
 from tokenplane.v1.response_pb2 import ResponseDone, ResponseName, StoredResponse
@@ -20,8 +20,10 @@ class DirectResponses:
 
     async def put(self, api_key: str, response: StoredResponse) -> None:
         name = self._owner(api_key), response.id
-        if len(response.id) > LONGEST_NAME:
-            raise Failure.invalid(f"a response's id has at most {LONGEST_NAME} characters", "id")
+        if len(response.id) > MAX_NAME_CHARACTERS:
+            raise Failure.invalid(
+                f"a response's id has at most {MAX_NAME_CHARACTERS} characters", "id"
+            )
         if name not in self._deleter.tombstones:
             await self._plane.store.put(*name, response.SerializeToString())
 

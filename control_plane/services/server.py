@@ -82,8 +82,8 @@ class ControlPlaneServer:
             plane, access, DirectResponses(plane, access, self._deleter)
         )
         engines = EngineService(plane)
-        #: The Dialer for engines in this process.
-        self.dial = engines.dial
+        #: The StreamOpener for engines in this process.
+        self.open_stream = engines.open_stream
         self._calls = InferenceService(self.inference, ingress)
         upstreams = UpstreamService(plane.processes, sidecars)
         admin = FanoutService(

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from data_plane.contract.failure import Failure
 from tokenplane.v1.profile_pb2 import Profile
 
-LONGEST_NAME = 256
+MAX_NAME_CHARACTERS = 256
 # The `Profile.kind` of an external API provider. Its models' names start with OUTSIDE_PREFIX, so
 # they never share a pool with the fleet's own models.
 OUTSIDE = "outside"
@@ -25,10 +25,10 @@ def field_label(name: str, known: Collection[str], limit: int) -> str:
 
 
 def check_name(name: str) -> None:
-    if not 0 < len(name) <= LONGEST_NAME or not name.isprintable():
+    if not 0 < len(name) <= MAX_NAME_CHARACTERS or not name.isprintable():
         raise Failure.invalid(
-            f"an engine and its models need names of 1 to {LONGEST_NAME} printable "
-            f"characters, not {name[:LONGEST_NAME]!r}"
+            f"an engine and its models need names of 1 to {MAX_NAME_CHARACTERS} printable "
+            f"characters, not {name[:MAX_NAME_CHARACTERS]!r}"
         )
 
 

@@ -6,7 +6,7 @@ with the highest version wins.
 
 from collections.abc import Callable, Iterable
 
-from data_plane.contract.names import LONGEST_NAME
+from data_plane.contract.names import MAX_NAME_CHARACTERS
 from tokenplane.v1.poison_pb2 import PoisonRequest
 
 _MAX_ENTRIES, _MAX_ENGINES = 1000, 16
@@ -35,13 +35,16 @@ class PoisonTable:
         """Merge the entries that are new or have a higher version, and return those."""
         updated = []
         for entry in entries:
-            hash, known = entry.hash[:LONGEST_NAME], self._entries.get(entry.hash[:LONGEST_NAME])
+            hash, known = (
+                entry.hash[:MAX_NAME_CHARACTERS],
+                self._entries.get(entry.hash[:MAX_NAME_CHARACTERS]),
+            )
             if known is not None and entry.version <= known[1].version:
                 continue
             kept = PoisonRequest(
                 hash=hash,
-                model=entry.model[:LONGEST_NAME],
-                engines=[name[:LONGEST_NAME] for name in entry.engines[:_MAX_ENGINES]],
+                model=entry.model[:MAX_NAME_CHARACTERS],
+                engines=[name[:MAX_NAME_CHARACTERS] for name in entry.engines[:_MAX_ENGINES]],
                 age=entry.age,
                 cleared=entry.cleared,
                 version=entry.version,

@@ -13,11 +13,11 @@ from tokenplane.v1.profile_pb2 import (
 from tokenplane.v1.request_pb2 import Progress, Resume
 
 # The resume capability of an engine that can only regenerate an answer from the start.
-NO_REACH = REACH_UNSPECIFIED
+REGENERATE_ONLY = REACH_UNSPECIFIED
 
 
 def resume_capability_of(abilities: Abilities) -> int:
-    return max(abilities.reach, REACH_TEXT) if abilities.resumes else NO_REACH
+    return max(abilities.reach, REACH_TEXT) if abilities.resumes else REGENERATE_ONLY
 
 
 def resume_capability_needed(resume: Resume) -> int:

@@ -11,7 +11,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from data_plane.contract.names import LONGEST_NAME
+from data_plane.contract.names import MAX_NAME_CHARACTERS
 
 SECRET = {"secret": True}
 #: Marks a setting that a running process can change. Its owner must subscribe to the `Reloader`.
@@ -40,10 +40,12 @@ class ProcessSettings(Struct, frozen=True):
 def check_names(what: str, names: Iterable[str]) -> None:
     """Check that the names in a list of config tables are valid and unique. Raises ValueError."""
     for name, count in Counter(iter(names)).items():
-        if not (0 < len(name) <= LONGEST_NAME and name.isprintable() and name == name.strip()):
+        if not (
+            0 < len(name) <= MAX_NAME_CHARACTERS and name.isprintable() and name == name.strip()
+        ):
             raise ValueError(
-                f"a {what} needs a name of 1 to {LONGEST_NAME} printable characters, "
-                f"with no space at either end, not {name[:LONGEST_NAME]!r}"
+                f"a {what} needs a name of 1 to {MAX_NAME_CHARACTERS} printable characters, "
+                f"with no space at either end, not {name[:MAX_NAME_CHARACTERS]!r}"
             )
         if count > 1:
             raise ValueError(f"the {what} {name!r} is defined twice; remove one")

@@ -24,7 +24,7 @@ from data_plane.sdk.state_file import StateFile
 from data_plane.sdk.workload import Workload
 from data_plane.wire.presence import Presence
 from data_plane.wire.replicas import Replicas
-from data_plane.wire.stream import Dialer
+from data_plane.wire.stream import StreamOpener
 from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN
 
 _REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.INVALID_ARGUMENT)
@@ -45,16 +45,16 @@ class EngineHost:
         access: Access | None = None,
         process: ProcessSettings | None = None,
         *,
-        dialer: Dialer | None = None,
+        open_stream: StreamOpener | None = None,
         presence: Presence | None = None,
     ) -> None:
-        """`dialer` replaces gRPC when the control plane runs in this process."""
+        """`open_stream` replaces gRPC when the control plane runs in this process."""
         self.engine = engine
         self._workload = Workload()
         self._settings = link or LinkSettings()
         self._access = access or Access()
         self._grace = (process or ProcessSettings()).timeout_graceful_shutdown
-        self._dialer = dialer
+        self._open_stream = open_stream
         self._presence = presence or Presence()
         self._replicas = Replicas(self._settings.control_plane, self._access, self._session)
         self._stop = asyncio.Event()
@@ -121,12 +121,12 @@ class EngineHost:
         await self._workload.until(lambda: not any(link.welcomed for link in self.links))
 
     async def _connect(self) -> None:
-        if self._dialer is None:
+        if self._open_stream is None:
             await self._replicas.keep()
         # Reconnect in a loop: the link drops if the process stalls past the heartbeat timeout.
-        while self._dialer is not None:
+        while self._open_stream is not None:
             try:
-                async with self._dialer() as stream:
+                async with self._open_stream() as stream:
                     await self._new_link("this process").run(stream)
             except Failure as failure:
                 raise StartupError(f"the engine was refused: {failure.message}") from None

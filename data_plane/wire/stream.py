@@ -28,7 +28,7 @@ class GrpcStream(Protocol):
 
 Stream = GrpcStream | Pipe
 # Opens one stream to one control plane.
-Dialer = Callable[[], AbstractAsyncContextManager[Stream]]
+StreamOpener = Callable[[], AbstractAsyncContextManager[Stream]]
 
 
 async def exchange(stream: Stream, outbox: Outbox, receive: Callable[[bytes], object]) -> None:

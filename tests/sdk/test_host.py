@@ -103,7 +103,7 @@ async def test_a_drain_outlasts_a_restart_and_a_version_only_with_its_weights(
 
 async def test_an_engine_in_the_same_process_needs_no_socket(fleet):
     engine = Scripted(hang)
-    host = EngineHost(engine, LinkSettings(name="inside"), dialer=fleet.server.dial)
+    host = EngineHost(engine, LinkSettings(name="inside"), open_stream=fleet.server.open_stream)
     hosting = asyncio.create_task(host.run())
     asked = Asked(fleet.server.inference, chat("x" * (1 << 20)))
     await until(lambda: engine.running)

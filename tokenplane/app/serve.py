@@ -112,7 +112,7 @@ class Router:
 
     async def start(self, workers: int) -> bool:
         """Start serving, and wait until all children are ready. False if a stop came first."""
-        self._upstreams.start(self._server.dial)
+        self._upstreams.start(self._server.open_stream)
         self._engine_stops.append(self._upstreams.stop)
         if workers:
             self._start_workers(workers)

@@ -25,7 +25,7 @@ from data_plane.sidecar.managed.resolved import ResolvedUpstream
 from data_plane.sidecar.settings import SidecarSettings, UpstreamTable
 from data_plane.sidecar.upstream.address import Address
 from data_plane.wire.channels import join_address
-from data_plane.wire.stream import Dialer
+from data_plane.wire.stream import StreamOpener
 from tokenplane.config.configuration import Configuration
 from tokenplane.config.settings import UpstreamSettings
 from tokenplane.v1.error_pb2 import REASON_NOT_FOUND, REASON_SHUTTING_DOWN
@@ -52,19 +52,19 @@ class Upstreams:
         # Name to URL of the configured upstreams that RemoveUpstream removed. An entry lasts until
         # the config file drops that upstream or changes its URL.
         self._removed: dict[str, str] = {}
-        self._dialer: Dialer | None = None
+        self._open_stream: StreamOpener | None = None
         self._sidecars: SidecarSet | None = None
         self._registrar: Registrar | None = None
 
-    def start(self, dialer: Dialer) -> None:
-        self._dialer, config = dialer, self._config
+    def start(self, open_stream: StreamOpener) -> None:
+        self._open_stream, config = open_stream, self._config
         if self.may_change:
             from data_plane.sidecar.managed.registrar import Registrar
 
             self._registrar = Registrar(
                 self._networks,
                 config.get(ControlSettings).splitwise,
-                dialer,
+                open_stream,
                 self._registered_settings(),
                 config.get(LinkSettings),
                 config.get(ProcessSettings),
@@ -73,7 +73,7 @@ class Upstreams:
         self._reconcile()
 
     async def stop(self) -> None:
-        self._dialer = None
+        self._open_stream = None
         await asyncio.gather(*(each.close() for each in (self._registrar, self._sidecars) if each))
 
     def prepare(self, config: Configuration) -> Callable[[], None]:
@@ -143,7 +143,7 @@ class Upstreams:
         return defaults
 
     def _running_registrar(self) -> "Registrar":
-        if self._registrar is None or self._dialer is None:
+        if self._registrar is None or self._open_stream is None:
             raise Failure(REASON_SHUTTING_DOWN, "the router is starting or stopping")
         return self._registrar
 
@@ -158,7 +158,7 @@ class Upstreams:
 
     def _reconcile(self) -> None:
         desired = self._desired()
-        if self._dialer is None or not (desired or self._sidecars):
+        if self._open_stream is None or not (desired or self._sidecars):
             return
         if self._sidecars is None:
             from data_plane.sidecar.managed.sidecar_set import SidecarSet
@@ -173,12 +173,12 @@ class Upstreams:
         from data_plane.sidecar.managed.registrar import AllowedResolver
         from data_plane.sidecar.managed.sidecar import ManagedSidecar
 
-        assert self._dialer is not None
+        assert self._open_stream is not None
         is_configured = any(x.url == upstream.url for x in self.configured.values())
         # An upstream that was added by RPC may connect only to the --allow-register networks.
         resolver = () if is_configured else (AllowedResolver(self._networks),)
         return ManagedSidecar(
-            upstream, self._config.get(ProcessSettings), self._dialer, self._budget, *resolver
+            upstream, self._config.get(ProcessSettings), self._open_stream, self._budget, *resolver
         )
 
 

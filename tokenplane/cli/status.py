@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from rich.table import Table
 from rich.text import Text
 
-from data_plane.contract.reach import NO_REACH, resume_capability_of
+from data_plane.contract.reach import REGENERATE_ONLY, resume_capability_of
 from data_plane.contract.wording import FAULTY_STATES, counted
 from tokenplane.cli.admin import Admin, print_json
 from tokenplane.cli.tables import (
@@ -26,7 +26,7 @@ from tokenplane.v1.overview_pb2 import SEVERITY_ERROR, ModelStatus
 
 # The descriptions for engines that report a resume capability without a `reach_reason`.
 _RESUME_CAPABILITIES: dict[int, str] = {
-    NO_REACH: "nothing: the engine does not declare it",
+    REGENERATE_ONLY: "nothing: the engine does not declare it",
     profile_pb2.REACH_TEXT: "text: the engine declares it",
     profile_pb2.REACH_REASONING: "text and reasoning: the engine declares it",
     profile_pb2.REACH_BETWEEN_CALLS: "text, reasoning and tool calls: the engine declares it",

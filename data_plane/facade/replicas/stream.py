@@ -8,7 +8,7 @@ from typing import Protocol
 
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import ClientSink
-from data_plane.contract.names import LONGEST_NAME
+from data_plane.contract.names import MAX_NAME_CHARACTERS
 from data_plane.wire.outbox import Assembler
 from data_plane.wire.request_outbox import RequestOutbox
 from data_plane.wire.steps import deliver
@@ -71,7 +71,7 @@ class ReplicaStream:
 
     def serves(self, model: str) -> bool:
         """Whether the replica has reported that it can serve `model`."""
-        return model in (self.served or ()) or model[:LONGEST_NAME].lower() in self._caseless
+        return model in (self.served or ()) or model[:MAX_NAME_CHARACTERS].lower() in self._caseless
 
     def _queued(self, event: Event) -> None:
         self.calls[event.id].queued(True)

@@ -20,7 +20,7 @@ from data_plane.sidecar.http.connector import resolve
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.sidecar.upstream.address import Address
 from data_plane.sidecar.upstream.client import Dormant
-from data_plane.wire.stream import Dialer
+from data_plane.wire.stream import StreamOpener
 from tokenplane.v1.error_pb2 import REASON_OVER_LIMIT, REASON_SHUTTING_DOWN
 
 log = logging.getLogger("tokenplane.sidecar")
@@ -66,7 +66,7 @@ class Registrar:
         self,
         networks: Sequence[str],
         splitwise: bool,
-        dialer: Dialer,
+        open_stream: StreamOpener,
         settings: SidecarSettings,
         link: LinkSettings,
         process: ProcessSettings,
@@ -75,7 +75,7 @@ class Registrar:
         self._budget = budget
         self._resolver = AllowedResolver(networks)
         self._splitwise = splitwise
-        self._dialer = dialer
+        self._open_stream = open_stream
         self._process = process
         self._members: dict[Address, _Member] = {}
         self._running: dict[asyncio.Task[None], EngineHost] = {}
@@ -170,7 +170,7 @@ class Registrar:
     def _join(
         self, registration: FastDeployRegistration, sidecar: Sidecar, link: LinkSettings
     ) -> None:
-        host = EngineHost(sidecar, link, process=self._process, dialer=self._dialer)
+        host = EngineHost(sidecar, link, process=self._process, open_stream=self._open_stream)
         member = _Member(registration, sidecar, host)
         if replaced := self._members.get(registration.address):
             self._drop(replaced)

@@ -13,7 +13,7 @@ from data_plane.sidecar.engine import Sidecar
 from data_plane.sidecar.http.connector import Resolver, resolve
 from data_plane.sidecar.managed.resolved import ResolvedUpstream
 from data_plane.sidecar.outside import OutsideSidecar
-from data_plane.wire.stream import Dialer
+from data_plane.wire.stream import StreamOpener
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
 from tokenplane.v1.profile_pb2 import Profile
 from tokenplane.v1.upstream_pb2 import UpstreamStatus
@@ -45,14 +45,14 @@ class ManagedSidecar:
         self,
         upstream: ResolvedUpstream,
         process: ProcessSettings,
-        dialer: Dialer,
+        open_stream: StreamOpener,
         budget: Budget,
         resolver: Resolver = resolve,
     ) -> None:
         self.upstream = upstream
-        self._process, self._dialer, self._budget, self._resolver = (
+        self._process, self._open_stream, self._budget, self._resolver = (
             process,
-            dialer,
+            open_stream,
             budget,
             resolver,
         )
@@ -101,5 +101,7 @@ class ManagedSidecar:
         url, settings, link = self.upstream
         kind = OutsideSidecar if settings.dialect == OUTSIDE else NonExitingSidecar
         self._sidecar = kind(url, settings, link, resolver=self._resolver, budget=self._budget)
-        self._host = EngineHost(self._sidecar, link, process=self._process, dialer=self._dialer)
+        self._host = EngineHost(
+            self._sidecar, link, process=self._process, open_stream=self._open_stream
+        )
         self._problem = ""

@@ -6,7 +6,7 @@ The `resume` package decides what to send. This part writes that in the engine's
 from typing import ClassVar
 
 from data_plane.codec.jsontext import Object
-from data_plane.contract.reach import NO_REACH
+from data_plane.contract.reach import REGENERATE_ONLY
 from data_plane.sidecar.parts.discovery import Discovery, Part
 from data_plane.sidecar.parts.markups import Markup, Support
 from data_plane.sidecar.upstream.request import UpstreamRequest
@@ -25,7 +25,7 @@ class Continuation(Part):
 
     #: The engine's resume capability, as a `Reach` value. Whether it can also continue between two
     #: tool calls depends on the model, and is probed.
-    capability: ClassVar[int] = NO_REACH
+    capability: ClassVar[int] = REGENERATE_ONLY
     #: Whether the engine does not report its parsers, so their output is checked against token ids.
     audits_parsers: ClassVar[bool] = False
     #: Whether the engine delays a grammar until the reasoning ends, even if it ended in the prompt.

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from data_plane.contract.failure import Failure
-from data_plane.contract.reach import NO_REACH
+from data_plane.contract.reach import REGENERATE_ONLY
 from data_plane.sidecar.engines.dialect import Dialect
 from data_plane.sidecar.parts.discovery import Discovery, local_name
 from data_plane.sidecar.parts.markups import PLAIN
@@ -31,9 +31,9 @@ async def probe_capabilities(dialect: Dialect) -> bool:
 def describe_resume_capability(dialect: Dialect, works_alone: bool) -> tuple[int, str]:
     """The engine's resume capability, and an explanation of it for operators."""
     if not dialect.continuation.capability:
-        return NO_REACH, f"nothing: no way to continue an answer is known for {dialect.name}"
+        return REGENERATE_ONLY, f"nothing: no way to continue an answer is known for {dialect.name}"
     if dialect.tokenizer.needs_generation and not works_alone:
-        return NO_REACH, "nothing: a prefill or decode engine cannot tokenize a prompt alone"
+        return REGENERATE_ONLY, "nothing: a prefill or decode engine cannot tokenize a prompt alone"
     if dialect.continuation.capability == REACH_TEXT:
         return REACH_TEXT, "text without tools or images: the engine accepts only token ids"
     first, *others = _base_models(dialect.discovery)

@@ -26,7 +26,9 @@ async def registrar(rig):
     def make(network="127.0.0.1/32", splitwise=False):
         settings = SidecarSettings(probe_interval=0.02), LinkSettings()
         process = ProcessSettings(timeout_graceful_shutdown=0)
-        made.append(Registrar([network], splitwise, rig.fleet.server.dial, *settings, process))
+        made.append(
+            Registrar([network], splitwise, rig.fleet.server.open_stream, *settings, process)
+        )
         return made[-1]
 
     yield make

@@ -5,7 +5,7 @@ The names of its models begin with OUTSIDE_PREFIX, so requests reach them only t
 
 from collections.abc import Sequence
 
-from data_plane.contract.names import LONGEST_NAME, OUTSIDE, OUTSIDE_PREFIX
+from data_plane.contract.names import MAX_NAME_CHARACTERS, OUTSIDE, OUTSIDE_PREFIX
 from data_plane.sidecar.engines.dialect import DialectSpec
 from data_plane.sidecar.parts.discovery import Discovery
 from data_plane.sidecar.parts.requests import RequestFormat
@@ -29,7 +29,7 @@ class OutsideDiscovery(Discovery):
         for public, _, local in served or [(name, "", "") for name in listed]:
             name, local = OUTSIDE_PREFIX + public.strip(), local.strip() or public.strip()
             limit = self.upstream.settings.context_limit or listed.get(local, Model()).context_limit
-            if local and name.isprintable() and len(name) <= LONGEST_NAME:
+            if local and name.isprintable() and len(name) <= MAX_NAME_CHARACTERS:
                 self.models.append(Model(name=name, local_name=local, context_limit=limit))
 
 
