@@ -3,7 +3,7 @@
 import json
 
 from data_plane.contract.failure import Failure
-from tests.cli.rig import SteeredEngine
+from tests.app.rig import SteeredEngine
 
 
 class AdaptedEngine(SteeredEngine):

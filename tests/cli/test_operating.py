@@ -11,7 +11,7 @@ import aiohttp
 import trustme
 from rich.console import Console
 
-from tests.cli.rig import SteeredEngine
+from tests.app.rig import SteeredEngine
 from tests.harness.processes import free_port
 from tests.harness.waiting import until
 from tokenplane.cli.top import Screen
@@ -55,7 +55,7 @@ async def test_status_explain_and_top_show_the_fleet(router):
     assert "Traceback" not in top.output
 
 
-def test_top_gives_rates_fits_the_screen_and_keeps_names_as_text():
+def test_top_shows_rates_fits_the_screen_and_keeps_names_as_text():
     names = ["\x1b[2Jwiped\nline", *(f"engine-{number}" for number in range(100))]
     engines = [EngineStatus(profile=Profile(name=n, models=[Model(name="m")])) for n in names]
     fleet, screen = GetFleetResponse(engines=engines), Screen("here")
@@ -124,7 +124,7 @@ async def test_a_trainer_pauses_pushes_weights_and_resumes(router):
     assert reply.headers["x-tokenplane-weights-version"] == "step-7"
 
 
-async def test_a_command_finds_a_live_replica_and_says_what_it_lacks(router):
+async def test_a_command_finds_a_live_replica_and_names_a_missing_secret(router):
     await router.start("serve", "--admin-secret", "right")
     live, router.address = router.address, f"127.0.0.1:{free_port()}"
     knowing = os.environ | {"TOKENPLANE_ADMIN_SECRET": "right"}

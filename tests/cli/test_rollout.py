@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from tests.cli.rig import SteeredEngine
+from tests.app.rig import SteeredEngine
 from tests.harness.waiting import until
 from tokenplane.cli.rollout import update_order
 from tokenplane.v1.admin_pb2 import EngineStatus

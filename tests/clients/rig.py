@@ -4,7 +4,7 @@ import json
 import signal
 import sys
 
-from tests.cli.rig import Router
+from tests.app.rig import Router
 from tests.clients.script import BEFORE_THE_KILL, FINAL_ANSWER, text_of
 from tests.clients.tap import Tap
 from tests.harness.processes import ROOT, free_port

@@ -6,7 +6,7 @@ import re
 import aiohttp
 from playwright.async_api import expect
 
-from tests.cli.rig import HttpEngine, Router
+from tests.app.rig import HttpEngine, Router
 from tests.dashboard.browser import opened
 from tests.facade.engines import Obedient, Scripted
 from tokenplane.v1.output_pb2 import Output

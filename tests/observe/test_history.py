@@ -8,7 +8,7 @@ import pytest
 from control_plane.observe.history import History
 from control_plane.observe.rates import finalize
 from data_plane.contract.failure import Failure
-from tests.cli.rig import Router
+from tests.app.rig import Router
 from tests.harness.scripted import Scripted, counted, counting, raising
 from tests.harness.waiting import until
 from tests.routing.rig import Rig, ask

@@ -1,4 +1,4 @@
-from tests.cli.conftest import http_engine, router
+from tests.app.conftest import http_engine, router
 from tests.control_plane.conftest import start
 from tests.facade.conftest import start_site
 

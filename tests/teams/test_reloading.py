@@ -12,7 +12,7 @@ import trustme
 
 from data_plane.access.generated import ADMIN_SECRET, find_generated
 from data_plane.simulated.text import answer_text
-from tests.cli.rig import CHAT, Reply, SteeredEngine
+from tests.app.rig import CHAT, Reply, SteeredEngine
 from tests.harness.processes import free_port
 from tests.harness.scripted import Scripted, counting
 from tests.harness.waiting import until

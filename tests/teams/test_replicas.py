@@ -9,7 +9,7 @@ import pytest
 from control_plane.store.settings import SharingSettings
 from data_plane.access.keys import bearer
 from data_plane.simulated.text import answer_text
-from tests.cli.rig import Router
+from tests.app.rig import Router
 from tests.facade.engines import Obedient
 from tests.harness.processes import free_port
 from tests.harness.scripted import Asked, Scripted, hang

@@ -10,7 +10,7 @@ from redis.asyncio import Redis
 from control_plane.store.settings import SharingSettings
 from control_plane.teams.usage import name_of
 from data_plane.access.settings import TeamSettings
-from tests.cli.rig import Router
+from tests.app.rig import Router
 from tests.harness.scripted import Asked, Scripted, hang
 from tests.harness.waiting import until
 from tests.teams.rig import Traffic, Valkey

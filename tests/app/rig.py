@@ -1,4 +1,4 @@
-"""A running `serve` or `up` as its users see it, and engines that a test can steer."""
+"""A real `serve` or `up` process with HTTP and CLI helpers, and engines that a test controls."""
 
 import asyncio
 import contextlib
@@ -45,7 +45,7 @@ class Reply:
 
     @property
     def text(self):
-        """The answer of a stream that ended well."""
+        """The text of a stream, which must have completed without an error."""
         assert self.status == 200 and self.body.endswith("data: [DONE]\n\n"), self.body
         assert not any("error" in event for event in self.events), self.body
         deltas = [choice["delta"] for event in self.events for choice in event["choices"]]
@@ -66,7 +66,7 @@ class Router:
         await self.process.says("Tokenplane is ")
 
     async def http(self, path, body=None, *, port=None, secret=None, begun=None):
-        """Each call opens a connection. `begun` is set once the headers have come."""
+        """Each call opens a connection. `begun` is set once the response headers arrive."""
         url = f"http://127.0.0.1:{port or self.port}{path}"
         secret = self.secret if secret is None else secret
         headers = {"Authorization": f"Bearer {secret}"} if secret else {}
@@ -81,7 +81,7 @@ class Router:
         return await self.http(CHAT, body, port=port, secret=secret, begun=begun)
 
     async def begin_chat(self, **options):
-        """A task for the whole reply, once the answer has begun."""
+        """Wait until the answer has begun, and return a task for the whole reply."""
         begun = asyncio.Event()
         task = asyncio.create_task(self.chat(begun=begun, **options))
         await until(lambda: begun.is_set() or task.done())
@@ -101,7 +101,7 @@ class Router:
         await until(enough)
 
     async def cli(self, command, *words, **options):
-        """Run an operating command to its end."""
+        """Run an operator's command against this router, and wait for it to exit."""
         line = [
             sys.executable,
             "-m",
@@ -154,9 +154,9 @@ def has_ended(process):
 
 
 class SteeredEngine(Engine):
-    """Every token names the weights that made it. An answer halts while `flowing` is clear.
+    """Generates the name of its weights as every token. It pauses while `flowing` is clear.
 
-    The source "missing" is refused untouched, and "broken" loads but cannot generate.
+    The source "missing" is rejected without a change, and "broken" loads but cannot generate.
     """
 
     TOKENS = 8
@@ -195,7 +195,7 @@ class SteeredEngine(Engine):
 
 
 class HttpEngine:
-    """The least of an OpenAI server. It fails its next `failures` requests."""
+    """A minimal OpenAI-compatible server. It fails its next `failures` requests."""
 
     def __init__(self):
         self.port = free_port()

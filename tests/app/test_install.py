@@ -1,4 +1,4 @@
-"""The product as its users install it: outside the checkout, with no editable install in sight."""
+"""Installs the package as a user would, and runs it away from the checkout."""
 
 import shutil
 import subprocess
@@ -31,7 +31,7 @@ def checkout(tmp_path):
 
 
 def install(requirement, folder):
-    """Into a new venv that borrows this one's packages, but not its .pth files."""
+    """Install into a new venv that reuses this one's packages, but not its .pth files."""
     venv.create(folder)
     python = folder / "bin" / "python"
     [packages] = folder.glob("lib/python*/site-packages")

@@ -14,7 +14,7 @@ def record():
     return logging.makeLogRecord(fields | {"msg": FORGED, "fields": {"running": 2}})
 
 
-def test_a_text_record_is_one_line_that_cannot_steer_a_terminal(record):
+def test_a_text_record_is_one_line_that_escapes_control_characters(record):
     assert TextFormatter("engine-0").format(record) == (
         r"1970-01-01T00:00:01.005Z INFO [engine-0] a\n2026-01-01T00:00:00.000Z ERROR \x1b[31mforged"
         " running=2"

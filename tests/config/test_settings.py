@@ -50,7 +50,7 @@ def file(tmp_path):
     return write
 
 
-def test_a_flag_wins_over_a_variable_and_a_variable_over_the_file(file):
+def test_flags_override_variables_and_variables_override_the_file(file):
     path = file('port = 1\nhost = "file"\nmetrics_port = 1')
     settings = load("serve --port 3", CONFIG=str(path), PORT="2", HOST="variable").get(
         FacadeSettings
@@ -319,7 +319,7 @@ def test_no_error_quotes_a_secret(file):
     assert not [line for line in lines if SECRET in line]
 
 
-def test_shown_settings_hide_secrets():
+def test_redacted_settings_hide_secrets():
     shown = load(
         f"serve --api-key a{SECRET} b{SECRET} --admin-secret {SECRET} --upstream-api-key {SECRET} "
         f"--upstream http://user:{SECRET}@host:1/v1"

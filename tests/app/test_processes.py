@@ -1,4 +1,4 @@
-"""Starting, stopping and child processes."""
+"""Startup, graceful shutdown and the supervision of child processes."""
 
 import asyncio
 import json
@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from data_plane.simulated.text import answer_text
-from tests.cli.rig import SteeredEngine, has_ended
+from tests.app.rig import SteeredEngine, has_ended
 from tests.harness.processes import free_port
 from tests.harness.waiting import until
 
@@ -42,7 +42,9 @@ async def one_line(process):
     return line
 
 
-async def test_up_serves_replaces_a_dead_engine_and_takes_its_children_along(router, without_extra):
+async def test_up_serves_replaces_a_dead_engine_and_its_children_exit_with_it(
+    router, without_extra
+):
     secrets = {"API_KEY": "key-1", "ADMIN_SECRET": "admin-1", "ENGINE_SECRET": "engine-secret-1"}
     flags = [f"--{name.lower()}={secret}" for name, secret in secrets.items()]
     await router.start("up", "--simulated", "--step-time", 0, *flags, env=without_extra)
@@ -107,7 +109,7 @@ async def test_timeout_graceful_shutdown_ends_a_stuck_stream_with_an_error(route
     assert await router.process.exited() == 0
 
 
-async def test_a_second_signal_ends_at_once(router):
+async def test_a_second_signal_exits_immediately(router):
     await router.start("serve", "--timeout-graceful-shutdown", 600, "--workers", 1)
     (await router.add("stuck")).flowing.clear()
     stream, children = await router.begin_chat(), router.children()
@@ -178,7 +180,7 @@ async def test_serve_opens_two_ports_and_raises_its_open_files_limit(processes):
 
 
 @pytest.mark.parametrize("flag", ["--port", "--grpc-port"])
-async def test_a_port_in_use_gets_one_line(processes, flag):
+async def test_a_port_in_use_is_a_one_line_error(processes, flag):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         ports = ("--port", 0, "--grpc-port", 0, flag, taken.getsockname()[1])
         line = await one_line(processes.tokenplane("up", "--simulated", *ports))
@@ -196,11 +198,11 @@ async def test_a_port_in_use_gets_one_line(processes, flag):
         ("attach ftp://127.0.0.1", "ftp://127.0.0.1"),
     ],
 )
-async def test_a_refused_start_gets_one_line(processes, flags, advice):
+async def test_a_failed_start_is_a_one_line_error(processes, flags, advice):
     assert advice in await one_line(processes.tokenplane(*flags.split()))
 
 
-async def test_up_fails_with_the_line_of_an_engine_that_lacks_its_extra(processes, without_extra):
+async def test_up_fails_with_the_error_of_an_engine_that_lacks_its_extra(processes, without_extra):
     up = processes.tokenplane("up", "--port", 0, "--grpc-port", 0, env=without_extra)
     line = await one_line(up)
     assert line.startswith("tokenplane: engine-0: the embedded engine needs ")

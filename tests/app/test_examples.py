@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from data_plane.simulated.text import answer_text
-from tests.cli.rig import Router
+from tests.app.rig import Router
 from tests.harness.model import model_folder
 
 ROOT = Path(__file__).parents[2]

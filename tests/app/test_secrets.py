@@ -14,7 +14,7 @@ from data_plane.contract.failure import StartupError
 from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.managed.resolved import ResolvedUpstream
 from data_plane.sidecar.settings import SidecarSettings, UpstreamTable
-from tests.cli.rig import Router
+from tests.app.rig import Router
 from tests.harness.processes import free_port
 from tests.harness.waiting import until
 from tests.sidecar.mocks.fastdeploy import FastDeployMock
