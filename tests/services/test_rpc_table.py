@@ -15,7 +15,7 @@ def test_every_rpc_has_a_row():
 
 @pytest.mark.parametrize("name", RPCS)
 def test_a_row_fits_its_response(name):
-    (fanout, merge), method = RPCS[name], METHODS[name]
+    fanout, merge, method = RPCS[name].fanout, RPCS[name].merge, METHODS[name]
     fields = set(method.output_type.fields_by_name)
     assert ("missed" in fields) == (fanout is not Fanout.LOCAL)
     if fanout is not Fanout.LOCAL:
