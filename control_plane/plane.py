@@ -244,6 +244,7 @@ class ControlPlane:
 
     def engine_changed(self, engine: Engine) -> None:
         self.routing.engine_changed(engine)
+        self.health.engine_changed(engine)
         self.scheduler.engine_changed(engine)
         for observer in self.observers:
             observer.engine_changed(engine)

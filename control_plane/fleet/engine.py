@@ -4,12 +4,14 @@ Each group of fields has one writer. `membership.py` sets what the engine report
 package publishes `health`, and leases maintain the load.
 """
 
+import math
+
 from msgspec import Struct
 
 from control_plane.fleet.link import Link
 from data_plane.contract.reach import resume_capability_of
 from data_plane.contract.weights import weights_versions
-from tokenplane.v1.engine_pb2 import Elsewhere
+from tokenplane.v1.engine_pb2 import Elsewhere, Hello
 from tokenplane.v1.profile_pb2 import ROLE_MIXED, Condition, Load, Profile
 
 #: A request waits out an engine's Retry-After of up to so many seconds. A longer one is passed on.
@@ -32,17 +34,21 @@ class Health(Struct, frozen=True):
     saturated_at: int = 0
     #: How many of its attempts are suspected of crashing engines.
     suspects: int = 0
+    #: When it last became healthy again, as it does after a restart behind its sidecar.
+    recovered_at: float = -math.inf
 
 
 class Engine:
     """Lives as long as its link. An engine that attaches again is a new `Engine`."""
 
-    def __init__(self, profile: Profile, link: Link, now: float, confirms_trials: bool) -> None:
+    def __init__(self, profile: Profile, link: Link, now: float, hello: Hello) -> None:
         self.link = link
         self.name = profile.name
         self.attached_at = now
         #: Whether it acknowledges a poison trial before it starts to run it.
-        self.confirms_trials = confirms_trials
+        self.confirms_trials = hello.confirms_trials
+        #: Whether the link leads to a sidecar, so that the engine can outlive the link.
+        self.is_sidecar = hello.is_sidecar
         self.health = Health()
         #: This replica's attempts on it, and their prompt and expected output tokens.
         self.leases = self.active_tokens = 0
@@ -89,6 +95,10 @@ class Engine:
     def hangs(self) -> bool:
         """Whether its attempts should move to another engine."""
         return self.health.stalled or (bool(self.halted) and self.condition.frozen)
+
+    @property
+    def up_since(self) -> float:
+        return max(self.attached_at, self.health.recovered_at)
 
     @property
     def is_saturated(self) -> bool:

@@ -77,7 +77,7 @@ class Membership:
             )
         profile = self._checked(first.hello.profile)
         link = Link(profile.name, self._settings.heartbeat_timeout, self._processes.card)
-        engine = Engine(profile, link, now, first.hello.confirms_trials)
+        engine = Engine(profile, link, now, first.hello)
         engine.set_condition(first.heartbeat.condition)
         link.on_heartbeat = partial(self._apply_heartbeat, engine)
         if first.hello.is_at_work:

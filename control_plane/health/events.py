@@ -1,5 +1,6 @@
 """What the health rules can see of an attempt, and the state that they keep for a request."""
 
+import enum
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -23,6 +24,15 @@ ENGINE_FAULTS = frozenset(
 )
 
 
+class Outage(enum.Enum):
+    """How an engine went down under an attempt."""
+
+    #: It crashed, and the request may be the cause.
+    CRASH = enum.auto()
+    #: It was shut down or cut off, or was down before it got the request.
+    OTHER = enum.auto()
+
+
 @dataclass(eq=False, slots=True)
 class Suspicion:
     """The evidence that a request crashes engines. All copies of the request share it."""
@@ -30,6 +40,10 @@ class Suspicion:
     fingerprint: str
     #: The name of each engine that crashed while running the request, and the time.
     crashes: list[tuple[str, float]] = field(default_factory=list)
+    #: The number of those crashes, where simultaneous ones count once.
+    strikes: int = 0
+    #: Whether each engine crashed as soon as it had the request.
+    is_immediate: bool = True
     #: The probability that the crashes during its trials were coincidences.
     chance: float = 1.0
     #: How far the request had come at the latest crash.

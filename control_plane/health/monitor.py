@@ -6,8 +6,8 @@ from control_plane.admission.fingerprint import fingerprint_of
 from control_plane.fleet.engine import Engine
 from control_plane.fleet.registry import Registry
 from control_plane.health.breaker import Breakers
-from control_plane.health.crashes import is_crash
-from control_plane.health.events import ENGINE_FAULTS, RequestHealth, WatchedAttempt
+from control_plane.health.crashes import Outages
+from control_plane.health.events import ENGINE_FAULTS, Outage, RequestHealth, WatchedAttempt
 from control_plane.health.poison import PoisonList
 from control_plane.health.saturation import Saturation
 from control_plane.health.stalls import StallDetector
@@ -38,6 +38,7 @@ class HealthMonitor:
         self.poison = PoisonList(registry, clock, settings, on_poison)
         self.trials = Trials(self.poison, verdicts, clock)
         self._breakers = Breakers(verdicts, clock, settings)
+        self._outages = Outages(verdicts, clock)
         self._saturation = Saturation(verdicts, clock)
         self._stalls = StallDetector(registry, routing, verdicts)
 
@@ -52,6 +53,9 @@ class HealthMonitor:
     def work_reported(self, engine: Engine) -> None:
         self._saturation.work_reported(engine)
 
+    def engine_changed(self, engine: Engine) -> None:
+        self._outages.engine_changed(engine)
+
     def load_changed(self, engine: Engine) -> None:
         self._saturation.load_changed(engine)
 
@@ -62,6 +66,7 @@ class HealthMonitor:
     def engine_left(self, engine: Engine) -> None:
         self._stalls.engine_left(engine)
         self._breakers.engine_left(engine)
+        self._outages.engine_left(engine)
 
     # Requests
 
@@ -108,9 +113,9 @@ class HealthMonitor:
         """Record that an attempt has produced nothing since the last sweep."""
         self._stalls.silent(attempt)
 
-    def attempt_ended(self, attempt: WatchedAttempt, failure: Failure | None) -> bool:
-        """Returns whether the engine crashed. Call it while the link still lists the attempt."""
-        crashed = False
+    def attempt_ended(self, attempt: WatchedAttempt, failure: Failure | None) -> Outage | None:
+        """Returns the engine's outage, if any. Call it while the link still lists the attempt."""
+        outage = None
         if failure is None:
             self._stalls.progressed(attempt.engine)
             self._breakers.succeeded(attempt, is_complete=True)
@@ -118,12 +123,14 @@ class HealthMonitor:
             self._saturation.answered_busy(attempt.engine, failure.retry_after)
         elif failure.reason in ENGINE_FAULTS:
             self._breakers.failed(attempt, failure)
-            crashed = is_crash(attempt, self._settings(), self._clock.now())
-        if crashed:
+            outage = self._outages.classify(attempt)
+        if outage is Outage.CRASH and not self._settings().poison_time:
+            outage = None  # Then only --max-retries stops a request that crashes engines.
+        if outage is Outage.CRASH:
             self.trials.crashed(attempt)
         elif attempt.health.suspicion is not None:
             self.trials.ended(attempt, succeeded=failure is None)
-        return crashed
+        return outage
 
     def sweep(self, period: float) -> None:
         """Call it after the sweep has reported each attempt as progressed or silent."""

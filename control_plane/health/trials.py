@@ -1,8 +1,10 @@
 """Finds the request that crashes engines, among all that were running on one when it crashed.
 
 Each of those requests is a *suspect* until it gets further than it had at the crash. A suspect's
-next attempt is a *trial* if no other suspect runs on the same engine. If that engine crashes too,
-the request is convicted as poison.
+next attempt is a *trial* if no other suspect runs on the same engine. The request is convicted as
+poison once an engine has crashed during its trial, and it has been in enough crashes: two if both
+came as soon as the engine had the request, and otherwise three. Two crashes prove little against a
+long request, which is exposed to every unrelated one.
 
 The likeliest suspects wait, for a bounded time, for an engine on which they can have a trial: the
 streams with at most one token, the youngest unary requests, or all suspects if there are few. The
@@ -21,6 +23,7 @@ from typing import cast
 
 from control_plane.admission.fingerprint import fingerprint_of
 from control_plane.fleet.engine import Engine
+from control_plane.health.crashes import SAME_CRASH_SECONDS
 from control_plane.health.events import RequestHealth, Suspicion, WatchedAttempt
 from control_plane.health.poison import PoisonList
 from control_plane.health.verdicts import Verdicts
@@ -44,8 +47,9 @@ _CRASHES_WITH_BOUNDED_WAIT = 2
 _MARGIN_DELTAS, _SURVIVAL_SECONDS = 2, 0.2
 # A unary attempt shows no progress, so it must outlast the crashed attempt by this margin.
 _MARGIN_FACTOR, _MARGIN_SECONDS = 1.25, 1.0
-# When an engine crashes, all its attempts fail within this time.
-_SAME_CRASH_SECONDS = 1.0
+# A crash is immediate if the engine survived the request for no longer than this.
+_IMMEDIATE_SECONDS = 1.0
+_STRIKES_IF_IMMEDIATE, _STRIKES = 2, 3
 # The rate of unrelated crashes is measured over the last minute, or the replica's uptime if less.
 _WINDOW_SECONDS, _MIN_WINDOW_SECONDS = 60.0, 10.0
 _UNSTABLE_CRASHES = 3
@@ -160,9 +164,12 @@ class Trials:
         key = fingerprint_of(request.request, demand.public_name, demand.prompt)
         suspicion = request.suspicion = self.suspicions.setdefault(key, Suspicion(key))
         self.suspicions.move_to_end(key)
-        was_alone = run and run.suspicion is suspicion and run.is_trial and crash.suspects == 1
-        failed_trial = run and was_alone and self._crashed_at_same_point(attempt, run)
+        recurred = run and run.suspicion is suspicion and self._crashed_at_same_point(attempt, run)
+        failed_trial = run and recurred and run.is_trial and crash.suspects == 1
         is_repeat = any(crash.at - at >= _DELAY_SECONDS for _, at in suspicion.crashes)
+        if not suspicion.crashes or crash.at - suspicion.crashes[-1][1] >= _DELAY_SECONDS:
+            suspicion.strikes += 1
+        suspicion.is_immediate &= _survived_seconds(attempt, now) <= _IMMEDIATE_SECONDS
         if (entry := (attempt.engine.name, crash.at)) not in suspicion.crashes:
             suspicion.crashes.append(entry)
         suspicion.deltas, suspicion.seconds = attempt.deltas, now - attempt.began_at
@@ -173,7 +180,8 @@ class Trials:
             engines = len(demand.pool.engines) + len(suspicion.crashes)
             rate = self._unrelated_crashes(suspicion) / window / engines
             suspicion.chance *= min(rate * suspicion.seconds, 1)
-        if suspicion.chance < _CONVICTION_CHANCE:
+        needed = _STRIKES_IF_IMMEDIATE if suspicion.is_immediate else _STRIKES
+        if recurred and suspicion.strikes >= needed and suspicion.chance < _CONVICTION_CHANCE:
             self._convict(suspicion, demand.pool.name)
 
     def is_fleet_unstable(self, request: RequestHealth) -> bool:
@@ -196,7 +204,7 @@ class Trials:
     def _crash_of(self, engine: Engine, now: float) -> _Crash:
         """The record of this crash, which the first of its attempts to fail creates."""
         for crash in reversed(self._crashes):
-            if now - crash.at > _SAME_CRASH_SECONDS:
+            if now - crash.at > SAME_CRASH_SECONDS:
                 break
             if crash.engine is engine:
                 return crash
@@ -256,7 +264,7 @@ class Trials:
 def _is_related(crash: _Crash, suspicion: Suspicion | None) -> bool:
     """Crashes are matched by time, since a request may also crash the other engine of its pair."""
     own = suspicion.crashes if suspicion else ()
-    return any(abs(crash.at - at) < _SAME_CRASH_SECONDS / 2 for _, at in own)
+    return any(abs(crash.at - at) < SAME_CRASH_SECONDS / 2 for _, at in own)
 
 
 def _likeliest(attempts: list[WatchedAttempt]) -> list[WatchedAttempt]:
@@ -267,6 +275,16 @@ def _likeliest(attempts: list[WatchedAttempt]) -> list[WatchedAttempt]:
     silent = [each for each in attempts if each.is_silent]
     early = [each for each in attempts if not each.is_silent and each.deltas <= 1]
     return early + silent[-_UNARY_TRIALS_PER_ENGINE * survivors :]
+
+
+def _survived_seconds(attempt: WatchedAttempt, now: float) -> float:
+    """For how long a crashed engine worked after it got the attempt.
+
+    An HTTP server can outlive its crashed scheduler by seconds, so a sidecar reports this itself.
+    """
+    if attempt.ending is not None and attempt.ending.HasField("survived_seconds"):
+        return attempt.ending.survived_seconds
+    return now - attempt.began_at
 
 
 def _seconds_to_pass(suspicion: Suspicion) -> float:

@@ -8,6 +8,7 @@ the observers and the scheduler. However an attempt ends, it goes through `_clos
 from collections.abc import Callable
 
 from control_plane.admission.forms import convert_for
+from control_plane.health.events import Outage
 from control_plane.jobs.context import JobContext
 from control_plane.jobs.records import AttemptRecord, JobRecord, State
 from control_plane.jobs.wording import safe_message
@@ -40,12 +41,12 @@ class Attempt(AttemptRecord):
         "_openings",
         "_silent_since",
         "_trial_seconds",
-        "has_crashed",
         "id",
         "may_announce",
         "on_first_token",
         "on_reserved",
         "open",
+        "outage",
         "weights_version",
     )
 
@@ -67,7 +68,8 @@ class Attempt(AttemptRecord):
         self._answer = job.answer
         self._openings: tuple[Output, ...] = ()
         self._checked_deltas = 0
-        self.has_crashed = False
+        #: Set if the attempt failed because its engine went down.
+        self.outage: Outage | None = None
         self._trial_seconds = context.health.attempt_started(self)
         for observer in context.observers:
             observer.attempt_started(self)
@@ -247,7 +249,7 @@ class Attempt(AttemptRecord):
         self.on_reserved = self.on_first_token = None
         if failure is not None and self.deltas != self._checked_deltas:
             context.health.attempt_progressed(self)
-        self.has_crashed = context.health.attempt_ended(self, failure)
+        self.outage = context.health.attempt_ended(self, failure)
         del self.engine.link.attempts[self.id]
         outcome = (failure.label, safe_message(failure, job.request)) if failure else ("ok", "")
         job.note_attempt(

@@ -20,7 +20,7 @@ from control_plane.routing.demand import Demand
 from data_plane.contract.failure import Failure
 from data_plane.contract.reach import REGENERATE_ONLY
 from data_plane.runtime.backoff import Backoff, JitteredWait
-from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_ENGINE_LOST
+from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_ENGINE_LOST, REASON_SHUTTING_DOWN
 
 _MAX_BACKOFF = 5.0
 _BYSTANDER_DELTAS, _BYSTANDER_SECONDS = 4, 10.0
@@ -41,7 +41,7 @@ class Retries:
 
     def __init__(self, context: JobContext) -> None:
         self._context = context
-        self._failures = self._breaks = 0
+        self._failures = self._breaks = self._outages = 0
         self._tried: set[Engine] = set()
         #: The tried engines that were merely full. They are as good as any once they have a slot.
         self._found_full: set[Engine] = set()
@@ -80,7 +80,7 @@ class Retries:
         if failure.reason != REASON_ENGINE_LOST:
             return False
         if context.clock.now() - attempt.began_at >= _BYSTANDER_SECONDS:
-            return has_streamed or (attempt.is_silent and attempt.has_crashed)
+            return has_streamed or (attempt.is_silent and attempt.outage is not None)
         return has_streamed and context.health.trials.is_fleet_unstable(attempt.health)
 
     def _situation(self, attempt: Attempt, failure: Failure) -> Situation:
@@ -106,9 +106,15 @@ class Retries:
             self._found_full.discard(engine)
         elif failure.http is None:  # Not an upstream's own 429.
             self._found_full.add(engine)
+        avoided = self._tried - self._found_full
+        if attempt.outage or failure.reason == REASON_SHUTTING_DOWN:
+            self._outages += 1
+            # In a rolling restart, an engine that has not restarted yet would lose the work again.
+            if self._outages > 1 and not retry.is_break and (restarted := _restarted(attempt)):
+                avoided = set(demand.pool.engines) - restarted
         return replace(
             demand,
-            avoided=frozenset(self._tried - self._found_full),
+            avoided=frozenset(avoided),
             barred=demand.barred | {engine} if retry.bars_engine else demand.barred,
             min_context=max(demand.min_context, retry.min_context),
         )
@@ -138,6 +144,12 @@ class Retries:
             self._backoff = Backoff(wait, self._delays.append)
         self._backoff.failed(failure)
         return self._delays.pop()
+
+
+def _restarted(attempt: Attempt) -> set[Engine]:
+    """The engines in service that have come up since the attempt's request arrived."""
+    job = attempt.job
+    return {x for x in job.demand.pool.engines if x.up_since > job.arrived_at and not x.halted}
 
 
 def can_move(job: JobRecord, context: JobContext) -> bool:

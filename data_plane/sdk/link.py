@@ -64,7 +64,9 @@ class ControlPlaneLink(LinkWork):
 
     async def run(self, stream: Stream) -> None:
         self._workload.links.append(self)
-        self.outbox.control(self._state.add_link(self.heartbeats))
+        first = self._state.add_link(self.heartbeats)
+        first.hello.is_sidecar = self._engine.external_weights
+        self.outbox.control(first)
         try:
             await exchange(stream, self.outbox, self._receive)
         finally:

@@ -1,30 +1,61 @@
 """Requests that crash engines, and the innocent ones beside them, under a virtual clock."""
 
+from functools import partial
 from random import Random
 
 import pytest
 
 from control_plane.admission.fingerprint import fingerprint_of
 from control_plane.jobs.observer import Observer
-from tests.routing.rig import Rig, ask
-from tokenplane.v1.error_pb2 import REASON_POISON
+from data_plane.contract.failure import Failure
+from tests.routing.rig import MODEL, Rig, ask
+from tokenplane.v1.engine_pb2 import AttachRequest, Hello
+from tokenplane.v1.error_pb2 import (
+    REASON_ENGINE_LOST,
+    REASON_POISON,
+    REASON_SHUTTING_DOWN,
+    REASON_TIMEOUT,
+)
 from tokenplane.v1.output_pb2 import Usage
 from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.step_pb2 import End
 
 STEP = 0.05
+ABILITIES = {"resumes": True, "silent_when_plain": True}
 
 
 class Fleet(Rig, Observer):
-    """A prompt "poison N" crashes its engine at the answer's token N, `delay` seconds later."""
+    """A prompt "poison N" crashes its engine at the answer's token N.
+
+    With a `delay`, the engine is behind a sidecar, and its server exits that much later.
+    """
 
     def __init__(self, engines=8, delay=0, **control):
         super().__init__(control=control)
         self.delay, self.crashed, self.dying, self._tokens = delay, [], set(), {}
         self.plane.observers.append(self)
         for number in range(engines):
-            self.add(f"e{number}", abilities={"resumes": True, "silent_when_plain": True})
+            self.add(f"e{number}", abilities=ABILITIES)
         self._step()
+
+    def add_sidecar(self, name):
+        profile = {"name": name, "models": [{"name": MODEL}], "abilities": ABILITIES}
+        hello = Hello(protocol_version=1, profile=profile, is_sidecar=True)
+        self.links[name] = self.plane.attach(AttachRequest(hello=hello))
+
+    def fail_attempts(self, name, reason=REASON_ENGINE_LOST, worked_until=None):
+        for attempt in list(self.links[name].attempts.values()):
+            end = Failure(reason, "the connection broke").end()
+            if worked_until is not None:
+                end.survived_seconds = max(worked_until - attempt.began_at, 0)
+            attempt.end(end)
+
+    def _crash(self, name, at):
+        if self.delay:
+            self.beat(name, condition={"trouble": "connection refused"})
+            self.fail_attempts(name, worked_until=at)
+        else:
+            self.remove(name)
 
     def attempt_started(self, attempt):
         self._tokens[attempt] = attempt.job.past_deltas if attempt.job.streamed else 0
@@ -40,7 +71,7 @@ class Fleet(Rig, Observer):
             elif body.prompts[0].text == f"poison {done}":
                 self.crashed.append(name)
                 self.dying.add(name)
-                self.clock.call_later(self.delay, lambda name=name: self.remove(name))
+                self.clock.call_later(self.delay, partial(self._crash, name, self.clock.now()))
             elif done == body.sampling.max_tokens:
                 attempt.end(End(usage=Usage()))
             else:
@@ -60,14 +91,17 @@ class Fleet(Rig, Observer):
 @pytest.mark.parametrize("others_stream", [True, False])
 @pytest.mark.parametrize("stream", [True, False])
 @pytest.mark.parametrize(("at", "others"), [(0, 0), (0, 40), (0, 400), (30, 0), (30, 40)])
-def test_poison_takes_two_engines_and_the_innocent_finish(at, others, stream, others_stream, delay):
+def test_poison_takes_two_or_three_engines_and_the_innocent_finish(
+    at, others, stream, others_stream, delay
+):
     fleet = Fleet(delay=delay)
     innocents = fleet.innocents(others, others_stream)
     for _ in range(4):
         poison = fleet.send(ask(f"poison {at}", 100, stream=stream))
-        fleet.clock.advance(20)
+        fleet.clock.advance(30)
         assert poison.failure.reason == REASON_POISON
-    assert len(fleet.crashed) == 2 and "crashed 2 engines" in poison.failure.message
+    crashes = 3 if at else 2
+    assert len(fleet.crashed) == crashes and f"crashed {crashes} engines" in poison.failure.message
     assert [sent.failure for sent in innocents if sent.failure or not sent.has_ended] == []
     [entry] = fleet.plane.poison.listed()
     assert (list(entry.engines), b"poison" in entry.SerializeToString()) == (fleet.crashed, False)
@@ -107,6 +141,101 @@ def test_a_long_answer_survives_unrelated_deaths(stream, deaths, seconds):
         fleet.remove(sent.engine)
     fleet.clock.advance(160)
     assert (sent.has_ended, sent.failure, sent.job.tries) == (True, None, deaths + 1)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("seconds", [(10, 10), (2, 2), (0.2, 10), (10, 0.2), (15, 12)])
+def test_two_unrelated_crashes_do_not_convict_a_long_request(seconds, stream):
+    fleet = Fleet(3)
+    sent = fleet.send(ask("innocent", 600, stream=stream))
+    for gap in seconds:
+        fleet.clock.advance(gap)
+        fleet.remove(sent.engine)
+    fleet.clock.advance(31)
+    assert (sent.has_ended, sent.failure, sent.job.tries) == (True, None, 3)
+
+
+def announce_shutdown(fleet, name):
+    fleet.beat(name, condition={"stopping": True})
+    fleet.fail_attempts(name, REASON_SHUTTING_DOWN)
+
+
+def kill_while_stopping(fleet, name):
+    fleet.beat(name, condition={"stopping": True})
+    fleet.remove(name)
+
+
+def drain_behind_a_sidecar(fleet, name):
+    fleet.beat(name, condition={"trouble": "connection refused"})
+    fleet.clock.advance(2)
+    fleet.fail_attempts(name, worked_until=0)
+
+
+def lose_the_sidecar(fleet, name):
+    fleet.remove(name)
+
+
+def miss_heartbeats(fleet, name):
+    fleet.links.pop(name).close(Failure(REASON_TIMEOUT, "no heartbeat"))
+
+
+def time_out(fleet, name):
+    fleet.beat(name, condition={"trouble": "its probes time out"})
+    for attempt in list(fleet.links[name].attempts.values()):
+        attempt.fail(Failure(REASON_TIMEOUT, "silent"))
+
+
+def crash(fleet, name):
+    fleet.beat(name, condition={"trouble": "connection refused"})
+    fleet.fail_attempts(name)
+
+
+NO_CRASHES = [
+    announce_shutdown,
+    kill_while_stopping,
+    drain_behind_a_sidecar,
+    lose_the_sidecar,
+    miss_heartbeats,
+    time_out,
+]
+
+
+@pytest.mark.parametrize("stop", NO_CRASHES)
+def test_only_a_crash_makes_a_suspect(stop):
+    fleet = Fleet(3)
+    for name in list(fleet.links) if stop is lose_the_sidecar else ():
+        fleet.add_sidecar(name)
+    sent = fleet.send(ask("innocent", 600, stream=False))
+    for _ in range(2):
+        fleet.clock.advance(0.5)
+        stop(fleet, sent.engine)
+        assert not fleet.plane.health.trials.suspicions
+    fleet.clock.advance(31)
+    assert (sent.has_ended, sent.failure, sent.job.tries) == (True, None, 3)
+
+
+@pytest.mark.parametrize("stop", [*NO_CRASHES[:-1], crash])
+@pytest.mark.parametrize("first", [0.5, 10])
+@pytest.mark.parametrize(("engines", "requests"), [(4, 1), (4, 4), (4, 12), (8, 8)])
+def test_long_unary_requests_outlast_a_rolling_restart(engines, requests, first, stop):
+    """That holds even if each engine is killed, so that its restart looks like a crash."""
+    fleet = Fleet(0)
+    for name in (names := [f"e{number}" for number in range(engines)]):
+        fleet.add_sidecar(name)
+    sent = [fleet.send(ask(f"innocent {x}", 600, stream=False)) for x in range(requests)]
+    fleet.clock.advance(first)
+    while names:  # The order is the worst for the first request.
+        names.remove(name := sent[0].engine if sent[0].engine in names else names[0])
+        stop(fleet, name)
+        fleet.clock.advance(5)
+        if stop in (crash, drain_behind_a_sidecar):
+            fleet.beat(name, condition={})
+        else:
+            fleet.add_sidecar(name)
+        fleet.clock.advance(5)
+    fleet.clock.advance(45)
+    assert [(each.has_ended, each.failure) for each in sent] == [(True, None)] * requests
+    assert not fleet.plane.poison.listed()
 
 
 @pytest.mark.parametrize("stream", [True, False])

@@ -10,6 +10,8 @@ moves its running requests.
 import asyncio
 import contextlib
 import logging
+import math
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from data_plane.contract.failure import Failure
@@ -44,6 +46,8 @@ class Monitor:
     ) -> None:
         #: Why the engine is unhealthy, or None.
         self.failure: Failure | None = None
+        #: When the latest successful probe began, by `time.monotonic`.
+        self.healthy_at = -math.inf
         self._upstream = upstream
         self._check = check
         self._changed = changed
@@ -75,6 +79,7 @@ class Monitor:
             if self._probes_begun != begun:
                 return
             self._probes_begun += 1
+            began_at = time.monotonic()
             watching = asyncio.create_task(self._watch_for_a_freeze())
             try:
                 await self._check()
@@ -85,7 +90,7 @@ class Monitor:
                 why = f"the engine's reply to a probe cannot be parsed: {problem!r}"
                 self.set_failure(Failure(REASON_ENGINE_FAILED, why))
             else:
-                self._failed_probes = 0
+                self._failed_probes, self.healthy_at = 0, began_at
                 self.set_failure(None)
             finally:
                 watching.cancel()

@@ -172,6 +172,7 @@ class Hello(google.protobuf.message.Message):
     IS_AT_WORK_FIELD_NUMBER: builtins.int
     CONFIRMS_TRIALS_FIELD_NUMBER: builtins.int
     WIRE_VERSION_FIELD_NUMBER: builtins.int
+    IS_SIDECAR_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
     """The version of this protocol that the engine implements. Must be 1."""
     is_at_work: builtins.bool
@@ -186,6 +187,10 @@ class Hello(google.protobuf.message.Message):
     """
     wire_version: builtins.int
     """Only Tokenplane's own SDK and sidecar set this. Any other engine leaves it unset."""
+    is_sidecar: builtins.bool
+    """Set if the engine runs in another process than the one that holds this link. The end of the
+    link then does not count as a crash of the engine.
+    """
     @property
     def profile(self) -> tokenplane.v1.profile_pb2.Profile:
         """The engine's name, models and capabilities."""
@@ -198,9 +203,10 @@ class Hello(google.protobuf.message.Message):
         is_at_work: builtins.bool = ...,
         confirms_trials: builtins.bool = ...,
         wire_version: builtins.int = ...,
+        is_sidecar: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["profile", b"profile"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["confirms_trials", b"confirms_trials", "is_at_work", b"is_at_work", "profile", b"profile", "protocol_version", b"protocol_version", "wire_version", b"wire_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["confirms_trials", b"confirms_trials", "is_at_work", b"is_at_work", "is_sidecar", b"is_sidecar", "profile", b"profile", "protocol_version", b"protocol_version", "wire_version", b"wire_version"]) -> None: ...
 
 global___Hello = Hello
 

@@ -192,6 +192,7 @@ class End(google.protobuf.message.Message):
     RETRIES_FIELD_NUMBER: builtins.int
     UNSENT_FIELD_NUMBER: builtins.int
     CACHE_HITS_HIDDEN_FIELD_NUMBER: builtins.int
+    SURVIVED_SECONDS_FIELD_NUMBER: builtins.int
     ticket: builtins.bytes
     """From a prefill leg: what the decode leg needs to fetch the KV. Opaque to the router."""
     kv_bytes: builtins.int
@@ -205,6 +206,10 @@ class End(google.protobuf.message.Message):
     cache_hits_hidden: builtins.bool
     """From an engine: `usage.cached_tokens` may count other teams' prompts, so it is only for the
     control plane. The client gets 0.
+    """
+    survived_seconds: builtins.float
+    """From a sidecar whose engine failed the attempt: for how many seconds after the attempt's start
+    the engine is known to have worked. It tells whether a crash came at once.
     """
     @property
     def error(self) -> google.rpc.status_pb2.Status:
@@ -225,9 +230,11 @@ class End(google.protobuf.message.Message):
         retries: builtins.int = ...,
         unsent: builtins.bool = ...,
         cache_hits_hidden: builtins.bool = ...,
+        survived_seconds: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["error", b"error", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_hits_hidden", b"cache_hits_hidden", "error", b"error", "kv_bytes", b"kv_bytes", "kv_failed", b"kv_failed", "retries", b"retries", "ticket", b"ticket", "unsent", b"unsent", "usage", b"usage"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_survived_seconds", b"_survived_seconds", "error", b"error", "survived_seconds", b"survived_seconds", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_survived_seconds", b"_survived_seconds", "cache_hits_hidden", b"cache_hits_hidden", "error", b"error", "kv_bytes", b"kv_bytes", "kv_failed", b"kv_failed", "retries", b"retries", "survived_seconds", b"survived_seconds", "ticket", b"ticket", "unsent", b"unsent", "usage", b"usage"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_survived_seconds", b"_survived_seconds"]) -> typing.Literal["survived_seconds"] | None: ...
 
 global___End = End
 

@@ -3,10 +3,12 @@
 python -m tests.sidecar.mocks PORT
 
 A prompt with "crash" ends the process. One with "slowly" waits for a POST to /go.
+After SIGTERM it fails its health check, drains for two seconds and exits.
 """
 
 import asyncio
 import os
+import signal
 import sys
 
 from aiohttp import web
@@ -15,7 +17,7 @@ from tests.sidecar.mocks.vllm import VllmMock
 
 
 async def main():
-    mock, go = VllmMock(), asyncio.Event()
+    mock, go, stopping = VllmMock(), asyncio.Event(), asyncio.Event()
 
     async def generate(request):
         body = await request.read()
@@ -30,11 +32,20 @@ async def main():
         go.set()
         return web.json_response({})
 
+    async def health(request):
+        if mock.running:
+            print("probed during a request", flush=True)
+        return web.Response(status=503 if stopping.is_set() else 200)
+
+    mock.routes["/health"] = health
     mock.port, mock.routes["/go"] = int(sys.argv[1]), let_go
     mock.on_generate(generate)
     await mock.start()
     print("listening", flush=True)
-    await asyncio.Future()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
+    await stopping.wait()
+    await asyncio.sleep(2 if mock.running else 0)
+    os._exit(0)
 
 
 asyncio.run(main())

@@ -1,4 +1,4 @@
-"""Engines behind sidecars that freeze, hang, crash or queue. The first three are processes."""
+"""Engines behind sidecars that freeze, hang, crash or queue."""
 
 import asyncio
 import signal
@@ -8,23 +8,27 @@ import openai
 import pytest
 from aiohttp import web
 
+from data_plane.contract.failure import Failure
 from data_plane.sidecar.probe.saturation import Saturation
 from tests.harness.processes import ROOT, free_port
 from tests.harness.waiting import until
 from tests.sidecar.mocks.openai import MODEL, OpenAiMock, forever
 from tests.sidecar.mocks.vllm import VllmMock
 from tokenplane.v1.admin_pb2 import ClearPoisonRequest, ListPoisonRequest
+from tokenplane.v1.error_pb2 import REASON_ENGINE_LOST
 from tokenplane.v1.profile_pb2 import Load
 
 SLOWLY = [{"role": "user", "content": "slowly"}]
 
 
+def start_engine(processes, port):
+    engine = processes.start(sys.executable, "-m", "tests.sidecar.mocks", port, cwd=ROOT)
+    engine.port, engine.url = port, f"http://127.0.0.1:{port}"
+    return engine
+
+
 async def engines(processes, count):
-    started = []
-    for _ in range(count):
-        port = free_port()
-        started.append(processes.start(sys.executable, "-m", "tests.sidecar.mocks", port, cwd=ROOT))
-        started[-1].url = f"http://127.0.0.1:{port}"
+    started = [start_engine(processes, free_port()) for _ in range(count)]
     for engine in started:
         await engine.says("listening")
     return started
@@ -96,6 +100,38 @@ async def test_poison_crashes_two_engines_whatever_the_sdk_and_the_replicas_do(
     await processes.tokenplane(*command).says(f"{entry.hash}  {MODEL}  crashed")
     assert (await other.fleet.admin.ClearPoison(ClearPoisonRequest(all=True))).cleared == 1
     await until(lambda: not rig.fleet.plane.poison.listed())
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+async def test_long_unary_requests_outlast_a_rolling_restart(rig, processes, stop):
+    fleet, restarted = await engines(processes, 3), []
+    for engine in fleet:
+        await rig.attach(engine, probe_interval=0.1)
+    prompts = ([{"role": "user", "content": f"{number} slowly"}] for number in range(3))
+    asking = asyncio.gather(*(rig.ask(messages=prompt) for prompt in prompts))
+    await until(lambda: all("holding" in engine.output for engine in fleet))
+    if stop == signal.SIGKILL:  # Two crashes right after a request's start would convict it.
+        await until(lambda: all(engine.output.count("probed") > 15 for engine in fleet))
+    for engine in fleet:
+        engine.send_signal(stop)
+        await until(lambda old=engine: old.poll() is not None and rig.seen_as(old).halted)
+        restarted.append(start_engine(processes, engine.port))
+        await until(lambda old=engine: rig.seen_as(old).state == "ready")
+        assert stop == signal.SIGKILL or not rig.fleet.plane.health.trials.suspicions
+    for engine in restarted:
+        await rig.ask("/go", engine=engine)
+    assert [reply.status for reply in await asking] == [200] * 3
+
+
+async def test_a_lost_sidecar_makes_no_suspect(rig):
+    engine = await rig.attach(OpenAiMock())
+    engine.on_generate(lambda request: forever())
+    async with rig.asking() as asking:
+        await until(lambda: engine.generations)
+        await rig.attach(OpenAiMock())
+        rig.seen_as(engine).link.close(Failure(REASON_ENGINE_LOST, "its link ended"))
+        assert not rig.fleet.plane.health.trials.suspicions
+        assert (await asking).status == 200
 
 
 async def test_an_engine_that_was_gone_already_makes_no_suspect(rig):
