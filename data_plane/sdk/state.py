@@ -98,6 +98,8 @@ class EngineState:
         current.name = self._name
         current.capacity = settings.capacity or profile.capacity
         current.kv_memory_tokens = settings.kv_memory_tokens or profile.kv_memory_tokens
+        device_tokens = profile.kv_device_tokens or profile.kv_memory_tokens
+        current.kv_device_tokens = device_tokens if device_tokens < current.kv_memory_tokens else 0
         current.kv_group = settings.kv_group or profile.kv_group
         if settings.role:
             current.role = Role.Value(f"ROLE_{settings.role.upper()}")

@@ -337,13 +337,16 @@ class Sidecar(Engine):
         capability, explanation = describe_resume_capability(dialect, connector.works_alone)
         for model in discovery.models:
             model.stores_no_responses = not self._stores_responses
+        device_tokens = discovery.kv_memory_tokens
         return Profile(
             name=self._upstream.address.engine_name,
             kind=dialect.name,
             models=discovery.models,
             capacity=discovery.capacity,
             ranks=discovery.ranks,
-            kv_memory_tokens=discovery.kv_memory_tokens,
+            # The CPU tier holds copies of the accelerator's blocks, so the sizes do not add up.
+            kv_memory_tokens=device_tokens and max(device_tokens, discovery.kv_offload_tokens),
+            kv_device_tokens=device_tokens,
             weights_version=self._registration.weights_version if self._registration else "",
             instance=discovery.instance,
             transfers=connector.transfers(self._role == "prefill") if split else (),

@@ -52,8 +52,8 @@ class Discovery:
         self.bootstrap_port = 0
         #: The number of data-parallel ranks.
         self.ranks = 0
-        #: The size of each rank's KV cache, in tokens.
-        self.kv_memory_tokens = 0
+        #: The size of each rank's KV cache in tokens, on the accelerator and in CPU memory.
+        self.kv_memory_tokens = self.kv_offload_tokens = 0
         #: A value that changes when the engine restarts.
         self.instance = ""
 

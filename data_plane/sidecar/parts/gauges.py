@@ -43,9 +43,15 @@ class Gauges:
                 yield int(rank) if rank.isdecimal() and len(rank) < 10 else 0, sample.value
 
 
-def labels_of(name: str, metrics: str) -> dict[str, str]:
-    """The labels of a metric's first series."""
-    return next((sample.labels for sample in _samples(name, metrics)), {})
+def labels_of(name: str, metrics: str) -> list[dict[str, str]]:
+    """The labels of each series of a metric."""
+    return [sample.labels for sample in _samples(name, metrics)]
+
+
+def largest_of(name: str, metrics: str) -> float | None:
+    """The largest valid value among a metric's series."""
+    values = (sample.value for sample in _samples(name, metrics))
+    return max((value for value in values if 0 <= value < math.inf), default=None)
 
 
 def _samples(name: str, metrics: str) -> Iterator[Sample]:

@@ -101,6 +101,7 @@ class Profile(google.protobuf.message.Message):
     KIND_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
     KV_MEMORY_TOKENS_FIELD_NUMBER: builtins.int
+    KV_DEVICE_TOKENS_FIELD_NUMBER: builtins.int
     INSTANCE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Unique in the fleet. An engine that attaches with a name in use replaces the engine that has
@@ -123,8 +124,12 @@ class Profile(google.protobuf.message.Message):
     capacity. If there are several, each attempt names one. 0 means unknown.
     """
     kv_memory_tokens: builtins.int
-    """Each rank's KV cache capacity in tokens, for running requests and cached prefixes together. 0
-    means unknown.
+    """The capacity of each rank's KV memory in tokens, for running requests and the prefix cache
+    together. If the engine offloads KV, this is the size of its largest tier. 0 means unknown.
+    """
+    kv_device_tokens: builtins.int
+    """How many of kv_memory_tokens the accelerator holds. Load.kv_usage is a fraction of these.
+    0 means all.
     """
     instance: builtins.str
     """An opaque value that changes when the process holding the weights restarts. Empty if unknown."""
@@ -154,10 +159,11 @@ class Profile(google.protobuf.message.Message):
         kind: builtins.str = ...,
         ranks: builtins.int = ...,
         kv_memory_tokens: builtins.int = ...,
+        kv_device_tokens: builtins.int = ...,
         instance: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["abilities", b"abilities"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["abilities", b"abilities", "capacity", b"capacity", "instance", b"instance", "kind", b"kind", "kv_group", b"kv_group", "kv_memory_tokens", b"kv_memory_tokens", "models", b"models", "name", b"name", "ranks", b"ranks", "role", b"role", "transfers", b"transfers", "weights_version", b"weights_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["abilities", b"abilities", "capacity", b"capacity", "instance", b"instance", "kind", b"kind", "kv_device_tokens", b"kv_device_tokens", "kv_group", b"kv_group", "kv_memory_tokens", b"kv_memory_tokens", "models", b"models", "name", b"name", "ranks", b"ranks", "role", b"role", "transfers", b"transfers", "weights_version", b"weights_version"]) -> None: ...
 
 global___Profile = Profile
 

@@ -11,7 +11,7 @@ GAUGES = Gauges("e:running", "e:waiting", rank_label="rank")
 def test_a_label_value_is_not_mistaken_for_other_labels():
     metrics = r'e:running{model="a\",rank=\"7\"} 9",rank="0"} 2.0 1700000000000'
     assert GAUGES.read(metrics) == Load(running=2)
-    assert labels_of("e:running", metrics) == {"model": 'a",rank="7"} 9', "rank": "0"}
+    assert labels_of("e:running", metrics)[0] == {"model": 'a",rank="7"} 9', "rank": "0"}
 
 
 @pytest.mark.parametrize(

@@ -2,21 +2,24 @@
 
 import asyncio
 import contextlib
+import dataclasses
+from typing import ClassVar
 
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
 from data_plane.sidecar.parts.discovery import Discovery, identity_of
-from data_plane.sidecar.parts.gauges import Gauges
+from data_plane.sidecar.parts.gauges import Gauges, largest_of
 from data_plane.sidecar.parts.kv_source import Source
 from data_plane.sidecar.parts.load import LoadReader
 from data_plane.sidecar.upstream.client import Dormant
 from data_plane.sidecar.upstream.replies import entries_of, parse
 from data_plane.sidecar.upstream.usage import count
 from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_TIMEOUT, REASON_UNSUPPORTED
-from tokenplane.v1.profile_pb2 import Model
+from tokenplane.v1.profile_pb2 import Load, Model
 
 # /health takes about a second on a healthy engine.
 _HEALTH_SECONDS = 2.0
+_FULL_POOL_USAGE = "sglang[:_]full_token_usage"
 
 
 class SglangDiscovery(Discovery):
@@ -107,12 +110,26 @@ class SglangDiscovery(Discovery):
 
 
 class SglangLoad(LoadReader):
-    gauges = Gauges(
+    gauges: ClassVar[Gauges] = Gauges(
         "sglang[:_]num_running_reqs",
         "sglang[:_]num_queue_reqs",
         "sglang[:_]token_usage",
         rank_label="dp_rank",
     )
+
+    def parse(self, metrics: str) -> Load | None:
+        """Also update the size of the CPU tier (HiCache), which only the metrics report.
+
+        For a hybrid model, `token_usage` is that of the fullest pool, which may hold Mamba states
+        or sliding windows. The KV memory size is that of the full-attention pool, so its gauge is
+        read where the release has one.
+        """
+        host_tokens = largest_of("sglang[:_]hicache_host_total_tokens", metrics)
+        self.discovery.kv_offload_tokens = count(int(host_tokens or 0))
+        gauges = self.gauges
+        if largest_of(_FULL_POOL_USAGE, metrics) is not None:
+            gauges = dataclasses.replace(gauges, kv_usage=_FULL_POOL_USAGE)
+        return gauges.read(metrics)
 
 
 def _name_models(models: list[Model], started_as: str) -> None:

@@ -61,6 +61,9 @@ class VllmLoad(LoadReader):
         if (load := super().parse(metrics)) and load.HasField("running"):
             discovery.ranks = len(load.ranks) or 1
         discovery.kv_memory_tokens = _kv_memory_tokens(metrics, discovery.ranks or 1)
+        tiers = labels_of("vllm:kv_offload_config_info", metrics)
+        sizes = (_number(labels, "cpu_kv_cache_size_tokens") for labels in tiers)
+        discovery.kv_offload_tokens = count(max(sizes, default=0))
         if started := _START_TIME.search(metrics):
             discovery.instance = started[1]
         return load
@@ -68,11 +71,14 @@ class VllmLoad(LoadReader):
 
 def _kv_memory_tokens(metrics: str, ranks: int) -> int:
     """Older releases report only a block count, which is the total over all ranks."""
-    info = labels_of("vllm:cache_config_info", metrics)
+    info = next(iter(labels_of("vllm:cache_config_info", metrics)), {})
     if info.get("enable_prefix_caching") == "False":
         return 0
     tokens, blocks, block_size = (
-        int(info[key]) if re.fullmatch(r"[0-9]{1,12}", info.get(key, "")) else 0
-        for key in ("kv_cache_size_tokens", "num_gpu_blocks", "block_size")
+        _number(info, key) for key in ("kv_cache_size_tokens", "num_gpu_blocks", "block_size")
     )
     return count(tokens or blocks * block_size // ranks)
+
+
+def _number(labels: dict[str, str], key: str) -> int:
+    return int(labels[key]) if re.fullmatch(r"[0-9]{1,12}", labels.get(key, "")) else 0
