@@ -10,7 +10,7 @@ from data_plane.apis.translation.api import TranslatedApi
 from data_plane.codec.limits import KEPT_COPIES, item_bytes
 from data_plane.contract.failure import Failure
 from data_plane.contract.forwarding import forwarded_names
-from data_plane.contract.inference import Inference
+from data_plane.contract.inference import Inference, RequestHandle
 from data_plane.facade.bodies import count_items, read_body
 from data_plane.facade.cork import CORKED
 from data_plane.facade.guard import Guard
@@ -21,6 +21,7 @@ from data_plane.facade.reply import Reply
 from data_plane.facade.settings import FacadeSettings
 from data_plane.facade.sink import HttpSink
 from data_plane.facade.storing import StoringReply
+from data_plane.facade.summarizer import Summarizer
 from data_plane.facade.translator import Translator
 from data_plane.runtime.budget import Budget, Charge
 from data_plane.runtime.large import LARGE_BYTES, off_loop_if_large
@@ -52,7 +53,7 @@ class InferenceRoutes:
         try:
             try:
                 key = self._guard.client_with(scope, headers)
-                request, writer = await self._read(api, headers, receive, key, charge)
+                request, writer, is_summary = await self._read(api, headers, receive, key, charge)
             except Failure as failure:
                 self._inference.refused(failure.reason)
                 response = error_response(failure, scope)
@@ -72,7 +73,10 @@ class InferenceRoutes:
                 reply = Reply(send, scope.get(CORKED))
             errors = api.errors_for(headers)
             sink = HttpSink(api, errors, writer, request.stream, reply, reply_headers)
-            handle = self._inference.start(request, key, sink)
+            if is_summary:
+                handle: RequestHandle = Summarizer(self._inference, request, key, sink)
+            else:
+                handle = self._inference.start(request, key, sink)
             del request  # Do not retain a large request for the whole answer.
             self._open.add(sink)
             try:
@@ -85,14 +89,15 @@ class InferenceRoutes:
 
     async def _read(
         self, api: Api, headers: Headers, receive: Receive, key: str, charge: Charge
-    ) -> tuple[Request, Writer]:
+    ) -> tuple[Request, Writer, bool]:
+        """Return the fields of a `Translation`, whether or not the API is translated."""
         body = await read_body(headers, receive, self._max_body_bytes, charge)
         if len(body) > LARGE_BYTES and not api.is_form(headers):
             await count_items(body, charge)
-        size = len(body)
+        size, is_summary = len(body), False
         if api.is_translated:
             translated = cast(TranslatedApi, api)
-            (request, writer), size = await self._translator.read(
+            (request, writer, is_summary), size = await self._translator.read(
                 translated, body, headers, key, charge
             )
         else:
@@ -103,7 +108,7 @@ class InferenceRoutes:
         for name in self._forwarded:
             if name in headers:
                 request.forwarded_headers[name.decode()] = header(headers, name)
-        return request, writer
+        return request, writer, is_summary
 
     def keep_alive(self, period: float) -> None:
         """Send a keep-alive on each stream that needs one. Called every `period` seconds."""

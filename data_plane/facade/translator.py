@@ -29,6 +29,8 @@ from tokenplane.v1.profile_pb2 import Model
 from tokenplane.v1.response_pb2 import StoredResponse
 
 _STORED_COPIES = 6
+# Kept low, because a stored response comes with its whole conversation.
+_PARALLEL_READS = 8
 _MODELS_SECONDS, _SETTLING_SECONDS, _POLL_SECONDS = 1.0, 30.0, 0.1
 
 
@@ -103,10 +105,13 @@ class Translator:
     async def _referenced(self, key: str, ids: list[str], charge: Charge) -> list[bytes]:
         """Return the JSON of the referenced responses that exist."""
         responses = []
-        for id in ids:
-            if (found := await self._inference.responses.get(key, id)) and found.response_json:
-                responses.append(found.response_json)
-                charge.resize(charge.size + _STORED_COPIES * len(responses[-1]))
+        for start in range(0, len(ids), _PARALLEL_READS):
+            batch = ids[start : start + _PARALLEL_READS]
+            reads = (self._inference.responses.get(key, id) for id in batch)
+            for found in await asyncio.gather(*reads):
+                if found and found.response_json:
+                    responses.append(found.response_json)
+                    charge.resize(charge.size + _STORED_COPIES * len(responses[-1]))
         return responses
 
     async def _engines_store(self, name: object) -> bool:

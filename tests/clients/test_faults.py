@@ -115,12 +115,11 @@ async def test_codex_with_its_built_in_provider_falls_back_from_websocket_at_onc
     assert calls == [("GET", 426), ("POST", 200), ("POST", 200)]
 
 
-async def test_codex_with_its_built_in_provider_has_the_router_compact(rig, processes):
+@pytest.mark.parametrize("context", ["model_context_window = 65536", ""], ids=["known", "unknown"])
+async def test_codex_with_its_built_in_provider_has_the_router_compact(rig, processes, context):
     agent = Codex(processes)
     await rig.start([shell(Codex, FILL, fills_context=True), shell(Codex, ONCE)])
-    agent.configure(
-        f'model = "{MODEL}"\nmodel_context_window = 65536\nopenai_base_url = "{rig.tap.url}/v1"\n'
-    )
+    agent.configure(f'model = "{MODEL}"\n{context}\nopenai_base_url = "{rig.tap.url}/v1"\n')
     agent.env["CODEX_API_KEY"] = "none"
     assert await agent.run("Fill the context.") == 0
     assert agent.answer == FINAL_ANSWER and agent.runs.read_text() == "once\n"

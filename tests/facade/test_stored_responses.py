@@ -58,6 +58,17 @@ async def test_item_references_are_resolved_for_their_owner_only(site, responses
         await responses.create(input=references)
 
 
+async def test_references_to_many_responses_keep_their_order(site, responses):
+    async def echo(attempt):
+        await attempt.send(chat_of(engine)["messages"][-1]["content"])
+
+    engine = await chat_engine(site, echo)
+    texts = [str(number) for number in range(19)]
+    made = [await responses.create(input=text) for text in texts]
+    await responses.create(input=[{"id": each.output[0].id} for each in made])
+    assert chat_of(engine)["messages"][1]["content"].split() == texts
+
+
 async def test_a_response_is_there_until_it_is_deleted(site, responses):
     await chat_engine(site)
     made = await responses.create(input="Hi")

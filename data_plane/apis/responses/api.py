@@ -48,7 +48,7 @@ class Responses(_Chained):
     def translate(
         self, body: Object, previous: StoredResponse | None, cipher: Cipher
     ) -> Translation:
-        if has_trigger(body):
+        if is_summary := has_trigger(body):
             parsed = summary_request(body, previous, cipher)
             writer: ResponseWriter = TriggeredWriter(parsed)
         else:
@@ -56,7 +56,7 @@ class Responses(_Chained):
         request = request_of(parsed.chat, parsed.session, parsed.ignored)
         if self.stores(body):
             request.response_id = writer.id
-        return Translation(request, writer)
+        return Translation(request, writer, is_summary)
 
     def writer(self, request: Request) -> RelayWriter:
         return RelayedResponseWriter()
@@ -77,4 +77,4 @@ class Compaction(_Chained):
     ) -> Translation:
         parsed = summary_request(body | {"stream": None, "store": False}, previous, cipher)
         request = request_of(parsed.chat, parsed.session, parsed.ignored)
-        return Translation(request, CompactionWriter(parsed))
+        return Translation(request, CompactionWriter(parsed), is_summary=True)

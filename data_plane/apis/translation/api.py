@@ -37,6 +37,8 @@ _LIMITS = range(1, 1 << 31)
 class Translation(NamedTuple):
     request: Request
     writer: Writer
+    #: Whether the request asks for a compaction's summary, and so may be shortened to fit.
+    is_summary: bool = False
 
 
 class TranslatedApi(Relay):

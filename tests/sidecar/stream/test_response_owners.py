@@ -5,6 +5,7 @@ import json
 import pytest
 
 from control_plane.settings import RouteSettings
+from data_plane.access.settings import TeamSettings
 from tests.harness.scripted import Asked
 from tests.sidecar.mocks.storing import StoringMock
 from tokenplane.v1.request_pb2 import RelayRequest, Request
@@ -62,6 +63,23 @@ async def test_a_new_replica_finds_the_engine_among_several_models(start_rig):
     rig = await replica(start_rig, *engines, route=route, facade={"agent_apis": "relay"}, **KEYS)
     assert (await call(rig, "GET", id, MINE))[1]["id"] == id
     assert (await create(rig, MINE, id, model="both")).json["turns"] == 2
+
+
+async def test_a_team_that_may_use_only_a_route_reaches_its_response(start_rig):
+    rig = await replica(
+        start_rig,
+        StoringMock(models=("a",)),
+        route=(RouteSettings("public", split={"a": 1}),),
+        team=(TeamSettings("red", models=("public",)),),
+        api_key=("key=mine,team=red", "other"),
+        admin_secret="admin",
+        facade={"agent_apis": "relay"},
+    )
+    id = (await create(rig, MINE, model="public")).json["id"]
+    assert (await call(rig, "GET", id, MINE))[1]["id"] == id
+    assert (await call(rig, "GET", id, OTHER))[0] == 404
+    assert (await create(rig, MINE, id, model="public")).json["turns"] == 2
+    assert (await create(rig, MINE, id, model="a")).status == 404
 
 
 async def test_without_keys_ids_are_the_engines_and_work_on_a_new_replica(start_rig):
