@@ -1,5 +1,6 @@
 """Reads and changes the settings of a running replica."""
 
+import contextlib
 import difflib
 from collections.abc import Callable, Mapping
 from typing import TypeVar
@@ -11,7 +12,7 @@ from control_plane.plane import ControlPlane
 from control_plane.routing.settings import RoutingSettings
 from control_plane.settings import ControlSettings
 from data_plane.contract.failure import Failure
-from data_plane.runtime.options import UsageError, options_of, reloadable_keys
+from data_plane.runtime.options import Option, UsageError, options_of, reloadable_keys
 
 Settings = TypeVar("Settings", bound=msgspec.Struct)
 
@@ -36,7 +37,7 @@ def change(plane: ControlPlane, typed: Mapping[str, str]) -> list[str]:
         raise Failure.invalid(f"{key[:100]!r} cannot be changed while running; {hint}", key[:100])
     options = (*options_of(ControlSettings), *options_of(RoutingSettings))
     try:
-        values = {x.key: x.convert(texts[x.key], x.key) for x in options if x.key in texts}
+        values = {x.key: _value_of(x, texts[x.key]) for x in options if x.key in texts}
         prepare(plane, values)()
     except UsageError as problem:
         raise Failure.invalid(f"bad value: {problem}", problem.key) from None
@@ -52,6 +53,15 @@ def prepare(plane: ControlPlane, values: Mapping[str, object]) -> Callable[[], N
         plane.settings = control
 
     return commit
+
+
+def _value_of(option: Option, text: str) -> object:
+    """Tables may also be JSON, so that a client can edit what `shown` gave it and send it back."""
+    given: object = text
+    if option.table:
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):
+            given = msgspec.json.decode(text)
+    return option.convert(given, option.key)
 
 
 def _current(plane: ControlPlane) -> dict[str, object]:
