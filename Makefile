@@ -53,7 +53,7 @@ lint: .venv/.dev .build/stubs-venv/.done
 baseline: lint
 	buf build --exclude-source-info --path proto/tokenplane -o $(RELEASED)
 
-## Generate gen/ anew from proto/.
+## Regenerate gen/ from proto/.
 stubs: .build/stubs-venv/.done
 	rm -rf gen/tokenplane && $(STUBS) scripts/stubs.py gen
 

@@ -35,7 +35,7 @@ from benchmarks.workloads import (
 
 Workload = Callable[[Plan, Processes], Coroutine[Any, Any, Result]]
 
-#: These compare times, so they are pinned to cores and need a quiet machine.
+#: These workloads compare times, so they are pinned to cores and need a quiet machine.
 TIMED: dict[str, Workload] = {
     "streams": streams.run,
     "reasoning": partial(streams.run, part="reasoning"),
@@ -99,7 +99,7 @@ def pinned(core: int | None) -> Iterator[None]:
 
 
 async def unless_terminated(workload: Coroutine[Any, Any, Result]) -> Result:
-    """SIGTERM cancels it, so that its processes are ended too."""
+    """SIGTERM cancels the run, so that its processes are ended too."""
     task = asyncio.create_task(workload)
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
     return await task

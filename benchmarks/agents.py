@@ -23,11 +23,11 @@ def _encoded(value: object) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode(value))
 
 
-def _tool(number: int, mark: str) -> dict[str, object]:
+def _tool(number: int, nonce: str) -> dict[str, object]:
     described = {"type": "string", "description": "What the tool is to work on, as a path. " * 2}
     properties = dict.fromkeys(("path", "pattern", "mode", "reason"), described)
     parameters = {"type": "object", "properties": properties, "required": ["path"]}
-    description = f"{mark} Reads or changes the files of the project. " * 4
+    description = f"{nonce} Reads or changes the files of the project. " * 4
     function = {"name": f"tool_{number}", "description": description, "parameters": parameters}
     return {"type": "function", "function": function}
 
@@ -56,22 +56,22 @@ class Agents:
 
     def newcomer(self) -> Question:
         """A conversation that shares no prefix with any other, not even its tools."""
-        mark = secrets.token_hex(8)
-        return self._question(mark, TURNS, [_encoded(_tool(0, mark)), *self._tools[1:]])
+        nonce = secrets.token_hex(8)
+        return self._question(nonce, TURNS, [_encoded(_tool(0, nonce)), *self._tools[1:]])
 
     def next_turn(self) -> Question:
         """One agent's conversation, a turn longer. At its full length the agent begins another."""
         agent = next(self._order)
-        mark, turns = self._conversations[agent]
+        nonce, turns = self._conversations[agent]
         if turns == TURNS + _GROWTH:
-            mark, turns = secrets.token_hex(8), TURNS - _GROWTH - 1
-        self._conversations[agent] = mark, turns + 1
-        return self._question(mark, turns + 1, self._tools)
+            nonce, turns = secrets.token_hex(8), TURNS - _GROWTH - 1
+        self._conversations[agent] = nonce, turns + 1
+        return self._question(nonce, turns + 1, self._tools)
 
-    def _question(self, mark: str, turns: int, tools: list[msgspec.Raw]) -> Question:
+    def _question(self, nonce: str, turns: int, tools: list[msgspec.Raw]) -> Question:
         opening = [
-            {"role": "system", "content": f"Session {mark}. {_SYSTEM * 90}"},
+            {"role": "system", "content": f"Session {nonce}. {_SYSTEM * 90}"},
             {"role": "user", "content": "Find out why the events are lost, and mend it."},
         ]
         earlier = [*opening, *self._turns[: 2 * turns]]
-        return Question(f"Go on with {mark}.", self._tokens, self._stream, earlier, tools)
+        return Question(f"Go on with {nonce}.", self._tokens, self._stream, earlier, tools)

@@ -72,12 +72,12 @@ class Cluster:
 
 
 class Audience:
-    """Clients that each keep one stream open until they are told to go."""
+    """Clients that each keep one stream open until they are stopped."""
 
     def __init__(self) -> None:
         self.staying = True
         self.faults = Faults()
-        #: For each stream, by how much its longest gap between tokens exceeded a step.
+        #: For each stream, by how much its maximum inter-token latency exceeded a step.
         self.pauses: list[float] = []
         self._random = random.Random(0)
 
@@ -85,7 +85,7 @@ class Audience:
         while self.staying:
             reply = await client.ask(Question.distinct(self._random.randint(*TOKENS), stream=True))
             self.faults.check(reply)
-            self.pauses.append(max(reply.longest_gap - STEP, 0))
+            self.pauses.append(max(reply.max_itl - STEP, 0))
             if reply.status != 200:
                 await asyncio.sleep(STEP)
 

@@ -8,7 +8,7 @@ from typing import cast
 import httptools
 
 from benchmarks.answers import TOKEN_MARK, Fault, Question
-from benchmarks.processes import HOST, PATIENCE
+from benchmarks.processes import HOST, TIMEOUT
 
 _HEAD = (
     b"POST %b HTTP/1.1\r\nhost: %b:%d\r\n"
@@ -27,7 +27,7 @@ class Reply:
     pieces: list[bytes] = field(default_factory=list)
     first_token: float = 0.0
     last_token: float = 0.0
-    longest_gap: float = 0.0
+    max_itl: float = 0.0
 
     def fault(self) -> Fault | None:
         return self.question.fault(self.status, b"".join(self.pieces))
@@ -50,8 +50,8 @@ class Client:
         self._progress = progress or Progress()
         self._connection: _Connection | None = None
 
-    async def ask(self, question: Question, patience: float = PATIENCE) -> Reply:
-        """The reply, whole or not. The client hangs up after `patience` seconds."""
+    async def ask(self, question: Question, timeout: float = TIMEOUT) -> Reply:
+        """Return the reply, complete or not. Disconnects after `timeout` seconds."""
         reply = Reply(question)
         head = _HEAD % (
             question.path,
@@ -61,7 +61,7 @@ class Client:
             question.headers,
         )
         try:
-            async with asyncio.timeout(patience):
+            async with asyncio.timeout(timeout):
                 if self._connection is None or self._connection.transport.is_closing():
                     _, self._connection = await asyncio.get_running_loop().create_connection(
                         lambda: _Connection(self._progress), HOST, self._port
@@ -115,8 +115,8 @@ class _Connection(asyncio.Protocol):
             if not reply.first_token:
                 reply.first_token = now
                 self._progress.flowing += 1
-            elif now - reply.last_token > reply.longest_gap:
-                reply.longest_gap = now - reply.last_token
+            elif now - reply.last_token > reply.max_itl:
+                reply.max_itl = now - reply.last_token
             reply.last_token = now
 
     def on_message_complete(self) -> None:

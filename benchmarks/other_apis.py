@@ -40,7 +40,7 @@ class _Restated(Question):
 
 
 class AsResponse(_Restated):
-    """It is stored, as it is by default."""
+    """Build a Responses request. The response is stored, which is the default."""
 
     path = b"/v1/responses"
     _token_event, _last_event = "response.output_text.delta", "response.incomplete"

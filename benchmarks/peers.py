@@ -85,7 +85,7 @@ async def start_peer(
         command = _rust_router(name, port, engines)
     process = processes.start(name, *command, core=core)
     await process.listens(port)
-    if name == "smg":  # It listens first, and adds its engines one by one afterwards.
+    if name == "smg":  # SMG listens first, and adds its engines one by one afterwards.
         await process.until(lambda: _smg_has(port, len(engines)))
     return process
 
@@ -97,7 +97,7 @@ def _rust_router(name: str, port: int, engines: Sequence[str]) -> list[object]:
             *("--max-concurrent-requests", 0),
             "--disable-tokenizer-autoload",  # Only its gRPC mode uses one.
         ],
-        # It always has a token bucket, which by default refills at 32,768 requests a second.
+        # This router always has a token bucket, by default refilled at 32,768 requests a second.
         "vllm-router": [],
     }
     return [

@@ -18,7 +18,7 @@ import psutil
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / ".build"
 HOST = "127.0.0.1"
-PATIENCE = 120.0
+TIMEOUT = 120.0
 
 
 class BenchmarkError(Exception):
@@ -77,9 +77,9 @@ class Process:
         """Resident bytes."""
         return sum(member.memory_info().rss for member in self._tree())
 
-    async def until(self, ready: Callable[[], Awaitable[bool]], patience: float = PATIENCE) -> None:
+    async def until(self, ready: Callable[[], Awaitable[bool]], timeout: float = TIMEOUT) -> None:
         """Wait for a sign that the process works. A refused connection means "not yet"."""
-        deadline = time.monotonic() + patience
+        deadline = time.monotonic() + timeout
         while self._child.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(OSError):
                 if await ready():
@@ -98,7 +98,7 @@ class Process:
         await self.until(accepts)
 
     def kill(self) -> None:
-        """End it and its children with SIGKILL."""
+        """End the process and its children with SIGKILL."""
         if self._child.poll() is None:
             for member in self._tree():
                 with contextlib.suppress(psutil.NoSuchProcess):

@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 from matplotlib.figure import Figure
 
-from benchmarks.overload.workload import CLIENTS, GOOD, LOADS, PATIENCE, ROUTERS, row_of
+from benchmarks.overload.workload import CLIENT_TIMEOUT, CLIENTS, GOOD, LOADS, ROUTERS, row_of
 from benchmarks.plot import OUR_COLOUR, PEER_COLOUR
 from benchmarks.processes import BUILD, ROOT
 from benchmarks.results import Result
@@ -21,7 +21,9 @@ def draw(result: Result, picture: Path) -> None:
         ):
             good = [result.figure(row_of(router, clients, load), GOOD) or 0 for load in LOADS]
             axes.plot(LOADS, good, style, color=colour, label=router)
-        axes.set_title(f"Clients {clients}" + ("" if clients == "wait" else f" ({PATIENCE} s)"))
+        axes.set_title(
+            f"Clients {clients}" + ("" if clients == "wait" else f" ({CLIENT_TIMEOUT} s)")
+        )
         axes.set(xscale="log", xlabel="offered load / capacity", ylim=(0, 1.1))
         axes.set_xticks(LOADS, [f"{load:g}" for load in LOADS])
         axes.minorticks_off()

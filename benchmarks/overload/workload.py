@@ -26,8 +26,8 @@ TOKENS = (4, 12)
 #: Answers a second.
 CAPACITY = ENGINES * SLOTS / (STEP * statistics.fmean(TOKENS))
 LOADS = (0.5, 0.9, 1.5, 3, 10)
-SECONDS, PATIENCE = 60, 8
-#: So long after the load has ended, one more request is timed.
+SECONDS, CLIENT_TIMEOUT = 60, 8
+#: The seconds after the end of the load at which one more request is timed.
 RECOVERY_SECONDS = 5
 ROUTERS = ("Tokenplane", "smg")
 CLIENTS = ("state a deadline", "give up", "wait")
@@ -110,9 +110,9 @@ async def _offer(port: int, load: float, clients: str) -> Sample:
 async def _ask(port: int, question: Question, clients: str) -> Outcome:
     client, sent = Client(port), time.monotonic()
     if clients == "state a deadline":
-        question.headers = b"x-request-timeout: %d\r\n" % PATIENCE
+        question.headers = b"x-request-timeout: %d\r\n" % CLIENT_TIMEOUT
     try:
-        reply = await client.ask(question, 10 * SECONDS if clients == "wait" else PATIENCE)
+        reply = await client.ask(question, 10 * SECONDS if clients == "wait" else CLIENT_TIMEOUT)
     finally:
         client.close()
     return Outcome(reply.status, reply.fault() is None, sent, time.monotonic())

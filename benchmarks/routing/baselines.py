@@ -1,4 +1,4 @@
-"""Three published rules, with the same ledger and prefix index as cache_aware.
+"""Three published rules, with the same leases and prefix index as cache_aware.
 
 Each looks at every engine, sends a request at once, and takes ties in turn.
 """

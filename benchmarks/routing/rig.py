@@ -12,7 +12,7 @@ from benchmarks.routing.workloads import ENGINES, SPEED, sped_up
 from control_plane.simulator.settings import SimulateSettings
 from control_plane.simulator.trace import TracedRequest, read_trace
 
-#: The engines do not report their KV memory, so sidecars are told of it.
+#: The engines do not report their KV memory, so the sidecars get it as a flag.
 KV_MEMORY_FLAG = f"--kv-memory-tokens={SimulateSettings().cache_tokens}"
 
 

@@ -78,7 +78,7 @@ SCENARIOS = {
 
 
 def rows(scenario: str, results: dict[str, Result]) -> list[str]:
-    """Each rule's figures, and its mean time to first token over that of the best baseline."""
+    """Each rule's figures, and its mean TTFT over that of the best baseline."""
     best = min(result.summary.first_token.mean for name, result in results.items() if name != OURS)
     lines = []
     for name, result in results.items():

@@ -1,7 +1,7 @@
 """ThunderAgent's rule (arXiv 2602.13692), with each conversation's id and its end given to it.
 
 A conversation belongs to one engine. Every five seconds, paused ones are resumed where there is
-most room, and then an engine that is over its memory pauses some, idle and small ones first. Here
+most free KV, and then an engine over its memory pauses some, idle and small ones first. Here
 it knows exact token counts, and counts the tools that conversations share only once.
 """
 
@@ -17,7 +17,7 @@ from control_plane.simulator.settings import SimulateSettings
 from control_plane.simulator.trace import TracedRequest
 
 _PERIOD = 5.0
-_LONGEST_WAIT = 1800.0
+_MAX_WAIT = 1800.0
 _BUFFER_TOKENS = 100
 
 
@@ -65,8 +65,8 @@ class ThunderAgent(Replay):
         if program.engine is not None:
             self._resume(program, program.engine)
         elif program.turns == 1 and not others_wait:
-            engine = max(self._numbers, key=self._room)
-            if self._room(engine) >= program.tokens + _BUFFER_TOKENS:
+            engine = max(self._numbers, key=self._free_tokens)
+            if self._free_tokens(engine) >= program.tokens + _BUFFER_TOKENS:
                 self._resume(program, engine)
 
     def _answered(self, program: _Program, traced: TracedRequest) -> None:
@@ -86,7 +86,7 @@ class ThunderAgent(Replay):
     def _on(self, engine: int | None) -> list[_Program]:
         return [each for each in self._programs.values() if each.engine == engine]
 
-    def _room(self, engine: int) -> int:
+    def _free_tokens(self, engine: int) -> int:
         programs, size = self._on(engine), self._settings.block_tokens
         blocks = [block for each in programs for block in each.blocks]
         shared = (len(blocks) - len(set(blocks))) * size
@@ -97,18 +97,18 @@ class ThunderAgent(Replay):
         self.clock.call_later(_PERIOD, self._tick)
         self._resume_those_that_fit()
         for program in self._on(None):
-            if program.waiting and self.clock.now() - program.waiting_since >= _LONGEST_WAIT:
+            if program.waiting and self.clock.now() - program.waiting_since >= _MAX_WAIT:
                 engine = program.last_engine
                 self._resume(
-                    program, max(self._numbers, key=self._room) if engine is None else engine
+                    program, max(self._numbers, key=self._free_tokens) if engine is None else engine
                 )
         for engine in self._numbers:
             self._pause_until_it_fits(engine)
 
     def _resume_those_that_fit(self) -> None:
         """Later turns first, then new conversations, then idle ones; in each group the smallest."""
-        rooms = [self._room(engine) for engine in self._numbers]
-        left, chosen = sum(room for room in rooms if room > _BUFFER_TOKENS), []
+        free = [self._free_tokens(engine) for engine in self._numbers]
+        left, chosen = sum(each for each in free if each > _BUFFER_TOKENS), []
         for program in sorted(
             self._on(None), key=lambda p: (not p.waiting, p.turns == 1, p.tokens)
         ):
@@ -116,14 +116,14 @@ class ThunderAgent(Replay):
                 left -= program.tokens + _BUFFER_TOKENS
                 chosen.append(program)
         for program in sorted(chosen, key=lambda each: -each.tokens):
-            engine = rooms.index(max(rooms))
-            if program.tokens + _BUFFER_TOKENS <= rooms[engine]:
-                rooms[engine] -= program.tokens + _BUFFER_TOKENS
+            engine = free.index(max(free))
+            if program.tokens + _BUFFER_TOKENS <= free[engine]:
+                free[engine] -= program.tokens + _BUFFER_TOKENS
                 self._resume(program, engine)
 
     def _pause_until_it_fits(self, engine: int) -> None:
         programs = self._on(engine)
-        excess = -self._room(engine) - sum(p.tokens for p in programs if p.pauses_after_turn)
+        excess = -self._free_tokens(engine) - sum(p.tokens for p in programs if p.pauses_after_turn)
         for program in sorted(programs, key=lambda each: (each.is_running, each.tokens)):
             if excess > 0 and not program.pauses_after_turn:
                 excess -= program.tokens

@@ -19,7 +19,7 @@ def sped_up(trace: Sequence[TracedRequest], speed: float) -> list[TracedRequest]
 
 
 def sharing_only(trace: Sequence[TracedRequest], prefix_blocks: int) -> list[TracedRequest]:
-    """The same requests with nothing in common but a new prefix, which may be empty."""
+    """Rewrite requests to share nothing but a new prefix, which may be empty."""
     fresh = itertools.count(prefix_blocks)
     return [
         replace(
@@ -38,7 +38,7 @@ class Shape:
     requests_per_second: float
     prefixes: int
     prefix_blocks: int
-    #: Of the blocks that follow the prefix, which are log-normal.
+    #: The median number of blocks after the prefix. Their distribution is log-normal.
     median_blocks: float
     continued_share: float
     mean_output_tokens: int

@@ -23,11 +23,11 @@ async def measure(shape: Shape, tokens: int = 75) -> Sample:
     took, outlasted = time.perf_counter() - large.sent, streams.progress.flowing == STREAMS
     replies = await streams.replies
     faults = Faults([large, *replies]).total
-    if not (outlasted or faults):  # They may have missed the worst of it.
+    if not (outlasted or faults):  # The streams may have missed the longest stall.
         if tokens > 1000:
             raise BenchmarkError(f"the {MEGABYTES} MB request outlasts the streams beside it")
         return await measure(shape, tokens * 3)
-    gap = max(reply.longest_gap for reply in replies)
+    gap = max(reply.max_itl for reply in replies)
     return {"longest gap, steps": gap / STEP, "the request, ms": 1000 * took, FAULTS: faults}
 
 

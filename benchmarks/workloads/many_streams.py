@@ -1,4 +1,4 @@
-"""StateFile per stream and CPU per token, with 10,000 slow streams against 1,000."""
+"""Memory per stream and CPU per token, with 10,000 slow streams against 1,000."""
 
 import asyncio
 
@@ -12,7 +12,7 @@ from benchmarks.workloads.streams import per_token
 FEW, MANY = 1_000, 10_000
 SLOW_STEP = 1.0
 ARRIVALS_PER_SECOND = 700
-#: Of the tokens that each stream gets after the ramp, the last are spare: starts may lag behind it.
+#: Each stream gets a few spare tokens after the ramp, because its start may lag behind the ramp.
 TOKENS, MEASURED_TOKENS = 10, 4
 
 

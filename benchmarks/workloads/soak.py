@@ -1,4 +1,4 @@
-"""StateFile over minutes of requests and cancels, through a sidecar and an SDK engine at once."""
+"""Memory over minutes of requests and cancels, through a sidecar and an SDK engine at once."""
 
 import asyncio
 import random
@@ -64,17 +64,17 @@ async def run(plan: Plan, processes: Processes) -> Result:
         counts = {"answers": traffic.faults.checked, "cancels": traffic.cancels}
         record(result, row, sample | counts | {FAULTS: traffic.faults.total - result.faults})
 
-    # StateFile rises and falls with garbage collection. A leak lifts its floor.
-    def floor(name: str, readings: list[str]) -> float:
+    # Memory rises and falls with garbage collection. A leak raises its minimum.
+    def lowest(name: str, readings: list[str]) -> float:
         return min(value for row in readings for value in result.values(row, f"{name} MB"))
 
     early, late = rows[WARM_UP_READINGS:][:3], rows[-3:]
     for name in parts:
         result.target(
             f"Soak: least {name} memory in minutes {late[0]}-{late[-1]} / {early[0]}-{early[-1]}",
-            floor(name, late),
+            lowest(name, late),
             limit=1.05,
-            of=floor(name, early),
+            of=lowest(name, early),
         )
     await asyncio.sleep(1)  # The last cancels are still on their way.
     async with aiohttp.request("GET", f"http://{HOST}:{served.port}/load") as reply:

@@ -66,7 +66,7 @@ class Membership:
         self._settings = settings
         self._listener = listener
         self._processes = processes
-        processes.on_card.append(self._announce_replica)
+        processes.on_announcement.append(self._announce_replica)
 
     def attach(self, first: AttachRequest, now: float) -> Link:
         """Open a link with an engine's first frame, or raise Failure."""
@@ -76,7 +76,7 @@ class Membership:
                 f"not {version}"
             )
         profile = self._checked(first.hello.profile)
-        link = Link(profile.name, self._settings.heartbeat_timeout, self._processes.card)
+        link = Link(profile.name, self._settings.heartbeat_timeout, self._processes.announcement)
         engine = Engine(profile, link, now, first.hello)
         engine.set_condition(first.heartbeat.condition)
         link.on_heartbeat = partial(self._apply_heartbeat, engine)
@@ -99,7 +99,7 @@ class Membership:
 
     def _announce_replica(self) -> None:
         for engine in self._registry.engines.values():
-            engine.link.outbox.control(AttachResponse(card=self._processes.card))
+            engine.link.outbox.control(AttachResponse(card=self._processes.announcement))
 
     def _remove(self, engine: Engine, why: Failure) -> None:
         self._processes.gone(engine)

@@ -19,17 +19,17 @@ class Processes:
 
     def __init__(self) -> None:
         #: This replica's announcement. It is empty if there is no address, as in a simulation.
-        self.card = ReplicaCard()
+        self.announcement = ReplicaCard()
         #: Called when that announcement changes.
-        self.on_card: list[Callable[[], None]] = []
+        self.on_announcement: list[Callable[[], None]] = []
         #: Called with each new configuration problem.
         self.on_problem: Callable[[ConfigProblem], None] = lambda problem: None
-        self._cards: dict[Hashable, list[ReplicaCard]] = {}
+        self._announcements: dict[Hashable, list[ReplicaCard]] = {}
         self._problems: dict[Hashable, ConfigProblem] = {}
 
-    def set_card(self, card: ReplicaCard) -> None:
-        self.card = card
-        for callback in self.on_card:
+    def set_announcement(self, card: ReplicaCard) -> None:
+        self.announcement = card
+        for callback in self.on_announcement:
             callback()
 
     def heard(self, source: Hashable, name: str, state: ProcessState) -> None:
@@ -37,7 +37,7 @@ class Processes:
         self.note_config(source, name, state.config)
 
     def heard_of(self, source: Hashable, *cards: ReplicaCard) -> None:
-        self._cards[source] = [
+        self._announcements[source] = [
             ReplicaCard(
                 id=x.id[:64], address=x.address[:MAX_NAME_CHARACTERS], signature=x.signature[:64]
             )
@@ -56,17 +56,18 @@ class Processes:
                 self.on_problem(problem)
 
     def gone(self, source: Hashable) -> None:
-        self._cards.pop(source, None)
+        self._announcements.pop(source, None)
         self._problems.pop(source, None)
 
-    def cards(self) -> Iterator[ReplicaCard]:
+    def announcements(self) -> Iterator[ReplicaCard]:
         """All reported announcements, with duplicates. Their signatures are not verified."""
-        for cards in self._cards.values():
+        for cards in self._announcements.values():
             yield from cards
 
     def replicas_of(self, source: Hashable) -> set[str] | None:
         """The ids of the replicas that a source is connected to, or None if it has not said."""
-        return {card.id for card in self._cards[source]} if source in self._cards else None
+        reported = self._announcements.get(source)
+        return None if reported is None else {each.id for each in reported}
 
     def problems(self) -> list[ConfigProblem]:
         return list({problem.process: problem for problem in self._problems.values()}.values())

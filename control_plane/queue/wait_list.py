@@ -80,7 +80,7 @@ class PlacementWait(WaitList, ABC):
 
 
 def lane_of(waiter: Waiter) -> Lane:
-    """An answer that broke on this replica ranks above all priority classes."""
+    """A request's place in the fair queue. An answer interrupted here outranks every priority."""
     priority, team = waiter.demand.facts.tenant
     return Lane(priority + PRIORITY_HIGH * waiter.demand.broke_here, team, shape_of(waiter))
 

@@ -2,6 +2,9 @@
 
 Eligibility depends only on a request's `Requirements`, which most requests share. So it is computed
 with one scan of the pool, and cached until an engine joins, leaves, halts or changes its profile.
+
+A *target* is an engine or one of its data-parallel ranks. A *halted* engine is attached but out of
+service, for example drained, paused or unhealthy.
 """
 
 import math
@@ -159,10 +162,12 @@ class Eligibility:
     def _compute(self, needs: Requirements) -> Eligible:
         # Lengths are estimates, so a request that seems to fit no context goes to the largest.
         pool = needs.pool
-        able = [each for each in pool.engines if not (each.halted or why_ineligible(each, needs))]
-        limits = {min(context_limit(each, pool), needs.wanted_context) for each in able}
+        usable = [each for each in pool.engines if not (each.halted or why_ineligible(each, needs))]
+        limits = {min(context_limit(each, pool), needs.wanted_context) for each in usable}
         for limit in sorted(limits, reverse=True):
-            if eligible := self._among([e for e in able if context_limit(e, pool) >= limit], needs):
+            if eligible := self._among(
+                [e for e in usable if context_limit(e, pool) >= limit], needs
+            ):
                 return eligible
         return self._among([], needs)
 

@@ -48,7 +48,7 @@ class InsightService:
 
     @property
     def _name(self) -> str:
-        return self._plane.processes.card.address
+        return self._plane.processes.announcement.address
 
     async def get_fleet(self, request: GetFleetRequest, _: Context) -> GetFleetResponse:
         plane = self._plane

@@ -54,9 +54,11 @@ class Multiplex:
         self._served = self._plane.catalog.served() if self._sees_all else None
         self._next_report: Timer | None = None
         self._plane.routing.on_eligibility_change.append(self._report_soon)
-        self._card = self._plane.processes.card if self._is_trusted else None
+        self._announcement = self._plane.processes.announcement if self._is_trusted else None
         self.outbox.control(
-            MultiplexResponse(wire_version=WIRE_VERSION, served=self._served, card=self._card)
+            MultiplexResponse(
+                wire_version=WIRE_VERSION, served=self._served, card=self._announcement
+            )
         )
 
     async def run(self, stream: Stream) -> None:
@@ -88,9 +90,9 @@ class Multiplex:
 
     def _report(self) -> None:
         self._next_report = None
-        if self._is_trusted and self._card is not self._plane.processes.card:
-            self._card = self._plane.processes.card
-            self.outbox.control(MultiplexResponse(card=self._card))
+        if self._is_trusted and self._announcement is not self._plane.processes.announcement:
+            self._announcement = self._plane.processes.announcement
+            self.outbox.control(MultiplexResponse(card=self._announcement))
         if self._sees_all and (served := self._plane.catalog.served()) != self._served:
             self._served = served
             self.outbox.control(MultiplexResponse(served=served))

@@ -62,5 +62,5 @@ class UpstreamService:
         return self._sidecars
 
     def _with_replica(self, status: pb.UpstreamStatus) -> pb.UpstreamStatus:
-        status.replica = self._processes.card.address
+        status.replica = self._processes.announcement.address
         return status

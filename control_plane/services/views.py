@@ -44,7 +44,7 @@ def request_status(plane: ControlPlane, job: Job) -> RequestStatus:
         model=job.model or job.asked_model[:200],
         caller=job.caller.name,
         team=job.caller.team,
-        replica=plane.processes.card.address,
+        replica=plane.processes.announcement.address,
         waits_for=job.waits.reason,
         engines=[attempt.engine.name for attempt in attempts if attempt.open],
         tries=job.tries,

@@ -27,9 +27,9 @@ PARSING_COPIES, KEPT_COPIES = 3, 2
 _CONTAINER_BYTES, _STRING_BYTES, _VALUE_BYTES, _MESSAGE_BYTES = 300, 80, 48, 200
 # One non-Latin-1 character can make Python store the whole string at four bytes per character.
 _WIDE_COPIES = 4
-_PIECE_BYTES = 256 << 10
+_CHUNK_BYTES = 256 << 10
 # Up to this size, a body with little punctuation (strings included) skips the exact count.
-_ROUGH_BYTES = 2 << 20
+_MAX_ESTIMATED_BYTES = 2 << 20
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 
 
@@ -91,28 +91,28 @@ class Tally:
         )
 
     def add_json(self, text: bytes | memoryview) -> None:
-        is_inside, at = False, 0
+        in_string, at = False, 0
         # The ASCII bytes so far in the current string, or None once it has a wide character.
-        plain: int | None = 0
+        ascii_run: int | None = 0
         while at < len(text):
-            chunk = bytes(text[at : at + _PIECE_BYTES])
+            chunk = bytes(text[at : at + _CHUNK_BYTES])
             backslashes = len(chunk) - len(chunk.rstrip(b"\\"))
             at += len(chunk) + backslashes % 2  # Skip an escaped byte, which cannot end a string.
             if backslashes % 2 and text[at - 1 : at] == b"u":
                 chunk += b"u"
             parts = chunk.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')
-            if plain is not None and _is_wide(parts[0]):
-                self._wide_bytes, plain = self._wide_bytes + plain, None
-            self._wide_bytes += len(chunk) if plain is None or _is_wide(chunk) else 0
+            if ascii_run is not None and _is_wide(parts[0]):
+                self._wide_bytes, ascii_run = self._wide_bytes + ascii_run, None
+            self._wide_bytes += len(chunk) if ascii_run is None or _is_wide(chunk) else 0
             if len(parts) > 1:
-                plain = None if _is_wide(parts[-1]) else 0
-            if plain is not None:
-                plain += len(parts[-1])
-            outside = b"".join(parts[is_inside::2])
-            self._strings += (len(parts) - is_inside) // 2
+                ascii_run = None if _is_wide(parts[-1]) else 0
+            if ascii_run is not None:
+                ascii_run += len(parts[-1])
+            outside = b"".join(parts[in_string::2])
+            self._strings += (len(parts) - in_string) // 2
             self._containers += outside.count(b"{") + outside.count(b"[")
             self._values += outside.count(b",")
-            is_inside ^= len(parts) % 2 == 0
+            in_string ^= len(parts) % 2 == 0
             self._check()
 
     def add_protobuf(self, data: memoryview, descriptor: Descriptor) -> None:
@@ -145,7 +145,7 @@ class Tally:
 
 def parsing_bytes(body: bytes) -> int:
     """Estimate the peak memory for parsing a large JSON body. Raises Failure past a limit."""
-    is_short = len(body) <= _ROUGH_BYTES
+    is_short = len(body) <= _MAX_ESTIMATED_BYTES
     if is_short and body.count(b"{") + body.count(b"[") + body.count(b",") < len(body) // 32:
         return 2 * PARSING_COPIES * len(body)
     (tally := Tally()).add_json(body)

@@ -1,5 +1,8 @@
 """Lossless conversion between a client's JSON request and the `Request` message.
 
+The tables below are declarative: a `Shape` is a JSON object, a `Key` is one of its fields, and a
+`Form` converts one value. `spelling` records the JSON layout, such as key order and nulls.
+
 Only values that no engine would accept are rejected here. Engines differ on ranges (vLLM accepts a
 temperature above 2, llama.cpp a `max_tokens` of -1), so range checks are left to them.
 """

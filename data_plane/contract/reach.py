@@ -25,12 +25,13 @@ def resume_capability_needed(resume: Resume) -> int:
 
     Tool calls in an unfinished choice do not raise it, because any engine can regenerate them.
     """
-    is_parsed = any(
+    needs_parsers = any(
         each.reasoning or (each.tool_calls_json and each.finish_reason) for each in resume.choices
     )
-    return REACH_REASONING if is_parsed else REACH_TEXT
+    return REACH_REASONING if needs_parsers else REACH_TEXT
 
 
 def has_begun(progress: Progress) -> bool:
+    """Whether the client has received any part of this choice."""
     parts = progress.text, progress.reasoning, progress.tool_calls_json, progress.token_ids
     return any(parts) or bool(progress.finish_reason)

@@ -3,6 +3,7 @@
 from tokenplane.v1 import history_pb2 as history
 
 #: The values of `EngineStatus.state` that mean a fault, as opposed to an operator's action.
+#: "tripped" is an open circuit breaker.
 FAULTY_STATES = ("unhealthy", "stalled", "tripped")
 
 _WAITS = {
@@ -20,4 +21,5 @@ def waits_for(reason: history.WaitReason.ValueType) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Format a count with its noun, such as "1 engine" or "1,200 engines"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -59,13 +59,13 @@ class AdminRoutes:
         self.controller.post("/scheduler", openapi_extra=change)(self.scheduler)
 
     @property
-    def _own_secret(self) -> str:
+    def _admin_secret(self) -> str:
         return self._access.settings.admin_secret
 
     async def health_generate(self, request: Request) -> Response:
         """Make every engine generate a token. Returns 503 if one fails or none is attached."""
         self._guard.client_or_admin(request.scope)
-        secret = self._own_secret or secret_of(request.scope)
+        secret = self._admin_secret or secret_of(request.scope)
         check = self._call("CheckEngines", admin.CheckEnginesRequest(), secret)
         reply = await unless_disconnected(request.receive, check)
         try:
@@ -92,7 +92,7 @@ class AdminRoutes:
             body = await _body_of(request)
             load_object(body)
             registration = admin.RegisterEngineRequest(registration_json=body.decode("utf-8-sig"))
-            await self._call("RegisterEngine", registration, self._own_secret)
+            await self._call("RegisterEngine", registration, self._admin_secret)
         except Failure as failure:
             return JSONResponse({"detail": failure.message}, status_of(failure))
         return JSONResponse({"status": "success"})
@@ -100,7 +100,7 @@ class AdminRoutes:
     async def decode_instances(self, request: Request, version: str | None = None) -> Response:
         """List the registered FastDeploy decode engines, so prefill engines can connect early."""
         self._guard.registrant(request.scope)
-        reply = await self._call("ListEngines", admin.ListEnginesRequest(), self._own_secret)
+        reply = await self._call("ListEngines", admin.ListEnginesRequest(), self._admin_secret)
         instances = [
             load_object(engine.profile.transfers[0].contact.encode())
             for engine in reply.engines
@@ -140,8 +140,8 @@ class AdminRoutes:
             shards = Shards(
                 load_shards_num=change.load_shards_num, reallocate_shard=change.reallocate_shard
             )
-            asked = admin.ConfigureShardsRequest(shards=shards)
-            _success((await self._call("ConfigureShards", asked, secret)).outcomes)
+            configure = admin.ConfigureShardsRequest(shards=shards)
+            _success((await self._call("ConfigureShards", configure, secret)).outcomes)
         if change.reset:
             message = await self._reset(secret)
         # FastDeploy reports success as an error object with code 0, and its clients expect that.

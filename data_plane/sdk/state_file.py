@@ -46,9 +46,9 @@ class StateFile:
                 self._path.unlink(missing_ok=True)
                 return
             self._path.parent.mkdir(parents=True, exist_ok=True)
-            draft = self._path.with_suffix(".new")
-            draft.write_bytes(msgspec.json.encode(state))
-            draft.replace(self._path)
+            temporary = self._path.with_suffix(".new")
+            temporary.write_bytes(msgspec.json.encode(state))
+            temporary.replace(self._path)
         except OSError as problem:
             log.warning(
                 "the engine's state will not survive a restart (%s); set --state-dir", problem

@@ -1,4 +1,4 @@
-# Engines and facades resolve this name to every replica, and dial each of them.
+# Engines and facades resolve this name to every replica, and connect to each.
 apiVersion: v1
 kind: Service
 metadata:

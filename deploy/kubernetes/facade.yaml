@@ -42,7 +42,7 @@ spec:
               valueFrom: {secretKeyRef: {name: tokenplane, key: admin-secret}}
           ports:
             - {name: http, containerPort: 8000}
-          # It needs a control plane but no engine, so that requests can scale a model from zero.
+          # Readiness needs a control plane but no engine, so requests can scale a model from zero.
           readinessProbe:
             httpGet: {path: /healthcheck, port: http}
             periodSeconds: 5

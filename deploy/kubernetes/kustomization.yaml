@@ -1,4 +1,4 @@
-# Create the secret "tokenplane" and a client key first: see docs/deployment.md.
+# Create the secret "tokenplane" and an API key first: see docs/deployment.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -1,4 +1,4 @@
-# Engines dial out, so they need no service. A StatefulSet gives each a lasting name and volume,
+# Engines connect out, so they need no service. A StatefulSet gives each a lasting name and volume,
 # which a drain needs to outlast its pod.
 apiVersion: apps/v1
 kind: StatefulSet

@@ -19,7 +19,7 @@ _RUN_SECONDS = 180
 
 
 class Agent:
-    #: Its name for `tokenplane connect`, and that of its program.
+    #: The agent's name for `tokenplane connect`, and that of its program.
     name = executable = ""
     session_header = ""
 

@@ -30,7 +30,7 @@ def counts(value):
 @given(VALUES, st.integers(1, 9), st.booleans())
 def test_items_are_counted_exactly_wherever_the_text_is_cut(value, piece, escaped):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(limits, "_PIECE_BYTES", piece)
+        patch.setattr(limits, "_CHUNK_BYTES", piece)
         tally = limits.Tally()
         tally.add_json(json.dumps(value, ensure_ascii=escaped).encode())
     assert (tally._containers, tally._strings, tally._values) == counts(value)

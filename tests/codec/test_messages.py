@@ -25,7 +25,7 @@ AGENTS_TURN = {
         {"role": "tool", "tool_call_id": "1", "name": "f", "content": "3"},
     ],
 }
-doubtful = objects(
+borderline = objects(
     role=st.just("user") | anything,
     content=anything | some(objects(type=anything, text=anything)),
     name=anything,
@@ -41,7 +41,9 @@ def outcome(body, json_messages):
         return failure.message
 
 
-@given(BODIES["chat"] | st.just(AGENTS_TURN) | st.fixed_dictionaries({"messages": some(doubtful)}))
+@given(
+    BODIES["chat"] | st.just(AGENTS_TURN) | st.fixed_dictionaries({"messages": some(borderline)})
+)
 def test_both_forms_give_the_same_body_prompt_and_refusal(body):
     typed, request = outcome(body, False), outcome(body, True)
     if isinstance(typed, str) or not request.HasField("json_messages"):

@@ -16,7 +16,7 @@ class Breaks:
         self.server = server
         #: The next streams are cut, in turn, after these numbers of events.
         self.after = []
-        #: The same for the streams of single requests, by their ids.
+        #: Like the field above, for the streams of single requests, by their ids.
         self.by_request = {}
         #: By request id: how many events each of its streams had, and the body that asked for it.
         self.streams = defaultdict(list)

@@ -73,10 +73,10 @@ class Trial:
     async def cut_everywhere(self, api, prompt, step=1, **asked):
         """The undisturbed answer, and by cut the others. All are continued, none begun again."""
         whole, [(events, first)] = await self.ask(api, prompt, **asked)
-        room = asyncio.Semaphore(4)
+        limit = asyncio.Semaphore(4)
 
         async def cut(after):
-            async with room:
+            async with limit:
                 answer, streams = await self.ask(api, prompt, after, **asked)
             return after, answer, streams
 
@@ -104,7 +104,7 @@ def on(*engines):
 
 
 def without_blanks(value):
-    """Under load SGLang's parser leaves more or fewer blanks before a call, with no break."""
+    """Under load SGLang's parser leaves more or less whitespace before a call, uninterrupted."""
     if isinstance(value, dict):
         return {key: without_blanks(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -175,7 +175,7 @@ async def test_json_under_a_nested_schema_survives(trial):
 
 @on(*ENGINES)
 async def test_a_later_turn_survives(trial):
-    """Its prompt has the markers of earlier reasoning and calls."""
+    """The prompt has the markers of earlier reasoning and calls."""
     call = {"id": "c", "type": "function", "function": {"name": "time", "arguments": '{"zone": 1}'}}
     messages = [
         {"role": "user", "content": "When is it?"},
@@ -221,7 +221,7 @@ async def test_a_conversation_goes_on_after_the_token_limit_cuts_a_call(trial):
 
 @on(*ENGINES)
 async def test_an_agent_takes_its_turns_without_streaming(trial):
-    """The second turn is told by a tool's result, so the first must have come back whole."""
+    """A tool's result selects the second turn, so the first must have come back complete."""
     responses, messages = trial.agents.openai.responses, trial.agents.anthropic.messages
     functions = [tool["function"] for tool in scripts.TOOLS]
     asked = {"temperature": 0, "tools": [{"type": "function"} | each for each in functions]}

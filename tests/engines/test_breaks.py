@@ -18,7 +18,7 @@ async def rig(start_rig):
     return await start_rig(breaker_failures=1000)
 
 
-# SGLang goes on from text, and the odd blanks of this model's JSON do not tokenise back the same.
+# SGLang resumes from text, and the whitespace in this model's JSON does not tokenise back the same.
 SGLANG = {name: row for name, row in table.SGLANG.items() if name != "schema"}
 
 

@@ -25,7 +25,7 @@ def body(content, stream=True):
 
 @pytest.fixture
 async def site(start_site):
-    """Its engine is filled by a conversation whose turn runs until `site.finish` is set."""
+    """A site whose engine is filled by a conversation that runs until `site.finish` is set."""
     site = await start_site(sse_comment_interval=0.05)
     site.finish = asyncio.Event()
 

@@ -1,4 +1,4 @@
-"""A client that checks each thing that it is told, as it is told."""
+"""A client that checks each delta, output and end as it receives it."""
 
 import json
 import re

@@ -78,9 +78,9 @@ class FaultyEngine:
         #: The latest with each replica, by its number.
         self.sessions = {}
         for number in range(len(world.replicas)):
-            self.dial(number)
+            self.connect(number)
 
-    def dial(self, number):
+    def connect(self, number):
         replica = self.world.replicas[number]
         if self.alive and not self.frozen and replica.alive:
             if number in self.sessions:
@@ -93,7 +93,7 @@ class FaultyEngine:
         return [each for each in self.sessions.values() if each.alive]
 
     def die(self):
-        """It may be back under its name before a control plane knows that it was gone."""
+        """The engine may be back under its name before a control plane has noticed its loss."""
         self.alive, lost = False, Failure(error.REASON_ENGINE_LOST, "killed")
         for session in self.open_sessions:
             session.end_here()
@@ -136,7 +136,7 @@ class Session:
         self.down.cut = True
 
     def partition(self):
-        """Neither end is told."""
+        """Neither end of the link is notified."""
         self.end_here()
         self.up.cut = True
 

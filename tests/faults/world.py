@@ -147,7 +147,7 @@ class World(Observer):
                 self.request(is_poison=True)
             case "partition" if session:
                 session.partition()
-                self.clock.call_later(rng.uniform(0, 3), lambda: engine.dial(number))
+                self.clock.call_later(rng.uniform(0, 3), lambda: engine.connect(number))
             case "cut the facade off":
                 replica.disconnect()
                 self.clock.call_later(rng.uniform(0, 1), replica.connect)
@@ -181,7 +181,9 @@ class World(Observer):
     def restart(self, number):
         self.replicas[number] = Replica(self, SETTINGS, self.routing)
         for engine in self.engines.values():
-            self.clock.call_later(self.rng.uniform(0, 0.4), lambda each=engine: each.dial(number))
+            self.clock.call_later(
+                self.rng.uniform(0, 0.4), lambda each=engine: each.connect(number)
+            )
 
     def drain(self, session):
         link, engine = session.link, session.engine

@@ -29,7 +29,7 @@ class Relay:
             task.cancel()
 
     def passes(self, data):
-        """Whether what the dialling side sends goes on. If not, the connection ends."""
+        """Whether the client's bytes are forwarded. If not, the connection ends."""
         return True
 
     async def _accept(self, reader, writer):

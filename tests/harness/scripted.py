@@ -1,4 +1,4 @@
-"""An engine that does what a test tells it, and a client that records what it is told."""
+"""An engine that a test controls, and a client that records what it receives."""
 
 import asyncio
 

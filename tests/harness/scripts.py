@@ -13,8 +13,8 @@ def _call(name, arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
 
 
-def _thinking(reasoning, rest, blanks="\n\n"):
-    return f"<think>\n{reasoning}\n</think>{blanks}{rest}"
+def _thinking(reasoning, rest, whitespace="\n\n"):
+    return f"<think>\n{reasoning}\n</think>{whitespace}{rest}"
 
 
 TOOLS = [
@@ -75,10 +75,15 @@ SCRIPTS = [
     (ACT, _thinking("No words now.", _call("time", {"zone": 12}))),
     (TALK, _thinking(TALK_REASONING, TALK_TEXT)),
     (FILL, _thinking("Keep to the form.", json.dumps(FILLED))),
-    # Some engines' grammars allow no blanks after the reasoning.
-    (ACT, _thinking("No words now.", _call("time", {"zone": 12}), blanks="")),
-    (FILL, _thinking("Keep to the form.", json.dumps(FILLED), blanks="")),
-    # SGLang's grammar of a forced call lacks two blanks.
-    (ACT, _thinking("No words now.", _call("time", {"zone": 12}).replace(": ", ":", 2), blanks="")),
+    # Some engines' grammars allow no whitespace after the reasoning.
+    (ACT, _thinking("No words now.", _call("time", {"zone": 12}), whitespace="")),
+    (FILL, _thinking("Keep to the form.", json.dumps(FILLED), whitespace="")),
+    # SGLang's grammar of a forced call lacks two spaces.
+    (
+        ACT,
+        _thinking(
+            "No words now.", _call("time", {"zone": 12}).replace(": ", ":", 2), whitespace=""
+        ),
+    ),
     *((GUESS, _thinking(why, f"{text}\n{_call('go', city)}")) for why, text, city in GUESSES),
 ]

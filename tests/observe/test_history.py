@@ -1,4 +1,4 @@
-"""What an operator can find out afterwards: events, a request's story, and rates."""
+"""What an operator can find out afterwards: events, a request's timeline, and rates."""
 
 import asyncio
 import re
@@ -57,15 +57,15 @@ def test_a_story_says_what_was_waited_for():
     rig.add("a", capacity=1)
     first, second = rig.send(), rig.send(ask(request_id="second"))
     rig.clock.advance(3)
-    (story,) = history.timelines("second", "here")
-    assert story.outcome == "waiting"
+    (timeline,) = history.timelines("second", "here")
+    assert timeline.outcome == "waiting"
     first.finish()
     rig.clock.advance(1)
     second.finish(prompt_tokens=9, cached_tokens=4, completion_tokens=1)
-    (story,) = history.timelines("second", "here")
-    (wait,), (attempt,) = story.waits, story.attempts
+    (timeline,) = history.timelines("second", "here")
+    (wait,), (attempt,) = timeline.waits, timeline.attempts
     assert (wait.reason, wait.duration.seconds) == (pb.WAIT_REASON_BUSY, 3)
-    assert (attempt.engine, attempt.cached_tokens, story.first_token.seconds) == ("a", 4, 4)
+    assert (attempt.engine, attempt.cached_tokens, timeline.first_token.seconds) == ("a", 4, 4)
 
 
 def test_failed_and_slow_requests_outlast_a_flood_of_others():
@@ -124,16 +124,18 @@ async def test_a_retry_and_a_kill_show_in_the_log_the_events_and_the_story(proce
         status = (await router.cli("status")).stdout
         assert "1 ready, 1 lost" in status and "first was lost at " in status
 
-        story = (await router.cli("request", id := (await answer).headers["x-request-id"])).stdout
-        assert "  session   chat-7\n" in story
-        tries = re.findall(r"(\w+) had .* sent (\d+) .*; (\w+)", story)
+        timeline = (
+            await router.cli("request", id := (await answer).headers["x-request-id"])
+        ).stdout
+        assert "  session   chat-7\n" in timeline
+        tries = re.findall(r"(\w+) had .* sent (\d+) .*; (\w+)", timeline)
         assert tries == [
             ("first", "0", "engine_failed"),
             ("first", "5", "engine_lost"),
             ("second", "6", "ok"),
         ]
         line = await until(lambda: re.search(f"request id={id}.*", router.process.output))
-        for text in (story, line[0]):
+        for text in (timeline, line[0]):
             assert "CUDA out of memory" in text and "confidential" not in text
         (model,) = (await router.http("/api/v1/history?span=600s")).json["models"]
         assert sum(period["resumptions"] for period in model["periods"]) == 1

@@ -89,7 +89,7 @@ class Sent:
 
 class Rig:
     def __init__(self, engines="", control=None, **routing):
-        """Its engines answer no check, so by default none is ever taken for stalled."""
+        """The rig's engines answer no probe, so stall detection is off by default."""
         self.clock = VirtualClock()
         settings = ControlSettings(
             **{"heartbeat_timeout": 1e6, "stall_timeout": 1e6} | (control or {})

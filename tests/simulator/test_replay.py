@@ -85,7 +85,7 @@ def test_a_prompt_that_travels_in_fragments_arrives():
 
 @pytest.mark.parametrize(("tokens", "per_second"), [(250, 100), (8000, 10)])
 def test_holding_does_not_throttle_an_engine_with_slow_steps_and_a_fast_prefill(tokens, per_second):
-    """It is measured while it has little to do, and so looks slow when the load comes."""
+    """An engine that is measured under light load looks slow when the load rises."""
     arrivals = [2 * n for n in range(10)] + [20 + n / per_second for n in range(20 * per_second)]
     size = -(-tokens // 512)
     trace = [

@@ -42,7 +42,7 @@ class Traffic:
 
 
 class Valkey:
-    """It keeps nothing on disk, so it comes back empty."""
+    """The store keeps nothing on disk, so it restarts empty."""
 
     def __init__(self, processes):
         self._processes, self.port = processes, free_port()

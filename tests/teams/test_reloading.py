@@ -67,13 +67,13 @@ async def test_a_key_and_a_certificate_are_rotated_in_every_process(processes, c
     trust.set_alpn_protocols(["h2", "http/1.1"])
     issue()
     configure(key := "old")
-    dials = ("--config", config, "--control-plane", address)
+    replica_flags = ("--config", config, "--control-plane", address)
     started = [
         processes.tokenplane(
             "serve", "--config", config, "--port", free_port(), "--grpc-port", grpc
         ),
-        processes.tokenplane("facade", *dials, "--port", port),
-        processes.tokenplane("engine", *dials, "--simulated", "--step-time", 0.005),
+        processes.tokenplane("facade", *replica_flags, "--port", port),
+        processes.tokenplane("engine", *replica_flags, "--simulated", "--step-time", 0.005),
     ]
     for process, sign in zip(started, ("listening", "connected", "attached"), strict=True):
         await process.says(sign)

@@ -103,11 +103,11 @@ async def test_replicas_that_share_nothing_are_found_by_peer(start):
 
 async def test_every_facade_and_control_plane_is_replaced_in_turn(processes, tmp_path):
     planes, fronts = [Router(processes) for _ in range(2)], [free_port(), free_port()]
-    dials = [word for each in planes for word in ("--control-plane", each.address)]
+    replica_flags = [word for each in planes for word in ("--control-plane", each.address)]
     ready_file, facades, turns = tmp_path / "ready", {}, itertools.count()
 
     async def start_facade(port):
-        facades[port] = processes.tokenplane("facade", *dials, "--port", port)
+        facades[port] = processes.tokenplane("facade", *replica_flags, "--port", port)
         for each in planes:
             await facades[port].says(f"connected to the control plane at {each.address}")
         await facades[port].says("listening")
@@ -117,11 +117,11 @@ async def test_every_facade_and_control_plane_is_replaced_in_turn(processes, tmp
         assert reply.text == answer_text("hi", 40)
 
     def start_plane(plane):
-        """Its streams get no time to end, so the facades must move them."""
+        """The replica's streams get no time to end, so the facades must move them."""
         return plane.start("serve", "--timeout-graceful-shutdown", 0)
 
     flags = "--simulated", "--step-time", 0.005, "--ready-file", ready_file
-    processes.tokenplane("engine", *dials, *flags)
+    processes.tokenplane("engine", *replica_flags, *flags)
     await asyncio.gather(*map(start_plane, planes), *map(start_facade, fronts))
     await until(ready_file.exists)
     async with Traffic(answer, clients=8) as traffic:

@@ -159,7 +159,7 @@ class Router:
             lambda new, _: self._upstreams.prepare(new),
         )
         reloader.on_change.append(self._on_reload)
-        name = f"control plane {plane.processes.card.address}"
+        name = f"control plane {plane.processes.announcement.address}"
         presence.on_change.append(
             lambda: plane.processes.note_config(self, name, presence.state.config)
         )

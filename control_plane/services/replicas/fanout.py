@@ -56,7 +56,7 @@ class FanoutService:
         await _exchange_versions(context)
         if leaving := _metadata(context).get(LEAVING):
             self._peers.has_left(str(leaving))
-        return pb.GetReplicaResponse(card=self._plane.processes.card)
+        return pb.GetReplicaResponse(card=self._plane.processes.announcement)
 
     async def watch_events(self, request: history.WatchEventsRequest, context: Context) -> None:
         seen: dict[bytes, None] = {}

@@ -73,13 +73,13 @@ class Peers:
 
     @property
     def name(self) -> str:
-        return self._processes.card.address
+        return self._processes.announcement.address
 
     def advertise(self, address: str) -> None:
         card = ReplicaCard(id=self.id, address=address)
         card.signature = self._signature(card)
-        if card != self._processes.card:
-            self._processes.set_card(card)
+        if card != self._processes.announcement:
+            self._processes.set_announcement(card)
 
     def check_secret(self, secret: str) -> None:
         """Accept the admin secret or a peer's token. Raises Failure for anything else."""
@@ -89,7 +89,10 @@ class Peers:
     def all(self) -> list[Peer]:
         """Update the peers from the announcements, drop expired ones, and return the rest."""
         now = time.monotonic()
-        cards = {(card.id, card.address, card.signature): card for card in self._processes.cards()}
+        cards = {
+            (card.id, card.address, card.signature): card
+            for card in self._processes.announcements()
+        }
         for card in cards.values():
             if hmac.compare_digest(card.signature, self._signature(card)):
                 self._record(card.address, card.id, "", now)

@@ -107,7 +107,7 @@ class SharedLimits:
         answers, self._newcomers = self._newcomers, []
         quotas = self._quotas.by_name.values() if is_hello or answers else self._changed
         changes, self._changed = list(map(self._change_of, quotas)), set()
-        card, day = self._processes.card, self._quotas.book.today()
+        card, day = self._processes.announcement, self._quotas.book.today()
         message = _Message(card.id, card.address, card.signature, day, changes, is_hello, answers)
         await self._connection.client.publish(
             self._connection.channel, msgspec.json.encode(message)
@@ -123,7 +123,8 @@ class SharedLimits:
         return _Change(quota.limits, *unpublished, quota.running, quota.own_tokens_today, levels)
 
     def _apply(self, message: _Message) -> None:
-        replica, own, now = message.replica, self._processes.card.id, self._quotas.clock.now()
+        replica, own = message.replica, self._processes.announcement.id
+        now = self._quotas.clock.now()
         if replica == own:
             return
         self._heard_at[replica] = now

@@ -36,7 +36,7 @@ class MessagesReader:
             elif role == "system":
                 self._system(message, "content", message.take("content", str, list))
             else:
-                raise message.wrong("role", "user, assistant or system")
+                raise message.type_error("role", "user, assistant or system")
             config = message.child("output_config")
             self.effort = effort_of(config) or self.effort
             config.close()
@@ -88,7 +88,7 @@ def _user(conversation: Conversation, message: Fields) -> None:
 
 def _result(block: Fields) -> list[Piece]:
     """Read a tool result. Chat has no error flag, so a failure is stated in the text."""
-    status = block.hint("status", "completed", "failed")
+    status = block.choice_or_ignore("status", "completed", "failed")
     failed = block.take("is_error", bool) or status == "failed"
     pieces: list[Piece] = ["The tool failed:"] if failed else []
     loaded = []
@@ -131,7 +131,7 @@ def _document(block: Fields) -> list[Piece]:
     """Read a document of text or blocks. `apis/documents` has turned any file into text."""
     source = block.child("source")
     source.skip("media_type")
-    block.hint("citations", {"enabled": False})
+    block.choice_or_ignore("citations", {"enabled": False})
     texts = [block.take("title", str), block.take("context", str)]
     pieces: list[Piece] = []
     if source.choice("type", "text", "content", "base64") == "content":
@@ -157,7 +157,7 @@ def _assistant(conversation: Conversation, message: Fields, cipher: Cipher) -> N
             hidden = cipher.decrypt(block.take("signature", str) or "")
             conversation.reasoning(block.take("thinking", str) or hidden or "")
         elif kind == "tool_use":
-            block.hint("caller", {"type": "direct"})
+            block.choice_or_ignore("caller", {"type": "direct"})
             id, name = block.require("id", str), block.require("name", str)
             conversation.call(id, name, dump(block.require("input", dict)).decode())
         elif kind == "compaction":  # Another server's summary of the messages that it replaced.

@@ -6,7 +6,7 @@ from data_plane.access.encryption import Cipher
 from data_plane.apis.messages.blocks import MessagesReader
 from data_plane.apis.messages.tools import MessagesToolset
 from data_plane.apis.translation.api import effort_of, limit_of, set_thinking, shared_fields
-from data_plane.apis.translation.reading import Fields, given
+from data_plane.apis.translation.reading import Fields, without_none
 from data_plane.codec.jsontext import Object
 
 #: How the client receives the reasoning: as text, only inside a signature, or not at all.
@@ -31,7 +31,7 @@ class ParsedRequest(NamedTuple):
 
 def read(value: Object, cipher: Cipher) -> ParsedRequest:
     body, tools = Fields(value), MessagesToolset()
-    chat = shared_fields(body) | given(max_tokens=limit_of(body, "max_tokens"))
+    chat = shared_fields(body) | without_none(max_tokens=limit_of(body, "max_tokens"))
     _check_translatable(body)
     for tool in body.each("tools", body.take("tools", list)):
         tools.read(tool)
@@ -42,13 +42,13 @@ def read(value: Object, cipher: Cipher) -> ParsedRequest:
         chat |= {"continue_final_message": True, "add_generation_prompt": False}
     if stops := body.take("stop_sequences", list):
         if not all(type(stop) is str for stop in stops):
-            raise body.wrong("stop_sequences", "a list of strings")
+            raise body.type_error("stop_sequences", "a list of strings")
         chat["stop"] = stops
     chat |= tools.read_choice(body)
     display = _read_thinking(body.child("thinking"), chat)
     _read_output_config(body, chat, reader.effort)
     management, metadata = body.child("context_management"), body.child("metadata")
-    management.hint("edits", [], *_EDITS_THAT_CLEAR_NOTHING)
+    management.choice_or_ignore("edits", [], *_EDITS_THAT_CLEAR_NOTHING)
     session = metadata.take("user_id", str)
     for fields in (management, metadata, body):
         fields.close()
@@ -64,14 +64,14 @@ def _check_translatable(body: Fields) -> None:
 
 
 def _read_thinking(thinking: Fields, chat: Object) -> Display:
-    kind = thinking.hint("type", "enabled", "adaptive", "between_tools", "disabled")
+    kind = thinking.choice_or_ignore("type", "enabled", "adaptive", "between_tools", "disabled")
     if kind is not None:  # Otherwise the model's own default applies.
         set_thinking(chat, kind != "disabled")
     if (budget := thinking.take("budget_tokens", int)) is not None and kind != "disabled":
         efforts = (effort for most, effort in _EFFORT_OF_BUDGET if budget <= most)
         chat["reasoning_effort"] = next(efforts, "high")
     # Engines write no summaries, updates or titles, so the reasoning itself stands in for them.
-    display = thinking.hint("display", "summarized", "updates", "titles", "omitted")
+    display = thinking.choice_or_ignore("display", "summarized", "updates", "titles", "omitted")
     thinking.close()
     if kind == "disabled":
         return "none"
@@ -82,7 +82,7 @@ def _read_output_config(body: Fields, chat: Object, latest_effort: str | None) -
     config = body.child("output_config")
     effort = effort_of(config)
     if chat.get("chat_template_kwargs", {}).get("enable_thinking") is not False:
-        chat |= given(reasoning_effort=latest_effort or effort)
+        chat |= without_none(reasoning_effort=latest_effort or effort)
     if wanted := config.child("format") or body.child("output_format"):
         wanted.choice("type", "json_schema")
         described = {"name": "answer", "schema": wanted.require("schema", dict), "strict": True}

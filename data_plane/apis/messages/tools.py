@@ -16,7 +16,7 @@ class MessagesToolset(Toolset):
         if (kind := tool.take("type", str)) not in (None, "custom"):
             self.leave_out(tool, kind)
             return None
-        tool.hint("allowed_callers", ["direct"])
+        tool.choice_or_ignore("allowed_callers", ["direct"])
         self.is_eager |= bool(tool.take("eager_input_streaming", bool))
         name, description = tool.require("name", str), tool.take("description", str)
         if examples := tool.take("input_examples", list):

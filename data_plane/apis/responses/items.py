@@ -81,7 +81,7 @@ class InputReader:
             case "reasoning":
                 conversation.reasoning(_reasoning(item, self._cipher))
             case "function_call" | "custom_tool_call":
-                item.hint("caller", {"type": "direct"})
+                item.choice_or_ignore("caller", {"type": "direct"})
                 item.skip("parsed_arguments")  # The SDK's parsed copy of the arguments.
                 id, name = item.require("call_id", str), called_name(self._tools, item)
                 if kind == "function_call":
@@ -89,7 +89,7 @@ class InputReader:
                 else:
                     conversation.call(id, name, custom_arguments(item.require("input", str)))
             case "function_call_output" | "custom_tool_call_output":
-                item.hint("caller", {"type": "direct"})
+                item.choice_or_ignore("caller", {"type": "direct"})
                 item.skip("name", "namespace")
                 conversation.result(item.require("call_id", str), _pieces(item, "output"))
             case "tool_search_call" | "tool_search_output":
@@ -140,7 +140,7 @@ def _add_message(conversation: Conversation, item: Fields) -> None:
     if role == "user":
         conversation.user(pieces)
     elif role not in ("assistant", "system", "developer"):
-        raise item.wrong("role", "user, assistant, system or developer")
+        raise item.type_error("role", "user, assistant, system or developer")
     elif not all(isinstance(piece, str) for piece in pieces):
         conversation.user(pieces)  # Chat allows images only in user messages.
     elif role == "assistant":

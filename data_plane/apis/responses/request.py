@@ -7,7 +7,7 @@ from data_plane.apis.responses.items import InputReader
 from data_plane.apis.responses.tools import add_tools, tool_fields
 from data_plane.apis.translation.api import effort_of, limit_of, set_thinking, shared_fields
 from data_plane.apis.translation.conversation import with_instructions
-from data_plane.apis.translation.reading import Fields, Untranslatable, given
+from data_plane.apis.translation.reading import Fields, Untranslatable, without_none
 from data_plane.apis.translation.tools import Tool, Toolset
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
@@ -52,7 +52,7 @@ def read(
 ) -> ParsedRequest:
     """Translate a body. `task` is appended to the conversation as a user message."""
     body, tools = Fields(value), Toolset()
-    chat = shared_fields(body) | given(max_tokens=limit_of(body, "max_output_tokens"))
+    chat = shared_fields(body) | without_none(max_tokens=limit_of(body, "max_output_tokens"))
     _check_translatable(body)
     encrypts = _read_include(body)
     add_tools(tools, body, "tools", body.take("tools", list))
@@ -72,7 +72,7 @@ def read(
     session = body.take("prompt_cache_key", str)
     body.take("metadata", dict)
     body.take("store", bool)
-    body.hint("truncation", "disabled")
+    body.choice_or_ignore("truncation", "disabled")
     body.skip("previous_response_id")
     body.close()
     return ParsedRequest(
@@ -83,7 +83,7 @@ def read(
         system_prompt=conversation.system_prompt,
         call_ids=conversation.call_ids,
         tools=tools.by_called_name(),
-        echoed=_ECHOED | given(**{key: value.get(key) for key in _ECHOED}) | _NOT_TRUNCATED,
+        echoed=_ECHOED | without_none(**{key: value.get(key) for key in _ECHOED}) | _NOT_TRUNCATED,
         encrypts_reasoning=encrypts,
         summarizes_reasoning=summarizes,
         cipher=cipher,
@@ -121,7 +121,7 @@ def _read_text(text: Fields, chat: Object) -> None:
     elif kind == "json_object":
         chat["response_format"] = {"type": kind}
     elif kind == "json_schema":
-        described = given(
+        described = without_none(
             name=wanted.require("name", str),
             description=wanted.take("description", str),
             schema=wanted.require("schema", dict),
@@ -137,8 +137,8 @@ def _read_reasoning(settings: list[Fields | None], chat: Object) -> bool:
     effort, summarizes = None, False
     for reasoning in filter(None, settings):
         effort = effort_of(reasoning) or effort
-        reasoning.hint("context", "auto")
-        reasoning.hint("mode", "standard")
+        reasoning.choice_or_ignore("context", "auto")
+        reasoning.choice_or_ignore("mode", "standard")
         for key in ("summary", "generate_summary"):
             summarizes |= reasoning.take(key, str) not in (None, "", "none")
         reasoning.close()

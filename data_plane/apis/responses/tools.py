@@ -30,7 +30,7 @@ def add_tools(
         kind = tool.require("type", str)
         if kind == "namespace" and not namespace:
             if len(name := tool.require("name", str)) > _MAX_NAMESPACE_LENGTH:
-                raise tool.wrong("name", f"at most {_MAX_NAMESPACE_LENGTH} characters long")
+                raise tool.type_error("name", f"at most {_MAX_NAMESPACE_LENGTH} characters long")
             names += add_tools(tools, tool, "tools", tool.require("tools", list), name)
         elif kind in ("function", "custom") or (
             kind == TOOL_SEARCH and tool.take("execution") == "client"
@@ -51,7 +51,7 @@ def _add_tool(tools: Toolset, tool: Fields, kind: str, namespace: str, preface: 
     if kind == "custom":
         schema = _FREE_TEXT
         paragraphs += [_FREE_TEXT_NOTE, _grammar_note(tool.child("format"))]
-    tool.hint("allowed_callers", ["direct"])
+    tool.choice_or_ignore("allowed_callers", ["direct"])
     description = "\n\n".join(filter(None, paragraphs)) or None
     strict, deferred = tool.take("strict", bool), tool.take("defer_loading", bool)
     return tools.add(declared, description, schema, strict, deferred)
@@ -59,7 +59,7 @@ def _add_tool(tools: Toolset, tool: Fields, kind: str, namespace: str, preface: 
 
 def _grammar_note(format: Fields) -> str:
     note = ""
-    if format.hint("type", "text", "grammar") == "grammar":
+    if format.choice_or_ignore("type", "text", "grammar") == "grammar":
         syntax, definition = format.require("syntax", str), format.require("definition", str)
         note = f"That text must match this {syntax} grammar:\n{definition}"
     format.close()
@@ -81,7 +81,7 @@ def tool_fields(tools: Toolset, body: Fields) -> Object:
             raise Untranslatable("tool_choice.type", kind)
         wanted.close()
     elif choice not in (None, "auto", "none", "required"):
-        raise body.wrong("tool_choice", "auto, none, required or an object")
+        raise body.type_error("tool_choice", "auto, none, required or an object")
     return tools.chat_fields(choice, body.take("parallel_tool_calls", bool))
 
 

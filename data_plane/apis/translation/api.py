@@ -7,7 +7,7 @@ from typing import NamedTuple
 from data_plane.access.encryption import Cipher
 from data_plane.apis.api import WholeReply, Writer
 from data_plane.apis.relay import Relay
-from data_plane.apis.translation.reading import Fields, given
+from data_plane.apis.translation.reading import Fields, without_none
 from data_plane.codec.jsontext import Object, dump
 from data_plane.codec.requests import chat_request
 from data_plane.contract.failure import Failure
@@ -94,13 +94,13 @@ def usage_in(outputs: Sequence[Output], end: End) -> Usage:
 
 
 def shared_fields(fields: Fields) -> Object:
-    chat = given(**{key: fields.take(key) for key in _PASSED_THROUGH})
-    return chat | given(chat_template_kwargs=fields.take("chat_template_kwargs", dict))
+    chat = without_none(**{key: fields.take(key) for key in _PASSED_THROUGH})
+    return chat | without_none(chat_template_kwargs=fields.take("chat_template_kwargs", dict))
 
 
 def limit_of(fields: Fields, key: str) -> int | None:
     if (limit := fields.take(key, int)) is not None and limit not in _LIMITS:
-        raise fields.wrong(key, f"from {_LIMITS[0]} to {_LIMITS[-1]}")
+        raise fields.type_error(key, f"from {_LIMITS[0]} to {_LIMITS[-1]}")
     return None if limit is None else int(limit)
 
 
@@ -112,7 +112,7 @@ def set_thinking(chat: Object, thinks: bool) -> None:
 
 def effort_of(fields: Fields) -> str | None:
     """Take `effort`, as the nearest level that every engine accepts."""
-    return _EFFORTS.get(fields.hint("effort", *_EFFORTS))
+    return _EFFORTS.get(fields.choice_or_ignore("effort", *_EFFORTS))
 
 
 def request_of(chat: Object, session: str | None, ignored: list[str]) -> Request:

@@ -69,7 +69,7 @@ class Fields:
     def take(self, key: str, *types: type) -> Any:
         value = self._unread.pop(key, None)
         if types and value is not None and type(value) not in types:
-            raise self.wrong(key, " or ".join(_TYPE_NAMES[each] for each in types))
+            raise self.type_error(key, " or ".join(_TYPE_NAMES[each] for each in types))
         return value
 
     def require(self, key: str, *types: type) -> Any:
@@ -84,7 +84,7 @@ class Fields:
             raise Untranslatable(self.path_of(key), value)
         return value
 
-    def hint(self, key: str, *known: object) -> Any:
+    def choice_or_ignore(self, key: str, *known: object) -> Any:
         """Take an optional field whose other values are ignored, and read as None."""
         value = self._unread.pop(key, None)
         if value is None or value in known:
@@ -124,13 +124,13 @@ class Fields:
             if value not in (None, [], {}):
                 self.ignore(key)
 
-    def wrong(self, key: str, expected: str) -> Failure:
+    def type_error(self, key: str, expected: str) -> Failure:
         return Failure.invalid(f"{self.path_of(key)} must be {expected}", self.path_of(key))
 
     def __bool__(self) -> bool:
         return bool(self._unread)
 
 
-def given(**fields: Any) -> Object:
+def without_none(**fields: Any) -> Object:
     """Return the fields that are not None."""
     return {key: value for key, value in fields.items() if value is not None}

@@ -9,7 +9,7 @@ import hashlib
 import re
 from typing import NamedTuple
 
-from data_plane.apis.translation.reading import Fields, Untranslatable, given
+from data_plane.apis.translation.reading import Fields, Untranslatable, without_none
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
 
@@ -46,7 +46,7 @@ class Toolset:
         if deferred and name not in self._functions:
             self._deferred.add(name)
         self._chat_names[tool.namespace, tool.name], self._tools[name] = name, tool
-        self._functions[name] = given(
+        self._functions[name] = without_none(
             name=name, description=description, parameters=schema, strict=strict or None
         )
         return name
@@ -99,7 +99,7 @@ class Toolset:
         if self._functions:
             names = sorted(self._functions, key=self._deferred.__contains__)
             tools = [{"type": "function", "function": self._functions[name]} for name in names]
-            return given(tools=tools, tool_choice=choice, parallel_tool_calls=parallel)
+            return without_none(tools=tools, tool_choice=choice, parallel_tool_calls=parallel)
         if self._built_in is not None and choice != "none":
             raise self._built_in
         if choice == "required":

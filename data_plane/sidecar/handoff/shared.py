@@ -19,13 +19,13 @@ from tokenplane.v1.profile_pb2 import Transfer
 
 
 class Prefilled(NamedTuple):
-    #: What the decode engine's sidecar needs to fetch the KV, if any is being held for it.
+    #: The KV transfer parameters for the decode engine's sidecar, if any KV is held for it.
     ticket: Object | None
     usage: Object
 
 
 class KvConnector:
-    """Runs one leg of a hand-off. Each request that it gets has one prompt and one sample."""
+    """Runs one leg (prefill or decode) of a request that has one prompt and one sample."""
 
     name: ClassVar[str] = "shared"
     #: Whether both legs must run at the same time.

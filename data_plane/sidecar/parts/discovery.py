@@ -8,7 +8,7 @@ from data_plane.contract.failure import Failure
 from data_plane.sidecar.parts.kv_source import Source
 from data_plane.sidecar.upstream.client import Upstream
 from data_plane.sidecar.upstream.replies import entries_of
-from data_plane.sidecar.upstream.usage import count
+from data_plane.sidecar.upstream.usage import uint32_or_zero
 from tokenplane.v1.error_pb2 import (
     REASON_ENGINE_FAILED,
     REASON_INVALID_REQUEST,
@@ -89,7 +89,7 @@ class Discovery:
 
     def model_of(self, entry: Object) -> Model:
         """Convert one entry of /v1/models."""
-        limit = next(filter(None, (count(entry.get(key)) for key in _CONTEXT_KEYS)), 0)
+        limit = next(filter(None, (uint32_or_zero(entry.get(key)) for key in _CONTEXT_KEYS)), 0)
         name, parent = str(entry.get("id") or ""), str(entry.get("parent") or "")
         identity = identity_of(entry.get("root"), entry.get("revision"), entry.get("digest"))
         return Model(name=name, context_limit=limit, parent=parent, weights_identity=identity)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from data_plane.sidecar.upstream.usage import count
+from data_plane.sidecar.upstream.usage import uint32_or_zero
 from tokenplane.v1.profile_pb2 import Load
 
 
@@ -73,8 +73,8 @@ def total_of(ranks: Sequence[Load]) -> Load:
         for field in ("running", "waiting", "kv_usage")
     )
     return Load(
-        running=count(sum(running)) if running else None,
-        waiting=count(sum(waiting)) if waiting else None,
+        running=uint32_or_zero(sum(running)) if running else None,
+        waiting=uint32_or_zero(sum(waiting)) if waiting else None,
         kv_usage=max(kv_usage, default=None),
         ranks=ranks if len(ranks) > 1 else (),
     )
@@ -82,7 +82,7 @@ def total_of(ranks: Sequence[Load]) -> Load:
 
 def _load_of(values: dict[str, float]) -> Load:
     return Load(
-        running=count(round(values["running"])) if "running" in values else None,
-        waiting=count(round(values["waiting"])) if "waiting" in values else None,
+        running=uint32_or_zero(round(values["running"])) if "running" in values else None,
+        waiting=uint32_or_zero(round(values["waiting"])) if "waiting" in values else None,
         kv_usage=min(values["kv_usage"], 1.0) if "kv_usage" in values else None,
     )

@@ -9,7 +9,7 @@ from data_plane.sidecar.parts.fields import OPENAI_FIELDS, FieldClasses, fields_
 from data_plane.sidecar.parts.tokenizer import Tokenizer
 from data_plane.sidecar.upstream.replies import parse_any_size
 from data_plane.sidecar.upstream.request import UpstreamRequest, prompts_of
-from data_plane.sidecar.upstream.usage import count
+from data_plane.sidecar.upstream.usage import uint32_or_zero
 from tokenplane.v1.request_pb2 import Request
 
 
@@ -45,11 +45,11 @@ class RequestFormat(Part):
         if type(kept) is int and kept < 0:
             request.body["truncate_prompt_tokens"] = -1
             kept = self.discovery.context_limit(model)
-        if self.needs_truncation and request.kind == "completion" and count(kept):
+        if self.needs_truncation and request.kind == "completion" and uint32_or_zero(kept):
             prompts = prompts_of(request.body)
             ids = [await self._tokenizer.ids_of(model, prompt) for prompt in prompts]
-            if all(ids) and max(map(len, ids)) > count(kept):
-                cut = [each[-count(kept) :] for each in ids]
+            if all(ids) and max(map(len, ids)) > uint32_or_zero(kept):
+                cut = [each[-uint32_or_zero(kept) :] for each in ids]
                 request.body["prompt"] = cut if len(cut) > 1 else cut[0]
 
     def stream_additions(self, request: UpstreamRequest) -> Object:

@@ -134,7 +134,7 @@ def _rebuilt(request: UpstreamRequest, progress: Progress) -> str:
     """The raw Harmony answer, rebuilt from the reasoning, text and calls that the client has."""
     reasoning, text = progress.reasoning, progress.text
     if request.hides_reasoning or "<|channel|>" in text:
-        raise cannot_resume("without token ids, the answer's messages cannot be told apart")
+        raise cannot_resume("without token ids, the answer's messages are indistinguishable")
     holds_preamble = Hint.parse(progress.resume_hint).holds_preamble and request.holds_preamble
     if text and offers_tools(request.body) and not (holds_preamble or progress.finish_reason):
         raise cannot_resume("without token ids, the text may be the preamble of a tool call")

@@ -169,7 +169,7 @@ class _Follower:
         # Llama 3's parsers take JSON for a call only at the start of a stream.
         self._forbids_calls = markup is LLAMA3 and bool(raw.rest.strip()) and not calls
         # After an earlier turn's reasoning, vLLM's Kimi K2 parser leaves new reasoning in the text.
-        # It does not when it continues that reasoning.
+        # The parser does not do that when it continues open reasoning.
         self._puts_reasoning_in_text = not raw.reasoning and has_open_reasoning(markup, raw.text)
 
     def watches(self, is_text: bool) -> bool:

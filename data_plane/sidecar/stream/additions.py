@@ -121,4 +121,4 @@ def _hide_reasoning(delta: Object) -> None:
 
 
 def index_of(choice: Object) -> int:
-    return usage.count(choice.get("index"))
+    return usage.uint32_or_zero(choice.get("index"))

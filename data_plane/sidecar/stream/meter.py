@@ -4,7 +4,7 @@ import re
 
 import msgspec
 
-from data_plane.sidecar.upstream.usage import count
+from data_plane.sidecar.upstream.usage import uint32_or_zero
 from tokenplane.v1.output_pb2 import Usage
 
 # Events that the Responses and Messages APIs send before the prompt has been computed.
@@ -61,13 +61,13 @@ def note_usage(data: bytes, usage: Usage) -> None:
         counts = reply.usage or reply.meta_info or (isinstance(inner, _Holder) and inner.usage)
         if not counts:
             continue
-        read, details = count(counts.cache_read_input_tokens), counts.input_tokens_details
-        prompt += count(counts.input_tokens or counts.prompt_tokens)
-        prompt += read + count(counts.cache_creation_input_tokens)
-        output += count(counts.output_tokens or counts.completion_tokens)
-        cached += read + count(details.cached_tokens if details else counts.cached_tokens)
+        read, details = uint32_or_zero(counts.cache_read_input_tokens), counts.input_tokens_details
+        prompt += uint32_or_zero(counts.input_tokens or counts.prompt_tokens)
+        prompt += read + uint32_or_zero(counts.cache_creation_input_tokens)
+        output += uint32_or_zero(counts.output_tokens or counts.completion_tokens)
+        cached += read + uint32_or_zero(details.cached_tokens if details else counts.cached_tokens)
     if prompt or output:
-        usage.prompt_tokens = max(usage.prompt_tokens, count(prompt))
-        usage.completion_tokens = max(usage.completion_tokens, count(output))
-        usage.cached_tokens = max(usage.cached_tokens, count(cached))
-        usage.total_tokens = count(usage.prompt_tokens + usage.completion_tokens)
+        usage.prompt_tokens = max(usage.prompt_tokens, uint32_or_zero(prompt))
+        usage.completion_tokens = max(usage.completion_tokens, uint32_or_zero(output))
+        usage.cached_tokens = max(usage.cached_tokens, uint32_or_zero(cached))
+        usage.total_tokens = uint32_or_zero(usage.prompt_tokens + usage.completion_tokens)

@@ -13,7 +13,7 @@ from data_plane.sidecar.handoff.fields import drop_hand_off_fields
 from data_plane.sidecar.stream.relay import pass_reply
 from data_plane.sidecar.upstream.replies import parse
 from data_plane.sidecar.upstream.request import UpstreamRequest, headers_of, prefer_client_rank
-from data_plane.sidecar.upstream.usage import count
+from data_plane.sidecar.upstream.usage import uint32_or_zero
 from tokenplane.v1.engine_pb2 import Leg
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL
 
@@ -63,7 +63,7 @@ def _prompt_logprobs(replies: list[Object]) -> Object:
             own = {
                 key: value for key, value in meta_info.items() if key.startswith("input_") and value
             }
-            found.setdefault(str(count(reply.get("index", position))), own)
+            found.setdefault(str(uint32_or_zero(reply.get("index", position))), own)
     return found
 
 

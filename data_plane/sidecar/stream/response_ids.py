@@ -15,23 +15,23 @@ RESPONSES_PATH = "/v1/responses"
 _ID_FIELD = re.compile(rb'((?<!\\)"(?:id|response_id|previous_response_id)"\s*:\s*)("[^"]{1,256}")')
 
 
-class _Identified(msgspec.Struct):
+class _HasId(msgspec.Struct):
     id: str = ""
 
 
-class _ResponseReply(_Identified):
+class _ResponseReply(_HasId):
     """A unary reply has the id at its top level, and an event has it in `response`."""
 
-    response: _Identified | None = None
+    response: _HasId | None = None
 
 
 class ResponseIds:
     """The ids of one relayed call. Without an `id_key` they pass unchanged."""
 
-    def __init__(self, attempt: Attempt, holds: Callable[[str, str], None]) -> None:
-        """`holds` is called with the id and owner of each response that the engine may store."""
+    def __init__(self, attempt: Attempt, on_stored: Callable[[str, str], None]) -> None:
+        """`on_stored` gets the id and owner of each response that the engine may store."""
         relayed = attempt.request.relay
-        self._attempt, self._holds, self._key = attempt, holds, relayed.id_key
+        self._attempt, self._on_stored, self._key = attempt, on_stored, relayed.id_key
         self._public_ids = {dump(engine_id_of(relayed.state_key)): dump(relayed.state_key)}
 
     @property
@@ -44,13 +44,13 @@ class ResponseIds:
             return False
         public = sign_id(id, self._attempt.model, self._key) if self._key else id
         self._public_ids[dump(id)] = dump(public)
-        self._holds(public, self._attempt.start.caller)
+        self._on_stored(public, self._attempt.start.caller)
         return True
 
     def note_fetched(self, data: bytes) -> None:
         """Sign `previous_response_id` too. A response has the same owner as its predecessor."""
         try:
-            previous = msgspec.json.decode(data, type=_Chained).previous_response_id
+            previous = msgspec.json.decode(data, type=_HasPreviousId).previous_response_id
         except (msgspec.DecodeError, RecursionError):
             return
         if previous and self._key:
@@ -63,7 +63,7 @@ class ResponseIds:
         return _ID_FIELD.sub(lambda found: found[1] + public.get(found[2], found[2]), data)
 
 
-class _Chained(msgspec.Struct):
+class _HasPreviousId(msgspec.Struct):
     previous_response_id: str | None = None
 
 

@@ -16,7 +16,7 @@ from data_plane.contract.failure import Failure
 from data_plane.contract.requests import cache_salted_body
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar.parts.requests import RequestFormat
-from data_plane.sidecar.upstream.usage import count
+from data_plane.sidecar.upstream.usage import uint32_or_zero
 
 _Send = Callable[[], Awaitable[None]]
 
@@ -96,7 +96,7 @@ def _uncached(counts: Object) -> Object:
         ("prompt_n", ("cache_n",)),
     ):
         if type(counts.get(total)) is int:
-            hidden[total] += sum(count(counts.get(part)) for part in parts)
+            hidden[total] += sum(uint32_or_zero(counts.get(part)) for part in parts)
     for key, value in hidden.items():
         if type(value) is dict:
             hidden[key] = _zeroed(value) if "cache" in key else _uncached(value)

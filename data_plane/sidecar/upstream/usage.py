@@ -9,14 +9,15 @@ from data_plane.sidecar.upstream.splice import Splice
 _DETAILS = "prompt_tokens_details"
 
 
-def count(value: object) -> int:
+def uint32_or_zero(value: object) -> int:
     """`value` if it is a valid uint32 count, or else 0."""
     return value if type(value) is int and 0 <= value < 1 << 32 else 0
 
 
 def share_of(request: UpstreamRequest, usage: Object) -> Object:
     """The part of its attempt's usage that one upstream request contributes."""
-    prompt, completion = count(usage.get("prompt_tokens")), count(usage.get("completion_tokens"))
+    prompt = uint32_or_zero(usage.get("prompt_tokens"))
+    completion = uint32_or_zero(usage.get("completion_tokens"))
     if request.splice:  # The engine counted the previously generated tokens as prompt tokens.
         prompt, completion = (
             max(prompt - request.splice.tokens, 0),
@@ -42,14 +43,14 @@ def _add_earlier_reasoning(usage: Object, splice: Splice) -> None:
         holder = usage
         if place:
             holder = usage[place] = dict(usage.get(place) or {})
-        own = count(holder.get("reasoning_tokens")) if splice.is_in_reasoning else 0
+        own = uint32_or_zero(holder.get("reasoning_tokens")) if splice.is_in_reasoning else 0
         holder["reasoning_tokens"] = splice.reasoning_tokens + own
 
 
 def without_prompt(usage: Object) -> Object:
     """The usage without its prompt tokens, for all but the first sample of a prompt."""
     rest = {key: deepcopy(value) for key, value in usage.items() if key != _DETAILS}
-    return rest | counts(0, count(usage.get("completion_tokens")))
+    return rest | counts(0, uint32_or_zero(usage.get("completion_tokens")))
 
 
 def counts(prompt: int, completion: int) -> Object:
@@ -70,7 +71,7 @@ def add(total: Object, share: Object) -> None:
 
 def cached_tokens(usage: Object) -> int:
     details = usage.get(_DETAILS)
-    return count(details.get("cached_tokens")) if type(details) is dict else 0
+    return uint32_or_zero(details.get("cached_tokens")) if type(details) is dict else 0
 
 
 def set_cached_tokens(usage: Object, tokens: int) -> None:

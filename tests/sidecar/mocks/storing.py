@@ -8,7 +8,7 @@ from tests.sidecar.mocks.openai import OpenAiMock, Refusal, event, open_stream
 
 
 class StoringMock(OpenAiMock):
-    """It keeps responses, and takes `request_id` as a response's id, as vLLM and SGLang do."""
+    """Stores responses, and takes `request_id` as a response's id, as vLLM and SGLang do."""
 
     def __init__(self, **options):
         super().__init__(**options)

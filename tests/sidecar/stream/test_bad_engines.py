@@ -179,15 +179,15 @@ async def test_a_route_that_is_off_is_tried_elsewhere_or_its_refusal_kept(rig, p
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_500_counts_against_an_engine_only_if_another_answers_the_request(rig, stream):
-    sick, other = await rig.attach(SglangMock()), await rig.attach(SglangMock())
-    for engine in (sick, other):
+    failing, other = await rig.attach(SglangMock()), await rig.attach(SglangMock())
+    for engine in (failing, other):
         engine.refuse(500, "missing ), unterminated subpattern")
     for _ in range(6):
         reply = await rig.ask(stream=stream)
         assert (reply.status, reply.json["message"]) == (500, "missing ), unterminated subpattern")
-    assert [rig.seen_as(engine).state for engine in (sick, other)] == ["ready", "ready"]
+    assert [rig.seen_as(engine).state for engine in (failing, other)] == ["ready", "ready"]
 
     other.on_generate(other.generate)
     for _ in range(12):
         assert (await rig.ask(stream=stream)).status == 200
-    assert [rig.seen_as(engine).state for engine in (sick, other)] == ["tripped", "ready"]
+    assert [rig.seen_as(engine).state for engine in (failing, other)] == ["tripped", "ready"]

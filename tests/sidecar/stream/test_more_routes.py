@@ -28,7 +28,7 @@ async def test_a_route_is_relayed_by_model(rig, path):
 
 @pytest.fixture
 async def speaker(rig):
-    """Its model has a public name of its own, which a form must not carry to it."""
+    """The engine's model has a public alias, which a form must not carry to the engine."""
     engine = await rig.attach(OpenAiMock(), served_model_name=("public",))
     async with openai.AsyncOpenAI(base_url=f"{rig.url}/v1", api_key="-", max_retries=0) as client:
         engine.client = client

@@ -13,7 +13,7 @@ from data_plane.sidecar.parts.gauges import Gauges, total_of
 from data_plane.sidecar.parts.load import LoadReader
 from data_plane.sidecar.upstream.client import Upstream
 from data_plane.sidecar.upstream.replies import entries_of, parse
-from data_plane.sidecar.upstream.usage import count
+from data_plane.sidecar.upstream.usage import uint32_or_zero
 from tokenplane.v1.error_pb2 import REASON_INVALID_REQUEST, REASON_UNSUPPORTED
 from tokenplane.v1.profile_pb2 import Load, Model
 
@@ -65,12 +65,12 @@ class LlamaCppDiscovery(Discovery):
                 )
             # The context length is reported only while the model is loaded, so keep the last one.
             limit = (props.get("default_generation_settings") or {}).get("n_ctx")
-            model.context_limit = count(limit) or self.context_limit(model.name)
+            model.context_limit = uint32_or_zero(limit) or self.context_limit(model.name)
         self.props = loaded
-        self.capacity = sum(count(props.get("total_slots")) for props in loaded.values())
+        self.capacity = sum(uint32_or_zero(props.get("total_slots")) for props in loaded.values())
         # This is too high with --kv-unified, where all slots share one context. /props omits that.
         slot_tokens = 0 if self.is_router_mode or not models else models[0].context_limit
-        self.kv_memory_tokens = count(self.capacity * slot_tokens)
+        self.kv_memory_tokens = uint32_or_zero(self.capacity * slot_tokens)
 
     async def stores_responses(self, model: str) -> bool:
         return False

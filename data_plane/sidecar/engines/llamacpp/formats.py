@@ -53,7 +53,7 @@ class LlamaCppReplies(ReplyFormat):
         if "usage" in reply or type(timings) is not dict:
             return super().usage_of(reply)
         cached, computed, generated = (
-            usage.count(timings.get(key)) for key in ("cache_n", "prompt_n", "predicted_n")
+            usage.uint32_or_zero(timings.get(key)) for key in ("cache_n", "prompt_n", "predicted_n")
         )
         counts = usage.counts(cached + computed, generated)
         return counts | {"prompt_tokens_details": {"cached_tokens": cached}}

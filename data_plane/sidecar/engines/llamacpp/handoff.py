@@ -20,7 +20,7 @@ from data_plane.sidecar.handoff.support import HandOff
 from data_plane.sidecar.parts.replies import ReplyFormat
 from data_plane.sidecar.parts.requests import RequestFormat
 from data_plane.sidecar.upstream.request import UpstreamRequest
-from data_plane.sidecar.upstream.usage import count
+from data_plane.sidecar.upstream.usage import uint32_or_zero
 from tokenplane.v1.engine_pb2 import Leg
 
 log = logging.getLogger("tokenplane.sidecar")
@@ -57,7 +57,7 @@ class Slots(KvConnector):
         async with self._slot() as slot:
             route = f"/slots/{slot}?action=restore"
             if restored := await self.upstream.try_post(route, ticket) if ticket else None:
-                attempt.ending.kv_bytes += count(restored.get("n_read"))
+                attempt.ending.kv_bytes += uint32_or_zero(restored.get("n_read"))
             else:
                 attempt.ending.kv_failed = True
             request.body["id_slot"] = slot

@@ -6,7 +6,7 @@ from data_plane.sidecar.parts.discovery import Discovery, identity_of
 from data_plane.sidecar.parts.load import LoadReader
 from data_plane.sidecar.upstream.client import Upstream
 from data_plane.sidecar.upstream.replies import entries_of
-from data_plane.sidecar.upstream.usage import count
+from data_plane.sidecar.upstream.usage import uint32_or_zero
 from tokenplane.v1.error_pb2 import REASON_ENGINE_LOST, REASON_TIMEOUT
 from tokenplane.v1.profile_pb2 import Model
 
@@ -52,7 +52,9 @@ class OllamaDiscovery(Discovery):
     async def loaded_models(self) -> dict[str, int]:
         """The context length of each loaded model, by name."""
         running = entries_of(await self.upstream.find("/api/ps"), "models")
-        return {str(each.get("name")): count(each.get("context_length")) for each in running}
+        return {
+            str(each.get("name")): uint32_or_zero(each.get("context_length")) for each in running
+        }
 
 
 class OllamaLoad(LoadReader):

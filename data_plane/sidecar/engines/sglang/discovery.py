@@ -13,7 +13,7 @@ from data_plane.sidecar.parts.kv_source import Source
 from data_plane.sidecar.parts.load import LoadReader
 from data_plane.sidecar.upstream.client import Dormant
 from data_plane.sidecar.upstream.replies import entries_of, parse
-from data_plane.sidecar.upstream.usage import count
+from data_plane.sidecar.upstream.usage import uint32_or_zero
 from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_TIMEOUT, REASON_UNSUPPORTED
 from tokenplane.v1.profile_pb2 import Load, Model
 
@@ -58,14 +58,14 @@ class SglangDiscovery(Discovery):
             self.server_info = await self.upstream.find("/server_info", "/get_server_info")
         info = self.server_info
         ranks = entries_of(info, "internal_states")
-        self.ranks = len(ranks) or count(info.get("dp_size"))
-        self.capacity = count(
-            sum(count(rank.get("effective_max_running_requests_per_dp")) for rank in ranks)
+        self.ranks = len(ranks) or uint32_or_zero(info.get("dp_size"))
+        self.capacity = uint32_or_zero(
+            sum(uint32_or_zero(rank.get("effective_max_running_requests_per_dp")) for rank in ranks)
             or info.get("max_running_requests")
         )
         caches_prefixes = not info.get("disable_radix_cache")
-        self.kv_memory_tokens = count(info.get("max_total_num_tokens")) * caches_prefixes
-        self.bootstrap_port = count(info.get("disaggregation_bootstrap_port"))
+        self.kv_memory_tokens = uint32_or_zero(info.get("max_total_num_tokens")) * caches_prefixes
+        self.bootstrap_port = uint32_or_zero(info.get("disaggregation_bootstrap_port"))
         # SGLang picks a new seed at each start, unless --random-seed is set.
         self.instance = identity_of(info.get("random_seed"), info.get("startup_time"))
         identity = await self._weights_identity(info)
@@ -125,7 +125,7 @@ class SglangLoad(LoadReader):
         read where the release has one.
         """
         host_tokens = largest_of("sglang[:_]hicache_host_total_tokens", metrics)
-        self.discovery.kv_offload_tokens = count(int(host_tokens or 0))
+        self.discovery.kv_offload_tokens = uint32_or_zero(int(host_tokens or 0))
         gauges = self.gauges
         if largest_of(_FULL_POOL_USAGE, metrics) is not None:
             gauges = dataclasses.replace(gauges, kv_usage=_FULL_POOL_USAGE)

@@ -8,7 +8,7 @@ from data_plane.sidecar.parts.gauges import Gauges, labels_of
 from data_plane.sidecar.parts.kv_source import Source
 from data_plane.sidecar.parts.load import LoadReader
 from data_plane.sidecar.upstream.client import Dormant
-from data_plane.sidecar.upstream.usage import count
+from data_plane.sidecar.upstream.usage import uint32_or_zero
 from tokenplane.v1.profile_pb2 import Load, Model
 
 _START_TIME = re.compile(r"^process_start_time_seconds (\S{1,40})$", re.MULTILINE)
@@ -63,7 +63,7 @@ class VllmLoad(LoadReader):
         discovery.kv_memory_tokens = _kv_memory_tokens(metrics, discovery.ranks or 1)
         tiers = labels_of("vllm:kv_offload_config_info", metrics)
         sizes = (_number(labels, "cpu_kv_cache_size_tokens") for labels in tiers)
-        discovery.kv_offload_tokens = count(max(sizes, default=0))
+        discovery.kv_offload_tokens = uint32_or_zero(max(sizes, default=0))
         if started := _START_TIME.search(metrics):
             discovery.instance = started[1]
         return load
@@ -77,7 +77,7 @@ def _kv_memory_tokens(metrics: str, ranks: int) -> int:
     tokens, blocks, block_size = (
         _number(info, key) for key in ("kv_cache_size_tokens", "num_gpu_blocks", "block_size")
     )
-    return count(tokens or blocks * block_size // ranks)
+    return uint32_or_zero(tokens or blocks * block_size // ranks)
 
 
 def _number(labels: dict[str, str], key: str) -> int:
