@@ -1,4 +1,4 @@
-"""The sidecar of a paid external service.
+"""The sidecar of a paid external provider.
 
 Every token costs money, so this sidecar never generates except for a client, and it probes rarely.
 `engines/outside` has the dialect.

@@ -1,4 +1,4 @@
-"""A paid external service with OpenAI's API. `sidecar/outside.py` has its sidecar.
+"""A paid external provider with OpenAI's API. `sidecar/outside.py` has its sidecar.
 
 The names of its models begin with OUTSIDE_PREFIX, so requests reach them only through a route.
 """
