@@ -27,6 +27,9 @@ from tokenplane.v1.request_pb2 import Request
 # After these failures, another model may still answer.
 _BUSY = (error.REASON_BUSY, error.REASON_OVER_LIMIT, error.REASON_UNAVAILABLE)
 _BROKEN = (error.REASON_ENGINE_FAILED, error.REASON_ENGINE_LOST, error.REASON_TIMEOUT)
+# These mean that a model cannot serve this request. From the request's first choice they are final,
+# since a client must learn that its conversation is too long for the model that it asked for.
+_UNSUITED = (error.REASON_CONTEXT_EXCEEDED, error.REASON_UNSUPPORTED)
 
 
 class RouteChoice:
@@ -44,6 +47,7 @@ class RouteChoice:
         self.settings, self._registry, self._is_up = settings, registry, routing.is_up
         self.split = [name for name, weight in settings.weights.items() if weight]
         self._failed: set[Pool] = set()
+        self._is_overflow = False
         if len(self.split) > 1:
             conversation = conversation_of(request).encode(errors="replace") or rng.randbytes(8)
             seed = xxh3_64_intdigest(conversation, xxh3_64_intdigest(settings.name.encode()))
@@ -77,12 +81,14 @@ class RouteChoice:
 
     def after_failure(self, pool: Pool, failure: Failure) -> Pool | None:
         """The model to try after `pool` has failed the request, if any."""
-        if failure.reason not in (*_BUSY, *_BROKEN):
+        if failure.reason in (*_BUSY, *_BROKEN):
+            self._is_overflow = failure.reason in _BUSY and self._is_up(pool)
+        elif not (failure.reason in _UNSUITED and self.passed_over(pool)):
             return None
         self._failed.add(pool)
         # Overflow goes only to fallbacks. Otherwise a canary would get more than its weight.
-        is_overflow = failure.reason in _BUSY and self._is_up(pool)
-        return next(filter(self._is_up, self._fallbacks() if is_overflow else self._pools()), None)
+        pools = self._fallbacks() if self._is_overflow else self._pools()
+        return next(filter(self._is_up, pools), None)
 
     def _pools(self) -> list[Pool]:
         pools = _find(self._registry, self.split, self.settings.fallback)

@@ -11,8 +11,13 @@ from data_plane.codec.requests import decode_request
 from data_plane.contract.failure import Failure
 from tests.facade.wire import CHAT
 from tests.harness.scripted import Asked, Scripted, chat, counted, counting, raising
-from tests.routing.rig import Rig, ask, caller
-from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED, REASON_INVALID_REQUEST
+from tests.routing.rig import Rig, ask, caller, text
+from tokenplane.v1.error_pb2 import (
+    REASON_CONTEXT_EXCEEDED,
+    REASON_ENGINE_FAILED,
+    REASON_INVALID_REQUEST,
+    REASON_UNSUPPORTED,
+)
 
 ASK = {"model": "pub", "messages": [{"role": "user", "content": "hi"}]}
 FALLS_BACK = (RouteSettings("pub", {"main": 1}, ("spare",)),)
@@ -66,6 +71,54 @@ def test_a_request_that_has_waited_too_long_goes_to_the_fallback_and_not_to_the_
     assert (first.engine, second.engine) == ("main", "")
     rig.clock.advance(0.2)
     assert second.engine == "spare"
+
+
+def rig_with_contexts(**limits):
+    """A route from `main` to the other models, each with one slot and this context size."""
+    route = RouteSettings("pub", {"main": 1}, tuple(limits)[1:])
+    rig = Rig(control={"route": (route,), "max_retries": 1})
+    for name, limit in limits.items():
+        rig.add(name, model=name, context_limit=limit, capacity=1)
+    rig.clock.advance(60)
+    return rig
+
+
+def send_long(rig):
+    return rig.send(ask(text("long", 10_000), model="pub"))
+
+
+@pytest.mark.parametrize("reason", [REASON_CONTEXT_EXCEEDED, REASON_UNSUPPORTED])
+@pytest.mark.parametrize("is_main_down", [False, True])
+def test_a_fallback_that_cannot_serve_the_request_is_passed_over(reason, is_main_down):
+    rig = rig_with_contexts(main=128_000, small=2_000, large=128_000)
+    rig.beat("main", condition={"drained": is_main_down})
+    sent = send_long(rig)
+    if not is_main_down:
+        sent.refuse(REASON_ENGINE_FAILED)
+    rig.clock.advance(0.01)
+    assert sent.engine == "small"
+    sent.refuse(reason)
+    rig.clock.advance(0.01)
+    assert (sent.finish().engine, sent.failure) == ("large", None)
+
+
+def test_a_waiting_request_returns_from_a_fallback_that_is_too_small():
+    rig = rig_with_contexts(main=128_000, small=2_000)
+    first, second = send_long(rig), send_long(rig)
+    rig.clock.advance(5.1)
+    assert second.engine == "small"
+    second.refuse(REASON_CONTEXT_EXCEEDED)
+    rig.clock.advance(5.1)
+    first.finish()
+    assert (second.finish().engine, second.failure) == ("main", None)
+
+
+def test_the_client_learns_that_its_prompt_is_too_long_for_its_model_or_for_all_that_are_left():
+    rig = rig_with_contexts(main=4_000, large=8_000)
+    for is_main_down in (False, True):
+        rig.beat("main", condition={"drained": is_main_down})
+        (sent := send_long(rig)).refuse(REASON_CONTEXT_EXCEEDED)
+        assert sent.failure.reason == REASON_CONTEXT_EXCEEDED
 
 
 def test_a_team_with_a_route_cannot_name_the_models_behind_it():
