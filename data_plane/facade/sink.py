@@ -225,4 +225,6 @@ def _unreadable(problem: Exception) -> Failure:
     """Convert a writer's exception to a Failure. A sink must not raise into the shared reader."""
     if not isinstance(problem, Failure):
         log.error("cannot write an engine's output as JSON", exc_info=problem)
+    elif problem.reason == REASON_ENGINE_FAILED:  # The writer has already named the cause.
+        return problem
     return Failure(REASON_ENGINE_FAILED, f"the engine's output is malformed: {problem}")

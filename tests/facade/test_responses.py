@@ -205,7 +205,7 @@ async def test_a_compacted_conversation_goes_on_from_its_summary(site, client):
 @pytest.mark.parametrize("reason", ["length", "content_filter"])
 async def test_a_summary_that_is_cut_off_is_an_error(site, client, reason):
     await chat_engine(site, ending_with(reason))
-    with pytest.raises(openai.InternalServerError, match="summary is incomplete"):
+    with pytest.raises(openai.InternalServerError, match="502 - the summary is incomplete"):
         await client.responses.compact(model="default", input="Long")
     *_, failed, _ = await events_of(site, PATH, {"input": [LONG, TRIGGER]})
     assert (failed["type"], failed["response"]["output"]) == ("response.failed", [])
