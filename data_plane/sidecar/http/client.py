@@ -61,6 +61,7 @@ class Client:
     def close(self) -> None:
         """Close idle connections now, and active ones when their responses end."""
         self._closed = True
+        self.connector.close()
         if self._expiry is not None:
             self._expiry.cancel()
         while self._idle:
@@ -81,7 +82,8 @@ class Client:
     def _take_idle(self) -> Connection | None:
         while self._idle:
             connection = self._idle.pop()
-            if connection.is_open and time.monotonic() - connection.idle_since < KEEPALIVE_SECONDS:
+            is_fresh = time.monotonic() - connection.idle_since < KEEPALIVE_SECONDS
+            if connection.is_open and is_fresh and self.connector.is_current(connection):
                 return connection
             connection.abort()
         return None

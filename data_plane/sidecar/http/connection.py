@@ -34,6 +34,7 @@ class Connection(asyncio.Protocol):
         "fast_path",
         "idle_since",
         "is_open",
+        "peer_ip",
     )
 
     _transport: asyncio.Transport
@@ -41,6 +42,7 @@ class Connection(asyncio.Protocol):
     def __init__(self, on_idle: Callable[["Connection"], None]) -> None:
         self.is_open = False
         self.idle_since = 0.0
+        self.peer_ip = ""
         self.fast_path: FastPath | None = None
         #: Whether the next byte begins a chunk of a chunked body.
         self._between_chunks = False
