@@ -1,9 +1,9 @@
 """Constrains the continuation of a JSON answer to the request's `response_format`."""
 
-import asyncio
 from typing import Any
 
 from data_plane.codec.jsontext import Object
+from data_plane.runtime.large import lane, off_loop
 from data_plane.sidecar.resume.grammar.gbnf import gbnf_of
 from data_plane.sidecar.resume.grammar.matcher import Matcher
 from data_plane.sidecar.resume.grammar.nodes import Budget, Unsupported
@@ -13,7 +13,7 @@ from data_plane.sidecar.upstream.splice import cannot_resume
 # Work limits, in matcher steps of a few microseconds each. Brackets and numbers take about ten
 # steps per character, and string contents almost none. Each text gets the spare steps on top of its
 # allowance per character.
-_SCHEMA_STEPS, _STEPS_PER_CHARACTER, _SPARE_STEPS, _MAX_STEPS = 30_000, 100, 60_000, 1_000_000
+_SCHEMA_STEPS, _STEPS_PER_CHARACTER, _SPARE_STEPS, _MAX_STEPS = 60_000, 100, 60_000, 1_000_000
 _STYLES = (Style(), Style(required_first=True), Style(open_objects=True), Style(True, True))
 
 
@@ -24,7 +24,9 @@ class Constraint:
     """
 
     def __init__(self, schema: Any, text: str) -> None:
-        budget = Budget(min(_SPARE_STEPS + _STEPS_PER_CHARACTER * len(text), _MAX_STEPS))
+        # The grammar that is written may be as large as the one that was compiled.
+        steps = 2 * _SCHEMA_STEPS + _SPARE_STEPS + _STEPS_PER_CHARACTER * len(text)
+        budget = Budget(min(steps, _MAX_STEPS))
         try:
             for style in _STYLES:
                 self._matcher = Matcher(grammar_of(schema, style, Budget(_SCHEMA_STEPS)), budget)
@@ -63,4 +65,5 @@ async def take_constraint(body: Object, text: str) -> Constraint:
             schema = {"type": "object"}
         case _:
             raise cannot_resume("the engine's state for this kind of response_format is lost")
-    return await asyncio.to_thread(Constraint, schema, text)
+    with lane("grammar"):
+        return await off_loop(Constraint, schema, text)

@@ -22,7 +22,7 @@ from data_plane.sidecar.resume.grammar.nodes import (
     Series,
     Unsupported,
 )
-from data_plane.sidecar.resume.grammar.numbers import Bound, number
+from data_plane.sidecar.resume.grammar.numbers import Bound, Numbers
 from data_plane.sidecar.resume.grammar.schema import WHITESPACE, Style, grammar_of
 from tests.harness import scripts
 
@@ -120,7 +120,7 @@ def test_a_number_is_taken_just_if_it_is_within_its_bounds(is_integer):
     tried = {str(x + step) for step in steps for x in (map(int, values) if is_integer else values)}
     for low, high in itertools.product(bounds, bounds):
         try:
-            grammar = number(low, high, is_integer)
+            grammar = Numbers(plenty()).between(low, high, is_integer)
         except Unsupported:
             grammar = Either()
         for text in tried | {"1000", "-1000"}:

@@ -15,6 +15,10 @@ from data_plane.sidecar.resume.grammar.nodes import (
 )
 
 _MAX_GRAMMAR_CHARS = 1 << 20
+# Text is counted for each node that contains it, and before equal alternatives are merged.
+_MAX_WRITTEN_CHARS = 4 * _MAX_GRAMMAR_CHARS
+# A larger character class gets a rule, so that it is written only once.
+_MAX_INLINE_RANGES = 16
 _NOTHING = '""'
 
 
@@ -27,6 +31,7 @@ class _Rules:
         self._matcher = matcher
         self._names: dict[Node, str] = {}
         self._unwritten: list[Node] = []
+        self._written_chars = 0
 
     def text(self) -> str:
         alternatives = dict.fromkeys(map(self._alternative, self._matcher.stacks))
@@ -51,12 +56,20 @@ class _Rules:
     def _rest(self, node: Node, done: int) -> str:
         """The GBNF for the unmatched part of a node. Empty if it is fully matched."""
         self._matcher.budget.spend()
+        rest = self._write(node, done)
+        self._written_chars += len(rest)
+        if self._written_chars > _MAX_WRITTEN_CHARS:
+            raise Unsupported("its grammar is too large")
+        return rest
+
+    def _write(self, node: Node, done: int) -> str:
         if isinstance(node, Text):
             rest = node.text[done:]
             return json.dumps(rest, ensure_ascii=False) if rest else ""
         if isinstance(node, OneOf):
             return _class_of(node)
         if isinstance(node, Series):
+            self._matcher.budget.spend_on(node.parts)
             return " ".join(filter(None, map(self._name, node.parts[done:])))
         if not isinstance(node, Repeat):
             return f"({' | '.join(self._name(each) or _NOTHING for each in node.options)})"
@@ -67,7 +80,8 @@ class _Rules:
         return part + short.get((least, most), f"{{{least},{most}}}")
 
     def _name(self, node: Node) -> str:
-        if isinstance(node, Text | OneOf):
+        is_small_class = isinstance(node, OneOf) and len(node.ranges) <= _MAX_INLINE_RANGES
+        if is_small_class or isinstance(node, Text):
             return self._rest(node, 0)
         if isinstance(node, Series) and len(node.parts) < 2:
             return self._name(node.parts[0]) if node.parts else ""

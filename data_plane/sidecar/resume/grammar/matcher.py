@@ -16,10 +16,13 @@ from data_plane.sidecar.resume.grammar.nodes import (
     Repeat,
     Series,
     Text,
+    Unsupported,
 )
 
 # The table of interned stacks is cleared at this size, which frees those no longer in use.
 _MAX_INTERNED = 50_000
+# Limits the memory for one character. An enum needs three stacks for each of its values.
+_MAX_STACKS = 120_000
 
 
 @dataclass(eq=False, slots=True)
@@ -66,15 +69,15 @@ class Matcher:
         first = self.stacks[0]
         if first is None or not isinstance(first.node, Repeat) or not (run := first.node.run):
             return 0
-        if not (found := run.match(text, at)) or not (length := found.end() - at):
-            return 0
-        repeats = []
+        repeats, end = [], len(text)
         for stack in self.stacks:
             if stack is None or not isinstance(stack.node, Repeat) or stack.node.run is not run:
                 return 0
             if stack.node.most is not None:
-                length = min(length, stack.node.most - stack.done)
+                end = min(end, at + stack.node.most - stack.done)
             repeats.append((stack.node, stack.done, stack.below))
+        if not (found := run.match(text, at, end)) or not (length := found.end() - at):
+            return 0
         self.stacks = [self._repeat(node, done + length, below) for node, done, below in repeats]
         return length
 
@@ -82,10 +85,12 @@ class Matcher:
         """Expand the stacks until each has a terminal on top, or is complete."""
         waiting, seen = list(self.stacks), set[Stack | None]()
         while waiting:
+            self.budget.spend()
             if (stack := waiting.pop()) in seen:
                 continue
             seen.add(stack)
-            self.budget.spend()
+            if len(seen) + len(waiting) > _MAX_STACKS:
+                raise Unsupported("it is too complex")
             if stack is None:
                 yield None
                 continue
@@ -108,7 +113,7 @@ class Matcher:
     def _after(self, top: Stack, character: str) -> Iterator[Stack | None]:
         node, done = top.node, top.done + 1
         if isinstance(node, OneOf):
-            if any(first <= ord(character) <= last for first, last in node.ranges):
+            if character in node:
                 yield top.below
         elif isinstance(node, Text) and node.text[top.done] == character:
             yield self._stack(node, done, top.below) if done < len(node.text) else top.below

@@ -1,10 +1,15 @@
 """The nodes of a grammar over characters. They can form cycles, so they compare by identity."""
 
+import bisect
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from data_plane.runtime.large import raise_if_cancelled
+
 LAST_CHARACTER = 0x10FFFF
+_CHARACTERS_PER_STEP, _ITEMS_PER_STEP = 256, 16
 #: A set of characters, as inclusive ranges of code points.
 Ranges = Sequence[tuple[int, int]]
 
@@ -14,15 +19,27 @@ class Unsupported(Exception):
 
 
 class Budget:
-    """Bounds the work that a client's schema can cause."""
+    """Bounds the work that a client's schema can cause, and stops it if the client leaves.
+
+    A step takes a few microseconds and at most about a kilobyte. Whatever grows with the schema or
+    the text must spend steps, each time that it runs, since `$ref` can repeat any part.
+    """
 
     def __init__(self, steps: int) -> None:
         self.steps = steps
 
     def spend(self, steps: int = 1) -> None:
+        raise_if_cancelled()
         self.steps -= steps
         if self.steps < 0:
             raise Unsupported("it is too complex")
+
+    def spend_on(self, value: object) -> None:
+        """Spend for one pass over a JSON value, without its children."""
+        if isinstance(value, str):
+            self.spend(len(value) // _CHARACTERS_PER_STEP)
+        elif isinstance(value, list | dict):
+            self.spend(len(value) // _ITEMS_PER_STEP)
 
 
 @dataclass(eq=False, slots=True)
@@ -34,7 +51,15 @@ class Text:
 class OneOf:
     """One character."""
 
+    #: Sorted and disjoint.
     ranges: Ranges
+
+    def __post_init__(self) -> None:
+        self.ranges = _merged(self.ranges)
+
+    def __contains__(self, character: str) -> bool:
+        after = bisect.bisect(self.ranges, (ord(character), LAST_CHARACTER))
+        return after > 0 and ord(character) <= self.ranges[after - 1][1]
 
 
 @dataclass(eq=False, slots=True)
@@ -78,7 +103,20 @@ def characters(listed: str) -> OneOf:
 
 
 def without(ranges: Ranges, removed: Ranges) -> Ranges:
-    for first, last in removed:
-        halves = ((low, min(high, first - 1), max(low, last + 1), high) for low, high in ranges)
-        ranges = [(a, b) for each in halves for a, b in (each[:2], each[2:]) if a <= b]
-    return ranges
+    return _complement([*_complement(ranges), *removed])
+
+
+def _complement(ranges: Ranges) -> Ranges:
+    edges = [(-1, -1), *_merged(ranges), (LAST_CHARACTER + 1, LAST_CHARACTER + 1)]
+    gaps = ((before[1] + 1, after[0] - 1) for before, after in itertools.pairwise(edges))
+    return [(first, last) for first, last in gaps if first <= last]
+
+
+def _merged(ranges: Ranges) -> Ranges:
+    merged: list[tuple[int, int]] = []
+    for first, last in sorted(ranges):
+        if merged and first <= merged[-1][1] + 1:
+            merged[-1] = merged[-1][0], max(last, merged[-1][1])
+        else:
+            merged.append((first, last))
+    return merged

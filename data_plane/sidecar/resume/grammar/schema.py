@@ -5,6 +5,7 @@ come in a fixed order. A schema with an unsupported constraint keyword is reject
 exception is `oneOf`, which is treated as `anyOf`, as the engines do.
 """
 
+import functools
 import json
 import re
 from decimal import Decimal
@@ -23,7 +24,7 @@ from data_plane.sidecar.resume.grammar.nodes import (
     optional,
     series,
 )
-from data_plane.sidecar.resume.grammar.numbers import Bound, number
+from data_plane.sidecar.resume.grammar.numbers import Bound, Numbers
 
 #: The limit keeps a small model from generating whitespace forever.
 WHITESPACE = Repeat(characters(" \n\t"), 0, 64, re.compile(r"[ \n\t]*"))
@@ -77,28 +78,59 @@ class _Compiler:
         #: Compiled nodes by `$ref`, with "" for any value. Added before they are filled in, for
         #: cycles.
         self._shared: dict[str, Either] = {}
+        self._numbers = Numbers(budget)
+        self._matching = functools.cache(functools.partial(strings.matching, budget=budget))
 
     def value(self, schema: Any) -> Node:
-        self._budget.spend()
         if schema is False:
             raise Unsupported("a part of it allows no value")
-        own = {} if schema is True else {key: schema[key] for key in _CONSTRAINTS & schema.keys()}
+        own = self._constraints_of(schema)
         if unknown := sorted(key for key in _UNSUPPORTED & own.keys() if _is_in_use(key, own[key])):
             raise Unsupported(f"it uses {unknown[0]}")
         if own.keys() <= {"$ref"}:
             return self._once(own.get("$ref", ""))
         if "$ref" in own:
-            return self.value(_merged(self._find(own.pop("$ref")), own))
+            return self.value(self._merged(self._find(own.pop("$ref")), own))
         if "allOf" in own:
-            return self.value(_merged(*own.pop("allOf"), own))
+            return self.value(self._merged(*own.pop("allOf"), own))
         if key := next((key for key in ("anyOf", "oneOf") if key in own), None):
-            return either(self.value(_merged(option, own)) for option in own.pop(key))
+            return either(self.value(self._merged(option, own)) for option in own.pop(key))
         named = own.get("type")
-        kinds = [named] if isinstance(named, str) else named
+        kinds = [named] if isinstance(named, str) else list(dict.fromkeys(named or ()))
         if "const" in own or "enum" in own:
             return self._listed(own, kinds or list(_KEYWORDS))
         kinds = kinds or [kind for kind, keys in _KEYWORDS.items() if keys & own.keys()]
         return either(self._of_kind(kind, own) for kind in kinds or _KEYWORDS)
+
+    def _constraints_of(self, schema: Any) -> dict[str, Any]:
+        own = {} if schema is True else {key: schema[key] for key in _CONSTRAINTS & schema.keys()}
+        self._budget.spend()
+        for value in own.values():
+            self._budget.spend_on(value)
+        return own
+
+    def _merged(self, *schemas: Any) -> dict[str, Any]:
+        """Merge schemas into one. Raises Unsupported if two of them constrain the same thing."""
+        merged: dict[str, Any] = {}
+        for own in map(self._constraints_of, schemas):
+            for group in (*({key} for key in own), _KEYWORDS["object"], {"items", "prefixItems"}):
+                is_shared = group & own.keys() and group & merged.keys()
+                if is_shared and not all(self._equal(own.get(x), merged.get(x)) for x in group):
+                    raise Unsupported(f"it combines schemas that differ in {min(group)}")
+            merged |= own
+        return merged
+
+    def _equal(self, one: Any, other: Any) -> bool:
+        """`one == other`, within the budget."""
+        if one is other:
+            return True
+        self._budget.spend_on(one)
+        if isinstance(one, dict) and isinstance(other, dict) and one.keys() == other.keys():
+            one, other = list(one.values()), [other[key] for key in one]
+        if isinstance(one, list) and isinstance(other, list) and len(one) == len(other):
+            self._budget.spend(len(one))
+            return all(map(self._equal, one, other))
+        return not isinstance(one, dict | list) and bool(one == other)
 
     def _once(self, reference: str) -> Node:
         if reference not in self._shared:
@@ -125,6 +157,7 @@ class _Compiler:
 
     def _constant(self, value: Any) -> Node:
         self._budget.spend()
+        self._budget.spend_on(value)
         if isinstance(value, list):
             return _enclosed("[]", [self._constant(item) for item in value])
         if isinstance(value, dict):
@@ -134,6 +167,7 @@ class _Compiler:
         return either(map(series, spellings))
 
     def _of_kind(self, kind: str, schema: dict[str, Any]) -> Node:
+        self._budget.spend()
         match kind:
             case "object":
                 return self._object(schema)
@@ -142,7 +176,7 @@ class _Compiler:
             case "string":
                 return series('"', self._string(schema), '"')
             case "number" | "integer":
-                return number(*_bounds(schema), is_integer=kind == "integer")
+                return self._numbers.between(*_bounds(schema), kind == "integer")
         return either(map(series, {"boolean": ("true", "false"), "null": ("null",)}[kind]))
 
     def _string(self, schema: dict[str, Any]) -> Node:
@@ -152,7 +186,7 @@ class _Compiler:
         if "format" in schema and schema["format"] not in strings.FORMATS:
             raise Unsupported("a string has an unknown format")
         if pattern := schema.get("pattern") or strings.FORMATS.get(schema.get("format", "")):
-            return strings.matching(pattern, self._budget)
+            return self._matching(pattern)
         return strings.any_text(*_counts(schema, "Length"))
 
     def _array(self, schema: dict[str, Any]) -> Node:
@@ -189,9 +223,11 @@ class _Compiler:
                 continue
             pair = series(self._constant(name), _COLON, self.value(properties[name]))
             later = series(_COMMA, pair)
-            firsts = [series(pair, rest), *(() if name in required else firsts)]
+            if name in required:
+                firsts = []
+            firsts.append(series(pair, rest))
             rest = series(later if name in required else optional(later), rest)
-        filled = [_enclosed("{}", [either(firsts)])] if firsts else []
+        filled = [_enclosed("{}", [either(reversed(firsts))])] if firsts else []
         return either(filled if required else [*filled, _enclosed("{}", [])])
 
 
@@ -204,19 +240,6 @@ def _enclosed(brackets: str, items: list[Node], *more: Node) -> Node:
 
 def _is_in_use(keyword: str, value: Any) -> bool:
     return not (keyword == "uniqueItems" and value is False)
-
-
-def _merged(*schemas: Any) -> dict[str, Any]:
-    """Merge schemas into one. Raises Unsupported if two of them constrain the same thing."""
-    merged: dict[str, Any] = {}
-    for schema in schemas:
-        own = {} if schema is True else {key: schema[key] for key in _CONSTRAINTS & schema.keys()}
-        for group in (*({key} for key in own), _KEYWORDS["object"], {"items", "prefixItems"}):
-            ours, theirs = ({key: each.get(key) for key in group} for each in (own, merged))
-            if group & own.keys() and group & merged.keys() and ours != theirs:
-                raise Unsupported(f"it combines schemas that differ in {min(group)}")
-        merged |= own
-    return merged
 
 
 def _counts(schema: dict[str, Any], of: str) -> tuple[int, int | None]:

@@ -3,6 +3,7 @@
 import importlib
 import json
 import re
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
 
@@ -55,13 +56,16 @@ def any_text(least: int = 0, most: int | None = None) -> Node:
 
 def any_text_except(taken: Collection[str], budget: Budget) -> Node:
     """Any text except those in `taken`. It must diverge from each at an unescaped character."""
-    budget.spend(len(taken))
-    firsts = sorted({text[0] for text in taken if text})
-    others = without(_PLAIN.ranges, [(ord(each), ord(each)) for each in firsts])
+    rests = defaultdict[str, set[str]](set)
+    for text in taken:
+        budget.spend()
+        budget.spend_on(text)
+        if text:
+            rests[text[0]].add(text[1:])
+    others = without(_PLAIN.ranges, [(ord(first), ord(first)) for first in rests])
     options = [series(OneOf(others), any_text())]
-    for first in firsts:
-        rests = {text[1:] for text in taken if text[:1] == first}
-        options.append(series(_escaped(first), any_text_except(rests, budget)))
+    for first in sorted(rests):
+        options.append(series(_escaped(first), any_text_except(rests.pop(first), budget)))
     return either(options if "" in taken else [*options, series()])
 
 
@@ -69,6 +73,7 @@ def matching(pattern: str, budget: Budget) -> Node:
     """A grammar for a regular expression, which must match the whole text, as in the engines."""
     if len(pattern) > _MAX_PATTERN_CHARS:
         raise Unsupported("a pattern is too long")
+    budget.spend(len(pattern) // 2)
     try:
         parsed = importlib.import_module("re._parser").parse(pattern)
     except (re.error, OverflowError) as problem:
