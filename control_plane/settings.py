@@ -77,12 +77,12 @@ class ControlSettings(Struct, frozen=True):
     ] = 5
     request_timeout_secs: Annotated[
         float, Meta(gt=0, description="timeout for a whole request, in seconds"), RELOADABLE
-    ] = 1800.0
+    ] = 86_400.0
     first_token_timeout: Annotated[
         float,
         Meta(gt=0, description="timeout for an engine's first token, in seconds"),
         RELOADABLE,
-    ] = 600.0
+    ] = 3600.0
     idle_timeout: Annotated[
         float,
         Meta(
@@ -91,7 +91,7 @@ class ControlSettings(Struct, frozen=True):
             "whose parsers buffer text, it is at least --first-token-timeout",
         ),
         RELOADABLE,
-    ] = 120.0
+    ] = 600.0
     pause_timeout: Annotated[
         float,
         Meta(gt=0, description="seconds that a stream may stay paused for a slow client"),

@@ -29,6 +29,11 @@ Tenant = tuple[int, str]
 # SGLang's native route is the only relayed one that a prefill/decode pair can serve.
 _SPLITTABLE = (Operation.GENERATE, "/generate")
 _DEFAULT_MAX_TOKENS = 16
+# Coding agents send an output limit of 32,000 or 128,000 tokens with every turn, and use a few
+# hundred. So a limit predicts the answer's length only while it is small.
+_MAX_EXPECTED_TOKENS = 2048
+# The context to leave for an answer whose limit the engine's side may lower.
+_CLAMPED_MAX_TOKENS = 8192
 
 
 class RequestFacts(Struct, frozen=True):
@@ -52,7 +57,7 @@ class RequestFacts(Struct, frozen=True):
     #: The client's own time limit, in seconds.
     timeout: float | None
     seed: int | None
-    #: The output limit of one choice, and the expected output of all choices.
+    #: The context that one choice's output needs, and the expected output of all choices.
     max_tokens: int
     output_tokens: int
     #: 0 if the prompt is not to be truncated, and -1 to truncate it to the model's context.
@@ -80,6 +85,9 @@ def facts_of(request: Request, caller: Caller) -> RequestFacts:
     # A request can lower the priority of its API key, but not raise it.
     priority = min(filter(None, (request.priority, caller.priority)), default=PRIORITY_NORMAL)
     max_tokens = max(max_tokens_of(request) or _DEFAULT_MAX_TOKENS, 0)
+    expected = max_tokens if sampling.ignore_eos else min(max_tokens // 2, _MAX_EXPECTED_TOKENS)
+    if request.clamp_max_tokens or request.relay_cause:
+        max_tokens = min(max_tokens, _CLAMPED_MAX_TOKENS)
     truncation = request.embedding if form == "embedding" else sampling
     has_tools = request.chat.HasField("tools_json")
     return RequestFacts(
@@ -95,7 +103,7 @@ def facts_of(request: Request, caller: Caller) -> RequestFacts:
         timeout=request.timeout.ToNanoseconds() / 1e9 if request.HasField("timeout") else None,
         seed=sampling.seed if sampling.HasField("seed") else None,
         max_tokens=max_tokens,
-        output_tokens=(max_tokens if sampling.ignore_eos else max_tokens // 2) * max(sampling.n, 1),
+        output_tokens=expected * max(sampling.n, 1),
         truncate_prompt_tokens=truncation.truncate_prompt_tokens,
         may_call_tools=has_tools and may_call_tools(request),
         may_buffer_output=has_tools or is_relayed,

@@ -127,8 +127,8 @@ class Job(JobRecord):
             self._use_model(pool)
         elif self.state is State.ARRIVED:
             self.move_to(State.WAITING_FOR_MODEL)
-            if (limit := context.scheduler.settings.max_waiting_time) < 0:
-                limit = context.settings.request_timeout_secs
+            limit = context.scheduler.settings.outage_time_limit
+            limit = min(limit, context.settings.request_timeout_secs)
             context.scheduler.model_wait.add(self, self.asked_model, limit, self._find_model)
 
     def _first_of(self, settings: RouteSettings) -> Pool | None:

@@ -86,8 +86,8 @@ class Retries:
     def _situation(self, attempt: Attempt, failure: Failure) -> Situation:
         context, job, engine = self._context, attempt.job, attempt.engine
         model = engine.models.get(job.model)
-        limit = context.scheduler.settings.max_waiting_time
-        overdue = 0 <= limit < context.clock.now() - job.waits.since
+        limit = context.scheduler.settings.queue_time_limit
+        overdue = limit < context.clock.now() - job.waits.since
         return Situation(
             failure,
             mid_answer=job.transcript is not None and job.transcript.begun,

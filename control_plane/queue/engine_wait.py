@@ -1,18 +1,24 @@
 """The wait for an engine: all eligible ones are full, backlogged, paused or gone.
 
-Within a team, short prefills go first, but they overtake a long one only for a bounded time. The
-wait ends after --max-waiting-time. A request that was merely held is then sent anyway, and any
-other is refused. `shedding.py` may refuse a request earlier, and reverses the order in an overload.
+Within a team, short prefills go first, but they overtake a long one only for a bounded time.
+
+By default a request waits for a busy engine for as long as its client does, and is refused only if
+no engine could take it for a while. If --max-waiting-time is set, it ends every wait: a request
+that was merely held is then sent anyway, and any other is refused. `shedding.py` may refuse a
+request earlier, and reverses the order in an overload.
 """
 
 import math
 
 from control_plane.fleet.engine import Engine
 from control_plane.fleet.registry import Pool
+from control_plane.queue.overload import TenantQueue
 from control_plane.queue.shedding import LoadShedder
 from control_plane.queue.timers import Deadline, Timers
 from control_plane.queue.wait_list import Dispatcher, PlacementWait, cost_of, lane_of, shape_of
 from control_plane.queue.waiter import Waiter
+from control_plane.routing.demand import Demand
+from control_plane.routing.eligibility import requirements_of
 from control_plane.routing.placement import Wait
 from control_plane.routing.state import FleetState
 from data_plane.contract.failure import Failure
@@ -23,13 +29,16 @@ _MAX_AGING_SECONDS = 10.0
 # Shorter requests may overtake a request for this many times its own prefill time.
 _OVERTAKE_FACTOR = 3.0
 # The first element of a rank.
-_IN_ORDER, _NEWEST_FIRST, _DEMOTED = range(3)
+_IN_ORDER, _NEWEST_FIRST = range(2)
+# How often a wait is checked for an outage, and for a limit that an operator has set since.
+_CHECK_SECONDS = 5.0
+_TIMER_ACCURACY = 0.001
 
 
 class EngineWait(PlacementWait):
     def __init__(self, timers: Timers, routing: FleetState, scheduler: Dispatcher) -> None:
         super().__init__("engine", timers, routing, scheduler)
-        self.shedder = LoadShedder(timers, routing, self._shed, self._demote)
+        self.shedder = LoadShedder(timers, routing, self._shed, self._reorder)
         #: When the passage of time alone may make a waiting request placeable.
         self.wake_at = math.inf
         self._wake_timer: Deadline | None = None
@@ -82,14 +91,13 @@ class EngineWait(PlacementWait):
         if self.waiters and (at := self._routing.targets.next_change(now)) < self.wake_at:
             if self._wake_timer is not None:
                 self._wake_timer.cancel()
-            # Timers are accurate to a millisecond, and an early one would only be set again.
+            # An early timer would only be set again.
             self.wake_at = at
-            self._wake_timer = self._timers.call_later(at - now + 0.001, self.wake)
+            self._wake_timer = self._timers.call_later(at - now + _TIMER_ACCURACY, self.wake)
 
     def _aging(self) -> float:
         """The wait after which a lower priority class gets every other turn."""
-        limit = self._routing.settings.max_waiting_time
-        return _MAX_AGING_SECONDS if limit < 0 else min(limit / 3, _MAX_AGING_SECONDS)
+        return min(self._routing.settings.queue_time_limit / 3, _MAX_AGING_SECONDS)
 
     # Changes to the fleet
 
@@ -117,31 +125,52 @@ class EngineWait(PlacementWait):
     # Refusing
 
     def _limit(self, waiter: Waiter) -> None:
-        limit = self._routing.settings.max_waiting_time
-        left = waiter.waits.since + limit - self._timers.now()
-        # Without a limit there is still a deadline, because an operator may set one later.
-        seconds = left if limit >= 0 else _MAX_AGING_SECONDS
-        self._set_deadline(waiter, seconds, lambda: self._expire(waiter))
+        left = self._ends_at(waiter) - self._timers.now()
+        self._set_deadline(waiter, min(left, _CHECK_SECONDS), lambda: self._check(waiter))
 
-    def _expire(self, waiter: Waiter) -> None:
-        pool, limit = waiter.demand.pool, self._routing.settings.max_waiting_time
-        if limit >= 0 and self._scheduler.offer(waiter, may_hold=False):
-            return
-        if limit < 0 or pool.is_paused:
-            self._set_deadline(waiter, 1, lambda: self._expire(waiter))
-        elif self._routing.is_up(pool):
-            why = f"all engines of {pool.name!r} are busy: none was free within {limit:g} s"
-            self._refuse(waiter, why)
+    def _ends_at(self, waiter: Waiter) -> float:
+        state, settings = waiter.waits, self._routing.settings
+        outage_began = max(state.since, state.servable_at)
+        return min(
+            state.since + settings.queue_time_limit, outage_began + settings.outage_time_limit
+        )
+
+    def _check(self, waiter: Waiter) -> None:
+        pool, now = waiter.demand.pool, self._timers.now()
+        if pool.is_paused or self._is_servable(waiter.demand):
+            waiter.waits.servable_at = now
+        if self._ends_at(waiter) > now + _TIMER_ACCURACY:
+            self._limit(waiter)
+        elif self._scheduler.offer(waiter, may_hold=False):
+            pass
+        elif pool.is_paused:
+            self._set_deadline(waiter, 1, lambda: self._check(waiter))
         else:
-            self._refuse(waiter, f"no engine of {pool.name!r} is up: none came within {limit:g} s")
+            self._refuse(waiter, self._why_expired(pool))
+
+    def _is_servable(self, demand: Demand) -> bool:
+        """Whether some engine in service will take the request once it is free."""
+        eligibility = self._routing.eligibility
+        if demand.barred:
+            return eligibility.can_serve(demand, even_halted=False)
+        return bool(eligibility[requirements_of(demand)])
+
+    def _why_expired(self, pool: Pool) -> str:
+        limit = self._routing.settings.outage_time_limit
+        if self._routing.is_up(pool):
+            return f"all engines of {pool.name!r} are busy: none was free within {limit:g} s"
+        return f"no engine of {pool.name!r} is up: none came within {limit:g} s"
 
     def _shed(self, waiter: Waiter) -> None:
         if waiter in self.waiters:
             name = waiter.demand.pool.name
             self._refuse(waiter, f"all engines of {name!r} are busy: the model is overloaded")
 
-    def _demote(self, waiter: Waiter) -> None:
-        self.queue.rerank(waiter, (_DEMOTED, waiter.waits.since))
+    def _reorder(self, tenant: TenantQueue) -> None:
+        for waiter in tenant.waiters:
+            since = waiter.waits.since
+            rank = (_NEWEST_FIRST, -since) if tenant.is_overloaded else (_IN_ORDER, since)
+            self.queue.rerank(waiter, rank)
 
     def _refuse(self, waiter: Waiter, why: str) -> None:
         retry_after = self.shedder.refused(waiter.demand)

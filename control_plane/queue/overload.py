@@ -3,21 +3,23 @@
 A `TenantQueue` holds the waiting requests of one team and priority class for one model. It measures
 the rate at which they start, and so can predict how long each will wait.
 
-- Normally the oldest request goes first, and a burst is simply queued. A request is refused as soon
-  as its turn will come too late even at the highest rate that is consistent with the measurement.
-- Such refusals, and clients that give up after a long wait, are *misses*. When misses are frequent,
-  the queue is overloaded. The newest request then goes first (adaptive LIFO), since its client is
-  the most likely to be still there. About one second's worth of requests may wait, and each
-  newcomer pushes out the oldest of them.
-- Requests that were queued before the overload began are demoted: they run only when there is spare
-  capacity. If newcomers are still being pushed out a few seconds later, they are refused too.
+Waiting alone is no reason to refuse a request, so each step below needs more evidence:
+
+1. Normally the oldest request goes first, and a burst of any size is simply queued. Only a request
+   with a time limit is refused, once its turn will come too late even at the highest rate that is
+   consistent with the measurement.
+2. Such refusals, and clients that give up after a long wait, are *misses*. While misses are
+   frequent, the queue is overloaded, and the newest request goes first (adaptive LIFO), since its
+   client is the most likely to be still there. That alone keeps goodput at the engines' capacity.
+3. If the misses go on for as long as their clients were willing to wait, the overload is no mere
+   burst. About one second's worth of newcomers may then wait, and each pushes out the oldest of
+   them, which is refused at once instead of being left to time out.
 
 A refused request gets a Retry-After: the time at which everything that is waiting, and everything
 that was refused before it, would have been served.
 """
 
 import math
-from itertools import chain
 
 from control_plane.queue.waiter import Waiter
 
@@ -30,8 +32,8 @@ _MIN_MISSES, _MISS_SECONDS, _FORGIVEN_PER_START = 3, 0.25, 0.25
 _CALM_STARTS, _MIN_CALM_SECONDS, _MAX_CALM_SECONDS = 6, 2.0, 30.0
 # During an overload this many requests may wait, or this many seconds' worth if that is more.
 _MIN_KEPT, _KEPT_SECONDS = 2, 1.0
-# The demoted requests are refused once newcomers have been pushed out for this long.
-_SUSTAINED_SECONDS = 3.0
+# Newcomers are pushed out only after an overload has lasted at least this long.
+_MIN_SUSTAINED_SECONDS = 3.0
 # The OpenAI and Anthropic SDKs ignore a longer one.
 _MAX_RETRY_AFTER = 60.0
 
@@ -40,27 +42,31 @@ class TenantQueue:
     """Only judges. `LoadShedder` refuses, reorders and removes the requests."""
 
     def __init__(self, now: float) -> None:
-        #: Both are oldest first.
-        self._current: dict[Waiter, None] = {}
-        self._demoted: dict[Waiter, None] = {}
-        self.is_overloaded = False
+        #: Oldest first.
+        self.waiters: dict[Waiter, None] = {}
+        #: Those that arrived since the overload proved to be sustained. Oldest first.
+        self._newcomers: dict[Waiter, None] = {}
+        self.is_overloaded = self._is_sustained = False
         #: When one of its requests last started.
         self.served_at = now
         self._starts = self._seconds = self._misses = 0.0
         self._has_started_any = False
         self._advanced_at = now
-        self._missed_at = self._pushed_at = self._pushing_since = self._promised_until = -math.inf
+        self._missed_at = self._overloaded_at = self._promised_until = -math.inf
 
     def __len__(self) -> int:
-        return len(self._current) + len(self._demoted)
+        return len(self.waiters)
 
     def add(self, waiter: Waiter, now: float) -> None:
         self.advance(now)
-        self._current[waiter] = None
+        self.waiters[waiter] = None
+        if self._is_sustained:
+            self._newcomers[waiter] = None
 
     def remove(self, waiter: Waiter, has_started: bool, now: float) -> None:
         self.advance(now)
-        del (self._current if waiter in self._current else self._demoted)[waiter]
+        del self.waiters[waiter]
+        self._newcomers.pop(waiter, None)
         if has_started:
             self.served_at, self._misses = now, max(self._misses - _FORGIVEN_PER_START, 0)
             if self._has_started_any:
@@ -79,8 +85,15 @@ class TenantQueue:
             decay = math.exp(-elapsed / _DECAY_SECONDS)
             self._starts *= decay
             self._seconds = self._seconds * decay + _DECAY_SECONDS * (1 - decay)
-        if self.is_overloaded and now - self._missed_at > self._calm_seconds:
-            self.is_overloaded, self._misses = False, 0.0
+
+    def is_calm(self, now: float) -> bool:
+        """Whether there has been no miss for long enough to end an overload."""
+        seconds = min(max(_CALM_STARTS / self.rate, _MIN_CALM_SECONDS), _MAX_CALM_SECONDS)
+        return now - self._missed_at > seconds
+
+    def end_overload(self) -> None:
+        self.is_overloaded, self._is_sustained, self._misses = False, False, 0.0
+        self._newcomers.clear()
 
     def reset_rate(self) -> None:
         """Discard the measurement, after the model's engines have changed."""
@@ -98,45 +111,41 @@ class TenantQueue:
         return (self._starts + 2 * math.sqrt(self._starts) + max(running, 1)) / self._seconds
 
     def too_late(self, rate: float, limit: float, service_time: float, now: float) -> list[Waiter]:
-        """The requests that cannot start within `limit`, or would then miss their deadlines."""
+        """The requests that cannot start within `limit`, or would then miss their deadlines.
+
+        None is refused more than the longest Retry-After early. An SDK would otherwise use up its
+        retries on a queue that it could have waited out.
+        """
         late, ahead = [], 0
-        for waiter in chain(self._current, self._demoted):
+        for waiter in reversed(self.waiters) if self.is_overloaded else self.waiters:
             demand = waiter.demand
             needed = min(service_time, (demand.deadline - demand.arrived_at) / 2)
-            if now + ahead / rate > min(waiter.waits.since + limit, demand.deadline - needed):
+            left = min(waiter.waits.since + limit, demand.deadline - needed) - now
+            if left < min(ahead / rate, _MAX_RETRY_AFTER):
                 late.append(waiter)
             else:
                 ahead += 1
         return late
 
-    def note_miss(self, now: float) -> list[Waiter]:
-        """Record a miss. If that begins an overload, returns the requests to demote."""
+    def note_miss(self, patience: float, now: float) -> bool:
+        """Record a miss by a client that would wait so long. Returns whether an overload begins."""
         self._missed_at = now
         self._misses += 1
-        if self.is_overloaded or self._misses < max(_MIN_MISSES, self.rate * _MISS_SECONDS):
-            return []
-        self.is_overloaded = True
-        demoted, self._current = self._current, {}
-        self._demoted |= demoted
-        return list(demoted)
+        if self.is_overloaded:
+            if now - self._overloaded_at >= max(patience, _MIN_SUSTAINED_SECONDS):
+                self._is_sustained = True
+            return False
+        self.is_overloaded = self._misses >= max(_MIN_MISSES, self.rate * _MISS_SECONDS)
+        self._overloaded_at = now
+        return self.is_overloaded
 
-    def pushed_out(self, now: float) -> list[Waiter]:
-        """The requests to refuse, now that one more has been added."""
-        kept = max(_MIN_KEPT, self.rate * _KEPT_SECONDS)
-        if not self.is_overloaded or len(self._current) <= kept:
-            return []
-        if now - self._pushed_at > self._calm_seconds:
-            self._pushing_since = now
-        self._pushed_at = now
-        is_sustained = now - self._pushing_since > _SUSTAINED_SECONDS
-        return [next(iter(self._current)), *(self._demoted if is_sustained else ())]
+    def pushed_out(self) -> Waiter | None:
+        """The request to refuse, now that one more has been added."""
+        is_full = len(self._newcomers) > max(_MIN_KEPT, self.rate * _KEPT_SECONDS)
+        return next(iter(self._newcomers)) if is_full else None
 
     def retry_after(self, limit: float, now: float) -> float:
         """Reserve a separate time for a refused request, so that the retries do not collide."""
         turn = max(self._promised_until, now + min(len(self) / self.rate, limit)) + 1 / self.rate
         self._promised_until = min(turn, now + _MAX_RETRY_AFTER)
         return self._promised_until - now
-
-    @property
-    def _calm_seconds(self) -> float:
-        return min(max(_CALM_STARTS / self.rate, _MIN_CALM_SECONDS), _MAX_CALM_SECONDS)

@@ -25,16 +25,16 @@ _Key = tuple[Pool, Tenant]
 
 
 class LoadShedder:
-    """`shed` refuses a waiting request. `demote` moves one behind all others of its tenant."""
+    """`shed` refuses a waiting request. `reorder` is called when an overload begins or ends."""
 
     def __init__(
         self,
         timers: Timers,
         routing: FleetState,
         shed: Callable[[Waiter], None],
-        demote: Callable[[Waiter], None],
+        reorder: Callable[[TenantQueue], None],
     ) -> None:
-        self._timers, self._routing, self._shed, self._demote = timers, routing, shed, demote
+        self._timers, self._routing, self._shed, self._reorder = timers, routing, shed, reorder
         self._queues: dict[_Key, TenantQueue] = {}
         self._queue_of: dict[Waiter, TenantQueue] = {}
         self._poll_timer: Deadline | None = None
@@ -52,12 +52,11 @@ class LoadShedder:
         self._queue_of[waiter] = queue
         if self._poll_timer is None:
             self._poll_timer = self._timers.call_later(_POLL_SECONDS, self._poll)
-        queue.is_overloaded = queue.is_overloaded and self._is_serving(demand.pool)
         return queue
 
     def trim(self, queue: TenantQueue) -> None:
-        """Shed the requests that a newcomer has pushed out of an overloaded queue."""
-        for waiter in queue.pushed_out(self._timers.now()):
+        """Shed the request that a newcomer has pushed out of an overloaded queue."""
+        if (waiter := queue.pushed_out()) is not None and self._is_serving(waiter.demand.pool):
             self._shed(waiter)
 
     def remove(self, waiter: Waiter, has_started: bool) -> None:
@@ -67,13 +66,15 @@ class LoadShedder:
 
     def refused(self, demand: Demand) -> float:
         """Record that a request was not served in time. Returns its Retry-After, or 0."""
-        return self.retry_after(demand) if self._note_miss(demand) else 0
+        limit = self._routing.settings.queue_time_limit
+        patience = min(limit, demand.deadline - demand.arrived_at)
+        return self.retry_after(demand) if self._note_miss(demand, patience) else 0
 
     def gave_up(self, demand: Demand, waits: WaitState) -> None:
         """Record that a client has disconnected, or that its deadline has passed."""
         life = self._timers.now() - demand.arrived_at
         if waits.last_engine_wait >= max(_LONG_WAIT, _LONG_FRACTION * life):
-            self._note_miss(demand)
+            self._note_miss(demand, life)
 
     def bounced(self, demand: Demand, waits: WaitState) -> None:
         """Record that an engine answered "busy" to a request that had waited for it."""
@@ -88,7 +89,7 @@ class LoadShedder:
     # Queries
 
     def retry_after(self, demand: Demand) -> float:
-        queue, limit = self._queues.get(_key_of(demand)), self._routing.settings.max_waiting_time
+        queue, limit = self._queues.get(_key_of(demand)), self._routing.settings.queue_time_limit
         return 0 if queue is None else queue.retry_after(limit, self._timers.now())
 
     def expected_wait(self, demand: Demand) -> float:
@@ -98,25 +99,28 @@ class LoadShedder:
 
     def _is_enabled(self) -> bool:
         settings = self._routing.settings
-        return settings.shed_overload and settings.max_waiting_time >= 0
+        return settings.shed_overload and (settings.max_waiting_time or 0) >= 0
 
     def _is_serving(self, pool: Pool) -> bool:
         """Waiting for a model that is paused, or has no engine at the moment, is not overload."""
         return self._routing.is_ready(pool) and not pool.is_paused
 
-    def _note_miss(self, demand: Demand) -> bool:
+    def _note_miss(self, demand: Demand, patience: float) -> bool:
         """Returns whether the miss counts towards an overload."""
         queue = self._queues.get(_key_of(demand))
         if queue is None or not self._is_serving(demand.pool):
             return False
-        for waiter in queue.note_miss(self._timers.now()):
-            self._demote(waiter)
+        if queue.note_miss(patience, self._timers.now()):
+            self._reorder(queue)
         return True
 
     def _poll(self) -> None:
         now, by_pool = self._timers.now(), dict[Pool, list[TenantQueue]]()
         for key, queue in list(self._queues.items()):
             queue.advance(now)
+            if queue.is_overloaded and (queue.is_calm(now) or not self._is_enabled()):
+                queue.end_overload()
+                self._reorder(queue)
             self._drop_if_idle(key, queue)
             by_pool.setdefault(key[0], []).append(queue)
         self._poll_timer = None
@@ -129,7 +133,7 @@ class LoadShedder:
     def _shed_late(self, queues: list[TenantQueue], running: int, now: float) -> None:
         rates = [queue.max_rate(running) for queue in queues]
         service_time = running / sum(rates)  # Little's law.
-        limit = self._routing.settings.max_waiting_time
+        limit = self._routing.settings.queue_time_limit
         for queue, rate in zip(queues, rates, strict=True):
             for waiter in queue.too_late(rate, limit, service_time, now) if rate < math.inf else ():
                 self._shed(waiter)

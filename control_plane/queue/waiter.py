@@ -1,5 +1,6 @@
 """A request as the queue sees it, and the state that the queue keeps for it."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -35,6 +36,8 @@ class WaitState(Struct, eq=False):
     #: The time spent in each wait list that it has entered, by name. The metrics export this.
     seconds: dict[str, float] = {}
 
+    #: When it was last seen to wait for an engine that was only busy or paused.
+    servable_at: float = -math.inf
     #: How long it waited for an engine, the last time that it had to.
     last_engine_wait: float = 0.0
     #: Set once it has run or has waited for KV memory. Load shedding then leaves it alone.

@@ -1,10 +1,13 @@
 """Settings of routing and the queue."""
 
+import math
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 from data_plane.runtime.settings import RELOADABLE
+
+_OUTAGE_SECONDS = 30.0
 
 PolicyName = Literal[
     "cache_aware", "least_tokens", "power_of_two", "round_robin", "random", "session", "bucket"
@@ -22,16 +25,19 @@ class RoutingSettings(Struct, frozen=True):
         "cache_aware"
     )
     max_waiting_time: Annotated[
-        float,
-        Meta(ge=-1, description="seconds that a request may wait for an engine; -1: no limit"),
+        Annotated[float, Meta(ge=-1)] | None,
+        Meta(
+            description="seconds that a request may wait for an engine; -1: no limit "
+            "(default: no limit for a busy engine, and 30 while none is up)"
+        ),
         RELOADABLE,
-    ] = 30.0
+    ] = None
     max_queue: Annotated[
         int, Meta(ge=0, description="requests that may wait; more get 429"), RELOADABLE
     ] = 10_000
     shed_overload: Annotated[
         bool,
-        Meta(description="refuse early what cannot be served in time, and serve the newest first"),
+        Meta(description="when clients give up, serve the newest first and refuse the excess"),
         RELOADABLE,
     ] = True
     max_index_blocks: Annotated[
@@ -69,6 +75,17 @@ class RoutingSettings(Struct, frozen=True):
     def __post_init__(self) -> None:
         if self.server_group_threshold >= self.max_request_tokens:
             raise ValueError("--server-group-threshold must be below --max-request-tokens")
+
+    @property
+    def queue_time_limit(self) -> float:
+        """How long a request may wait for an engine that is busy."""
+        limit = self.max_waiting_time
+        return math.inf if limit is None or limit < 0 else limit
+
+    @property
+    def outage_time_limit(self) -> float:
+        """How long a request may wait while no engine in service could take it."""
+        return _OUTAGE_SECONDS if self.max_waiting_time is None else self.queue_time_limit
 
     @property
     def policy_in_force(self) -> PolicyName:

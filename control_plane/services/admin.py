@@ -31,6 +31,7 @@ from tokenplane.v1.engine_pb2 import (
 
 # A scheduler reset waits this long for each engine, and succeeds even if one never answers.
 _CLEAR_CACHE_SECONDS = 30.0
+_MAX_CHECK_SECONDS = 600.0
 
 
 class AdminService:
@@ -85,7 +86,7 @@ class AdminService:
     async def check_engines(
         self, request: pb.CheckEnginesRequest, context: Context
     ) -> pb.CheckEnginesResponse:
-        limit = self._plane.settings.first_token_timeout
+        limit = min(self._plane.settings.first_token_timeout, _MAX_CHECK_SECONDS)
         outcomes = await self._send(
             context, self._chosen(request.name, request.model), Command(check=Check()), limit
         )

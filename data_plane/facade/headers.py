@@ -1,5 +1,6 @@
 """Applies a request's routing headers, and builds the response headers."""
 
+import contextlib
 import functools
 import math
 import random
@@ -21,6 +22,9 @@ _MAX_SDK_RETRY_AFTER = 60
 _STEERING = {name.encode(): steering for name, steering in STEERING.items()}
 # Codex's and Claude Code's session ids, shared by their sub-agents. OpenCode sends x-session-id.
 _AGENT_SESSIONS = (b"session-id", b"x-claude-code-session-id")
+# The timeouts that the OpenAI and Anthropic SDKs send, in seconds: Python's, then TypeScript's.
+_SDK_TIMEOUTS = (b"x-stainless-read-timeout", b"x-stainless-timeout")
+_MAX_SDK_TIMEOUT = 1e9
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 
 
@@ -52,8 +56,25 @@ def steer(request: Request, headers: Headers) -> None:
     # OpenCode resends an image in every turn, so a text-only model's refusal would end its session.
     if headers.get(b"user-agent", b"").startswith(b"opencode/"):
         request.omit_unsupported_images = True
+    if not request.stream:
+        _apply_sdk_timeout(request, headers)
     for name in _STEERING.keys() & headers.keys():
         _STEERING[name].apply(request, header(headers, name))
+
+
+def _apply_sdk_timeout(request: Request, headers: Headers) -> None:
+    """Take an SDK's timeout as the deadline of a unary request.
+
+    The timeout limits the wait for the next bytes, so it says nothing about a stream's length. A
+    value that is no number, such as "NOT_GIVEN", is ignored. A second is added because TypeScript
+    rounds down, and so that the client's own timeout always comes first.
+    """
+    for name in _SDK_TIMEOUTS:
+        if name in headers:
+            with contextlib.suppress(ValueError):
+                if 0 < (seconds := float(header(headers, name))) <= _MAX_SDK_TIMEOUT:
+                    request.timeout.FromMilliseconds(int((seconds + 1) * 1000))
+                    return
 
 
 def origin_headers(origin: Origin) -> HeaderList:

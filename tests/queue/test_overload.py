@@ -62,7 +62,7 @@ class Fleet(Rig, Observer):
         ]
 
 
-@pytest.mark.parametrize("clients", ["deadline", "give up", "wait"])
+@pytest.mark.parametrize("clients", ["deadline", "give up"])
 @pytest.mark.parametrize("load", [3, 10])
 @pytest.mark.parametrize(("slots", "seconds"), [(2, 0.5), (8, 2), (16, 4)])
 def test_good_answers_stay_near_capacity_and_service_is_normal_afterwards(
@@ -71,12 +71,91 @@ def test_good_answers_stay_near_capacity_and_service_is_normal_afterwards(
     fleet = Fleet(slots, seconds)
     fleet.offer(load, 60, clients)
     fleet.clock.advance(60)
-    assert fleet.good(until=60) >= 0.9 * fleet.rate * (60 - seconds)
+    assert fleet.good(until=60) >= 0.95 * fleet.rate * (60 - seconds)
     assert max(fleet.refusal_times(arrived_after=30)) < 3
     fleet.clock.advance(seconds + 2)
     after = fleet.arrive(clients)
     fleet.clock.advance(0.5)
     assert after.engine
+
+
+@pytest.mark.parametrize("load", [3, 10])
+def test_patient_clients_are_all_served_in_order(load):
+    fleet = Fleet()
+    fleet.offer(load, 20)
+    fleet.clock.advance(25 * load)
+    assert fleet.good(until=25 * load) == len(fleet.sent) > 60 * load
+    starts = [sent.job.launched_at for sent in fleet.sent]
+    assert starts == sorted(starts)
+
+
+def test_500_requests_to_an_idle_engine_are_all_answered():
+    fleet = Fleet(slots=32, seconds=5)
+    for number in range(500):
+        fleet.clock.call_later(number / 100, fleet.arrive)
+    fleet.clock.advance(100)
+    assert fleet.good(until=100) == 500
+
+
+@pytest.mark.parametrize(("streams", "seconds"), [(2, 35), (4, 900)])
+def test_long_streams_take_turns_on_one_slot(streams, seconds):
+    rig = Rig()
+    rig.add("a", capacity=1)
+    for sent in [rig.send() for _ in range(streams)]:
+        rig.clock.advance(seconds)
+        assert sent.finish().failure is None
+
+
+def test_a_cancelled_script_costs_another_scripts_requests_nothing():
+    fleet = Fleet()
+    cancelled = [fleet.arrive() for _ in range(100)]
+    fleet.offer(5, 20)
+    fleet.clock.call_later(5, lambda: [sent.job.cancel() for sent in cancelled])
+    fleet.clock.advance(150)
+    assert all(sent.has_ended and not sent.failure for sent in fleet.sent[100:])
+
+
+def test_the_oldest_request_goes_first_again_when_clients_stop_giving_up():
+    fleet = Fleet()
+    burst = [fleet.arrive() for _ in range(100)]
+    fleet.clock.call_later(2, lambda: [sent.job.cancel() for sent in burst[-10:]])
+    fleet.offer(1.5, 60)
+    fleet.clock.advance(35)
+    assert all(sent.has_ended and not sent.failure for sent in burst[:90])
+
+
+def test_a_long_deadline_is_refused_no_sooner_than_a_retry_could_follow():
+    """A script with an SDK's defaults: a timeout of 600 s and two retries, for 900 s of work."""
+    fleet = Fleet(slots=2, seconds=30)
+    tries = {}
+
+    def send(number):
+        tries[fleet.send(ask(timeout={"seconds": 601})).job] = number
+
+    def retry(job, failure):
+        if failure and tries[job] < 3:
+            fleet.clock.call_later(failure.retry_after, lambda: send(tries[job] + 1))
+
+    fleet.plane.observers.append(observer := Observer())
+    observer.ended = retry
+    for _ in range(60):
+        send(1)
+    fleet.clock.advance(1000)
+    assert fleet.good(until=1000) == 60
+    assert min(fleet.refusal_times(-1)) > 500
+
+
+def test_an_outage_ends_a_wait_after_30_s_however_long_it_has_been():
+    rig = Rig()
+    rig.add("a", capacity=1)
+    rig.send()
+    waiting = rig.send()
+    rig.clock.advance(100)
+    rig.beat("a", condition={"drained": True})
+    rig.clock.advance(24)
+    assert not waiting.has_ended
+    rig.clock.advance(7)
+    assert "no engine of 'm' is up: none came within 30 s" in waiting.failure.message
 
 
 def test_without_shedding_clients_that_give_up_get_next_to_nothing():
@@ -105,7 +184,7 @@ def test_a_burst_that_fits_is_queued_also_beside_further_traffic(burst):
 
 
 def test_of_a_burst_that_does_not_fit_the_excess_is_refused_early_and_told_the_true_wait():
-    fleet = Fleet()
+    fleet = Fleet(max_waiting_time=30)
     burst = [fleet.arrive() for _ in range(int(70 * fleet.rate))]
     again = []
 
@@ -138,14 +217,13 @@ def test_a_tight_deadline_behind_a_burst_is_refused_early_and_alone():
 
 def test_a_flood_costs_another_caller_nothing_and_leaves_a_low_class_its_turns():
     fleet, calm, low = Fleet(), caller("calm"), caller("low", PRIORITY_LOW)
-    fleet.offer(10, 60, "wait", caller("flood"))
+    fleet.offer(10, 60, "give up", caller("flood"))
     fleet.offer(0.2, 60, "wait", calm)
     fleet.offer(1, 60, "wait", low)
     fleet.clock.call_later(30, lambda: [fleet.arrive("wait", calm) for _ in range(20)])
     fleet.clock.advance(100)
     assert not any(sent.failure for sent in fleet.sent if sent.job.caller is calm)
-    late = [sent for sent in fleet.sent if sent.job.caller is low and sent.job.arrived_at > 40]
-    assert any(sent.engine for sent in late)
+    assert any(40 < (x.job.launched_at or 0) < 60 for x in fleet.sent if x.job.caller is low)
 
 
 def test_the_wait_for_a_paused_model_is_no_overload_and_does_not_count():
@@ -162,8 +240,8 @@ def test_the_wait_for_a_paused_model_is_no_overload_and_does_not_count():
 
 def test_the_request_of_a_lost_engine_is_not_shed():
     fleet = Fleet()
-    fleet.offer(10, 40)
-    fleet.clock.advance(20)
+    fleet.offer(10, 40, "give up")
+    fleet.clock.advance(30)
     victims = [sent for sent in fleet.sent if sent.engine == "a" and not sent.has_ended]
     fleet.remove("a")
     fleet.clock.advance(20)
