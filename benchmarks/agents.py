@@ -13,7 +13,7 @@ from benchmarks.answers import Question
 
 #: With the system prompt, the task and the last message, these make 61 messages.
 TURNS = 29
-#: A growing conversation has from so many turns fewer than that to so many more.
+#: A growing conversation runs from TURNS minus this many turns to TURNS plus this many.
 _GROWTH = 8
 _SYSTEM = "You are a coding agent. Read before you write, and run the tests when you are done. "
 _CODE = 'def handle(event):\n    if event["kind"] == "tick":\n        return {"ok": [1, 2]}  # é\n'
@@ -47,7 +47,7 @@ class Agents:
         self._tokens, self._stream = tokens, stream
         self._turns = [message for number in range(TURNS + _GROWTH) for message in _turn(number)]
         self._tools = [_encoded(_tool(number, "")) for number in range(10)]
-        #: For each agent, what sets its conversation apart, and how many turns that has.
+        #: For each agent, the nonce that makes its conversation unique, and its number of turns.
         self._conversations = [
             (secrets.token_hex(8), TURNS - _GROWTH + agent % (2 * _GROWTH + 1))
             for agent in range(count)

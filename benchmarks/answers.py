@@ -1,4 +1,4 @@
-"""Questions, and the check that an answer is whole. Every benchmark engine gives the same one."""
+"""Benchmark requests, and the check of their answers, which are the same on every engine."""
 
 import secrets
 from collections.abc import Sequence
@@ -28,7 +28,7 @@ class Question:
     """A chat request. It is encoded ahead, so that a large one does not hold up other clients."""
 
     path = b"/v1/chat/completions"
-    #: Further lines of its head.
+    #: Extra HTTP header lines.
     headers = b""
 
     def __init__(

@@ -22,7 +22,7 @@ class Reply:
 
     question: Question
     sent: float = 0.0
-    #: 0 until a head has come.
+    #: 0 until the response headers have arrived.
     status: int = 0
     pieces: list[bytes] = field(default_factory=list)
     first_token: float = 0.0

@@ -60,7 +60,7 @@ class Streams:
         self.replies = asyncio.create_task(crowd(port, count, ask, ramp, self.progress))
 
     async def advance(self, tokens_each: int) -> None:
-        """Wait for so many more tokens, on average."""
+        """Wait until the streams have advanced by this many tokens, on average."""
         goal = self.progress.tokens + tokens_each * self._count
         await self._until(lambda: self.progress.tokens >= goal)
 

@@ -55,7 +55,7 @@ class Result(Struct):
     def target(
         self, what: str, measured: float | None, limit: float, of: float | None = 1.0
     ) -> None:
-        """Hold `measured` / `of` to `limit`, unless the run left one of them out."""
+        """Check `measured` / `of` against `limit`, unless the run left one of them out."""
         if measured is not None and of:
             self.targets.append(Target(what, measured / of, limit))
 

@@ -1,4 +1,4 @@
-"""The ways of putting a router between the load and the engines."""
+"""Shapes: the deployment topologies that put a router between the load and the engines."""
 
 import os
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Gaps between the tokens of running streams while long prompts arrive: split against mixed.
+"""Inter-token latency of running streams while long prompts arrive: disaggregated against mixed.
 
     python -m benchmarks.split_gaps
 

@@ -1,4 +1,4 @@
-"""The time that a router adds before the first token, for one client and an instant engine."""
+"""The time to first token (TTFT) that a router adds, for one client and an instant engine."""
 
 import statistics
 
@@ -32,7 +32,7 @@ async def run(plan: Plan, processes: Processes) -> Result:
         warm_up=lambda shape: measure(shape, seconds=0.3),
         measure=measure,
     )
-    # An SDK engine cannot be asked without a router, so it too is held against the HTTP engine.
+    # An SDK engine cannot be asked without a router, so it too is compared with the HTTP engine.
     for samples in result.rounds.values():
         for sample, direct in zip(samples, result.values("direct", "p50 µs"), strict=True):
             if "p50 µs" in sample:

@@ -36,7 +36,7 @@ async def admin_statuses(router, secret):
     return {(await router.http(path, secret=secret)).status for path in ADMIN_PATHS}
 
 
-async def test_client_keys_close_the_admin_routes_and_the_engine_port(router, folder):
+async def test_api_keys_close_the_admin_routes_and_the_engine_port(router, folder):
     await router.start("up", "--simulated", "--api-key", "client")
     router.secret = (folder / ADMIN_SECRET).read_text().strip()
     assert router.secret not in router.process.output

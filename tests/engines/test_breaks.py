@@ -48,7 +48,7 @@ async def test_a_killed_server_leaves_the_undisturbed_answer(rig, processes, eng
     assert len(rig.endings) == 1 and rig.fleet.plane.totals.requests == 1
 
 
-async def test_an_answer_that_is_aborted_at_sglang_goes_on(rig, sglang):
+async def test_an_answer_that_is_aborted_at_sglang_is_resumed(rig, sglang):
     await rig.attach(sglang)
 
     async def abort(outcome):

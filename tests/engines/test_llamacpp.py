@@ -127,7 +127,7 @@ async def test_a_killed_llama_server_leaves_the_undisturbed_answer(rig, llamas, 
     assert resumed.answer == (await ask(llamas[0], body)).answer
 
 
-async def test_a_llama_server_that_would_begin_a_new_turn_answers_afresh(rig, processes):
+async def test_a_llama_server_that_would_begin_a_new_turn_regenerates(rig, processes):
     mortal, heir = llama_server(processes), llama_server(processes, "--no-prefill-assistant")
     body = table.CHAT | {"max_tokens": 32}
     assert (await answer_through_a_kill(rig, mortal, heir, body)).text == (

@@ -47,7 +47,7 @@ async def ask_as_codex(site, items, kind="turn"):
 
 
 def pausing(stop_at):
-    """A script that is silent at one place, and the event that lets it go on."""
+    """A script that is silent at one place, and the event that lets it continue."""
     go_on = asyncio.Event()
     return acting(stop_at, lambda attempt: go_on.wait()), go_on
 

@@ -122,7 +122,7 @@ async def test_a_whole_message_equals_the_streamed_one(site, client):
     assert whole._request_id
 
 
-async def test_the_events_come_in_the_apis_order_and_blanks_open_no_block(site):
+async def test_the_events_come_in_the_apis_order_and_whitespace_opens_no_block(site):
     pieces = [("reasoning", "\n"), ("text", "\n\n"), ("call", "air"), ("arguments", "{}")]
     await chat_engine(site, acting(pieces=[*pieces, ("text", "\n"), ("text", "So")]))
     events = await events_of(site, PATH, ASK)

@@ -1,4 +1,4 @@
-"""An agent's answer goes on after a break, on each API and on an engine of each reach."""
+"""An agent's answer resumes after a failure, on each API and with each resume capability."""
 
 import asyncio
 

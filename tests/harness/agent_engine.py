@@ -1,4 +1,4 @@
-"""An SDK engine's script that reasons, speaks and calls two tools, and goes on from a resume."""
+"""An SDK engine's script that reasons, speaks and calls two tools, and can resume an answer."""
 
 import json
 

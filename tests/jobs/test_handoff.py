@@ -142,7 +142,7 @@ async def test_with_no_prefill_engine_left_decode_works_alone(start):
     assert status.without_partner
 
 
-async def test_a_prefill_engines_missing_feature_is_told_at_once(start):
+async def test_a_prefill_engines_missing_feature_is_reported_at_once(start):
     fleet = await start()
     await pair(fleet, raising(Failure(REASON_UNSUPPORTED, "no such route")))
     assert (await Asked(fleet.server.inference)).failure.message == "no such route"

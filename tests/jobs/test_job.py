@@ -165,7 +165,7 @@ async def test_after_any_mix_of_endings_all_counts_are_zero(start, interface):
     assert len(kept()) <= 2  # The two that this function still names.
 
 
-async def test_reported_load_leaves_the_ledger_alone(start):
+async def test_reported_load_leaves_the_leases_alone(start):
     fleet, engine = await start(), Scripted(hang)
     host = await fleet.add(engine, name="e")
     seen = fleet.plane.registry.engines["e"]

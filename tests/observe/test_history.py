@@ -27,7 +27,7 @@ def sentences(history):
     return list(map(describe_event, history.log.events))
 
 
-def test_the_life_of_an_engine_is_told_with_its_causes():
+def test_the_life_of_an_engine_is_reported_with_its_causes():
     rig, history = observed()
     rig.add("a")
     rig.beat("a", condition={"drained": True, "drain_reason": "new driver"})
@@ -52,7 +52,7 @@ def test_the_life_of_an_engine_is_told_with_its_causes():
     assert not history.engines.lost
 
 
-def test_a_story_says_what_was_waited_for():
+def test_a_timeline_says_what_was_waited_for():
     rig, history = observed()
     rig.add("a", capacity=1)
     first, second = rig.send(), rig.send(ask(request_id="second"))
@@ -100,7 +100,7 @@ def test_a_first_token_counts_when_it_comes_and_for_an_hour():
     assert not history.rates.by_model
 
 
-async def test_a_retry_and_a_kill_show_in_the_log_the_events_and_the_story(processes):
+async def test_a_retry_and_a_kill_show_in_the_log_the_events_and_the_timeline(processes):
     router, prompt = Router(processes), "a confidential question"
     await router.start("serve", "--policy", "round_robin")
     events = processes.tokenplane("events", "--control-plane", router.address)

@@ -288,7 +288,7 @@ def test_requests_wait_in_the_router_while_an_engine_has_a_queue_of_its_own():
     assert second.engine == "a"
 
 
-def test_an_engine_that_asks_for_a_rest_gets_it_and_clients_are_told():
+def test_an_engine_that_asks_for_a_backoff_gets_it_and_so_do_clients():
     rig = Rig("a")
     first = rig.send()
     first.job.running.end(Failure(error.REASON_BUSY, "later", retry_after=20).end())

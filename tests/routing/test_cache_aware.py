@@ -93,7 +93,7 @@ def test_a_refused_prompt_is_not_taken_to_be_cached():
 
 
 @pytest.mark.parametrize("reports", [True, False], ids=["by cached_tokens", "by time"])
-def test_the_reach_of_a_cache_is_learned(reports):
+def test_the_capacity_of_a_cache_is_learned(reports):
     """The engine keeps a prompt for about ten others."""
     rig, last_used = Rig("a"), {}
     rig.measure(a=10_000)

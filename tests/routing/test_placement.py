@@ -67,7 +67,7 @@ def test_prefill_is_chosen_by_cache_and_decode_by_load():
     assert rig.send(ask(text(0, 2048))).pair[0] == "p2"
 
 
-def test_no_prefill_starts_without_room_on_a_decode_engine():
+def test_no_prefill_starts_without_a_slot_on_a_decode_engine():
     rig = Rig()
     rig.add("p", **side(ROLE_PREFILL)), rig.add("d", **side(ROLE_DECODE, capacity=1))
     assert rig.spread([ask(), ask()]) == {"d": 1, "": 1}

@@ -1,4 +1,4 @@
-"""Traffic that goes on while a test changes the fleet, and a Valkey that a test can kill."""
+"""Traffic that runs while a test changes the fleet, and a Valkey that a test can kill."""
 
 import asyncio
 import contextlib

@@ -51,7 +51,7 @@ def test_any_text_survives_and_any_other_token_is_only_unreadable():
     check()
 
 
-def test_a_token_outlives_a_new_admin_secret_and_the_first_client_keys():
+def test_a_token_outlives_a_new_admin_secret_and_the_first_api_keys():
     keyless = {"api_key": (), "team": (), "admin_secret": ""}
     early, later = cipher(**keyless).encrypt(TEXT), cipher().encrypt(TEXT)
     assert cipher(**keyless).decrypt(early) == TEXT

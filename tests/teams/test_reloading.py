@@ -197,7 +197,7 @@ async def test_rpcs_add_and_remove_upstreams_and_a_dead_one_shows(router, http_e
     await router.has_ready(0)
 
 
-async def test_an_outside_service_gets_only_what_falls_back(router, http_engine, config):
+async def test_an_external_provider_gets_only_what_falls_back(router, http_engine, config):
     outside = await http_engine()
     publish(
         config,

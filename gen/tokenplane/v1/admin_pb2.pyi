@@ -108,7 +108,7 @@ class EngineStatus(google.protobuf.message.Message):
 
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RankStatus]:
-        """Its data-parallel ranks in order, if it has several."""
+        """The engine's data-parallel ranks in order, if it has several."""
 
     def __init__(
         self,
@@ -746,9 +746,9 @@ class RequestStatus(google.protobuf.message.Message):
     REPLICA_FIELD_NUMBER: builtins.int
     WAITS_FOR_FIELD_NUMBER: builtins.int
     request_id: builtins.str
-    """Its X-Request-Id."""
+    """The request's X-Request-Id."""
     model: builtins.str
-    """Its model."""
+    """The model that serves the request."""
     caller: builtins.str
     """The name of the client's API key."""
     tries: builtins.int
@@ -1473,7 +1473,7 @@ class Candidate(google.protobuf.message.Message):
     engine: builtins.str
     """The engine's name."""
     role: tokenplane.v1.profile_pb2.Role.ValueType
-    """Its role."""
+    """The engine's role."""
     cached_tokens: builtins.int
     """The prompt tokens that the router believes the engine has cached."""
     score: builtins.float

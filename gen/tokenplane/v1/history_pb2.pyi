@@ -106,7 +106,7 @@ class _WaitReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     WAIT_REASON_KV_MEMORY: _WaitReason.ValueType  # 3
     """No engine has enough free KV capacity."""
     WAIT_REASON_PAUSED: _WaitReason.ValueType  # 4
-    """Its model is paused."""
+    """The request's model is paused."""
     WAIT_REASON_RETRY: _WaitReason.ValueType  # 5
     """Backoff after a failed attempt."""
 
@@ -122,7 +122,7 @@ WAIT_REASON_BUSY: WaitReason.ValueType  # 2
 WAIT_REASON_KV_MEMORY: WaitReason.ValueType  # 3
 """No engine has enough free KV capacity."""
 WAIT_REASON_PAUSED: WaitReason.ValueType  # 4
-"""Its model is paused."""
+"""The request's model is paused."""
 WAIT_REASON_RETRY: WaitReason.ValueType  # 5
 """Backoff after a failed attempt."""
 global___WaitReason = WaitReason
@@ -346,7 +346,7 @@ class RequestStory(google.protobuf.message.Message):
     error: builtins.str
     """The failure's message, unless that may quote the prompt."""
     session: builtins.str
-    """Its session key, such as a coding agent's session id. Empty if it has none."""
+    """The request's session key, such as a coding agent's session id. Empty if it has none."""
     @property
     def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When the request arrived."""
@@ -528,7 +528,7 @@ class GetHistoryResponse(google.protobuf.message.Message):
 
     @property
     def all_models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Period]:
-        """The same periods over all those models."""
+        """The periods, aggregated over all those models."""
 
     @property
     def missed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.process_pb2.MissedReplica]:

@@ -283,7 +283,7 @@ class Logprob(google.protobuf.message.Message):
     logprob: builtins.float
     """The natural logarithm of its probability."""
     token_bytes: builtins.bytes
-    """Its exact bytes, which may be part of a character."""
+    """The token's exact bytes, which may be part of a character."""
     text_offset: builtins.int
     """Where the token begins in the text of a completion."""
     @property

@@ -62,9 +62,9 @@ class ModelStatus(google.protobuf.message.Message):
     DEMAND_ENGINES_FIELD_NUMBER: builtins.int
     RECENT_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """Its name."""
+    """The model's name."""
     engines: builtins.int
-    """Its attached engines."""
+    """The attached engines that serve the model."""
     ready_engines: builtins.int
     """The attached engines that accept work."""
     running: builtins.int
@@ -177,12 +177,12 @@ class LostEngine(google.protobuf.message.Message):
     TIME_FIELD_NUMBER: builtins.int
     CAUSE_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """Its name."""
+    """The engine's name."""
     cause: builtins.str
     """Why its link ended."""
     @property
     def models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Its models."""
+        """The models that the engine served."""
 
     @property
     def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
@@ -212,11 +212,11 @@ class ReplicaStatus(google.protobuf.message.Message):
     REQUESTS_FIELD_NUMBER: builtins.int
     STORE_ERROR_FIELD_NUMBER: builtins.int
     name: builtins.str
-    """Its address."""
+    """The replica's address."""
     engines: builtins.int
     """The engines that are attached to it."""
     requests: builtins.int
-    """Its requests, running or waiting."""
+    """The replica's requests, running or waiting."""
     store_error: builtins.str
     """Why the replica cannot use its store. Empty while the store works."""
     def __init__(

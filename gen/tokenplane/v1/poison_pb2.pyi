@@ -28,7 +28,7 @@ class PoisonRequest(google.protobuf.message.Message):
     hash: builtins.str
     """The hash of its model, prompt and parameters: 32 hexadecimal digits."""
     model: builtins.str
-    """Its model."""
+    """The request's model."""
     cleared: builtins.bool
     """Used only between replicas and engines: an operator has cleared the entry."""
     version: builtins.int

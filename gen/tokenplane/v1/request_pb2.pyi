@@ -546,7 +546,7 @@ class RelayRequest(google.protobuf.message.Message):
     """For a multipart form, its content type including the boundary."""
     id_key: builtins.bytes
     """The key with which the ids of the caller's stored responses are signed. Only the control plane
-    sets it, and only for a caller with a client key.
+    sets it, and only for a caller with an API key.
     """
     @property
     def headers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:

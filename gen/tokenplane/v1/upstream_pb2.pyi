@@ -26,9 +26,9 @@ class UpstreamStatus(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     REPLICA_FIELD_NUMBER: builtins.int
     url: builtins.str
-    """Its URL."""
+    """The upstream's URL."""
     engine: builtins.str
-    """Its engine's name."""
+    """The name of the upstream's engine."""
     state: builtins.str
     """"up", "down", or "draining" once it has been removed."""
     reason: builtins.str
@@ -75,7 +75,7 @@ class AddUpstreamRequest(google.protobuf.message.Message):
     """The kind of engine, such as "vllm". If empty, it is detected."""
     @property
     def served_model_name(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Its models' public names: PUBLIC=LOCAL, or PUBLIC for the first model."""
+        """The public names of the engine's models: PUBLIC=LOCAL, or PUBLIC for the first model."""
 
     def __init__(
         self,
@@ -127,7 +127,7 @@ class RemoveUpstreamRequest(google.protobuf.message.Message):
     URL_FIELD_NUMBER: builtins.int
     WAIT_FIELD_NUMBER: builtins.int
     url: builtins.str
-    """Its URL, or its engine's name."""
+    """The upstream's URL, or its engine's name."""
     wait: builtins.bool
     """Reply only when its running requests have ended."""
     def __init__(

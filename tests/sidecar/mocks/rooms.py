@@ -6,6 +6,8 @@ from tests.sidecar.mocks.openai import Refusal
 
 
 class Rooms:
+    """Where two legs meet. "Room" is SGLang's term, as in `bootstrap_room`."""
+
     def __init__(self):
         self.met = []
         self._rooms = {}

@@ -84,7 +84,7 @@ def test_whatever_follows_a_cut_is_valid_and_the_original_may(schema):
     rng, validator = Random(1), Draft202012Validator(schema, format_checker=FormatChecker())
     for style in (Style(), Style(required_first=True, open_objects=True)) * 12:
         grammar = grammar_of(schema, style, plenty())
-        # llguidance's lexer takes a blank for the start of a comma, and so allows fewer of them.
+        # llguidance's lexer takes a space for the start of a comma, and so allows fewer of them.
         rng.blanks = (0,) if style == Style() else (0, 0, 1)
         text = written(grammar, rng)
         if "\\ud" not in text.lower():  # Two halves of a character count as one.

@@ -1,4 +1,4 @@
-"""An answer goes on when its engine dies, or fails visibly where it could not be right."""
+"""An answer resumes when its engine dies, or fails visibly where it could not be right."""
 
 import asyncio
 import functools
@@ -66,7 +66,7 @@ class Mortals:
         assert not resumed.shows_ids
 
     async def check_refusal(self, after, **body):
-        """No engine is asked to go on, so the answer is written again. Gives the reason for that.
+        """No engine is asked to continue, so the answer is regenerated. Returns the reason.
 
         If it comes out the same, the client has all of it. If not, it has its start and an error.
         """
@@ -107,7 +107,7 @@ async def test_a_stop_string_whose_start_was_already_delivered_ends_the_answer(r
     assert resumed.text.endswith("one, tw")
 
 
-async def test_vllm_goes_on_from_token_ids_also_a_second_time(rig):
+async def test_vllm_resumes_from_token_ids_also_a_second_time(rig):
     mortals = await Mortals.attach(rig, VllmMock, VllmMock, VllmMock)
     await mortals.check(3, 4, max_completion_tokens=30, min_tokens=5)
     _, second, third = mortals.calls
@@ -199,7 +199,7 @@ async def test_an_engine_that_refuses_the_continuation_does_not_blame_the_client
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
-async def test_fastdeploy_goes_on_from_any_token(rig, path):
+async def test_fastdeploy_resumes_from_any_token(rig, path):
     """That includes breaks inside a character, and before a space that the next engine drops."""
     mortals = await Mortals.attach(rig, FastDeployMock, FastDeployMock)
     for after in range(23):
