@@ -102,7 +102,8 @@ class Scheduler:
     def offer(self, waiter: Waiter, may_hold: bool = True) -> bool:
         """Decide again for a waiting request. Returns whether it has left its list.
 
-        With `may_hold=False`, any engine that would accept the request will do.
+        A *hold* keeps a request back from engines that would accept it, because they are
+        backlogged or short of KV capacity. With `may_hold=False`, any of them will do.
         """
         fleet = self._routing.view()
         decision = place(waiter.demand, fleet, self._terms(waiter) if may_hold else Terms())
@@ -138,7 +139,7 @@ class Scheduler:
     # The queue's size limit
 
     def evict_for(self, newcomer: Tenant, may_start: bool = True) -> bool:
-        """Start or refuse a waiting request with less claim than a newcomer, if there is one."""
+        """Start or refuse a waiting request that ranks below a new one, if there is one."""
         victim = victim_for(newcomer, *(each.queue for each in self._placement_waits.values()))
         if victim is not None and not (may_start and self.offer(victim, may_hold=False)):
             refusal = self._queue_full(victim)
@@ -166,7 +167,7 @@ class Scheduler:
         """End an attempt's lease, and give its slot to a waiting request."""
         if isinstance(outcome, Failure):
             if outcome.reason == error.REASON_BUSY:
-                self._engine_wait.shedder.bounced(lease.demand, waits)
+                self._engine_wait.shedder.rejected_as_busy(lease.demand, waits)
             self._routing.release(lease, None)
         else:
             self._routing.release(lease, outcome)
@@ -185,7 +186,7 @@ class Scheduler:
         waiter.waits.since, waiter.waits.is_protected = self.timers.now(), True
 
     def change_model(self, waiter: Waiter, then: Callable[[], None]) -> None:
-        """Withdraw a request, reset its standing to that of its arrival, and call `then` soon."""
+        """Withdraw a request, reset its wait state to that at arrival, and call `then` soon."""
         self.withdraw(waiter)
         state = waiter.waits
         state.since, state.last_engine_wait = waiter.demand.arrived_at, 0

@@ -76,7 +76,7 @@ class LoadShedder:
         if waits.last_engine_wait >= max(_LONG_WAIT, _LONG_FRACTION * life):
             self._note_miss(demand, life)
 
-    def bounced(self, demand: Demand, waits: WaitState) -> None:
+    def rejected_as_busy(self, demand: Demand, waits: WaitState) -> None:
         """Record that an engine answered "busy" to a request that had waited for it."""
         if waits.last_engine_wait and (queue := self._queues.get(_key_of(demand))) is not None:
             queue.undo_start()

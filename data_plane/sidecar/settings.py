@@ -39,7 +39,7 @@ class UpstreamTable(Struct, frozen=True):
         check_names("upstream", filter(None, [self.name]))
         check_names("model", (each.partition("=")[0].strip() for each in self.served_model_name))
         if self.dialect == "outside" and self.role in ("prefill", "decode"):
-            raise ValueError("an outside service cannot prefill or decode alone; remove its role")
+            raise ValueError("an external provider cannot prefill or decode alone; remove its role")
 
 
 class SidecarSettings(Struct, frozen=True):
@@ -48,7 +48,7 @@ class SidecarSettings(Struct, frozen=True):
     dialect: Annotated[
         DialectName,
         Meta(
-            description="the kind of engine, or outside for an external service "
+            description="the kind of engine, or outside for an external provider "
             "that only routes use (default: detected)"
         ),
     ] = ""
