@@ -35,7 +35,7 @@ async def test_a_kill_in_mid_answer_shows_everywhere(fleet):
         await page.reload()
         await expect(page.locator("#events")).to_contain_text("first was lost with 1 request")
         await expect(page.locator("#rate output")).to_have_text(re.compile("[1-9]"))
-        assert await page.locator("#latency .line").get_attribute("d")
+        await expect(page.locator("#latency .line")).to_have_attribute("d", re.compile("."))
 
 
 async def test_the_conversation_stays_as_it_is_on_the_screen(fleet):

@@ -46,12 +46,14 @@ async def test_llama_server_answers_as_it_does_directly(rig, llamas):
     await until(lambda: rig.seen_as(engine).load.HasField("running"))
 
 
-async def test_an_image_for_a_text_model_gets_the_servers_500_and_no_one_is_blamed(rig, llamas):
+async def test_an_image_for_a_text_model_is_a_client_error_and_no_one_is_blamed(rig, llamas):
     engines = [await rig.attach(each) for each in llamas]
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    body = {"messages": table.user([image])}
+    status, message = (await ask(engines[0], body)).error
+    assert status == 500
     for _ in range(4):
-        refused = await same_as_direct(rig, engines[0], {"messages": table.user([image])})
-        assert refused.error[0] == 500
+        assert (await ask(rig, body)).error == (400, message)
     assert {rig.seen_as(engine).state for engine in engines} == {"ready"}
 
 
