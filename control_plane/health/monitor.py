@@ -58,6 +58,7 @@ class HealthMonitor:
 
     def load_changed(self, engine: Engine) -> None:
         self._saturation.load_changed(engine)
+        self._stalls.load_changed(engine)
 
     def other_attempts_changed(self, engine: Engine, events: Sequence[OtherAttempt]) -> None:
         if any(each.HasField("first_token") or each.ended.completion_tokens for each in events):

@@ -11,8 +11,8 @@ whose clients give up.
 - It is *stalled*, and its requests move, once a peer has proved to be far quicker and the probe
   cannot just be waiting for a slot.
 
-Any token, or any reply to the probe, clears both verdicts. Time is counted in sweeps, so a control
-plane that was frozen blames no engine.
+Any token, any progress in the engine's load reports, or any reply to the probe clears both
+verdicts. Time is counted in sweeps, so a control plane that was frozen blames no engine.
 """
 
 import logging
@@ -28,9 +28,11 @@ from control_plane.health.events import WatchedAttempt
 from control_plane.health.verdicts import Verdicts
 from control_plane.routing.state import FleetState
 from data_plane.contract.failure import Failure
+from data_plane.contract.load import has_advanced
 from data_plane.contract.names import OUTSIDE
 from tokenplane.v1.engine_pb2 import Check, Command
 from tokenplane.v1.error_pb2 import REASON_TIMEOUT
+from tokenplane.v1.profile_pb2 import Load
 
 log = logging.getLogger("tokenplane.control")
 
@@ -55,6 +57,8 @@ class _Liveness:
 
     #: Whether it has produced a token or an answer since the last sweep.
     progressed: bool = False
+    #: Its previous load report.
+    load: Load = field(default_factory=Load)
     #: The attempts that produced nothing in this sweep.
     silent_attempts: list[WatchedAttempt] = field(default_factory=list)
     #: For how long an attempt or a probe has been unanswered.
@@ -86,6 +90,13 @@ class StallDetector:
     def progressed(self, engine: Engine) -> None:
         if engine in self._engines:
             self._engines[engine].progressed = True
+
+    def load_changed(self, engine: Engine) -> None:
+        state = self._engines[engine]
+        before, state.load = state.load, engine.load
+        if has_advanced(before, engine.load):
+            # The time between two reports is not a sample of the engine's latency.
+            state.progressed, state.silence_is_latency = True, False
 
     def silent(self, attempt: WatchedAttempt) -> None:
         """Record that an attempt has produced nothing since the last sweep."""

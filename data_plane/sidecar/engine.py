@@ -6,6 +6,7 @@ attempts and operator commands to it.
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 
 from data_plane.codec.jsontext import Object
@@ -162,6 +163,7 @@ class Sidecar(Engine):
         charged = reserve_memory(self._budget, attempt, size := attempt.size)
         watch = self._kv_events.watch(attempt)
         self._load.attempts.add(attempt)
+        began_at = time.monotonic()
 
         def send() -> Awaitable[None]:
             if attempt.request.HasField("relay"):
@@ -181,6 +183,7 @@ class Sidecar(Engine):
             # If the engine crashed, the router must learn that before it retries the request.
             if failure.reason in (error.REASON_ENGINE_LOST, error.REASON_ENGINE_FAILED):
                 await self._monitor.probe_briefly()
+                attempt.ending.survived_seconds = max(self._monitor.healthy_at - began_at, 0)
             raise
         finally:
             self._load.attempts.discard(attempt)

@@ -128,3 +128,20 @@ def test_healthy_silence_is_no_fault(case, slots):
     fleet.clock.advance(330)
     assert (sent.engine, sent.has_ended, sent.failure, sent.job.tries) == ("a", True, None, 1)
     assert fleet.states == {"ready"}
+
+
+@pytest.mark.parametrize("gauge", ["kv_usage", "computed_tokens"])
+def test_an_engine_that_reports_progress_is_not_stalled_until_the_progress_stops(gauge):
+    fleet = Fleet(capacity=8)
+    sent = fleet.send(ask(max_tokens=30))
+    fleet.clock.advance(1)
+    fleet.gap["a"] = NEVER
+    for chunk in range(1, 30):
+        load = {gauge: chunk / 100 if gauge == "kv_usage" else chunk}
+        fleet.beat("a", load=load)
+        fleet.clock.advance(2)
+    assert (sent.job.tries, fleet.states, fleet.checks) == (1, {"ready"}, [])
+    for _ in range(7):
+        fleet.beat("a", load=load)
+        fleet.clock.advance(2)
+    assert (sent.engine, fleet.engines["a"].state) == ("b", "stalled")

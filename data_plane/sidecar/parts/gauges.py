@@ -23,6 +23,8 @@ class Gauges:
     kv_usage: str = ""
     #: The label that identifies the data-parallel rank.
     rank_label: str = ""
+    #: The counters of computed tokens, whose series are summed.
+    computed_tokens: str = ""
 
     def read(self, metrics: str) -> Load:
         """Compute the load from a Prometheus metrics page.
@@ -34,7 +36,10 @@ class Gauges:
         for field in ("running", "waiting", "kv_usage"):
             for rank, value in self._series(getattr(self, field), metrics):
                 by_rank[rank][field] = max(value, by_rank[rank].get(field, 0))
-        return total_of([_load_of(by_rank[rank]) for rank in sorted(by_rank)])
+        load = total_of([_load_of(by_rank[rank]) for rank in sorted(by_rank)])
+        tokens = sum(value for _, value in self._series(self.computed_tokens, metrics))
+        load.computed_tokens = int(min(tokens, 2**63))
+        return load
 
     def _series(self, name: str, metrics: str) -> Iterator[tuple[int, float]]:
         for sample in _samples(name, metrics) if name else ():

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from data_plane.contract.failure import Failure
+from data_plane.contract.load import has_advanced
 from data_plane.sdk.attempt import Attempt
 from data_plane.sidecar.parts.load import LoadReader
 from data_plane.sidecar.probe.saturation import POLL_SECONDS, Saturation
@@ -21,6 +22,7 @@ class LoadWatch:
         self._needs_a_limit = needs_a_limit
         self._saturation = Saturation()
         self._latest = Load()
+        self._polled_at = time.monotonic()
         self._report: Callable[[Load], None] = lambda load: None
         self.set_reader(reader)
 
@@ -33,12 +35,22 @@ class LoadWatch:
         report(self._latest)
         while True:
             await asyncio.sleep(POLL_SECONDS)
-            if self._needs_a_limit() and self._saturation.may_have_changed(len(self.attempts)):
+            running = len(self.attempts)
+            may_queue = self._needs_a_limit() and self._saturation.may_have_changed(running)
+            if may_queue or (running and self._is_overdue()):
                 await self.poll()
+
+    def _is_overdue(self) -> bool:
+        """A probe reads the load after its health check, which a long prefill can block."""
+        interval = self._reader.upstream.settings.probe_interval
+        return time.monotonic() - self._polled_at > interval
 
     async def poll(self) -> None:
         saturation, uses_own_count = self._saturation, self._reader.is_silent_while_queued
+        self._polled_at = time.monotonic()
         load = await self._read()
+        if load is not None and has_advanced(self._latest, load):
+            self._reader.upstream.progress.note()
         # If a limit is set, go on even without gauges, so that the limit is lifted.
         if load is None and not (saturation.limit or uses_own_count):
             return

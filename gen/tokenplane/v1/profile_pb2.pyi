@@ -368,6 +368,7 @@ class Load(google.protobuf.message.Message):
     KV_USAGE_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
     SATURATED_AT_FIELD_NUMBER: builtins.int
+    COMPUTED_TOKENS_FIELD_NUMBER: builtins.int
     running: builtins.int
     """Running requests."""
     waiting: builtins.int
@@ -377,6 +378,10 @@ class Load(google.protobuf.message.Message):
     saturated_at: builtins.int
     """Set while requests queue inside an engine whose profile has no capacity: the number of attempts
     that keeps it fully busy. The router queues any further requests.
+    """
+    computed_tokens: builtins.int
+    """The prompt and output tokens computed since the engine started. While this or `kv_usage` grows,
+    the engine does not count as stalled, even if it sends no output.
     """
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Load]:
@@ -390,9 +395,10 @@ class Load(google.protobuf.message.Message):
         kv_usage: builtins.float | None = ...,
         ranks: collections.abc.Iterable[global___Load] | None = ...,
         saturated_at: builtins.int = ...,
+        computed_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_kv_usage", b"_kv_usage", "_running", b"_running", "_waiting", b"_waiting", "kv_usage", b"kv_usage", "running", b"running", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_kv_usage", b"_kv_usage", "_running", b"_running", "_waiting", b"_waiting", "kv_usage", b"kv_usage", "ranks", b"ranks", "running", b"running", "saturated_at", b"saturated_at", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_kv_usage", b"_kv_usage", "_running", b"_running", "_waiting", b"_waiting", "computed_tokens", b"computed_tokens", "kv_usage", b"kv_usage", "ranks", b"ranks", "running", b"running", "saturated_at", b"saturated_at", "waiting", b"waiting"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_kv_usage", b"_kv_usage"]) -> typing.Literal["kv_usage"] | None: ...
     @typing.overload

@@ -115,6 +115,7 @@ class SglangLoad(LoadReader):
         "sglang[:_]num_queue_reqs",
         "sglang[:_]token_usage",
         rank_label="dp_rank",
+        computed_tokens="sglang[:_]realtime_tokens_total",  # It grows with each prefill chunk.
     )
 
     def parse(self, metrics: str) -> Load | None:

@@ -50,6 +50,7 @@ class VllmLoad(LoadReader):
         "vllm:num_requests_waiting",
         "vllm:(?:kv|gpu)_cache_usage_perc",
         rank_label="engine",
+        computed_tokens="vllm:(?:prompt|generation)_tokens_total",
     )
 
     def parse(self, metrics: str) -> Load | None:
