@@ -26,7 +26,7 @@ class Health(Struct, frozen=True):
     probe_at: float = 0.0
     #: It is suspiciously silent, and gets work only if no other engine can take it.
     degraded: bool = False
-    #: It is known to hang.
+    #: It seems to hang.
     stalled: bool = False
     #: It has answered "busy", and gets nothing new before this time.
     busy_until: float = 0.0
@@ -93,7 +93,7 @@ class Engine:
 
     @property
     def hangs(self) -> bool:
-        """Whether its attempts should move to another engine."""
+        """Whether its requests should get a second attempt on another engine."""
         return self.health.stalled or (bool(self.halted) and self.condition.frozen)
 
     @property

@@ -8,8 +8,9 @@ whose clients give up.
 - While the probe is overdue, the engine is *degraded*: it gets work only if no other engine can
   take it. It is degraded at once when a client gives up on its silence, so that the client's retry
   goes elsewhere. A healthy engine answers the probe a moment later.
-- It is *stalled*, and its requests move, once a peer has proved to be far quicker and the probe
-  cannot just be waiting for a slot.
+- It is *stalled* once a peer has proved to be far quicker and the probe cannot just be waiting for
+  a slot. That is still no proof, since one step of a prefill can take any time. So its requests
+  are not cut, but get a second attempt elsewhere (`jobs/hedge.py`).
 
 Any token, any progress in the engine's load reports, or any reply to the probe clears both
 verdicts. Time is counted in sweeps, so a control plane that was frozen blames no engine.

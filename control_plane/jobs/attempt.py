@@ -16,6 +16,7 @@ from control_plane.routing.lease import Lease
 from data_plane.access.callers import ANONYMOUS
 from data_plane.contract.deltas import is_opening
 from data_plane.contract.failure import Failure, failure_of
+from data_plane.contract.inference import Sink
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import AttachResponse, Leg, Start
 from tokenplane.v1.output_pb2 import Origin, Output
@@ -47,6 +48,7 @@ class Attempt(AttemptRecord):
         "on_reserved",
         "open",
         "outage",
+        "request",
         "weights_version",
     )
 
@@ -58,6 +60,7 @@ class Attempt(AttemptRecord):
         self.weights_version = engine.weights_versions.get(job.model, engine.weights_version)
         self.id = engine.link.open(self)
         self.open = True
+        self.request = job.request
         #: Until this is set, the engine's acceptance and its role chunks do not reach the client.
         self.may_announce = not job.has_fallback
         self.on_reserved: Callable[[], None] | None = None
@@ -86,7 +89,7 @@ class Attempt(AttemptRecord):
         self.engine.link.outbox.control(frame)
 
     def start(self, leg: Leg | None = None) -> None:
-        job, lease, request = self.job, self.lease, self.job.request
+        job, lease, request = self.job, self.lease, self.request
         # A decode engine may have unloaded the model during prefill. It then refuses the request.
         model = self.engine.models.get(job.model)
         start = Start(
@@ -126,6 +129,10 @@ class Attempt(AttemptRecord):
     def pause(self, paused: bool) -> None:
         self.engine.link.outbox.pause(self.id, paused)
         self._silent_since = self._context.clock.now()
+
+    def set_aside(self, answer: Sink) -> None:
+        """Send further output to `answer`, because the job is starting a second attempt."""
+        self._answer = answer
 
     # From the engine
 

@@ -40,7 +40,7 @@ _MAX_REFUSALS = 3
 class Owner(Protocol):
     def is_open(self) -> bool: ...
 
-    def fail(self, failure: Failure) -> None: ...
+    def refuse(self, failure: Failure) -> None: ...
 
 
 def check_resumption(transcript: Transcript, settings: ControlSettings) -> None:
@@ -100,8 +100,11 @@ class Continuity:
             self._refusers, self._regenerates = set(), True
         return replace(demand, resume_capability=REGENERATE_ONLY, barred=demand.barred - refusers)
 
-    def join(self, leases: Leases, settings: ControlSettings) -> Sink:
-        """Write the resume point for the chosen engines into the request. Returns their sink."""
+    def join(self, leases: Leases, settings: ControlSettings, sink: Sink) -> Sink:
+        """Write the resume point for the chosen engines into the request.
+
+        Returns the sink for their output, which leads to `sink`.
+        """
         request, received = self._request, self._received
         capability = min(x.engine.resume_capability for x in (leases.lease, leases.prefill) if x)
         if capability == REACH_BETWEEN_CALLS and limits_tool_calls(request):
@@ -109,7 +112,6 @@ class Continuity:
         holds = settings.hold_tool_calls
         if request.HasField("hold_tool_calls"):
             holds = request.hold_tool_calls
-        sink: Sink = self._transcript
         self._hold = None
         if (
             holds
@@ -142,7 +144,7 @@ class Continuity:
     def _diverged(self) -> None:
         why = self._refusal or "the answer was cut off at a point that no engine can continue from"
         message = f"{why}; when it was regenerated, it came out differently"
-        self._job.fail(Failure(REASON_CANNOT_RESUME, message))
+        self._job.refuse(Failure(REASON_CANNOT_RESUME, message))
 
 
 def _cut_calls(progress: Progress, capability: int) -> Progress | None:

@@ -12,7 +12,8 @@ The methods come in the order of that life:
 4. If the attempt fails, `Retries` returns either a narrower demand or the final error. The job then
    backs off and returns to step 2. If its route has another model, it returns to step 1 instead of
    failing.
-5. Every outcome passes through `_end`, once, from any state.
+5. If the engine seems to hang, the job returns to step 2 while the attempt goes on: see `hedge.py`.
+6. Every outcome passes through `_end`, once, from any state.
 
 The job does no waiting itself, apart from the client's deadline. Its other time limits are checked
 by the periodic sweep, so they cost no timer per request or token. `records.py` has its data.
@@ -22,14 +23,17 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import TypeVarTuple
 
+from msgspec.structs import replace
+
 from control_plane.admission.checks import check_truncation
 from control_plane.admission.forms import drop_routing_prompt
 from control_plane.fleet.registry import Pool
 from control_plane.jobs.attempt import Attempt
 from control_plane.jobs.context import JobContext
 from control_plane.jobs.continuity import Continuity, check_resumption
+from control_plane.jobs.hedge import Gate, Hedge
 from control_plane.jobs.records import JobRecord, State
-from control_plane.jobs.retries import NextAttempt, Retries, can_move
+from control_plane.jobs.retries import NextAttempt, Retries, can_move, hung_engines
 from control_plane.jobs.routes import RouteChoice
 from control_plane.jobs.split_attempt import SplitAttempt
 from control_plane.routing.lease import Leases
@@ -39,7 +43,7 @@ from data_plane.access.callers import Caller
 from data_plane.answers.cache_hits import without_hidden_hits
 from data_plane.answers.unary import UnaryCollector
 from data_plane.contract.failure import Failure
-from data_plane.contract.inference import ClientSink
+from data_plane.contract.inference import ClientSink, Sink
 from data_plane.runtime.clock import Timer
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.request_pb2 import Request
@@ -49,6 +53,10 @@ Arguments = TypeVarTuple("Arguments")
 
 log = logging.getLogger("tokenplane.control")
 
+# In multiples of --stall-timeout: the pause after a hedge that no engine has answered, and the age
+# at which a second attempt leaves an engine that has stalled too.
+_HEDGE_AGAIN_AFTER, _REPLACE_HEDGE_AFTER = 3, 30
+
 
 class Job(JobRecord):
     """Also the client's `RequestHandle`, and the scheduler's `Waiter`."""
@@ -57,13 +65,15 @@ class Job(JobRecord):
     running: Attempt | SplitAttempt | None = None
     #: Set if the client has asked for a route.
     route: RouteChoice | None = None
-    # Most jobs never need these three.
+    # Most jobs never need these four.
+    _hedge: Hedge | None = None
     _retries: Retries | None = None
     _continuity: Continuity | None = None
     _deadline: Timer | None = None
     #: What the client was last told through `ClientSink.queued`.
     _client_sees_queued = False
     _counted_tokens = 0
+    _may_hedge_at = 0.0
 
     def __init__(
         self,
@@ -80,8 +90,11 @@ class Job(JobRecord):
 
     @property
     def deltas(self) -> int:
-        running = self.running
-        return self.past_deltas + (running.deltas if running and running.open else 0)
+        return self.past_deltas + sum(each.deltas for each in self._attempts() if each.open)
+
+    def _attempts(self) -> tuple[Attempt | SplitAttempt, ...]:
+        running = (self.running,) if self.running else ()
+        return (self._hedge.first, *running) if self._hedge else running
 
     def is_open(self) -> bool:
         return self.state is not State.ENDED
@@ -198,6 +211,11 @@ class Job(JobRecord):
 
     def refuse(self, failure: Failure) -> None:
         """The model cannot answer. Fall back to the route's next model, or else fail."""
+        if self._hedge and failure.reason != error.REASON_INVALID_REQUEST:  # Only the hedge fails.
+            delay = _HEDGE_AGAIN_AFTER * self._context.settings.stall_timeout
+            self._may_hedge_at = self._context.clock.now() + delay
+            self._keep_first()
+            return
         route = self.route if self._may_change_model else None
         if route and (pool := route.after_failure(self.demand.pool, failure)):
             self._change_model(pool)
@@ -206,7 +224,8 @@ class Job(JobRecord):
 
     @property
     def _may_change_model(self) -> bool:
-        return self.has_fallback and bool(self.model) and not self.is_bound_to_weights
+        is_committed = self.is_bound_to_weights or self._hedge is not None
+        return self.has_fallback and bool(self.model) and not is_committed
 
     def _change_model(self, pool: Pool) -> None:
         self.move_to(State.BACKING_OFF)
@@ -223,10 +242,12 @@ class Job(JobRecord):
             self._tell_client(False)
         self.tries += 1
         self.engine_name = leases.lease.engine.name
-        if not self.streamed:
-            self.answer = UnaryCollector(self._sink)
-        elif self._continuity:
-            self.answer = self._continuity.join(leases, context.settings)
+        sink: Sink = self.transcript or UnaryCollector(self._sink)
+        if self._hedge:
+            sink = self._hedge.second_gate = Gate(sink, self._keep_second, self.is_open)
+        if self._continuity:
+            sink = self._continuity.join(leases, context.settings, sink)
+        self.answer = sink
         if leases.prefill is None:
             self.running = Attempt(context, self, leases.lease, self._attempt_ended, self.guard)
         else:
@@ -239,14 +260,14 @@ class Job(JobRecord):
         """Apply backpressure from a slow client to the engine."""
         if self.paused_at is None:
             self.paused_at = self._context.clock.now()
-            if self.running:
-                self.running.pause(True)
+            for attempt in self._attempts():
+                attempt.pause(True)
 
     def unpause(self) -> None:
         if self.paused_at is not None:
             self.paused_at = None
-            if self.running:
-                self.running.pause(False)
+            for attempt in self._attempts():
+                attempt.pause(False)
 
     def check(self, now: float) -> None:
         """The periodic sweep: update the token counts and enforce the time limits."""
@@ -260,23 +281,37 @@ class Job(JobRecord):
         elif self.paused_at is not None and now - self.paused_at > settings.pause_timeout:
             why = f"the client did not read for {settings.pause_timeout:g} s (--pause-timeout)"
             self.fail(Failure(error.REASON_CANCELLED, why))
-        elif running := self.running:
-            for leg in running.legs:
-                if leg.engine.hangs and leg.open and can_move(self, context):
-                    leg.fail(Failure(error.REASON_ENGINE_LOST, f"engine {leg.engine.name!r} hangs"))
-                    return
+        else:
+            self._check_attempts(now)
+
+    def _check_attempts(self, now: float) -> None:
+        if hedge := self._hedge:
+            if self.running or any(leg.engine.hangs for leg in hedge.first.legs):
+                hedge.first.check(now)
+            else:  # The engine has recovered before a second attempt could start.
+                self._keep_first()
+        if running := self.running:
             running.check(now)
+            if running is self.running:
+                self._check_for_a_hang(running, now)
         elif self.state is State.QUEUED:
-            context.scheduler.update_reason(self)
+            self._context.scheduler.update_reason(self)
             self.reconsider_model()
 
     # 4. Retry
 
     def _attempt_ended(self, attempt: Attempt, failure: Failure | None) -> None:
+        if self._hedge and attempt in self._hedge.first.legs:
+            if failure is not None and self.running:
+                self._keep_second()
+                return
+            self._keep_first()
         self.running = None
         if failure is None and self._continuity and self.is_open():
             self._continuity.conclude()
-        if self.state is State.ENDED:
+        if failure is None and self._hedge:
+            self._keep_second()
+        if self.state is State.ENDED or self.running:  # It runs on if only a hedge has diverged.
             return
         if failure is None or (self.transcript and self.transcript.complete):
             if attempt.deltas or attempt.announce():
@@ -312,7 +347,59 @@ class Job(JobRecord):
         else:
             self.retries += 1
 
-    # 5. End
+    # 5. Hedge
+
+    def _check_for_a_hang(self, running: Attempt | SplitAttempt, now: float) -> None:
+        leg = next((leg for leg in running.legs if leg.engine.hangs and leg.open), None)
+        if leg is None or self.paused_at is not None or not can_move(self, self._context):
+            return
+        # A second attempt stays long on an engine that is merely silent. If the request itself is
+        # slow, it would otherwise pause one engine after another.
+        limit = _REPLACE_HEDGE_AFTER * self._context.settings.stall_timeout
+        is_overdue = now - leg.began_at > limit
+        is_replaced = self._hedge is not None and (leg.engine.condition.frozen or is_overdue)
+        if is_replaced or (self.transcript and self.transcript.complete):
+            leg.fail(Failure(error.REASON_ENGINE_LOST, f"engine {leg.engine.name!r} hangs"))
+        elif self._hedge is None and now >= self._may_hedge_at:
+            self._start_hedge(running)
+
+    def _start_hedge(self, first: Attempt | SplitAttempt) -> None:
+        context, demand, transcript = self._context, self.demand, self.transcript
+        hung = hung_engines(demand) - demand.barred
+        first.set_aside(gate := Gate(self.answer, self._keep_first, self.is_open))
+        self._hedge, self.running = Hedge(first, gate, self._continuity, demand, hung), None
+        demand = replace(demand, barred=demand.barred | hung)
+        if transcript:
+            self._continuity = Continuity(self.request, transcript, self, context.routing)
+            demand = self._continuity.after_break(demand, broke_here=self.deltas > 0)
+        context.retry_budget.charge(context.clock.now())
+        is_resumption = transcript is not None and transcript.begun
+        self._retry(NextAttempt(demand, None, restarts_wait=True, is_resumption=is_resumption))
+
+    def _keep_first(self) -> None:
+        """End the hedge, and go on with the attempt that was set aside."""
+        assert self._hedge is not None
+        hedge, second, self._hedge = self._hedge, self.running, None
+        self.running, self.answer = hedge.first, hedge.first_gate
+        self._continuity = hedge.continuity
+        self.engine_name = hedge.first.legs[-1].engine.name
+        if self.state is not State.RUNNING:
+            self._context.scheduler.request_failed(self, client_gave_up=False)
+            self.move_to(State.RUNNING)
+            self._tell_client(False)
+        self.demand = hedge.demand
+        if second:
+            second.cancel()
+        hedge.first_gate.open()
+
+    def _keep_second(self) -> None:
+        assert self._hedge is not None and self._hedge.second_gate is not None
+        hedge, gate, self._hedge = self._hedge, self._hedge.second_gate, None
+        self.demand = replace(self.demand, barred=self.demand.barred - hedge.hung)
+        hedge.first.cancel()
+        gate.open()
+
+    # 6. End
 
     def fail(self, failure: Failure) -> None:
         self._end(failure.end(), failure)
@@ -325,15 +412,15 @@ class Job(JobRecord):
         """`ending` is what the client gets. It is None if the client has left."""
         if self.state is State.ENDED:
             return
-        context, running = self._context, self.running
+        context, running = self._context, self._attempts()
         self.move_to(State.ENDED)
-        self.running = None
-        if running:
-            running.cancel()
+        self.running = self._hedge = None
+        for attempt in running:
+            attempt.cancel()
         if self._deadline:
             self._deadline.cancel()
         if running or self.health.suspicion:
-            engines = [leg.engine for leg in running.legs] if running else []
+            engines = [leg.engine for attempt in running for leg in attempt.legs]
             context.health.request_ended(self.health, engines)
         if failure is not None:
             gave_up = failure.reason in (error.REASON_CANCELLED, error.REASON_TIMEOUT)
@@ -341,7 +428,7 @@ class Job(JobRecord):
         if ending is not None and ending.HasField("usage"):
             self.usage = ending.usage
         self._count_tokens(self.usage.completion_tokens if self.usage else self.past_deltas)
-        self.charge = context.charges.settle(self, failure, was_running=running is not None)
+        self.charge = context.charges.settle(self, failure, was_running=bool(running))
         self._on_end(self, failure)
         # The sinks refer back to this job, and that cycle would keep the prompt in memory.
         answer, self.answer, self._continuity = self.answer, self._sink, None

@@ -42,7 +42,7 @@ TRANSITIONS = {
     State.WAITING_FOR_MODEL: (State.QUEUED, State.ENDED),
     State.QUEUED: (State.RUNNING, State.BACKING_OFF, State.ENDED),
     State.RUNNING: (State.BACKING_OFF, State.ENDED),
-    State.BACKING_OFF: (State.QUEUED, State.ENDED),
+    State.BACKING_OFF: (State.QUEUED, State.RUNNING, State.ENDED),
     State.ENDED: (),
 }
 

@@ -152,11 +152,15 @@ def _restarted(attempt: Attempt) -> set[Engine]:
     return {x for x in job.demand.pool.engines if x.up_since > job.arrived_at and not x.halted}
 
 
+def hung_engines(demand: Demand) -> frozenset[Engine]:
+    return frozenset(each for each in demand.pool.engines if each.hangs)
+
+
 def can_move(job: JobRecord, context: JobContext) -> bool:
-    """Whether a job could leave an engine that hangs. If not, it is better off waiting there."""
+    """Whether an engine that does not hang could take over a job's answer."""
     demand, transcript = job.demand, job.transcript
-    hung = {each for each in demand.pool.engines if each.hangs}
-    demand = replace(demand, barred=demand.barred | hung, resume_capability=REGENERATE_ONLY)
+    barred = demand.barred | hung_engines(demand)
+    demand = replace(demand, barred=barred, resume_capability=REGENERATE_ONLY)
     if transcript:
         if transcript.begun and not (context.settings.resume and transcript.is_resumable):
             return False

@@ -9,11 +9,14 @@
 The ticket and each engine's contact details are opaque to the control plane.
 """
 
+import copy
+
 from control_plane.jobs.attempt import Attempt, Guard, OnEnd
 from control_plane.jobs.context import JobContext
 from control_plane.jobs.records import JobRecord
 from control_plane.routing.lease import Lease, Leases
 from data_plane.contract.failure import Failure
+from data_plane.contract.inference import Sink
 from tokenplane.v1.engine_pb2 import Leg
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_PREFILL, Transfer
 
@@ -75,6 +78,11 @@ class SplitAttempt:
     def pause(self, paused: bool) -> None:
         if self._decoding:
             self.decode.pause(paused)
+
+    def set_aside(self, answer: Sink) -> None:
+        self.decode.set_aside(answer)
+        if not self._decoding:  # The second attempt will change the request's resume point.
+            self.prefill.request = self.decode.request = copy.deepcopy(self.decode.request)
 
     def check(self, now: float) -> None:
         if self.prefill.open and not self.decode.deltas:

@@ -11,6 +11,7 @@ from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 
+from data_plane.contract.load import has_advanced
 from data_plane.contract.names import rename_models
 from data_plane.contract.poison import PoisonTable
 from data_plane.contract.weights import base_identities, weights_versions
@@ -122,7 +123,8 @@ class EngineState:
         self.set_condition(trouble=trouble, frozen=frozen and bool(trouble))
 
     def load(self, load: Load) -> None:
-        is_urgent, self._load = load.saturated_at != self._load.saturated_at, load
+        is_urgent = load.saturated_at != self._load.saturated_at or has_advanced(self._load, load)
+        self._load = load
         for sender in self.senders:
             sender.pending.load.CopyFrom(load)
             if is_urgent:

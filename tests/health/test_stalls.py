@@ -1,5 +1,7 @@
 """Engines that hang while they look healthy, under default settings and a virtual clock."""
 
+from collections import defaultdict
+
 import pytest
 
 from control_plane.jobs.observer import Observer
@@ -13,19 +15,28 @@ PROMPT = text(0, 1000)
 
 
 class Fleet(Rig, Observer):
-    """Each engine takes `gap[name]` for a token or a check, and `prefill[name]` for a prompt."""
+    """Each engine takes `gap[name]` for a token or a check, and `prefill[name]` for a prompt.
+
+    `slow` is a prompt, and the seconds for which it pauses everything on any engine that gets it.
+    """
+
+    slow = None, 0
 
     def __init__(self, names="ab", **profile):
         super().__init__(control={"stall_timeout": 10})
         self.gap, self.prefill = dict.fromkeys(names, 0.1), dict.fromkeys(names, 0.1)
         self.checks, self.states, self._next = [], set(), {}
+        self._paused_until = defaultdict(float)
         self.plane.observers.append(self)
         for name in names:
             self.add(name, abilities={"resumes": True, "silent_when_plain": True}, **profile)
         self._step()
 
     def attempt_started(self, attempt):
-        self._next[attempt] = [self.clock.now() + self.prefill[attempt.engine.name], 0]
+        done = attempt.job.transcript.deltas if attempt.job.streamed else 0
+        self._next[attempt] = [self.clock.now() + self.prefill[attempt.engine.name], done]
+        if attempt.job.request.completion.prompts[0].text == self.slow[0]:
+            self._paused_until[attempt.engine.name] = self.clock.now() + self.slow[1]
 
     def _step(self):
         now = self.clock.now()
@@ -36,10 +47,14 @@ class Fleet(Rig, Observer):
                 self.checks += [[name, each.id, now] for each in frame.commands]
         for check in self.checks:
             name, id, since = check
+            if now < self._paused_until[name]:
+                continue
             if id and now - since >= max(self.gap[name], self.prefill[name]):
                 check[1] = 0
                 self.links[name].handle(AttachRequest(results=[{"id": id}]))
         for attempt, (since, tokens) in list(self._next.items()):
+            if now < self._paused_until[attempt.engine.name]:
+                continue
             if attempt.open and now - since >= self.gap[attempt.engine.name]:
                 self._next[attempt] = now, tokens + 1
                 if attempt.job.streamed:
@@ -145,3 +160,110 @@ def test_an_engine_that_reports_progress_is_not_stalled_until_the_progress_stops
         fleet.beat("a", load=load)
         fleet.clock.advance(2)
     assert (sent.engine, fleet.engines["a"].state) == ("b", "stalled")
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("seconds", [15, 60, 200])
+@pytest.mark.parametrize("tokens", [10, 100_000])
+def test_a_slow_prefill_that_pauses_its_engine_is_never_cut(tokens, seconds, stream):
+    fleet = Fleet("abcd", capacity=8)
+    fleet.warm()
+    others = [fleet.send(ask(f"other {number}", 100)) for number in range(8)]
+    fleet.clock.advance(1)
+    fleet.slow = (prompt := text(2, tokens)), seconds
+    slow = fleet.send(ask(prompt, 5, stream=stream))
+    first = slow.engine
+    fleet.clock.advance(seconds + 2)
+    assert (slow.has_ended, slow.failure, slow.engine) == (True, None, first)
+    assert slow.job.tries <= 2
+    fleet.clock.advance(seconds + 20)
+    assert [(each.failure, each.job.transcript.deltas) for each in others] == [(None, 100)] * 8
+    assert not (fleet.plane.health.trials.suspicions or fleet.plane.jobs)
+    assert {(each.state, each.leases) for each in fleet.engines.values()} == {("ready", 0)}
+
+
+def hedged(fleet, **fields):
+    """A request whose engine "a" has frozen before the first token."""
+    fleet.gap["a"] = NEVER
+    sent = fleet.send(ask(max_tokens=30, **fields))
+    fleet.beat("a", condition={"trouble": "no response", "frozen": True})
+    fleet.clock.advance(1.05)
+    return sent
+
+
+def thaw(fleet, name):
+    fleet.gap[name] = 0.1
+    fleet.beat(name, condition={})
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("winner", "ab")
+def test_the_attempt_that_answers_first_is_kept(winner, stream):
+    fleet = Fleet()
+    fleet.gap["b"] = NEVER
+    sent = hedged(fleet, stream=stream)
+    assert [engine.leases for engine in fleet.engines.values()] == [1, 1]
+    thaw(fleet, winner)
+    fleet.clock.advance(7)
+    assert (sent.engine, sent.has_ended, sent.failure) == (winner, True, None)
+    assert [engine.leases for engine in fleet.engines.values()] == [0, 0]
+
+
+@pytest.mark.parametrize("loser", "ab")
+def test_either_attempt_may_fail(loser):
+    fleet = Fleet()
+    fleet.gap["b"] = NEVER
+    sent = hedged(fleet)
+    fleet.remove(loser)
+    fleet.clock.advance(60)
+    thaw(fleet, *fleet.links)
+    fleet.clock.advance(7)
+    assert (sent.has_ended, sent.failure, sent.job.transcript.deltas) == (True, None, 30)
+
+
+def test_a_client_that_leaves_cancels_both_attempts():
+    fleet = Fleet()
+    fleet.gap["b"] = NEVER
+    hedged(fleet).job.cancel()
+    assert [engine.leases for engine in fleet.engines.values()] == [0, 0]
+
+
+def test_a_second_attempt_that_is_still_queued_is_withdrawn_when_the_first_answers():
+    fleet = Fleet(capacity=1)
+    fleet.gap["a"] = NEVER
+    sent, blocker = fleet.send(ask(max_tokens=30)), fleet.send(ask("long", 1000))
+    fleet.beat("a", condition={"trouble": "no response", "frozen": True})
+    fleet.clock.advance(5)
+    assert fleet.plane.waiting() == [sent.job]
+    thaw(fleet, "a")
+    fleet.clock.advance(7)
+    assert (sent.has_ended, sent.failure, sent.job.tries) == (True, None, 1)
+    assert not (blocker.has_ended or fleet.plane.waiting())
+
+
+@pytest.mark.parametrize(("frozen", "seconds"), [(True, 10), (False, 320)])
+def test_a_second_attempt_leaves_an_engine_that_hangs_too(frozen, seconds):
+    fleet = Fleet("abc", capacity=8)
+    fleet.warm()
+    fleet.gap["b"] = NEVER
+    fleet.beat("c", condition={"drained": True})
+    sent = hedged(fleet)
+    fleet.beat("c", condition={})
+    fleet.beat("b", condition={"trouble": "no response" * frozen, "frozen": frozen})
+    fleet.clock.advance(seconds)
+    assert (sent.engine, sent.has_ended, sent.failure) == ("c", True, None)
+
+
+def test_a_regenerated_answer_that_differs_ends_only_the_second_attempt():
+    fleet = Fleet("a")
+    sent = fleet.send(ask(max_tokens=30))
+    fleet.clock.advance(1)
+    fleet.add("b")
+    fleet.gap, fleet.prefill["b"] = {"a": NEVER, "b": NEVER}, 0.1
+    fleet.beat("a", condition={"trouble": "no response", "frozen": True})
+    fleet.clock.advance(1.5)
+    sent.job.running.delta("different", 1, 0, 0.0)
+    assert (sent.has_ended, fleet.engines["b"].leases) == (False, 0)
+    thaw(fleet, "a")
+    fleet.clock.advance(7)
+    assert (sent.engine, sent.failure, sent.job.transcript.deltas) == ("a", None, 30)

@@ -17,6 +17,7 @@ from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.engine import Sidecar
 from data_plane.sidecar.engines.fastdeploy.registration import FastDeployRegistration, port_of
 from data_plane.sidecar.http.connector import resolve
+from data_plane.sidecar.probe.monitor import Frozen
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.sidecar.upstream.address import Address
 from data_plane.sidecar.upstream.client import Dormant
@@ -177,8 +178,9 @@ class Registrar:
         self._members[registration.address] = member
 
         def on_unhealthy(failure: Failure) -> None:
-            # An engine with unloaded weights stays, so that it can be told to load them.
-            if not isinstance(failure, Dormant):
+            # An engine with unloaded weights stays, so that it can be told to load them. A frozen
+            # one may only be computing, and dropping it would cut its requests.
+            if not isinstance(failure, Dormant | Frozen):
                 self._drop(member)
 
         sidecar.on_unhealthy = on_unhealthy

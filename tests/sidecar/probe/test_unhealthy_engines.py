@@ -49,6 +49,57 @@ async def test_a_frozen_engine_is_ejected_and_its_requests_move(rig, processes):
     await until(lambda: rig.seen_as(frozen).state == "ready")
 
 
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("blocks", ["the scheduler", "the server"])
+async def test_a_slow_image_is_not_cut_though_it_pauses_its_engine(
+    start_rig, processes, blocks, stream
+):
+    """The image takes as long on any engine, so only the first attempt can deliver it."""
+    rig, fleet = await start_rig(stall_timeout=0.3), await engines(processes, 3)
+    for engine in fleet:
+        await rig.attach(engine, probe_interval=0.1, freeze_timeout=0.6, capacity=8)
+    await rig.ask(stream=True, messages=[{"role": "user", "content": "ab " * 400}], max_tokens=1)
+    image = {"type": "image_url", "image_url": {"url": f"data:,an image that blocks {blocks}"}}
+    messages = [{"role": "user", "content": [{"type": "text", "text": "Hi"}, image]}]
+
+    def encoding():
+        return [engine for engine in fleet if "encoding an image" in engine.output]
+
+    async with rig.asking(messages=messages, stream=stream) as asking:
+        [first] = await until(encoding)
+        await until(lambda: len(encoding()) > 1)
+        assert (await rig.ask(max_tokens=1)).status == 200
+        first.send_signal(signal.SIGUSR1)
+        assert ((await asking).status, (await asking).error) == (200, None)
+    assert first.output.count("encoding an image") == 1
+    assert not rig.fleet.plane.health.trials.suspicions
+
+
+async def test_a_prefill_that_shows_in_the_metrics_is_no_stall(start_rig):
+    rig, engine, polls, done = await start_rig(stall_timeout=1), VllmMock(), [], asyncio.Event()
+
+    async def metrics(request):
+        polls.append(None)
+        return web.Response(text=f"vllm:kv_cache_usage_perc {len(polls) / 1e4}\n")
+
+    async def generate(request):
+        await done.wait()
+        return await engine.generate(request)
+
+    engine.routes["/metrics"] = metrics
+    await rig.attach(engine, probe_interval=0.05, probe_timeout=0.5, capacity=8)
+    engine.routes["/health"] = lambda request: forever()
+    engine.on_generate(generate)
+    async with rig.asking(stream=True) as asking:
+        await until(lambda: engine.generations)
+        peer = await rig.attach(VllmMock())
+        polls_before = len(polls)
+        await until(lambda: len(polls) > polls_before + 10)
+        assert (rig.seen_as(engine).state, peer.generations) == ("ready", [])
+        done.set()
+        assert (await asking).error is None
+
+
 async def test_a_slow_health_route_beside_a_long_unary_answer_is_no_freeze(rig):
     engine = await rig.attach(VllmMock(), probe_interval=0.02, freeze_timeout=1.5)
     engine.routes["/health"] = lambda request: forever()
