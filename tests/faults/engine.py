@@ -100,6 +100,21 @@ class FaultyEngine:
             late = self.world.rng.uniform(0.01, 0.5 if self.world.stormy else 0.03)
             self.world.clock.call_later(late, lambda session=session: session.link.close(lost))
 
+    def pause(self, seconds):
+        """Compute nothing for a while. A sidecar may report that as a freeze."""
+
+        def report(frozen):
+            condition = {"drained": self.drained, "trouble": "silent" * frozen, "frozen": frozen}
+            self.tell_all(condition=condition)
+
+        def go_on():
+            self.hung = False
+            report(frozen=False)
+
+        self.hung = True
+        report(frozen=self.world.rng.random() < 0.7)
+        self.world.clock.call_later(seconds, go_on)
+
     def tell_all(self, **beat):
         for session in self.open_sessions:
             session.send(heartbeat=beat)

@@ -15,6 +15,7 @@ from data_plane.answers.hold import Hold
 from data_plane.answers.transcript import Transcript
 from data_plane.contract.failure import Failure
 from tests.faults.world import World
+from tokenplane.v1.error_pb2 import REASON_ENGINE_LOST
 
 
 @pytest.mark.parametrize("first", range(0, 100, 25))
@@ -74,6 +75,10 @@ def let_go_at_once(keep):
     return lambda self, piece, size: keep(self, piece, 1 << 30)
 
 
+def cut_instead(_):
+    return lambda self, first: first.legs[-1].fail(Failure(REASON_ENGINE_LOST, "it hangs"))
+
+
 def do_nothing(_):
     return lambda *_, **__: ""
 
@@ -92,6 +97,7 @@ def do_nothing(_):
         (Link, "check", do_nothing, "progress"),
         (Attempt, "check", do_nothing, "progress|hung"),
         (StallDetector, "abandoned", do_nothing, "hung"),
+        (Job, "_start_hedge", cut_instead, "progress"),
         (PoisonList, "merge", do_nothing, "poison"),
         (Trials, "take_turn", do_nothing, "poison"),
         (Multiplex, "_report", do_nothing, "progress"),

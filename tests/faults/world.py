@@ -1,4 +1,4 @@
-"""One run: poison, a storm of faults, calm, a hung engine, the checks. A seed decides it all."""
+"""One run: poison, a storm of faults, calm, a slow and a hung engine, and checks. It is seeded."""
 
 from random import Random
 
@@ -25,6 +25,7 @@ FLEETS = (
 FAULTS = (
     *("kill", "kill", "freeze", "hang", "poison", "stall", "fail", "fail", "late", "drain"),
     *("leave", "leave", "slow", "partition", "cut the facade off", "kill a replica"),
+    *("pause", "pause"),
 )
 SETTINGS = ControlSettings(
     first_token_timeout=3,
@@ -74,6 +75,7 @@ class World(Observer):
         for _ in range(6):
             self.request()
         self.settle()
+        self.pause_one()
         if len(self.roles) == 3:
             self.hang_one()
         self.clock.advance(6 if self.together else 1)
@@ -109,6 +111,15 @@ class World(Observer):
         self.crashed.append(engine.name)
         self.kill(engine, self.rng.uniform(0.6, 1))
 
+    def pause_one(self):
+        """A slow step, which ends before any time limit, must cost no request."""
+        for _ in range(4):
+            self.request()
+        self.clock.advance(self.rng.uniform(0, 0.4))
+        self.engines[self.rng.choice(list(self.roles))].pause(self.rng.uniform(0.2, 1.6))
+        self.clock.advance(1.7)
+        self.settle()
+
     def hang_one(self):
         """Each replica may lose one impatient client to it."""
         for name in self.roles:
@@ -143,6 +154,8 @@ class World(Observer):
                 self.kill(engine, rng.uniform(0, 1))
             case "hang":
                 engine.hung = True
+            case "pause":
+                engine.pause(rng.uniform(0, 1.5))
             case "poison":
                 self.request(is_poison=True)
             case "partition" if session:

@@ -19,7 +19,7 @@ from tests.sidecar.mocks.vllm import VllmMock
 
 
 async def main():
-    mock, go, stopping = VllmMock(), asyncio.Event(), asyncio.Event()
+    mock, go, stopping = VllmMock(context=10_000), asyncio.Event(), asyncio.Event()
     unblocked = asyncio.Event()
     unblocked.set()
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])

@@ -14,6 +14,7 @@ from tests.harness.processes import ROOT, free_port
 from tests.harness.waiting import until
 from tests.sidecar.mocks.openai import MODEL, OpenAiMock, forever
 from tests.sidecar.mocks.vllm import VllmMock
+from tests.sidecar.rig import COMPLETIONS
 from tokenplane.v1.admin_pb2 import ClearPoisonRequest, ListPoisonRequest
 from tokenplane.v1.error_pb2 import REASON_ENGINE_LOST
 from tokenplane.v1.profile_pb2 import Load
@@ -58,7 +59,8 @@ async def test_a_slow_image_is_not_cut_though_it_pauses_its_engine(
     rig, fleet = await start_rig(stall_timeout=0.3), await engines(processes, 3)
     for engine in fleet:
         await rig.attach(engine, probe_interval=0.1, freeze_timeout=0.6, capacity=8)
-    await rig.ask(stream=True, messages=[{"role": "user", "content": "ab " * 400}], max_tokens=1)
+    for number in range(9):  # Until its prefill speed is measured, an engine is allowed longer.
+        await rig.ask(COMPLETIONS, stream=True, prompt=f"{number} " * 400, max_tokens=1)
     image = {"type": "image_url", "image_url": {"url": f"data:,an image that blocks {blocks}"}}
     messages = [{"role": "user", "content": [{"type": "text", "text": "Hi"}, image]}]
 
