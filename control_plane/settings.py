@@ -109,8 +109,8 @@ class ControlSettings(Struct, frozen=True):
         Meta(
             gt=0,
             description="seconds without a token after which an engine gets a health check; if it "
-            "fails, its requests move to healthy engines; extended for long prompts and slow "
-            "fleets",
+            "fails, its requests get a second attempt elsewhere; extended for long prompts and "
+            "slow fleets",
         ),
         RELOADABLE,
     ] = 10.0

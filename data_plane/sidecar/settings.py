@@ -133,7 +133,9 @@ class SidecarSettings(Struct, frozen=True):
     freeze_timeout: Annotated[
         float,
         Meta(
-            gt=0, description="seconds without any response before an engine's requests fail over"
+            gt=0,
+            description="seconds without any response before an engine's requests get a second "
+            "attempt elsewhere",
         ),
     ] = 6.0
     max_reply_bytes: Annotated[

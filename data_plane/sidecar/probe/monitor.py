@@ -4,7 +4,7 @@ A refused connection or an error from the health route marks the engine unhealth
 and broken connections do so only after --probe-failures in a row. A busy engine can be slow to
 answer probes, so a failed probe is ignored if the engine produced output since the previous one. An
 engine that answers no route at all for --freeze-timeout is reported as `Frozen`, and the router
-moves its running requests.
+starts a second attempt at each of its running requests.
 """
 
 import asyncio
