@@ -6,6 +6,7 @@ from typing import ClassVar, Protocol
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
 from data_plane.sidecar.parts.kv_source import Source
+from data_plane.sidecar.parts.stale_cache import StaleCache
 from data_plane.sidecar.upstream.client import Upstream
 from data_plane.sidecar.upstream.replies import entries_of
 from data_plane.sidecar.upstream.usage import uint32_or_zero
@@ -45,6 +46,7 @@ class Discovery:
         self.upstream = upstream
         self.dialect = dialect
         self.models: list[Model] = []
+        self.stale_cache = StaleCache()
         # Each of the following is 0 or empty if the engine does not report it.
         #: The maximum number of concurrent requests.
         self.capacity = 0

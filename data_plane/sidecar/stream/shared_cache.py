@@ -39,6 +39,7 @@ class SharedCache:
 
         The salt is sent even to a server that is not known to apply it, since it might.
         """
+        requests.discovery.stale_cache.avoid(attempt)
         request = attempt.request
         is_shared = not requests.applies_cache_salt(request)
         attempt.ending.cache_hits_hidden = is_shared and request.hide_shared_cache_hits

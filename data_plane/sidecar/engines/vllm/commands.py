@@ -6,7 +6,7 @@ from data_plane.contract.failure import Failure
 from data_plane.sidecar.engines.vllm.discovery import VllmDiscovery
 from data_plane.sidecar.parts.commands import Commands, weights_touched
 from data_plane.sidecar.upstream.replies import parse
-from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
+from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED, REASON_UNSUPPORTED
 
 log = logging.getLogger("tokenplane.sidecar")
 
@@ -21,6 +21,15 @@ class VllmCommands(Commands):
     _unloaded: frozenset[str] = frozenset()
 
     async def clear_cache(self) -> None:
+        try:
+            await self._reset_prefix_cache()
+        except Failure as failure:
+            # The SDK continues with new weights after this error, and after no other.
+            if failure.reason == REASON_UNSUPPORTED:
+                self.discovery.stale_cache.invalidate()
+            raise
+
+    async def _reset_prefix_cache(self) -> None:
         reply = await self._post("/reset_prefix_cache", needs=_DEV_MODE)
         if reply.strip() and parse(reply).get("success") is False:  # Older releases send no body.
             raise Failure(REASON_ENGINE_FAILED, "the engine keeps its cache while requests use it")
@@ -52,14 +61,16 @@ class VllmCommands(Commands):
     async def load_adapter(self, name: str, source: str) -> None:
         """Clear the prefix cache before reloading an adapter, whose files may have changed.
 
-        The cache identifies an adapter only by its name and path.
+        The cache identifies an adapter only by its name and path. If it cannot be cleared, the
+        adapter gets a new salt.
         """
         if name in self._unloaded:
             try:
-                await self.clear_cache()
+                await self._reset_prefix_cache()
                 self._unloaded = frozenset()
             except Failure as failure:
-                log.warning("%r may reuse the KV of its earlier files: %s", name, failure.message)
+                log.info("%r gets a new cache salt: %s", name, failure.message)
+                self.discovery.stale_cache.invalidate(name)
         body = {"lora_name": name, "lora_path": source}
         await self._post_adapter("/v1/load_lora_adapter", body, _ADAPTERS)
 
