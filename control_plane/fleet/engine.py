@@ -21,14 +21,14 @@ SHORT_COOLDOWN = 2.0
 class Health(Struct, frozen=True):
     """The health package's verdicts on an engine."""
 
-    #: Its circuit breaker is open. It gets one request as a probe at `probe_at`.
+    #: The circuit breaker is open. The engine gets one request as a probe at `probe_at`.
     tripped: bool = False
     probe_at: float = 0.0
-    #: It is suspiciously silent, and gets work only if no other engine can take it.
+    #: The engine is suspiciously silent, and gets work only if no other engine can take it.
     degraded: bool = False
     #: It seems to hang.
     stalled: bool = False
-    #: It has answered "busy", and gets nothing new before this time.
+    #: The engine has answered "busy", and gets nothing new before this time.
     busy_until: float = 0.0
     #: The number of attempts at which requests begin to queue inside it, or 0.
     saturated_at: int = 0

@@ -150,7 +150,7 @@ class Attempt(AttemptRecord):
         # Keeping the message would keep its whole frame in memory for as long as the stream runs.
         self._http_head = (origin.http_status, origin.content_type)
         if self.may_announce:
-            self.announce()
+            self.send_origin()
 
     def delta(self, text: str, token_id: int, kind: int, timestamp: float) -> None:
         if not self.deltas and not self._first_token():
@@ -164,7 +164,7 @@ class Attempt(AttemptRecord):
         elif is_opening(output):
             if not self.may_announce:
                 self._openings += (output,)
-            if not (self.may_announce and self.announce()):
+            if not (self.may_announce and self.send_origin()):
                 return
         elif self._first_token():
             self.deltas = 1
@@ -183,7 +183,7 @@ class Attempt(AttemptRecord):
     def lost(self, failure: Failure) -> None:
         self._guard(lambda: self.fail(failure))
 
-    def announce(self) -> bool:
+    def send_origin(self) -> bool:
         """Tell the client which engine answers. Returns False if the client then left."""
         job = self.job
         origin = Origin(
@@ -214,7 +214,7 @@ class Attempt(AttemptRecord):
         if not self.is_silent:
             self.job.note_first_token(self._context.clock.now())
             self._context.scheduler.prefilled(self.lease)
-        return self.announce()
+        return self.send_origin()
 
     # The end
 

@@ -73,7 +73,7 @@ class Continuity:
             self._refusers.add(engine)
             self._refusal = failure.message
 
-    def after_break(self, demand: Demand, broke_here: bool) -> Demand:
+    def after_interruption(self, demand: Demand, interrupted_here: bool) -> Demand:
         """Narrow a demand to the engines that can finish the answer.
 
         Raises Failure if the answer cannot be resumed at all.
@@ -84,8 +84,8 @@ class Continuity:
             demand,
             weights_version=transcript.weights_version,
             resumed_tokens=resumed_tokens_of(self._request),
-            broke_here=transcript.begun and broke_here,
-            resumes=transcript.begun and (broke_here or self._request.moved),
+            interrupted_here=transcript.begun and interrupted_here,
+            resumes=transcript.begun and (interrupted_here or self._request.moved),
         )
         return self._with_capability(demand) if transcript.begun else demand
 
@@ -134,7 +134,7 @@ class Continuity:
         self._replay = Replay(sink, repeated, self._diverged) if repeated else None
         return self._replay or sink
 
-    def conclude(self) -> None:
+    def finalize(self) -> None:
         """Flush after a successful attempt. Fails the job if the replay did not catch up."""
         if self._replay is not None and self._replay.is_behind:
             self._diverged()

@@ -70,7 +70,7 @@ class Job(JobRecord):
     _retries: Retries | None = None
     _continuity: Continuity | None = None
     _deadline: Timer | None = None
-    #: What the client was last told through `ClientSink.queued`.
+    #: The last value reported through `ClientSink.queued`.
     _client_sees_queued = False
     _counted_tokens = 0
     _may_hedge_at = 0.0
@@ -161,7 +161,7 @@ class Job(JobRecord):
         )
         self.model = pool.name
         if route is not None:
-            self.wanted_model = route.passed_over(pool)
+            self.wanted_model = route.skipped_first_choice(pool)
         else:
             drop_routing_prompt(request)  # With a route, another model may have to hash it again.
         if self.quotas:
@@ -174,7 +174,9 @@ class Job(JobRecord):
                 self.seed = self.transcript.seed
                 check_resumption(self.transcript, context.settings)
                 self._continuity = Continuity(request, self.transcript, self, context.routing)
-                self.demand = self._continuity.after_break(self.demand, broke_here=False)
+                self.demand = self._continuity.after_interruption(
+                    self.demand, interrupted_here=False
+                )
             elif self.transcript and facts.may_call_tools:
                 self._continuity = Continuity(request, self.transcript, self, context.routing)
         except Failure as failure:
@@ -189,7 +191,7 @@ class Job(JobRecord):
         self._context.scheduler.submit(self)
 
     def wait_began(self) -> None:
-        self._tell_client(self.waits.may_be_refused)
+        self._report_queued(self.waits.may_be_refused)
         if self.route and self.has_fallback and self.model:
             # Consider the route's other models now, and again when its `max_wait` is up.
             timers = self._context.scheduler.timers
@@ -197,7 +199,7 @@ class Job(JobRecord):
             for delay in {0, max(left + 0.001, 0)}:
                 timers.call_later(delay, lambda: self.guard(self.reconsider_model))
 
-    def _tell_client(self, is_queued: bool) -> None:
+    def _report_queued(self, is_queued: bool) -> None:
         if is_queued != self._client_sees_queued:
             self._client_sees_queued = is_queued
             self._sink.queued(is_queued)
@@ -239,7 +241,7 @@ class Job(JobRecord):
         context = self._context
         self.move_to(State.RUNNING)
         if self._client_sees_queued:
-            self._tell_client(False)
+            self._report_queued(False)
         self.tries += 1
         self.engine_name = leases.lease.engine.name
         sink: Sink = self.transcript or UnaryCollector(self._sink)
@@ -308,13 +310,13 @@ class Job(JobRecord):
             self._keep_first()
         self.running = None
         if failure is None and self._continuity and self.is_open():
-            self._continuity.conclude()
+            self._continuity.finalize()
         if failure is None and self._hedge:
             self._keep_second()
         if self.state is State.ENDED or self.running:  # It runs on if only a hedge has diverged.
             return
         if failure is None or (self.transcript and self.transcript.complete):
-            if attempt.deltas or attempt.announce():
+            if attempt.deltas or attempt.send_origin():
                 self._end(attempt.ending if attempt.ending and not failure else End(), None)
         else:
             self._recover(attempt, failure)
@@ -371,7 +373,7 @@ class Job(JobRecord):
         demand = replace(demand, barred=demand.barred | hung)
         if transcript:
             self._continuity = Continuity(self.request, transcript, self, context.routing)
-            demand = self._continuity.after_break(demand, broke_here=self.deltas > 0)
+            demand = self._continuity.after_interruption(demand, interrupted_here=self.deltas > 0)
         context.retry_budget.charge(context.clock.now())
         is_resumption = transcript is not None and transcript.begun
         self._retry(NextAttempt(demand, None, restarts_wait=True, is_resumption=is_resumption))
@@ -386,7 +388,7 @@ class Job(JobRecord):
         if self.state is not State.RUNNING:
             self._context.scheduler.request_failed(self, client_gave_up=False)
             self.move_to(State.RUNNING)
-            self._tell_client(False)
+            self._report_queued(False)
         self.demand = hedge.demand
         if second:
             second.cancel()

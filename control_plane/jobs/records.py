@@ -122,7 +122,7 @@ class JobRecord:
 
     @property
     def is_bound_to_weights(self) -> bool:
-        """Whether any replica has told the client which weights produce its answer."""
+        """Whether the client has been sent a weights version, which the answer must then keep."""
         return self.transcript is not None and self.transcript.weights_version is not None
 
     def move_to(self, state: State) -> None:

@@ -63,7 +63,9 @@ class Retries:
         if continuity is not None:
             try:
                 continuity.note_failure(attempt.engine, failure)
-                demand = continuity.after_break(demand, broke_here=attempt.job.past_deltas > 0)
+                demand = continuity.after_interruption(
+                    demand, interrupted_here=attempt.job.past_deltas > 0
+                )
             except Failure as cause:
                 return Failure(cause.reason, f"{failure.message}; {cause.message}")
         if obstacle := self._obstacle(demand, attempt.engine, retry, situation):

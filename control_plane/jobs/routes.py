@@ -65,7 +65,7 @@ class RouteChoice:
         pools = self._pools() if skip_down else _find(self._registry, self.split[:1], ())
         return next(filter(self._is_up, pools), pools[0] if pools else None)
 
-    def passed_over(self, pool: Pool) -> str:
+    def skipped_first_choice(self, pool: Pool) -> str:
         """The name of the request's first choice, or "" if that is `pool`."""
         pools = _find(self._registry, self.split[:1], ())
         return "" if pool in pools else pools[0].name if pools else self.split[0]
@@ -83,7 +83,7 @@ class RouteChoice:
         """The model to try after `pool` has failed the request, if any."""
         if failure.reason in (*_BUSY, *_BROKEN):
             self._is_overflow = failure.reason in _BUSY and self._is_up(pool)
-        elif not (failure.reason in _UNSUITED and self.passed_over(pool)):
+        elif not (failure.reason in _UNSUITED and self.skipped_first_choice(pool)):
             return None
         self._failed.add(pool)
         # Overflow goes only to fallbacks. Otherwise a canary would get more than its weight.

@@ -92,7 +92,7 @@ class Scheduler:
             self._start(waiter, decision, fleet.now)
         elif isinstance(decision, Failure):
             waiter.refuse(decision)
-        elif not self._is_full() or waiter.demand.broke_here:
+        elif not self._is_full() or waiter.demand.interrupted_here:
             self._placement_waits[decision.reason].add(waiter, decision)
         elif self.evict_for(waiter.demand.facts.tenant):
             self.enter(waiter)

@@ -82,7 +82,7 @@ class PlacementWait(WaitList, ABC):
 def lane_of(waiter: Waiter) -> Lane:
     """A request's place in the fair queue. An answer interrupted here outranks every priority."""
     priority, team = waiter.demand.facts.tenant
-    return Lane(priority + PRIORITY_HIGH * waiter.demand.broke_here, team, shape_of(waiter))
+    return Lane(priority + PRIORITY_HIGH * waiter.demand.interrupted_here, team, shape_of(waiter))
 
 
 def shape_of(waiter: Waiter) -> Hashable:

@@ -44,7 +44,7 @@ class Demand(Struct, frozen=True):
     #: request is never held. A client cannot claim this for itself.
     resumes: bool = False
     #: Whether this replica saw the answer break. Only then does it go to the front of the queue.
-    broke_here: bool = False
+    interrupted_here: bool = False
 
     @property
     def context_tokens(self) -> int:
