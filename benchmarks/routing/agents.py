@@ -1,13 +1,15 @@
 """Coding agents on four engines, under the virtual clock. Noise cannot change it."""
 
 import argparse
+import dataclasses
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from random import Random
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -16,7 +18,7 @@ from benchmarks.routing.thunder_agent import ThunderAgent
 from control_plane.routing.settings import RoutingSettings
 from control_plane.simulator.conversations import read_conversations
 from control_plane.simulator.replay import Client, Replay
-from control_plane.simulator.report import FleetSize, Latency, Samples, Summary
+from control_plane.simulator.report import FleetSize, Latency, Samples
 from control_plane.simulator.settings import SimulateSettings
 from control_plane.simulator.trace import TracedRequest
 from control_plane.simulator.traffic import ClosedLoop
@@ -26,7 +28,7 @@ ENGINES = 4
 HALVES = {"tuning": slice(0, None, 2), "reported": slice(1, None, 2)}
 
 _FLEET = FleetSize(ENGINES)
-_OURS, _WITHOUT = "cache_aware", "cache_aware, --max-hold-time 0"
+_OURS, _WITHOUT = "cache_aware", "no-hold"
 _RULES: dict[str, Callable[[SimulateSettings], Replay]] = {
     "SMG": lambda settings: Replay(settings, _FLEET, RoutingSettings(), Smg()),
     "Dynamo": lambda settings: Replay(settings, _FLEET, RoutingSettings(), Dynamo()),
@@ -35,33 +37,67 @@ _RULES: dict[str, Callable[[SimulateSettings], Replay]] = {
     _WITHOUT: lambda settings: Replay(settings, _FLEET, RoutingSettings(max_hold_time=0)),
     _OURS: lambda settings: Replay(settings, _FLEET, RoutingSettings()),
 }
-_AGENTS = (32, 48, 64, 96)
-_LONG_WAIT = 30.0
+# ThunderAgent is not among them, because it needs clients to report each conversation's id and end.
+_BASELINES = "SMG", "Dynamo", "LMetric"
+_CROWDED = SimulateSettings(agents=64)
+_TIERED = replace(_CROWDED, tier_tokens=3 * _CROWDED.cache_tokens)
 _CHATS_PER_SECOND = 1.0
 
 
 @dataclass(frozen=True)
-class Run:
-    rule: str
-    settings: SimulateSettings
-    variant: str = ""
+class Workload:
+    settings: SimulateSettings = _CROWDED
     has_short_chats: bool = False
+    rules: tuple[str, ...] = tuple(_RULES)
 
-    def play(self, trace: Path, half: str) -> tuple[Summary, str]:
-        """Gives its row of the table too."""
-        conversations = read_conversations(trace, self.settings)[HALVES[half]]
-        replay = _RULES[self.rule](self.settings)
-        traffic, chats = ClosedLoop(conversations, self.settings), Samples()
-        if self.has_short_chats:
-            _mix_in_chats(replay, traffic, chats)
-        summary, first_tokens = replay.run(traffic).summary, replay.samples.first_token
-        assert summary.conversation and not summary.failed
-        first, slow = summary.first_token, sum(each > _LONG_WAIT for each in first_tokens)
-        note = f"; their p99 is {Latency.of(chats.first_token).p99:.1f} s" if chats.whole else ""
-        return summary, (
-            f"| {self.settings.agents} | {self.rule} | {self.variant}{note} "
-            f"| {summary.conversation.mean:,.0f} | {summary.hit_rate:.2f} | {first.mean:.2f} "
-            f"| {first.p50:.2f} | {first.longest:.0f} | {slow / len(first_tokens):.1%} |"
+
+WORKLOADS = {
+    "no-tier": Workload(),
+    "announced-tier": Workload(_TIERED),
+    "unannounced-tier": Workload(replace(_TIERED, announce_tier=False)),
+    "short-chats": Workload(has_short_chats=True),
+    "no-cache-reports": Workload(replace(_CROWDED, cache_reports="none"), rules=(_OURS,)),
+    "three-replicas": Workload(replace(_CROWDED, replicas=3), rules=(_OURS,)),
+}
+
+
+class Outcome(NamedTuple):
+    #: The mean seconds per conversation.
+    conversation: float
+    hit_rate: float
+    #: The TTFT of the agents' turns, and the p99 TTFT of the short chats, if there are any.
+    first_token: Latency
+    chat_p99: float
+
+
+def play(workload: Workload, rule: str, trace: Path, half: str) -> Outcome:
+    conversations = read_conversations(trace, workload.settings)[HALVES[half]]
+    replay = _RULES[rule](workload.settings)
+    traffic, chats = ClosedLoop(conversations, workload.settings), Samples()
+    if workload.has_short_chats:
+        _mix_in_chats(replay, traffic, chats)
+    summary = replay.run(traffic).summary
+    assert summary.conversation and not summary.failed
+    chat_p99 = Latency.of(chats.first_token).p99 if chats.whole else 0
+    return Outcome(summary.conversation.mean, summary.hit_rate, summary.first_token, chat_p99)
+
+
+def rows(workload: str, outcomes: dict[str, Outcome]) -> Iterator[str]:
+    """Each rule's figures. In brackets is the ratio to the lowest figure of any baseline."""
+    baselines = [outcomes[rule] for rule in _BASELINES if rule in outcomes]
+
+    def cell(outcome: Outcome, figure: Callable[[Outcome], float], digits: int) -> str:
+        best = min(map(figure, baselines), default=0)
+        ratio = f" ({figure(outcome) / best:.3f})" if best else ""
+        return f"{figure(outcome):,.{digits}f}{ratio}" if figure(outcome) else ""
+
+    for rule, outcome in outcomes.items():
+        first = outcome.first_token
+        yield (
+            f"| {workload} | {rule} | {cell(outcome, lambda each: each.conversation, 0)} "
+            f"| {outcome.hit_rate:.2f} | {first.mean:.2f} | {first.p50:.2f} "
+            f"| {cell(outcome, lambda each: each.first_token.p99, 1)} | {first.longest:.0f} "
+            f"| {cell(outcome, lambda each: each.chat_p99, 1)} |"
         )
 
 
@@ -82,61 +118,27 @@ def _mix_in_chats(replay: Replay, traffic: ClosedLoop, samples: Samples) -> None
     chat()
 
 
-def _variants() -> list[Run]:
-    base = SimulateSettings(agents=64)
-    return [
-        Run(_OURS, replace(base, cache_reports="none"), "engines tell only their size"),
-        Run(_OURS, replace(base, replicas=3), "three replicas"),
-        *(Run(rule, base, "short chats", has_short_chats=True) for rule in (_WITHOUT, _OURS)),
-    ]
-
-
-def _plot(results: Sequence[tuple[Run, Summary]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7, 4), dpi=110, layout="constrained")
-    axes = figure.subplots()
-    for rule, marker in zip(_RULES, "sv^Dxo", strict=True):
-        points = {
-            run.settings.agents: summary.conversation.mean
-            for run, summary in results
-            if run.rule == rule and summary.conversation and not run.variant
-        }
-        if not points:
-            continue
-        width = 2.5 if rule == _OURS else 1.2
-        axes.plot(list(points), list(points.values()), marker=marker, linewidth=width, label=rule)
-    axes.set(xlabel="agents at once (N)", ylabel="mean time for a conversation (s)", ylim=0)
-    axes.set_xticks(sorted({run.settings.agents for run, _ in results}))
-    axes.grid(alpha=0.3)
-    axes.legend(loc="upper left")
-    figure.savefig(path)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path, help="agent_conversations.jsonl, or a folder of traces")
-    parser.add_argument("--agents", nargs="+", type=int, default=_AGENTS)
-    parser.add_argument(
-        "--rules", nargs="+", choices=_RULES, default=[x for x in _RULES if x != _WITHOUT]
-    )
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--rules", nargs="+", choices=_RULES, default=list(_RULES))
+    parser.add_argument("--agents", type=int, default=_CROWDED.agents)
     parser.add_argument("--half", choices=HALVES, default="reported")
-    parser.add_argument("--no-variants", action="store_true", help="leave out those at N = 64")
-    parser.add_argument("--plot", type=Path, help="plot a conversation's time against N")
     given = parser.parse_args()
-    runs = [Run(rule, SimulateSettings(agents=n)) for n in given.agents for rule in given.rules]
-    runs += [] if given.no_variants else _variants()
     print(
-        "| N | Rule | Variant | Conversation, mean (s) | Hit rate | First token, mean (s) | p50 "
-        f"| Longest | Over {_LONG_WAIT:g} s |\n" + "|---" * 9 + "|"
+        "| Workload | Rule | Conversation, mean (s) | Hit rate | TTFT, mean (s) | p50 | p99 "
+        "| Longest | Short chats' p99 |\n" + "|---" * 9 + "|"
     )
-    summaries = []
     with ProcessPoolExecutor() as pool:
-        for summary, row in pool.map(partial(Run.play, trace=given.trace, half=given.half), runs):
-            summaries.append(summary)
-            print(row, flush=True)
-    if given.plot:
-        _plot(list(zip(runs, summaries, strict=True)), given.plot)
+        for name in given.only:
+            workload = WORKLOADS[name]
+            settings = replace(workload.settings, agents=given.agents)
+            workload = dataclasses.replace(workload, settings=settings)
+            rules = [rule for rule in workload.rules if rule in given.rules]
+            run = partial(play, workload, trace=given.trace, half=given.half)
+            for row in rows(name, dict(zip(rules, pool.map(run, rules), strict=True))):
+                print(row, flush=True)
 
 
 if __name__ == "__main__":

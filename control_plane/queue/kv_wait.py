@@ -30,6 +30,8 @@ class KvWait(PlacementWait):
         super().__init__("kv_memory", timers, routing, scheduler)
         #: The number of waiters for each model that has any.
         self.counts: Counter[Pool] = Counter()
+        #: For each waiter, the time at which its hold stops being worth the delay.
+        self._worth_until: dict[Waiter, float] = {}
         self._rng = rng
         self._poll_timer: Deadline | None = None
 
@@ -43,6 +45,7 @@ class KvWait(PlacementWait):
             waiter, lane, (0, demand.arrived_at), demand.arrived_at, cost_of(waiter, tokens)
         )
         self.counts[demand.pool] += 1
+        self._worth_until[waiter] = demand.arrived_at + wait.worth_seconds
         self._limit(waiter)
         self._schedule_poll()
         state.report(WAIT_REASON_KV_MEMORY, now)
@@ -50,6 +53,7 @@ class KvWait(PlacementWait):
 
     def remove(self, waiter: Waiter, has_started: bool = False) -> None:
         super().remove(waiter)
+        del self._worth_until[waiter]
         self.counts -= Counter([waiter.demand.pool])
         waiter.waits.since = self._timers.now()  # This wait does not use up --max-waiting-time.
 
@@ -69,6 +73,7 @@ class KvWait(PlacementWait):
             self._scheduler.enter(waiter)
 
         ends_at = kv_hold_ends_at(waiter.demand, self._routing.settings)
+        ends_at = min(ends_at, self._worth_until[waiter])
         self._set_deadline(waiter, ends_at - self._timers.now(), expire)
 
     def _schedule_poll(self) -> None:

@@ -10,12 +10,15 @@ from typing import NamedTuple
 from control_plane.admission.prompt import BLOCK_TOKENS
 from control_plane.routing.demand import Demand
 from control_plane.routing.kv.memory import KvMemory, Turn
+from control_plane.routing.kv.size_estimate import SAMPLE_TOKENS
 from control_plane.routing.target import Target
 from tokenplane.v1.output_pb2 import Usage
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_PREFILL, Role
 
 # TTFT distinguishes a cache hit from a miss only if they differ by at least this many tokens.
 _MIN_TIMED_TOKENS = 2048
+# The error of a cache hit that is inferred from the prefill time, as a fraction of the prompt.
+_TIMING_ERROR = 0.125
 
 
 class Lease:
@@ -49,11 +52,11 @@ class Lease:
         if role == ROLE_DECODE:
             self._capacity_test = None  # A decode engine reports the prefill engine's cache hits.
         else:
-            self.prefill_tokens = demand.uncached_tokens(self._matched)
-            target.backlog.add(self, self.prefill_tokens, now)
             memory, samples = target.memory, demand.prompt.samples
             if memory is not None and (samples or memory.idle_ttl.seconds):
                 self._turn = memory, memory.begin(samples, demand.prompt.tokens, demand.arrived_at)
+            self.prefill_tokens = demand.uncached_tokens(self._expected_hit_blocks())
+            target.backlog.add(self, self.prefill_tokens, now)
         output = 0 if role == ROLE_PREFILL else demand.facts.output_tokens
         self.active_tokens = demand.prompt.tokens + output
         engine.leases += 1
@@ -67,22 +70,33 @@ class Lease:
         """The cache hit that was expected at placement."""
         return min(self._matched * BLOCK_TOKENS, self.demand.prompt.tokens)
 
+    def _expected_hit_blocks(self) -> int:
+        """An estimated index lags behind evictions, which the KV memory model may know of."""
+        if self._turn is not None and not self.target.cache.exact:
+            memory, turn = self._turn
+            if memory.estimate.evictions_miss:
+                return min(self._matched, (turn.predicted.cached + SAMPLE_TOKENS) // BLOCK_TOKENS)
+        return self._matched
+
     def prefilled(self, now: float) -> None:
         """Record the end of prefill.
 
-        If the engine does not report cached tokens, the prefill time decides the capacity test.
+        If the engine does not report cached tokens, the prefill time stands in for them.
         """
         self._computed = True
         target, backlog, test = self.target, self.target.backlog, self._capacity_test
         speed, measured = backlog.speed, backlog.measured
         seconds = backlog.finish(self, now)
-        if test is None or seconds is None or not measured or target.reports_cached_tokens:
+        if seconds is None or target.reports_cached_tokens:
+            return
+        # The prompts behind it may have shared its last step, which makes a hit look slow.
+        self._check_memory_by_time(seconds, shared_tokens=backlog.tokens)
+        if test is None or not measured:
             return
         on_hit = self.demand.uncached_tokens(test.end)
         on_miss = self.demand.uncached_tokens(test.begin)
         if on_miss - on_hit >= max(_MIN_TIMED_TOKENS, on_hit):
             excess = seconds * speed - (on_hit + on_miss) / 2
-            # The prompts behind it may have shared its last step, which makes a hit look slow.
             if not 0 <= excess <= backlog.tokens:
                 target.cache.learn(test, hit=excess < 0)
 
@@ -111,10 +125,28 @@ class Lease:
         target, test = self.target, self._capacity_test
         # Some engines omit the field on a miss and some always report 0, so only a hit is proof.
         target.reports_cached_tokens |= usage.cached_tokens > 0
-        if test and target.reports_cached_tokens and usage.prompt_tokens:
-            hit_ratio = usage.cached_tokens / usage.prompt_tokens
-            blocks = hit_ratio * self.demand.prompt.tokens / BLOCK_TOKENS
-            target.cache.learn(test, hit=blocks > (test.begin + test.end) / 2)
+        if target.reports_cached_tokens and usage.prompt_tokens:
+            cached = usage.cached_tokens / usage.prompt_tokens * self.demand.prompt.tokens
+            self._check_memory(cached)
+            if test:
+                target.cache.learn(test, hit=cached / BLOCK_TOKENS > (test.begin + test.end) / 2)
+
+    def _check_memory_by_time(self, seconds: float, shared_tokens: int) -> None:
+        if self._turn is not None:
+            tokens, test = self.demand.uncached_tokens(0), self._capacity_test
+            seen = max(sum(self._turn[1].predicted), self.cached_tokens)
+            new_tokens = tokens - max(seen, test.end * BLOCK_TOKENS if test else 0)
+            prefilled = self.target.hit_timing.prefilled_tokens(tokens, new_tokens, seconds)
+            if prefilled is not None:
+                self._check_memory(tokens - prefilled, shared_tokens + _TIMING_ERROR * tokens)
+
+    def _check_memory(self, cached_tokens: float, error: float = 0) -> None:
+        """Compare the real cache hit with what the KV memory model and the index predicted."""
+        if self._turn is not None:
+            memory, turn = self._turn
+            if memory.learn(turn, cached_tokens, error):
+                halfway = turn.predicted.cached + turn.predicted.evicted / 2
+                self.target.cache.note_tier_hit(was_indexed=self.cached_tokens > halfway)
 
 
 class Leases(NamedTuple):

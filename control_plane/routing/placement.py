@@ -10,6 +10,7 @@ A new reason to wait needs a name in `WaitFor`, its rule in `place`, and a `Plac
 name in the `queue` package.
 """
 
+import math
 from typing import Literal
 
 from msgspec import Struct
@@ -32,6 +33,8 @@ class Wait(Struct, frozen=True):
     reason: WaitFor
     #: The targets that lack the free KV capacity for the request.
     crowded: TargetSet
+    #: For "kv_memory": the most seconds, from the request's arrival, that the hold is worth.
+    worth_seconds: float = math.inf
 
 
 Decision = Placement | Wait | Failure
@@ -63,7 +66,10 @@ def place(demand: Demand, fleet: FleetView, terms: Terms) -> Decision:
         and _is_worth_holding_for_kv(demand, fleet)
         and not selection.exclude_crowded(may_use_free=not terms.kv_is_reserved)
     ):
-        return Wait("kv_memory", selection.crowded)
+        seconds = fleet.kv.longest_hold(demand, selection.crowded)
+        if fleet.now < demand.arrived_at + seconds:
+            return Wait("kv_memory", selection.crowded, seconds)
+        selection.crowded = 0
 
     held = 0
     if terms.may_hold and not demand.resumes:

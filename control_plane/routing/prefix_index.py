@@ -5,6 +5,7 @@ one block therefore has all earlier ones, and the longest match is a binary sear
 
 An engine that reports each store and eviction is tracked exactly. Any other is modelled as an LRU
 cache of the prompts that it was sent, with a capacity that is estimated from its hits and misses.
+So is an engine whose hits show that it keeps evicted blocks in a tier that it does not report.
 """
 
 import math
@@ -26,6 +27,8 @@ _REPORT_BATCH = 64
 # An engine's report that it stored a block may arrive this long after the answer has ended.
 _REPORT_SECONDS = 1.0
 _UNCONFIRMED = -1
+# After so many hits on evicted blocks, an engine is taken to have a tier that its reports omit.
+_MAX_UNREPORTED_HITS = 3
 
 
 class CapacityTest(NamedTuple):
@@ -70,12 +73,18 @@ class PrefixCache:
         self._written = 0
         self._limit = 0
         #: Whether the engine reports its stores and evictions.
-        self.exact = False
+        self.has_reports = False
+        #: Consecutive hits on blocks that the engine had reported as evicted.
+        self._unreported_hits = 0
         #: In blocks. Older entries are kept, since only a hit on one can show a larger capacity.
         self.estimated_capacity = math.inf
 
     def __len__(self) -> int:
         return int(min(len(self._entries), self.estimated_capacity))
+
+    @property
+    def exact(self) -> bool:
+        return self.has_reports and self._unreported_hits < _MAX_UNREPORTED_HITS
 
     @property
     def has_estimate(self) -> bool:
@@ -134,8 +143,14 @@ class PrefixCache:
             age = max(test.age, _MIN_ESTIMATED_BLOCKS)
             self.estimated_capacity = max(math.sqrt(capacity * age), capacity / 2)
 
+    def note_tier_hit(self, was_indexed: bool) -> None:
+        """Record a cache hit on blocks for which the engine's reported size had no space."""
+        if self.exact:
+            self._unreported_hits = 0 if was_indexed else self._unreported_hits + 1
+
     def apply(self, changes: CacheChanges) -> None:
-        self._drop(changes.evicted[:])
+        if self._unreported_hits < _MAX_UNREPORTED_HITS:
+            self._drop(changes.evicted[:])
         stored = changes.stored[:]
         if self.exact:
             self._store(stored, 0)

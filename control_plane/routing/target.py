@@ -5,6 +5,7 @@ import math
 from control_plane.fleet.engine import Engine
 from control_plane.routing.backlog import Backlog
 from control_plane.routing.demand import Demand
+from control_plane.routing.kv.hit_timing import HitTiming
 from control_plane.routing.kv.memory import KvMemory
 from control_plane.routing.prefix_index import PrefixCache, PrefixIndex
 from tokenplane.v1.engine_pb2 import Elsewhere
@@ -20,7 +21,7 @@ class Target:
         #: False once it has been removed. Its leases may end later than that.
         self.attached = True
         self.cache = PrefixCache(index, self.bit)
-        self.cache.exact = engine.abilities.reports_cache
+        self.cache.has_reports = engine.abilities.reports_cache
         self.backlog = Backlog()
         #: None if the engine does not report the size of its KV memory.
         self.memory: KvMemory | None = None
@@ -28,6 +29,7 @@ class Target:
         self.next_check = math.inf
         #: Whether the engine has ever reported a cache hit in its usage.
         self.reports_cached_tokens = False
+        self.hit_timing = HitTiming()
         # This replica's load, which leases maintain, and that of the other replicas.
         self.leases = self.leased_tokens = self.prompt_tokens = 0
         self.attempts_elsewhere = self.tokens_elsewhere = self.prefill_tokens_elsewhere = 0
@@ -47,7 +49,7 @@ class Target:
         if engine.profile is before and engine.halted == self._halted:
             return False
         self._profile, self._halted = engine.profile, engine.halted
-        self.cache.exact = engine.abilities.reports_cache
+        self.cache.has_reports = engine.abilities.reports_cache
         if engine.weights_version != before.weights_version and not self.cache.exact:
             self.forget_cache()
         return True

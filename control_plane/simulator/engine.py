@@ -1,9 +1,9 @@
-"""A simulated engine with chunked prefill, continuous batching and one paged KV cache.
+"""A simulated engine with chunked prefill, continuous batching and a paged KV cache.
 
 Each step prefills a chunk of the waiting prompts, in arrival order, and decodes one token of each
 running request. A request is admitted only when its prompt and its whole answer fit in the KV
 cache. Decode-only steps all take the same time, so the clock skips over them to the next completion
-or arrival.
+or arrival. Blocks that are cached only in the CPU tier are loaded in the request's first step.
 """
 
 import heapq
@@ -32,6 +32,8 @@ class Work:
     #: False on a prefill leg.
     generates: bool = True
     blocks_found: int = 0
+    #: The leading blocks that were cached in the tiers that the engine reports.
+    blocks_reported: int = 0
     cached_tokens: int = 0
     #: The KV blocks allocated to the request. Empty until it is admitted.
     pinned: Sequence[int] = ()
@@ -70,6 +72,12 @@ class VirtualEngine:
         self._clock = clock
         self._listener = listener
         self._memory = BlockPool(settings.cache_tokens // settings.block_tokens)
+        #: A write-through CPU tier, so it also holds everything that the GPU does.
+        self._tier = BlockPool(settings.tier_tokens // settings.block_tokens)
+        self._pools = [self._memory, self._tier] if settings.tier_tokens else [self._memory]
+        self._reported = self._pools[-1] if settings.announce_tier else self._memory
+        #: The tokens that the next step loads from the tier.
+        self._loading = 0
         #: Ids for blocks that are never shared, such as those of generated tokens.
         self._private_blocks = itertools.count(-1, -1)
         self._waiting: deque[Work] = deque()
@@ -130,6 +138,8 @@ class VirtualEngine:
                 ready.append(self._waiting.popleft())
         step_time = settings.step_seconds(len(self._decoding), self._running_tokens)
         prefill = (settings.chunk_tokens - budget) / self._prefill_rate
+        prefill += self._loading / settings.tier_rate
+        self._loading = 0
         if prefill or ready or not (self._decoding and step_time):
             self._end_in(step_time + prefill, 1, ready)
         else:
@@ -152,7 +162,8 @@ class VirtualEngine:
             work = heapq.heappop(self._decoding)[2]
             self._running_tokens -= work.running_tokens
             last_is_full = work.kv_tokens % self._settings.block_tokens == 0
-            self._listener.evicted(self._memory.unpin(work.pinned, last_is_full))
+            for pool in self._pools:
+                self._report_evicted(pool, pool.unpin(work.pinned, last_is_full))
             self._listener.ended(work)
         if self._waiting or self._decoding:
             self._begin_step()
@@ -173,11 +184,19 @@ class VirtualEngine:
         if not self._memory.fits(blocks):
             return False
         if work.computes_prompt:
-            work.blocks_found = self._memory.found(shared)
-            work.cached_tokens = min(work.blocks_found * size, request.prompt_tokens - 1)
+            on_gpu = self._memory.found(shared)
+            found = work.blocks_found = max(on_gpu, self._tier.found(shared))
+            self._loading += (found - on_gpu) * size
+            work.blocks_reported = on_gpu if self._reported is self._memory else found
+            work.cached_tokens = min(found * size, request.prompt_tokens - 1)
             work.to_prefill = request.prompt_tokens - work.cached_tokens
             self.blocks_asked += len(shared)
-            self.blocks_found += work.blocks_found
+            self.blocks_found += found
         work.pinned = blocks
-        self._listener.evicted(self._memory.pin(blocks))
+        for pool in self._pools:
+            self._report_evicted(pool, pool.pin(blocks))
         return True
+
+    def _report_evicted(self, pool: BlockPool, blocks: Sequence[int]) -> None:
+        if pool is self._reported:
+            self._listener.evicted(blocks)

@@ -95,6 +95,9 @@ class VirtualHost:
         settings = self._settings
         profile = Profile(name=name, role=role, kind="virtual", capacity=settings.capacity)
         profile.kv_memory_tokens = settings.cache_tokens
+        if settings.tier_tokens and settings.announce_tier:
+            profile.kv_memory_tokens = settings.tier_tokens
+            profile.kv_device_tokens = settings.cache_tokens
         profile.models.add(name=MODEL)
         profile.transfers.add(method="virtual")
         profile.abilities.reports_cache = self._is_exact
@@ -173,7 +176,7 @@ class VirtualHost:
     def _report_stored(self, work: Work, hashes: Sequence[int]) -> None:
         """Report new blocks, and the last cache hit again, since this prompt may extend it."""
         size, blocks = self._settings.block_tokens, work.request.blocks
-        first = max(work.blocks_found - 1, 0)
+        first = max(work.blocks_reported - 1, 0)
         for at in range(first, len(blocks)):
             end = (at + 1) * size // BLOCK_TOKENS if at + 1 < len(blocks) else len(hashes)
             own = hashes[at * size // BLOCK_TOKENS : end]

@@ -90,6 +90,16 @@ class SimulateSettings(Struct, frozen=True):
             description="each engine's KV cache capacity in tokens, including running requests",
         ),
     ] = 1_024_000
+    tier_tokens: Annotated[
+        int,
+        Meta(ge=0, le=10**12, description="tokens in each engine's CPU tier of the KV cache"),
+    ] = 0
+    tier_rate: Annotated[
+        _Rate, Meta(description="tokens of KV that an engine loads from its tier in a second")
+    ] = 200_000.0
+    announce_tier: Annotated[
+        bool, Meta(description="engines report their tier's size and, if exact, its contents")
+    ] = True
     capacity: Annotated[
         int, Meta(ge=0, le=2**32 - 1, description="concurrent requests per engine; 0 is unlimited")
     ] = 0
@@ -122,6 +132,10 @@ class SimulateSettings(Struct, frozen=True):
     def __post_init__(self) -> None:
         if bool(self.prefill) != bool(self.decode):
             raise ValueError("--prefill and --decode go together; give both or neither")
+        if 0 < self.tier_tokens <= self.cache_tokens or (
+            self.tier_tokens and not self.cache_tokens
+        ):
+            raise ValueError("--tier-tokens must be above --cache-tokens, and that above 0")
         if self.engines == 0 and not self.prefill:
             raise ValueError("--engines 0 needs --prefill and --decode")
 

@@ -9,6 +9,7 @@ import pytest
 
 from control_plane.observe.metrics import Metrics
 from control_plane.observe.request_log import RequestLog
+from control_plane.routing.kv.size_estimate import Prediction
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.log_stream import LogStream
 from tests.harness.agents import Agents
@@ -43,6 +44,8 @@ async def site(start_site):
         account.backlog.speed = 10_000  # No real engine computes a prompt in no time.
         return account.memory.idle_ttl.seconds
 
+    for _ in range(2):  # Evicted tokens have twice returned and missed.
+        account.memory.estimate.learn(Prediction(0, 10_000), 0, 0, 40_000)
     await until(has_learned)
     await site.connect(body(f"{LIVE} slowly"))
     await until(lambda: engine.running)

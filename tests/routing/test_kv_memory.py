@@ -6,7 +6,8 @@ import pytest
 from msgspec.structs import replace
 
 from control_plane.routing.kv.idle_ttl import IdleTtl
-from control_plane.routing.kv.memory import SAMPLE_TOKENS, KvMemory
+from control_plane.routing.kv.memory import KvMemory
+from control_plane.routing.kv.size_estimate import SAMPLE_TOKENS
 from data_plane.contract.other_attempts import began, ended, first_token
 from tests.routing.rig import Rig, ask, caller, text
 from tokenplane.v1.engine_pb2 import Start
@@ -29,15 +30,37 @@ def prompt(name, tokens):
     return text(name, 64_000)[: 4 * tokens]
 
 
-def taught(engines="a", size=SIZE, **routing):
-    """A rig that has learned the pause, and in which nothing is live."""
-    rig = Rig(**routing)
+def thrash(rig, name, size=SIZE):
+    """Two conversations evict each other's tail on one engine, which reports the misses."""
+    others = rig.links.keys() - {name}
+    for other in others:
+        rig.beat(other, condition={"drained": True})
+    tokens = size // 2 + 4096
+    for number in range(6):
+        sent = rig.send(ask(prompt(f"{name}{number % 2}", tokens)))
+        rig.clock.advance(sent.job.running.lease.prefill_tokens / 500)
+        sent.finish(prompt_tokens=tokens, cached_tokens=size - tokens if number > 1 else 1)
+    for other in others:
+        rig.beat(other, condition={})
+
+
+def taught(engines="a", size=SIZE, misses=True, busy=True, **routing):
+    """A rig that has learned the pause, and in which nothing is live.
+
+    `misses`: evictions have caused misses. `busy`: each engine runs an endless short request.
+    """
+    rig = Rig(control={"idle_timeout": 1e6, "request_timeout_secs": 1e6}, **routing)
     for name in engines:
         rig.add(name, kv_memory_tokens=size)
+    for name in engines * misses:
+        thrash(rig, name)
     for number in range(40):
-        turn(rig, "teacher", 10_240 + 128 * number)
+        for name in engines:
+            turn(rig, f"teacher {name}", 10_240 + 128 * number)
         rig.clock.advance(PAUSE)
     rig.clock.advance(PAUSE)
+    for _ in engines * busy:
+        rig.send().first_token()
     return rig
 
 
@@ -107,6 +130,69 @@ def test_nothing_waits_without_a_size_a_limit_the_policy_or_a_place_in_the_queue
     assert rig.send(ask(prompt("cold", 20_000))).engine
 
 
+@pytest.mark.parametrize("setup", [{"misses": False}, {"busy": False}])
+def test_nothing_waits_before_evictions_have_caused_misses_or_on_an_idle_engine(setup):
+    rig = taught(**setup)
+    turn(rig, "live", 30_000)
+    assert rig.send(ask(prompt("cold", 20_000))).engine
+
+
+def test_a_new_prompt_does_not_wait_for_conversations_that_have_ended():
+    rig = taught(busy=False)
+    for number in range(10):
+        rig.send(ask(prompt(number, 3800))).finish()
+    assert memory_of(rig).live_tokens >= 38_000
+    assert rig.send(ask(prompt("new", 20_000))).engine
+
+
+def test_nothing_waits_while_the_engine_has_time_to_recompute_all_its_prompts():
+    rig = taught()
+    rig.send(ask(prompt("long answer", 30_000))).first_token()
+    rig.clock.advance(300)
+    assert rig.send(ask(prompt("cold", 20_000))).engine
+
+
+def test_a_short_chat_does_not_wait_on_a_full_and_busy_engine(rig):
+    turn(rig, "live", 39_000)
+    assert not rig.send(ask(prompt("cold", 20_000))).engine
+    assert rig.send(ask(prompt("chat", 1000))).engine
+
+
+def test_a_hold_lasts_at_most_three_times_the_recomputation_that_it_avoids(rig):
+    turn(rig, "live", 37_000)
+    cold = rig.send(ask(prompt("cold", 4000)))
+    idle_ttl = memory_of(rig).idle_ttl
+    conversations = SIZE / idle_ttl.typical_tokens
+    recomputation = conversations * 4000 * idle_ttl.refill_seconds / SIZE
+    while not cold.engine:
+        turn(rig, "live", 37_000)
+        rig.clock.advance(5)
+    assert recomputation < cold.job.waits.seconds["kv_memory"] <= 3 * recomputation < 60
+
+
+def test_the_usage_gauge_is_a_fraction_of_the_gpu_and_not_of_the_tier():
+    rig = Rig()
+    rig.add("a", kv_memory_tokens=3 * SIZE, kv_device_tokens=SIZE)
+    rig.beat("a", load={"kv_usage": 0.9})
+    assert memory_of(rig).live_tokens == 0.9 * SIZE
+
+
+def test_the_size_follows_the_hits_up_and_the_misses_down_to_the_reported_size():
+    rig = Rig()
+    rig.add("a", kv_memory_tokens=SIZE)
+
+    def play(cached_tokens):
+        for number in range(20):
+            hit = cached_tokens if number > 3 else 1
+            turn(rig, number % 4, 16_384, prompt_tokens=16_384, cached_tokens=hit)
+        return memory_of(rig)
+
+    memory = play(16_384)
+    assert memory.size >= 4 * 16_384 - 2 * SAMPLE_TOKENS and not memory.estimate.evictions_miss
+    memory = play(1)
+    assert memory.size == SIZE and memory.estimate.evictions_miss
+
+
 def test_nothing_waits_if_prompts_are_seldom_continued():
     rig = Rig()
     rig.add("a", kv_memory_tokens=SIZE)
@@ -136,9 +222,12 @@ def test_an_engine_without_a_size_may_take_the_place_of_one_with_it(rig):
     assert rig.send(ask(prompt("cold", 20_000))).engine == "b"
 
 
-def test_a_prompt_that_needs_the_whole_memory_goes_when_that_is_empty(rig):
+def test_a_waiting_prompt_goes_when_the_engine_becomes_idle():
+    rig = taught(busy=False)
+    live = rig.send(ask(prompt("live", 30_000))).first_token()
     cold = rig.send(ask(prompt("cold", 39_000)))
-    rig.clock.advance(PAUSE + 2)
+    live.finish()
+    rig.clock.advance(2)
     assert cold.was_held and cold.engine
 
 
@@ -264,8 +353,33 @@ def test_a_memory_counts_each_token_once_and_keeps_nothing_of_what_is_gone(seed)
         assert all(group.tokens == sum(each.tokens for each in group.turns) for group in groups)
         assert all(owner.group for owner in memory._owners.values())
         assert sum(group.tokens for group in groups) <= max(memory.size, groups[0].tokens)
-        memory.expire(now - 5)
+        memory.advance(now - 5)
     for each in running:
         memory.end(each, True, 0, 300)
     memory.clear()
     assert (memory.live_tokens, memory._owners) == (0, {})
+
+
+def test_a_new_prompt_avoids_an_engine_whose_gpu_memory_is_full():
+    rig = Rig()
+    rig.add("a", kv_memory_tokens=3 * SIZE, kv_device_tokens=SIZE)
+    rig.send(ask(prompt("running", 35_000))).first_token()
+    rig.add("b", kv_memory_tokens=3 * SIZE)
+    rig.beat("a", condition={"drained": True})
+    for number in range(3):
+        rig.send(ask(prompt(number, 12_000))).first_token()
+    rig.beat("a", condition={})
+    assert rig.send(ask(prompt("new", 20_000))).engine == "b"
+
+
+def test_an_index_stops_following_evictions_once_evicted_blocks_keep_hitting():
+    rig = Rig()
+    rig.add("a", kv_memory_tokens=SIZE, abilities={"reports_cache": True})
+    [target] = rig.routing.targets_of(rig.engines["a"])
+    for number in range(15):
+        hit = 16_384 if number > 4 else 1
+        turn(rig, number % 5, 16_384, prompt_tokens=16_384, cached_tokens=hit)
+        hashes = rig.demand(ask(prompt(number % 5, 16_384))).prompt.hashes
+        rig.beat("a", cache={"evicted": hashes})
+        assert number > 4 or not target.cache.match(hashes)
+    assert target.cache.match(hashes) == len(hashes)

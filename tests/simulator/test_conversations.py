@@ -79,16 +79,15 @@ def agents(count=16):
     return conversations
 
 
-def conversation_time(policy=None, faster=1, max_hold_time=300, **given):
+def play(policy=None, faster=1, max_hold_time=300, **given):
     settings = SimulateSettings(
         agents=16,
         conversations=32,
-        cache_tokens=60_000,
         speed=faster,
         prefill_rate=(1500 * faster,),
         step_time=0.02 / faster,
         step_time_per_token=0,
-        **given,
+        **{"cache_tokens": 60_000} | given,
     )
     routing, fleet = RoutingSettings(max_hold_time=max_hold_time / faster), FleetSize(2)
     if policy is ThunderAgent:
@@ -97,7 +96,11 @@ def conversation_time(policy=None, faster=1, max_hold_time=300, **given):
         replay = Replay(settings, fleet, routing, policy)
     summary = replay.run(ClosedLoop(agents(), settings)).summary
     assert (summary.requests, summary.failed) == (32 * 20, 0)
-    return summary.conversation.mean * faster
+    return summary
+
+
+def conversation_time(policy=None, faster=1, **given):
+    return play(policy, faster, **given).conversation.mean * faster
 
 
 @pytest.fixture(scope="module")
@@ -112,3 +115,18 @@ def thrashing():
 )
 def test_waiting_for_kv_memory_ends_the_thrashing(thrashing, changes):
     assert conversation_time(**changes) < 0.6 * thrashing
+
+
+@pytest.mark.parametrize(
+    ("reports", "announced"), [("exact", True), ("exact", False), ("none", False)]
+)
+def test_no_request_is_held_if_a_tier_has_the_evicted_conversations(reports, announced):
+    tier = {"tier_tokens": 180_000, "announce_tier": announced, "cache_reports": reports}
+    summary = play(**tier)
+    assert summary == play(max_hold_time=0, **tier)
+    assert summary.hit_rate > 0.85
+
+
+def test_waiting_also_ends_the_thrashing_of_an_unannounced_tier_that_is_too_small():
+    tier = {"cache_tokens": 40_000, "tier_tokens": 70_000, "announce_tier": False}
+    assert conversation_time(**tier) < 0.7 * conversation_time(max_hold_time=0, **tier)

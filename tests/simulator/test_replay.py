@@ -125,3 +125,12 @@ def test_a_goal_for_later_tokens_makes_a_split_best():
     trace = [TracedRequest(n, 1024, 50, (2 * n, 2 * n + 1)) for n in range(30)]
     settings = SimulateSettings(engines=3, goal_first_token=2, goal_per_token=0.18)
     assert planning.best_split(lambda f: replay(trace, f, **SPEEDS), settings) == FleetSize(0, 2, 1)
+
+
+@pytest.mark.parametrize("announced", [True, False])
+def test_a_block_that_only_the_tier_has_is_a_hit_that_takes_its_load_time(announced):
+    trace = [TracedRequest(10 * n, 1024, 1, (n % 2 * 2, n % 2 * 2 + 1)) for n in range(3)]
+    tier = {"cache_tokens": 1024, "tier_tokens": 2048, "tier_rate": 4096}
+    result = replay(trace, FleetSize(1), announce_tier=announced, **tier, **SPEEDS)
+    assert result.samples.first_token == pytest.approx([1.1, 1.1, 0.35], abs=0.002)
+    assert result.summary.hit_rate == 1 / 3

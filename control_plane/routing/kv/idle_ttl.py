@@ -31,16 +31,23 @@ _MAX_IDLE_PROMPTS = 100_000
 class IdleTtl:
     def __init__(self) -> None:
         self.seconds = 0.0
+        self.refill_seconds = math.inf
         #: The end time and tokens of prompts not yet continued, by a sampled hash near their end.
         self._idle: OrderedDict[int, tuple[float, int]] = OrderedDict()
-        self._ended_tokens = 0.0
+        self._ended_tokens = self._ended_squares = 0.0
         #: A histogram of the tokens that were continued, by the logarithm of their idle time.
         self._continued_tokens: defaultdict[int, float] = defaultdict(float)
+
+    @property
+    def typical_tokens(self) -> float:
+        """The mean length of a turn, weighted by tokens, so that short chats hardly lower it."""
+        return self._ended_squares / self._ended_tokens if self._ended_tokens else 0
 
     def ended(self, samples: Sequence[int], tokens: int, now: float) -> None:
         """Record a finished turn. One without samples is too short to be recognised again."""
         if samples:
             self._ended_tokens += tokens
+            self._ended_squares += tokens**2
             sample = samples[int(CONTINUED_FRACTION * len(samples))]
             self._idle.pop(sample, None)
             self._idle[sample] = now, tokens
@@ -56,11 +63,13 @@ class IdleTtl:
 
     def update(self, memory_tokens: float, refill_seconds: float, now: float) -> None:
         """Recompute the TTL. `memory_tokens` is the KV memory of all the model's targets."""
+        self.refill_seconds = refill_seconds
         idle, continued = self._idle, self._continued_tokens
         while idle and now - next(iter(idle.values()))[0] > _MAX_IDLE_REFILLS * refill_seconds:
             idle.popitem(last=False)
         if self._ended_tokens > 2 * _HALF_LIFE_MEMORIES * memory_tokens:
             self._ended_tokens /= 2
+            self._ended_squares /= 2
             for bin in continued:
                 continued[bin] /= 2
         self.seconds = saved = 0.0

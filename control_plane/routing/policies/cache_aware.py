@@ -2,6 +2,10 @@
 
     score = load + max(8 x recompute time - 4 x the prefix's regret, 0)
     load  = prefill backlog + the request's own prefill + the delay to running answers
+            + the wait for GPU memory
+
+A request that does not fit into the GPU's memory beside the running ones waits in the engine, and
+blocks those behind it. That wait is estimated as the time to prefill the tokens that do not fit.
 
 The recompute time is the time to prefill what another target already has cached. It is weighted
 heavily, because recomputing also delays every later request and evicts another prefix. But a second
@@ -109,6 +113,8 @@ class CacheAware(Policy):
                 own = usual
             others = target.prefill_tokens_elsewhere + _RUNNING_TOKENS * running
             wait = backlog.clear_at - now if backlog.clear_at > now else 0
+            if target.memory is not None:
+                others += target.memory.gpu_shortfall(target.active_tokens() + demand.prompt.tokens)
             loads.append(wait + others / mean_speed + own * (1 + delay * (running + 1)))
         return loads, [(each - tokens) / mean_speed for each in uncached]
 
