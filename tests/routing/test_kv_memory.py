@@ -40,6 +40,7 @@ def thrash(rig, name, size=SIZE):
         sent = rig.send(ask(prompt(f"{name}{number % 2}", tokens)))
         rig.clock.advance(sent.job.running.lease.prefill_tokens / 500)
         sent.finish(prompt_tokens=tokens, cached_tokens=size - tokens if number > 1 else 1)
+        rig.clock.advance(100)  # Too long a pause to raise the idle TTL.
     for other in others:
         rig.beat(other, condition={})
 
