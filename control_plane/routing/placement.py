@@ -43,17 +43,17 @@ Decision = Placement | Wait | Failure
 class Terms(Struct, frozen=True):
     """What the queue allows for one request. With the defaults, any accepting engine will do."""
 
-    #: Hold it while all free targets are backlogged or saturated.
+    #: Hold the request while all free targets are backlogged or saturated.
     may_hold: bool = False
-    #: Hold it while prefilling it would evict a live conversation on every target.
+    #: Hold the request while prefilling it would evict a live conversation on every target.
     may_wait_for_kv: bool = False
     #: Other requests already wait for the free KV capacity, so this one must not use it.
     kv_is_reserved: bool = False
-    #: It is suspected of crashing engines, and must not run beside another suspect.
+    #: The request is suspected of crashing engines, and must not run beside another suspect.
     needs_isolation: bool = False
-    #: It is not waiting yet. Once it waits, only the queue refuses it.
+    #: The request is not waiting yet. Once it waits, only the queue refuses it.
     may_refuse: bool = False
-    #: It has already run or been held, so an engine's Retry-After does not refuse it.
+    #: The request has already run or been held, so an engine's Retry-After does not refuse it.
     is_protected: bool = False
 
 

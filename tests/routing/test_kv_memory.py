@@ -93,7 +93,7 @@ def test_a_cold_prompt_waits_until_the_conversation_has_paused_for_longer_than_u
     assert cold.engine == "a" and 70 < cold.job.waits.seconds["kv_memory"] < 75
 
 
-def test_a_cold_prompt_goes_where_there_is_room_and_a_warm_one_stays():
+def test_a_cold_prompt_goes_where_there_is_free_kv_and_a_warm_one_stays():
     rig = taught("ab")
     home = turn(rig, "live", 30_000).engine
     assert rig.send(ask(prompt("cold", 25_000))).engine not in ("", home)
@@ -107,7 +107,7 @@ def test_a_request_that_fits_is_not_stuck_behind_one_that_does_not(rig):
     assert small.engine and not large.engine
 
 
-def test_a_shared_opening_needs_no_room_again(rig):
+def test_a_shared_opening_needs_no_more_kv_capacity(rig):
     assert rig.send(ask(prompt("live", 15_000) + prompt("own", 5000))).engine
 
 
@@ -268,7 +268,7 @@ def admitted_in_order(rig, sent):
     return order
 
 
-def test_a_high_class_gets_the_room_first_and_lower_ones_do_not_fill_it_meanwhile(rig):
+def test_a_high_class_gets_free_kv_first_and_lower_ones_do_not_fill_it_meanwhile(rig):
     sent = {
         "low": rig.send(ask(prompt(1, 25_000), priority=PRIORITY_LOW)),
         "high": rig.send(ask(prompt(2, 25_000), priority=PRIORITY_HIGH)),

@@ -184,7 +184,7 @@ async def test_a_moved_answer_waits_for_its_own_model(start):
         assert ((await asked).said, other.attempts) == (counted(), [])
 
 
-async def test_a_moved_answer_waits_for_room_under_the_limit(start):
+async def test_a_moved_answer_waits_for_a_slot_under_the_limit(start):
     async with moving_between(start, max_concurrency=1) as (asked, old, new):
         await new.add(Scripted(counting(stop_at=0)))
         filling = Asked(new.server.inference)
