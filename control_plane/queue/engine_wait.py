@@ -149,8 +149,11 @@ class EngineWait(PlacementWait):
             self._refuse(waiter, self._why_expired(pool))
 
     def _is_servable(self, demand: Demand) -> bool:
-        """Whether some engine in service will take the request once it is free."""
+        """Whether some engine will take the request once it is free."""
         eligibility = self._routing.eligibility
+        # A frozen server may only be busy with a slow image, and would queue the request itself.
+        if any(x.condition.frozen and x not in demand.barred for x in demand.pool.engines):
+            return eligibility.can_serve(demand, even_halted=True)
         if demand.barred:
             return eligibility.can_serve(demand, even_halted=False)
         return bool(eligibility[requirements_of(demand)])

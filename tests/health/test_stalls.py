@@ -221,6 +221,19 @@ def test_either_attempt_may_fail(loser):
     assert (sent.has_ended, sent.failure, sent.job.transcript.deltas) == (True, None, 30)
 
 
+def test_requests_wait_for_an_only_engine_that_is_frozen_but_not_for_one_that_is_down():
+    fleet = Fleet("a")
+    running, waiting = hedged(fleet), fleet.send()
+    fleet.clock.advance(200)
+    thaw(fleet, "a")
+    fleet.clock.advance(7)
+    assert [(x.has_ended, x.failure) for x in (running, waiting)] == [(True, None)] * 2
+    fleet.beat("a", condition={"trouble": "connection refused"})
+    refused = fleet.send()
+    fleet.clock.advance(35)
+    assert "no engine" in refused.failure.message
+
+
 def test_a_client_that_leaves_cancels_both_attempts():
     fleet = Fleet()
     fleet.gap["b"] = NEVER
