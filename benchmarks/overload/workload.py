@@ -63,7 +63,7 @@ async def run(plan: Plan, processes: Processes) -> Result:
         for case, sample in zip(cases, samples, strict=True):
             record(result, row := row_of(*case, load), sample)
             if case[0] == ROUTERS[0] and load >= 3:
-                result.target(f"Share of the capacity lost: {row}", 1 - sample[GOOD], limit=0.1)
+                result.target(f"Share of the capacity lost: {row}", 1 - sample[GOOD], limit=0.05)
         for process in (process for site in sites for process in site.processes):
             process.kill()
     return result

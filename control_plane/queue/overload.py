@@ -28,7 +28,7 @@ _DECAY_SECONDS, _MIN_SECONDS = 10.0, 1.0
 # An overload begins at this many misses, or at a quarter of a second's worth of starts if that is
 # more. Each start forgives a fraction of a miss.
 _MIN_MISSES, _MISS_SECONDS, _FORGIVEN_PER_START = 3, 0.25, 0.25
-# It ends when there has been no miss for the time of this many starts, within these bounds.
+# The queue is calm after no miss for the time of this many starts, within these bounds.
 _CALM_STARTS, _MIN_CALM_SECONDS, _MAX_CALM_SECONDS = 6, 2.0, 30.0
 # During an overload this many requests may wait, or this many seconds' worth if that is more.
 _MIN_KEPT, _KEPT_SECONDS = 2, 1.0
@@ -52,7 +52,8 @@ class TenantQueue:
         self._starts = self._seconds = self._misses = 0.0
         self._has_started_any = False
         self._advanced_at = now
-        self._missed_at = self._overloaded_at = self._promised_until = -math.inf
+        self._missed_at = self._missing_since = self._promised_until = -math.inf
+        self._patience = 0.0
 
     def __len__(self) -> int:
         return len(self.waiters)
@@ -86,14 +87,20 @@ class TenantQueue:
             self._starts *= decay
             self._seconds = self._seconds * decay + _DECAY_SECONDS * (1 - decay)
 
-    def is_calm(self, now: float) -> bool:
-        """Whether there has been no miss for long enough to end an overload."""
-        seconds = min(max(_CALM_STARTS / self.rate, _MIN_CALM_SECONDS), _MAX_CALM_SECONDS)
-        return now - self._missed_at > seconds
+    def recover(self, now: float) -> bool:
+        """Stop pushing newcomers out if the queue is calm. Returns whether the overload has ended.
 
-    def end_overload(self) -> None:
-        self.is_overloaded, self._is_sustained, self._misses = False, False, 0.0
+        The order is restored later, since a client misses only at the end of its patience, and a
+        relapse would waste the work on all the requests that it makes late.
+        """
+        quiet = now - self._missed_at
+        if not self.is_overloaded or quiet <= self._calm_seconds:
+            return False
+        self._is_sustained = False
         self._newcomers.clear()
+        if quiet > self._calm_seconds + min(self._patience, _MAX_CALM_SECONDS):
+            self.is_overloaded, self._misses = False, 0.0
+        return not self.is_overloaded
 
     def reset_rate(self) -> None:
         """Discard the measurement, after the model's engines have changed."""
@@ -129,14 +136,17 @@ class TenantQueue:
 
     def note_miss(self, patience: float, now: float) -> bool:
         """Record a miss by a client that would wait so long. Returns whether an overload begins."""
+        if not self.is_overloaded or now - self._missed_at > self._calm_seconds:
+            self._missing_since = now
+        if not self._is_sustained:  # A request that is pushed out does not show its patience.
+            self._patience = patience
         self._missed_at = now
         self._misses += 1
         if self.is_overloaded:
-            if now - self._overloaded_at >= max(patience, _MIN_SUSTAINED_SECONDS):
+            if now - self._missing_since >= max(self._patience, _MIN_SUSTAINED_SECONDS):
                 self._is_sustained = True
             return False
         self.is_overloaded = self._misses >= max(_MIN_MISSES, self.rate * _MISS_SECONDS)
-        self._overloaded_at = now
         return self.is_overloaded
 
     def pushed_out(self) -> Waiter | None:
@@ -149,3 +159,7 @@ class TenantQueue:
         turn = max(self._promised_until, now + min(len(self) / self.rate, limit)) + 1 / self.rate
         self._promised_until = min(turn, now + _MAX_RETRY_AFTER)
         return self._promised_until - now
+
+    @property
+    def _calm_seconds(self) -> float:
+        return min(max(_CALM_STARTS / self.rate, _MIN_CALM_SECONDS), _MAX_CALM_SECONDS)

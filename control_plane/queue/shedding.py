@@ -118,8 +118,7 @@ class LoadShedder:
         now, by_pool = self._timers.now(), dict[Pool, list[TenantQueue]]()
         for key, queue in list(self._queues.items()):
             queue.advance(now)
-            if queue.is_overloaded and (queue.is_calm(now) or not self._is_enabled()):
-                queue.end_overload()
+            if queue.recover(now):
                 self._reorder(queue)
             self._drop_if_idle(key, queue)
             by_pool.setdefault(key[0], []).append(queue)
