@@ -11,7 +11,7 @@ from data_plane.contract.steering import PRIORITIES
 from data_plane.runtime.options import suggestion
 from tokenplane.v1.request_pb2 import PRIORITY_UNSPECIFIED, Priority
 
-_LIMITS = ("max_concurrency", "requests_per_minute", "tokens_per_minute", "tokens_per_day")
+LIMITS = ("max_concurrency", "requests_per_minute", "tokens_per_minute", "tokens_per_day")
 # An --api-key that starts with one of these and "=" is a list of fields, even without a comma.
 _LEADING_FIELDS = (
     "name",
@@ -21,7 +21,7 @@ _LEADING_FIELDS = (
     "max_concurrency",
     "requests_per_minute",
 )
-KEY_FIELDS = tuple(dict.fromkeys((*_LEADING_FIELDS, "team", *_LIMITS)))
+KEY_FIELDS = tuple(dict.fromkeys((*_LEADING_FIELDS, "team", *LIMITS)))
 
 
 class Limits(NamedTuple):
@@ -80,7 +80,7 @@ def read_keys(settings: AccessSettings) -> list[Key]:
     teams, keys = {team.name: team for team in settings.team}, []
     for number, spec in enumerate(settings.api_key, 1):
         try:
-            keys.append(_read_key(_fields_of(spec), f"key{number}", teams))
+            keys.append(_read_key(fields_of(spec), f"key{number}", teams))
         except ValueError as problem:
             raise StartupError(f"--api-key number {number}: {problem}") from None
     if len({key.caller.name for key in keys}) < len(keys):
@@ -90,7 +90,7 @@ def read_keys(settings: AccessSettings) -> list[Key]:
     return keys
 
 
-def _fields_of(spec: str) -> dict[str, str]:
+def fields_of(spec: str) -> dict[str, str]:
     if not ("," in spec or spec.startswith(tuple(f"{name}=" for name in _LEADING_FIELDS))):
         return {"key": spec}
     pairs = (part.partition("=") for part in spec.split(","))
@@ -108,10 +108,10 @@ def _read_key(fields: dict[str, str], default_name: str, teams: dict[str, TeamSe
     priority = PRIORITIES.get(fields.get("priority", "normal"))
     if priority is None:
         raise ValueError("priority must be low, normal or high")
-    for limit in _LIMITS:
+    for limit in LIMITS:
         if not fields.get(limit, "0").isdecimal():
             raise ValueError(f"{limit} and the other limits must be whole numbers")
-    own = Limits("key", name, *(min(int(fields.get(limit, "0")), MAX_LIMIT) for limit in _LIMITS))
+    own = Limits("key", name, *(min(int(fields.get(limit, "0")), MAX_LIMIT) for limit in LIMITS))
     if "team" not in fields:
         if name in teams:
             raise ValueError("it has a team's name but is in no team; set its team, or rename it")
@@ -122,7 +122,7 @@ def _read_key(fields: dict[str, str], default_name: str, teams: dict[str, TeamSe
         raise ValueError(f"its team does not exist{hint}")
     if own.tokens_per_minute or own.tokens_per_day:
         raise ValueError("tokens are charged to its team; set the limits on tokens there")
-    shared = Limits("team", team.name, *(getattr(team, limit) for limit in _LIMITS))
+    shared = Limits("team", team.name, *(getattr(team, limit) for limit in LIMITS))
     highest = PRIORITIES[team.priority]
     caller = Caller(
         name,

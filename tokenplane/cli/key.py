@@ -9,6 +9,7 @@ from data_plane.runtime.options import UsageError
 from data_plane.runtime.settings import check_names
 from tokenplane.config.configuration import Configuration
 from tokenplane.config.settings import KeySettings, OutputSettings
+from tokenplane.config.truncation import END_MARKER
 
 
 def key(config: Configuration) -> None:
@@ -31,3 +32,5 @@ def key(config: Configuration) -> None:
     print("\n[[api_key]]")
     for field, value in fields.items():
         print(f"{field} = {json.dumps(value, ensure_ascii=False)}")
+    if not settings.team:  # Otherwise a reload could take the table for one that lost its team.
+        print(END_MARKER)

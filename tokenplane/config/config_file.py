@@ -15,9 +15,25 @@ from data_plane.runtime.options import UsageError, suggestion
 from tokenplane.config.commands import FIRST_WORDS, Command, known_keys
 
 FORMAT_VERSION = 1
+MAX_FILE_BYTES = 8 << 20
+# tomllib needs about a kilobyte for each table, and each bracket or dot can open one. Its time and
+# memory for a dotted key are quadratic.
+_MAX_TABLES, _MAX_KEY_PARTS = 200_000, 16
+_KEY_PART = r"""\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+"""
+_DEEP_KEY = re.compile(rf"(?:{_KEY_PART}){{{_MAX_KEY_PARTS}}}[=\]]")
 
 
 def read_config_file(command: Command, path: str) -> dict[str, object]:
+    """Return the file's settings for a command. Raises UsageError."""
+    try:
+        return _read_settings(command, path)
+    except RecursionError:
+        raise UsageError(f"{path} has a value that is nested too deeply") from None
+    except (ValueError, OverflowError):  # ValueError is Python's limit of 4,300 digits.
+        raise UsageError(f"{path} has a number that is too large") from None
+
+
+def _read_settings(command: Command, path: str) -> dict[str, object]:
     document = _parse(path)
     _check_version(document.pop("version", FORMAT_VERSION), path)
     tables = {
@@ -36,20 +52,43 @@ def read_config_file(command: Command, path: str) -> dict[str, object]:
     }
 
 
-def _parse(path: str) -> dict[str, object]:
+def read_text(path: str) -> str:
+    """Return the file's text, with Unix line endings. Raises UsageError."""
     try:
-        raw = Path(path).expanduser().read_bytes()
+        with Path(path).expanduser().open("rb") as file:
+            raw = file.read(MAX_FILE_BYTES + 1)
+        if len(raw) > MAX_FILE_BYTES:
+            raise UsageError(f"the config file {path} is larger than {MAX_FILE_BYTES >> 20} MiB")
         text = raw.decode(json.detect_encoding(raw))
     except OSError as problem:
         raise UsageError(f"cannot read the config file {path}: {problem.strerror}") from None
     except UnicodeError:
         raise UsageError(f"{path} is neither UTF-8 nor UTF-16; save it as UTF-8") from None
     # Concatenated files can have a byte order mark in the middle, or a DOS end-of-file character.
-    text = re.sub(r"\r\n?", "\n", text.replace("\ufeff", "")).rstrip("\x1a")
+    return re.sub(r"\r\n?", "\n", text.replace("\ufeff", "")).rstrip("\x1a")
+
+
+def _parse(path: str) -> dict[str, object]:
+    text = read_text(path)
+    if sum(map(text.count, "[{.")) > _MAX_TABLES:
+        raise UsageError(f"{path} has over {_MAX_TABLES:,} brackets and dots")
+    if _DEEP_KEY.search(text):
+        raise UsageError(f"{path} has a key with over {_MAX_KEY_PARTS} dotted parts")
     try:
-        return tomllib.loads(text)
+        document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as problem:
         raise UsageError(f"{path} is not valid TOML: {problem}") from None
+    _check_integers(document)
+    return document
+
+
+def _check_integers(value: object) -> None:
+    """Enforce TOML's 64-bit range, which tomllib does not. A larger value could overflow in use."""
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_integers(item)
+    elif isinstance(value, int) and value.bit_length() > 63:
+        raise OverflowError
 
 
 def _check_version(version: object, path: str) -> None:
