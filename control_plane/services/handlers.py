@@ -19,7 +19,7 @@ from data_plane.contract.failure import Failure
 from data_plane.contract.steering import PRIORITIES
 from data_plane.runtime.allocator import trim_heap
 from data_plane.runtime.budget import Budget, Charge
-from data_plane.runtime.large import LARGE_BYTES
+from data_plane.runtime.large import LARGE_BYTES, lane, off_loop
 from tokenplane.v1.request_pb2 import Request
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -115,7 +115,8 @@ class _Reader:
         if len(data) > _TRIM_BYTES:  # Return gRPC's freed receive buffers to the OS.
             await asyncio.to_thread(trim_heap)
         if len(data) > LARGE_BYTES:
-            charge.resize(await asyncio.to_thread(parsing_bytes, data, kind))
+            with lane(owner_of(context)):
+                charge.resize(await off_loop(parsing_bytes, data, kind))
         message: Message
         if field := _BODY_FIELDS.get(kind):
             body = getattr(message := Request(), field)

@@ -12,7 +12,7 @@ from google.protobuf.descriptor import Descriptor, FieldDescriptor
 from google.protobuf.message import DecodeError
 
 from data_plane.contract.failure import Failure
-from data_plane.runtime.large import LARGE_BYTES
+from data_plane.runtime.large import LARGE_BYTES, raise_if_cancelled
 from tokenplane.v1.error_pb2 import REASON_TOO_LARGE
 from tokenplane.v1.request_pb2 import Request
 
@@ -138,6 +138,7 @@ class Tally:
                 self._wide_bytes += len(value)
 
     def _check(self) -> None:
+        raise_if_cancelled()
         check_count(self._containers, MAX_CONTAINERS, "objects and lists")
         check_count(self._strings, MAX_STRINGS, "strings")
         check_count(self._values, MAX_VALUES, "values")

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from data_plane.codec.jsontext import Object, dump
-from data_plane.runtime.large import LARGE_BYTES
+from data_plane.runtime.large import LARGE_BYTES, raise_if_cancelled
 
 _SLICE_BYTES = 64 << 10
 _SLICE_IDS = 16_384
@@ -28,6 +28,7 @@ def read_ids(text: msgspec.Raw) -> Iterator[list[Any]]:
     """Yield a JSON list in slices. Raises msgspec.DecodeError unless it holds only integers."""
     whole, at = memoryview(text)[:-1], 1
     while at < len(whole):
+        raise_if_cancelled()
         comma = _COMMA.search(whole, at + _SLICE_BYTES)
         end = comma.start() if comma else len(whole)
         yield msgspec.json.decode(b"[%b]" % bytes(whole[at:end]), type=list[int])
@@ -44,6 +45,7 @@ def read_items(items: Sequence[msgspec.Raw]) -> Iterator[list[Any]]:
     for item in items:
         values.append(msgspec.json.decode(item))
         if (size := size + len(item)) > _SLICE_BYTES:
+            raise_if_cancelled()
             yield values
             values, size = [], 0
     if values:
@@ -53,6 +55,7 @@ def read_items(items: Sequence[msgspec.Raw]) -> Iterator[list[Any]]:
 def write_list(items: Sequence[Any], json_of: Callable[[Any], object]) -> msgspec.Raw:
     text = BytesIO()
     for number, item in enumerate(items):
+        raise_if_cancelled()
         text.write(b"," if number else b"[")
         text.writelines(json_pieces(json_of(item)))
     text.write(b"]")

@@ -12,6 +12,7 @@ from data_plane.codec.limits import PARSING_COPIES, parsing_bytes
 from data_plane.contract.failure import Failure
 from data_plane.facade.incoming import Headers, client_left
 from data_plane.runtime.budget import Charge
+from data_plane.runtime.large import off_loop
 from tokenplane.v1.error_pb2 import REASON_OVER_LIMIT, REASON_TOO_LARGE
 
 if sys.version_info >= (3, 14):
@@ -62,7 +63,7 @@ async def read_body(headers: Headers, receive: Receive, limit: int, charge: Char
 
 async def count_items(body: bytes, charge: Charge) -> None:
     """Charge for a large JSON body's items before parsing them. Raises Failure."""
-    charge.resize(await asyncio.to_thread(parsing_bytes, body))
+    charge.resize(await off_loop(parsing_bytes, body))
 
 
 def _reserve(size: int, limit: int, charge: Charge) -> None:

@@ -4,6 +4,7 @@ from typing import cast
 
 from starlette.types import Receive, Scope, Send
 
+from data_plane.access.callers import ANONYMOUS
 from data_plane.apis.api import Api, Writer
 from data_plane.apis.catalog import APIS
 from data_plane.apis.translation.api import TranslatedApi
@@ -15,7 +16,7 @@ from data_plane.facade.bodies import count_items, read_body
 from data_plane.facade.cork import CORKED
 from data_plane.facade.guard import Guard
 from data_plane.facade.headers import request_id_of, steer
-from data_plane.facade.incoming import Headers, header, headers_of, owner_of
+from data_plane.facade.incoming import Headers, header, headers_of, owner_of, unless_disconnected
 from data_plane.facade.refusals import error_response
 from data_plane.facade.reply import Reply
 from data_plane.facade.settings import FacadeSettings
@@ -24,7 +25,7 @@ from data_plane.facade.storing import StoringReply
 from data_plane.facade.summarizer import Summarizer
 from data_plane.facade.translator import Translator
 from data_plane.runtime.budget import Budget, Charge
-from data_plane.runtime.large import LARGE_BYTES, off_loop_if_large
+from data_plane.runtime.large import LARGE_BYTES, lane, off_loop_if_large
 from tokenplane.v1.request_pb2 import Request
 
 
@@ -53,7 +54,9 @@ class InferenceRoutes:
         try:
             try:
                 key = self._guard.client_with(scope, headers)
-                request, writer, is_summary = await self._read(api, headers, receive, key, charge)
+                request, writer, is_summary = await self._read(
+                    api, scope, headers, receive, key, charge
+                )
             except Failure as failure:
                 self._inference.refused(failure.reason)
                 response = error_response(failure, scope)
@@ -88,10 +91,25 @@ class InferenceRoutes:
             charge.resize(0)
 
     async def _read(
-        self, api: Api, headers: Headers, receive: Receive, key: str, charge: Charge
+        self, api: Api, scope: Scope, headers: Headers, receive: Receive, key: str, charge: Charge
     ) -> tuple[Request, Writer, bool]:
         """Return the fields of a `Translation`, whether or not the API is translated."""
         body = await read_body(headers, receive, self._max_body_bytes, charge)
+        if len(body) <= LARGE_BYTES and not api.is_translated:
+            return await self._parse(api, headers, body, key, charge)
+        # Even a small body can refer to a long stored conversation, or hold a slow attachment.
+        with lane(self._client_of(scope, key)):
+            return await unless_disconnected(receive, self._parse(api, headers, body, key, charge))
+
+    def _client_of(self, scope: Scope, key: str) -> str:
+        """Identify a client by its team, or by its address if there are no API keys."""
+        if (caller := self._guard.access.client(key)) is not ANONYMOUS:
+            return f"team {caller.owner}"
+        return f"address {scope['client'][0] if scope.get('client') else ''}"
+
+    async def _parse(
+        self, api: Api, headers: Headers, body: bytes, key: str, charge: Charge
+    ) -> tuple[Request, Writer, bool]:
         if len(body) > LARGE_BYTES and not api.is_form(headers):
             await count_items(body, charge)
         size, is_summary = len(body), False

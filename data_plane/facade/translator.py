@@ -67,7 +67,7 @@ class Translator:
     ) -> tuple[Translation, int]:
         previous_id = api.previous_id(value)
         previous = await self._previous(key, previous_id) if previous_id else None
-        referenced_ids = api.referenced_ids(value)
+        referenced_ids = await off_loop_if_large(len(body), api.referenced_ids, value)
         referenced = await self._referenced(key, referenced_ids, charge)
         may_relay = self._mode == "auto" and previous is None and not referenced
         if (

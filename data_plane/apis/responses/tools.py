@@ -25,7 +25,8 @@ def add_tools(
 ) -> list[str]:
     """Declare the tools of a list that was taken from `holder`, and return their chat names."""
     names = []
-    preface = holder.take("description", str) if namespace else None
+    # A namespace's description may be long, so its first tool takes it out of this list.
+    preface = [holder.take("description", str)] if namespace else []
     for tool in holder.each(key, values):
         kind = tool.require("type", str)
         if kind == "namespace" and not namespace:
@@ -41,11 +42,10 @@ def add_tools(
     return names
 
 
-def _add_tool(tools: Toolset, tool: Fields, kind: str, namespace: str, preface: str | None) -> str:
+def _add_tool(tools: Toolset, tool: Fields, kind: str, namespace: str, preface: list[str]) -> str:
     name = TOOL_SEARCH if kind == TOOL_SEARCH else tool.require("name", str)
     declared = Tool(name, namespace, kind)
-    # A namespace's description may be long, so only its first tool repeats it.
-    paragraphs = [preface if tools.is_first_in_namespace(declared) else None]
+    paragraphs = [preface.pop() if tools.is_first_in_namespace(declared) and preface else None]
     paragraphs.append(tool.take("description", str))
     schema = tool.take("parameters", dict) or _NO_PARAMETERS
     if kind == "custom":

@@ -11,6 +11,7 @@ from typing import Any
 
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
+from data_plane.runtime.large import raise_if_cancelled
 
 MAX_IGNORED_NAMES, MAX_NAME_LENGTH = 32, 64
 _TYPE_NAMES = {
@@ -100,6 +101,7 @@ class Fields:
         """Iterate over the objects of a list that was taken, closing each one after its turn."""
         path = self.path_of(key)
         for index, value in enumerate(values or ()):
+            raise_if_cancelled()
             fields = Fields(value, f"{path}[{index}]", self)
             yield fields
             fields.close()

@@ -16,6 +16,8 @@ from data_plane.contract.failure import Failure
 # The limits on a function name in OpenAI's chat API, which some tokenizers enforce.
 _MAX_NAME_LENGTH = 64
 _INVALID_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
+# An alias repeats the namespace for each of its tools, for as long as the answer lasts.
+_MAX_ALIASED_NAMESPACE = 128
 _DEFAULT_NAMESPACES = ("", "functions")
 
 
@@ -67,8 +69,9 @@ class Toolset:
         if namespace in _DEFAULT_NAMESPACES:
             flat, fits = name, True
         else:
-            flat = _INVALID_IN_NAME.sub("_", f"{namespace.rstrip('_')}__{name}")
-            fits = len(flat) <= _MAX_NAME_LENGTH
+            whole = f"{namespace.rstrip('_')}__{name}"
+            flat = _INVALID_IN_NAME.sub("_", whole[-_MAX_NAME_LENGTH:])
+            fits = len(whole) <= _MAX_NAME_LENGTH
         if fits and flat not in self._tools:
             return flat
         digest = hashlib.sha256(f"{namespace}\0{name}".encode()).hexdigest()[:8]
@@ -82,7 +85,9 @@ class Toolset:
         aliases: dict[str, Tool | None] = {}
         for tool in self._tools.values():
             if tool.namespace:
-                for alias in (tool.name, f"{tool.namespace}.{tool.name}"):
+                is_short = len(tool.namespace) <= _MAX_ALIASED_NAMESPACE
+                qualified = [f"{tool.namespace}.{tool.name}"] if is_short else []
+                for alias in (tool.name, *qualified):
                     aliases[alias] = None if alias in aliases else tool
         return {alias: tool for alias, tool in aliases.items() if tool} | self._tools
 

@@ -22,7 +22,7 @@ from data_plane.facade.gateway.replies import error_of, headers_of, json_of
 from data_plane.facade.headers import HeaderList, error_headers
 from data_plane.facade.incoming import owner_of, unless_disconnected
 from data_plane.runtime.budget import Budget, Charge
-from data_plane.runtime.large import LARGE_BYTES
+from data_plane.runtime.large import LARGE_BYTES, lane, off_loop
 from data_plane.runtime.race import first_to_end, raise_after
 from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN, Reason
 
@@ -97,11 +97,12 @@ class Exchange(Response):
             timeout_of(request.headers),
         )
         body = await read_body(dict(scope["headers"]), receive, backend.max_body_bytes, charge)
-        if len(body) > LARGE_BYTES:
-            await count_items(body, charge)
-        message = await _off_loop_if_large(
-            len(body), lambda: binding.message(request.path_params, request.query_params, body)
-        )
+        with lane("REST gateway"):
+            if len(body) > LARGE_BYTES:
+                await count_items(body, charge)
+            message = await _off_loop_if_large(
+                len(body), lambda: binding.message(request.path_params, request.query_params, body)
+            )
         charge.resize(min(charge.size, KEPT_COPIES * len(body)))
         method, channel = binding.method, backend.channel()
         # Use a client-streaming call. It is identical on the wire, but a unary call would keep the
@@ -139,7 +140,7 @@ class Exchange(Response):
 
 
 async def _off_loop_if_large(size: int, convert: Callable[[], Any]) -> Any:
-    return await asyncio.to_thread(convert) if size > _INLINE_BYTES else convert()
+    return await off_loop(convert) if size > _INLINE_BYTES else convert()
 
 
 def _once(holder: list[bytes]) -> Iterator[bytes]:

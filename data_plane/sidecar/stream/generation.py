@@ -16,7 +16,7 @@ from data_plane.codec.large_requests import large_request_json
 from data_plane.codec.requests import request_json
 from data_plane.contract.failure import Failure
 from data_plane.contract.reach import has_begun
-from data_plane.runtime.large import off_loop_if_large
+from data_plane.runtime.large import off_loop, off_loop_if_large
 from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.relaxing import can_relax
 from data_plane.sidecar.engines.dialect import Dialect
@@ -135,7 +135,7 @@ class Generation:
             # The messages are copied without being parsed.
             size, body = 0, request_json(request, False)
         elif size > _SERIALIZE_IN_THREAD_BYTES and not self._reads_prompt():
-            body = await asyncio.to_thread(large_request_json, request)
+            body = await off_loop(large_request_json, request)
         else:
             body = await off_loop_if_large(size, request_json, request)
         drop_hand_off_fields(body)

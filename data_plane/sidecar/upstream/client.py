@@ -9,7 +9,7 @@ from data_plane.codec.jsontext import JSON, Object, dump
 from data_plane.codec.slices import write_object
 from data_plane.contract.failure import Failure, StartupError
 from data_plane.contract.steering import RANK_HEADER
-from data_plane.runtime.large import LARGE_BYTES
+from data_plane.runtime.large import LARGE_BYTES, off_loop
 from data_plane.sidecar.http.client import Client
 from data_plane.sidecar.http.connector import Connector, Resolver, resolve
 from data_plane.sidecar.http.errors import ConnectTimeout, HttpError
@@ -95,7 +95,7 @@ class Upstream:
 
         async def post() -> Response:
             is_large = request.size > LARGE_BYTES
-            data = await asyncio.to_thread(write_object, body) if is_large else dump(body)
+            data = await off_loop(write_object, body) if is_large else dump(body)
             client = self._client(0)
             return await client.request(
                 "POST", request.path, data, request.headers, not leg, on_resend

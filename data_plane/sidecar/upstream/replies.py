@@ -4,7 +4,6 @@ The `Reason` of an error decides whether the router retries the request on anoth
 the error to the client.
 """
 
-import asyncio
 import json
 import re
 from typing import Any
@@ -15,7 +14,7 @@ from data_plane.codec.jsontext import JSON, Object
 from data_plane.contract.failure import Failure
 from data_plane.contract.images import refuses_images
 from data_plane.contract.overflow import OUTPUT_LIMIT_FIELDS, sizes_in
-from data_plane.runtime.large import LARGE_BYTES
+from data_plane.runtime.large import LARGE_BYTES, off_loop
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.error_pb2 import HttpReply, Reason
 
@@ -63,7 +62,7 @@ def parse(data: bytes) -> Object:
 
 async def parse_any_size(data: bytes) -> Object:
     if len(data) > LARGE_BYTES:
-        return await asyncio.to_thread(_parse_in_pieces, data)
+        return await off_loop(_parse_in_pieces, data)
     return parse(data)
 
 
