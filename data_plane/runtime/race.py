@@ -20,10 +20,18 @@ async def first_to_end(*work: Coroutine[Any, Any, Result]) -> Result:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
     ended = [task for task in tasks if task in done]
-    return next((task for task in ended if not task.cancelled()), ended[0]).result()
+    try:
+        return next((task for task in ended if not task.cancelled()), ended[0]).result()
+    finally:
+        # An exception's traceback refers to this frame. A cycle through the tasks would keep the
+        # callers' data, such as a request body, in memory until the next garbage collection.
+        del tasks, done, ended, task, _
 
 
 async def raise_after(signal: Callable[[], Awaitable[object]], error: Exception) -> NoReturn:
     """Raise `error` once `signal` completes. Use it to interrupt `first_to_end`."""
     await signal()
-    raise error
+    try:
+        raise error
+    finally:
+        del error  # Avoid a reference cycle through the traceback.

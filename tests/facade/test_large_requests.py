@@ -1,11 +1,16 @@
 """One client's large requests take few threads, and stop when it leaves."""
 
 import asyncio
+import contextlib
+import gc
 import threading
+import weakref
 
 import pytest
 
 from data_plane.apis.responses.items import InputReader
+from data_plane.contract.failure import Failure
+from data_plane.facade.incoming import unless_disconnected
 from data_plane.runtime import large
 from tests.facade.translating import chat_engine
 from tests.facade.wire import post
@@ -65,3 +70,31 @@ async def test_one_client_blocks_no_other_and_its_work_stops_when_it_leaves(
     gate.opened.set()
     assert await asyncio.gather(*(status("one") for _ in range(5))) == [200] * 5
     assert len(gate.items) == large.THREADS_PER_LANE
+
+
+@pytest.mark.parametrize("client_leaves", [False, True])
+async def test_an_interrupted_or_failed_parse_frees_its_body_without_a_collection(client_leaves):
+    class Body:
+        pass
+
+    async def receive():
+        await asyncio.sleep(0 if client_leaves else PATIENCE)
+        return {"type": "http.disconnect"}
+
+    async def parse():
+        await asyncio.sleep(PATIENCE if client_leaves else 0)
+        raise Failure.invalid("no")
+
+    async def read(body):
+        await unless_disconnected(receive, parse())
+
+    reading = read(body := Body())
+    reference = weakref.ref(body)
+    del body
+    gc.disable()
+    try:
+        with contextlib.suppress(Failure):
+            await reading
+        await until(lambda: reference() is None, timeout=5)
+    finally:
+        gc.enable()
