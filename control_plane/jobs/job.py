@@ -416,6 +416,8 @@ class Job(JobRecord):
             return
         context, running = self._context, self._attempts()
         self.move_to(State.ENDED)
+        if self._hedge:  # Or the slot that the first attempt frees could start the second.
+            context.scheduler.withdraw(self)
         self.running = self._hedge = None
         for attempt in running:
             attempt.cancel()

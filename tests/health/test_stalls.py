@@ -241,6 +241,19 @@ def test_a_client_that_leaves_cancels_both_attempts():
     assert [engine.leases for engine in fleet.engines.values()] == [0, 0]
 
 
+def test_a_cancelled_pair_does_not_start_its_own_second_attempt():
+    rig, transfers = Rig(control={"stall_timeout": 10}), [{"method": "kv"}]
+    rig.add("a", role="ROLE_PREFILL", transfers=transfers)
+    rig.add("decode", role="ROLE_DECODE", transfers=transfers, capacity=1)
+    sent = rig.send()
+    rig.add("b", role="ROLE_PREFILL", transfers=transfers)
+    rig.beat("a", condition={"trouble": "no response", "frozen": True})
+    rig.clock.advance(1.5)
+    assert rig.plane.waiting() == [sent.job]
+    sent.job.cancel()
+    assert [engine.leases for engine in rig.engines.values()] == [0, 0, 0]
+
+
 def test_a_second_attempt_that_is_still_queued_is_withdrawn_when_the_first_answers():
     fleet = Fleet(capacity=1)
     fleet.gap["a"] = NEVER
