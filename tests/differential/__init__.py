@@ -1,0 +1,1 @@
+"""Whatever completes on bare engines behind round robin must complete through Tokenplane."""
