@@ -178,6 +178,8 @@ class Sidecar(Engine):
             raise
         except Unreachable:
             attempt.ending.unsent = not (attempt.ending.retries or attempt.answered)
+            # A crash also ends here: a request on a reused connection that breaks is sent again.
+            attempt.ending.survived_seconds = max(self._monitor.healthy_at - began_at, 0)
             raise
         except Failure as failure:
             # If the engine crashed, the router must learn that before it retries the request.
