@@ -215,6 +215,8 @@ class ControlPlaneLink(LinkWork):
             self.holds[id] = (ticket, self._loop.call_later(expiry, self._release, id, False))
         if ending is not attempt.ending:
             ending.retries, ending.unsent = attempt.ending.retries, attempt.ending.unsent
+            if attempt.ending.HasField("survived_seconds"):
+                ending.survived_seconds = attempt.ending.survived_seconds
         wanted = self._forget(id) is not None
         if wanted:
             self.outbox.end(id, ending)
