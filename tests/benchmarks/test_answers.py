@@ -96,7 +96,7 @@ async def test_a_client_that_hangs_up_at_any_moment_can_ask_again(engine):
 
     async def hang_up_then_ask(client):
         for microseconds in range(0, 3000, 50):
-            await client.ask(Question.distinct(1000, stream=True), patience=microseconds / 1e6)
+            await client.ask(Question.distinct(1000, stream=True), timeout=microseconds / 1e6)
         return await client.ask(Question.distinct(3, stream=True))
 
     assert Faults(await crowd(port, 4, hang_up_then_ask)).total == 0

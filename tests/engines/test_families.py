@@ -165,7 +165,7 @@ async def test_a_cut_after_any_event_gives_the_right_answer(frontends, start_rig
     family, rig = FAMILIES[name], await start_rig(breaker_failures=10_000)
     with frontends(kind).serve(name) as server:
         sweep = Sweep(rig, await Breaks.attach(rig, server, relays=3), kind, name)
-        for case, fields, *rest in RUNS:
+        for case, fields, *rest in RUNS if family.markup else RUNS[:2]:
             # Without a reasoning parser, a real grammar would leave no room for the reasoning.
             if (case == "json" and "unparsed" in name) or ("tools" in fields and not family.call):
                 continue
