@@ -9,7 +9,7 @@ import math
 from msgspec import Struct
 
 from control_plane.fleet.link import Link
-from data_plane.contract.reach import resume_capability_of
+from data_plane.contract.resume_capability import resume_capability_of
 from data_plane.contract.weights import weights_versions
 from tokenplane.v1.engine_pb2 import Elsewhere, Hello
 from tokenplane.v1.profile_pb2 import ROLE_MIXED, Condition, Load, Profile

@@ -27,8 +27,12 @@ from data_plane.answers.transcript import Transcript
 from data_plane.contract.calls import read_calls, write_calls
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import Sink
-from data_plane.contract.reach import REGENERATE_ONLY, has_begun, resume_capability_needed
 from data_plane.contract.requests import generation_of, may_call_tools
+from data_plane.contract.resume_capability import (
+    REGENERATE_ONLY,
+    has_begun,
+    resume_capability_needed,
+)
 from tokenplane.v1.error_pb2 import REASON_CANNOT_RESUME
 from tokenplane.v1.profile_pb2 import REACH_BETWEEN_CALLS, REACH_INSIDE_CALLS
 from tokenplane.v1.request_pb2 import Progress, Request, Resume

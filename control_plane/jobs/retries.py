@@ -18,7 +18,7 @@ from control_plane.jobs.records import JobRecord
 from control_plane.jobs.recovery import Retry, Situation
 from control_plane.routing.demand import Demand
 from data_plane.contract.failure import Failure
-from data_plane.contract.reach import REGENERATE_ONLY
+from data_plane.contract.resume_capability import REGENERATE_ONLY
 from data_plane.runtime.backoff import Backoff, JitteredWait
 from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_ENGINE_LOST, REASON_SHUTTING_DOWN
 

@@ -8,7 +8,7 @@ from control_plane.admission.facts import RequestFacts
 from control_plane.admission.prompt import BLOCK_TOKENS, PromptDigest
 from control_plane.fleet.engine import Engine
 from control_plane.fleet.registry import Pool
-from data_plane.contract.reach import REGENERATE_ONLY
+from data_plane.contract.resume_capability import REGENERATE_ONLY
 
 
 class Demand(Struct, frozen=True):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from rich.table import Table
 from rich.text import Text
 
-from data_plane.contract.reach import REGENERATE_ONLY, resume_capability_of
+from data_plane.contract.resume_capability import REGENERATE_ONLY, resume_capability_of
 from data_plane.contract.wording import FAULTY_STATES, counted
 from tokenplane.cli.admin import Admin, print_json
 from tokenplane.cli.tables import (

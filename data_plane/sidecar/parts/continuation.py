@@ -6,7 +6,7 @@ The `resume` package decides what to send. This part writes that in the engine's
 from typing import ClassVar
 
 from data_plane.codec.jsontext import Object
-from data_plane.contract.reach import REGENERATE_ONLY
+from data_plane.contract.resume_capability import REGENERATE_ONLY
 from data_plane.sidecar.parts.discovery import Discovery, Part
 from data_plane.sidecar.parts.markups import Markup, Support
 from data_plane.sidecar.upstream.request import UpstreamRequest

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from data_plane.contract.failure import Failure
-from data_plane.contract.reach import REGENERATE_ONLY
+from data_plane.contract.resume_capability import REGENERATE_ONLY
 from data_plane.sidecar.engines.dialect import Dialect
 from data_plane.sidecar.parts.discovery import Discovery, local_name
 from data_plane.sidecar.parts.markups import PLAIN

@@ -15,7 +15,7 @@ from data_plane.codec.jsontext import Object, dump
 from data_plane.codec.large_requests import large_request_json
 from data_plane.codec.requests import request_json
 from data_plane.contract.failure import Failure
-from data_plane.contract.reach import has_begun
+from data_plane.contract.resume_capability import has_begun
 from data_plane.runtime.large import off_loop, off_loop_if_large
 from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.relaxing import can_relax
