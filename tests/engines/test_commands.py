@@ -174,7 +174,7 @@ async def test_sglangs_load_counts_a_request_with_a_priority_once(rig, sglang):
             return await metric(sglang, "sglang:num_running_reqs") == 2
 
         await until(two_series)
-        assert (await sglang.host.engine._dialect.load()).running == 1
+        assert (await sglang.host.engine._dialect.load.read()).running == 1
         await until(lambda: rig.seen_as(sglang).load.running == 1)
 
 
