@@ -170,7 +170,8 @@ class Generation:
         body = request.body
         if body.get("seed") is not None or body.get("temperature") == 0 or request.choices > 1:
             return False
-        needs_partner = not self._connector.works_alone
+        # Half of a pair cannot make the second request that continuing gpt-oss takes.
+        needs_partner = request.kind == "chat" and not self._connector.works_alone
         return needs_partner or may_be_regenerated(self._dialect, self._attempt.model, request)
 
     async def _count(self, request: UpstreamRequest) -> bool:
