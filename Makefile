@@ -4,6 +4,8 @@ PIP := -m pip install --quiet --disable-pip-version-check
 UV_INSTALL = $(BIN)/uv pip install --quiet --python $(@D)/bin/python
 STUBS := .build/stubs-venv/bin/python
 RELEASED := proto/released.binpb
+# The folders of tests/ that `make test` leaves to other targets.
+OWN_TARGETS := clients compat embedded engines
 ENGINES := vllm sglang llamacpp ollama
 export CLIENTS ?= clients
 NPM_INSTALL = npm install --no-audit --no-fund --no-package-lock --loglevel error --prefix $(@D)
@@ -15,14 +17,18 @@ CONDA := micromamba create --yes --quiet --channel conda-forge --prefix
 # Outside programs that .ci/run installs are found before the system's.
 export PATH := $(CURDIR)/.build/tools/bin:$(PATH)
 
-.PHONY: run test test-compat test-clients test-engines lint baseline stubs protos bench pins
+.PHONY: run test test-embedded test-compat test-clients test-engines lint baseline stubs protos bench pins
 
 ## Start a control plane, a facade and an embedded engine. ARGS="--engines 2" adds flags.
 run: .venv/.run
 	exec $(BIN)/tokenplane up $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2 --dist loadfile --ignore tests/compat --ignore tests/engines --ignore tests/clients $(ARGS)
+	$(BIN)/pytest -n 3 --dist loadfile $(OWN_TARGETS:%=--ignore tests/%) $(ARGS)
+
+## Test the embedded engine, which runs a real model.
+test-embedded: .venv/.dev
+	$(BIN)/pytest -n 2 --dist loadfile tests/embedded $(ARGS)
 
 ## Test with the lowest declared versions, and on the newest Python.
 test-compat: .venv/.dev .build/lowest/.done .build/newest-python/.done
