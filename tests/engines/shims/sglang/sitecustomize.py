@@ -45,7 +45,23 @@ class _Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return _Absent(spec.name)
 
     def exec_module(self, module):
-        pass
+        if module.__name__ == "sgl_kernel":
+            import torch
+
+            name = "sgl_kernel::murmur_hash32_cpu"
+            torch.library.define(name, "(Tensor seeds, Tensor positions, Tensor columns) -> Tensor")
+            torch.library.impl(name, "cpu", _sampling_noise)
+
+
+def _sampling_noise(seeds, positions, columns):
+    """Stands in for the hash from which SGLang draws a seeded request's tokens."""
+    import torch
+
+    rows = []
+    for pair in zip(seeds.tolist(), positions.tolist(), strict=True):
+        generator = torch.Generator().manual_seed(hash(pair) % (1 << 32))
+        rows.append(torch.randint(1 << 32, columns.shape, generator=generator))
+    return torch.stack(rows)
 
 
 sys.meta_path.insert(0, _Finder())
