@@ -3,7 +3,6 @@
 import contextlib
 
 import pytest
-from redis.asyncio import Redis
 
 from control_plane.services.replicas import peers
 from control_plane.store.settings import SharingSettings
@@ -25,17 +24,6 @@ KEY = f'tokenplane:response:["anonymous","{ID}"]'
 def _quick(monkeypatch):
     monkeypatch.setattr(shared_store, "_FLUSH_SECONDS", 0.05)
     monkeypatch.setattr(shared_store, "_RECONNECT_SECONDS", 0.05)
-
-
-@pytest.fixture
-async def valkey(processes):
-    return await Valkey(processes).start()
-
-
-@pytest.fixture
-async def client(valkey):
-    async with Redis.from_url(valkey.url) as connected:
-        yield connected
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import signal
 import time
 
 import pytest
-from redis.asyncio import Redis
 
 from control_plane.store.settings import SharingSettings
 from control_plane.teams.usage import name_of
@@ -13,19 +12,8 @@ from data_plane.access.settings import TeamSettings
 from tests.app.rig import Router
 from tests.harness.scripted import Asked, Scripted, hang
 from tests.harness.waiting import until
-from tests.teams.rig import Traffic, Valkey
+from tests.teams.rig import Traffic
 from tokenplane.v1.usage_pb2 import GetUsageRequest
-
-
-@pytest.fixture
-async def valkey(processes):
-    return await Valkey(processes).start()
-
-
-@pytest.fixture
-async def client(valkey):
-    async with Redis.from_url(valkey.url) as connected:
-        yield connected
 
 
 @pytest.fixture
