@@ -35,7 +35,16 @@ class Corks:
 class Corked:
     """A transport proxy that buffers writes until the end of the event loop iteration."""
 
-    __slots__ = ("_corks", "_first", "_others", "_transport", "is_behind", "is_closing")
+    __slots__ = (
+        "_corks",
+        "_first",
+        "_is_aborted",
+        "_others",
+        "_transport",
+        "_unsent",
+        "is_behind",
+        "is_closing",
+    )
 
     def __init__(self, transport: asyncio.Transport, corks: Corks) -> None:
         self._transport, self._corks = transport, corks
@@ -45,6 +54,9 @@ class Corked:
         self.is_closing = transport.is_closing
         # Backpressure: the client is not reading fast enough, and nothing more should be written.
         self.is_behind = False
+        # The bytes that wait for this client, by the object that buffers them.
+        self._unsent: dict[object, int] = {}
+        self._is_aborted = False
 
     def write(self, data: bytes) -> None:
         if self._first is None:
@@ -74,9 +86,19 @@ class Corked:
     def note_unsent(self, holder: object, size: int) -> None:
         """Charge unsent bytes to the budget, which may disconnect the client. 0 releases them."""
         if size:
-            self._corks.budget.set_unsent(holder, size, self._transport.abort)
+            self._unsent[holder] = size
         else:
-            self._corks.budget.clear_unsent(holder)
+            self._unsent.pop(holder, None)
+        # The budget never disconnects the last slow client, so each must count once, and a
+        # disconnected one not at all.
+        if self._unsent and not self._is_aborted:
+            self._corks.budget.set_unsent(self, sum(self._unsent.values()), self._abort)
+        else:
+            self._corks.budget.clear_unsent(self)
+
+    def _abort(self) -> None:
+        self._is_aborted = True
+        self._transport.abort()
 
     def close(self) -> None:
         self.flush()
