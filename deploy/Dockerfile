@@ -3,7 +3,7 @@
 FROM python:3.11-slim-bookworm AS build
 ARG EXTRAS=kv-events,store,tracing
 WORKDIR /source
-COPY pyproject.toml README.md requirements/pins.txt ./
+COPY pyproject.toml LICENSE README.md requirements/pins.txt ./
 COPY control_plane control_plane
 COPY data_plane data_plane
 COPY gen gen

@@ -16,4 +16,4 @@ configMapGenerator:
 images:
   - name: tokenplane
     newName: registry.example.com/tokenplane
-    newTag: 0.2.0
+    newTag: 0.3.0
