@@ -13,6 +13,7 @@ import google.protobuf.message
 import google.protobuf.timestamp_pb2
 import google.rpc.status_pb2
 import sys
+import tokenplane.v1.batch_pb2
 import tokenplane.v1.engine_pb2
 import tokenplane.v1.history_pb2
 import tokenplane.v1.overview_pb2
@@ -271,6 +272,7 @@ class GetFleetResponse(google.protobuf.message.Message):
     MISSED_FIELD_NUMBER: builtins.int
     TIME_FIELD_NUMBER: builtins.int
     PROBLEMS_FIELD_NUMBER: builtins.int
+    BATCHES_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
     """The replicas that this reply covers."""
     @property
@@ -317,6 +319,10 @@ class GetFleetResponse(google.protobuf.message.Message):
     def problems(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.overview_pb2.Problem]:
         """What is wrong now, derived from the fields above. Errors come before warnings."""
 
+    @property
+    def batches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.batch_pb2.BatchStatus]:
+        """The batches that the replicas are running, oldest first."""
+
     def __init__(
         self,
         *,
@@ -332,9 +338,10 @@ class GetFleetResponse(google.protobuf.message.Message):
         missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
         time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         problems: collections.abc.Iterable[tokenplane.v1.overview_pb2.Problem] | None = ...,
+        batches: collections.abc.Iterable[tokenplane.v1.batch_pb2.BatchStatus] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["time", b"time", "totals", b"totals"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["config_problems", b"config_problems", "engines", b"engines", "lost", b"lost", "missed", b"missed", "models", b"models", "problems", b"problems", "replicas", b"replicas", "scope", b"scope", "teams", b"teams", "time", b"time", "totals", b"totals", "upstreams", b"upstreams"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "config_problems", b"config_problems", "engines", b"engines", "lost", b"lost", "missed", b"missed", "models", b"models", "problems", b"problems", "replicas", b"replicas", "scope", b"scope", "teams", b"teams", "time", b"time", "totals", b"totals", "upstreams", b"upstreams"]) -> None: ...
 
 global___GetFleetResponse = GetFleetResponse
 
