@@ -23,8 +23,10 @@ from control_plane.services.replicas.fanout import FanoutService
 from control_plane.services.replicas.peers import Peers
 from control_plane.services.responses import DirectResponses, ResponseService
 from control_plane.services.upstreams import Sidecars, UpstreamService
+from control_plane.store.backends.memory import MemoryBackend
 from control_plane.store.memory import MemoryStore
 from control_plane.store.settings import SharingSettings
+from control_plane.store.store import Store
 from control_plane.store.tombstones import Tombstones
 from data_plane.access.keys import Access, is_loopback
 from data_plane.contract.failure import StartupError
@@ -63,15 +65,17 @@ class ControlPlaneServer:
         self._process = process
         self._sharing = sharing = sharing or SharingSettings()
         self._peers = Peers(plane.processes, access, sharing.peer)
+        #: State that outlasts this process. It is open between `start` and `stop`.
+        self.store = Store(MemoryBackend())
         local = plane.store
         tombstones = Tombstones(plane.clock, lambda: plane.settings.store_max_age)
         #: The shared store, if --store is set.
-        self.store = (
+        self.shared = (
             _shared_store(plane, sharing.store, self._peers.id, tombstones)
             if sharing.store
             else None
         )
-        shared = self.store.responses if self.store else None
+        shared = self.shared.responses if self.shared else None
         self._deleter = Deleter(tombstones, local, shared, self._peers)
         self.history = History(plane)
         self._server = channels.new_server(process.max_body_bytes + _ENVELOPE_BYTES)
@@ -90,7 +94,7 @@ class ControlPlaneServer:
             plane,
             self._peers,
             AdminService(plane, metrics, {} if config is None else config, self.history),
-            InsightService(plane, self.history, upstreams, self.store),
+            InsightService(plane, self.history, upstreams, self.shared),
             upstreams,
         )
 
@@ -124,8 +128,9 @@ class ControlPlaneServer:
         return port
 
     async def start(self) -> None:
-        if self.store:
-            await self.store.start()
+        await self.store.open()
+        if self.shared:
+            await self.shared.start()
         self._discovery = asyncio.create_task(first_to_end(self._peers.run(), self._deleter.run()))
         for name in self._names:
             await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
@@ -149,11 +154,12 @@ class ControlPlaneServer:
         """Drain with `finish`, then close every stream and the server."""
         await self.finish()
         self._discovery.cancel()
-        await asyncio.gather(self._peers.leave(), *([self.store.stop()] if self.store else ()))
+        await asyncio.gather(self._peers.leave(), *([self.shared.stop()] if self.shared else ()))
         self._plane.close()
         for multiplex in self._calls.multiplexes:
             multiplex.outbox.close()
         await self._server.stop(_FLUSH_SECONDS)
+        await self.store.close()
 
 
 def _shared_store(

@@ -1,1 +1,1 @@
-"""State that outlives a request: stored responses, and what replicas share through Valkey."""
+"""State that outlasts a process: ordered tables in SQLite, Valkey or memory."""

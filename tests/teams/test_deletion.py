@@ -87,9 +87,9 @@ async def deleted_on_retry(place):
 
 async def restart(valkey, *fleets):
     await valkey.kill()
-    await until(lambda: all(each.server.store.error for each in fleets))
+    await until(lambda: all(each.server.shared.error for each in fleets))
     await valkey.start()
-    await until(lambda: not any(each.server.store.error for each in fleets))
+    await until(lambda: not any(each.server.shared.error for each in fleets))
 
 
 async def test_a_deletion_outlasts_a_store_that_restarts_empty(replicas, valkey):

@@ -91,7 +91,7 @@ async def test_format_1_opens(replica, client):
 async def test_a_later_format_is_left_alone(replica, client):
     await client.set("tokenplane:format", "2")
     fleet = await replica()
-    assert "it has format 2" in fleet.server.store.error
+    assert "it has format 2" in fleet.server.shared.error
     assert (await ask(fleet)).outcome == "ok"
     await fleet.plane.store.put("t", "resp_1", b"kept")
     assert await client.keys() == [b"tokenplane:format"]

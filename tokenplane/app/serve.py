@@ -144,7 +144,7 @@ class Router:
             sidecars=self._upstreams,
             sharing=config.get(SharingSettings),
         )
-        telemetry.watch_store(server.store)
+        telemetry.watch_store(server.shared)
         return server
 
     def _subscribe_to_reloads(self) -> None:

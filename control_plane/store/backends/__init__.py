@@ -1,0 +1,1 @@
+"""The databases that can hold the store. docs/reference/store.md describes their formats."""
