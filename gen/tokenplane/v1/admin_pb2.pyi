@@ -272,6 +272,8 @@ class GetFleetResponse(google.protobuf.message.Message):
     MISSED_FIELD_NUMBER: builtins.int
     TIME_FIELD_NUMBER: builtins.int
     PROBLEMS_FIELD_NUMBER: builtins.int
+    RECENT_FIELD_NUMBER: builtins.int
+    PARTIAL_FIELD_NUMBER: builtins.int
     BATCHES_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
     """The replicas that this reply covers."""
@@ -317,7 +319,19 @@ class GetFleetResponse(google.protobuf.message.Message):
 
     @property
     def problems(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.overview_pb2.Problem]:
-        """What is wrong now, derived from the fields above. Errors come before warnings."""
+        """What is wrong now, derived from the other fields. Models that are short of engines come first,
+        then errors, then warnings.
+        """
+
+    @property
+    def recent(self) -> tokenplane.v1.history_pb2.Period:
+        """Counts and latencies over the last five minutes, for all requests."""
+
+    @property
+    def partial(self) -> tokenplane.v1.overview_pb2.Problem:
+        """Set if the last hour's rates, events and timelines are incomplete, because a replica started,
+        stopped or does not answer.
+        """
 
     @property
     def batches(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.batch_pb2.BatchStatus]:
@@ -338,10 +352,12 @@ class GetFleetResponse(google.protobuf.message.Message):
         missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
         time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         problems: collections.abc.Iterable[tokenplane.v1.overview_pb2.Problem] | None = ...,
+        recent: tokenplane.v1.history_pb2.Period | None = ...,
+        partial: tokenplane.v1.overview_pb2.Problem | None = ...,
         batches: collections.abc.Iterable[tokenplane.v1.batch_pb2.BatchStatus] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["time", b"time", "totals", b"totals"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batches", b"batches", "config_problems", b"config_problems", "engines", b"engines", "lost", b"lost", "missed", b"missed", "models", b"models", "problems", b"problems", "replicas", b"replicas", "scope", b"scope", "teams", b"teams", "time", b"time", "totals", b"totals", "upstreams", b"upstreams"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["partial", b"partial", "recent", b"recent", "time", b"time", "totals", b"totals"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "config_problems", b"config_problems", "engines", b"engines", "lost", b"lost", "missed", b"missed", "models", b"models", "partial", b"partial", "problems", b"problems", "recent", b"recent", "replicas", b"replicas", "scope", b"scope", "teams", b"teams", "time", b"time", "totals", b"totals", "upstreams", b"upstreams"]) -> None: ...
 
 global___GetFleetResponse = GetFleetResponse
 

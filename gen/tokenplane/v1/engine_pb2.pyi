@@ -173,6 +173,7 @@ class Hello(google.protobuf.message.Message):
     CONFIRMS_TRIALS_FIELD_NUMBER: builtins.int
     WIRE_VERSION_FIELD_NUMBER: builtins.int
     IS_SIDECAR_FIELD_NUMBER: builtins.int
+    HAS_ATTACHED_FIELD_NUMBER: builtins.int
     protocol_version: builtins.int
     """The version of this protocol that the engine implements. Must be 1."""
     is_at_work: builtins.bool
@@ -191,6 +192,10 @@ class Hello(google.protobuf.message.Message):
     """Set if the engine runs in another process than the one that holds this link. The end of the
     link then does not count as a crash of the engine.
     """
+    has_attached: builtins.bool
+    """Whether any replica has welcomed this engine since it started. It tells an engine that joins
+    the fleet from one that reconnects. Leave it unset if that is not known.
+    """
     @property
     def profile(self) -> tokenplane.v1.profile_pb2.Profile:
         """The engine's name, models and capabilities."""
@@ -204,9 +209,11 @@ class Hello(google.protobuf.message.Message):
         confirms_trials: builtins.bool = ...,
         wire_version: builtins.int = ...,
         is_sidecar: builtins.bool = ...,
+        has_attached: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["profile", b"profile"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["confirms_trials", b"confirms_trials", "is_at_work", b"is_at_work", "is_sidecar", b"is_sidecar", "profile", b"profile", "protocol_version", b"protocol_version", "wire_version", b"wire_version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_has_attached", b"_has_attached", "has_attached", b"has_attached", "profile", b"profile"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_has_attached", b"_has_attached", "confirms_trials", b"confirms_trials", "has_attached", b"has_attached", "is_at_work", b"is_at_work", "is_sidecar", b"is_sidecar", "profile", b"profile", "protocol_version", b"protocol_version", "wire_version", b"wire_version"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_has_attached", b"_has_attached"]) -> typing.Literal["has_attached"] | None: ...
 
 global___Hello = Hello
 

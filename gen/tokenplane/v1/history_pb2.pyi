@@ -23,6 +23,34 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _Tone:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ToneEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Tone.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    TONE_UNSPECIFIED: _Tone.ValueType  # 0
+    """A routine event."""
+    TONE_GOOD: _Tone.ValueType  # 1
+    """A recovery."""
+    TONE_WARNING: _Tone.ValueType  # 2
+    """An operator took capacity out of service, or the fleet needs attention."""
+    TONE_BAD: _Tone.ValueType  # 3
+    """A failure."""
+
+class Tone(_Tone, metaclass=_ToneEnumTypeWrapper):
+    """How to highlight an event."""
+
+TONE_UNSPECIFIED: Tone.ValueType  # 0
+"""A routine event."""
+TONE_GOOD: Tone.ValueType  # 1
+"""A recovery."""
+TONE_WARNING: Tone.ValueType  # 2
+"""An operator took capacity out of service, or the fleet needs attention."""
+TONE_BAD: Tone.ValueType  # 3
+"""A failure."""
+global___Tone = Tone
+
 class _EventKind:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -32,7 +60,7 @@ class _EventKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     EVENT_KIND_UNSPECIFIED: _EventKind.ValueType  # 0
     """Unspecified."""
     EVENT_KIND_ENGINE_JOINED: _EventKind.ValueType  # 1
-    """An engine attached."""
+    """An engine joined the fleet. Reconnecting to a restarted replica does not count."""
     EVENT_KIND_ENGINE_LOST: _EventKind.ValueType  # 2
     """An engine disconnected unexpectedly."""
     EVENT_KIND_ENGINE_LEFT: _EventKind.ValueType  # 3
@@ -57,6 +85,18 @@ class _EventKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """Settings, keys or certificates were changed."""
     EVENT_KIND_CONFIG_REFUSED: _EventKind.ValueType  # 13
     """A config file was rejected, or a change in it needs a restart."""
+    EVENT_KIND_ENGINE_RECONNECTED: _EventKind.ValueType  # 20
+    """A lost engine attached again without having restarted."""
+    EVENT_KIND_REPLICA_STARTED: _EventKind.ValueType  # 21
+    """A replica's process started."""
+    EVENT_KIND_REPLICA_STOPPED: _EventKind.ValueType  # 22
+    """A replica shut down gracefully."""
+    EVENT_KIND_REPLICA_LOST: _EventKind.ValueType  # 23
+    """A replica stopped answering the other replicas."""
+    EVENT_KIND_REPLICA_RECONNECTED: _EventKind.ValueType  # 24
+    """A lost replica answers again without having restarted."""
+    EVENT_KIND_REPLICA_STALLED: _EventKind.ValueType  # 25
+    """A replica's process did not run for `count` seconds."""
 
 class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper):
     """The kinds of event."""
@@ -64,7 +104,7 @@ class EventKind(_EventKind, metaclass=_EventKindEnumTypeWrapper):
 EVENT_KIND_UNSPECIFIED: EventKind.ValueType  # 0
 """Unspecified."""
 EVENT_KIND_ENGINE_JOINED: EventKind.ValueType  # 1
-"""An engine attached."""
+"""An engine joined the fleet. Reconnecting to a restarted replica does not count."""
 EVENT_KIND_ENGINE_LOST: EventKind.ValueType  # 2
 """An engine disconnected unexpectedly."""
 EVENT_KIND_ENGINE_LEFT: EventKind.ValueType  # 3
@@ -89,7 +129,47 @@ EVENT_KIND_CONFIG_CHANGED: EventKind.ValueType  # 12
 """Settings, keys or certificates were changed."""
 EVENT_KIND_CONFIG_REFUSED: EventKind.ValueType  # 13
 """A config file was rejected, or a change in it needs a restart."""
+EVENT_KIND_ENGINE_RECONNECTED: EventKind.ValueType  # 20
+"""A lost engine attached again without having restarted."""
+EVENT_KIND_REPLICA_STARTED: EventKind.ValueType  # 21
+"""A replica's process started."""
+EVENT_KIND_REPLICA_STOPPED: EventKind.ValueType  # 22
+"""A replica shut down gracefully."""
+EVENT_KIND_REPLICA_LOST: EventKind.ValueType  # 23
+"""A replica stopped answering the other replicas."""
+EVENT_KIND_REPLICA_RECONNECTED: EventKind.ValueType  # 24
+"""A lost replica answers again without having restarted."""
+EVENT_KIND_REPLICA_STALLED: EventKind.ValueType  # 25
+"""A replica's process did not run for `count` seconds."""
 global___EventKind = EventKind
+
+class _TimelineFilter:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _TimelineFilterEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_TimelineFilter.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    TIMELINE_FILTER_UNSPECIFIED: _TimelineFilter.ValueType  # 0
+    """The slow and the failed requests of the last hour, newest first. A request is slow if it took
+    three times as long as is usual for its model, and over 1 s to its first token or 10 s in all.
+    """
+    TIMELINE_FILTER_FAILED: _TimelineFilter.ValueType  # 1
+    """The failed requests of the last hour, newest first."""
+    TIMELINE_FILTER_SLOWEST: _TimelineFilter.ValueType  # 2
+    """The requests that got their first token in the last five minutes, longest TTFT first."""
+
+class TimelineFilter(_TimelineFilter, metaclass=_TimelineFilterEnumTypeWrapper):
+    """Which requests `ListTimelines` lists."""
+
+TIMELINE_FILTER_UNSPECIFIED: TimelineFilter.ValueType  # 0
+"""The slow and the failed requests of the last hour, newest first. A request is slow if it took
+three times as long as is usual for its model, and over 1 s to its first token or 10 s in all.
+"""
+TIMELINE_FILTER_FAILED: TimelineFilter.ValueType  # 1
+"""The failed requests of the last hour, newest first."""
+TIMELINE_FILTER_SLOWEST: TimelineFilter.ValueType  # 2
+"""The requests that got their first token in the last five minutes, longest TTFT first."""
+global___TimelineFilter = TimelineFilter
 
 class _WaitReason:
     ValueType = typing.NewType("ValueType", builtins.int)
@@ -140,6 +220,10 @@ class FleetEvent(google.protobuf.message.Message):
     CAUSE_FIELD_NUMBER: builtins.int
     COUNT_FIELD_NUMBER: builtins.int
     REPLICAS_FIELD_NUMBER: builtins.int
+    REPLICA_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    TONE_FIELD_NUMBER: builtins.int
+    LATE_SECONDS_FIELD_NUMBER: builtins.int
     kind: global___EventKind.ValueType
     """The kind of event."""
     engine: builtins.str
@@ -149,7 +233,17 @@ class FleetEvent(google.protobuf.message.Message):
     cause: builtins.str
     """The cause or other details, as human-readable text."""
     count: builtins.int
-    """How many answers were resumed, or were running on a lost engine."""
+    """How many answers were resumed or were running on a lost engine, or the seconds of a stall."""
+    replica: builtins.str
+    """The replica concerned, if any."""
+    description: builtins.str
+    """The event as a sentence, with its cause. The text is for people and may change."""
+    tone: global___Tone.ValueType
+    """Whether the event is a failure, a recovery, or neither."""
+    late_seconds: builtins.float
+    """Set if the replica that observed the event had been stalled. The event may have happened up to
+    this many seconds before `time`.
+    """
     @property
     def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When the event happened."""
@@ -168,9 +262,13 @@ class FleetEvent(google.protobuf.message.Message):
         cause: builtins.str = ...,
         count: builtins.int = ...,
         replicas: collections.abc.Iterable[builtins.str] | None = ...,
+        replica: builtins.str = ...,
+        description: builtins.str = ...,
+        tone: global___Tone.ValueType = ...,
+        late_seconds: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["time", b"time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cause", b"cause", "count", b"count", "engine", b"engine", "kind", b"kind", "model", b"model", "replicas", b"replicas", "time", b"time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cause", b"cause", "count", b"count", "description", b"description", "engine", b"engine", "kind", b"kind", "late_seconds", b"late_seconds", "model", b"model", "replica", b"replica", "replicas", b"replicas", "time", b"time", "tone", b"tone"]) -> None: ...
 
 global___FleetEvent = FleetEvent
 
@@ -309,6 +407,58 @@ class GetRequestResponse(google.protobuf.message.Message):
 global___GetRequestResponse = GetRequestResponse
 
 @typing.final
+class ListTimelinesRequest(google.protobuf.message.Message):
+    """The request of `ListTimelines`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    FILTER_FIELD_NUMBER: builtins.int
+    MODEL_FIELD_NUMBER: builtins.int
+    LIMIT_FIELD_NUMBER: builtins.int
+    filter: global___TimelineFilter.ValueType
+    """Which requests to list."""
+    model: builtins.str
+    """Only requests for this model, if set."""
+    limit: builtins.int
+    """The maximum number of timelines. The default is 20, and the maximum is 1,000."""
+    def __init__(
+        self,
+        *,
+        filter: global___TimelineFilter.ValueType = ...,
+        model: builtins.str = ...,
+        limit: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["filter", b"filter", "limit", b"limit", "model", b"model"]) -> None: ...
+
+global___ListTimelinesRequest = ListTimelinesRequest
+
+@typing.final
+class ListTimelinesResponse(google.protobuf.message.Message):
+    """Recent requests of all replicas."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TIMELINES_FIELD_NUMBER: builtins.int
+    MISSED_FIELD_NUMBER: builtins.int
+    @property
+    def timelines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___RequestStory]:
+        """The timelines, in the order that the filter specifies."""
+
+    @property
+    def missed(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.process_pb2.MissedReplica]:
+        """The replicas that did not answer."""
+
+    def __init__(
+        self,
+        *,
+        timelines: collections.abc.Iterable[global___RequestStory] | None = ...,
+        missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["missed", b"missed", "timelines", b"timelines"]) -> None: ...
+
+global___ListTimelinesResponse = ListTimelinesResponse
+
+@typing.final
 class RequestStory(google.protobuf.message.Message):
     """A request's timeline on one replica. It contains no prompt or answer text."""
 
@@ -404,8 +554,11 @@ class Wait(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     START_FIELD_NUMBER: builtins.int
     DURATION_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
     reason: global___WaitReason.ValueType
     """What the request waited for."""
+    description: builtins.str
+    """The wait as text for people, such as "waited 2.0 s for a free engine"."""
     @property
     def start(self) -> google.protobuf.duration_pb2.Duration:
         """When the wait started, relative to the request's arrival."""
@@ -420,9 +573,10 @@ class Wait(google.protobuf.message.Message):
         reason: global___WaitReason.ValueType = ...,
         start: google.protobuf.duration_pb2.Duration | None = ...,
         duration: google.protobuf.duration_pb2.Duration | None = ...,
+        description: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["duration", b"duration", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["duration", b"duration", "reason", b"reason", "start", b"start"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "duration", b"duration", "reason", b"reason", "start", b"start"]) -> None: ...
 
 global___Wait = Wait
 
@@ -441,6 +595,7 @@ class AttemptStory(google.protobuf.message.Message):
     EXPECTED_CACHED_TOKENS_FIELD_NUMBER: builtins.int
     OUTCOME_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
     engine: builtins.str
     """The engine."""
     role: builtins.str
@@ -455,6 +610,8 @@ class AttemptStory(google.protobuf.message.Message):
     """"ok", "running", or the reason of its failure."""
     error: builtins.str
     """The failure's message, with any quotation from the prompt removed."""
+    description: builtins.str
+    """The attempt as text for people."""
     @property
     def start(self) -> google.protobuf.duration_pb2.Duration:
         """When the attempt started, relative to the request's arrival."""
@@ -475,9 +632,10 @@ class AttemptStory(google.protobuf.message.Message):
         expected_cached_tokens: builtins.int = ...,
         outcome: builtins.str = ...,
         error: builtins.str = ...,
+        description: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens", "duration", b"duration", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens", "deltas", b"deltas", "duration", b"duration", "engine", b"engine", "error", b"error", "expected_cached_tokens", b"expected_cached_tokens", "outcome", b"outcome", "role", b"role", "start", b"start"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_cached_tokens", b"_cached_tokens", "cached_tokens", b"cached_tokens", "deltas", b"deltas", "description", b"description", "duration", b"duration", "engine", b"engine", "error", b"error", "expected_cached_tokens", b"expected_cached_tokens", "outcome", b"outcome", "role", b"role", "start", b"start"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_cached_tokens", b"_cached_tokens"]) -> typing.Literal["cached_tokens"] | None: ...
 
 global___AttemptStory = AttemptStory
@@ -591,6 +749,38 @@ class Period(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class UnknownModelsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class RefusalsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     START_FIELD_NUMBER: builtins.int
     SECONDS_FIELD_NUMBER: builtins.int
     REQUESTS_FIELD_NUMBER: builtins.int
@@ -602,6 +792,8 @@ class Period(google.protobuf.message.Message):
     FIRST_TOKEN_FIELD_NUMBER: builtins.int
     DURATION_FIELD_NUMBER: builtins.int
     RELAYED_FIELD_NUMBER: builtins.int
+    UNKNOWN_MODELS_FIELD_NUMBER: builtins.int
+    REFUSALS_FIELD_NUMBER: builtins.int
     seconds: builtins.float
     """The length of time that the counts cover."""
     requests: builtins.int
@@ -632,6 +824,18 @@ class Period(google.protobuf.message.Message):
     def relayed(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """Responses and Messages requests that were relayed and not translated, by `Request.relay_cause`."""
 
+    @property
+    def unknown_models(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """The failed requests that asked for a model that the fleet does not have, by that name. Names
+        beyond the first eight are counted as "(other)".
+        """
+
+    @property
+    def refusals(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """The other requests that failed before they were assigned a model, by reason, such as
+        "unauthenticated".
+        """
+
     def __init__(
         self,
         *,
@@ -646,9 +850,11 @@ class Period(google.protobuf.message.Message):
         first_token: global___Latency | None = ...,
         duration: global___Latency | None = ...,
         relayed: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        unknown_models: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        refusals: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["duration", b"duration", "first_token", b"first_token", "start", b"start"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "duration", b"duration", "failures", b"failures", "first_token", b"first_token", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "relayed", b"relayed", "requests", b"requests", "resumptions", b"resumptions", "seconds", b"seconds", "start", b"start"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "duration", b"duration", "failures", b"failures", "first_token", b"first_token", "output_tokens", b"output_tokens", "prompt_tokens", b"prompt_tokens", "refusals", b"refusals", "relayed", b"relayed", "requests", b"requests", "resumptions", b"resumptions", "seconds", b"seconds", "start", b"start", "unknown_models", b"unknown_models"]) -> None: ...
 
 global___Period = Period
 

@@ -31,7 +31,7 @@ from tokenplane.v1 import request_pb2 as tokenplane_dot_v1_dot_request__pb2
 from tokenplane.v1 import step_pb2 as tokenplane_dot_v1_dot_step__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtokenplane/v1/inference.proto\x12\rtokenplane.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x19tokenplane/v1/error.proto\x1a\x1atokenplane/v1/output.proto\x1a\x1btokenplane/v1/process.proto\x1a\x1btokenplane/v1/profile.proto\x1a\x1btokenplane/v1/request.proto\x1a\x18tokenplane/v1/step.proto\"\x13\n\x11ListModelsRequest\":\n\x12ListModelsResponse\x12$\n\x06models\x18\x01 \x03(\x0b\x32\x14.tokenplane.v1.Model\"\x12\n\x10GetStatusRequest\"d\n\x11GetStatusResponse\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\r\n\x05mixed\x18\x02 \x01(\r\x12\x0f\n\x07prefill\x18\x03 \x01(\r\x12\x0e\n\x06\x64\x65\x63ode\x18\x04 \x01(\r\x12\x10\n\x08requests\x18\x05 \x01(\r\"\x82\x02\n\x10MultiplexRequest\x12#\n\x06starts\x18\x03 \x03(\x0b\x32\x13.tokenplane.v1.Call\x12\x0f\n\x07\x63\x61ncels\x18\x04 \x03(\x04\x12\x0e\n\x06pauses\x18\x05 \x03(\x04\x12\x10\n\x08unpauses\x18\x06 \x03(\x04\x12\'\n\x08refusals\x18\x07 \x03(\x0e\x32\x15.tokenplane.v1.Reason\x12)\n\x08\x66ragment\x18\t \x01(\x0b\x32\x17.tokenplane.v1.Fragment\x12,\n\x07process\x18\n \x01(\x0b\x32\x1b.tokenplane.v1.ProcessState\x12\x14\n\x0cwire_version\x18\x0b \x01(\r\"c\n\x04\x43\x61ll\x12\n\n\x02id\x18\x01 \x01(\x04\x12\'\n\x07request\x18\x02 \x01(\x0b\x32\x16.tokenplane.v1.Request\x12\x0f\n\x07\x61pi_key\x18\x03 \x01(\t\x12\x15\n\rother_api_key\x18\x04 \x01(\t\"\x98\x02\n\x11MultiplexResponse\x12\x10\n\x08stopping\x18\x01 \x01(\x08\x12!\n\x04step\x18\x04 \x01(\x0b\x32\x13.tokenplane.v1.Step\x12)\n\x08\x66ragment\x18\x05 \x01(\x0b\x32\x17.tokenplane.v1.Fragment\x12+\n\x06served\x18\x06 \x01(\x0b\x32\x1b.tokenplane.v1.ServedModels\x12(\n\x04\x63\x61rd\x18\x07 \x01(\x0b\x32\x1a.tokenplane.v1.ReplicaCard\x12\x14\n\x0cwire_version\x18\x08 \x01(\rJ\x04\x08\x02\x10\x03J\x04\x08\x03\x10\x04R\x13reads_json_messagesR\x15resumes_parsed_output\"5\n\x0cServedModels\x12\r\n\x05names\x18\x01 \x03(\t\x12\x16\n\x0e\x63\x61seless_names\x18\x02 \x03(\t2\xa9\x06\n\x10InferenceService\x12R\n\x04\x43hat\x12\x1a.tokenplane.v1.ChatRequest\x1a\x15.tokenplane.v1.Output\"\x17\x82\xd3\xe4\x93\x02\x11\"\x0c/api/v1/chat:\x01*\x12\x61\n\nStreamChat\x12\x1a.tokenplane.v1.ChatRequest\x1a\x15.tokenplane.v1.Output\"\x1e\x82\xd3\xe4\x93\x02\x18\"\x13/api/v1/chat:stream:\x01*0\x01\x12\x63\n\x08\x43omplete\x12 .tokenplane.v1.CompletionRequest\x1a\x15.tokenplane.v1.Output\"\x1e\x82\xd3\xe4\x93\x02\x18\"\x13/api/v1/completions:\x01*\x12r\n\x0eStreamComplete\x12 .tokenplane.v1.CompletionRequest\x1a\x15.tokenplane.v1.Output\"%\x82\xd3\xe4\x93\x02\x1f\"\x1a/api/v1/completions:stream:\x01*0\x01\x12^\n\x05\x45mbed\x12\x1f.tokenplane.v1.EmbeddingRequest\x1a\x15.tokenplane.v1.Output\"\x1d\x82\xd3\xe4\x93\x02\x17\"\x12/api/v1/embeddings:\x01*\x12i\n\nListModels\x12 .tokenplane.v1.ListModelsRequest\x1a!.tokenplane.v1.ListModelsResponse\"\x16\x82\xd3\xe4\x93\x02\x10\x12\x0e/api/v1/models\x12\x66\n\tGetStatus\x12\x1f.tokenplane.v1.GetStatusRequest\x1a .tokenplane.v1.GetStatusResponse\"\x16\x82\xd3\xe4\x93\x02\x10\x12\x0e/api/v1/status\x12R\n\tMultiplex\x12\x1f.tokenplane.v1.MultiplexRequest\x1a .tokenplane.v1.MultiplexResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtokenplane/v1/inference.proto\x12\rtokenplane.v1\x1a\x1cgoogle/api/annotations.proto\x1a\x19tokenplane/v1/error.proto\x1a\x1atokenplane/v1/output.proto\x1a\x1btokenplane/v1/process.proto\x1a\x1btokenplane/v1/profile.proto\x1a\x1btokenplane/v1/request.proto\x1a\x18tokenplane/v1/step.proto\"\x13\n\x11ListModelsRequest\"Q\n\x12ListModelsResponse\x12$\n\x06models\x18\x01 \x03(\x0b\x32\x14.tokenplane.v1.Model\x12\x15\n\rdefault_model\x18\x02 \x01(\t\"\x12\n\x10GetStatusRequest\"d\n\x11GetStatusResponse\x12\r\n\x05ready\x18\x01 \x01(\x08\x12\r\n\x05mixed\x18\x02 \x01(\r\x12\x0f\n\x07prefill\x18\x03 \x01(\r\x12\x0e\n\x06\x64\x65\x63ode\x18\x04 \x01(\r\x12\x10\n\x08requests\x18\x05 \x01(\r\"\x82\x02\n\x10MultiplexRequest\x12#\n\x06starts\x18\x03 \x03(\x0b\x32\x13.tokenplane.v1.Call\x12\x0f\n\x07\x63\x61ncels\x18\x04 \x03(\x04\x12\x0e\n\x06pauses\x18\x05 \x03(\x04\x12\x10\n\x08unpauses\x18\x06 \x03(\x04\x12\'\n\x08refusals\x18\x07 \x03(\x0e\x32\x15.tokenplane.v1.Reason\x12)\n\x08\x66ragment\x18\t \x01(\x0b\x32\x17.tokenplane.v1.Fragment\x12,\n\x07process\x18\n \x01(\x0b\x32\x1b.tokenplane.v1.ProcessState\x12\x14\n\x0cwire_version\x18\x0b \x01(\r\"c\n\x04\x43\x61ll\x12\n\n\x02id\x18\x01 \x01(\x04\x12\'\n\x07request\x18\x02 \x01(\x0b\x32\x16.tokenplane.v1.Request\x12\x0f\n\x07\x61pi_key\x18\x03 \x01(\t\x12\x15\n\rother_api_key\x18\x04 \x01(\t\"\x98\x02\n\x11MultiplexResponse\x12\x10\n\x08stopping\x18\x01 \x01(\x08\x12!\n\x04step\x18\x04 \x01(\x0b\x32\x13.tokenplane.v1.Step\x12)\n\x08\x66ragment\x18\x05 \x01(\x0b\x32\x17.tokenplane.v1.Fragment\x12+\n\x06served\x18\x06 \x01(\x0b\x32\x1b.tokenplane.v1.ServedModels\x12(\n\x04\x63\x61rd\x18\x07 \x01(\x0b\x32\x1a.tokenplane.v1.ReplicaCard\x12\x14\n\x0cwire_version\x18\x08 \x01(\rJ\x04\x08\x02\x10\x03J\x04\x08\x03\x10\x04R\x13reads_json_messagesR\x15resumes_parsed_output\"5\n\x0cServedModels\x12\r\n\x05names\x18\x01 \x03(\t\x12\x16\n\x0e\x63\x61seless_names\x18\x02 \x03(\t2\xa9\x06\n\x10InferenceService\x12R\n\x04\x43hat\x12\x1a.tokenplane.v1.ChatRequest\x1a\x15.tokenplane.v1.Output\"\x17\x82\xd3\xe4\x93\x02\x11\"\x0c/api/v1/chat:\x01*\x12\x61\n\nStreamChat\x12\x1a.tokenplane.v1.ChatRequest\x1a\x15.tokenplane.v1.Output\"\x1e\x82\xd3\xe4\x93\x02\x18\"\x13/api/v1/chat:stream:\x01*0\x01\x12\x63\n\x08\x43omplete\x12 .tokenplane.v1.CompletionRequest\x1a\x15.tokenplane.v1.Output\"\x1e\x82\xd3\xe4\x93\x02\x18\"\x13/api/v1/completions:\x01*\x12r\n\x0eStreamComplete\x12 .tokenplane.v1.CompletionRequest\x1a\x15.tokenplane.v1.Output\"%\x82\xd3\xe4\x93\x02\x1f\"\x1a/api/v1/completions:stream:\x01*0\x01\x12^\n\x05\x45mbed\x12\x1f.tokenplane.v1.EmbeddingRequest\x1a\x15.tokenplane.v1.Output\"\x1d\x82\xd3\xe4\x93\x02\x17\"\x12/api/v1/embeddings:\x01*\x12i\n\nListModels\x12 .tokenplane.v1.ListModelsRequest\x1a!.tokenplane.v1.ListModelsResponse\"\x16\x82\xd3\xe4\x93\x02\x10\x12\x0e/api/v1/models\x12\x66\n\tGetStatus\x12\x1f.tokenplane.v1.GetStatusRequest\x1a .tokenplane.v1.GetStatusResponse\"\x16\x82\xd3\xe4\x93\x02\x10\x12\x0e/api/v1/status\x12R\n\tMultiplex\x12\x1f.tokenplane.v1.MultiplexRequest\x1a .tokenplane.v1.MultiplexResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -55,19 +55,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTMODELSREQUEST']._serialized_start=246
   _globals['_LISTMODELSREQUEST']._serialized_end=265
   _globals['_LISTMODELSRESPONSE']._serialized_start=267
-  _globals['_LISTMODELSRESPONSE']._serialized_end=325
-  _globals['_GETSTATUSREQUEST']._serialized_start=327
-  _globals['_GETSTATUSREQUEST']._serialized_end=345
-  _globals['_GETSTATUSRESPONSE']._serialized_start=347
-  _globals['_GETSTATUSRESPONSE']._serialized_end=447
-  _globals['_MULTIPLEXREQUEST']._serialized_start=450
-  _globals['_MULTIPLEXREQUEST']._serialized_end=708
-  _globals['_CALL']._serialized_start=710
-  _globals['_CALL']._serialized_end=809
-  _globals['_MULTIPLEXRESPONSE']._serialized_start=812
-  _globals['_MULTIPLEXRESPONSE']._serialized_end=1092
-  _globals['_SERVEDMODELS']._serialized_start=1094
-  _globals['_SERVEDMODELS']._serialized_end=1147
-  _globals['_INFERENCESERVICE']._serialized_start=1150
-  _globals['_INFERENCESERVICE']._serialized_end=1959
+  _globals['_LISTMODELSRESPONSE']._serialized_end=348
+  _globals['_GETSTATUSREQUEST']._serialized_start=350
+  _globals['_GETSTATUSREQUEST']._serialized_end=368
+  _globals['_GETSTATUSRESPONSE']._serialized_start=370
+  _globals['_GETSTATUSRESPONSE']._serialized_end=470
+  _globals['_MULTIPLEXREQUEST']._serialized_start=473
+  _globals['_MULTIPLEXREQUEST']._serialized_end=731
+  _globals['_CALL']._serialized_start=733
+  _globals['_CALL']._serialized_end=832
+  _globals['_MULTIPLEXRESPONSE']._serialized_start=835
+  _globals['_MULTIPLEXRESPONSE']._serialized_end=1115
+  _globals['_SERVEDMODELS']._serialized_start=1117
+  _globals['_SERVEDMODELS']._serialized_end=1170
+  _globals['_INFERENCESERVICE']._serialized_start=1173
+  _globals['_INFERENCESERVICE']._serialized_end=1982
 # @@protoc_insertion_point(module_scope)

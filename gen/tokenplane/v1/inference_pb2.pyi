@@ -36,6 +36,9 @@ class ListModelsResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MODELS_FIELD_NUMBER: builtins.int
+    DEFAULT_MODEL_FIELD_NUMBER: builtins.int
+    default_model: builtins.str
+    """The model or route that serves a request that names none. Empty if there is none."""
     @property
     def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.profile_pb2.Model]:
         """Each model once, with the largest context limit among its engines."""
@@ -44,8 +47,9 @@ class ListModelsResponse(google.protobuf.message.Message):
         self,
         *,
         models: collections.abc.Iterable[tokenplane.v1.profile_pb2.Model] | None = ...,
+        default_model: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["models", b"models"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["default_model", b"default_model", "models", b"models"]) -> None: ...
 
 global___ListModelsResponse = ListModelsResponse
 

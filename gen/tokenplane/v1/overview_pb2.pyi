@@ -110,17 +110,21 @@ class WaitCount(google.protobuf.message.Message):
 
     REASON_FIELD_NUMBER: builtins.int
     REQUESTS_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
     reason: tokenplane.v1.history_pb2.WaitReason.ValueType
     """The reason."""
     requests: builtins.int
     """The number of requests."""
+    description: builtins.str
+    """The reason as text for people, such as "a free engine"."""
     def __init__(
         self,
         *,
         reason: tokenplane.v1.history_pb2.WaitReason.ValueType = ...,
         requests: builtins.int = ...,
+        description: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["reason", b"reason", "requests", b"requests"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "reason", b"reason", "requests", b"requests"]) -> None: ...
 
 global___WaitCount = WaitCount
 
@@ -211,6 +215,8 @@ class ReplicaStatus(google.protobuf.message.Message):
     ENGINES_FIELD_NUMBER: builtins.int
     REQUESTS_FIELD_NUMBER: builtins.int
     STORE_ERROR_FIELD_NUMBER: builtins.int
+    START_TIME_FIELD_NUMBER: builtins.int
+    LAST_DEPARTURE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The replica's address."""
     engines: builtins.int
@@ -219,6 +225,14 @@ class ReplicaStatus(google.protobuf.message.Message):
     """The replica's requests, running or waiting."""
     store_error: builtins.str
     """Why the replica cannot use its store. Empty while the store works."""
+    @property
+    def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When the replica started."""
+
+    @property
+    def last_departure(self) -> tokenplane.v1.history_pb2.FleetEvent:
+        """The last time that another replica stopped or was lost, as far as this one knows."""
+
     def __init__(
         self,
         *,
@@ -226,8 +240,11 @@ class ReplicaStatus(google.protobuf.message.Message):
         engines: builtins.int = ...,
         requests: builtins.int = ...,
         store_error: builtins.str = ...,
+        start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        last_departure: tokenplane.v1.history_pb2.FleetEvent | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["engines", b"engines", "name", b"name", "requests", b"requests", "store_error", b"store_error"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["last_departure", b"last_departure", "start_time", b"start_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["engines", b"engines", "last_departure", b"last_departure", "name", b"name", "requests", b"requests", "start_time", b"start_time", "store_error", b"store_error"]) -> None: ...
 
 global___ReplicaStatus = ReplicaStatus
 
@@ -268,6 +285,7 @@ class Problem(google.protobuf.message.Message):
     SUMMARY_FIELD_NUMBER: builtins.int
     TIME_FIELD_NUMBER: builtins.int
     DETAIL_FIELD_NUMBER: builtins.int
+    REQUESTS_FIELD_NUMBER: builtins.int
     severity: global___Severity.ValueType
     """How serious it is."""
     summary: builtins.str
@@ -278,6 +296,10 @@ class Problem(google.protobuf.message.Message):
     def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When it happened. Set only for a problem that is a single event."""
 
+    @property
+    def requests(self) -> tokenplane.v1.history_pb2.ListTimelinesRequest:
+        """If the problem is about recent requests, the call that lists them."""
+
     def __init__(
         self,
         *,
@@ -285,8 +307,9 @@ class Problem(google.protobuf.message.Message):
         summary: builtins.str = ...,
         time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         detail: builtins.str = ...,
+        requests: tokenplane.v1.history_pb2.ListTimelinesRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["time", b"time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["detail", b"detail", "severity", b"severity", "summary", b"summary", "time", b"time"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["requests", b"requests", "time", b"time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["detail", b"detail", "requests", b"requests", "severity", b"severity", "summary", b"summary", "time", b"time"]) -> None: ...
 
 global___Problem = Problem
