@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from data_plane.access.callers import Caller
 from data_plane.contract.requests import generation_of, max_tokens_of, may_call_tools
-from tokenplane.v1.request_pb2 import PRIORITY_HIGH, PRIORITY_LOW, PRIORITY_NORMAL, Request
+from tokenplane.v1.request_pb2 import PRIORITY_BACKGROUND, PRIORITY_HIGH, PRIORITY_NORMAL, Request
 
 
 class Operation(enum.Enum):
@@ -48,6 +48,8 @@ class RequestFacts(Struct, frozen=True):
     #: Whether a prefill/decode pair can serve it.
     is_splittable: bool
     tenant: Tenant
+    #: Whether it runs only on spare capacity, and may be preempted.
+    is_background: bool
     #: The team's weight in fair queueing.
     weight: float
     #: The key for session affinity, or "".
@@ -96,7 +98,8 @@ def facts_of(request: Request, caller: Caller) -> RequestFacts:
         operation=operation,
         is_relayed=is_relayed,
         is_splittable=operation in _SPLITTABLE,
-        tenant=(min(max(priority, PRIORITY_LOW), PRIORITY_HIGH), caller.team),
+        tenant=(min(max(priority, PRIORITY_BACKGROUND), PRIORITY_HIGH), caller.team),
+        is_background=priority <= PRIORITY_BACKGROUND,
         weight=caller.weight,
         session=request.session or generation.user or request.embedding.user,
         rank=request.rank if request.HasField("rank") else None,

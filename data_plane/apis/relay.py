@@ -11,6 +11,7 @@ from data_plane.codec.jsontext import JSON, Object, load_object
 from data_plane.codec.prompts import BILLING_BLOCK
 from data_plane.codec.shape import InvalidValue
 from data_plane.contract.failure import Failure
+from data_plane.contract.steering import priority_of_tier
 from tokenplane.v1.error_pb2 import REASON_UNSUPPORTED
 from tokenplane.v1.output_pb2 import Origin, Output
 from tokenplane.v1.request_pb2 import RelayRequest, Request
@@ -97,7 +98,8 @@ def relay_request(
         cache_salt=STRING.read(value.get("cache_salt")),
     )
     stream = _read(value, "stream", BOOLEAN)
-    return Request(relay=relay, stream=stream, session=_session_of(value))
+    priority = priority_of_tier(value.get("service_tier"))
+    return Request(relay=relay, stream=stream, session=_session_of(value), priority=priority)
 
 
 def _session_of(value: Object) -> str:

@@ -31,6 +31,7 @@ from data_plane.codec.limits import check_lists, check_parts
 from data_plane.codec.messages import TYPED_MESSAGES, as_json_messages
 from data_plane.codec.shape import Fields, InvalidValue, Key, Shape
 from data_plane.contract.failure import Failure
+from data_plane.contract.steering import priority_of_tier
 from tokenplane.v1.request_pb2 import (
     ChatRequest,
     CompletionRequest,
@@ -239,6 +240,8 @@ def request_of(kind: Kind, value: Object, body: bytes | None) -> Request:
     arguments: Fields = {kind: fields, "stream": stream}
     if type(session := value.get("prompt_cache_key")) is str:
         arguments["session"] = session
+    if "service_tier" in value:
+        arguments["priority"] = priority_of_tier(value["service_tier"])
     if "json_messages" in fields:
         arguments["json_messages"] = fields.pop("json_messages")
     return Request(**arguments)

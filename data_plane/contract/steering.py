@@ -6,9 +6,21 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from data_plane.contract.failure import Failure
-from tokenplane.v1.request_pb2 import PRIORITY_HIGH, PRIORITY_LOW, PRIORITY_NORMAL, Request
+from tokenplane.v1.request_pb2 import (
+    PRIORITY_BACKGROUND,
+    PRIORITY_HIGH,
+    PRIORITY_LOW,
+    PRIORITY_NORMAL,
+    Priority,
+    Request,
+)
 
-PRIORITIES = {"low": PRIORITY_LOW, "normal": PRIORITY_NORMAL, "high": PRIORITY_HIGH}
+PRIORITIES = {
+    "background": PRIORITY_BACKGROUND,
+    "low": PRIORITY_LOW,
+    "normal": PRIORITY_NORMAL,
+    "high": PRIORITY_HIGH,
+}
 RANK_HEADER = "x-data-parallel-rank"
 _RANK_DIGITS = 9
 _TRACE_CHARACTERS = 512
@@ -21,14 +33,20 @@ class Steering(NamedTuple):
     apply: Callable[[Request, str], None]
 
 
+def priority_of_tier(service_tier: object) -> Priority.ValueType | None:
+    """The priority class that a body's `service_tier` asks for, if any."""
+    return PRIORITY_BACKGROUND if service_tier == "flex" else None
+
+
 def _session(request: Request, value: str) -> None:
     request.session = value
 
 
 def _priority(request: Request, value: str) -> None:
     if value.lower() not in PRIORITIES:
-        raise Failure.invalid("x-priority must be low, normal or high", "x-priority")
-    request.priority = PRIORITIES[value.lower()]
+        raise Failure.invalid("x-priority must be background, low, normal or high", "x-priority")
+    if request.priority != PRIORITY_BACKGROUND:
+        request.priority = PRIORITIES[value.lower()]
 
 
 def _timeout(request: Request, value: str) -> None:
@@ -65,7 +83,9 @@ STEERING: Mapping[str, Steering] = MappingProxyType(
             "Under the session policy, requests with the same id go to one engine.", _session
         ),
         "x-priority": Steering(
-            "low, normal or high. It can lower the API key's priority, but not raise it.", _priority
+            "background, low, normal or high. "
+            "It can lower the API key's priority, but not raise it.",
+            _priority,
         ),
         "x-request-timeout": Steering("The request's timeout, in seconds.", _timeout),
         RANK_HEADER: Steering("The data-parallel rank that must serve the request.", _rank),

@@ -73,17 +73,21 @@ def read(
     body.take("metadata", dict)
     body.take("store", bool)
     body.choice_or_ignore("truncation", "disabled")
+    tier = without_none(service_tier=body.choice_or_ignore("service_tier", "flex"))
     body.skip("previous_response_id")
     body.close()
     return ParsedRequest(
-        chat=chat,
+        chat=chat | tier,
         session=session,
         ignored=body.ignored,
         chain=reader.chain(messages),
         system_prompt=conversation.system_prompt,
         call_ids=conversation.call_ids,
         tools=tools.by_called_name(),
-        echoed=_ECHOED | without_none(**{key: value.get(key) for key in _ECHOED}) | _NOT_TRUNCATED,
+        echoed=_ECHOED
+        | without_none(**{key: value.get(key) for key in _ECHOED})
+        | _NOT_TRUNCATED
+        | tier,
         encrypts_reasoning=encrypts,
         summarizes_reasoning=summarizes,
         cipher=cipher,

@@ -33,8 +33,12 @@ class _PriorityEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumT
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     PRIORITY_UNSPECIFIED: _Priority.ValueType  # 0
     """The priority of the client's API key, or normal if it has none."""
+    PRIORITY_BACKGROUND: _Priority.ValueType  # -1
+    """Below all others: runs only on spare capacity, and is suspended when another request needs it.
+    It is the class of batches, and of `service_tier: "flex"`.
+    """
     PRIORITY_LOW: _Priority.ValueType  # 1
-    """Served after the others."""
+    """Served after normal and high."""
     PRIORITY_NORMAL: _Priority.ValueType  # 2
     """The default."""
     PRIORITY_HIGH: _Priority.ValueType  # 3
@@ -45,8 +49,12 @@ class Priority(_Priority, metaclass=_PriorityEnumTypeWrapper):
 
 PRIORITY_UNSPECIFIED: Priority.ValueType  # 0
 """The priority of the client's API key, or normal if it has none."""
+PRIORITY_BACKGROUND: Priority.ValueType  # -1
+"""Below all others: runs only on spare capacity, and is suspended when another request needs it.
+It is the class of batches, and of `service_tier: "flex"`.
+"""
 PRIORITY_LOW: Priority.ValueType  # 1
-"""Served after the others."""
+"""Served after normal and high."""
 PRIORITY_NORMAL: Priority.ValueType  # 2
 """The default."""
 PRIORITY_HIGH: Priority.ValueType  # 3
