@@ -85,6 +85,8 @@ class _EventKindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     """Settings, keys or certificates were changed."""
     EVENT_KIND_CONFIG_REFUSED: _EventKind.ValueType  # 13
     """A config file was rejected, or a change in it needs a restart."""
+    EVENT_KIND_KEY_CHANGED: _EventKind.ValueType  # 14
+    """An API key was created or revoked, or its expiry time was changed."""
     EVENT_KIND_ENGINE_RECONNECTED: _EventKind.ValueType  # 20
     """A lost engine attached again without having restarted."""
     EVENT_KIND_REPLICA_STARTED: _EventKind.ValueType  # 21
@@ -129,6 +131,8 @@ EVENT_KIND_CONFIG_CHANGED: EventKind.ValueType  # 12
 """Settings, keys or certificates were changed."""
 EVENT_KIND_CONFIG_REFUSED: EventKind.ValueType  # 13
 """A config file was rejected, or a change in it needs a restart."""
+EVENT_KIND_KEY_CHANGED: EventKind.ValueType  # 14
+"""An API key was created or revoked, or its expiry time was changed."""
 EVENT_KIND_ENGINE_RECONNECTED: EventKind.ValueType  # 20
 """A lost engine attached again without having restarted."""
 EVENT_KIND_REPLICA_STARTED: EventKind.ValueType  # 21

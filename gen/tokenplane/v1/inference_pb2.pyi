@@ -207,10 +207,15 @@ class MultiplexResponse(google.protobuf.message.Message):
     SERVED_FIELD_NUMBER: builtins.int
     CARD_FIELD_NUMBER: builtins.int
     WIRE_VERSION_FIELD_NUMBER: builtins.int
+    KEYS_CHANGED_FIELD_NUMBER: builtins.int
     stopping: builtins.bool
     """The replica is shutting down, so start new calls on another."""
     wire_version: builtins.int
     """The replica's wire version, in the first frame. Facades require their own; clients ignore it."""
+    keys_changed: builtins.bool
+    """Set in the first frame, and whenever keys or teams change. The facade must then repeat the
+    `Identify` calls whose results it has cached.
+    """
     @property
     def step(self) -> tokenplane.v1.step_pb2.Step:
         """Output and events of the calls."""
@@ -240,9 +245,10 @@ class MultiplexResponse(google.protobuf.message.Message):
         served: global___ServedModels | None = ...,
         card: tokenplane.v1.process_pb2.ReplicaCard | None = ...,
         wire_version: builtins.int = ...,
+        keys_changed: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["card", b"card", "fragment", b"fragment", "served", b"served", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["card", b"card", "fragment", b"fragment", "served", b"served", "step", b"step", "stopping", b"stopping", "wire_version", b"wire_version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["card", b"card", "fragment", b"fragment", "keys_changed", b"keys_changed", "served", b"served", "step", b"step", "stopping", b"stopping", "wire_version", b"wire_version"]) -> None: ...
 
 global___MultiplexResponse = MultiplexResponse
 
