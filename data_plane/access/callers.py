@@ -2,16 +2,23 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from data_plane.access.settings import MAX_LIMIT, AccessSettings, TeamSettings
+from data_plane.access.settings import MAX_LIMIT, AccessSettings, SubjectSettings, TeamSettings
 from data_plane.contract.failure import StartupError
 from data_plane.contract.steering import PRIORITIES
 from data_plane.runtime.options import suggestion
 from tokenplane.v1.request_pb2 import PRIORITY_UNSPECIFIED, Priority
 
-LIMITS = ("max_concurrency", "requests_per_minute", "tokens_per_minute", "tokens_per_day")
+LIMITS = (
+    "max_concurrency",
+    "requests_per_minute",
+    "tokens_per_minute",
+    "tokens_per_day",
+    "tokens_per_month",
+)
 # An --api-key that starts with one of these and "=" is a list of fields, even without a comma.
 _LEADING_FIELDS = (
     "name",
@@ -24,21 +31,32 @@ _LEADING_FIELDS = (
 KEY_FIELDS = tuple(dict.fromkeys((*_LEADING_FIELDS, "team", *LIMITS)))
 
 
-class Limits(NamedTuple):
-    """The rate limits of a team or an API key. 0 means unlimited."""
+#: Whom tokens are charged to: a kind, as in `Limits`, and a name that survives config edits.
+Account = tuple[str, str]
 
-    #: "team" or "key"
+
+class Limits(NamedTuple):
+    """The rate limits of a team, an API key or a JWT subject. 0 means unlimited."""
+
+    #: "team", "key" or "subject"
     kind: str
     name: str
     max_concurrency: int = 0
     requests_per_minute: int = 0
     tokens_per_minute: int = 0
     tokens_per_day: int = 0
+    tokens_per_month: int = 0
+    #: See `Caller.stable_id`.
+    stable_id: str = ""
+
+    @property
+    def account(self) -> Account:
+        return self.kind, self.stable_id or self.name
 
 
 @dataclass(frozen=True, slots=True)
 class Caller:
-    """The holder of an API key. A key without a team forms its own team, named after the key."""
+    """The holder of an API key or JWT. A key without a team forms a team, named after the key."""
 
     name: str
     team: str
@@ -49,13 +67,25 @@ class Caller:
     models: frozenset[str] | None = None
     weight: float = 1.0
     has_private_cache: bool = True
-    # Overrides the team name as the owner of stored responses. An unnamed key needs this, because
-    # its default name is its position in the list, which changes when another key is removed.
+    # Identifies an unnamed key, whose default name is its position in the list and so changes
+    # when another key is removed.
+    stable_id: str = ""
+    # The `stable_id` of a key without a team, which replaces the team name as `owner`.
     stable_owner: str = ""
+    # "key", or "subject" for a JWT.
+    kind: str = "key"
+    cached_token_weight: float = 1.0
+    max_limit_wait: float = 0.0
 
     @property
     def owner(self) -> str:
+        """The team, as the owner of stored responses and of usage."""
         return self.stable_owner or self.team
+
+    @property
+    def account(self) -> Account:
+        """The key's or subject's own account, which it keeps when it moves to another team."""
+        return self.kind, self.stable_id or self.name
 
 
 ANONYMOUS = Caller("anonymous", "anonymous", has_private_cache=False)
@@ -102,37 +132,63 @@ def fields_of(spec: str) -> dict[str, str]:
     return fields
 
 
-def _read_key(fields: dict[str, str], default_name: str, teams: dict[str, TeamSettings]) -> Key:
-    secret, digest = _secret_of(fields)
-    name = fields.get("name") or default_name
+def key_caller(
+    name: str, fields: Mapping[str, str], teams: Mapping[str, TeamSettings], stable_id: str = ""
+) -> Caller:
+    """The caller for a key, whose fields may be team, priority and limits. Raises ValueError."""
     priority = PRIORITIES.get(fields.get("priority", "normal"))
     if priority is None:
         raise ValueError("priority must be low, normal or high")
     for limit in LIMITS:
         if not fields.get(limit, "0").isdecimal():
             raise ValueError(f"{limit} and the other limits must be whole numbers")
-    own = Limits("key", name, *(min(int(fields.get(limit, "0")), MAX_LIMIT) for limit in LIMITS))
+    given = {limit: min(int(fields[limit]), MAX_LIMIT) for limit in LIMITS if limit in fields}
     if "team" not in fields:
         if name in teams:
             raise ValueError("it has a team's name but is in no team; set its team, or rename it")
-        owner = "" if fields.get("name") else f"key-{hashlib.sha256(digest).hexdigest()[:16]}"
-        return Key(secret, digest, Caller(name, name, priority, _nonzero(own), stable_owner=owner))
+        limits = _nonzero(_own_limits("key", name, stable_id, given, None))
+        return Caller(name, name, priority, limits, stable_id=stable_id, stable_owner=stable_id)
     if (team := teams.get(fields["team"])) is None:
         hint = suggestion(fields["team"], teams) or "; add a [[team]] of that name"
         raise ValueError(f"its team does not exist{hint}")
-    if own.tokens_per_minute or own.tokens_per_day:
-        raise ValueError("tokens are charged to its team; set the limits on tokens there")
+    own = _own_limits("key", name, stable_id, given, team)
+    return _member(team, own, priority if "priority" in fields else PRIORITIES[team.priority])
+
+
+def subject_caller(name: str, team: TeamSettings, subject: SubjectSettings | None) -> Caller:
+    """The caller for a JWT. `subject` is the [[subject]] table of that name, if there is one."""
+    given = {x: n for x in LIMITS if subject and (n := getattr(subject, x)) is not None}
+    return _member(team, _own_limits("subject", name, "", given, team), PRIORITIES[team.priority])
+
+
+def _own_limits(
+    kind: str, name: str, stable_id: str, given: Mapping[str, int], team: TeamSettings | None
+) -> Limits:
+    values = {x: getattr(team, f"per_key_{x}") for x in LIMITS} if team else {}
+    return Limits(kind, name, stable_id=stable_id, **{**values, **given})
+
+
+def _member(team: TeamSettings, own: Limits, priority: Priority.ValueType) -> Caller:
     shared = Limits("team", team.name, *(getattr(team, limit) for limit in LIMITS))
-    highest = PRIORITIES[team.priority]
-    caller = Caller(
-        name,
+    return Caller(
+        own.name,
         team.name,
-        min(priority, highest) if "priority" in fields else highest,
+        min(priority, PRIORITIES[team.priority]),
         _nonzero(shared, own),
         None if team.models is None else frozenset(team.models),
         team.weight,
         team.private_cache,
+        stable_id=own.stable_id,
+        kind=own.kind,
+        cached_token_weight=team.cached_token_weight,
+        max_limit_wait=team.max_limit_wait,
     )
+
+
+def _read_key(fields: dict[str, str], default_name: str, teams: dict[str, TeamSettings]) -> Key:
+    secret, digest = _secret_of(fields)
+    stable_id = "" if fields.get("name") else f"key-{hashlib.sha256(digest).hexdigest()[:16]}"
+    caller = key_caller(fields.get("name") or default_name, fields, teams, stable_id)
     return Key(secret, digest, caller)
 
 
@@ -151,4 +207,4 @@ def _secret_of(fields: dict[str, str]) -> tuple[str, bytes]:
 
 
 def _nonzero(*limits: Limits) -> tuple[Limits, ...]:
-    return tuple(each for each in limits if any(each[2:]))
+    return tuple(each for each in limits if any(each[2 : 2 + len(LIMITS)]))

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 from data_plane.runtime.settings import RELOADABLE, SECRET, check_names
 
 MAX_LIMIT = 10**15
+_Limit = Annotated[int, Meta(ge=0, le=MAX_LIMIT)]
 
 
 class TeamSettings(Struct, frozen=True):
@@ -40,6 +41,76 @@ class TeamSettings(Struct, frozen=True):
     private_cache: Annotated[
         bool, Meta(description="share no cached prefix with other teams; false opts out")
     ] = True
+    tokens_per_month: Annotated[
+        int,
+        Meta(
+            ge=0, le=MAX_LIMIT, description="its limit on prompt plus output tokens per UTC month"
+        ),
+    ] = 0
+    cached_token_weight: Annotated[
+        float, Meta(ge=0, le=1, description="what a cached prompt token counts against its limits")
+    ] = 1.0
+    max_limit_wait: Annotated[
+        float,
+        Meta(ge=0, le=300, description="seconds that a request may wait for a per-minute limit"),
+    ] = 0.0
+    per_key_max_concurrency: Annotated[
+        int,
+        Meta(
+            ge=0, le=MAX_LIMIT, description="the default max_concurrency of each key or JWT subject"
+        ),
+    ] = 0
+    per_key_requests_per_minute: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=MAX_LIMIT,
+            description="the default requests_per_minute of each key or JWT subject",
+        ),
+    ] = 0
+    per_key_tokens_per_minute: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=MAX_LIMIT,
+            description="the default tokens_per_minute of each key or JWT subject",
+        ),
+    ] = 0
+    per_key_tokens_per_day: Annotated[
+        int,
+        Meta(
+            ge=0, le=MAX_LIMIT, description="the default tokens_per_day of each key or JWT subject"
+        ),
+    ] = 0
+    per_key_tokens_per_month: Annotated[
+        int,
+        Meta(
+            ge=0,
+            le=MAX_LIMIT,
+            description="the default tokens_per_month of each key or JWT subject",
+        ),
+    ] = 0
+
+
+class SubjectSettings(Struct, frozen=True):
+    """The limits of one JWT subject. A limit that is not set is its team's `per_key_` default."""
+
+    name: Annotated[str, Meta(description="the JWT's subject")]
+    max_concurrency: Annotated[
+        _Limit | None, Meta(description="its limit on concurrent requests")
+    ] = None
+    requests_per_minute: Annotated[
+        _Limit | None, Meta(description="its limit on requests per minute")
+    ] = None
+    tokens_per_minute: Annotated[
+        _Limit | None, Meta(description="its limit on tokens per minute")
+    ] = None
+    tokens_per_day: Annotated[
+        _Limit | None, Meta(description="its limit on tokens per UTC day")
+    ] = None
+    tokens_per_month: Annotated[
+        _Limit | None, Meta(description="its limit on tokens per UTC month")
+    ] = None
 
 
 class AccessSettings(Struct, frozen=True):
@@ -50,7 +121,7 @@ class AccessSettings(Struct, frozen=True):
         Meta(
             description="an API key: SECRET, or name=NAME,key=SECRET or key_sha256=HASH, with "
             "optional ,team=TEAM ,priority=low|normal|high ,max_concurrency=N "
-            ",requests_per_minute=N ,tokens_per_minute=N ,tokens_per_day=N",
+            ",requests_per_minute=N ,tokens_per_minute=N ,tokens_per_day=N ,tokens_per_month=N",
             extra=SECRET,
         ),
         RELOADABLE,
@@ -58,6 +129,11 @@ class AccessSettings(Struct, frozen=True):
     team: Annotated[
         tuple[TeamSettings, ...],
         Meta(description="a team, with its models and limits; [[team]] in the config file"),
+        RELOADABLE,
+    ] = ()
+    subject: Annotated[
+        tuple[SubjectSettings, ...],
+        Meta(description="the limits of one JWT subject; [[subject]] in the config file"),
         RELOADABLE,
     ] = ()
     engine_secret: Annotated[
@@ -116,3 +192,4 @@ class AccessSettings(Struct, frozen=True):
 
     def __post_init__(self) -> None:
         check_names("team", (team.name for team in self.team))
+        check_names("subject", (subject.name for subject in self.subject))

@@ -73,7 +73,11 @@ def test_every_setting_is_a_flag_a_variable_and_a_key(name, file):
             default = option.default[0] if option.repeats and option.default else option.default
             text = str(default or 1)
         else:
-            text = '{name = "x"}' if option.key in ("team", "route") and option.repeats else "x"
+            text = (
+                '{name = "x"}'
+                if option.key in ("team", "subject", "route") and option.repeats
+                else "x"
+            )
         path = file(f"[{command.first_word}]\n{option.key} = '{text}'")
         others = {name: value for name, value in required.items() if name != option.variable}
         flag, variable, key = (

@@ -101,7 +101,7 @@ def test_waiting_teams_are_served_by_their_weights():
     [
         ("key=hunter2,team=u", "its team does not exist"),
         ("key=hunter2,name=t", "it has a team's name but is in no team"),
-        ("key=hunter2,team=t,tokens_per_day=1", "set the limits on tokens there"),
+        ("key=hunter2,team=t,tokens_per_month=-1", "must be whole numbers"),
         ("key_sha256=hunter2", "64 hexadecimal digits"),
         (f"key=hunter2,key_sha256={'0' * 64}", "either key or key_sha256"),
     ],

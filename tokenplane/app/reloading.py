@@ -167,7 +167,7 @@ class Reloader:
         given |= {key: old.given[key] for key in needs_restart & old.given.keys()}
         config = Configuration(new.command, given, new.overrides)
         access = Access(settings := config.get(AccessSettings), generate=True)
-        if (path := self._config_path) and changed & {"api_key", "team"}:
+        if (path := self._config_path) and changed & {"api_key", "team", "subject"}:
             check_ending(path, read_text(path), old.get(AccessSettings), settings)
         return config, access, needs_restart
 

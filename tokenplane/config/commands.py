@@ -73,7 +73,7 @@ _SIDECAR = Group("sidecar", SidecarSettings)
 _LINK = Group("link", LinkSettings)
 _READINESS = Group("readiness", settings.ReadinessSettings)
 _PROCESS = (Group("process", ProcessSettings), Group("log", settings.LogSettings), _FILE)
-_CLIENT_AUTH_KEYS = ("api_key", "team", "encryption_secret")
+_CLIENT_AUTH_KEYS = ("api_key", "team", "subject", "encryption_secret")
 _LISTENER = (Group("access", AccessSettings), *_PROCESS)
 _ENGINE = (
     Group("engine", settings.EngineSettings),
@@ -184,7 +184,7 @@ _ALL = (
     ),
     Command(
         "usage",
-        "Show request and token usage by team and model.",
+        "Show request and token usage by team or key, and model.",
         "client",
         "cli.usage:usage",
         (Group("usage", settings.UsageSettings), *_CLIENT),

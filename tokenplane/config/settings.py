@@ -286,6 +286,7 @@ class UsageSettings(Struct, frozen=True):
         int, Meta(ge=1, le=400, description="the number of UTC days to cover, including today")
     ] = 30
     by_day: Annotated[bool, Meta(description="break the usage down by day")] = False
+    by_key: Annotated[bool, Meta(description="break the usage down by key or JWT subject")] = False
     csv: Annotated[bool, Meta(description="print CSV")] = False
 
 

@@ -20,7 +20,9 @@ from data_plane.runtime.options import UsageError
 #: A last line that declares the file complete.
 END_MARKER = "# end"
 _HEADER = re.compile(r"^[ \t]*\[.*", re.MULTILINE)
-_ACCESS_HEADER = re.compile(r"""\[\[[ \t]*(?:\w+\.)?["']?(api[_-]key|team)["']?[ \t]*\]\]""")
+_ACCESS_HEADER = re.compile(
+    r"""\[\[[ \t]*(?:\w+\.)?["']?(api[_-]key|team|subject)["']?[ \t]*\]\]"""
+)
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR
 
 
@@ -51,7 +53,9 @@ def check_ending(path: str, text: str, old: AccessSettings, new: AccessSettings)
         return
     table = {k.replace("-", "_"): v for k, v in tomllib.loads(text[headers[-1].end() :]).items()}
     kind = header[1].replace("-", "_")
-    restrictions = (_of_team if kind == "team" else _of_key)(table, old, new)
+    restrictions = {"team": _of_team, "subject": _of_subject, "api_key": _of_key}[kind](
+        table, old, new
+    )
     if missing := [field for field in restrictions if field not in table]:
         raise UsageError(
             f"{path} may be cut off: its last table, [[{kind}]], has no {missing[0]}, which would "
@@ -70,8 +74,17 @@ def _of_team(table: dict[str, object], old: AccessSettings, new: AccessSettings)
         "priority": team.priority == "low",
         "weight": team.weight < 1,
         **{limit: getattr(team, limit) > 0 for limit in LIMITS},
+        **{f"per_key_{limit}": getattr(team, f"per_key_{limit}") > 0 for limit in LIMITS},
     }
     return [field for field in restricts if restricts[field]]
+
+
+def _of_subject(
+    table: dict[str, object], old: AccessSettings, new: AccessSettings
+) -> Collection[str]:
+    """The fields that a JWT subject is expected to have."""
+    before = (each for each in old.subject if each.name == table.get("name"))
+    return [limit for subject in before for limit in LIMITS if getattr(subject, limit)]
 
 
 def _of_key(table: dict[str, object], old: AccessSettings, new: AccessSettings) -> Collection[str]:

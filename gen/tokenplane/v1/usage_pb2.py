@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tokenplane.v1 import process_pb2 as tokenplane_dot_v1_dot_process__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenplane/v1/usage.proto\x12\rtokenplane.v1\x1a\x1btokenplane/v1/process.proto\"\x1f\n\x0fGetUsageRequest\x12\x0c\n\x04\x64\x61ys\x18\x01 \x01(\r\"}\n\x10GetUsageResponse\x12\'\n\x05usage\x18\x01 \x03(\x0b\x32\x18.tokenplane.v1.TeamUsage\x12\x12\n\nfrom_store\x18\x02 \x01(\x08\x12,\n\x06missed\x18\x03 \x03(\x0b\x32\x1c.tokenplane.v1.MissedReplica\"\x8c\x01\n\tTeamUsage\x12\x0b\n\x03\x64\x61y\x18\x01 \x01(\t\x12\x0c\n\x04team\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x10\n\x08requests\x18\x04 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x04\x12\x15\n\rcached_tokens\x18\x06 \x01(\x04\x12\x15\n\routput_tokens\x18\x07 \x01(\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tokenplane/v1/usage.proto\x12\rtokenplane.v1\x1a\x1btokenplane/v1/process.proto\"A\n\x0fGetUsageRequest\x12\x0c\n\x04\x64\x61ys\x18\x01 \x01(\r\x12\x0e\n\x06\x62y_key\x18\x02 \x01(\x08\x12\x10\n\x08sum_days\x18\x03 \x01(\x08\"\xa7\x01\n\x10GetUsageResponse\x12\'\n\x05usage\x18\x01 \x03(\x0b\x32\x18.tokenplane.v1.TeamUsage\x12\x12\n\nfrom_store\x18\x02 \x01(\x08\x12,\n\x06missed\x18\x03 \x03(\x0b\x32\x1c.tokenplane.v1.MissedReplica\x12\x0f\n\x07partial\x18\x04 \x01(\t\x12\x17\n\x0fstore_is_shared\x18\x05 \x01(\x08\"\xe0\x01\n\tTeamUsage\x12\x0b\n\x03\x64\x61y\x18\x01 \x01(\t\x12\x0c\n\x04team\x18\x02 \x01(\t\x12\r\n\x05model\x18\x03 \x01(\t\x12\x10\n\x08requests\x18\x04 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x04\x12\x15\n\rcached_tokens\x18\x06 \x01(\x04\x12\x15\n\routput_tokens\x18\x07 \x01(\x04\x12\x0b\n\x03key\x18\x08 \x01(\t\x12\x12\n\nis_subject\x18\t \x01(\x08\x12\x19\n\x11\x62\x61\x63kground_tokens\x18\n \x01(\x04\x12\x16\n\x0e\x63harged_tokens\x18\x0b \x01(\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,9 +33,9 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenplane.v1.usage_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GETUSAGEREQUEST']._serialized_start=73
-  _globals['_GETUSAGEREQUEST']._serialized_end=104
-  _globals['_GETUSAGERESPONSE']._serialized_start=106
-  _globals['_GETUSAGERESPONSE']._serialized_end=231
-  _globals['_TEAMUSAGE']._serialized_start=234
-  _globals['_TEAMUSAGE']._serialized_end=374
+  _globals['_GETUSAGEREQUEST']._serialized_end=138
+  _globals['_GETUSAGERESPONSE']._serialized_start=141
+  _globals['_GETUSAGERESPONSE']._serialized_end=308
+  _globals['_TEAMUSAGE']._serialized_start=311
+  _globals['_TEAMUSAGE']._serialized_end=535
 # @@protoc_insertion_point(module_scope)
