@@ -5,7 +5,7 @@ UV_INSTALL = $(BIN)/uv pip install --quiet --python $(@D)/bin/python
 STUBS := .build/stubs-venv/bin/python
 RELEASED := proto/released.binpb
 # The folders of tests/ that `make test` leaves to other targets.
-OWN_TARGETS := clients compat embedded engines
+OWN_TARGETS := clients compat embedded engines manual
 ENGINES := vllm sglang llamacpp ollama
 export CLIENTS ?= clients
 NPM_INSTALL = npm install --no-audit --no-fund --no-package-lock --loglevel error --prefix $(@D)
@@ -17,7 +17,7 @@ CONDA := micromamba create --yes --quiet --channel conda-forge --prefix
 # Outside programs that .ci/run installs are found before the system's.
 export PATH := $(CURDIR)/.build/tools/bin:$(PATH)
 
-.PHONY: run test test-embedded test-compat test-clients test-engines lint baseline stubs protos bench pins
+.PHONY: run test test-embedded test-compat test-clients test-engines test-manual docs lint baseline stubs protos bench pins
 
 ## Start a control plane, a facade and an embedded engine. ARGS="--engines 2" adds flags.
 run: .venv/.run
@@ -43,6 +43,14 @@ test-clients: .venv/.dev .build/$(CLIENTS)/.done
 test-engines: .venv/.dev $(ENGINES:%=.build/%/.done) .build/$(CLIENTS)/.done
 	$(BIN)/python -m tests.engines.servers.models
 	tests/engines/isolated $(BIN)/pytest -n 2 --dist loadgroup --timeout 900 tests/engines $(ARGS)
+
+## Run the commands of the manual's guides, and check the site.
+test-manual: .venv/.dev .build/stubs-venv/.done docs
+	$(BIN)/pytest -n 2 tests/manual $(ARGS)
+
+## Build the manual as a site in .build/site. A broken link is an error.
+docs: .build/docs-venv/.done
+	NO_MKDOCS_2_WARNING=1 .build/docs-venv/bin/mkdocs build
 
 ## Needs buf.
 lint: .venv/.dev .build/stubs-venv/.done
@@ -92,6 +100,11 @@ $(BIN)/python:
 .build/stubs-venv/.done: requirements/stubs.txt
 	$(PYTHON) -m venv .build/stubs-venv
 	$(STUBS) $(PIP) -r requirements/stubs.txt
+	touch $@
+
+.build/docs-venv/.done: requirements/docs.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(PIP) -r $<
 	touch $@
 
 .build/lowest/.done: $(PRODUCT) | .venv/.dev

@@ -1,1 +1,1 @@
-"""Benchmarks. They need Linux; docs/performance.md has the method and the figures."""
+"""Benchmarks. They need Linux; docs/benchmarks.md has the method and the figures."""

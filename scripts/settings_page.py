@@ -1,4 +1,4 @@
-"""Regenerates the tables in docs/configuration.md from the settings structs."""
+"""Regenerates the tables in docs/reference/configuration.md from the settings structs."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from data_plane.runtime.options import Group, Option
 from tokenplane.cli.help import default_text, merged_groups, synopsis
 from tokenplane.config.commands import COMMANDS
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "configuration.md"
+PAGE = Path(__file__).resolve().parents[1] / "docs/reference/configuration.md"
 MARKER = "<!-- scripts/settings_page.py writes the rest of this page. -->\n"
 
 

@@ -5,18 +5,18 @@ import pytest
 from tests.engines.families.catalog import FAMILIES
 from tests.harness.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_every_test_that_a_guarantee_names_exists():
     sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs" / "guarantees.md").read_text()))
+    named = set(re.findall(r"`(test_\w+)`", (ROOT / "docs/concepts/failover.md").read_text()))
     assert named
     assert named <= set(re.findall(r"def (test_\w+)", sources))
 
 
 def test_the_table_of_model_families_names_the_parsers_that_are_tested():
-    rows = (ROOT / "docs" / "model-families.md").read_text().splitlines()
+    rows = (ROOT / "docs/reference/model-families.md").read_text().splitlines()
     for family in (each for each in FAMILIES.values() if each.markup):
         parsers = [f"`{name}`" for name in (*family.vllm, *family.sglang) if name]
         assert any(all(parser in row for parser in parsers) for row in rows), family.markup

@@ -35,7 +35,7 @@ async def test_the_readmes_story_survives_its_kill(processes):
 async def test_the_python_client_of_the_grpc_page(processes):
     router = Router(processes)
     await router.start("up", "--simulated")
-    code = example("docs/grpc.md", "import grpc").replace("127.0.0.1:50051", router.address)
+    code = example("docs/guides/grpc.md", "import grpc").replace("127.0.0.1:50051", router.address)
     client = processes.start(sys.executable, "-c", code)
     assert await client.exited() == 0
     assert answer_text("Hello", 20) in client.output

@@ -79,7 +79,7 @@ async def test_each_agent_gets_the_models_name_and_context_and_no_file_is_writte
 
 
 async def test_the_manual_shows_what_is_printed(start, connect):
-    url, page = await start(("qwen3-coder", 131_072)), ROOT / "docs/coding-agents.md"
+    url, page = await start(("qwen3-coder", 131_072)), ROOT / "docs/guides/coding-agents.md"
     manual = page.read_text().replace("http://127.0.0.1:8000", url)
     assert await connect("codex", url) in manual
     assert await connect("claude-code", url) in manual

@@ -72,7 +72,9 @@ def test_the_sample_file_of_the_configuration_page_is_read(tmp_path):
 
 
 def test_the_migration_page_maps_to_flags_that_exist():
-    rows = re.findall(r"^\|.*\|(.*)\|$", (ROOT / "docs/migration.md").read_text(), re.MULTILINE)
+    rows = re.findall(
+        r"^\|.*\|(.*)\|$", (ROOT / "docs/guides/migration.md").read_text(), re.MULTILINE
+    )
     ours = set(re.findall(r"--(?!no-)[a-z-]+", " ".join(row for row in rows if "`" in row)))
     assert len(ours) > 30
     assert ours <= {"--help", *map(flag_of, known_keys())}

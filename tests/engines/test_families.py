@@ -1,7 +1,8 @@
 """For each model family, a stream that is cut after any event still gives the right answer.
 
 The servers, template renderers and parsers are vLLM's and SGLang's own. `families/` has the
-scripted token source, and docs/model-families.md says how to use the makers' own chat templates.
+scripted token source. FAMILY_TEMPLATES=FOLDER uses the vendors' own chat templates instead of the
+small ones here: save each as NAME.jinja, with a name from families/catalog.py.
 """
 
 import asyncio
