@@ -8,6 +8,7 @@ import pytest
 from data_plane.runtime.options import flag_of
 from scripts.settings_page import PAGE, rewritten
 from tests.harness.processes import ROOT
+from tokenplane.cli.help import COMMON_FLAGS
 from tokenplane.cli.main import main
 from tokenplane.config.commands import COMMANDS, known_keys
 from tokenplane.config.configuration import Configuration
@@ -33,9 +34,18 @@ def flags_in(text):
 @pytest.mark.parametrize("command", COMMANDS.values(), ids=COMMANDS)
 def test_a_commands_help_describes_all_its_flags(command, run):
     options = command.options.values()
-    assert flags_in(run(f"{command.name} --help")) == {o.flag for o in options if not o.positional}
+    flags = {option.flag for option in options if not option.positional}
+    assert flags_in(run(f"{command.name} --help=all")) == flags
+    assert command.name in COMMON_FLAGS or flags_in(run(f"{command.name} --help")) == flags
     assert all(option.description for option in options)
     assert f"  {command.name} " in run("")
+
+
+@pytest.mark.parametrize("name", COMMON_FLAGS)
+def test_help_shows_the_common_flags_and_names_the_groups_of_the_others(name, run):
+    shown = run(f"{name} --help")
+    assert 5 < len(flags_in(shown)) <= 12
+    assert all(f"\n  {group.name} " in shown for group in COMMANDS[name].groups)
 
 
 def test_help_with_a_word_finds_flags_by_name_and_by_description(run):

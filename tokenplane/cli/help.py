@@ -1,4 +1,4 @@
-"""Renders --help, and its searches: --help=WORD, --help=GROUP and --help=listgroup."""
+"""Renders --help, and its searches: --help=WORD, --help=GROUP, --help=listgroup and --help=all."""
 
 import shutil
 import textwrap
@@ -7,6 +7,16 @@ from data_plane.runtime.options import Group, Option, UsageError, suggestion
 from tokenplane.config.commands import COMMANDS, Command
 
 _FLAG_COLUMN = 32
+#: The flags that most people need, for the commands that have too many to show at once.
+COMMON_FLAGS = {
+    "serve": "upstream upstream_api_key served_model_name config host port grpc_port api_key "
+    "admin_secret engine_secret store log_level",
+    "up": "model engines prefill decode simulated config host port grpc_port api_key log_level",
+    "facade": "control_plane config host port api_key admin_secret allow_origin log_level",
+    "engine": "control_plane model name role simulated engine_secret config log_level",
+    "attach": "url control_plane engine_secret name served_model_name upstream_api_key capacity "
+    "role weights_version config log_level",
+}
 
 
 def overview() -> str:
@@ -16,7 +26,7 @@ def overview() -> str:
             "usage: tokenplane COMMAND [FLAGS]\n",
             "A fleet of LLM engines behind one OpenAI-compatible address.\n",
             *commands,
-            "\ntokenplane COMMAND --help lists a command's flags, and --help=WORD searches them.",
+            "\ntokenplane COMMAND --help shows a command's flags, and --help=WORD searches them.",
             "tokenplane --version prints the version.",
         ]
     )
@@ -24,14 +34,21 @@ def overview() -> str:
 
 def command_help(command: Command) -> str:
     usage = " ".join([f"usage: tokenplane {command.name}", *map(synopsis, command.positionals)])
+    sections = [_section(group, group.options) for group in command.groups]
+    if common := COMMON_FLAGS.get(command.name):
+        entries = (_entry(command.options[key]) for key in common.split())
+        groups = textwrap.indent(search([command], "listgroup"), "  ")
+        sections = [
+            "\n".join(["Common flags:", *entries]),
+            f"More flags, by group (--help=GROUP shows one, and --help=all shows all):\n{groups}",
+        ]
     return "\n\n".join(
         [
             f"{usage} [FLAGS]",
             command.summary,
-            *(_section(group, group.options) for group in command.groups),
+            *sections,
             "Each flag is also a variable (--log-level is TOKENPLANE_LOG_LEVEL) and a key of\n"
-            "the --config file (log_level). Search with --help=WORD or --help=GROUP;\n"
-            "--help=listgroup lists the groups.",
+            "the --config file (log_level). --help=WORD searches the flags.",
         ]
     )
 
@@ -41,7 +58,11 @@ def search(commands: list[Command], query: str) -> str:
     word = _normalized(query)
     if word == "listgroup":
         return "\n".join(f"{group.name:<14}{group.summary}" for group in groups)
-    found = {group: options for group, options in groups.items() if _normalized(group.name) == word}
+    found = {
+        group: options
+        for group, options in groups.items()
+        if word in ("all", _normalized(group.name))
+    }
     found = found or {
         group: [o for o in options if word in _normalized(f"{synopsis(o)} {o.description}")]
         for group, options in groups.items()
