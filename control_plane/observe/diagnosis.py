@@ -38,6 +38,10 @@ def _of_processes(fleet: GetFleetResponse) -> Iterator[Problem]:
             yield _error(summary=f"{each.process} keeps its earlier settings", detail=error)
         if keys := each.state.needs_restart:
             yield _warning(summary=f"{each.process} needs a restart for {', '.join(keys)}")
+    for change in fleet.changes:
+        if change.overridden:
+            summary = f"A change by RPC ({change.summary}) was undone"
+            yield _warning(summary=summary, time=change.time, detail=change.overridden)
 
 
 def _of_models(fleet: GetFleetResponse) -> Iterator[Problem]:

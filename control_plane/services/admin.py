@@ -6,7 +6,7 @@ the engine, which reports its new state to every replica.
 
 import asyncio
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from control_plane.fleet.engine import Engine
 from control_plane.observe.history import History
@@ -39,12 +39,12 @@ class AdminService:
         self,
         plane: ControlPlane,
         metrics: Callable[[], str],
-        config: Mapping[str, object],
+        settings: live_settings.LiveSettings,
         history: History,
     ) -> None:
         self._plane = plane
         self._metrics = metrics
-        self._config = config
+        self._settings = settings
         self._history = history
 
     # Engines
@@ -247,17 +247,16 @@ class AdminService:
     async def get_config(self, request: pb.GetConfigRequest, _: Context) -> pb.GetConfigResponse:
         return pb.GetConfigResponse(
             scope=SCOPE_REPLICA,
-            settings=live_settings.shown(self._plane, self._config),
+            settings=self._settings.shown(),
             changeable=live_settings.changeable(),
         )
 
     async def update_config(
         self, request: pb.UpdateConfigRequest, _: Context
     ) -> pb.UpdateConfigResponse:
-        if keys := live_settings.change(self._plane, request.settings):
+        if keys := await self._settings.change(request.settings):
             self._history.config_changed("an operator", keys)
-        settings = live_settings.shown(self._plane, self._config)
-        return pb.UpdateConfigResponse(settings=settings)
+        return pb.UpdateConfigResponse(settings=self._settings.shown())
 
     async def get_metrics(self, request: pb.GetMetricsRequest, _: Context) -> pb.GetMetricsResponse:
         return pb.GetMetricsResponse(scope=SCOPE_REPLICA, text=self._metrics())

@@ -14,6 +14,7 @@ from control_plane.plane import ControlPlane
 from control_plane.services import views
 from control_plane.services.handlers import Context
 from control_plane.services.upstreams import UpstreamService
+from control_plane.store.changes import Changes
 from control_plane.teams.usage import MAX_DAYS
 from data_plane.contract.failure import Failure
 from tokenplane.v1 import history_pb2 as pb
@@ -42,9 +43,11 @@ class InsightService:
         plane: ControlPlane,
         history: History,
         upstreams: UpstreamService,
+        changes: Changes,
         store: UsageStore | None,
     ) -> None:
         self._plane, self._history, self._upstreams, self._store = plane, history, upstreams, store
+        self._changes = changes
 
     @property
     def _name(self) -> str:
@@ -68,6 +71,7 @@ class InsightService:
             lost=[x for x in self._history.engines.lost.values() if not only or only in x.models],
             upstreams=self._upstreams.statuses(),
             config_problems=plane.processes.problems(),
+            changes=self._changes.shown(),
             replicas=[replica],
         )
         fleet.time.FromMilliseconds(round(plane.usage.wall() * 1000))

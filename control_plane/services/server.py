@@ -18,12 +18,14 @@ from control_plane.services.handlers import handlers
 from control_plane.services.inference import InferenceService
 from control_plane.services.ingress import Ingress
 from control_plane.services.insight import InsightService
+from control_plane.services.live_settings import LiveSettings
 from control_plane.services.replicas.deletion import Deleter
 from control_plane.services.replicas.fanout import FanoutService
 from control_plane.services.replicas.peers import Peers
 from control_plane.services.responses import DirectResponses, ResponseService
 from control_plane.services.upstreams import Sidecars, UpstreamService
 from control_plane.store.backends.memory import MemoryBackend
+from control_plane.store.changes import Changes
 from control_plane.store.memory import MemoryStore
 from control_plane.store.settings import SharingSettings
 from control_plane.store.store import Store
@@ -90,11 +92,14 @@ class ControlPlaneServer:
         self.open_stream = engines.open_stream
         self._calls = InferenceService(self.inference, ingress)
         upstreams = UpstreamService(plane.processes, sidecars)
+        #: The settings and upstreams that RPCs have changed.
+        self.changes = Changes(self.store, plane.usage.wall)
+        self.settings = LiveSettings(plane, self.changes, {} if config is None else config)
         admin = FanoutService(
             plane,
             self._peers,
-            AdminService(plane, metrics, {} if config is None else config, self.history),
-            InsightService(plane, self.history, upstreams, self.shared),
+            AdminService(plane, metrics, self.settings, self.history),
+            InsightService(plane, self.history, upstreams, self.changes, self.shared),
             upstreams,
         )
 
@@ -129,6 +134,7 @@ class ControlPlaneServer:
 
     async def start(self) -> None:
         await self.store.open()
+        await self.changes.start()
         if self.shared:
             await self.shared.start()
         self._discovery = asyncio.create_task(first_to_end(self._peers.run(), self._deleter.run()))

@@ -16,7 +16,6 @@ from control_plane.observe.settings import TelemetrySettings
 from control_plane.observe.telemetry import Telemetry
 from control_plane.plane import ControlPlane
 from control_plane.routing.settings import RoutingSettings
-from control_plane.services import live_settings
 from control_plane.services.server import ControlPlaneServer
 from control_plane.settings import ControlSettings
 from control_plane.store.settings import SharingSettings
@@ -86,6 +85,7 @@ class Router:
         # GetConfig reports this dictionary, so reloads update it in place.
         self._redacted_config = config.redacted()
         self._server = self._new_server()
+        self._upstreams.record_changes_in(self._server.changes)
         port = self._server.listen(join_address(grpc_host, grpc.grpc_port), "--grpc-port")
         self.grpc_address = join_address(grpc_host, port)
         self.folder = lifetime.cleanup.enter_context(_private_folder())
@@ -149,10 +149,11 @@ class Router:
 
     def _subscribe_to_reloads(self) -> None:
         plane, presence, reloader = self.plane, self._lifetime.presence, self._lifetime.reloader
+        settings = self._server.settings
         # Apply only the changed keys, so that other values set through UpdateConfig survive.
         reloader.subscribe(
             [ControlSettings, RoutingSettings],
-            lambda new, keys: live_settings.prepare(plane, {key: new.value(key) for key in keys}),
+            lambda new, keys: settings.prepare_reload({key: new.value(key) for key in keys}),
         )
         reloader.subscribe(
             [UpstreamSettings, SidecarSettings, LinkSettings],

@@ -9,11 +9,13 @@ import asyncio
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING
 
+import msgspec
 from google.protobuf.json_format import MessageToDict
 from msgspec.structs import replace
 
 from control_plane.plane import ControlPlane
 from control_plane.settings import ControlSettings
+from control_plane.store.changes import Changes, Edit
 from data_plane.contract.failure import Failure, StartupError
 from data_plane.contract.names import OUTSIDE
 from data_plane.facade.settings import FacadeSettings
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from data_plane.sidecar.managed.sidecar_set import SidecarSet
 
 _MAX_ADDED = 4096
+_KIND = "upstream"
 
 
 class Upstreams:
@@ -48,13 +51,15 @@ class Upstreams:
         self.may_change = bool(self._networks)
         #: The upstreams from the settings, by engine name.
         self.configured = configured_upstreams(config)
-        self._added: dict[str, UpstreamTable] = {}
-        # Name to URL of the configured upstreams that RemoveUpstream removed. An entry lasts until
-        # the config file drops that upstream or changes its URL.
-        self._removed: dict[str, str] = {}
+        # By name, the upstreams that RPCs have added, and None for each that they have removed.
+        self._changed: dict[str, UpstreamTable | None] = {}
         self._open_stream: StreamOpener | None = None
         self._sidecars: SidecarSet | None = None
         self._registrar: Registrar | None = None
+
+    def record_changes_in(self, changes: Changes) -> None:
+        self._changes = changes
+        changes.subjects[_KIND] = self
 
     def start(self, open_stream: StreamOpener) -> None:
         self._open_stream, config = open_stream, self._config
@@ -82,14 +87,33 @@ class Upstreams:
 
         def commit() -> None:
             self._config, self.configured = config, configured
-            self._added = {k: v for k, v in self._added.items() if k not in configured}
-            self._removed = {
-                k: url
-                for k, url in self._removed.items()
-                if k in configured and configured[k].url == url
-            }
+            # Undo the contradicted changes first, so that the sidecars are reconciled only once.
+            open_stream, self._open_stream = self._open_stream, None
+            self._changes.configuration_changed()
+            self._open_stream = open_stream
             if self._registrar:
                 self._registrar.configure(self._registered_settings(), config.get(LinkSettings))
+            self._reconcile()
+
+        return commit
+
+    # Called by Changes
+
+    def configured_value(self, name: str) -> str:
+        return self.configured[name].url if name in self.configured else ""
+
+    def prepare_changes(self, values: Mapping[str, str | None]) -> Callable[[], None]:
+        """Each value is an `UpstreamTable` as JSON, or "null" for a removal."""
+        ((name, value),) = values.items()
+        table = None if value is None else msgspec.json.decode(value, type=UpstreamTable | None)
+        if table:
+            self._check_addition(table)
+
+        def commit() -> None:
+            if value is None:
+                self._changed.pop(name, None)
+            else:
+                self._changed[name] = table
             self._reconcile()
 
         return commit
@@ -107,32 +131,43 @@ class Upstreams:
         fields["role"] = str(fields.get("role", "")).removeprefix("ROLE_").lower()
         try:
             table = read_table(UpstreamTable, fields, "the upstream")
-            (upstream,) = _resolve(self._config, [table]).values()
         except StartupError as problem:
             raise Failure.invalid(str(problem)) from None
+        upstream = self._check_addition(table)
         await self._running_registrar().check_allowed(Address.parse(upstream.url))
-        name, desired = upstream.link.name, self._desired()
-        for other, known in desired.items():
-            if (other == name and name not in self._added) or (
-                other != name and known.url == upstream.url
-            ):
-                raise Failure.invalid(f"{known.url} is already an upstream, named {other!r}", "url")
-        if len(self._added) >= _MAX_ADDED:
-            raise Failure.invalid(f"at most {_MAX_ADDED} upstreams can be added")
-        self._added[name] = table
-        self._reconcile()
+        name = upstream.link.name
+        if name in self.configured and name not in self._changed:
+            raise _listed_already(name, self.configured[name])
+        summary = f"the upstream {upstream.url} was added as {name}"
+        await self._changes.make(_KIND, {name: Edit(msgspec.json.encode(table).decode(), summary)})
         assert self._sidecars is not None
         return await self._sidecars.settled(name)
 
     async def remove(self, request: RemoveUpstreamRequest) -> UpstreamStatus:
         desired = self._desired()
         name = request.url if request.url in desired else _name_by_url(request.url, desired)
-        if self._added.pop(name, None) is None:
-            self._removed[name] = desired[name].url
-        self._reconcile()
+        removal = Edit(
+            "null" if name in self.configured else None, f"the upstream {name} was removed"
+        )
+        await self._changes.make(_KIND, {name: removal})
         if request.wait and self._sidecars:
             await self._sidecars.drained(name)
         return UpstreamStatus(url=desired[name].url, engine=name, state="draining")
+
+    def _check_addition(self, table: UpstreamTable) -> ResolvedUpstream:
+        if not self.may_change:
+            raise Failure.invalid("--allow-register is not set")
+        try:
+            (upstream,) = _resolve(self._config, [table]).values()
+        except StartupError as problem:
+            raise Failure.invalid(str(problem)) from None
+        name = upstream.link.name
+        for other, known in self._desired().items():
+            if other != name and known.url == upstream.url:
+                raise _listed_already(other, known)
+        if name not in self._changed and len(self._changed) >= _MAX_ADDED:
+            raise Failure.invalid(f"at most {_MAX_ADDED} upstreams can be added")
+        return upstream
 
     def _registered_settings(self) -> SidecarSettings:
         """Settings for self-registered engines, which must not get a configured engine's keys."""
@@ -149,12 +184,9 @@ class Upstreams:
 
     def _desired(self) -> dict[str, ResolvedUpstream]:
         defaults = self._config.get(SidecarSettings), self._config.get(LinkSettings)
-        configured = {
-            name: each for name, each in self.configured.items() if name not in self._removed
-        }
-        return configured | {
-            name: ResolvedUpstream.of(table, *defaults) for name, table in self._added.items()
-        }
+        kept = {name: x for name, x in self.configured.items() if name not in self._changed}
+        added = {name: table for name, table in self._changed.items() if table}
+        return kept | {name: ResolvedUpstream.of(x, *defaults) for name, x in added.items()}
 
     def _reconcile(self) -> None:
         desired = self._desired()
@@ -211,6 +243,10 @@ def _resolve(config: Configuration, tables: Iterable[UpstreamTable]) -> dict[str
         Upstream(Address.parse(upstream.url), upstream.settings)
         resolved[upstream.link.name] = upstream
     return resolved
+
+
+def _listed_already(name: str, upstream: ResolvedUpstream) -> Failure:
+    return Failure.invalid(f"{upstream.url} is already an upstream, named {name!r}", "url")
 
 
 def _name_by_url(url: str, desired: Mapping[str, ResolvedUpstream]) -> str:

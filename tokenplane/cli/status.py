@@ -41,6 +41,8 @@ async def status(config: Configuration, admin: Admin) -> None:
         return
     console = new_console()
     console.print(summary(admin.address, fleet), *problem_lines(fleet), sep="\n")
+    for change in (each for each in fleet.changes if not each.overridden):
+        console.print(cell(f"Changed by RPC at {local_time(change.time)}: {change.summary}"))
     if fleet.models:
         console.print("", model_table(fleet.models), sep="\n")
     if fleet.engines:

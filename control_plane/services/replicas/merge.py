@@ -113,6 +113,7 @@ def fleet(
     engines = _engines(each("engines"))
     attached = {engine.profile.name for engine in engines}
     lost = [x for x in _unique(each("lost"), lambda x: x.name) if x.name not in attached]
+    changes = _unique(each("changes"), lambda x: x.summary + x.overridden)
     return pb.GetFleetResponse(
         time=replies[0].time,
         engines=engines,
@@ -122,6 +123,7 @@ def fleet(
         lost=sorted(lost, key=lambda x: x.time.ToNanoseconds()),
         upstreams=each("upstreams"),
         config_problems=_unique(each("config_problems"), lambda x: x.process),
+        changes=sorted(changes, key=lambda x: x.time.ToNanoseconds()),
         replicas=sorted(each("replicas"), key=lambda x: x.name),
     )
 

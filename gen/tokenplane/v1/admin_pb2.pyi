@@ -272,6 +272,7 @@ class GetFleetResponse(google.protobuf.message.Message):
     MISSED_FIELD_NUMBER: builtins.int
     TIME_FIELD_NUMBER: builtins.int
     PROBLEMS_FIELD_NUMBER: builtins.int
+    CHANGES_FIELD_NUMBER: builtins.int
     RECENT_FIELD_NUMBER: builtins.int
     PARTIAL_FIELD_NUMBER: builtins.int
     BATCHES_FIELD_NUMBER: builtins.int
@@ -324,6 +325,10 @@ class GetFleetResponse(google.protobuf.message.Message):
         """
 
     @property
+    def changes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[tokenplane.v1.overview_pb2.LiveChange]:
+        """The changes by RPC that are in effect or were overridden in the last hour, oldest first."""
+
+    @property
     def recent(self) -> tokenplane.v1.history_pb2.Period:
         """Counts and latencies over the last five minutes, for all requests."""
 
@@ -352,12 +357,13 @@ class GetFleetResponse(google.protobuf.message.Message):
         missed: collections.abc.Iterable[tokenplane.v1.process_pb2.MissedReplica] | None = ...,
         time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         problems: collections.abc.Iterable[tokenplane.v1.overview_pb2.Problem] | None = ...,
+        changes: collections.abc.Iterable[tokenplane.v1.overview_pb2.LiveChange] | None = ...,
         recent: tokenplane.v1.history_pb2.Period | None = ...,
         partial: tokenplane.v1.overview_pb2.Problem | None = ...,
         batches: collections.abc.Iterable[tokenplane.v1.batch_pb2.BatchStatus] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["partial", b"partial", "recent", b"recent", "time", b"time", "totals", b"totals"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batches", b"batches", "config_problems", b"config_problems", "engines", b"engines", "lost", b"lost", "missed", b"missed", "models", b"models", "partial", b"partial", "problems", b"problems", "recent", b"recent", "replicas", b"replicas", "scope", b"scope", "teams", b"teams", "time", b"time", "totals", b"totals", "upstreams", b"upstreams"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "changes", b"changes", "config_problems", b"config_problems", "engines", b"engines", "lost", b"lost", "missed", b"missed", "models", b"models", "partial", b"partial", "problems", b"problems", "recent", b"recent", "replicas", b"replicas", "scope", b"scope", "teams", b"teams", "time", b"time", "totals", b"totals", "upstreams", b"upstreams"]) -> None: ...
 
 global___GetFleetResponse = GetFleetResponse
 

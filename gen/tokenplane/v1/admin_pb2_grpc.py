@@ -411,7 +411,8 @@ class AdminServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def UpdateConfig(self, request, context):
-        """Changes the policy, limits or routes, on each replica until it restarts.
+        """Changes the policy, limits or routes on each replica. The change is stored, and lasts until
+        the configuration changes the same setting.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -207,7 +207,9 @@ class AdminServiceStub:
         tokenplane.v1.admin_pb2.UpdateConfigRequest,
         tokenplane.v1.admin_pb2.UpdateConfigResponse,
     ]
-    """Changes the policy, limits or routes, on each replica until it restarts."""
+    """Changes the policy, limits or routes on each replica. The change is stored, and lasts until
+    the configuration changes the same setting.
+    """
 
     GetMetrics: grpc.UnaryUnaryMultiCallable[
         tokenplane.v1.admin_pb2.GetMetricsRequest,
@@ -401,7 +403,9 @@ class AdminServiceAsyncStub:
         tokenplane.v1.admin_pb2.UpdateConfigRequest,
         tokenplane.v1.admin_pb2.UpdateConfigResponse,
     ]
-    """Changes the policy, limits or routes, on each replica until it restarts."""
+    """Changes the policy, limits or routes on each replica. The change is stored, and lasts until
+    the configuration changes the same setting.
+    """
 
     GetMetrics: grpc.aio.UnaryUnaryMultiCallable[
         tokenplane.v1.admin_pb2.GetMetricsRequest,
@@ -655,7 +659,9 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         request: tokenplane.v1.admin_pb2.UpdateConfigRequest,
         context: _ServicerContext,
     ) -> typing.Union[tokenplane.v1.admin_pb2.UpdateConfigResponse, collections.abc.Awaitable[tokenplane.v1.admin_pb2.UpdateConfigResponse]]:
-        """Changes the policy, limits or routes, on each replica until it restarts."""
+        """Changes the policy, limits or routes on each replica. The change is stored, and lasts until
+        the configuration changes the same setting.
+        """
 
     @abc.abstractmethod
     def GetMetrics(

@@ -274,6 +274,37 @@ class ConfigProblem(google.protobuf.message.Message):
 global___ConfigProblem = ConfigProblem
 
 @typing.final
+class LiveChange(google.protobuf.message.Message):
+    """A setting or an upstream that was changed by RPC. The change outlasts restarts, until the
+    configuration changes the same thing.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SUMMARY_FIELD_NUMBER: builtins.int
+    TIME_FIELD_NUMBER: builtins.int
+    OVERRIDDEN_FIELD_NUMBER: builtins.int
+    summary: builtins.str
+    """What was changed, such as "max_queue was set to 20"."""
+    overridden: builtins.str
+    """Why the change no longer applies. Empty while it is in effect."""
+    @property
+    def time(self) -> google.protobuf.timestamp_pb2.Timestamp:
+        """When it was changed, or overridden."""
+
+    def __init__(
+        self,
+        *,
+        summary: builtins.str = ...,
+        time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        overridden: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["time", b"time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["overridden", b"overridden", "summary", b"summary", "time", b"time"]) -> None: ...
+
+global___LiveChange = LiveChange
+
+@typing.final
 class Problem(google.protobuf.message.Message):
     """Something that is wrong with the fleet, to be displayed as "SUMMARY at TIME: DETAIL". The text is
     for people and may change; programs should use the other fields of `GetFleetResponse`.

@@ -94,7 +94,9 @@ global___AddUpstreamRequest = AddUpstreamRequest
 
 @typing.final
 class AddUpstreamResponse(google.protobuf.message.Message):
-    """The result of `AddUpstream`. The upstream stays until it is removed or its replica restarts."""
+    """The result of `AddUpstream`. The upstream is stored, and stays until it is removed or the
+    configuration lists its name or URL.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
