@@ -49,6 +49,8 @@ class Engine:
         self.confirms_trials = hello.confirms_trials
         #: Whether the link leads to a sidecar, so that the engine can outlive the link.
         self.is_sidecar = hello.is_sidecar
+        #: Whether it was attached to any replica before this link, or None if it does not say.
+        self.has_attached = hello.has_attached if hello.HasField("has_attached") else None
         self.health = Health()
         #: This replica's attempts on it, and their prompt and expected output tokens.
         self.leases = self.active_tokens = 0

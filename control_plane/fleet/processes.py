@@ -33,8 +33,10 @@ class Processes:
             callback()
 
     def heard(self, source: Hashable, name: str, state: ProcessState) -> None:
+        # A problem in a connection's first report began at some earlier, unknown time.
+        is_change = source in self._announcements
         self.heard_of(source, *state.replicas[:_MAX_ITEMS])
-        self.note_config(source, name, state.config)
+        self.note_config(source, name, state.config, is_change)
 
     def heard_of(self, source: Hashable, *cards: ReplicaCard) -> None:
         self._announcements[source] = [
@@ -44,7 +46,9 @@ class Processes:
             for x in cards
         ]
 
-    def note_config(self, source: Hashable, name: str, config: ConfigState) -> None:
+    def note_config(
+        self, source: Hashable, name: str, config: ConfigState, is_change: bool = True
+    ) -> None:
         before = self._problems.pop(source, None)
         if config.ByteSize():
             keys = [key[:MAX_NAME_CHARACTERS] for key in config.needs_restart[:_MAX_ITEMS]]
@@ -52,7 +56,7 @@ class Processes:
             self._problems[source] = problem = ConfigProblem(
                 process=name[:MAX_NAME_CHARACTERS], state=state
             )
-            if problem != before:
+            if is_change and problem != before:
                 self.on_problem(problem)
 
     def gone(self, source: Hashable) -> None:

@@ -94,6 +94,14 @@ class Catalog:
         models |= {route.name: describe(route, self._registry) for route in routes}
         return [models[name] for name in sorted(models)]
 
+    def default_for(self, caller: Caller) -> str:
+        """The model or route that serves the caller's requests that name none, or ""."""
+        try:
+            found = self.find("", caller)
+        except Failure:
+            return ""
+        return found.name if found else self._default
+
     def served(self) -> ServedModels:
         """The names under which a request would find an engine now."""
         registry, is_ready = self._registry, self._routing.is_ready

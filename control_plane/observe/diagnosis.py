@@ -8,23 +8,65 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
+from control_plane.observe.rates import KEPT_SECONDS
+from control_plane.observe.wording import headline, replica_text
+from data_plane.contract.names import OTHER_FIELDS
 from data_plane.contract.weights import weights_versions
 from data_plane.contract.wording import FAULTY_STATES, counted, waits_for
 from tokenplane.v1.admin_pb2 import GetFleetResponse
+from tokenplane.v1.history_pb2 import (
+    EVENT_KIND_REPLICA_STARTED,
+    TIMELINE_FILTER_FAILED,
+    FleetEvent,
+    ListTimelinesRequest,
+)
 from tokenplane.v1.overview_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Problem
 from tokenplane.v1.profile_pb2 import ROLE_PREFILL
 
 _MAX_NAMES = 3
+_REFUSALS = {
+    "unauthenticated": "for lack of a valid API key",
+    "over_limit": "by a rate limit or quota",
+    "invalid_request": "as invalid",
+    "unavailable": "for lack of an engine or of capacity",
+}
 
 _error = partial(Problem, severity=SEVERITY_ERROR)
 _warning = partial(Problem, severity=SEVERITY_WARNING)
 
 
 def diagnose(fleet: GetFleetResponse) -> None:
-    """Fill in `fleet.problems`, errors first."""
-    checks = (_of_processes, _of_models, _of_weights, _of_engines)
-    problems = [problem for check in checks for problem in check(fleet)]
-    fleet.problems.extend(sorted(problems, key=lambda each: each.severity != SEVERITY_ERROR))
+    """Fill in `fleet.partial`, and `fleet.problems`: shortages, other errors, other warnings."""
+    for checks in (
+        (_of_capacity,),
+        (_of_processes, _of_requests, _of_weights, _of_engines),
+    ):
+        problems = [problem for check in checks for problem in check(fleet)]
+        fleet.problems.extend(sorted(problems, key=lambda each: each.severity != SEVERITY_ERROR))
+    if note := _gap_in_figures(fleet):
+        fleet.partial.CopyFrom(note)
+
+
+def _gap_in_figures(fleet: GetFleetResponse) -> Problem | None:
+    """Each replica keeps its own counts, events and timelines, which end with its process."""
+    if fleet.missed:
+        missed = _some([replica_text(each.replica) for each in fleet.missed])
+        return _warning(summary=f"Figures are partial, because {missed} did not answer")
+    if not fleet.replicas:
+        return None
+    # A replica that is added to running ones leaves no gap.
+    oldest = min(fleet.replicas, key=lambda each: each.start_time.ToNanoseconds())
+    start = FleetEvent(kind=EVENT_KIND_REPLICA_STARTED, time=oldest.start_time, replica=oldest.name)
+    gaps = [start, *(x.last_departure for x in fleet.replicas if x.HasField("last_departure"))]
+    gap = max(gaps, key=lambda each: each.time.ToNanoseconds())
+    if fleet.time.seconds - gap.time.seconds >= KEPT_SECONDS:
+        return None
+    return _warning(
+        summary=f"Figures are partial, because {headline(gap)}",
+        time=gap.time,
+        detail="rates, events and timelines "
+        + ("begin then" if gap is start else "lack what it had recorded"),
+    )
 
 
 def _of_processes(fleet: GetFleetResponse) -> Iterator[Problem]:
@@ -44,19 +86,48 @@ def _of_processes(fleet: GetFleetResponse) -> Iterator[Problem]:
             yield _warning(summary=summary, time=change.time, detail=change.overridden)
 
 
-def _of_models(fleet: GetFleetResponse) -> Iterator[Problem]:
+def _of_capacity(fleet: GetFleetResponse) -> Iterator[Problem]:
     for model in fleet.models:
+        lost = sum(model.name in each.models for each in fleet.lost)
+        cause = f"it has lost {counted(lost, 'engine')}" if lost else ""
         # An expected model without engines is a problem only while it has requests.
         if not model.ready_engines and (model.engines or model.demand_engines):
-            yield _error(summary=f"{model.name} has no ready engine")
+            yield _error(summary=f"{model.name} has no ready engine", detail=cause)
         for wait in model.waits:
             requests = counted(wait.requests, "request")
             yield _warning(
-                summary=f"{model.name} has {requests} waiting for {waits_for(wait.reason)}"
+                summary=f"{model.name} has {requests} waiting for {waits_for(wait.reason)}",
+                detail=cause,
             )
+
+
+def _of_requests(fleet: GetFleetResponse) -> Iterator[Problem]:
+    failed = partial(ListTimelinesRequest, filter=TIMELINE_FILTER_FAILED)
+    served = {model.name for model in fleet.models if model.engines}
+    for name, count in sorted(fleet.recent.unknown_models.items(), key=lambda x: (-x[1], x[0])):
+        is_named = name != OTHER_FIELDS
+        yield _warning(
+            summary=f"{counted(count, 'request')} for {name if is_named else 'other models'} got "
+            "404 in the last 5 minutes",
+            detail="it had no engine then, or the API key may not use it"
+            if name in served
+            else f"no engine serves {'that model' if is_named else 'them'}",
+            requests=failed(model=name if is_named else ""),
+        )
+    for reason, count in sorted(fleet.recent.refusals.items()):
+        yield _warning(
+            summary=f"{counted(count, 'request')} {'was' if count == 1 else 'were'} refused "
+            f"{_REFUSALS.get(reason, f'({reason})')} in the last 5 minutes",
+            # A request without a valid key is refused before it has a timeline.
+            requests=None if reason == "unauthenticated" else failed(),
+        )
+    for model in fleet.models:
         if model.recent.failures:
             requests = counted(model.recent.failures, "request")
-            yield _warning(summary=f"{requests} to {model.name} failed in the last 5 minutes")
+            yield _warning(
+                summary=f"{requests} to {model.name} failed in the last 5 minutes",
+                requests=failed(model=model.name),
+            )
         for cause, count in sorted(model.recent.relayed.items()):
             yield _warning(
                 summary=f"{model.name} relayed {counted(count, 'request')} in the last 5 minutes "
@@ -66,8 +137,15 @@ def _of_models(fleet: GetFleetResponse) -> Iterator[Problem]:
 
 
 def _of_engines(fleet: GetFleetResponse) -> Iterator[Problem]:
-    for lost in reversed(fleet.lost):
-        yield _error(summary=f"{lost.name} was lost", time=lost.time, detail=lost.cause)
+    if len(fleet.lost) > _MAX_NAMES:
+        yield _error(
+            summary=f"{len(fleet.lost):,} engines were lost, the last",
+            time=fleet.lost[-1].time,
+            detail=_some([lost.name for lost in reversed(fleet.lost)]),
+        )
+    else:
+        for lost in reversed(fleet.lost):
+            yield _error(summary=f"{lost.name} was lost", time=lost.time, detail=lost.cause)
     down = [upstream for upstream in fleet.upstreams if upstream.state == "down"]
     # Each replica reports its own view of an upstream.
     for url, reason in dict.fromkeys((upstream.url, upstream.reason) for upstream in down):

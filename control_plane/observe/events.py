@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from control_plane.observe.wording import describe_event
 from tokenplane.v1.history_pb2 import EVENT_KIND_ANSWERS_RESUMED, EventKind, FleetEvent
 
 MAX_EVENTS = 2000
@@ -23,21 +24,31 @@ class EventLog:
         engine: str = "",
         model: str = "",
         count: int = 0,
+        *,
+        replica: str = "",
+        seconds_ago: float = 0.0,
+        late_seconds: float = 0.0,
     ) -> FleetEvent:
         event = FleetEvent(
-            kind=kind, cause=cause[:_MAX_CAUSE_LENGTH], engine=engine, model=model, count=count
+            kind=kind,
+            cause=cause[:_MAX_CAUSE_LENGTH],
+            engine=engine,
+            model=model,
+            count=count,
+            replica=replica,
+            late_seconds=late_seconds,
         )
-        event.time.FromMicroseconds(round(self._wall() * 1e6))
+        event.time.FromMicroseconds(round(max(self._wall() - seconds_ago, 0) * 1e6))
         self.events.append(event)
         return event
 
 
 def merged(events: Iterable[FleetEvent]) -> list[FleetEvent]:
-    """Sort events by time and combine duplicates. Each input event names one replica."""
+    """Sort events by time, combine duplicates and describe them. Each input has one observer."""
     result: list[FleetEvent] = []
     latest: dict[object, FleetEvent] = {}
     for event in sorted(events, key=lambda each: each.time.ToMicroseconds()):
-        subject = event.kind, event.engine or event.cause, event.model
+        subject = _subject(event)
         if (first := latest.get(subject)) is not None and is_repeat(event, first):
             first.count += event.count
             first.replicas.extend(set(event.replicas).difference(first.replicas))
@@ -45,15 +56,20 @@ def merged(events: Iterable[FleetEvent]) -> list[FleetEvent]:
             result.append(first := FleetEvent())
             first.CopyFrom(event)
             latest[subject] = first
+    for event in result:
+        describe_event(event)
     return result
 
 
 def is_repeat(event: FleetEvent, first: FleetEvent) -> bool:
     """Whether `event` belongs to `first`: another replica's report, or more resumed answers."""
+    gap = abs(event.time.ToMilliseconds() - first.time.ToMilliseconds()) / 1000
     return (
-        (event.kind, event.engine or event.cause, event.model)
-        == (first.kind, first.engine or first.cause, first.model)
-        and abs(event.time.ToMilliseconds() - first.time.ToMilliseconds())
-        <= _DUPLICATE_SECONDS * 1000
+        _subject(event) == _subject(first)
+        and gap <= _DUPLICATE_SECONDS + max(event.late_seconds, first.late_seconds)
         and (event.kind == EVENT_KIND_ANSWERS_RESUMED or event.replicas[0] not in first.replicas)
     )
+
+
+def _subject(event: FleetEvent) -> object:
+    return event.kind, event.engine or event.replica or event.cause, event.model

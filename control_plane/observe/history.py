@@ -11,13 +11,14 @@ from control_plane.jobs.wording import safe_message
 from control_plane.observe.engines import EngineEvents
 from control_plane.observe.events import EventLog
 from control_plane.observe.latency import bucket_of
-from control_plane.observe.rates import Rates
+from control_plane.observe.rates import KEPT_SECONDS, RECENT_SECONDS, SLICE_SECONDS, Rates
+from control_plane.observe.replicas import ReplicaEvents
 from control_plane.observe.timelines import Timeline, Timelines, timeline_of, timeline_proto
 from control_plane.plane import ControlPlane
 from control_plane.queue.waiter import PastWait
 from data_plane.contract.failure import Failure
 from tokenplane.v1 import history_pb2 as pb
-from tokenplane.v1.error_pb2 import REASON_CANCELLED, Reason
+from tokenplane.v1.error_pb2 import REASON_CANCELLED, REASON_UNKNOWN_MODEL, Reason
 from tokenplane.v1.overview_pb2 import ConfigProblem
 from tokenplane.v1.poison_pb2 import PoisonRequest
 
@@ -26,7 +27,10 @@ class History(Observer):
     def __init__(self, plane: ControlPlane) -> None:
         self._plane, self._clock, self._wall = plane, plane.clock, plane.usage.wall
         self.log = EventLog(self._wall)
-        self.engines = EngineEvents(self.log, self._wall)
+        self.replicas = ReplicaEvents(
+            self.log, self._clock, self._wall, lambda: plane.processes.announcement.address
+        )
+        self.engines = EngineEvents(self.log, self._wall, self.replicas.lateness)
         self.rates = Rates(self._wall)
         self._timelines = Timelines()
         #: Answers resumed since the last sweep, by failed engine, model and cause. Each sweep logs
@@ -70,7 +74,12 @@ class History(Observer):
             counts.duration[bucket] = counts.duration.get(bucket, 0) + 1
             timeline = timeline_of(job, "ok", "", now)
         else:
-            counts.failures += failure.reason != REASON_CANCELLED
+            if failure.reason != REASON_CANCELLED:
+                counts.failures += 1
+                if failure.reason == REASON_UNKNOWN_MODEL and not job.model:
+                    counts.count_unknown_model(job.asked_model)
+                elif not job.model:
+                    counts.count_refusal(failure.reason)
             timeline = timeline_of(job, failure.label, safe_message(failure, job.request), now)
         self._timelines.keep(timeline, was_retried=bool(job.retries or job.resumptions))
 
@@ -78,6 +87,7 @@ class History(Observer):
         counts = self.rates.now("")
         counts.requests += 1
         counts.failures += 1
+        counts.count_refusal(reason)
 
     def timelines(self, request_id: str, replica: str) -> list[pb.RequestStory]:
         in_flight = [
@@ -90,6 +100,18 @@ class History(Observer):
             timeline_proto(x, replica, offset)
             for x in (*self._timelines.find(request_id), *in_flight)
         ]
+
+    def list_timelines(self, query: pb.ListTimelinesRequest, replica: str) -> list[pb.RequestStory]:
+        """`query.limit` must be set."""
+        now = self._clock.now()
+        if query.filter == pb.TIMELINE_FILTER_SLOWEST:
+            # A request counts in the TTFT percentiles from its first token, while it still runs.
+            jobs = (job for job in self._plane.jobs if job.first_token_at is not None)
+            in_flight = map(self._partial_timeline, jobs)
+            found = self._timelines.slowest(query, now - RECENT_SECONDS - SLICE_SECONDS, in_flight)
+        else:
+            found = self._timelines.notable(query, now - KEPT_SECONDS)
+        return [timeline_proto(x, replica, self._wall() - now) for x in found]
 
     def _partial_timeline(self, job: Job) -> Timeline:
         now = self._clock.now()
@@ -118,7 +140,9 @@ class History(Observer):
 
     def poison_found(self, entry: PoisonRequest) -> None:
         cause = f"the request {entry.hash} has crashed {', '.join(entry.engines)}"
-        self.log.add(pb.EVENT_KIND_POISON, cause, model=entry.model)
+        # An engine reports its entries to a restarted replica, long after they were found.
+        age = entry.age.ToNanoseconds() / 1e9
+        self.log.add(pb.EVENT_KIND_POISON, cause, model=entry.model, seconds_ago=age)
 
     def config_changed(self, how: str, keys: Iterable[str]) -> None:
         """Log which settings changed. Their values are omitted, since some are secrets."""
@@ -130,10 +154,11 @@ class History(Observer):
         self.log.add(pb.EVENT_KIND_CONFIG_REFUSED, f"{problem.process}: {why}")
 
     def swept(self) -> None:
+        self.replicas.sweep()
         for engine in self._plane.registry.engines.values():
             self.engines.update(engine)
         for (name, model, cause), count in self._resumed.items():
             self.log.add(pb.EVENT_KIND_ANSWERS_RESUMED, cause, name, model, count)
         self._resumed.clear()
-        self.engines.expire()
+        self.engines.sweep()
         self.rates.expire()

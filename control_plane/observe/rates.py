@@ -7,22 +7,26 @@ of different replicas can be added together.
 import math
 from array import array
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
 from itertools import chain
 
 from control_plane.observe.latency import add_latency, compute_percentiles
-from data_plane.contract.names import OTHER_MODELS, UNKNOWN_MODEL, field_label
+from data_plane.contract.names import OTHER_FIELDS, OTHER_MODELS, UNKNOWN_MODEL, field_label
+from tokenplane.v1.error_pb2 import Reason
 from tokenplane.v1.history_pb2 import Period
 
 SLICE_SECONDS, KEPT_SECONDS = 10, 3600
+#: The period of the rates and percentiles that `status` and the dashboard show as one figure.
+RECENT_SECONDS = 300
 _MAX_MODELS = 64
-_MAX_RELAY_CAUSES = 8
+_MAX_LABELS, _MAX_LABEL_LENGTH = 8, 100
 _COUNTS = ("requests", "failures", "resumptions", "prompt_tokens", "cached_tokens", "output_tokens")
 _LATENCIES = ("first_token", "duration")
+_LABELLED = ("relayed", "unknown_models", "refusals")
 
 
 class Slice:
-    __slots__ = ("_packed", "relayed", "start", *_COUNTS, *_LATENCIES)
+    __slots__ = ("_packed", "start", *_COUNTS, *_LATENCIES, *_LABELLED)
 
     def __init__(self, start: int) -> None:
         self.start = start
@@ -32,12 +36,19 @@ class Slice:
         self.first_token: dict[int, int] = {}
         self.duration: dict[int, int] = {}
         self._packed: dict[str, array[int]] = {}
-        #: Relayed requests, by cause.
+        #: Counts by label, as `Period` describes them.
         self.relayed: dict[str, int] = {}
+        self.unknown_models: dict[str, int] = {}
+        self.refusals: dict[str, int] = {}
 
     def count_relay(self, cause: str) -> None:
-        label = field_label(cause, self.relayed, _MAX_RELAY_CAUSES)
-        self.relayed[label] = self.relayed.get(label, 0) + 1
+        _count(self.relayed, field_label(cause, self.relayed, _MAX_LABELS), 1)
+
+    def count_unknown_model(self, name: str) -> None:
+        _count(self.unknown_models, name[:_MAX_LABEL_LENGTH], 1)
+
+    def count_refusal(self, reason: Reason.ValueType) -> None:
+        _count(self.refusals, Reason.Name(reason).removeprefix("REASON_").lower(), 1)
 
     def pack(self) -> None:
         """Compact the histograms of a finished slice to about a tenth of their memory."""
@@ -54,7 +65,7 @@ class Slice:
 
 class Rates:
     def __init__(self, wall: Callable[[], float]) -> None:
-        self._wall, self._began = wall, wall()
+        self._wall, self.began = wall, wall()
         self.by_model: dict[str, deque[Slice]] = {}
 
     def now(self, model: str) -> Slice:
@@ -80,7 +91,7 @@ class Rates:
     def periods(self, model: str, span: float, step: float) -> list[Period]:
         """The last `span` seconds as consecutive periods of `step`, rounded up to whole slices."""
         step, now = math.ceil(step / SLICE_SECONDS) * SLICE_SECONDS, self._wall()
-        first = int(max(now - span, self._began) // step * step)
+        first = int(max(now - span, self.began) // step * step)
         held: dict[int, list[Slice]] = {start: [] for start in range(first, int(now) + 1, step)}
         for each in self.by_model.get(model, ()):
             held.get(each.start // step * step, []).append(each)
@@ -94,7 +105,7 @@ class Rates:
         )
 
     def _period(self, start: int, end: float, slices: list[Slice]) -> Period:
-        period = Period(seconds=max(end - max(start, self._began), 0))
+        period = Period(seconds=max(end - max(start, self.began), 0))
         period.start.FromSeconds(start)
         for name in _COUNTS:
             setattr(period, name, sum(getattr(each, name) for each in slices))
@@ -105,7 +116,7 @@ class Rates:
             if buckets:
                 getattr(period, name).buckets.update(buckets)
         for each in slices:
-            _add_relays(period, each.relayed)
+            _add_labelled(period, each)
         return period
 
 
@@ -118,12 +129,19 @@ def add_period(total: Period, more: Period) -> None:
         setattr(total, name, getattr(total, name) + getattr(more, name))
     for name in _LATENCIES:
         add_latency(getattr(total, name), getattr(more, name))
-    _add_relays(total, more.relayed)
+    _add_labelled(total, more)
 
 
-def _add_relays(period: Period, relayed: Mapping[str, int]) -> None:
-    for cause, count in relayed.items():
-        period.relayed[field_label(cause, period.relayed, _MAX_RELAY_CAUSES)] += count
+def _add_labelled(total: Period, more: Period | Slice) -> None:
+    for name in _LABELLED:
+        for label, count in getattr(more, name).items():
+            _count(getattr(total, name), label, count)
+
+
+def _count(counts: MutableMapping[str, int], label: str, count: int) -> None:
+    """Clients choose the labels, so their number is limited."""
+    label = label if label in counts or len(counts) < _MAX_LABELS else OTHER_FIELDS
+    counts[label] = counts.get(label, 0) + count
 
 
 def summed(periods: Iterable[Period]) -> list[Period]:

@@ -4,17 +4,20 @@ Successful, failed, retried, slow and refused requests have separate ring buffer
 kind does not evict the others.
 """
 
+import heapq
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
+from itertools import chain, takewhile
 from typing import NamedTuple
 
 from control_plane.jobs.records import JobRecord, PastAttempt
+from control_plane.observe.wording import attempt_text, wait_text
 from control_plane.queue.waiter import PastWait
 from control_plane.teams.quota import moving_average
 from data_plane.access.callers import Caller
 from data_plane.contract.names import MAX_NAME_CHARACTERS
-from tokenplane.v1.history_pb2 import RequestStory
+from tokenplane.v1.history_pb2 import TIMELINE_FILTER_FAILED, ListTimelinesRequest, RequestStory
 from tokenplane.v1.profile_pb2 import Role
 
 _BUFFER_SIZES = {"normal": 5000, "failed": 2000, "retried": 2000, "slow": 2000, "refused": 1000}
@@ -70,12 +73,34 @@ class Timelines:
         if timeline.outcome not in ("ok", "cancelled"):
             kind = "failed" if timeline.attempts or timeline.waits else "refused"
         else:
-            kind = "retried" if was_retried else "slow" if self._is_slow(timeline) else "normal"
+            kind = "slow" if self._is_slow(timeline) else "retried" if was_retried else "normal"
         self._buffers[kind].append(timeline)
 
     def find(self, request_id: str) -> Iterator[Timeline]:
         for buffer in self._buffers.values():
             yield from (timeline for timeline in buffer if timeline.request_id == request_id)
+
+    def notable(self, query: ListTimelinesRequest, since: float) -> list[Timeline]:
+        """The requests that failed, or were slow, with the latest end first."""
+        kinds = ["failed", "refused"] + ["slow"] * (query.filter != TIMELINE_FILTER_FAILED)
+        found = _of_model(query.model, self._ended_since(since, kinds))
+        return heapq.nlargest(query.limit, found, key=lambda each: each.ended_at)
+
+    def slowest(
+        self, query: ListTimelinesRequest, since: float, in_flight: Iterable[Timeline]
+    ) -> list[Timeline]:
+        """The requests that got their first token after `since`, with the longest TTFT first."""
+        found = _of_model(query.model, chain(self._ended_since(since, self._buffers), in_flight))
+        timed = (
+            (at - each.arrived_at, each)
+            for each in found
+            if (at := each.first_token_at) is not None and at >= since
+        )
+        return [each for _, each in heapq.nlargest(query.limit, timed, key=lambda x: x[0])]
+
+    def _ended_since(self, since: float, kinds: Iterable[str]) -> Iterator[Timeline]:
+        for kind in kinds:
+            yield from takewhile(lambda x: x.ended_at >= since, reversed(self._buffers[kind]))
 
     def _is_slow(self, timeline: Timeline) -> bool:
         first = (timeline.first_token_at or timeline.ended_at) - timeline.arrived_at
@@ -90,6 +115,10 @@ class Timelines:
         return (first > _SLOW_FIRST_TOKEN and first > _SLOW_FACTOR * mean_first) or (
             whole > _SLOW_DURATION and whole > _SLOW_FACTOR * mean_whole
         )
+
+
+def _of_model(model: str, timelines: Iterable[Timeline]) -> Iterable[Timeline]:
+    return (x for x in timelines if (x.model or x.asked_model) == model) if model else timelines
 
 
 def timeline_proto(timeline: Timeline, replica: str, clock_to_wall: float) -> RequestStory:
@@ -122,6 +151,7 @@ def timeline_proto(timeline: Timeline, replica: str, clock_to_wall: float) -> Re
         waited = message.waits.add(reason=wait.reason)
         waited.start.FromTimedelta(since(arrived_at, wait.began_at))
         waited.duration.FromTimedelta(since(wait.began_at, wait.ended_at))
+        waited.description = wait_text(waited)
     for attempt in sorted(timeline.attempts, key=lambda each: each.began_at):
         tried = message.attempts.add(
             engine=attempt.engine,
@@ -134,4 +164,5 @@ def timeline_proto(timeline: Timeline, replica: str, clock_to_wall: float) -> Re
         )
         tried.start.FromTimedelta(since(arrived_at, attempt.began_at))
         tried.duration.FromTimedelta(since(attempt.began_at, attempt.ended_at))
+        tried.description = attempt_text(tried)
     return message

@@ -61,7 +61,10 @@ class InferenceService:
 
     async def list_models(self, _: ListModelsRequest, context: Context) -> ListModelsResponse:
         caller = self._inference.access.facade(secret_in(context.invocation_metadata()))
-        return ListModelsResponse(models=self._inference.plane.catalog.models(caller))
+        catalog = self._inference.plane.catalog
+        return ListModelsResponse(
+            models=catalog.models(caller), default_model=catalog.default_for(caller)
+        )
 
     async def get_status(self, _: GetStatusRequest, context: Context) -> GetStatusResponse:
         return await self._inference.status()

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from control_plane.jobs.scaling import wanted_by
 from control_plane.observe.history import History
-from control_plane.observe.rates import KEPT_SECONDS
+from control_plane.observe.rates import KEPT_SECONDS, RECENT_SECONDS, add_period
 from control_plane.plane import ControlPlane
 from control_plane.services import views
 from control_plane.services.handlers import Context
@@ -17,6 +17,7 @@ from control_plane.services.upstreams import UpstreamService
 from control_plane.store.changes import Changes
 from control_plane.teams.usage import MAX_DAYS
 from data_plane.contract.failure import Failure
+from data_plane.contract.names import UNKNOWN_MODEL
 from tokenplane.v1 import history_pb2 as pb
 from tokenplane.v1.admin_pb2 import GetFleetRequest, GetFleetResponse
 from tokenplane.v1.error_pb2 import REASON_NOT_FOUND
@@ -24,7 +25,8 @@ from tokenplane.v1.overview_pb2 import ModelStatus, ReplicaStatus, TeamStatus
 from tokenplane.v1.usage_pb2 import GetUsageRequest, GetUsageResponse, TeamUsage
 
 DEFAULT_EVENTS = 100
-_DEFAULT_DAYS, _DEFAULT_STEP, _RECENT_SECONDS = 30, 60, 300
+_DEFAULT_TIMELINES, _MAX_TIMELINES = 20, 1000
+_DEFAULT_DAYS, _DEFAULT_STEP = 30, 60
 _MAX_TEAMS = 100
 
 
@@ -61,6 +63,7 @@ class InsightService:
             name=self._name,
             engines=len(plane.registry.engines),
             requests=len(plane.jobs),
+            last_departure=self._history.replicas.last_departure,
             store_error=self._store.error if self._store else "",
         )
         fleet = GetFleetResponse(
@@ -74,7 +77,11 @@ class InsightService:
             changes=self._changes.shown(),
             replicas=[replica],
         )
+        rates = self._history.rates
         fleet.time.FromMilliseconds(round(plane.usage.wall() * 1000))
+        fleet.replicas[0].start_time.FromMilliseconds(round(rates.began * 1000))
+        for model in [only] if only else {UNKNOWN_MODEL, *rates.by_model}:
+            add_period(fleet.recent, rates.recent(model, RECENT_SECONDS))
         return fleet
 
     def _models(self) -> Iterable[ModelStatus]:
@@ -84,7 +91,7 @@ class InsightService:
             name: ModelStatus(
                 name=name,
                 demand_engines=demand,
-                recent=self._history.rates.recent(name, _RECENT_SECONDS),
+                recent=self._history.rates.recent(name, RECENT_SECONDS),
             )
             for name, demand in demands.items()
         }
@@ -134,6 +141,16 @@ class InsightService:
             raise Failure(REASON_NOT_FOUND, why, "request_id")
         return pb.GetRequestResponse(stories=stories[-DEFAULT_EVENTS:])
 
+    async def list_timelines(
+        self, request: pb.ListTimelinesRequest, _: Context
+    ) -> pb.ListTimelinesResponse:
+        if request.filter not in pb.TimelineFilter.values():
+            raise Failure.invalid(f"there is no filter {request.filter}", "filter")
+        query = pb.ListTimelinesRequest(
+            filter=request.filter, model=request.model, limit=timelines_limit(request)
+        )
+        return pb.ListTimelinesResponse(timelines=self._history.list_timelines(query, self._name))
+
     async def get_history(self, request: pb.GetHistoryRequest, _: Context) -> pb.GetHistoryResponse:
         span, step = (each.ToNanoseconds() / 1e9 for each in (request.span, request.step))
         if min(span, step) < 0:
@@ -158,6 +175,10 @@ class InsightService:
         if self._store and (rows := await self._store.usage(days)) is not None:
             return GetUsageResponse(usage=rows, from_store=True)
         return GetUsageResponse(usage=self._plane.usage.rows(days))
+
+
+def timelines_limit(request: pb.ListTimelinesRequest) -> int:
+    return min(request.limit or _DEFAULT_TIMELINES, _MAX_TIMELINES)
 
 
 def busiest(teams: Iterable[TeamStatus]) -> list[TeamStatus]:

@@ -21,6 +21,7 @@ from control_plane.services.insight import InsightService
 from control_plane.services.live_settings import LiveSettings
 from control_plane.services.replicas.deletion import Deleter
 from control_plane.services.replicas.fanout import FanoutService
+from control_plane.services.replicas.liveness import Liveness
 from control_plane.services.replicas.peers import Peers
 from control_plane.services.responses import DirectResponses, ResponseService
 from control_plane.services.upstreams import Sidecars, UpstreamService
@@ -137,7 +138,11 @@ class ControlPlaneServer:
         await self.changes.start()
         if self.shared:
             await self.shared.start()
-        self._discovery = asyncio.create_task(first_to_end(self._peers.run(), self._deleter.run()))
+        self.history.replicas.started()
+        liveness = Liveness(self._peers, self.history.replicas)
+        self._discovery = asyncio.create_task(
+            first_to_end(self._peers.run(), self._deleter.run(), liveness.run())
+        )
         for name in self._names:
             await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()

@@ -23,3 +23,7 @@ def waits_for(reason: history.WaitReason.ValueType) -> str:
 def counted(count: int, noun: str) -> str:
     """Format a count with its noun, such as "1 engine" or "1,200 engines"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def seconds_text(seconds: float) -> str:
+    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s"

@@ -17,6 +17,7 @@ from data_plane.sdk.relaxing import generate_or_relax
 from data_plane.sdk.state import EngineState
 from data_plane.sdk.workload import LinkWork, Workload
 from data_plane.wire.outbox import Assembler
+from data_plane.wire.pipe import Pipe
 from data_plane.wire.steps import StepOutbox
 from data_plane.wire.stream import Stream, exchange
 from data_plane.wire.version import check_wire_version
@@ -66,6 +67,9 @@ class ControlPlaneLink(LinkWork):
         self._workload.links.append(self)
         first = self._state.add_link(self.heartbeats)
         first.hello.is_sidecar = self._engine.external_weights
+        # A sidecar in the router's process cannot know whether its engine served before a restart.
+        if self._state.has_attached or not isinstance(stream, Pipe):
+            first.hello.has_attached = self._state.has_attached
         self.outbox.control(first)
         try:
             await exchange(stream, self.outbox, self._receive)

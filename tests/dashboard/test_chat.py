@@ -24,7 +24,7 @@ async def test_a_kill_in_mid_answer_shows_everywhere(fleet):
         await expect(page.locator("#summary")).to_contain_text("1 of 1 engine ready · 1 lost")
         await expect(page.locator("#problems")).to_contain_text("first was lost at")
         await expect(row_of(page, "first").locator(".state span")).to_have_text("lost")
-        await expect(page.locator("#events")).to_contain_text("Resumed 1 answer of first")
+        await expect(page.locator("#events")).to_contain_text("resumed 1 answer of first")
 
         await page.get_by_label("Request id").fill(first.attempts[0].request.request_id)
         await page.get_by_role("button", name="Look up").click()

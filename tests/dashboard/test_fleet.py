@@ -43,7 +43,7 @@ async def test_forty_engines_of_two_replicas_on_a_desk_and_a_phone(fleet, tmp_pa
 
         await page.set_viewport_size(PHONE)
         await page.get_by_role("link", name="Engines").click()
-        await page.get_by_label("Filter engines").fill("coder")
+        await page.get_by_label("Filter engines").fill(" coder ")
         await expect(names).to_have_count(2)
         for part in (".name", ".load", "button"):
             await expect(row_of(page, "gpu-1").locator(part)).to_be_in_viewport(ratio=0.99)

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from control_plane.observe.events import merged
 from control_plane.observe.history import History
 from control_plane.observe.rates import finalize
 from data_plane.contract.failure import Failure
@@ -12,7 +13,6 @@ from tests.app.rig import Router
 from tests.harness.scripted import Scripted, counted, counting, raising
 from tests.harness.waiting import until
 from tests.routing.rig import Rig, ask
-from tokenplane.cli.events import describe_event
 from tokenplane.v1 import history_pb2 as pb
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED, REASON_INVALID_REQUEST
 
@@ -24,11 +24,15 @@ def observed(**control):
 
 
 def sentences(history):
-    return list(map(describe_event, history.log.events))
+    events = [pb.FleetEvent(replicas=["here"]) for _ in history.log.events]
+    for copy, event in zip(events, history.log.events, strict=True):
+        copy.MergeFrom(event)
+    return [event.description for event in merged(events)]
 
 
 def test_the_life_of_an_engine_is_reported_with_its_causes():
     rig, history = observed()
+    rig.clock.advance(60)
     rig.add("a")
     rig.beat("a", condition={"drained": True, "drain_reason": "new driver"})
     rig.beat("a", condition={})

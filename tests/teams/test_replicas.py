@@ -52,8 +52,10 @@ async def test_any_replica_shows_them_all(trio):
     assert shown.leases + shown.elsewhere.attempts == model.running == team.running == 3
     assert (fleet.totals.requests, model.recent.first_token.count, model.engines) == (3, 3, 1)
     assert (await admin.GetUsage(GetUsageRequest(), **ADMIN)).usage[0].requests == 3
-    (joined,) = (await admin.ListEvents(history.ListEventsRequest(), **ADMIN)).events
-    assert len(joined.replicas) == 3
+    events = (await admin.ListEvents(history.ListEventsRequest(), **ADMIN)).events
+    starts = {f"replica {each.address} started" for each in fleets}
+    assert [x.description for x in events if x.engine] == ["e joined with org/model"]
+    assert starts <= {x.description for x in events}
 
     listed = await admin.ListRequests(pb.ListRequestsRequest(), **ADMIN)
     assert {each.replica for each in listed.requests} == {each.address for each in fleets}

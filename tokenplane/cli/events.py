@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterable
 
 from data_plane.contract.failure import Failure
-from data_plane.contract.wording import counted
 from data_plane.runtime.terminal import printable
 from tokenplane.cli.admin import Admin, print_json, warn_of_missed
 from tokenplane.cli.tables import local_time
@@ -49,26 +48,4 @@ def _print(listed: Iterable[pb.FleetEvent], as_json: bool) -> None:
         if as_json:
             print_json(event)
         else:
-            print(printable(f"{local_time(event.time)}  {describe_event(event)}"), flush=True)
-
-
-def describe_event(event: pb.FleetEvent) -> str:
-    engine, count = event.engine, event.count
-    description = {
-        pb.EVENT_KIND_ENGINE_JOINED: f"{engine} joined with {event.model or 'no model'}",
-        pb.EVENT_KIND_ENGINE_LOST: f"{engine} was lost with {counted(count, 'request')} running",
-        pb.EVENT_KIND_ENGINE_LEFT: f"{engine} left",
-        pb.EVENT_KIND_ENGINE_TRIPPED: f"{engine} tripped",
-        pb.EVENT_KIND_ENGINE_UNHEALTHY: f"{engine} is unhealthy",
-        pb.EVENT_KIND_ENGINE_DRAINED: f"{engine} was drained",
-        pb.EVENT_KIND_ENGINE_PAUSED: f"{engine} is paused",
-        pb.EVENT_KIND_ENGINE_RELOADED: f"{engine} was reloaded",
-        pb.EVENT_KIND_ENGINE_READY: f"{engine} is ready again",
-        pb.EVENT_KIND_ANSWERS_RESUMED: (
-            f"resumed {counted(count, 'answer')} of {engine or event.model}"
-        ),
-        pb.EVENT_KIND_POISON: f"a request to {event.model} was marked as poison",
-        pb.EVENT_KIND_CONFIG_CHANGED: "new settings",
-        pb.EVENT_KIND_CONFIG_REFUSED: "new settings were not applied",
-    }.get(event.kind, engine)
-    return f"{description}: {event.cause}" if event.cause else description
+            print(printable(f"{local_time(event.time)}  {event.description}"), flush=True)

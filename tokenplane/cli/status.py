@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from data_plane.contract.resume_capability import REGENERATE_ONLY, resume_capability_of
-from data_plane.contract.wording import FAULTY_STATES, counted
+from data_plane.contract.wording import FAULTY_STATES, counted, seconds_text
 from tokenplane.cli.admin import Admin, print_json
 from tokenplane.cli.tables import (
     cell,
@@ -15,14 +15,13 @@ from tokenplane.cli.tables import (
     natural_key,
     new_console,
     role_name,
-    seconds_text,
     table,
 )
 from tokenplane.config.configuration import Configuration
 from tokenplane.config.settings import OutputSettings
 from tokenplane.v1 import profile_pb2
 from tokenplane.v1.admin_pb2 import EngineStatus, GetFleetResponse
-from tokenplane.v1.overview_pb2 import SEVERITY_ERROR, ModelStatus
+from tokenplane.v1.overview_pb2 import SEVERITY_ERROR, ModelStatus, Problem
 
 # The descriptions for engines that report a resume capability without a `reach_reason`.
 _RESUME_CAPABILITIES: dict[int, str] = {
@@ -44,7 +43,7 @@ async def status(config: Configuration, admin: Admin) -> None:
     for change in (each for each in fleet.changes if not each.overridden):
         console.print(cell(f"Changed by RPC at {local_time(change.time)}: {change.summary}"))
     if fleet.models:
-        console.print("", model_table(fleet.models), sep="\n")
+        console.print("", model_table(fleet.models), *period_lines(fleet), sep="\n")
     if fleet.engines:
         console.print("", engine_table(fleet.engines), "", *_resume_lines(fleet.engines), sep="\n")
     elif not fleet.upstreams:
@@ -97,12 +96,23 @@ def _model_row(model: ModelStatus) -> list[Text]:
 
 
 def problem_lines(fleet: GetFleetResponse) -> Iterator[Text]:
-    """One line for each problem that the control plane has diagnosed, errors first."""
+    """One line for each problem that the control plane has diagnosed, in its order."""
     for problem in fleet.problems:
-        time = f" at {local_time(problem.time)}" if problem.HasField("time") else ""
-        detail = f": {problem.detail}" if problem.detail else ""
-        colour = "red" if problem.severity == SEVERITY_ERROR else "yellow"
-        yield cell(f"{problem.summary}{time}{detail}", colour)
+        yield cell(_sentence(problem), "red" if problem.severity == SEVERITY_ERROR else "yellow")
+
+
+def period_lines(fleet: GetFleetResponse) -> Iterator[Text]:
+    """State the period of the model table's rates, and whether requests are missing from them."""
+    seconds = fleet.recent.seconds
+    period = f"{seconds:.0f} s" if seconds < 120 else f"{seconds // 60:.0f} minutes"
+    yield cell(f"Rates and TTFT cover the last {period}.", "dim")
+    if fleet.HasField("partial"):
+        yield cell(f"{_sentence(fleet.partial)}.", "dim")
+
+
+def _sentence(problem: Problem) -> str:
+    time = f" at {local_time(problem.time)}" if problem.HasField("time") else ""
+    return f"{problem.summary}{time}{': ' if problem.detail else ''}{problem.detail}"
 
 
 def _resume_lines(engines: Sequence[EngineStatus]) -> Iterator[Text]:

@@ -45,10 +45,6 @@ def role_name(role: Role.ValueType) -> str:
     return Role.Name(role or ROLE_MIXED).removeprefix("ROLE_").lower()
 
 
-def seconds_text(seconds: float) -> str:
-    return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s"
-
-
 def local_time(timestamp: Timestamp) -> str:
     return time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(timestamp.seconds))
 

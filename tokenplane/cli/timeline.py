@@ -1,27 +1,67 @@
-"""`tokenplane request ID`: one request's timeline of waits and attempts."""
+"""`tokenplane request`: one request's timeline, or a list of recent slow and failed requests."""
 
 from collections.abc import Iterator
 
 from google.protobuf.duration_pb2 import Duration
 
-from data_plane.contract.wording import counted, waits_for
+from data_plane.contract.wording import counted, seconds_text
+from data_plane.runtime.options import UsageError
 from data_plane.runtime.terminal import printable
 from tokenplane.cli.admin import Admin, print_json
-from tokenplane.cli.tables import local_time, seconds_text
+from tokenplane.cli.tables import cell, local_time, new_console, table
 from tokenplane.config.configuration import Configuration
 from tokenplane.config.settings import OutputSettings, RequestSettings
-from tokenplane.v1.history_pb2 import AttemptStory, GetRequestRequest, RequestStory
+from tokenplane.v1.history_pb2 import (
+    TIMELINE_FILTER_FAILED,
+    TIMELINE_FILTER_SLOWEST,
+    GetRequestRequest,
+    ListTimelinesRequest,
+    RequestStory,
+)
 
 
 async def request(config: Configuration, admin: Admin) -> None:
-    query = GetRequestRequest(request_id=config.get(RequestSettings).request_id)
+    settings, as_json = config.get(RequestSettings), config.get(OutputSettings).json
+    if sum(map(bool, (settings.request_id, settings.failed, settings.slowest))) > 1:
+        raise UsageError("give only one of a request id, --failed and --slowest")
+    if not settings.request_id:
+        await _list(settings, admin, as_json)
+        return
+    query = GetRequestRequest(request_id=settings.request_id)
     reply = await admin.call(admin.stub.GetRequest, query)
-    if config.get(OutputSettings).json:
+    if as_json:
         print_json(reply)
     else:
         print(
             "\n\n".join("\n".join(map(printable, _lines(timeline))) for timeline in reply.stories)
         )
+
+
+async def _list(settings: RequestSettings, admin: Admin, as_json: bool) -> None:
+    query = ListTimelinesRequest()
+    if settings.failed or settings.slowest:
+        query.filter = TIMELINE_FILTER_FAILED if settings.failed else TIMELINE_FILTER_SLOWEST
+    reply = await admin.call(admin.stub.ListTimelines, query)
+    if as_json:
+        print_json(reply)
+    elif reply.timelines:
+        headings = ("REQUEST", "RECEIVED", "TEAM", "MODEL", "TTFT", "DURATION", "OUTCOME")
+        rows = ([*map(cell, _row(timeline))] for timeline in reply.timelines)
+        new_console().print(table(headings, rows, numeric=("TTFT", "DURATION"), wrapped="MODEL"))
+    else:
+        print("No recent request matches.")
+
+
+def _row(timeline: RequestStory) -> tuple[str, ...]:
+    return (
+        timeline.request_id,
+        local_time(timeline.time),
+        timeline.team,
+        timeline.model or timeline.asked_model,
+        _duration(timeline.first_token) if timeline.HasField("first_token") else "-",
+        _duration(timeline.duration),
+        timeline.outcome,
+    )
 
 
 def _lines(timeline: RequestStory) -> Iterator[str]:
@@ -46,25 +86,10 @@ def _lines(timeline: RequestStory) -> Iterator[str]:
             f"  usage     {usage.prompt_tokens:,} prompt tokens ({usage.cached_tokens:,} cached), "
             f"{counted(usage.completion_tokens, 'output token')}"
         )
-    steps = [
-        (x.start, f"waited {_duration(x.duration)} for {waits_for(x.reason)}")
-        for x in timeline.waits
-    ]
-    steps += [(attempt.start, _attempt(attempt)) for attempt in timeline.attempts]
+    steps = [(wait.start, wait.description) for wait in timeline.waits]
+    steps += [(attempt.start, attempt.description) for attempt in timeline.attempts]
     for start, step in sorted(steps, key=lambda each: each[0].ToNanoseconds()):
         yield f"  +{_duration(start):<8} {step}"
-
-
-def _attempt(attempt: AttemptStory) -> str:
-    role = "" if attempt.role == "mixed" else f" ({attempt.role})"
-    cached = (
-        f"{attempt.cached_tokens:,}"
-        if attempt.HasField("cached_tokens")
-        else f"about {attempt.expected_cached_tokens:,}"
-    )
-    outcome = f"{attempt.outcome}: {attempt.error}" if attempt.error else attempt.outcome
-    sent = f"sent {counted(attempt.deltas, 'delta')} in {_duration(attempt.duration)}"
-    return f"{attempt.engine}{role} had {cached} tokens cached, and {sent}; {outcome}"
 
 
 def _duration(duration: Duration) -> str:

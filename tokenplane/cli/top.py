@@ -10,7 +10,7 @@ from rich.text import Text
 
 from data_plane.contract.failure import Failure
 from tokenplane.cli.admin import Admin, print_json
-from tokenplane.cli.status import engine_table, model_table, problem_lines, summary
+from tokenplane.cli.status import engine_table, model_table, period_lines, problem_lines, summary
 from tokenplane.cli.tables import cell, new_console
 from tokenplane.config.configuration import Configuration
 from tokenplane.config.settings import OutputSettings, TopSettings
@@ -22,7 +22,7 @@ _MAX_SAMPLES = 200
 _SMOOTHING = 5
 _LABEL_COLUMNS = 26
 _MAX_PROBLEMS, _MAX_MODELS = 3, 6
-_OTHER_LINES = 10
+_OTHER_LINES = 13
 
 
 async def top(config: Configuration, admin: Admin) -> None:
@@ -53,6 +53,7 @@ class Screen:
     def __init__(self, address: str) -> None:
         self._address = address
         self._replicas: list[str] = []
+        self._seconds = 0.0
         self._recent = deque[Totals](maxlen=_SMOOTHING + 1)
         self._series = {
             label: deque[float](maxlen=_MAX_SAMPLES)
@@ -69,10 +70,12 @@ class Screen:
         self._record(fleet.totals)
         plots = [_sparkline(label, list(values), width) for label, values in self._series.items()]
         parts: list[RenderableType] = [summary(self._address, fleet)]
-        parts += [*list(problem_lines(fleet))[:_MAX_PROBLEMS], "", *plots, ""]
+        parts += [*list(problem_lines(fleet))[:_MAX_PROBLEMS], "", *plots]
+        parts += [cell(f"Each point covers the last {self._seconds:.0f} s.", "dim"), ""]
         # If not all rows fit, prefer models with waiting requests and engines that are not ready.
         if models := sorted(fleet.models, key=lambda x: (-x.waiting, -x.running))[:_MAX_MODELS]:
-            parts += [model_table(sorted(models, key=lambda model: model.name)), ""]
+            parts += [model_table(sorted(models, key=lambda model: model.name))]
+            parts += [*period_lines(fleet), ""]
         rows = max(1, height - _OTHER_LINES - _MAX_PROBLEMS - len(models))
         ranked = sorted(
             fleet.engines, key=lambda x: (x.state == "ready", -x.leases - x.elsewhere.attempts)
@@ -89,6 +92,7 @@ class Screen:
         seconds = (now.uptime.ToNanoseconds() - oldest.uptime.ToNanoseconds()) / 1e9
         if seconds <= 0:
             return
+        self._seconds = seconds
         ttft_sum = now.first_token_time.ToNanoseconds() - oldest.first_token_time.ToNanoseconds()
         rates = (
             (now.output_tokens - oldest.output_tokens) / seconds,

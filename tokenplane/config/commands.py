@@ -177,7 +177,7 @@ _ALL = (
     ),
     Command(
         "request",
-        "Show the timeline of a recent request.",
+        "Show a request's timeline, or list slow and failed requests.",
         "client",
         "cli.timeline:request",
         (Group("request", settings.RequestSettings), *_CLIENT),

@@ -274,9 +274,19 @@ class EventsSettings(Struct, frozen=True):
 
 
 class RequestSettings(Struct, frozen=True):
-    """The request to look up."""
+    """The request to look up, or the requests to list."""
 
-    request_id: Annotated[str, Meta(description="its X-Request-Id", extra=POSITIONAL)]
+    request_id: Annotated[
+        str,
+        Meta(
+            description="its X-Request-Id (default: list the last hour's slow and failed requests)",
+            extra=POSITIONAL,
+        ),
+    ] = ""
+    failed: Annotated[bool, Meta(description="list only the failed requests")] = False
+    slowest: Annotated[
+        bool, Meta(description="list the requests with the longest TTFT in the last 5 minutes")
+    ] = False
 
 
 class UsageSettings(Struct, frozen=True):

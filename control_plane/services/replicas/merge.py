@@ -13,7 +13,8 @@ from google.protobuf.message import Message
 
 from control_plane.observe.events import merged
 from control_plane.observe.rates import add_period, finalize, summed
-from control_plane.services.insight import DEFAULT_EVENTS, busiest
+from control_plane.services.insight import DEFAULT_EVENTS, busiest, timelines_limit
+from data_plane.contract.wording import waits_for
 from tokenplane.v1 import admin_pb2 as pb
 from tokenplane.v1 import history_pb2
 from tokenplane.v1.overview_pb2 import ModelStatus, TeamStatus
@@ -52,6 +53,16 @@ def requests(request: pb.ListRequestsRequest, replies: Sequence[Any]) -> Any:
 def timelines(request: object, replies: Sequence[Any]) -> Any:
     whole = Fields(concatenated=("stories",))(request, replies)
     whole.stories.sort(key=lambda each: each.time.ToNanoseconds())
+    return whole
+
+
+def listed_timelines(request: history_pb2.ListTimelinesRequest, replies: Sequence[Any]) -> Any:
+    whole = Fields(concatenated=("timelines",))(request, replies)
+    if request.filter == history_pb2.TIMELINE_FILTER_SLOWEST:
+        whole.timelines.sort(key=lambda x: -x.first_token.ToNanoseconds())
+    else:
+        whole.timelines.sort(key=lambda x: -x.time.ToNanoseconds() - x.duration.ToNanoseconds())
+    del whole.timelines[timelines_limit(request) :]
     return whole
 
 
@@ -114,8 +125,13 @@ def fleet(
     attached = {engine.profile.name for engine in engines}
     lost = [x for x in _unique(each("lost"), lambda x: x.name) if x.name not in attached]
     changes = _unique(each("changes"), lambda x: x.summary + x.overridden)
+    recent = history_pb2.Period()
+    for reply in replies:
+        add_period(recent, reply.recent)
+    finalize(recent)
     return pb.GetFleetResponse(
         time=replies[0].time,
+        recent=recent,
         engines=engines,
         totals=_totals([reply.totals for reply in replies]),
         models=_models(each("models"), engines),
@@ -170,7 +186,7 @@ def _models(parts: Sequence[ModelStatus], engines: Sequence[pb.EngineStatus]) ->
         add_period(models[part.name].recent, part.recent)
         waits.update({(part.name, wait.reason): wait.requests for wait in part.waits})
     for (name, reason), count in waits.most_common():
-        models[name].waits.add(reason=reason, requests=count)
+        models[name].waits.add(reason=reason, requests=count, description=waits_for(reason))
     usages: dict[str, list[float]] = {name: [] for name in models}
     for engine in engines:
         for name in usages.keys() & {model.name for model in engine.profile.models}:

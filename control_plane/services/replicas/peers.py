@@ -119,6 +119,9 @@ class Peers:
         self._left = [*self._left[-_MAX_PEERS:], id]
         self._known = {address: peer for address, peer in self._known.items() if peer.id != id}
 
+    def has_shut_down(self, id: str) -> bool:
+        return id in self._left
+
     async def call(
         self,
         peer: Peer,

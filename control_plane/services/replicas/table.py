@@ -55,6 +55,7 @@ RPCS: dict[str, Row] = {
     # Requests
     "ListRequests": Row(Fanout.READ, merge.requests),
     "GetRequest": Row(Fanout.READ, merge.timelines),
+    "ListTimelines": Row(Fanout.READ, merge.listed_timelines),
     "CancelRequest": Row(Fanout.COMMAND, Fields(summed=("cancelled",))),
     "ListPoison": Row(Fanout.READ, merge.poison),
     "ClearPoison": Row(Fanout.COMMAND, merge.cleared_poison),

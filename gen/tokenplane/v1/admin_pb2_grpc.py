@@ -122,6 +122,11 @@ class AdminServiceStub(object):
                 request_serializer=tokenplane_dot_v1_dot_history__pb2.GetRequestRequest.SerializeToString,
                 response_deserializer=tokenplane_dot_v1_dot_history__pb2.GetRequestResponse.FromString,
                 _registered_method=True)
+        self.ListTimelines = channel.unary_unary(
+                '/tokenplane.v1.AdminService/ListTimelines',
+                request_serializer=tokenplane_dot_v1_dot_history__pb2.ListTimelinesRequest.SerializeToString,
+                response_deserializer=tokenplane_dot_v1_dot_history__pb2.ListTimelinesResponse.FromString,
+                _registered_method=True)
         self.CancelRequest = channel.unary_unary(
                 '/tokenplane.v1.AdminService/CancelRequest',
                 request_serializer=tokenplane_dot_v1_dot_admin__pb2.CancelRequestRequest.SerializeToString,
@@ -319,6 +324,13 @@ class AdminServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListTimelines(self, request, context):
+        """Lists the timelines of recent slow and failed requests.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CancelRequest(self, request, context):
         """Cancels all requests with the given id.
         """
@@ -507,6 +519,11 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.GetRequest,
                     request_deserializer=tokenplane_dot_v1_dot_history__pb2.GetRequestRequest.FromString,
                     response_serializer=tokenplane_dot_v1_dot_history__pb2.GetRequestResponse.SerializeToString,
+            ),
+            'ListTimelines': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTimelines,
+                    request_deserializer=tokenplane_dot_v1_dot_history__pb2.ListTimelinesRequest.FromString,
+                    response_serializer=tokenplane_dot_v1_dot_history__pb2.ListTimelinesResponse.SerializeToString,
             ),
             'CancelRequest': grpc.unary_unary_rpc_method_handler(
                     servicer.CancelRequest,
@@ -1021,6 +1038,33 @@ class AdminService(object):
             '/tokenplane.v1.AdminService/GetRequest',
             tokenplane_dot_v1_dot_history__pb2.GetRequestRequest.SerializeToString,
             tokenplane_dot_v1_dot_history__pb2.GetRequestResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTimelines(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenplane.v1.AdminService/ListTimelines',
+            tokenplane_dot_v1_dot_history__pb2.ListTimelinesRequest.SerializeToString,
+            tokenplane_dot_v1_dot_history__pb2.ListTimelinesResponse.FromString,
             options,
             channel_credentials,
             insecure,

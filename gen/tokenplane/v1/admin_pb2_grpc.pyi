@@ -125,6 +125,12 @@ class AdminServiceStub:
     ]
     """Returns the timeline of a recent request: its waits and attempts."""
 
+    ListTimelines: grpc.UnaryUnaryMultiCallable[
+        tokenplane.v1.history_pb2.ListTimelinesRequest,
+        tokenplane.v1.history_pb2.ListTimelinesResponse,
+    ]
+    """Lists the timelines of recent slow and failed requests."""
+
     CancelRequest: grpc.UnaryUnaryMultiCallable[
         tokenplane.v1.admin_pb2.CancelRequestRequest,
         tokenplane.v1.admin_pb2.CancelRequestResponse,
@@ -320,6 +326,12 @@ class AdminServiceAsyncStub:
         tokenplane.v1.history_pb2.GetRequestResponse,
     ]
     """Returns the timeline of a recent request: its waits and attempts."""
+
+    ListTimelines: grpc.aio.UnaryUnaryMultiCallable[
+        tokenplane.v1.history_pb2.ListTimelinesRequest,
+        tokenplane.v1.history_pb2.ListTimelinesResponse,
+    ]
+    """Lists the timelines of recent slow and failed requests."""
 
     CancelRequest: grpc.aio.UnaryUnaryMultiCallable[
         tokenplane.v1.admin_pb2.CancelRequestRequest,
@@ -548,6 +560,14 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tokenplane.v1.history_pb2.GetRequestResponse, collections.abc.Awaitable[tokenplane.v1.history_pb2.GetRequestResponse]]:
         """Returns the timeline of a recent request: its waits and attempts."""
+
+    @abc.abstractmethod
+    def ListTimelines(
+        self,
+        request: tokenplane.v1.history_pb2.ListTimelinesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenplane.v1.history_pb2.ListTimelinesResponse, collections.abc.Awaitable[tokenplane.v1.history_pb2.ListTimelinesResponse]]:
+        """Lists the timelines of recent slow and failed requests."""
 
     @abc.abstractmethod
     def CancelRequest(

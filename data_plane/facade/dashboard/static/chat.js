@@ -23,6 +23,8 @@ export class Chat {
       if (this.#running) this.#running.abort();
       else this.#ask(byId("prompt").value.trim());
     });
+    // The button changes between Send and Stop, so the second click of a double click is ignored.
+    byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
     byId("prompt").addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
       event.preventDefault();
@@ -44,13 +46,15 @@ export class Chat {
     const key = byId("client-key").value;
     if (key === this.#refusedKey) return;
     try {
-      const names = (await client("models")).models.map((model) => model.name);
-      const isGone = this.#model && !names.includes(this.#model);
+      const { models, defaultModel } = await client("models");
+      const [names, chosen] = [models.map((model) => model.name), this.#model || defaultModel];
+      const isGone = chosen && !names.includes(chosen);
       const options = names.map((name) => [name, name]);
-      if (isGone) options.unshift([this.#model, `${this.#model} (no engine)`]);
-      setOptions(byId("model"), options, this.#model);
+      if (isGone) options.unshift([chosen, `${chosen} (no engine)`]);
+      setOptions(byId("model"), options, chosen);
+      if (chosen) byId("model").value = chosen;
       byId("model").hidden = !options.length;
-      const gone = `${this.#model} has no engine now. Wait for one, or pick another model.`;
+      const gone = `${chosen} has no engine now. Wait for one, or pick another model.`;
       notify(byId("chat-notice"), isGone ? gone : "");
       this.#refusedKey = null;
     } catch (error) {
@@ -66,7 +70,8 @@ export class Chat {
     const [history, question] = [this.#history, { role: "user", content }];
     this.#model ||= byId("model").value;
     byId("prompt").value = "";
-    bubble("user").text.append(content);
+    const asked = bubble("user");
+    asked.text.append(content);
     const [answer, running] = [bubble("assistant"), (this.#running = new AbortController())];
     setText(byId("send"), "Stop");
     let hasFailed = false;
@@ -78,10 +83,11 @@ export class Chat {
       answer.annotate({ waiting: "", ending: hasFailed ? explain(error) : "stopped" });
       if (error.unauthenticated) byId("client-key").focus();
     }
-    // The next turn sends the conversation exactly as it is displayed.
+    // The next turn sends the conversation as displayed. A question without an answer is withdrawn.
     const said = answer.text.textContent;
-    if (hasFailed && !said) byId("prompt").value ||= content;
-    else history.push(question, { role: "assistant", content: said });
+    if (said) history.push(question, { role: "assistant", content: said });
+    else if (history === this.#history) byId("prompt").value ||= content;
+    if (!said && running.signal.aborted) for (const { item } of [asked, answer]) item.remove();
     this.#running = null;
     setText(byId("send"), "Send");
     if (answer.requestId) await nameEngines(answer);

@@ -15,7 +15,7 @@ const toneOf = ({ state }) =>
 const COLUMNS = [
   { label: "Name", text: (x) => x.name, note: (x) => x.about, style: "name" },
   { label: "State", text: (x) => x.state, note: (x) => x.why, tone: toneOf, style: "state" },
-  { label: "Models", text: (x) => x.models.join(", "), style: "wide" },
+  { label: "Models", text: (x) => x.models.join(", "), style: "models wide" },
   numbers("Load", (x) => x.running, format, {
     text: ({ state, running, capacity }) =>
       state === "lost" ? "–" : `${running}${capacity ? ` of ${capacity}` : ""}`,
@@ -66,7 +66,7 @@ export class Engines {
   }
 
   #draw(mayMove) {
-    const wanted = byId("filter").value.toLowerCase();
+    const wanted = byId("filter").value.trim().toLowerCase();
     const shown = this.#all.filter(({ name, about, state, models }) =>
       [name, about, state, ...models].some((words) => words.toLowerCase().includes(wanted)),
     );

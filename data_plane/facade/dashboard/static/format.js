@@ -1,4 +1,4 @@
-// Formats numbers, times and wait reasons for display.
+// Formats numbers and times for display.
 
 export function format(value) {
   const digits = value < 1 ? 2 : value < 100 ? 1 : 0;
@@ -21,15 +21,9 @@ export function clock(time) {
   return `${isToday ? "" : `${date.toLocaleDateString("sv")} `}${date.toLocaleTimeString("sv")}`;
 }
 
-const WAITS = {
-  WAIT_REASON_NO_ENGINE: "an engine to come up",
-  WAIT_REASON_BUSY: "a free engine",
-  WAIT_REASON_KV_MEMORY: "KV memory",
-  WAIT_REASON_PAUSED: "the end of a pause",
-  WAIT_REASON_RETRY: "a retry",
-};
-
-export const awaited = (reason) => WAITS[reason] ?? "a turn";
+// The length of a period, rounded down.
+export const period = (seconds) =>
+  seconds < 120 ? `${Math.round(seconds)} s` : `${Math.floor(seconds / 60)} minutes`;
 
 // Natural sort order: engine-2 comes before engine-10.
 export const naturally = new Intl.Collator("en", { numeric: true }).compare;

@@ -3,12 +3,11 @@
 import { admin, explain } from "./api.js";
 import { Chat } from "./chat.js";
 import { Engines } from "./engines.js";
-import { showEvents } from "./events.js";
 import { showModels } from "./models.js";
+import { showEvents, showProblems } from "./notices.js";
 import { byId, notify, repeat, setText } from "./page.js";
 import { Plots } from "./plots.js";
-import { showProblems } from "./problems.js";
-import { watchTimelineForm } from "./timeline.js";
+import { Requests } from "./requests.js";
 import { showTeams } from "./teams.js";
 import { counted, format } from "./format.js";
 
@@ -20,8 +19,8 @@ takeSecretFromLink();
 const readFleet = repeat(FLEET_MS, fleet);
 const readPlots = repeat(SLOW_MS, async () => isLocked || plots.read().catch(() => {}));
 const [engines, plots] = [new Engines(readFleet), new Plots(readPlots)];
+const requests = new Requests(SLOW_MS, () => !isLocked);
 new Chat(SLOW_MS);
-watchTimelineForm();
 
 async function fleet() {
   if (isLocked) return;
@@ -48,10 +47,11 @@ function show(now, events) {
     replicas.length > 1 && counted(replicas.length, "replica"),
   ];
   setText(byId("summary"), facts.filter(Boolean).join(" · "));
+  if (byId("overview").hidden) queueMicrotask(() => requests.followLink());
   byId("overview").hidden = false;
   showProblems(now);
-  showModels(now.models);
-  plots.offer(now.models.map((model) => model.name));
+  showModels(now);
+  plots.showFigures(now);
   showEvents(events);
   engines.show(now);
   showTeams(now.teams);
@@ -85,6 +85,7 @@ function unlock() {
   isLocked = false;
   readFleet();
   readPlots();
+  requests.refresh();
 }
 
 byId("admin-form").addEventListener("submit", (event) => {

@@ -1,8 +1,9 @@
 // The models table: readiness, queues, KV memory and latency per model.
 
-import { byId } from "./page.js";
+import { byId, setText } from "./page.js";
+import { listLink } from "./requests.js";
 import { numbers, Table } from "./table.js";
-import { awaited, format, percent, span } from "./format.js";
+import { counted, format, percent, period, span } from "./format.js";
 
 const FULL_MEMORY = 0.9;
 
@@ -10,12 +11,12 @@ const table = new Table(byId("models"), [
   { label: "Model", text: (model) => model.name, style: "name" },
   numbers("Ready", (model) => model.readyEngines, format, {
     text: (model) => `${model.readyEngines} of ${model.engines}`,
-    note: (model) => model.demandEngines > 0 && `work for ${format(model.demandEngines)}`,
+    note: ({ demandEngines }) => demandEngines > 0 && `load needs ${counted(Math.ceil(demandEngines), "engine")}`,
     tone: (model) => (model.readyEngines ? model.readyEngines < model.engines && "wary" : "bad"),
   }),
   numbers("Running", (model) => model.running, format),
   numbers("Waiting", (model) => model.waiting, format, {
-    note: ({ waits }) => waits.length && `for ${awaited(waits[0].reason)}`,
+    note: ({ waits }) => waits.length && `for ${waits[0].description}`,
     tone: (model) => model.waiting && "wary",
   }),
   numbers("KV memory", (model) => model.kvUsage, percent, {
@@ -24,8 +25,12 @@ const table = new Table(byId("models"), [
   numbers("Hit rate", ({ recent }) => recent.cachedTokens / recent.promptTokens, percent),
   numbers("TTFT", ({ recent }) => recent.firstToken?.p50, (x) => (x ? span(x) : "–"), {
     note: ({ recent }) => recent.firstToken && `p95 ${span(recent.firstToken.p95)}`,
+    link: (model) => listLink({ filter: "slowest", model: model.name }),
   }),
   numbers("Tokens/s", ({ recent }) => recent.outputTokens / Math.max(recent.seconds, 1), format),
 ]);
 
-export const showModels = (models) => table.show(models);
+export function showModels({ models, recent }) {
+  setText(byId("period"), `Rates and TTFT cover the last ${period(recent.seconds)}`);
+  table.show(models);
+}

@@ -14,13 +14,22 @@ export function notify(element, text) {
   element.hidden = !text;
 }
 
-// Each line is { text, time, tone }. Only the text is required.
+// Without an `href`, the anchor is plain text.
+export function setLink(anchor, { text, href, title = "" }) {
+  setText(anchor, text);
+  anchor.title = title;
+  if (!href) anchor.removeAttribute("href");
+  else if (anchor.getAttribute("href") !== href) anchor.href = href;
+}
+
+// Each line is { text, time, tone, link }. Only the text is required.
 export function setLines(list, lines) {
   while (list.children.length > lines.length) list.lastChild.remove();
-  lines.forEach(({ text, time = "", tone = "" }, index) => {
+  lines.forEach(({ text, time = "", tone = "", link }, index) => {
     const item = list.children[index] ?? list.appendChild(fromTemplate("line"));
-    setText(item.firstChild, time);
-    setText(item.lastChild, text);
+    setText(item.children[0], time);
+    setText(item.children[1], text);
+    setLink(item.children[2], link || { text: "" });
     item.dataset.tone = tone;
   });
 }

@@ -7,16 +7,11 @@ import { format } from "./format.js";
 // The plot area's coordinates, matching the SVG template.
 const [WIDTH, TOP, BOTTOM] = [300, 14, 74];
 const POINTS = 45;
-// The headline figure uses the last RECENT periods. Periods under SHORTEST seconds are not drawn.
-const [RECENT, SHORTEST] = [6, 5];
+// Periods under this many seconds are not drawn.
+const SHORTEST = 5;
 
-const rateOf = (field) => (periods) =>
-  sum(periods, (x) => Number(x[field])) / Math.max(sum(periods, (x) => x.seconds), 1);
-
-function firstToken(periods) {
-  const latest = periods.findLast((period) => period.firstToken);
-  return latest ? 1000 * latest.firstToken.p50 : null;
-}
+const rateOf = (field) => (period) => Number(period[field]) / Math.max(period.seconds, 1);
+const firstToken = (period) => (period.firstToken ? 1000 * period.firstToken.p50 : null);
 
 const MEASURES = { tokens: rateOf("outputTokens"), rate: rateOf("requests"), latency: firstToken };
 
@@ -30,9 +25,15 @@ export class Plots {
     for (const id of ["plotted", "span"]) byId(id).addEventListener("change", refresh);
   }
 
-  offer(models) {
-    const options = [["", "All models"], ...models.map((name) => [name, name])];
+  // The figures above the plots cover the same period as the models table, whatever is plotted.
+  showFigures({ models, recent }) {
+    const options = [["", "All models"], ...models.map(({ name }) => [name, name])];
     setOptions(byId("plotted"), options, byId("plotted").value);
+    const period = models.find(({ name }) => name === byId("plotted").value)?.recent ?? recent;
+    for (const [id, measure] of Object.entries(MEASURES)) {
+      const figure = measure(period);
+      setText(byId(id).querySelector("output"), figure === null ? "–" : format(figure));
+    }
   }
 
   async read() {
@@ -43,10 +44,8 @@ export class Plots {
     const whole = periods.filter((period) => period.seconds >= SHORTEST);
     const shown = (whole.length ? whole : periods).slice(-POINTS);
     for (const [id, measure] of Object.entries(MEASURES)) {
-      const figure = measure(periods.slice(-RECENT));
-      setText(byId(id).querySelector("output"), figure === null ? "–" : format(figure));
       setText(byId(id).querySelector(".since"), `${seconds / 60} min ago`);
-      draw(byId(id), shown.map((period) => measure([period])));
+      draw(byId(id), shown.map(measure));
     }
   }
 }
@@ -73,5 +72,3 @@ function roundUp(value) {
   const power = 10 ** Math.floor(Math.log10(value));
   return [1, 2, 3, 5, 10].find((step) => step * power >= value) * power;
 }
-
-const sum = (items, valueOf) => items.reduce((total, item) => total + valueOf(item), 0);

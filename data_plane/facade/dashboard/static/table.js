@@ -1,10 +1,11 @@
 // A table that sorts by any column. Its rows are updated in place.
 
-import { fromTemplate, setText } from "./page.js";
+import { fromTemplate, setLink, setText } from "./page.js";
 import { naturally } from "./format.js";
 
 // A column has a label, and a function `text` of a row's item. It may also have the functions
-// `note` (a second line), `tone` and `order` (a number to sort by), and a `style`.
+// `note` (a second line), `link` (the note's target), `tone` and `order` (a number to sort by), and
+// a `style`.
 export class Table {
   #rows = new Map();
   #items = [];
@@ -73,12 +74,11 @@ export class Table {
   }
 
   #fill(row, item) {
-    this.columns.forEach(({ text, note, tone }, index) => {
+    this.columns.forEach(({ text, note, link, tone }, index) => {
       const [main, small] = row.cells[index].children;
-      for (const [element, words] of [[main, text(item)], [small, note?.(item) || ""]]) {
-        setText(element, words);
-        element.title = words;
-      }
+      const words = note?.(item) || "";
+      setText(main, text(item));
+      setLink(small.firstChild, { text: words, title: words, href: words && link?.(item) });
       main.dataset.tone = tone?.(item) || "";
     });
     this.decorate(row, item);

@@ -2,55 +2,47 @@
 
 import { admin, explain } from "./api.js";
 import { byId, setLines } from "./page.js";
-import { awaited, clock, counted, format, span } from "./format.js";
+import { clock, counted, format, span } from "./format.js";
+
+const TONES = { ok: "good", running: "", waiting: "wary", cancelled: "wary" };
 
 export const timelinesOf = async (id) =>
   (await admin(`requests/${encodeURIComponent(id)}`)).stories;
 
-export function watchTimelineForm() {
-  byId("timeline-form").addEventListener("submit", async (event) => {
-    event.preventDefault();
-    const id = byId("request-id").value.trim();
-    let lines = [];
-    try {
-      if (id) lines = (await timelinesOf(id)).flatMap(linesOf);
-    } catch (error) {
-      lines = [{ text: explain(error), tone: "bad" }];
-    }
-    setLines(byId("timeline"), lines);
-    byId("timeline").hidden = !lines.length;
-  });
+// An empty id hides the timeline.
+export async function showTimeline(id) {
+  let lines = [];
+  try {
+    if (id) lines = (await timelinesOf(id)).flatMap(linesOf);
+  } catch (error) {
+    lines = [{ text: explain(error), tone: "bad" }];
+  }
+  setLines(byId("timeline"), lines);
+  byId("timeline").hidden = !lines.length;
 }
 
 function linesOf(timeline) {
-  const { team, replica, usage, waits, attempts } = timeline;
-  const steps = [
-    ...waits.map((x) => ({ ...x, text: `Waited ${span(x.duration)} for ${awaited(x.reason)}` })),
-    ...attempts.map((x) => ({ ...x, text: attemptText(x), tone: toneOf(x) })),
-  ].sort((a, b) => parseFloat(a.start) - parseFloat(b.start));
+  const { team, caller, replica, usage, waits, attempts } = timeline;
+  const steps = [...waits, ...attempts]
+    .sort((a, b) => parseFloat(a.start) - parseFloat(b.start))
+    .map((x) => ({ time: `+${span(x.start)}`, text: x.description, tone: x.outcome && toneOf(x) }));
   const ending = [
     outcomeOf(timeline),
-    timeline.firstToken && `first token after ${span(timeline.firstToken)}`,
+    timeline.firstToken && `TTFT ${span(timeline.firstToken)}`,
     usage && counted(usage.promptTokens, "prompt token"),
     usage && `${format(usage.cachedTokens)} cached`,
     usage && counted(usage.completionTokens, "output token"),
   ].filter(Boolean);
+  const who = caller === team ? caller : `${caller} of team ${team}`;
   const model = timeline.model || timeline.askedModel || "no model";
   const session = timeline.session ? ` in session ${timeline.session}` : "";
   return [
-    { time: clock(timeline.time), text: `${team} asked ${replica} for ${model}${session}` },
-    ...steps.map((step) => ({ ...step, time: `+${span(step.start)}` })),
+    { time: clock(timeline.time), text: `${who} asked ${replica} for ${model}${session}` },
+    ...steps,
     { time: `+${span(timeline.duration)}`, text: ending.join(" · "), tone: toneOf(timeline) },
   ];
 }
 
-function attemptText(attempt) {
-  const role = attempt.role === "mixed" ? "" : ` (${attempt.role})`;
-  const cached = attempt.cachedTokens ?? `about ${attempt.expectedCachedTokens}`;
-  const gave = `gave ${counted(attempt.deltas, "delta")} in ${span(attempt.duration)}`;
-  return `${attempt.engine}${role} had ${cached} tokens cached, and ${gave}; ${outcomeOf(attempt)}`;
-}
+export const outcomeOf = ({ outcome, error }) => (error ? `${outcome}: ${error}` : outcome);
 
-const outcomeOf = ({ outcome, error }) => (error ? `${outcome}: ${error}` : outcome);
-
-const toneOf = ({ outcome }) => ({ ok: "good", running: "", waiting: "wary" })[outcome] ?? "bad";
+export const toneOf = ({ outcome }) => TONES[outcome] ?? "bad";
