@@ -26,6 +26,7 @@ from msgspec.structs import replace
 
 from control_plane.store.store import Store
 from data_plane.contract.failure import Failure
+from tokenplane.v1.error_pb2 import REASON_INTERNAL
 from tokenplane.v1.overview_pb2 import LiveChange
 
 log = logging.getLogger("tokenplane.config")
@@ -85,7 +86,7 @@ class Changes:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
-        self._store.on_connect(lambda: self._spawn(self._synchronize()))
+        self._store.on_connect(self._synchronize_soon)
         await self._synchronize()
 
     async def make(self, kind: str, edits: Mapping[str, Edit]) -> None:
@@ -118,9 +119,16 @@ class Changes:
                 _Record(kind, name, edit.value, edit.summary, self._base(kind, name), now)
                 for name, edit in edits.items()
             ]
-            await self._write(records)
+            try:
+                await self._write(records)
+            except Failure as failure:
+                # With the store's own reason, the fan-out would not report this replica.
+                raise Failure(REASON_INTERNAL, f"nothing was changed: {failure.message}") from None
             subject.prepare_changes(values)()
             self._records |= {(kind, each.name): each for each in records}
+
+    def _synchronize_soon(self) -> None:
+        self._spawn(self._synchronize())
 
     async def _synchronize(self) -> None:
         async with self._lock:
@@ -161,7 +169,7 @@ class Changes:
         log.warning("a change by RPC no longer applies (%s): %s", record.summary, why)
         ended = replace(record, value=None, time=self._wall(), overridden=why)
         self._records[record.kind, record.name] = ended
-        self._spawn(self._synchronize())
+        self._synchronize_soon()
 
     def _is_news(self, record: _Record) -> bool:
         known = self._records.get((record.kind, record.name))
