@@ -31,6 +31,7 @@ nav:
   - Guides:
       - guides/coding-agents.md
       - guides/replicas.md
+      - guides/kubernetes.md
       - guides/routes.md
       - guides/weights.md
       - guides/prefill-decode.md

@@ -12,9 +12,12 @@ RUN python -m venv /opt/tokenplane \
     && /opt/tokenplane/bin/pip install --no-cache-dir --constraint pins.txt ".[${EXTRAS}]"
 
 FROM python:3.11-slim-bookworm
-RUN useradd --create-home --uid 10001 tokenplane
+RUN useradd --create-home --uid 10001 tokenplane \
+    && install -d -o tokenplane -m 700 /var/lib/tokenplane
 COPY --from=build /opt/tokenplane /opt/tokenplane
-ENV PATH=/opt/tokenplane/bin:$PATH
+ENV PATH=/opt/tokenplane/bin:$PATH XDG_STATE_HOME=/var/lib
+# The state folder, which holds the SQLite store.
+VOLUME /var/lib/tokenplane
 USER 10001
 EXPOSE 8000 50051
 ENTRYPOINT ["tokenplane"]

@@ -58,6 +58,10 @@ spec:
               valueFrom: {secretKeyRef: {name: tokenplane, key: engine-secret}}
             - name: TOKENPLANE_ADMIN_SECRET
               valueFrom: {secretKeyRef: {name: tokenplane, key: admin-secret}}
+            - name: STORE_PASSWORD
+              valueFrom: {secretKeyRef: {name: tokenplane, key: store-password}}
+            - name: TOKENPLANE_STORE
+              value: redis://:$(STORE_PASSWORD)@tokenplane-valkey:6379/0
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 50051}

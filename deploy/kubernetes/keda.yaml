@@ -19,7 +19,7 @@ spec:
       metricType: AverageValue
       metadata:
         serverAddress: http://prometheus-operated.monitoring.svc:9090
-        query: sum(tokenplane_model_demand_engines{model="HuggingFaceTB/SmolLM2-135M-Instruct"})
+        query: sum(tokenplane_model_demand_engines{model="Qwen/Qwen3-8B"})
         # Each engine is kept at about 70% of what it can do.
         threshold: "0.7"
         activationThreshold: "0"

@@ -1,9 +1,10 @@
-# Create the secret "tokenplane" and an API key first: see docs/deployment.md.
+# Create the secret "tokenplane" and an API key first: see docs/guides/kubernetes.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - control-plane.yaml
   - facade.yaml
+  - valkey.yaml
   - vllm.yaml
   # These need KEDA and the Prometheus Operator.
   # - keda.yaml

@@ -30,9 +30,13 @@ spec:
           image: vllm/vllm-openai:latest
           command: [vllm, serve]
           args:
-            - HuggingFaceTB/SmolLM2-135M-Instruct
+            - Qwen/Qwen3-8B
             - --host=127.0.0.1
             - --port=8001
+            # Coding agents need the parsers of the model's family. See the manual for other models.
+            - --enable-auto-tool-choice
+            - --tool-call-parser=hermes
+            - --reasoning-parser=qwen3
             # Reports cached tokens, from which the router corrects its picture of the cache.
             - --enable-prompt-tokens-details
           # The kubelet's own HTTP probes cannot reach loopback.

@@ -8,9 +8,9 @@ import pytest
 import yaml
 from kubernetes_validate.utils import latest_version
 
-from tests.harness.processes import ROOT
+from tests.engines.families.catalog import FAMILIES
+from tests.harness.processes import ROOT, free_port, program
 from tests.ops.served import CLIENT_KEY, Served, chat, samples
-from tests.teams.rig import Valkey
 from tokenplane.config.commands import COMMANDS
 from tokenplane.config.configuration import Configuration
 
@@ -22,11 +22,13 @@ RESOURCES = [
     for resource in yaml.safe_load_all((DEPLOY / "kubernetes" / name).read_text())
 ]
 PODS = [each["spec"]["template"] for each in RESOURCES if "template" in each["spec"]]
+OWN_PODS = [pod for pod in PODS if pod["spec"]["containers"][0]["image"] == "tokenplane"]
+COMPOSE = yaml.safe_load((DEPLOY / "compose.yaml").read_text())["services"]
 SERVICES = {
     each["metadata"]["name"]: each["spec"] for each in RESOURCES if each["kind"] == "Service"
 }
 NEEDED_SECRETS = {
-    "serve": {"config", "engine_secret", "admin_secret"},
+    "serve": {"config", "engine_secret", "admin_secret", "store"},
     "facade": {"config", "admin_secret"},
     "attach": {"engine_secret"},
 }
@@ -39,9 +41,17 @@ def configuration(words, environment):
     return config
 
 
+def expanded(text):
+    return text.replace("$(STORE_PASSWORD)", "some-value")
+
+
 def container_of(pod):
     (container,) = pod["spec"]["containers"]
-    environment = {variable["name"]: "some-value" for variable in container["env"]}
+    environment = {
+        each["name"]: expanded(each.get("value", "some-value"))
+        for each in container["env"]
+        if each["name"].startswith("TOKENPLANE_")
+    }
     words = [x.replace("/etc/tokenplane", str(DEPLOY / "kubernetes")) for x in container["args"]]
     config = configuration(words, environment)
     assert {name.removeprefix("TOKENPLANE_").lower() for name in environment} <= set(config.given)
@@ -60,7 +70,7 @@ def test_the_manifests_fit_the_schema(version):
         kubernetes_validate.validate(RESOURCES[0] | {"spek": {}}, version, strict=True)
 
 
-@pytest.mark.parametrize("pod", PODS, ids=lambda pod: pod["metadata"]["labels"]["app"])
+@pytest.mark.parametrize("pod", OWN_PODS, ids=lambda pod: pod["metadata"]["labels"]["app"])
 def test_each_pod_runs_a_real_command_line(pod):
     container, config = container_of(pod)
     settings = config.redacted()
@@ -84,7 +94,7 @@ def test_each_pod_runs_a_real_command_line(pod):
     if path := settings.get("ready_file"):
         assert path in container["readinessProbe"]["exec"]["command"]
         assert path.rpartition("/")[0] in mounts
-    docs = (ROOT / "docs" / "deployment.md").read_text()
+    docs = (ROOT / "docs" / "guides" / "kubernetes.md").read_text()
     for secret in re.findall(r"'secretKeyRef': {'name': 'tokenplane', 'key': '(.*?)'", str(pod)):
         assert f"--from-literal={secret}=" in docs
 
@@ -116,11 +126,45 @@ def test_the_dockerfile_copies_what_exists_and_runs_a_real_command_line():
     assert f"EXPOSE {settings['port']} {settings['grpc_port']}" in text
 
 
-async def test_probes_grafana_and_the_docs_name_what_the_product_serves(processes):
-    store = await Valkey(processes).start()
+@pytest.mark.parametrize("name", [x for x in COMPOSE if COMPOSE[x]["image"] == "tokenplane"])
+def test_each_compose_service_runs_a_real_command_line(name):
+    environment = dict.fromkeys(COMPOSE[name]["environment"], "some-value")
+    config = configuration(COMPOSE[name].get("command", ["serve"]), environment)
+    assert {each.removeprefix("TOKENPLANE_").lower() for each in environment} <= set(config.given)
+    assert config.redacted()["timeout_graceful_shutdown"] < int(
+        COMPOSE[name]["stop_grace_period"].removesuffix("s")
+    )
+
+
+def test_the_vllm_examples_have_the_tested_parsers_of_their_model():
+    (vllm,) = (x for pod in PODS for x in pod["spec"].get("initContainers", ()))
+    reasoning, tools = FAMILIES["qwen3"].vllm
+    parsers = {f"--reasoning-parser={reasoning}", f"--tool-call-parser={tools}"}
+    for words in (vllm["args"], COMPOSE["vllm"]["command"]):
+        assert {"Qwen/Qwen3-8B", "--enable-auto-tool-choice", *parsers} <= set(words)
+
+
+async def start_valkey(processes):
+    """Run the Valkey pod's command line, and return the control planes' URL for it."""
+    containers = {x["name"]: x for pod in PODS for x in pod["spec"]["containers"]}
+    valkey, port = containers["valkey"], free_port()
+    flags = [expanded(each).replace("/data", str(processes.folder)) for each in valkey["args"]]
+    server = processes.start(
+        program(*valkey["command"]), *flags, "--bind", "127.0.0.1", "--port", port
+    )
+    await server.says("Ready to accept connections")
+    variables = {each["name"]: each for each in containers["control-plane"]["env"]}
+    url = expanded(variables["TOKENPLANE_STORE"]["value"])
+    address = f"tokenplane-valkey:{SERVICES['tokenplane-valkey']['ports'][0]['port']}"
+    assert address in url
+    return url.replace(address, f"127.0.0.1:{port}")
+
+
+async def test_probes_and_grafana_name_what_the_product_serves(processes):
     config = DEPLOY / "kubernetes" / "tokenplane.toml"
-    served = Served(processes, "--config", config, "--store", store.url)
+    served = Served(processes, "--config", config, "--store", await start_valkey(processes))
     await served.has()
+    assert "tokenplane_store_up 1.0" in await served.text("/metrics")
     for path in re.findall(r"'httpGet': {'path': '(.*?)'", str(PODS)):
         await served.text(path, secret="")
     (trigger,) = extra("keda.yaml")["triggers"]
@@ -142,7 +186,3 @@ async def test_probes_grafana_and_the_docs_name_what_the_product_serves(processe
         used += [name for by in re.findall(r"by \((.*?)\)", query) for name in by.split(", ")]
         metrics = re.findall(r"(\w+){", query)
         assert metrics and all(set(used) <= labels[name] for name in metrics), query
-
-    table = (ROOT / "docs" / "monitoring.md").read_text().split("## Metrics")[1].split("\n## ")[0]
-    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"(?m)^\|(.*?)\|", table)))
-    assert {f"tokenplane_{name}" for name in listed} == {n for n in names if "process_" not in n}

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import subprocess
 
 import pytest
@@ -9,10 +10,18 @@ import trustme
 
 from tests.harness.processes import ROOT, free_port, program
 from tests.harness.waiting import PATIENCE, until
+from tests.manual.guide import Guide
 
 
 @pytest.fixture
-async def kubectl(processes, tmp_path):
+def guide(processes):
+    guide = Guide("docs/guides/kubernetes.md", processes)
+    shutil.copytree(ROOT / "deploy", guide.folder / "deploy")
+    return guide
+
+
+@pytest.fixture
+async def kubectl(processes, tmp_path, guide):
     etcd, peer, port = (f"http://127.0.0.1:{free_port()}", free_port(), free_port())
     authority = trustme.CA(key_type=trustme.KeyType.RSA)
     authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
@@ -42,14 +51,19 @@ async def kubectl(processes, tmp_path):
         "--service-account-issuer=https://127.0.0.1",
         "--service-cluster-ip-range=10.0.0.0/24",
     )
-    command = [program("kubectl"), f"--server=https://127.0.0.1:{port}", "--token=token"]
-    command += [f"--certificate-authority={ca}", f"--cache-dir={tmp_path / 'cache'}"]
+    cluster = {"server": f"https://127.0.0.1:{port}", "certificate-authority": str(ca)}
+    kubeconfig = {
+        "clusters": [{"name": "test", "cluster": cluster}],
+        "users": [{"name": "test", "user": {"token": "token"}}],
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "test"}}],
+        "current-context": "test",
+    }
+    (tmp_path / "kubeconfig").write_text(json.dumps(kubeconfig))
+    env = guide.env = guide.env | {"KUBECONFIG": str(tmp_path / "kubeconfig")}
 
     def run(*words, input=None):
         options = {"capture_output": True, "text": True, "timeout": PATIENCE, "input": input}
-        return asyncio.to_thread(
-            subprocess.run, [*command, *words], env={"HOME": str(tmp_path)}, **options
-        )
+        return asyncio.to_thread(subprocess.run, [program("kubectl"), *words], env=env, **options)
 
     async def is_up():
         assert server.poll() is None, server.output
@@ -60,11 +74,15 @@ async def kubectl(processes, tmp_path):
     return run
 
 
-async def test_the_manifests_apply_and_their_pods_are_admitted(kubectl):
+async def test_the_manifests_apply_and_their_pods_are_admitted(kubectl, guide):
+    assert "configmap/tokenplane created" in await guide.run("kubectl apply")
+    for needs_a_node_or_docker in ("docker compose", "docker push", "kubectl exec"):
+        guide.skip(needs_a_node_or_docker)
+    guide.assert_complete()
+    assert "key_sha256" in (await kubectl("get", "configmap/tokenplane", "-o", "yaml")).stdout
     strictly = "--validate=strict", "--warnings-as-errors"
     applied = await kubectl("apply", "-k", ROOT / "deploy" / "kubernetes", *strictly)
     assert applied.returncode == 0, applied.stderr
-    assert "configmap/tokenplane created" in applied.stdout
     await kubectl("create", "serviceaccount", "default")
 
     async def listed(kinds):
@@ -72,12 +90,15 @@ async def test_the_manifests_apply_and_their_pods_are_admitted(kubectl):
 
     workloads = [each["spec"] for each in await listed("deployments,statefulsets")]
     budgets = [each["spec"]["selector"] for each in await listed("poddisruptionbudgets")]
-    assert len(workloads) == 3 and all(each["selector"] in budgets for each in workloads)
+    assert len(workloads) == 4
+    assert all(each["selector"] in budgets for each in workloads if each["replicas"] > 1)
     for workload in workloads:
         pod = workload["template"] | {"apiVersion": "v1", "kind": "Pod"}
         pod["metadata"]["generateName"] = "pod-"
         for claim in workload.get("volumeClaimTemplates", ()):
-            pod["spec"]["volumes"].append({"name": claim["metadata"]["name"], "emptyDir": {}})
+            pod["spec"].setdefault("volumes", []).append(
+                {"name": claim["metadata"]["name"], "emptyDir": {}}
+            )
         made = await kubectl("create", "-f", "-", *strictly, input=json.dumps(pod))
         assert made.returncode == 0, made.stderr
 
