@@ -1,18 +1,21 @@
-"""Settings for running several replicas: the shared store and peer discovery."""
+"""Settings for the store, and for finding other replicas."""
 
+import re
 from typing import Annotated
 
 from msgspec import Meta, Struct
 
+_STORE = r"|memory|sqlite(:.+)?|(rediss?(\+sentinel)?|unix)://.*"
+
 
 class SharingSettings(Struct, frozen=True):
-    """Several replicas."""
+    """The store and replicas."""
 
     store: Annotated[
         str,
         Meta(
-            description="Valkey or Redis, as redis://HOST:PORT, rediss:// or unix://PATH, through "
-            "which replicas share limits, usage and stored responses"
+            description="where state is kept: sqlite (in --state-dir), sqlite:FOLDER, memory, or "
+            "a Valkey or Redis URL, which replicas share (default: sqlite)"
         ),
     ] = ""
     peer: Annotated[
@@ -31,5 +34,8 @@ class SharingSettings(Struct, frozen=True):
     ] = ""
 
     def __post_init__(self) -> None:
-        if self.store and not self.store.startswith(("redis://", "rediss://", "unix://")):
-            raise ValueError("--store must begin with redis://, rediss:// or unix://")
+        if not re.fullmatch(_STORE, self.store):
+            raise ValueError(
+                "--store must be sqlite, sqlite:FOLDER or memory, or begin with redis://, "
+                "rediss://, unix://, redis+sentinel:// or rediss+sentinel://"
+            )

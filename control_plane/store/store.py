@@ -11,7 +11,7 @@ A write that raised, or was cancelled, may still have been stored, but never in 
 
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 
-from control_plane.store.backends.backend import Backend, Commit, Range
+from control_plane.store.backends.backend import Backend, Commit, Range, Value
 
 PAGE = 1000
 # Sorts after every character that a key may contain.
@@ -19,8 +19,8 @@ _LAST = "\U0010ffff"
 
 
 class Table:
-    def __init__(self, backend: Backend, name: str) -> None:
-        self._backend, self._name = backend, name
+    def __init__(self, backend: Backend, name: str, is_private: bool) -> None:
+        self._backend, self._name, self._is_private = backend, name, is_private
 
     async def get(self, key: str) -> bytes | None:
         return (await self._backend.read(self._name, [key]))[0]
@@ -43,7 +43,17 @@ class Table:
         With `expected` this is a compare-and-set: unless each of those keys has that value (None
         for absent), it writes nothing and returns False.
         """
-        return await self._backend.commit(Commit(self._name, dict(changes), ttl, expected or {}))
+        values = {
+            key: None if data is None else Value(data, ttl, self._is_private)
+            for key, data in changes.items()
+        }
+        return await self.commit(values, expected or {})
+
+    async def commit(
+        self, changes: Mapping[str, Value | int | None], expected: Mapping[str, bytes | None]
+    ) -> bool:
+        """The general form of `put`, with counters and an expiry for each value. See `Commit`."""
+        return await self._backend.commit(Commit(self._name, changes, expected))
 
     async def delete(self, keys: Iterable[str]) -> None:
         await self.put(dict.fromkeys(keys))
@@ -93,6 +103,11 @@ class Store:
         return self.backend.kind == "valkey"
 
     @property
+    def location(self) -> str:
+        """SQLite's file, or Valkey's URL without its password. It is known once `open` returns."""
+        return self.backend.location
+
+    @property
     def is_durable(self) -> bool:
         return self.backend.kind != "memory"
 
@@ -109,9 +124,13 @@ class Store:
     async def close(self) -> None:
         await self.backend.close()
 
-    def table(self, name: str) -> Table:
-        """`name` consists of lower-case letters and underscores."""
-        return Table(self.backend, name)
+    def table(self, name: str, *, is_private: bool = False) -> Table:
+        """`name` consists of lower-case letters and underscores.
+
+        Set `is_private` for prompts and answers, so that deleting them leaves no trace in SQLite's
+        file. That takes about 700 more bytes per value.
+        """
+        return Table(self.backend, name, is_private)
 
     def on_connect(self, listener: Callable[[], None]) -> None:
         """Call `listener` when the store has opened, and again after each reconnection.

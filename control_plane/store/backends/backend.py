@@ -9,17 +9,26 @@ from typing import NamedTuple
 from data_plane.contract.failure import Failure
 from tokenplane.v1.error_pb2 import REASON_UNAVAILABLE
 
+#: How often a backend removes expired values and checks whether a failure has ended.
+TICK_SECONDS = 0.5
+
 log = logging.getLogger("tokenplane.store")
+
+
+class Value(NamedTuple):
+    data: bytes
+    #: The seconds until the value expires, or None to keep it.
+    ttl: float | None = None
+    #: Whether it holds users' content, of which no trace may remain after deletion or expiry.
+    is_private: bool = False
 
 
 class Commit(NamedTuple):
     """One atomic write to a table."""
 
     table: str
-    #: The new values. None deletes a key.
-    changes: Mapping[str, bytes | None]
-    #: The seconds until the new values expire, or None to keep them.
-    ttl: float | None
+    #: None deletes a key. An int is added to a decimal counter, which is absent while not positive.
+    changes: Mapping[str, Value | int | None]
     #: The values that these keys must have, or else nothing is written. None means absent.
     expected: Mapping[str, bytes | None]
 
@@ -39,8 +48,6 @@ class Backend(ABC):
 
     #: "sqlite", "valkey" or "memory".
     kind: str
-    #: Where the data is, without any password.
-    location = ""
 
     def __init__(self) -> None:
         #: The current cause of each failing activity, such as "read" or "write".
@@ -49,6 +56,11 @@ class Backend(ABC):
         self.subscribers: defaultdict[str, list[Callable[[bytes], None]]] = defaultdict(list)
         self.watchers: defaultdict[str, list[Callable[[Sequence[str]], None]]] = defaultdict(list)
         self.connect_listeners: list[Callable[[], None]] = []
+
+    @property
+    def location(self) -> str:
+        """Where the data is, without any password."""
+        return self.kind
 
     @abstractmethod
     async def open(self) -> None:
@@ -82,6 +94,12 @@ class Backend(ABC):
     def succeeded(self, activity: str) -> None:
         if self.problems.pop(activity, None):
             log.info("the store can %s again", activity)
+
+
+def counted(current: bytes | None, amount: int) -> Value | None:
+    """A counter's value after adding `amount`."""
+    total = int(current or 0) + amount
+    return Value(b"%d" % total) if total > 0 else None
 
 
 def notify(listeners: Sequence[Callable[..., None]], *arguments: object) -> None:

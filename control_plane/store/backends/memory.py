@@ -7,9 +7,9 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-from control_plane.store.backends.backend import Backend, Commit, Range, notify
+from control_plane.store.backends.backend import Backend, Commit, Range, Value, counted, notify
 
-_SWEEP_SECONDS = 60.0
+_SWEEP_SECONDS, _SWEEP_KEYS = 10.0, 2000
 
 
 class _Table:
@@ -22,18 +22,20 @@ class _Table:
         row = self.rows.get(key)
         return row[0] if row and row[1] > time.time() else None
 
-    def set(self, key: str, value: bytes | None, expires_at: float) -> None:
+    def set(self, key: str, value: Value | None) -> None:
         if value is not None:
             if key not in self.rows:
                 bisect.insort(self.sorted_keys, key)
-            self.rows[key] = value, expires_at
+            self.rows[key] = value.data, math.inf if value.ttl is None else time.time() + value.ttl
         elif self.rows.pop(key, None):
             del self.sorted_keys[bisect.bisect_left(self.sorted_keys, key)]
 
-    def remove_expired(self) -> None:
-        now = time.time()
-        self.rows = {key: row for key, row in self.rows.items() if row[1] > now}
-        self.sorted_keys = [key for key in self.sorted_keys if key in self.rows]
+    async def remove_expired(self) -> None:
+        for start in reversed(range(0, len(self.sorted_keys), _SWEEP_KEYS)):
+            for key in self.sorted_keys[start : start + _SWEEP_KEYS]:
+                if self.get(key) is None:
+                    self.set(key, None)
+            await asyncio.sleep(0)
 
 
 class MemoryBackend(Backend):
@@ -42,15 +44,16 @@ class MemoryBackend(Backend):
     def __init__(self) -> None:
         super().__init__()
         self._tables = defaultdict[str, _Table](_Table)
-        self._timer: asyncio.TimerHandle | None = None
+        self._sweeper: asyncio.Task[None] | None = None
 
     async def open(self) -> None:
-        self._sweep()
+        self._sweeper = self._sweeper or asyncio.create_task(self._sweep())
         notify(self.connect_listeners)
 
     async def close(self) -> None:
-        if self._timer:
-            self._timer.cancel()
+        if self._sweeper:
+            self._sweeper.cancel()
+            self._sweeper = None
 
     async def read(self, table: str, keys: Sequence[str]) -> list[bytes | None]:
         return list(map(self._tables[table].get, keys))
@@ -59,9 +62,8 @@ class MemoryBackend(Backend):
         table = self._tables[commit.table]
         if any(table.get(key) != value for key, value in commit.expected.items()):
             return False
-        expires_at = math.inf if commit.ttl is None else time.time() + commit.ttl
         for key, value in commit.changes.items():
-            table.set(key, value, expires_at)
+            table.set(key, counted(table.get(key), value) if isinstance(value, int) else value)
         notify(self.watchers.get(commit.table, ()), list(commit.changes))
         return True
 
@@ -76,7 +78,8 @@ class MemoryBackend(Backend):
                 found.append(keys[place])
         return found
 
-    def _sweep(self) -> None:
-        for table in self._tables.values():
-            table.remove_expired()
-        self._timer = asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            for table in list(self._tables.values()):
+                await table.remove_expired()

@@ -1,0 +1,165 @@
+"""The default backend: a SQLite file, used from one thread so that the event loop never blocks.
+
+Writes that arrive while a transaction is being synced to disk share the next transaction. After any
+error the file is closed, and the next operation opens it again, so the store recovers as soon as
+the cause is gone. A file that turns out to be corrupt is only read from then on.
+"""
+
+import asyncio
+import contextlib
+import math
+import sqlite3
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from control_plane.store.backends import backend
+from control_plane.store.backends.backend import Backend, Commit, Range, notify
+from control_plane.store.backends.sqlite_file import SqliteFile
+from control_plane.store.backends.sqlite_folder import SqliteFolder
+from data_plane.contract.failure import Failure
+from tokenplane.v1.error_pb2 import REASON_UNAVAILABLE
+
+# A small write can succeed on a disk that is too full for others. So writing counts as recovered
+# only once none has failed for this many ticks, within which callers retry.
+_QUIET_TICKS = 4
+
+Result = TypeVar("Result")
+
+
+class SqliteBackend(Backend):
+    kind = "sqlite"
+
+    def __init__(self, folder: SqliteFolder) -> None:
+        super().__init__()
+        self._thread = ThreadPoolExecutor(1, "store")
+        self._queued: list[tuple[Commit, asyncio.Future[bool]]] = []
+        self._writer: asyncio.Task[None] | None = None
+        self._ticker: asyncio.Task[None] | None = None
+        self._is_closed = False
+        self._failed_at = -math.inf
+        #: The inode of the file for which `connect_listeners` were last called.
+        self._announced: int | None = None
+        # Only the thread changes these.
+        self._folder = folder
+        self._file: SqliteFile | None = None
+        self._inode: int | None = None
+        #: The inode of a file that is corrupt, and the error that showed it.
+        self._corruption: tuple[int | None, str] | None = None
+
+    @property
+    def location(self) -> str:
+        return str(self._folder.file)
+
+    async def open(self) -> None:
+        await self._check(is_first=True)
+        self._ticker = asyncio.create_task(self._tick())
+
+    async def close(self) -> None:
+        if self._ticker:
+            self._ticker.cancel()
+        if self._writer:
+            await asyncio.wait([self._writer])
+        if not self._is_closed:
+            self._is_closed = True
+            await asyncio.wrap_future(self._thread.submit(self._release))
+            self._thread.shutdown(wait=False)
+
+    async def read(self, table: str, keys: Sequence[str]) -> list[bytes | None]:
+        return await self._run("read", lambda file: file.read(table, keys))
+
+    async def keys(self, span: Range) -> list[str]:
+        return await self._run("read", lambda file: file.keys(span))
+
+    async def commit(self, commit: Commit) -> bool:
+        "".join([*commit.changes, *commit.expected]).encode()  # A bad key fails only its own write.
+        done = asyncio.get_running_loop().create_future()
+        self._queued.append((commit, done))
+        self._writer = self._writer or asyncio.create_task(self._write_queued())
+        return bool(await done)
+
+    async def _write_queued(self) -> None:
+        while self._queued:
+            batch, self._queued = self._queued, []
+            await self._write(batch)
+        self._writer = None
+
+    async def _write(self, batch: list[tuple[Commit, asyncio.Future[bool]]]) -> None:
+        try:
+            results = await self._run("write", lambda file: file.commit([x for x, _ in batch]))
+        except Exception as problem:
+            for _, done in batch:
+                if not done.cancelled():
+                    done.set_exception(problem)
+            return
+        for (commit, done), is_written in zip(batch, results, strict=True):
+            if is_written:
+                notify(self.watchers.get(commit.table, ()), list(commit.changes))
+            if not done.cancelled():
+                done.set_result(is_written)
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(backend.TICK_SECONDS)
+            await self._check()
+
+    async def _check(self, is_first: bool = False) -> None:
+        with contextlib.suppress(Failure):
+            if self.problems or self._announced != self._inode or is_first:
+                await self._run("read", lambda file: None)
+                had_failed = self.problems.get("read")
+                self.succeeded("read")
+                if had_failed or self._announced != self._inode:
+                    self._announced = self._inode
+                    notify(self.connect_listeners)
+                if time.monotonic() - self._failed_at < _QUIET_TICKS * backend.TICK_SECONDS:
+                    return
+                await self._run("write", SqliteFile.check_writable)
+                self.succeeded("write")
+            while not is_first and await self._run("write", SqliteFile.tidy):
+                pass
+
+    async def _run(self, activity: str, operation: Callable[[SqliteFile], Result]) -> Result:
+        if self._is_closed:
+            raise Failure(REASON_UNAVAILABLE, "the store is closed")
+        try:
+            return await asyncio.wrap_future(self._thread.submit(self._call, activity, operation))
+        except (sqlite3.Error, OSError) as problem:
+            self._failed_at = time.monotonic()
+            cause = problem.strerror if isinstance(problem, OSError) else problem
+            raise self.failed(activity, f"{self.location}: {cause}") from None
+
+    def _call(self, activity: str, operation: Callable[[SqliteFile], Result]) -> Result:
+        """Runs on the thread."""
+        try:
+            file = self._open_file()
+            if self._corruption and activity == "write":
+                raise sqlite3.DatabaseError(self._corruption[1])
+            return operation(file)
+        except Exception as problem:
+            if self._file and getattr(problem, "sqlite_errorname", "").startswith("SQLITE_CORRUPT"):
+                self._corruption = self._inode, str(problem)
+            self._close_file()
+            raise
+
+    def _open_file(self) -> SqliteFile:
+        path = self._folder.file
+        if self._file and path.exists() and path.stat().st_ino == self._inode:
+            return self._file
+        self._close_file()
+        self._folder.acquire()
+        if self._corruption and not (path.exists() and path.stat().st_ino == self._corruption[0]):
+            self._corruption = None
+        self._file = SqliteFile(path, is_read_only=bool(self._corruption))
+        self._inode = path.stat().st_ino
+        return self._file
+
+    def _close_file(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            file.close()
+
+    def _release(self) -> None:
+        self._close_file()
+        self._folder.release()
