@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
 from control_plane.services.ingress import parsing_bytes
-from data_plane.access.keys import secret_in
+from data_plane.access.keys import Access, secret_in
 from data_plane.codec.limits import KEPT_COPIES, PARSING_COPIES
 from data_plane.contract.failure import Failure
 from data_plane.contract.steering import PRIORITIES
@@ -37,6 +37,7 @@ def handlers(
     servicer: object,
     check_secret: Callable[[str], object],
     budget: Budget,
+    access: Access,
 ) -> grpc.GenericRpcHandler:
     """Map each RPC to the servicer's coroutine of that name in snake case, which may raise Failure.
 
@@ -47,7 +48,10 @@ def handlers(
     reader = _Reader(budget)
     return grpc.method_handlers_generic_handler(
         service.full_name,
-        {each.name: _handler(each, servicer, check_secret, reader) for each in service.methods},
+        {
+            each.name: _handler(each, servicer, check_secret, reader, access)
+            for each in service.methods
+        },
     )
 
 
@@ -60,6 +64,7 @@ def _handler(
     servicer: object,
     check_secret: Callable[[str], object],
     reader: "_Reader",
+    access: Access,
 ) -> Any:
     """Build one RPC's handler.
 
@@ -71,7 +76,8 @@ def _handler(
     async def guarded(_: Any, context: Context) -> Any:
         charge = Charge(reader.budget, owner_of(context))
         try:
-            check_secret(secret_in(context.invocation_metadata()))
+            await access.resolve(secret := secret_in(context.invocation_metadata()))
+            check_secret(secret)
             if method.client_streaming:
                 return await serve(context)
             return await serve(await reader.read(context, method.input_type, charge), context)

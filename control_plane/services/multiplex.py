@@ -55,9 +55,13 @@ class Multiplex:
         self._next_report: Timer | None = None
         self._plane.routing.on_eligibility_change.append(self._report_soon)
         self._announcement = self._plane.processes.announcement if self._is_trusted else None
+        self._access_version = inference.access.version
         self.outbox.control(
             MultiplexResponse(
-                wire_version=WIRE_VERSION, served=self._served, card=self._announcement
+                wire_version=WIRE_VERSION,
+                served=self._served,
+                card=self._announcement,
+                requires_key=inference.access.requires_key,
             )
         )
 
@@ -81,7 +85,7 @@ class Multiplex:
     async def _send_heartbeats(self) -> None:
         while True:
             self.outbox.control(MultiplexResponse(step=Step()))
-            self._report_soon()  # Routes and the replica announcement raise no engine event.
+            self._report_soon()  # Routes, keys and the announcement raise no engine event.
             await asyncio.sleep(1)
 
     def _report_soon(self, *_: object) -> None:
@@ -90,6 +94,9 @@ class Multiplex:
 
     def _report(self) -> None:
         self._next_report = None
+        if self._access_version != (access := self._inference.access).version:
+            self._access_version = access.version
+            self.outbox.control(MultiplexResponse(requires_key=access.requires_key))
         if self._is_trusted and self._announcement is not self._plane.processes.announcement:
             self._announcement = self._plane.processes.announcement
             self.outbox.control(MultiplexResponse(card=self._announcement))

@@ -18,6 +18,7 @@ from control_plane.services.handlers import handlers
 from control_plane.services.inference import InferenceService
 from control_plane.services.ingress import Ingress
 from control_plane.services.insight import InsightService
+from control_plane.services.keys.service import KeyService
 from control_plane.services.live_settings import LiveSettings
 from control_plane.services.replicas.deletion import Deleter
 from control_plane.services.replicas.fanout import FanoutService
@@ -31,13 +32,22 @@ from control_plane.store.memory import MemoryStore
 from control_plane.store.settings import SharingSettings
 from control_plane.store.store import Store
 from control_plane.store.tombstones import Tombstones
-from data_plane.access.keys import Access, is_loopback
+from data_plane.access.addresses import is_loopback
+from data_plane.access.keys import Access
 from data_plane.contract.failure import StartupError
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.race import first_to_end
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.wire import channels
-from tokenplane.v1 import admin_pb2, engine_pb2, inference_pb2, replica_pb2, response_pb2
+from tokenplane.v1 import (
+    admin_pb2,
+    engine_pb2,
+    identity_pb2,
+    inference_pb2,
+    key_pb2,
+    replica_pb2,
+    response_pb2,
+)
 
 if TYPE_CHECKING:
     from control_plane.store.shared.store import SharedStore
@@ -96,12 +106,14 @@ class ControlPlaneServer:
         #: The settings and upstreams that RPCs have changed.
         self.changes = Changes(self.store, plane.usage.wall)
         self.settings = LiveSettings(plane, self.changes, {} if config is None else config)
+        self._keys = KeyService(access, self.store, self._peers, self.history.log)
         admin = FanoutService(
             plane,
             self._peers,
             AdminService(plane, metrics, self.settings, self.history),
             InsightService(plane, self.history, upstreams, self.changes, self.shared),
             upstreams,
+            self._keys,
         )
 
         self._names = []
@@ -110,12 +122,20 @@ class ControlPlaneServer:
             (inference_pb2, self._calls, access.facade),
             (response_pb2, ResponseService(self.inference.responses), access.client),
             (replica_pb2, self._deleter, self._peers.check_secret),
+            (identity_pb2, self._keys.directory, access.client),
+            (key_pb2, self._keys.sync, self._peers.check_secret),
             (admin_pb2, admin, self._peers.check_secret),
         ):
             (service,) = module.DESCRIPTOR.services_by_name.values()
             # Admin calls have their own memory budget, so they work when requests exhaust theirs.
-            own = Budget(process) if servicer in (admin, self._deleter) else ingress.budget
-            self._server.add_generic_rpc_handlers([handlers(service, servicer, check_secret, own)])
+            own = (
+                Budget(process)
+                if servicer in (admin, self._deleter, self._keys.sync)
+                else ingress.budget
+            )
+            self._server.add_generic_rpc_handlers(
+                [handlers(service, servicer, check_secret, own, access)]
+            )
             self._names.append(service.full_name)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         listed = [*self._names, health.SERVICE_NAME, reflection.SERVICE_NAME]
@@ -135,13 +155,14 @@ class ControlPlaneServer:
 
     async def start(self) -> None:
         await self.store.open()
+        await self._keys.load()
         await self.changes.start()
         if self.shared:
             await self.shared.start()
         self.history.replicas.started()
         liveness = Liveness(self._peers, self.history.replicas)
         self._discovery = asyncio.create_task(
-            first_to_end(self._peers.run(), self._deleter.run(), liveness.run())
+            first_to_end(self._peers.run(), self._deleter.run(), self._keys.run(), liveness.run())
         )
         for name in self._names:
             await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)

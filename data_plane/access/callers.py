@@ -102,6 +102,11 @@ def digest_of(secret: str) -> bytes:
     return hashlib.sha256(secret.encode(errors="replace")).digest()
 
 
+def key_id(digest: bytes) -> str:
+    """A public identifier for the key with this hash, which does not depend on the key's name."""
+    return f"key-{hashlib.sha256(digest).hexdigest()[:16]}"
+
+
 def read_keys(settings: AccessSettings) -> list[Key]:
     """Parse the configured API keys. Raises StartupError.
 
@@ -115,8 +120,6 @@ def read_keys(settings: AccessSettings) -> list[Key]:
             raise StartupError(f"--api-key number {number}: {problem}") from None
     if len({key.caller.name for key in keys}) < len(keys):
         raise StartupError("give each --api-key its own name")
-    if teams and not keys:
-        raise StartupError("there are teams, but no key is in one; `tokenplane key` makes a key")
     return keys
 
 
@@ -187,7 +190,7 @@ def _member(team: TeamSettings, own: Limits, priority: Priority.ValueType) -> Ca
 
 def _read_key(fields: dict[str, str], default_name: str, teams: dict[str, TeamSettings]) -> Key:
     secret, digest = _secret_of(fields)
-    stable_id = "" if fields.get("name") else f"key-{hashlib.sha256(digest).hexdigest()[:16]}"
+    stable_id = "" if fields.get("name") else key_id(digest)
     caller = key_caller(fields.get("name") or default_name, fields, teams, stable_id)
     return Key(secret, digest, caller)
 

@@ -21,9 +21,11 @@ from data_plane.runtime.state_folder import state_folder
 ADMIN_SECRET, ENGINE_SECRET = "admin-secret", "engine-secret"
 
 
-def with_generated_secrets(settings: AccessSettings) -> AccessSettings:
-    """Fill in the secrets that are required when API keys are set. Raises StartupError."""
-    if not settings.api_key:
+def with_generated_secrets(
+    settings: AccessSettings, *, has_issued_keys: bool = False
+) -> AccessSettings:
+    """Fill in the secrets that are required when clients need API keys. Raises StartupError."""
+    if not (settings.requires_key or has_issued_keys):
         return settings
 
     def generated(name: str) -> str:

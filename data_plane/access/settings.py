@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from data_plane.access.addresses import is_secure_url
 from data_plane.runtime.settings import RELOADABLE, SECRET, check_names
 
 MAX_LIMIT = 10**15
@@ -113,6 +114,25 @@ class SubjectSettings(Struct, frozen=True):
     ] = None
 
 
+class OidcSettings(Struct, frozen=True):
+    """An OpenID Connect provider whose JWTs are accepted as API keys."""
+
+    issuer: Annotated[str, Meta(description="the provider's HTTPS URL, exactly as in `iss`")]
+    audience: Annotated[
+        tuple[str, ...],
+        Meta(description="the value that `aud` must have, or a list of such values"),
+    ]
+    team_claim: Annotated[
+        str, Meta(description="the claim that names the team, or lists groups that include it")
+    ] = "team"
+
+    def __post_init__(self) -> None:
+        if not is_secure_url(self.issuer):
+            raise ValueError("issuer must be an https:// URL, or an http:// URL on loopback")
+        if not (self.audience and all(self.audience) and self.team_claim):
+            raise ValueError("audience and team_claim must not be empty")
+
+
 class AccessSettings(Struct, frozen=True):
     """Secrets, teams and TLS."""
 
@@ -134,6 +154,13 @@ class AccessSettings(Struct, frozen=True):
     subject: Annotated[
         tuple[SubjectSettings, ...],
         Meta(description="the limits of one JWT subject; [[subject]] in the config file"),
+        RELOADABLE,
+    ] = ()
+    oidc: Annotated[
+        tuple[OidcSettings, ...],
+        Meta(
+            description="accept an identity provider's JWTs as API keys; [oidc] in the config file"
+        ),
         RELOADABLE,
     ] = ()
     engine_secret: Annotated[
@@ -193,3 +220,12 @@ class AccessSettings(Struct, frozen=True):
     def __post_init__(self) -> None:
         check_names("team", (team.name for team in self.team))
         check_names("subject", (subject.name for subject in self.subject))
+        if len(self.oidc) > 1:
+            raise ValueError("give only one oidc provider")
+        if self.oidc and not self.team:
+            raise ValueError("oidc needs a [[team]] for each team that its team_claim may name")
+
+    @property
+    def requires_key(self) -> bool:
+        """Teams count even without a key, because theirs may be issued at run time."""
+        return bool(self.api_key or self.team)

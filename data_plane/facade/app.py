@@ -82,7 +82,7 @@ class Facade(App):
         self.stopping = asyncio.Event()
         # The app for each listener, including this one.
         self.apps = {name: self if name == "port" else App(budget) for name in settings.listeners()}
-        guard = Guard(access, settings)
+        self._guard = guard = Guard(access, settings)
         self.inference = InferenceRoutes(inference, guard, process.max_body_bytes, settings, budget)
         self.router.routes += [Route(path, self.inference, methods=["POST"]) for path in APIS]
         self.include_router(model_routes(inference, guard))
@@ -108,6 +108,8 @@ class Facade(App):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if (path := scope.get("path", "")).endswith("/") and path.startswith(_SLASH_IS_IGNORED):
             scope["path"] = path = path[:-1]
+        if self._guard.access.may_wait and scope["type"] == "http":
+            await self._guard.resolve(scope)
         # Bypass FastAPI: its middleware and router would double the cost of a request.
         if scope.get("method") == "POST" and path in APIS:
             await self.inference(scope, receive, send)

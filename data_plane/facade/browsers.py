@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from starlette.types import Scope
 
-from data_plane.access.keys import is_loopback
+from data_plane.access.addresses import is_loopback
 from data_plane.apis.errors import refusal
 from data_plane.facade.incoming import Headers, header
 

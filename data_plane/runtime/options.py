@@ -54,6 +54,8 @@ class Option:
         self.description: str = (meta.extra_json_schema or {}).get("description", "")
         self.secret = bool((meta.extra or {}).get("secret"))
         self.positional = bool((meta.extra or {}).get("positional"))
+        # Neither the config file nor a variable sets it, so its key can mean something else there.
+        self.flag_only = bool((meta.extra or {}).get("flag_only"))
         self.reloadable = bool((meta.extra or {}).get("reloadable"))
         kind = _bare(info)
         self.repeats = isinstance(kind, inspect.VarTupleType)

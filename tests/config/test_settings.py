@@ -63,9 +63,11 @@ def test_every_setting_is_a_flag_a_variable_and_a_key(name, file):
     command = COMMANDS[name]
     required = {x.variable: [*x.choices, "x"][0] for x in command.options.values() if x.required}
     for option in command.options.values():
-        if option.key == "config":
+        if option.key == "config" or option.flag_only:
             continue
-        if option.switch:
+        if option.key == "oidc":
+            text = '{issuer = "https://login.example", audience = "x"}'
+        elif option.switch:
             text = "false" if option.default else "true"
         elif option.choices:
             text = option.choices[-1]

@@ -20,7 +20,7 @@ def test_a_row_fits_its_response(name):
     assert ("missed" in fields) == (fanout is not Fanout.LOCAL)
     if fanout is not Fanout.LOCAL:
         assert method.server_streaming == (fanout is Fanout.POLL)
-    if fanout not in (Fanout.LOCAL, Fanout.POLL) and isinstance(merge, Fields):
+    if fanout not in (Fanout.LOCAL, Fanout.POLL, Fanout.REPLICATED) and isinstance(merge, Fields):
         named = [*merge.summed, *merge.concatenated, *merge.first]
         assert sorted(named) == sorted(fields - {"scope", "missed"})
 

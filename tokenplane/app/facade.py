@@ -26,6 +26,7 @@ async def facade(config: Configuration, lifetime: Lifetime) -> None:
     async with RemoteInference(
         config.get(ReplicaSettings).control_plane, access, lifetime.presence
     ) as inference:
+        access.directory = inference.directory
         server = FacadeServer(
             inference,
             inference.channel,

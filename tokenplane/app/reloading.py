@@ -159,6 +159,8 @@ class Reloader:
         for key in changed & _CREDENTIALS:
             if not new.value(key):
                 raise StartupError(f"removing {key} would disable authentication; restart to do so")
+        if old.given.get("team") and not new.get(AccessSettings).requires_key:
+            raise StartupError("removing every team would disable authentication; restart to do so")
         needs_restart = changed - new.command.reloadable_keys
         # Certificates can be replaced, but TLS itself cannot be turned on or off.
         if any(bool(new.value(key)) != bool(old.value(key)) for key in changed & _TLS_FILES):

@@ -160,6 +160,7 @@ class Router:
             lambda new, _: self._upstreams.prepare(new),
         )
         reloader.on_change.append(self._on_reload)
+        self.access.on_first_issued_key.append(self._supervisor.send_settings)
         name = f"control plane {plane.processes.announcement.address}"
         presence.on_change.append(
             lambda: plane.processes.note_config(self, name, presence.state.config)
@@ -214,7 +215,9 @@ class Router:
     def _child_settings(self) -> dict[str, object]:
         # The control plane applies --served-model-name, so engines must not apply it as well.
         own = {"control_plane": [self._private_address], "served_model_name": []}
-        return {**self._config.given, **own}
+        # A worker cannot tell from the settings that an issued key has led to a generated secret.
+        secret = {"admin_secret": self.access.settings.admin_secret}
+        return {**self._config.given, **secret, **own}
 
 
 def _private_folder() -> tempfile.TemporaryDirectory[str]:

@@ -65,7 +65,7 @@ def _print_banner(config: Configuration, router: Router, names: Iterable[str]) -
     profiles = (attached[name].profile for name in names if name in attached)
     model = next((each.name for profile in profiles for each in profile.models), "default")
     body = {"model": model, "messages": [{"role": "user", "content": "Hello!"}]}
-    key = ' -H "Authorization: Bearer $API_KEY"' if access.api_key else ""
+    key = ' -H "Authorization: Bearer $API_KEY"' if router.access.requires_key else ""
     unlock = (
         " (`tokenplane dashboard` prints a link that unlocks it)" if access.admin_secret else ""
     )

@@ -17,7 +17,7 @@ from data_plane.runtime.settings import ProcessSettings
 from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.simulated.settings import SimulatedSettings
-from tokenplane.config import settings
+from tokenplane.config import key_settings, settings
 
 
 @dataclass(frozen=True)
@@ -69,11 +69,13 @@ _OUTPUT = Group("output", settings.OutputSettings)
 _REPLICAS = Group("replicas", settings.ReplicaSettings)
 _MODEL = Group("model", settings.ModelSettings)
 _ADAPTER = Group("adapter", settings.AdapterSettings)
+_KEY_NAME = Group("name", key_settings.KeyNameSettings)
+_EXPIRY = Group("expiry", key_settings.ExpirySettings)
 _SIDECAR = Group("sidecar", SidecarSettings)
 _LINK = Group("link", LinkSettings)
 _READINESS = Group("readiness", settings.ReadinessSettings)
 _PROCESS = (Group("process", ProcessSettings), Group("log", settings.LogSettings), _FILE)
-_CLIENT_AUTH_KEYS = ("api_key", "team", "subject", "encryption_secret")
+_CLIENT_AUTH_KEYS = ("api_key", "team", "subject", "oidc", "encryption_secret")
 _LISTENER = (Group("access", AccessSettings), *_PROCESS)
 _ENGINE = (
     Group("engine", settings.EngineSettings),
@@ -253,6 +255,28 @@ _ALL = (
         (Group("poison", settings.PoisonSettings), *_CLIENT),
     ),
     Command(
+        "keys create",
+        "Issue an API key, which works at once and needs no change to the config file.",
+        "client",
+        "cli.keys:create",
+        (_KEY_NAME, Group("limits", key_settings.NewKeySettings), _EXPIRY, *_CLIENT),
+    ),
+    Command("keys list", "List the issued API keys.", "client", "cli.keys:show", _CLIENT),
+    Command(
+        "keys expire",
+        "Change when an issued API key expires. Without --expires, it expires now.",
+        "client",
+        "cli.keys:expire",
+        (_KEY_NAME, _EXPIRY, *_CLIENT),
+    ),
+    Command(
+        "keys revoke",
+        "Revoke an issued API key for good, and free its name.",
+        "client",
+        "cli.keys:revoke",
+        (_KEY_NAME, *_CLIENT),
+    ),
+    Command(
         "key",
         "Generate an API key, and print its entry for the config file.",
         "local",
@@ -290,4 +314,4 @@ FIRST_WORDS = tuple(dict.fromkeys(command.first_word for command in _ALL))
 def known_keys(first_word: str = "") -> set[str]:
     """Return the setting keys of all commands, or only of those with this first word."""
     commands = [command for command in _ALL if first_word in ("", command.first_word)]
-    return {key for command in commands for key in command.options}
+    return {x.key for command in commands for x in command.options.values() if not x.flag_only}

@@ -48,7 +48,7 @@ def _read_settings(command: Command, path: str) -> dict[str, object]:
     return {
         key: command.options[key].convert(value, f"{path}: {key}")
         for key, value in values.items()
-        if key in command.options
+        if key in command.options and not command.options[key].flag_only
     }
 
 

@@ -18,7 +18,7 @@ def read_variables(command: Command, environment: Mapping[str, str]) -> dict[str
         if not name.upper().startswith(VARIABLE_PREFIX) or _is_kubernetes_variable(name, text):
             continue
         option = command.options.get(name.removeprefix(VARIABLE_PREFIX).lower())
-        if option is None or name != option.variable:
+        if option is None or option.flag_only or name != option.variable:
             _check_name(name)
         # Compose files and shell scripts turn an unset variable into an empty one, so skip those.
         elif text:

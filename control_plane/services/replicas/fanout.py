@@ -49,7 +49,7 @@ class FanoutService:
             name, fanout = method_name(method), RPCS[method.name].fanout
             local = next(getattr(each, name) for each in (self, *services) if hasattr(each, name))
             self._local[method.name] = local
-            is_merged = fanout not in (Fanout.LOCAL, Fanout.POLL)
+            is_merged = fanout not in (Fanout.LOCAL, Fanout.POLL, Fanout.REPLICATED)
             setattr(self, name, partial(self._fan_out, method.name) if is_merged else local)
 
     async def get_replica(self, _: pb.GetReplicaRequest, context: Context) -> pb.GetReplicaResponse:

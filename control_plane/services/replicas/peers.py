@@ -21,7 +21,8 @@ import grpc
 from google.protobuf.message import Message
 
 from control_plane.fleet.processes import Processes
-from data_plane.access.keys import Access, bearer
+from data_plane.access.generated import ADMIN_SECRET
+from data_plane.access.keys import Access, bearer, local_secret
 from data_plane.contract.failure import Failure, StartupError
 from data_plane.wire.channels import method_of, open_channel, resolve, split_address
 from data_plane.wire.version import WIRE_VERSION, incompatible
@@ -136,6 +137,20 @@ class Peers:
             raise Unreachable(peer.problem)
         return await self._call(
             peer.address, self._token(peer.id), method, request, timeout, extra, stub
+        )
+
+    async def call_to_join(self, peer: Peer, method: str, request: Message, stub: type) -> Any:
+        """Like `call`, but also reaches a local --peer that has just generated an admin secret.
+
+        A replica that has no secret yet sends the generated one, as an operator's command does.
+        """
+        settings, secret = self._access.settings, ""
+        if not settings.admin_secret and peer.address in self._hosts:
+            secret = local_secret(ADMIN_SECRET, peer.address, settings.state_dir)
+        if not secret:
+            return await self.call(peer, method, request, PEER_TIMEOUT_SECONDS, stub=stub)
+        return await self._call(
+            peer.address, secret, method, request, PEER_TIMEOUT_SECONDS, (), stub
         )
 
     async def run(self) -> None:

@@ -25,6 +25,8 @@ class Fanout(Enum):
     LOCAL_THEN_COMMAND = auto()
     #: A stream that polls a READ RPC. `FanoutService` has a method for each of these.
     POLL = auto()
+    #: The replica that took the call makes the change, and itself replicates the result.
+    REPLICATED = auto()
 
 
 class Row(NamedTuple):
@@ -43,6 +45,11 @@ RPCS: dict[str, Row] = {
     "WatchEvents": Row(Fanout.POLL),
     "GetHistory": Row(Fanout.READ, merge.history),
     "GetUsage": Row(Fanout.READ, merge.usage),
+    # API keys
+    "CreateKey": Row(Fanout.REPLICATED),
+    "ListKeys": Row(Fanout.LOCAL),
+    "ExpireKey": Row(Fanout.REPLICATED),
+    "RevokeKey": Row(Fanout.REPLICATED),
     # Engines
     "ListEngines": Row(Fanout.LOCAL),
     "WatchEngines": Row(Fanout.LOCAL),

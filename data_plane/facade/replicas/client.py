@@ -1,6 +1,7 @@
 """InferenceService over gRPC: one multiplexed stream to each replica, and failover between them."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Sequence
 from typing import Any, Self
@@ -12,6 +13,7 @@ from data_plane.access.generated import ADMIN_SECRET, find_generated
 from data_plane.access.keys import Access, bearer, is_local
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import ClientSink
+from data_plane.facade.replicas.directory import RemoteDirectory
 from data_plane.facade.replicas.placer import Placer
 from data_plane.facade.replicas.request import RemoteRequest
 from data_plane.facade.replicas.responses import RemoteResponses
@@ -24,6 +26,8 @@ from data_plane.wire.replicas import Replicas
 from data_plane.wire.stream import exchange
 from data_plane.wire.version import WIRE_VERSION
 from tokenplane.v1 import error_pb2 as error
+from tokenplane.v1.identity_pb2 import IdentifyRequest, IdentifyResponse
+from tokenplane.v1.identity_pb2_grpc import IdentityServiceStub
 from tokenplane.v1.inference_pb2 import (
     GetStatusRequest,
     GetStatusResponse,
@@ -52,6 +56,8 @@ class RemoteInference:
         self._presence = presence or Presence()
         self._presence.on_change.append(self._report_presence)
         self.responses = RemoteResponses(self._channels, access)
+        self.directory = RemoteDirectory(access, self._identify)
+        self._is_connected = asyncio.Event()
         self._placer = Placer(LoopClock())
         self._streams = self._placer.streams
         self._channel_of: dict[ReplicaStream, grpc.aio.Channel] = {}
@@ -107,13 +113,29 @@ class RemoteInference:
         for stream in self._streams:
             stream.outbox.control(frame)
 
-    async def _call_all(self, method: str, request: Message, key: str | None = None) -> list[Any]:
+    async def _identify(self, credential: str) -> IdentifyResponse:
+        """Like a request, this waits for a replica that is restarting."""
+        if not self._is_connected.is_set():
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._is_connected.wait(), REPLICA_TIMEOUT_SECONDS)
+        replies: list[IdentifyResponse] = await self._call_all(
+            "Identify", IdentifyRequest(), credential, IdentityServiceStub
+        )
+        return max(replies, key=lambda each: bool(each.name))
+
+    async def _call_all(
+        self,
+        method: str,
+        request: Message,
+        key: str | None = None,
+        stub: type = InferenceServiceStub,
+    ) -> list[Any]:
         """Call every replica. After the first success, the others get a short grace period."""
         metadata = bearer(self._secret if key is None else key)
 
         async def call_one(channel: grpc.aio.Channel) -> Any:
             try:
-                call = method_of(InferenceServiceStub, channel, method)
+                call = method_of(stub, channel, method)
                 return await call(request, metadata=metadata, timeout=REPLICA_TIMEOUT_SECONDS)
             except grpc.aio.AioRpcError as failed:
                 return Failure.from_call(failed)
@@ -139,12 +161,15 @@ class RemoteInference:
         stream = ReplicaStream(placer.served_changed)
 
         def receive(frame: bytes) -> None:
-            announcement = stream.announcement
+            announcement, key_changes = stream.announcement, stream.key_changes
             stream.receive(frame)
             if is_new := stream not in self._channel_of:
                 log.info("connected to the control plane at %s", address)
                 self._channel_of[stream] = channel
                 placer.joined(stream)
+                self._is_connected.set()
+            if stream.key_changes != key_changes:
+                self.directory.changed(any(each.requires_key for each in self._streams))
             if is_new or stream.announcement is not announcement:
                 self._presence.replica_connected(stream, stream.announcement)
 
@@ -165,6 +190,8 @@ class RemoteInference:
             if worked := stream in self._channel_of:
                 placer.lost(stream)
                 del self._channel_of[stream]
+                if not self._channel_of:
+                    self._is_connected.clear()
                 self._presence.replica_lost(stream)
         if not worked:
             raise ConnectionError(placer.problem)

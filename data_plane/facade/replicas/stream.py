@@ -40,6 +40,8 @@ class ReplicaStream:
         self.served: frozenset[str] | None = None
         self._caseless: frozenset[str] = frozenset()
         self._on_served = on_served
+        # Whether the replica requires API keys, and how often it has reported a change to them.
+        self.requires_key, self.key_changes = False, 0
         # When the replica last rejected a call because of overload.
         self.shed_at = -math.inf
         self.outbox = RequestOutbox(MultiplexRequest)
@@ -60,6 +62,8 @@ class ReplicaStream:
         self.stopping |= frame.stopping
         if frame.HasField("card"):
             self.announcement = frame.card
+        if frame.HasField("requires_key"):
+            self.requires_key, self.key_changes = frame.requires_key, self.key_changes + 1
         if frame.HasField("served"):
             self.served = frozenset(frame.served.names)
             self._caseless = frozenset(frame.served.caseless_names)

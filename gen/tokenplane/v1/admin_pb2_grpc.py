@@ -5,6 +5,7 @@ import warnings
 
 from tokenplane.v1 import admin_pb2 as tokenplane_dot_v1_dot_admin__pb2
 from tokenplane.v1 import history_pb2 as tokenplane_dot_v1_dot_history__pb2
+from tokenplane.v1 import key_pb2 as tokenplane_dot_v1_dot_key__pb2
 from tokenplane.v1 import upstream_pb2 as tokenplane_dot_v1_dot_upstream__pb2
 from tokenplane.v1 import usage_pb2 as tokenplane_dot_v1_dot_usage__pb2
 
@@ -66,6 +67,26 @@ class AdminServiceStub(object):
                 '/tokenplane.v1.AdminService/GetUsage',
                 request_serializer=tokenplane_dot_v1_dot_usage__pb2.GetUsageRequest.SerializeToString,
                 response_deserializer=tokenplane_dot_v1_dot_usage__pb2.GetUsageResponse.FromString,
+                _registered_method=True)
+        self.CreateKey = channel.unary_unary(
+                '/tokenplane.v1.AdminService/CreateKey',
+                request_serializer=tokenplane_dot_v1_dot_key__pb2.CreateKeyRequest.SerializeToString,
+                response_deserializer=tokenplane_dot_v1_dot_key__pb2.CreateKeyResponse.FromString,
+                _registered_method=True)
+        self.ListKeys = channel.unary_unary(
+                '/tokenplane.v1.AdminService/ListKeys',
+                request_serializer=tokenplane_dot_v1_dot_key__pb2.ListKeysRequest.SerializeToString,
+                response_deserializer=tokenplane_dot_v1_dot_key__pb2.ListKeysResponse.FromString,
+                _registered_method=True)
+        self.ExpireKey = channel.unary_unary(
+                '/tokenplane.v1.AdminService/ExpireKey',
+                request_serializer=tokenplane_dot_v1_dot_key__pb2.ExpireKeyRequest.SerializeToString,
+                response_deserializer=tokenplane_dot_v1_dot_key__pb2.ExpireKeyResponse.FromString,
+                _registered_method=True)
+        self.RevokeKey = channel.unary_unary(
+                '/tokenplane.v1.AdminService/RevokeKey',
+                request_serializer=tokenplane_dot_v1_dot_key__pb2.RevokeKeyRequest.SerializeToString,
+                response_deserializer=tokenplane_dot_v1_dot_key__pb2.RevokeKeyResponse.FromString,
                 _registered_method=True)
         self.GetReplica = channel.unary_unary(
                 '/tokenplane.v1.AdminService/GetReplica',
@@ -242,6 +263,35 @@ class AdminServiceServicer(object):
 
     def GetUsage(self, request, context):
         """Returns token usage by day, team and model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CreateKey(self, request, context):
+        """Issues an API key. Only this reply contains it; the router stores its hash. The first key on
+        a router that had none makes every client need a key, and admin calls the admin secret.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListKeys(self, request, context):
+        """Lists the issued API keys, without their secrets.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ExpireKey(self, request, context):
+        """Changes when an issued API key expires.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevokeKey(self, request, context):
+        """Revokes an issued API key for good. Answers that have already begun are completed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -464,6 +514,26 @@ def add_AdminServiceServicer_to_server(servicer, server):
                     servicer.GetUsage,
                     request_deserializer=tokenplane_dot_v1_dot_usage__pb2.GetUsageRequest.FromString,
                     response_serializer=tokenplane_dot_v1_dot_usage__pb2.GetUsageResponse.SerializeToString,
+            ),
+            'CreateKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateKey,
+                    request_deserializer=tokenplane_dot_v1_dot_key__pb2.CreateKeyRequest.FromString,
+                    response_serializer=tokenplane_dot_v1_dot_key__pb2.CreateKeyResponse.SerializeToString,
+            ),
+            'ListKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListKeys,
+                    request_deserializer=tokenplane_dot_v1_dot_key__pb2.ListKeysRequest.FromString,
+                    response_serializer=tokenplane_dot_v1_dot_key__pb2.ListKeysResponse.SerializeToString,
+            ),
+            'ExpireKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.ExpireKey,
+                    request_deserializer=tokenplane_dot_v1_dot_key__pb2.ExpireKeyRequest.FromString,
+                    response_serializer=tokenplane_dot_v1_dot_key__pb2.ExpireKeyResponse.SerializeToString,
+            ),
+            'RevokeKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.RevokeKey,
+                    request_deserializer=tokenplane_dot_v1_dot_key__pb2.RevokeKeyRequest.FromString,
+                    response_serializer=tokenplane_dot_v1_dot_key__pb2.RevokeKeyResponse.SerializeToString,
             ),
             'GetReplica': grpc.unary_unary_rpc_method_handler(
                     servicer.GetReplica,
@@ -741,6 +811,114 @@ class AdminService(object):
             '/tokenplane.v1.AdminService/GetUsage',
             tokenplane_dot_v1_dot_usage__pb2.GetUsageRequest.SerializeToString,
             tokenplane_dot_v1_dot_usage__pb2.GetUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenplane.v1.AdminService/CreateKey',
+            tokenplane_dot_v1_dot_key__pb2.CreateKeyRequest.SerializeToString,
+            tokenplane_dot_v1_dot_key__pb2.CreateKeyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenplane.v1.AdminService/ListKeys',
+            tokenplane_dot_v1_dot_key__pb2.ListKeysRequest.SerializeToString,
+            tokenplane_dot_v1_dot_key__pb2.ListKeysResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ExpireKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenplane.v1.AdminService/ExpireKey',
+            tokenplane_dot_v1_dot_key__pb2.ExpireKeyRequest.SerializeToString,
+            tokenplane_dot_v1_dot_key__pb2.ExpireKeyResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevokeKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tokenplane.v1.AdminService/RevokeKey',
+            tokenplane_dot_v1_dot_key__pb2.RevokeKeyRequest.SerializeToString,
+            tokenplane_dot_v1_dot_key__pb2.RevokeKeyResponse.FromString,
             options,
             channel_credentials,
             insecure,

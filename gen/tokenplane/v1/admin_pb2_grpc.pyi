@@ -9,6 +9,7 @@ import grpc
 import grpc.aio
 import tokenplane.v1.admin_pb2
 import tokenplane.v1.history_pb2
+import tokenplane.v1.key_pb2
 import tokenplane.v1.upstream_pb2
 import tokenplane.v1.usage_pb2
 import typing
@@ -58,6 +59,32 @@ class AdminServiceStub:
         tokenplane.v1.usage_pb2.GetUsageResponse,
     ]
     """Returns token usage by day, team and model."""
+
+    CreateKey: grpc.UnaryUnaryMultiCallable[
+        tokenplane.v1.key_pb2.CreateKeyRequest,
+        tokenplane.v1.key_pb2.CreateKeyResponse,
+    ]
+    """Issues an API key. Only this reply contains it; the router stores its hash. The first key on
+    a router that had none makes every client need a key, and admin calls the admin secret.
+    """
+
+    ListKeys: grpc.UnaryUnaryMultiCallable[
+        tokenplane.v1.key_pb2.ListKeysRequest,
+        tokenplane.v1.key_pb2.ListKeysResponse,
+    ]
+    """Lists the issued API keys, without their secrets."""
+
+    ExpireKey: grpc.UnaryUnaryMultiCallable[
+        tokenplane.v1.key_pb2.ExpireKeyRequest,
+        tokenplane.v1.key_pb2.ExpireKeyResponse,
+    ]
+    """Changes when an issued API key expires."""
+
+    RevokeKey: grpc.UnaryUnaryMultiCallable[
+        tokenplane.v1.key_pb2.RevokeKeyRequest,
+        tokenplane.v1.key_pb2.RevokeKeyResponse,
+    ]
+    """Revokes an issued API key for good. Answers that have already begun are completed."""
 
     GetReplica: grpc.UnaryUnaryMultiCallable[
         tokenplane.v1.admin_pb2.GetReplicaRequest,
@@ -260,6 +287,32 @@ class AdminServiceAsyncStub:
         tokenplane.v1.usage_pb2.GetUsageResponse,
     ]
     """Returns token usage by day, team and model."""
+
+    CreateKey: grpc.aio.UnaryUnaryMultiCallable[
+        tokenplane.v1.key_pb2.CreateKeyRequest,
+        tokenplane.v1.key_pb2.CreateKeyResponse,
+    ]
+    """Issues an API key. Only this reply contains it; the router stores its hash. The first key on
+    a router that had none makes every client need a key, and admin calls the admin secret.
+    """
+
+    ListKeys: grpc.aio.UnaryUnaryMultiCallable[
+        tokenplane.v1.key_pb2.ListKeysRequest,
+        tokenplane.v1.key_pb2.ListKeysResponse,
+    ]
+    """Lists the issued API keys, without their secrets."""
+
+    ExpireKey: grpc.aio.UnaryUnaryMultiCallable[
+        tokenplane.v1.key_pb2.ExpireKeyRequest,
+        tokenplane.v1.key_pb2.ExpireKeyResponse,
+    ]
+    """Changes when an issued API key expires."""
+
+    RevokeKey: grpc.aio.UnaryUnaryMultiCallable[
+        tokenplane.v1.key_pb2.RevokeKeyRequest,
+        tokenplane.v1.key_pb2.RevokeKeyResponse,
+    ]
+    """Revokes an issued API key for good. Answers that have already begun are completed."""
 
     GetReplica: grpc.aio.UnaryUnaryMultiCallable[
         tokenplane.v1.admin_pb2.GetReplicaRequest,
@@ -472,6 +525,40 @@ class AdminServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[tokenplane.v1.usage_pb2.GetUsageResponse, collections.abc.Awaitable[tokenplane.v1.usage_pb2.GetUsageResponse]]:
         """Returns token usage by day, team and model."""
+
+    @abc.abstractmethod
+    def CreateKey(
+        self,
+        request: tokenplane.v1.key_pb2.CreateKeyRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenplane.v1.key_pb2.CreateKeyResponse, collections.abc.Awaitable[tokenplane.v1.key_pb2.CreateKeyResponse]]:
+        """Issues an API key. Only this reply contains it; the router stores its hash. The first key on
+        a router that had none makes every client need a key, and admin calls the admin secret.
+        """
+
+    @abc.abstractmethod
+    def ListKeys(
+        self,
+        request: tokenplane.v1.key_pb2.ListKeysRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenplane.v1.key_pb2.ListKeysResponse, collections.abc.Awaitable[tokenplane.v1.key_pb2.ListKeysResponse]]:
+        """Lists the issued API keys, without their secrets."""
+
+    @abc.abstractmethod
+    def ExpireKey(
+        self,
+        request: tokenplane.v1.key_pb2.ExpireKeyRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenplane.v1.key_pb2.ExpireKeyResponse, collections.abc.Awaitable[tokenplane.v1.key_pb2.ExpireKeyResponse]]:
+        """Changes when an issued API key expires."""
+
+    @abc.abstractmethod
+    def RevokeKey(
+        self,
+        request: tokenplane.v1.key_pb2.RevokeKeyRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[tokenplane.v1.key_pb2.RevokeKeyResponse, collections.abc.Awaitable[tokenplane.v1.key_pb2.RevokeKeyResponse]]:
+        """Revokes an issued API key for good. Answers that have already begun are completed."""
 
     @abc.abstractmethod
     def GetReplica(

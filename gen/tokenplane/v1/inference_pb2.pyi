@@ -207,14 +207,14 @@ class MultiplexResponse(google.protobuf.message.Message):
     SERVED_FIELD_NUMBER: builtins.int
     CARD_FIELD_NUMBER: builtins.int
     WIRE_VERSION_FIELD_NUMBER: builtins.int
-    KEYS_CHANGED_FIELD_NUMBER: builtins.int
+    REQUIRES_KEY_FIELD_NUMBER: builtins.int
     stopping: builtins.bool
     """The replica is shutting down, so start new calls on another."""
     wire_version: builtins.int
     """The replica's wire version, in the first frame. Facades require their own; clients ignore it."""
-    keys_changed: builtins.bool
-    """Set in the first frame, and whenever keys or teams change. The facade must then repeat the
-    `Identify` calls whose results it has cached.
+    requires_key: builtins.bool
+    """Whether clients need an API key. Set in the first frame, and whenever keys or teams change, so
+    that a facade repeats the `Identify` calls whose results it has cached.
     """
     @property
     def step(self) -> tokenplane.v1.step_pb2.Step:
@@ -245,10 +245,11 @@ class MultiplexResponse(google.protobuf.message.Message):
         served: global___ServedModels | None = ...,
         card: tokenplane.v1.process_pb2.ReplicaCard | None = ...,
         wire_version: builtins.int = ...,
-        keys_changed: builtins.bool = ...,
+        requires_key: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["card", b"card", "fragment", b"fragment", "served", b"served", "step", b"step"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["card", b"card", "fragment", b"fragment", "keys_changed", b"keys_changed", "served", b"served", "step", b"step", "stopping", b"stopping", "wire_version", b"wire_version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_requires_key", b"_requires_key", "card", b"card", "fragment", b"fragment", "requires_key", b"requires_key", "served", b"served", "step", b"step"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_requires_key", b"_requires_key", "card", b"card", "fragment", b"fragment", "requires_key", b"requires_key", "served", b"served", "step", b"step", "stopping", b"stopping", "wire_version", b"wire_version"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_requires_key", b"_requires_key"]) -> typing.Literal["requires_key"] | None: ...
 
 global___MultiplexResponse = MultiplexResponse
 

@@ -26,7 +26,7 @@ from google.protobuf import timestamp_pb2 as google_dot_protobuf_dot_timestamp__
 from tokenplane.v1 import process_pb2 as tokenplane_dot_v1_dot_process__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tokenplane/v1/key.proto\x12\rtokenplane.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1btokenplane/v1/process.proto\"\x8e\x01\n\tKeyLimits\x12\x17\n\x0fmax_concurrency\x18\x01 \x01(\x04\x12\x1b\n\x13requests_per_minute\x18\x02 \x01(\x04\x12\x19\n\x11tokens_per_minute\x18\x03 \x01(\x04\x12\x16\n\x0etokens_per_day\x18\x04 \x01(\x04\x12\x18\n\x10tokens_per_month\x18\x05 \x01(\x04\"\xd3\x01\n\tKeyStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04team\x18\x02 \x01(\t\x12/\n\x0b\x63reate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12(\n\x06limits\x18\x05 \x01(\x0b\x32\x18.tokenplane.v1.KeyLimits\x12\r\n\x05state\x18\x06 \x01(\t\x12\x0f\n\x07problem\x18\x07 \x01(\t\"\x89\x01\n\x10\x43reateKeyRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04team\x18\x02 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12(\n\x06limits\x18\x04 \x01(\x0b\x32\x18.tokenplane.v1.KeyLimits\"\x9b\x01\n\x11\x43reateKeyResponse\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04team\x18\x03 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x06missed\x18\x05 \x03(\x0b\x32\x1c.tokenplane.v1.MissedReplica\"\x11\n\x0fListKeysRequest\"I\n\x10ListKeysResponse\x12&\n\x04keys\x18\x01 \x03(\x0b\x32\x18.tokenplane.v1.KeyStatus\x12\r\n\x05teams\x18\x02 \x03(\t\"Q\n\x10\x45xpireKeyRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"A\n\x11\x45xpireKeyResponse\x12,\n\x06missed\x18\x01 \x03(\x0b\x32\x1c.tokenplane.v1.MissedReplica\" \n\x10RevokeKeyRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"A\n\x11RevokeKeyResponse\x12,\n\x06missed\x18\x01 \x03(\x0b\x32\x1c.tokenplane.v1.MissedReplica\"\xe6\x01\n\tKeyRecord\x12\x0e\n\x06sha256\x18\x01 \x01(\x0c\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04team\x18\x03 \x01(\t\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12(\n\x06limits\x18\x06 \x01(\x0b\x32\x18.tokenplane.v1.KeyLimits\x12\x0f\n\x07revoked\x18\x07 \x01(\x08\x12\x10\n\x08revision\x18\x08 \x01(\x04\"<\n\x0fSyncKeysRequest\x12)\n\x07records\x18\x01 \x03(\x0b\x32\x18.tokenplane.v1.KeyRecord\"\x12\n\x10SyncKeysResponse\"\x11\n\x0fIdentifyRequest\"Q\n\x10IdentifyResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04team\x18\x02 \x01(\t\x12\r\n\x05owner\x18\x03 \x01(\t\x12\x12\n\nexpires_at\x18\x04 \x01(\x01\x32^\n\x0fIdentityService\x12K\n\x08Identify\x12\x1e.tokenplane.v1.IdentifyRequest\x1a\x1f.tokenplane.v1.IdentifyResponse2]\n\x0eKeySyncService\x12K\n\x08SyncKeys\x12\x1e.tokenplane.v1.SyncKeysRequest\x1a\x1f.tokenplane.v1.SyncKeysResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tokenplane/v1/key.proto\x12\rtokenplane.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1btokenplane/v1/process.proto\"\x91\x02\n\tKeyLimits\x12\x1c\n\x0fmax_concurrency\x18\x01 \x01(\x04H\x00\x88\x01\x01\x12 \n\x13requests_per_minute\x18\x02 \x01(\x04H\x01\x88\x01\x01\x12\x1e\n\x11tokens_per_minute\x18\x03 \x01(\x04H\x02\x88\x01\x01\x12\x1b\n\x0etokens_per_day\x18\x04 \x01(\x04H\x03\x88\x01\x01\x12\x1d\n\x10tokens_per_month\x18\x05 \x01(\x04H\x04\x88\x01\x01\x42\x12\n\x10_max_concurrencyB\x16\n\x14_requests_per_minuteB\x14\n\x12_tokens_per_minuteB\x11\n\x0f_tokens_per_dayB\x13\n\x11_tokens_per_month\"\xd3\x01\n\tKeyStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04team\x18\x02 \x01(\t\x12/\n\x0b\x63reate_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12(\n\x06limits\x18\x05 \x01(\x0b\x32\x18.tokenplane.v1.KeyLimits\x12\r\n\x05state\x18\x06 \x01(\t\x12\x0f\n\x07problem\x18\x07 \x01(\t\"\x89\x01\n\x10\x43reateKeyRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04team\x18\x02 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12(\n\x06limits\x18\x04 \x01(\x0b\x32\x18.tokenplane.v1.KeyLimits\"\x9b\x01\n\x11\x43reateKeyResponse\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04team\x18\x03 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12,\n\x06missed\x18\x05 \x03(\x0b\x32\x1c.tokenplane.v1.MissedReplica\"\x11\n\x0fListKeysRequest\"I\n\x10ListKeysResponse\x12&\n\x04keys\x18\x01 \x03(\x0b\x32\x18.tokenplane.v1.KeyStatus\x12\r\n\x05teams\x18\x02 \x03(\t\"Q\n\x10\x45xpireKeyRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12/\n\x0b\x65xpire_time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\"A\n\x11\x45xpireKeyResponse\x12,\n\x06missed\x18\x01 \x03(\x0b\x32\x1c.tokenplane.v1.MissedReplica\" \n\x10RevokeKeyRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"A\n\x11RevokeKeyResponse\x12,\n\x06missed\x18\x01 \x03(\x0b\x32\x1c.tokenplane.v1.MissedReplica\"\xe6\x01\n\tKeyRecord\x12\x0e\n\x06sha256\x18\x01 \x01(\x0c\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04team\x18\x03 \x01(\t\x12/\n\x0b\x63reate_time\x18\x04 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12/\n\x0b\x65xpire_time\x18\x05 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12(\n\x06limits\x18\x06 \x01(\x0b\x32\x18.tokenplane.v1.KeyLimits\x12\x0f\n\x07revoked\x18\x07 \x01(\x08\x12\x10\n\x08revision\x18\x08 \x01(\x04\"J\n\x0fSyncKeysRequest\x12)\n\x07records\x18\x01 \x03(\x0b\x32\x18.tokenplane.v1.KeyRecord\x12\x0c\n\x04skip\x18\x02 \x01(\x04\"=\n\x10SyncKeysResponse\x12)\n\x07records\x18\x01 \x03(\x0b\x32\x18.tokenplane.v1.KeyRecord2]\n\x0eKeySyncService\x12K\n\x08SyncKeys\x12\x1e.tokenplane.v1.SyncKeysRequest\x1a\x1f.tokenplane.v1.SyncKeysResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,37 +34,31 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenplane.v1.key_pb2', _gl
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_KEYLIMITS']._serialized_start=105
-  _globals['_KEYLIMITS']._serialized_end=247
-  _globals['_KEYSTATUS']._serialized_start=250
-  _globals['_KEYSTATUS']._serialized_end=461
-  _globals['_CREATEKEYREQUEST']._serialized_start=464
-  _globals['_CREATEKEYREQUEST']._serialized_end=601
-  _globals['_CREATEKEYRESPONSE']._serialized_start=604
-  _globals['_CREATEKEYRESPONSE']._serialized_end=759
-  _globals['_LISTKEYSREQUEST']._serialized_start=761
-  _globals['_LISTKEYSREQUEST']._serialized_end=778
-  _globals['_LISTKEYSRESPONSE']._serialized_start=780
-  _globals['_LISTKEYSRESPONSE']._serialized_end=853
-  _globals['_EXPIREKEYREQUEST']._serialized_start=855
-  _globals['_EXPIREKEYREQUEST']._serialized_end=936
-  _globals['_EXPIREKEYRESPONSE']._serialized_start=938
-  _globals['_EXPIREKEYRESPONSE']._serialized_end=1003
-  _globals['_REVOKEKEYREQUEST']._serialized_start=1005
-  _globals['_REVOKEKEYREQUEST']._serialized_end=1037
-  _globals['_REVOKEKEYRESPONSE']._serialized_start=1039
-  _globals['_REVOKEKEYRESPONSE']._serialized_end=1104
-  _globals['_KEYRECORD']._serialized_start=1107
-  _globals['_KEYRECORD']._serialized_end=1337
-  _globals['_SYNCKEYSREQUEST']._serialized_start=1339
-  _globals['_SYNCKEYSREQUEST']._serialized_end=1399
-  _globals['_SYNCKEYSRESPONSE']._serialized_start=1401
-  _globals['_SYNCKEYSRESPONSE']._serialized_end=1419
-  _globals['_IDENTIFYREQUEST']._serialized_start=1421
-  _globals['_IDENTIFYREQUEST']._serialized_end=1438
-  _globals['_IDENTIFYRESPONSE']._serialized_start=1440
-  _globals['_IDENTIFYRESPONSE']._serialized_end=1521
-  _globals['_IDENTITYSERVICE']._serialized_start=1523
-  _globals['_IDENTITYSERVICE']._serialized_end=1617
-  _globals['_KEYSYNCSERVICE']._serialized_start=1619
-  _globals['_KEYSYNCSERVICE']._serialized_end=1712
+  _globals['_KEYLIMITS']._serialized_end=378
+  _globals['_KEYSTATUS']._serialized_start=381
+  _globals['_KEYSTATUS']._serialized_end=592
+  _globals['_CREATEKEYREQUEST']._serialized_start=595
+  _globals['_CREATEKEYREQUEST']._serialized_end=732
+  _globals['_CREATEKEYRESPONSE']._serialized_start=735
+  _globals['_CREATEKEYRESPONSE']._serialized_end=890
+  _globals['_LISTKEYSREQUEST']._serialized_start=892
+  _globals['_LISTKEYSREQUEST']._serialized_end=909
+  _globals['_LISTKEYSRESPONSE']._serialized_start=911
+  _globals['_LISTKEYSRESPONSE']._serialized_end=984
+  _globals['_EXPIREKEYREQUEST']._serialized_start=986
+  _globals['_EXPIREKEYREQUEST']._serialized_end=1067
+  _globals['_EXPIREKEYRESPONSE']._serialized_start=1069
+  _globals['_EXPIREKEYRESPONSE']._serialized_end=1134
+  _globals['_REVOKEKEYREQUEST']._serialized_start=1136
+  _globals['_REVOKEKEYREQUEST']._serialized_end=1168
+  _globals['_REVOKEKEYRESPONSE']._serialized_start=1170
+  _globals['_REVOKEKEYRESPONSE']._serialized_end=1235
+  _globals['_KEYRECORD']._serialized_start=1238
+  _globals['_KEYRECORD']._serialized_end=1468
+  _globals['_SYNCKEYSREQUEST']._serialized_start=1470
+  _globals['_SYNCKEYSREQUEST']._serialized_end=1544
+  _globals['_SYNCKEYSRESPONSE']._serialized_start=1546
+  _globals['_SYNCKEYSRESPONSE']._serialized_end=1607
+  _globals['_KEYSYNCSERVICE']._serialized_start=1609
+  _globals['_KEYSYNCSERVICE']._serialized_end=1702
 # @@protoc_insertion_point(module_scope)

@@ -16,7 +16,9 @@ DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
 @typing.final
 class KeyLimits(google.protobuf.message.Message):
-    """A key's own limits, which apply in addition to its team's. 0 means unlimited."""
+    """A key's own limits, which apply in addition to its team's. An unset limit is the team's
+    `per_key_` default, and 0 means unlimited.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -38,13 +40,24 @@ class KeyLimits(google.protobuf.message.Message):
     def __init__(
         self,
         *,
-        max_concurrency: builtins.int = ...,
-        requests_per_minute: builtins.int = ...,
-        tokens_per_minute: builtins.int = ...,
-        tokens_per_day: builtins.int = ...,
-        tokens_per_month: builtins.int = ...,
+        max_concurrency: builtins.int | None = ...,
+        requests_per_minute: builtins.int | None = ...,
+        tokens_per_minute: builtins.int | None = ...,
+        tokens_per_day: builtins.int | None = ...,
+        tokens_per_month: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["max_concurrency", b"max_concurrency", "requests_per_minute", b"requests_per_minute", "tokens_per_day", b"tokens_per_day", "tokens_per_minute", b"tokens_per_minute", "tokens_per_month", b"tokens_per_month"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_concurrency", b"_max_concurrency", "_requests_per_minute", b"_requests_per_minute", "_tokens_per_day", b"_tokens_per_day", "_tokens_per_minute", b"_tokens_per_minute", "_tokens_per_month", b"_tokens_per_month", "max_concurrency", b"max_concurrency", "requests_per_minute", b"requests_per_minute", "tokens_per_day", b"tokens_per_day", "tokens_per_minute", b"tokens_per_minute", "tokens_per_month", b"tokens_per_month"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_concurrency", b"_max_concurrency", "_requests_per_minute", b"_requests_per_minute", "_tokens_per_day", b"_tokens_per_day", "_tokens_per_minute", b"_tokens_per_minute", "_tokens_per_month", b"_tokens_per_month", "max_concurrency", b"max_concurrency", "requests_per_minute", b"requests_per_minute", "tokens_per_day", b"tokens_per_day", "tokens_per_minute", b"tokens_per_minute", "tokens_per_month", b"tokens_per_month"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_concurrency", b"_max_concurrency"]) -> typing.Literal["max_concurrency"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_requests_per_minute", b"_requests_per_minute"]) -> typing.Literal["requests_per_minute"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_tokens_per_day", b"_tokens_per_day"]) -> typing.Literal["tokens_per_day"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_tokens_per_minute", b"_tokens_per_minute"]) -> typing.Literal["tokens_per_minute"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_tokens_per_month", b"_tokens_per_month"]) -> typing.Literal["tokens_per_month"] | None: ...
 
 global___KeyLimits = KeyLimits
 
@@ -354,6 +367,9 @@ class SyncKeysRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     RECORDS_FIELD_NUMBER: builtins.int
+    SKIP_FIELD_NUMBER: builtins.int
+    skip: builtins.int
+    """How many versions the caller has already received from this replica."""
     @property
     def records(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KeyRecord]:
         """The versions that this replica may lack."""
@@ -362,8 +378,9 @@ class SyncKeysRequest(google.protobuf.message.Message):
         self,
         *,
         records: collections.abc.Iterable[global___KeyRecord] | None = ...,
+        skip: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["records", b"records"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["records", b"records", "skip", b"skip"]) -> None: ...
 
 global___SyncKeysRequest = SyncKeysRequest
 
@@ -373,50 +390,16 @@ class SyncKeysResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    def __init__(
-        self,
-    ) -> None: ...
+    RECORDS_FIELD_NUMBER: builtins.int
+    @property
+    def records(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___KeyRecord]:
+        """This replica's next versions, in the order in which it learned of them."""
 
-global___SyncKeysResponse = SyncKeysResponse
-
-@typing.final
-class IdentifyRequest(google.protobuf.message.Message):
-    """The request of `Identify`."""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-
-global___IdentifyRequest = IdentifyRequest
-
-@typing.final
-class IdentifyResponse(google.protobuf.message.Message):
-    """The holder of a credential. Empty if the router requires no API key."""
-
-    DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-    NAME_FIELD_NUMBER: builtins.int
-    TEAM_FIELD_NUMBER: builtins.int
-    OWNER_FIELD_NUMBER: builtins.int
-    EXPIRES_AT_FIELD_NUMBER: builtins.int
-    name: builtins.str
-    """The key's name, or the JWT's subject."""
-    team: builtins.str
-    """The holder's team."""
-    owner: builtins.str
-    """Identifies the team as the owner of stored responses and encrypted text."""
-    expires_at: builtins.float
-    """When the credential stops working, in seconds since the epoch. 0 means never."""
     def __init__(
         self,
         *,
-        name: builtins.str = ...,
-        team: builtins.str = ...,
-        owner: builtins.str = ...,
-        expires_at: builtins.float = ...,
+        records: collections.abc.Iterable[global___KeyRecord] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["expires_at", b"expires_at", "name", b"name", "owner", b"owner", "team", b"team"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["records", b"records"]) -> None: ...
 
-global___IdentifyResponse = IdentifyResponse
+global___SyncKeysResponse = SyncKeysResponse

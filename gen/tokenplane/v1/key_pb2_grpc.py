@@ -25,82 +25,6 @@ if _version_not_supported:
     )
 
 
-class IdentityServiceStub(object):
-    """Tells a facade whom a client's credential belongs to. Authenticate with that credential.
-    """
-
-    def __init__(self, channel):
-        """Constructor.
-
-        Args:
-            channel: A grpc.Channel.
-        """
-        self.Identify = channel.unary_unary(
-                '/tokenplane.v1.IdentityService/Identify',
-                request_serializer=tokenplane_dot_v1_dot_key__pb2.IdentifyRequest.SerializeToString,
-                response_deserializer=tokenplane_dot_v1_dot_key__pb2.IdentifyResponse.FromString,
-                _registered_method=True)
-
-
-class IdentityServiceServicer(object):
-    """Tells a facade whom a client's credential belongs to. Authenticate with that credential.
-    """
-
-    def Identify(self, request, context):
-        """Identifies the API key or JWT in the call's metadata.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-
-def add_IdentityServiceServicer_to_server(servicer, server):
-    rpc_method_handlers = {
-            'Identify': grpc.unary_unary_rpc_method_handler(
-                    servicer.Identify,
-                    request_deserializer=tokenplane_dot_v1_dot_key__pb2.IdentifyRequest.FromString,
-                    response_serializer=tokenplane_dot_v1_dot_key__pb2.IdentifyResponse.SerializeToString,
-            ),
-    }
-    generic_handler = grpc.method_handlers_generic_handler(
-            'tokenplane.v1.IdentityService', rpc_method_handlers)
-    server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('tokenplane.v1.IdentityService', rpc_method_handlers)
-
-
- # This class is part of an EXPERIMENTAL API.
-class IdentityService(object):
-    """Tells a facade whom a client's credential belongs to. Authenticate with that credential.
-    """
-
-    @staticmethod
-    def Identify(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/tokenplane.v1.IdentityService/Identify',
-            tokenplane_dot_v1_dot_key__pb2.IdentifyRequest.SerializeToString,
-            tokenplane_dot_v1_dot_key__pb2.IdentifyResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-
 class KeySyncServiceStub(object):
     """Called only by other replicas, with a token derived from the admin secret.
     """
@@ -123,7 +47,7 @@ class KeySyncServiceServicer(object):
     """
 
     def SyncKeys(self, request, context):
-        """Merges the caller's versions of issued keys into this replica's.
+        """Exchanges versions of the issued keys.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -17,38 +17,6 @@ class _MaybeAsyncIterator(collections.abc.AsyncIterator[_T], collections.abc.Ite
 class _ServicerContext(grpc.ServicerContext, grpc.aio.ServicerContext):  # type: ignore[misc, type-arg]
     ...
 
-class IdentityServiceStub:
-    """Tells a facade whom a client's credential belongs to. Authenticate with that credential."""
-
-    def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
-    Identify: grpc.UnaryUnaryMultiCallable[
-        tokenplane.v1.key_pb2.IdentifyRequest,
-        tokenplane.v1.key_pb2.IdentifyResponse,
-    ]
-    """Identifies the API key or JWT in the call's metadata."""
-
-class IdentityServiceAsyncStub:
-    """Tells a facade whom a client's credential belongs to. Authenticate with that credential."""
-
-    Identify: grpc.aio.UnaryUnaryMultiCallable[
-        tokenplane.v1.key_pb2.IdentifyRequest,
-        tokenplane.v1.key_pb2.IdentifyResponse,
-    ]
-    """Identifies the API key or JWT in the call's metadata."""
-
-class IdentityServiceServicer(metaclass=abc.ABCMeta):
-    """Tells a facade whom a client's credential belongs to. Authenticate with that credential."""
-
-    @abc.abstractmethod
-    def Identify(
-        self,
-        request: tokenplane.v1.key_pb2.IdentifyRequest,
-        context: _ServicerContext,
-    ) -> typing.Union[tokenplane.v1.key_pb2.IdentifyResponse, collections.abc.Awaitable[tokenplane.v1.key_pb2.IdentifyResponse]]:
-        """Identifies the API key or JWT in the call's metadata."""
-
-def add_IdentityServiceServicer_to_server(servicer: IdentityServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
-
 class KeySyncServiceStub:
     """Called only by other replicas, with a token derived from the admin secret."""
 
@@ -57,7 +25,7 @@ class KeySyncServiceStub:
         tokenplane.v1.key_pb2.SyncKeysRequest,
         tokenplane.v1.key_pb2.SyncKeysResponse,
     ]
-    """Merges the caller's versions of issued keys into this replica's."""
+    """Exchanges versions of the issued keys."""
 
 class KeySyncServiceAsyncStub:
     """Called only by other replicas, with a token derived from the admin secret."""
@@ -66,7 +34,7 @@ class KeySyncServiceAsyncStub:
         tokenplane.v1.key_pb2.SyncKeysRequest,
         tokenplane.v1.key_pb2.SyncKeysResponse,
     ]
-    """Merges the caller's versions of issued keys into this replica's."""
+    """Exchanges versions of the issued keys."""
 
 class KeySyncServiceServicer(metaclass=abc.ABCMeta):
     """Called only by other replicas, with a token derived from the admin secret."""
@@ -77,6 +45,6 @@ class KeySyncServiceServicer(metaclass=abc.ABCMeta):
         request: tokenplane.v1.key_pb2.SyncKeysRequest,
         context: _ServicerContext,
     ) -> typing.Union[tokenplane.v1.key_pb2.SyncKeysResponse, collections.abc.Awaitable[tokenplane.v1.key_pb2.SyncKeysResponse]]:
-        """Merges the caller's versions of issued keys into this replica's."""
+        """Exchanges versions of the issued keys."""
 
 def add_KeySyncServiceServicer_to_server(servicer: KeySyncServiceServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -1,0 +1,1 @@
+"""Accepts the JWTs of an OpenID Connect provider as API keys."""
