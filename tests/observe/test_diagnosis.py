@@ -66,6 +66,14 @@ def test_each_error_is_reported_once(fleet, line):
             "2 requests to m failed in the last 5 minutes",
         ),
         (
+            {"recent": {"unknownModels": {"gone": 3}}},
+            "3 requests for gone got 404 in the last 5 minutes: no engine serves that model",
+        ),
+        (
+            {"recent": {"refusals": {"over_limit": 1}}},
+            "1 request was refused by a rate limit or quota in the last 5 minutes",
+        ),
+        (
             {"engines": [engine("drained", drained=True, drainReason="new driver")]},
             "e is drained: new driver",
         ),
@@ -85,3 +93,31 @@ def test_errors_come_before_warnings_and_a_loss_has_its_time():
     (_, first), (style, _) = shown(models=[model(recent={"failures": 1})], lost=[lost])
     assert first.startswith("e was lost at 2026-06-1") and first.endswith(":00: its link ended")
     assert style == "yellow"
+
+
+def test_a_shortage_comes_before_the_losses_that_caused_it():
+    lost = [{"name": f"e{n}", "models": ["m"], "time": "2026-06-15T12:00:00Z"} for n in range(6)]
+    waits = [{"reason": "WAIT_REASON_BUSY", "requests": 9}]
+    (_, first), (_, second) = shown(models=[model(waits=waits)], lost=lost)
+    assert first == "m has 9 requests waiting for a free engine: it has lost 6 engines"
+    assert second.startswith("6 engines were lost") and second.endswith("e5, e4, e3 and 3 more")
+
+
+OLD, NEW = "2026-06-15T10:00:00Z", "2026-06-15T11:30:00Z"
+STOP = {"kind": "EVENT_KIND_REPLICA_STOPPED", "replica": "b"}
+
+
+@pytest.mark.parametrize(
+    ("replicas", "cause"),
+    [
+        ([{"startTime": OLD}], ""),
+        ([{"startTime": NEW, "name": "a"}], "replica a started"),
+        ([{"startTime": OLD}, {"startTime": NEW}], ""),
+        ([{"startTime": OLD, "lastDeparture": STOP | {"time": NEW}}], "replica b shut down"),
+        ([{"startTime": OLD, "lastDeparture": STOP | {"time": OLD}}], ""),
+    ],
+)
+def test_figures_are_partial_for_an_hour_after_a_replicas_records_are_gone(replicas, cause):
+    fleet = ParseDict({"time": "2026-06-15T12:00:00Z", "replicas": replicas}, GetFleetResponse())
+    diagnose(fleet)
+    assert fleet.partial.summary.removeprefix("Figures are partial, because ") == cause

@@ -9,6 +9,7 @@ from control_plane.observe.events import merged
 from control_plane.observe.history import History
 from control_plane.observe.rates import finalize
 from data_plane.contract.failure import Failure
+from data_plane.contract.names import UNKNOWN_MODEL
 from tests.app.rig import Router
 from tests.harness.scripted import Scripted, counted, counting, raising
 from tests.harness.waiting import until
@@ -85,6 +86,44 @@ def test_failed_and_slow_requests_outlast_a_flood_of_others():
     assert [len(history.timelines(name, "")) for name in ("usual", "failed", "slow")] == [0, 1, 1]
 
 
+def test_slow_and_failed_requests_are_listed():
+    rig, history = observed()
+    rig.add("a")
+
+    def listed(kind=pb.TIMELINE_FILTER_UNSPECIFIED, model="", limit=20):
+        query = pb.ListTimelinesRequest(filter=kind, model=model, limit=limit)
+        return [timeline.request_id for timeline in history.list_timelines(query, "")]
+
+    rig.send(ask(request_id="usual")).finish()
+    slow, running = (rig.send(ask(name, request_id=name)) for name in ("slow", "running"))
+    rig.clock.advance(5)
+    slow.finish()
+    rig.clock.advance(1)
+    running.first_token()
+    rig.send(ask(request_id="failed")).refuse(REASON_INVALID_REQUEST)
+    rig.clock.advance(1)
+    rig.send(ask(request_id="unknown", model="gone"))
+    assert listed() == ["unknown", "failed", "slow"]
+    assert listed(pb.TIMELINE_FILTER_FAILED) == ["unknown", "failed"]
+    assert listed(model="gone") == listed(limit=1) == ["unknown"]
+    assert listed(pb.TIMELINE_FILTER_SLOWEST) == ["running", "slow", "usual"]
+    running.finish()
+    rig.clock.advance(400)
+    assert listed(pb.TIMELINE_FILTER_SLOWEST) == [] != listed()
+    rig.clock.advance(3600)
+    assert listed() == []
+
+
+def test_requests_for_unknown_models_are_counted_under_a_bounded_number_of_names():
+    rig, history = observed()
+    rig.add("a")
+    rig.clock.advance(5)
+    for number in range(100):
+        rig.send(ask(model=f"org/model-{number % 50}"))
+    counts = history.rates.recent(UNKNOWN_MODEL, 300).unknown_models
+    assert counts == {f"org/model-{number}": 2 for number in range(8)} | {"(other)": 84}
+
+
 def test_a_first_token_counts_when_it_comes_and_for_an_hour():
     rig, history = observed(request_timeout_secs=1e6, pause_timeout=1e6)
     rig.add("a")
@@ -143,6 +182,7 @@ async def test_a_retry_and_a_kill_show_in_the_log_the_events_and_the_timeline(pr
             assert "CUDA out of memory" in text and "confidential" not in text
         (model,) = (await router.http("/api/v1/history?span=600s")).json["models"]
         assert sum(period["resumptions"] for period in model["periods"]) == 1
+        assert id in (await router.cli("request", "--slowest")).stdout
         unknown = await router.cli("request", "absent")
         assert unknown.returncode and "no recent request has the id 'absent'" in unknown.stderr
     finally:
