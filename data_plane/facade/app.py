@@ -19,6 +19,8 @@ from data_plane.contract.forwarding import forwarded_names
 from data_plane.contract.inference import Inference
 from data_plane.facade import openapi
 from data_plane.facade.admin import AdminRoutes
+from data_plane.facade.batches.client import Channels
+from data_plane.facade.batches.routes import batch_routes
 from data_plane.facade.dashboard.routes import router as dashboard_routes
 from data_plane.facade.gateway.binding import override_method
 from data_plane.facade.gateway.routes import include_gateway
@@ -76,7 +78,9 @@ class Facade(App):
         access: Access,
         process: ProcessSettings,
         budget: Budget,
+        channels: Channels | None = None,
     ) -> None:
+        """`channels` lists all replicas, if there can be others beside the one of `channel`."""
         super().__init__(budget)
         # Set at shutdown to end the streams that never finish by themselves.
         self.stopping = asyncio.Event()
@@ -87,6 +91,7 @@ class Facade(App):
         self.router.routes += [Route(path, self.inference, methods=["POST"]) for path in APIS]
         self.include_router(model_routes(inference, guard))
         self.include_router(response_routes(inference, guard))
+        self.include_router(batch_routes(channels or (lambda: [channel()]), guard, budget))
         self.include_router(probe_routes(inference, guard))
         admin = AdminRoutes(channel, guard, access)
         self.include_router(admin.fleet)

@@ -19,6 +19,9 @@ from data_plane.facade.settings import FacadeSettings
 from data_plane.runtime.budget import IN_FLIGHT_BYTES
 
 MAX_HEADER_BYTES = 64 << 10
+#: A route that streams a large body sets this key of its scope to the amount that it has read.
+#: Each change restarts --body-timeout.
+BODY_PROGRESS = "tokenplane.body_progress"
 _SLICE_BYTES = MAX_HEADER_BYTES // 2
 # At the connection limit, a connection that has been idle this long may be closed.
 _IDLE_SECONDS = 0.5
@@ -173,7 +176,9 @@ class Connection(HttpToolsProtocol):
         if cycle.response_complete:
             # Bytes arrived after the response: the rest of a rejected body, which is discarded.
             return ("body", self._requests) if self.timeout_keep_alive_task is None else None
-        return ("body", self._requests) if cycle.more_body and not self.pipeline else None
+        if self.pipeline or not cycle.more_body:
+            return None
+        return "body", self._requests + cast(Scope, cycle.scope).get(BODY_PROGRESS, 0)
 
     def _refuse(self, status: int, message: str) -> None:
         if self.transport.is_closing():

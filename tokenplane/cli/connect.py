@@ -63,7 +63,7 @@ def connect(config: Configuration) -> None:
 
 
 def _target(options: ConnectSettings, name: str) -> Target:
-    url = _router_url(options.url)
+    url = router_url(options.url)
     models = {model.id: model for model in _list_models(url, options.client_key)}
     if not models:
         raise StartupError(f"{url} lists no model; attach an engine first")
@@ -80,7 +80,7 @@ def _target(options: ConnectSettings, name: str) -> Target:
     return Target(url, model.id, context, needs_key=bool(options.client_key))
 
 
-def _router_url(given: str) -> str:
+def router_url(given: str) -> str:
     """Accept the address as it is written for any client: with or without a scheme and `/v1`."""
     try:
         url = URL(given if "://" in given else f"http://{given}")

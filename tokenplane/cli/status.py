@@ -9,6 +9,7 @@ from rich.text import Text
 from data_plane.contract.resume_capability import REGENERATE_ONLY, resume_capability_of
 from data_plane.contract.wording import FAULTY_STATES, counted, seconds_text
 from tokenplane.cli.admin import Admin, print_json
+from tokenplane.cli.batch_table import batch_table
 from tokenplane.cli.tables import (
     cell,
     local_time,
@@ -44,6 +45,8 @@ async def status(config: Configuration, admin: Admin) -> None:
         console.print(cell(f"Changed by RPC at {local_time(change.time)}: {change.summary}"))
     if fleet.models:
         console.print("", model_table(fleet.models), *period_lines(fleet), sep="\n")
+    if fleet.batches:
+        console.print("", batch_table(fleet.batches), sep="\n")
     if fleet.engines:
         console.print("", engine_table(fleet.engines), "", *_resume_lines(fleet.engines), sep="\n")
     elif not fleet.upstreams:

@@ -71,6 +71,7 @@ _MODEL = Group("model", settings.ModelSettings)
 _ADAPTER = Group("adapter", settings.AdapterSettings)
 _KEY_NAME = Group("name", key_settings.KeyNameSettings)
 _EXPIRY = Group("expiry", key_settings.ExpirySettings)
+_API_USER = Group("client", settings.ClientSettings)
 _SIDECAR = Group("sidecar", SidecarSettings)
 _LINK = Group("link", LinkSettings)
 _READINESS = Group("readiness", settings.ReadinessSettings)
@@ -289,6 +290,20 @@ _ALL = (
         "local",
         "cli.connect:connect",
         (Group("connect", settings.ConnectSettings), _MODEL, _OUTPUT, _FILE),
+    ),
+    Command(
+        "batch run",
+        "Run a file of requests on idle capacity, and save the results.",
+        "local",
+        "cli.batch:run",
+        (Group("batch", settings.BatchRunSettings), _API_USER, _FILE),
+    ),
+    Command(
+        "batch cancel",
+        "Cancel a batch. Its results so far are kept.",
+        "local",
+        "cli.batch:cancel",
+        (Group("cancel", settings.BatchCancelSettings), _API_USER, _FILE),
     ),
     Command(
         "check",

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from data_plane.runtime.options import Option, UsageError, suggestion
 from tokenplane.config.commands import COMMANDS, Command
 
+SHORT_FLAGS = {"-o": "--output"}
+
 
 def read_flags(command: Command, words: Sequence[str]) -> dict[str, object]:
     bare, groups = _split_at_flags(words)
@@ -67,6 +69,7 @@ def _split_at_flags(words: Sequence[str]) -> tuple[list[str], list[tuple[str, li
 
 def _find(command: Command, flag: str) -> tuple[Option, bool]:
     """Return the flag's option, and whether the flag is its --no- form."""
+    flag = SHORT_FLAGS.get(flag, flag)
     key = flag.removeprefix("--").replace("-", "_")
     if key in command.options:
         return command.options[key], False

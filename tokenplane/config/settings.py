@@ -334,6 +334,33 @@ class ConnectSettings(Struct, frozen=True):
     ] = False
 
 
+class ClientSettings(Struct, frozen=True):
+    """The router, and your API key."""
+
+    url: Annotated[str, Meta(description="the router's HTTP address")] = "http://127.0.0.1:8000"
+    client_key: Annotated[
+        str, Meta(description="your API key, if the router needs one", extra=SECRET)
+    ] = ""
+
+
+class BatchRunSettings(Struct, frozen=True):
+    """The files of a batch."""
+
+    input: Annotated[
+        str, Meta(description="a JSONL file of requests, in OpenAI's format", extra=POSITIONAL)
+    ]
+    output: Annotated[str, Meta(description="the file for the results and errors; also -o")]
+    completion_window: Annotated[
+        str, Meta(description="the time that the batch may take, such as 90m or 3d")
+    ] = "24h"
+
+
+class BatchCancelSettings(Struct, frozen=True):
+    """The batch to cancel."""
+
+    batch_id: Annotated[str, Meta(description="the batch's id", extra=POSITIONAL)]
+
+
 class CheckSettings(Struct, frozen=True):
     """The file to validate."""
 

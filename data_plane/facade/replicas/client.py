@@ -55,7 +55,7 @@ class RemoteInference:
         self._is_local = all(map(is_local, ",".join(addresses).split(",")))
         self._presence = presence or Presence()
         self._presence.on_change.append(self._report_presence)
-        self.responses = RemoteResponses(self._channels, access)
+        self.responses = RemoteResponses(self.channels, access)
         self.directory = RemoteDirectory(access, self._identify)
         self._is_connected = asyncio.Event()
         self._placer = Placer(LoopClock())
@@ -92,9 +92,9 @@ class RemoteInference:
 
     def channel(self) -> grpc.aio.Channel:
         """Return the channel of the longest-connected replica. Raises Failure if there is none."""
-        return self._channels()[0]
+        return self.channels()[0]
 
-    def _channels(self) -> list[grpc.aio.Channel]:
+    def channels(self) -> list[grpc.aio.Channel]:
         """Return all replicas' channels, with those that are shutting down last."""
         if not self._streams:
             raise self._placer.unreachable()
@@ -142,7 +142,7 @@ class RemoteInference:
             except Failure as closed:
                 return closed
 
-        tasks = [asyncio.create_task(call_one(channel)) for channel in self._channels()]
+        tasks = [asyncio.create_task(call_one(channel)) for channel in self.channels()]
         try:
             for next_to_end in asyncio.as_completed(tasks):
                 if not isinstance(await next_to_end, Failure):

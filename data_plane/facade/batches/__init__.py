@@ -1,0 +1,1 @@
+"""OpenAI's Files and Batches APIs, and the translation of a batch's lines."""
