@@ -10,7 +10,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from benchmarks.routing.baselines import Dynamo, LMetric, Smg
-from benchmarks.routing.workloads import ENGINES, SPEED, Shape, sharing_only
+from benchmarks.routing.workloads import AGENTS, ENGINES, SPEED, Shape, sharing_only
 from control_plane.routing.policies.cache_aware import CacheAware
 from control_plane.routing.policies.policy import Policy
 from control_plane.routing.settings import RoutingSettings
@@ -70,7 +70,7 @@ SCENARIOS = {
     "three-replicas": Scenario(replace(_REFERENCE, replicas=3)),
     "small-chunks": Scenario(replace(_REFERENCE, chunk_tokens=2048)),
     "32-engines": Scenario(replace(_REFERENCE, speed=4 * SPEED), engines=4 * ENGINES),
-    "agents": _made_up(Shape(22, 20, 8, 4.5, 0.8, 150)),
+    "agents": _made_up(AGENTS),
     "documents": _made_up(Shape(11, 200, 12, 7.5, 0.1, 200)),
     "short-chats": _made_up(Shape(50, 4, 1, 2, 0.5, 300)),
     "long-system-prompts": _made_up(Shape(20, 2, 40, 3, 0, 200)),

@@ -64,3 +64,6 @@ class Shape:
             output_tokens = 2 + int(rng.expovariate(1 / self.mean_output_tokens))
             trace.append(TracedRequest(arrival, len(blocks) * _BLOCK_TOKENS, output_tokens, blocks))
         return trace
+
+
+AGENTS = Shape(22, 20, 8, 4.5, 0.8, 150)
