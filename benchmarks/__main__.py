@@ -28,6 +28,7 @@ from benchmarks.workloads import (
     many_streams,
     memory,
     requests,
+    scale,
     soak,
     streams,
     translation,
@@ -51,6 +52,7 @@ TIMED: dict[str, Workload] = {
     "first-token": first_token.run,
     "many-streams": many_streams.run,
     "fleet": fleet.run,
+    "scale": scale.run,
     "large-request": large_request.run,
 }
 WORKLOADS: dict[str, Workload] = TIMED | {

@@ -1,6 +1,6 @@
 """Many simulated engines in one process, each with a connection of its own.
 
-python -m benchmarks.sdk_engines CONTROL_PLANE COUNT STEP_SECONDS
+python -m benchmarks.sdk_engines CONTROL_PLANE[,...] COUNT STEP_SECONDS
 """
 
 import asyncio
@@ -18,14 +18,14 @@ from data_plane.simulated.settings import SimulatedSettings
 _SECONDS_BETWEEN_STARTS = 0.007
 
 
-async def run(control_plane: str, count: int, step: float) -> None:
+async def run(replicas: tuple[str, ...], count: int, step: float) -> None:
     settings = SimulatedSettings(step_time=step, prefill_rate=0, chunk_tokens=10**8)
     async with asyncio.TaskGroup() as hosts:
         for number in range(count):
-            link = LinkSettings(control_plane=(control_plane,), name=f"engine-{number}")
+            link = LinkSettings(control_plane=replicas, name=f"engine-{number}")
             hosts.create_task(EngineHost(SimulatedEngine(settings), link).run())
             await asyncio.sleep(_SECONDS_BETWEEN_STARTS)
 
 
 if __name__ == "__main__":
-    uvloop.run(run(sys.argv[1], int(sys.argv[2]), float(sys.argv[3])))
+    uvloop.run(run(tuple(sys.argv[1].split(",")), int(sys.argv[2]), float(sys.argv[3])))

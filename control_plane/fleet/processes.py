@@ -1,10 +1,14 @@
 """What other processes report: their configuration problems, and the replicas that they know.
 
 A `ReplicaCard` is a replica's announcement: its id and address, signed with the admin secret.
-Engines and facades pass these on, which is how replicas discover each other.
+Engines and facades pass these on, which is how replicas discover each other. Nearly all of them
+report the same list, so each distinct list is read and kept once. Otherwise a rolling restart would
+cost each replica the number of engines times the square of the number of replicas.
 """
 
+import hashlib
 from collections.abc import Callable, Hashable, Iterator
+from weakref import WeakValueDictionary
 
 from data_plane.contract.names import MAX_NAME_CHARACTERS
 from tokenplane.v1.overview_pb2 import ConfigProblem
@@ -12,6 +16,10 @@ from tokenplane.v1.process_pb2 import ConfigState, ProcessState, ReplicaCard
 
 _MAX_ITEMS = 64
 _MAX_ERROR_LENGTH = 1000
+
+
+class _Announcements(list[ReplicaCard]):
+    """A list that can be weakly referenced."""
 
 
 class Processes:
@@ -24,7 +32,8 @@ class Processes:
         self.on_announcement: list[Callable[[], None]] = []
         #: Called with each new configuration problem.
         self.on_problem: Callable[[ConfigProblem], None] = lambda problem: None
-        self._announcements: dict[Hashable, list[ReplicaCard]] = {}
+        self._announcements: dict[Hashable, _Announcements] = {}
+        self._distinct = WeakValueDictionary[bytes, _Announcements]()
         self._problems: dict[Hashable, ConfigProblem] = {}
 
     def set_announcement(self, card: ReplicaCard) -> None:
@@ -35,16 +44,16 @@ class Processes:
     def heard(self, source: Hashable, name: str, state: ProcessState) -> None:
         # A problem in a connection's first report began at some earlier, unknown time.
         is_change = source in self._announcements
-        self.heard_of(source, *state.replicas[:_MAX_ITEMS])
-        self.note_config(source, name, state.config, is_change)
+        digest = hashlib.blake2b(state.SerializeToString()).digest()
+        if (cards := self._distinct.get(digest)) is None:
+            cards = self._distinct[digest] = _Announcements(
+                map(_bounded, state.replicas[:_MAX_ITEMS])
+            )
+        self._announcements[source] = cards
+        self.note_config(source, name, state.config)
 
     def heard_of(self, source: Hashable, *cards: ReplicaCard) -> None:
-        self._announcements[source] = [
-            ReplicaCard(
-                id=x.id[:64], address=x.address[:MAX_NAME_CHARACTERS], signature=x.signature[:64]
-            )
-            for x in cards
-        ]
+        self.heard(source, "", ProcessState(replicas=cards))
 
     def note_config(
         self, source: Hashable, name: str, config: ConfigState, is_change: bool = True
@@ -65,7 +74,7 @@ class Processes:
 
     def announcements(self) -> Iterator[ReplicaCard]:
         """All reported announcements, with duplicates. Their signatures are not verified."""
-        for cards in self._announcements.values():
+        for cards in list(self._distinct.values()):
             yield from cards
 
     def replicas_of(self, source: Hashable) -> set[str] | None:
@@ -75,3 +84,8 @@ class Processes:
 
     def problems(self) -> list[ConfigProblem]:
         return list({problem.process: problem for problem in self._problems.values()}.values())
+
+
+def _bounded(card: ReplicaCard) -> ReplicaCard:
+    address = card.address[:MAX_NAME_CHARACTERS]
+    return ReplicaCard(id=card.id[:64], address=address, signature=card.signature[:64])

@@ -29,9 +29,9 @@ class Presence:
         self._set(self.state.config)
 
     def _set(self, config: ConfigState) -> None:
-        state = ProcessState(
-            name=self.state.name, replicas=self._announcements.values(), config=config
-        )
+        # Sorted, so that all engines report the same bytes, which a replica then reads only once.
+        replicas = sorted(self._announcements.values(), key=lambda card: card.id)
+        state = ProcessState(name=self.state.name, replicas=replicas, config=config)
         if state != self.state:
             self.state = state
             for callback in self.on_change:
