@@ -50,7 +50,7 @@ class Processes:
                 map(_bounded, state.replicas[:_MAX_ITEMS])
             )
         self._announcements[source] = cards
-        self.note_config(source, name, state.config)
+        self.note_config(source, name, state.config, is_change)
 
     def heard_of(self, source: Hashable, *cards: ReplicaCard) -> None:
         self.heard(source, "", ProcessState(replicas=cards))
