@@ -43,13 +43,13 @@ def _turn(number: int) -> list[msgspec.Raw]:
 
 
 class Agents:
-    def __init__(self, count: int, tokens: int, stream: bool) -> None:
-        self._tokens, self._stream = tokens, stream
-        self._turns = [message for number in range(TURNS + _GROWTH) for message in _turn(number)]
+    def __init__(self, count: int, tokens: int, stream: bool, turns: int = TURNS) -> None:
+        self._tokens, self._stream, self._length = tokens, stream, turns
+        self._turns = [message for number in range(turns + _GROWTH) for message in _turn(number)]
         self._tools = [_encoded(_tool(number, "")) for number in range(10)]
         #: For each agent, the nonce that makes its conversation unique, and its number of turns.
         self._conversations = [
-            (secrets.token_hex(8), TURNS - _GROWTH + agent % (2 * _GROWTH + 1))
+            (secrets.token_hex(8), turns - _GROWTH + agent % (2 * _GROWTH + 1))
             for agent in range(count)
         ]
         self._order = itertools.cycle(range(count))
@@ -57,21 +57,21 @@ class Agents:
     def newcomer(self) -> Question:
         """A conversation that shares no prefix with any other, not even its tools."""
         nonce = secrets.token_hex(8)
-        return self._question(nonce, TURNS, [_encoded(_tool(0, nonce)), *self._tools[1:]])
+        return self._question(nonce, self._length, [_encoded(_tool(0, nonce)), *self._tools[1:]])
 
     def next_turn(self) -> Question:
         """One agent's conversation, a turn longer. At its full length the agent begins another."""
         agent = next(self._order)
         nonce, turns = self._conversations[agent]
-        if turns == TURNS + _GROWTH:
-            nonce, turns = secrets.token_hex(8), TURNS - _GROWTH - 1
+        if turns == self._length + _GROWTH:
+            nonce, turns = secrets.token_hex(8), self._length - _GROWTH - 1
         self._conversations[agent] = nonce, turns + 1
         return self._question(nonce, turns + 1, self._tools)
 
     def _question(self, nonce: str, turns: int, tools: list[msgspec.Raw]) -> Question:
         opening = [
             {"role": "system", "content": f"Session {nonce}. {_SYSTEM * 90}"},
-            {"role": "user", "content": "Find out why the events are lost, and mend it."},
+            {"role": "user", "content": f"Find out why the events of {nonce} are lost."},
         ]
         earlier = [*opening, *self._turns[: 2 * turns]]
         return Question(f"Go on with {nonce}.", self._tokens, self._stream, earlier, tools)

@@ -16,6 +16,7 @@ import functools
 import hashlib
 import logging
 import secrets
+from collections.abc import Hashable
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
@@ -78,6 +79,11 @@ class Cipher:
         # AES-SIV is safe with a repeated nonce. Sharing one makes an item's token the same in
         # every event of a stream.
         self._nonce = secrets.token_bytes(_NONCE_BYTES)
+
+    @property
+    def scope(self) -> Hashable:
+        """A value that is equal for ciphers that can decrypt the same tokens."""
+        return self._keyring, self._team
 
     def encrypt(self, text: str) -> str:
         key = self._keyring.current

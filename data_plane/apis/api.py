@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from data_plane.apis.errors import HttpError, openai_error, status_of, upstream_error
 from data_plane.apis.event_template import EventTemplate
+from data_plane.codec.checkpoints import Body, Layout
 from data_plane.codec.jsontext import JSON, Object, dump
 from data_plane.contract.failure import Failure
 from tokenplane.v1.output_pb2 import Origin, Output
@@ -101,6 +102,8 @@ class Api(Errors, ABC):
     path: str
     # Whether this is a `TranslatedApi`.
     is_translated = False
+    #: Set if a request has a conversation, which can be read from a checkpoint.
+    layout: Layout | None = None
     # The response headers that carry the request id.
     id_headers: Sequence[bytes] = (b"x-request-id",)
     #: For the OpenAPI page.
@@ -114,6 +117,10 @@ class Api(Errors, ABC):
     @abstractmethod
     def read(self, body: bytes, headers: Headers) -> Request:
         """Parse a request. Raises a Failure naming the field if no engine would accept it."""
+
+    def read_from_checkpoint(self, body: Body, headers: Headers) -> Request:
+        """Like `read`, without parsing the part of a conversation that was read before."""
+        return self.read(body.whole, headers)
 
     def errors_for(self, headers: Headers) -> Errors:
         """Return the error serializer for the client that sent these headers."""

@@ -64,6 +64,14 @@ def unparsed_field(text: str | bytes, name: str) -> msgspec.Raw:
         raise Failure.invalid(f"{name} is not JSON: {problem}", name) from None
 
 
+def count_values(value: object) -> int:
+    """Count the values inside a parsed one, at any depth."""
+    count, level = 0, [value]
+    while level := gc.get_referents(*level):
+        count += len(level)
+    return count
+
+
 def _is_too_deep(value: object, max_depth: int) -> bool:
     """Check the depth level by level. `gc.get_referents` lists a level's children in one C call."""
     level = [value]

@@ -10,8 +10,8 @@ import msgspec
 
 from data_plane.codec import slices
 from data_plane.codec.jsontext import Object, check_nesting, dump, load_object, split_object
-from data_plane.codec.limits import MAX_MESSAGES, MAX_PROMPTS, check_count
-from data_plane.codec.messages import MAX_JSON_BYTES, message_json
+from data_plane.codec.limits import MAX_JSON_BYTES, MAX_MESSAGES, MAX_PROMPTS, check_count
+from data_plane.codec.messages import message_json
 from data_plane.codec.requests import Kind, decode_request, request_json, request_of
 from data_plane.contract.failure import Failure
 from tokenplane.v1.request_pb2 import Prompt, Request
@@ -25,12 +25,9 @@ _BULK = {
 
 
 def decode_any_size(kind: Kind, body: bytes) -> Request:
-    """Decode a request body. Raises Failure.
-
-    A chat's messages are kept as JSON unless the body is large.
-    """
+    """Decode a request body. Raises Failure."""
     request = _decode_in_slices(kind, body) if len(body) > MAX_JSON_BYTES else None
-    return decode_request(kind, body, kind == "chat") if request is None else request
+    return decode_request(kind, body) if request is None else request
 
 
 def _decode_in_slices(kind: Kind, body: bytes) -> Request | None:
@@ -70,7 +67,7 @@ def _items(text: msgspec.Raw, key: str) -> Iterator[list[Any]]:
 
 def _typed(kind: Kind, value: Object) -> Request | None:
     try:
-        return request_of(kind, value, None)
+        return request_of(kind, value)
     except Failure:  # The error's field path would be relative to the slice.
         return None
 

@@ -20,6 +20,8 @@ MAX_MESSAGES = MAX_PARTS = MAX_PROMPTS = 20_000
 MAX_CONTAINERS = LARGE_BYTES // 2
 MAX_STRINGS = 300_000
 MAX_VALUES = 2_000_000
+# Larger messages are converted up front, in a thread, so that they cannot block a control plane.
+MAX_JSON_BYTES = 2 << 20
 
 # A request's memory as a multiple of its size: during parsing, and afterwards.
 PARSING_COPIES, KEPT_COPIES = 3, 2

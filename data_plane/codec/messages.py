@@ -5,17 +5,19 @@ as JSON in `Request.json_messages`, and they are converted only for a peer that 
 field.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any, Self
+
+from msgspec import Raw, Struct
 
 from data_plane.codec.forms import STRING, any_of, json_text
-from data_plane.codec.jsontext import Object, load_field, split_object
-from data_plane.codec.prompts import json_prompt
+from data_plane.codec.jsontext import Object, dump, load_field
+from data_plane.codec.limits import MAX_JSON_BYTES
+from data_plane.codec.prompts import Rendered, render
 from data_plane.codec.shape import Fields, InvalidValue, Key, Shape
 from data_plane.contract.failure import Failure
 from tokenplane.v1.request_pb2 import ChatRequest, ContentPart, Message, Request
-
-# Larger messages are converted up front, in a thread, so that they cannot block a control plane.
-MAX_JSON_BYTES = 2 << 20
 
 
 def _read_message(value: Object) -> Fields:
@@ -46,13 +48,30 @@ TYPED_MESSAGES = _MESSAGE.list_form(read=_read_message)
 message_json = _MESSAGE.json
 
 
-def as_json_messages(body: bytes, messages: Any, tools_json: str) -> Fields | None:
-    """Return the fields of a `JsonMessages`, or None if the messages need the typed path."""
-    if len(body) > MAX_JSON_BYTES or type(messages) is not list or not messages:
-        return None
-    if (prompt := json_prompt(tools_json, messages)) is None:
-        return None
-    return {"json": bytes(split_object(body)["messages"]), "prompt": prompt}
+class EncodedMessages(Struct, frozen=True):
+    """Consecutive messages that were encoded once. It stands for them in a list of messages."""
+
+    #: The messages and the commas between them.
+    json: Raw
+    prompt: Rendered | None
+
+    @classmethod
+    def of(cls, messages: list[Object]) -> Self:
+        return cls(Raw(dump(messages)[1:-1]), render(messages))
+
+
+#: Messages that Tokenplane built itself.
+Messages = list[Object | EncodedMessages]
+
+
+def dump_messages(messages: Messages) -> bytes:
+    return dump([each.json if type(each) is EncodedMessages else each for each in messages])
+
+
+def render_messages(messages: Messages) -> Iterator[Rendered | None]:
+    for kind, group in groupby(messages, type):
+        alike: list[Any] = list(group)
+        yield from [each.prompt for each in alike] if kind is EncodedMessages else [render(alike)]
 
 
 def check_json_messages(request: Request) -> None:

@@ -7,7 +7,7 @@ arrives in. The limits below bound how much of a prompt is read.
 
 from collections.abc import Iterable
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from xxhash import xxh3_128_hexdigest
@@ -51,11 +51,30 @@ def typed_prompt(chat: ChatRequest) -> tuple[bytes, int]:
     return whole, len(whole)
 
 
-def json_prompt(tools_json: str, messages: list[Any]) -> bytes | None:
-    """Return the prompt, or None if the messages have unusual types or exceed the limits."""
+class Rendered(NamedTuple):
+    """The part of a prompt that some consecutive JSON messages make."""
+
+    text: bytes
+    pieces: int
+    media: int
+
+
+def json_prompt(tools_json: str, parts: Iterable[Rendered | None]) -> bytes | None:
+    """Return the prompt, or None if a part is missing or they exceed the limits together."""
+    texts, pieces, media = [_without_cache_control(tools_json).encode()], 1, 0
+    for part in parts:
+        if part is None:
+            return None
+        texts.append(part.text)
+        pieces, media = pieces + part.pieces, media + part.media
+    return b"".join(texts) if pieces < MAX_PIECES and media <= _MAX_MEDIA_PARTS else None
+
+
+def render(messages: list[Any]) -> Rendered | None:
+    """Return None if the messages have unusual types or exceed the limits."""
     if len(messages) > MAX_PIECES:
         return None
-    pieces, media = [_without_cache_control(tools_json)], 0
+    pieces, media = list[str](), 0
     add = pieces.append
     for message in messages:
         if type(message) is not dict or type(role := message.get("role")) is not str:
@@ -85,8 +104,10 @@ def json_prompt(tools_json: str, messages: list[Any]) -> bytes | None:
             add(_without_cache_control(dump(calls).decode()) if calls else "")
         elif calls is not None:
             return None
+    if len(pieces) >= MAX_PIECES:
+        return None
     # Encode before joining, since a joined str would be as wide as its widest character.
-    return b"".join(map(str.encode, pieces)) if len(pieces) < MAX_PIECES else None
+    return Rendered(b"".join(map(str.encode, pieces)), len(pieces), media)
 
 
 def _is_text(value: object) -> bool:

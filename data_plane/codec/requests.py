@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Raw
 
+from data_plane.codec.checkpoints import Body
 from data_plane.codec.forms import (
     BOOLEAN,
     INT32_MAX,
@@ -26,9 +27,10 @@ from data_plane.codec.forms import (
     read_number,
     schema_of,
 )
-from data_plane.codec.jsontext import Object, dump, load_field, load_object, unparsed_field
-from data_plane.codec.limits import check_lists, check_parts
-from data_plane.codec.messages import TYPED_MESSAGES, as_json_messages
+from data_plane.codec.jsontext import Object, load_field, load_object, unparsed_field
+from data_plane.codec.limits import MAX_JSON_BYTES, check_lists, check_parts
+from data_plane.codec.messages import TYPED_MESSAGES, dump_messages, render_messages
+from data_plane.codec.prompts import Rendered, json_prompt, render
 from data_plane.codec.shape import Fields, InvalidValue, Key, Shape
 from data_plane.contract.failure import Failure
 from data_plane.contract.steering import priority_of_tier
@@ -205,27 +207,46 @@ _PROMPT_KEYS = {
 }
 
 
-def decode_request(kind: Kind, body: bytes, json_messages: bool = False) -> Request:
+def decode_request(kind: Kind, body: bytes) -> Request:
     """Decode a request body. Raises a Failure naming the field if no engine would accept it."""
-    return request_of(kind, load_object(body), body if json_messages else None)
+    return request_of(kind, load_object(body))
+
+
+def decode_chat(body: Body) -> Request:
+    """Like `decode_request`, but the messages stay JSON if they can."""
+    value, checkpoint = body.parse(), body.checkpoint
+    if type(messages := value.get("messages")) is not list or not messages:
+        return request_of("chat", value)
+    parts = checkpoint.state or ()
+    if checkpoint.is_due:
+        parts = (*parts, render(messages[checkpoint.start : checkpoint.stop]))
+        checkpoint.saved = parts if parts[-1] else None
+    parts = (*parts, render(messages[checkpoint.stop :]))
+    return _with_json_messages(value, body.json_of("messages"), parts)
 
 
 def chat_request(value: Object) -> Request:
-    """Like `decode_request`, for a chat body that Tokenplane built itself."""
-    return request_of("chat", value, dump({"messages": value["messages"]}))
+    """Like `decode_chat`, for a chat body that Tokenplane built itself."""
+    messages = value["messages"]
+    return _with_json_messages(value, dump_messages(messages), render_messages(messages))
 
 
-def request_of(kind: Kind, value: Object, body: bytes | None) -> Request:
-    """Convert a parsed body. If the raw `body` is given, its messages may be kept as JSON."""
+def _with_json_messages(value: Object, json: bytes, parts: Iterable[Rendered | None]) -> Request:
+    if tools := _TOOLS.read(value.get("tools")):
+        value["tools"] = (tools,)
+    if len(json) <= MAX_JSON_BYTES and (prompt := json_prompt(tools or "", parts)):
+        value["messages"] = ({"json": json, "prompt": prompt},)
+    elif any(type(message) is not dict for message in value["messages"]):
+        value["messages"] = load_field(json, "messages")  # Those before a checkpoint are unparsed.
+    return request_of("chat", value)
+
+
+def request_of(kind: Kind, value: Object) -> Request:
+    """Convert a parsed body."""
     keys = _PROMPT_KEYS[kind]
     if value.get(keys[0]) in (None, []) and not any(value.get(key) for key in keys[1:]):
         raise Failure.invalid(f"{keys[0]} is required and must not be empty", keys[0])
     check_lists(value)
-    if body is not None:
-        if tools := _TOOLS.read(value.get("tools")):
-            value["tools"] = (tools,)
-        if messages := as_json_messages(body, value.get("messages"), tools or ""):
-            value["messages"] = (messages,)
     if type(typed := value.get("messages")) is list:
         check_parts(typed)
     try:

@@ -1,5 +1,6 @@
 """ASGI helpers for reading a request's headers and detecting a client disconnect."""
 
+import asyncio
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
@@ -8,7 +9,6 @@ from starlette.types import Receive, Scope
 from data_plane.access.keys import credential_of
 from data_plane.contract.failure import Failure
 from data_plane.contract.steering import PRIORITIES
-from data_plane.runtime.race import first_to_end, raise_after
 from tokenplane.v1.error_pb2 import REASON_CANCELLED
 
 Headers = dict[bytes, bytes]
@@ -44,7 +44,27 @@ async def disconnected(receive: Receive) -> None:
 
 async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, Result]) -> Result:
     """Return the result of `work`. If the client disconnects, cancel it and raise Failure."""
-    return await first_to_end(work, raise_after(lambda: disconnected(receive), client_left()))
+    interruption, watchers = asyncio.timeout(None), list[asyncio.Task[None]]()
+
+    async def watch() -> None:
+        await disconnected(receive)
+        interruption.reschedule(0)
+
+    # Most work never suspends, and so needs no task that watches the client.
+    starting = asyncio.get_running_loop().call_soon(
+        lambda: watchers.append(asyncio.create_task(watch()))
+    )
+    try:
+        async with interruption:
+            return await work
+    except TimeoutError:
+        if not interruption.expired():
+            raise
+    finally:
+        starting.cancel()
+        for watcher in watchers:
+            watcher.cancel()
+    raise client_left()
 
 
 def client_left() -> Failure:

@@ -1,5 +1,6 @@
 """The inference routes. They are raw ASGI, since every request and token passes through them."""
 
+import time
 from typing import cast
 
 from starlette.types import Receive, Scope, Send
@@ -8,6 +9,7 @@ from data_plane.access.callers import ANONYMOUS
 from data_plane.apis.api import Api, Writer
 from data_plane.apis.catalog import APIS
 from data_plane.apis.translation.api import TranslatedApi
+from data_plane.codec.checkpoints import Body, Checkpoints
 from data_plane.codec.limits import KEPT_COPIES, item_bytes
 from data_plane.contract.failure import Failure
 from data_plane.contract.forwarding import forwarded_names
@@ -28,6 +30,9 @@ from data_plane.runtime.budget import Budget, Charge
 from data_plane.runtime.large import LARGE_BYTES, lane, off_loop_if_large
 from tokenplane.v1.request_pb2 import Request
 
+# Checkpoints may take this share of --max-buffered-bytes, in addition to it.
+_CHECKPOINT_SHARE = 0.25
+
 
 class InferenceRoutes:
     """The ASGI app for all paths in APIS."""
@@ -44,6 +49,7 @@ class InferenceRoutes:
         self._budget, self._comment_interval = budget, settings.sse_comment_interval
         self._forwarded = [name.encode() for name in forwarded_names(settings.forward_header)]
         self._translator = Translator(inference, guard.access, settings.agent_apis)
+        self._checkpoints = Checkpoints(int(_CHECKPOINT_SHARE * budget.limit))
         self._open: set[HttpSink] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -94,11 +100,15 @@ class InferenceRoutes:
         self, api: Api, scope: Scope, headers: Headers, receive: Receive, key: str, charge: Charge
     ) -> tuple[Request, Writer, bool]:
         """Return the fields of a `Translation`, whether or not the API is translated."""
-        body = await read_body(headers, receive, self._max_body_bytes, charge)
-        if len(body) <= LARGE_BYTES and not api.is_translated:
+        whole = await read_body(headers, receive, self._max_body_bytes, charge)
+        client = self._client_of(scope, key)
+        # A translation decrypts reasoning, so its checkpoints also depend on the encryption keys.
+        keys = self._guard.access.cipher(key).scope if api.is_translated else None
+        body = self._checkpoints.find(whole, api.layout, (client, keys))
+        if body.unread <= LARGE_BYTES and not api.is_translated:
             return await self._parse(api, headers, body, key, charge)
         # Even a small body can refer to a long stored conversation, or hold a slow attachment.
-        with lane(self._client_of(scope, key)):
+        with lane(client):
             return await unless_disconnected(receive, self._parse(api, headers, body, key, charge))
 
     def _client_of(self, scope: Scope, key: str) -> str:
@@ -108,19 +118,20 @@ class InferenceRoutes:
         return f"address {scope['client'][0] if scope.get('client') else ''}"
 
     async def _parse(
-        self, api: Api, headers: Headers, body: bytes, key: str, charge: Charge
+        self, api: Api, headers: Headers, body: Body, key: str, charge: Charge
     ) -> tuple[Request, Writer, bool]:
-        if len(body) > LARGE_BYTES and not api.is_form(headers):
-            await count_items(body, charge)
-        size, is_summary = len(body), False
+        if body.unread > LARGE_BYTES and not api.is_form(headers):
+            await count_items(body.whole, charge)
+        size, is_summary = len(body.whole), False
         if api.is_translated:
             translated = cast(TranslatedApi, api)
             (request, writer, is_summary), size = await self._translator.read(
                 translated, body, headers, key, charge
             )
         else:
-            request = await off_loop_if_large(len(body), api.read, body, headers)
+            request = await off_loop_if_large(body.unread, api.read_from_checkpoint, body, headers)
             request.wants_json, writer = True, api.writer(request)
+        self._checkpoints.keep(body)
         charge.resize(KEPT_COPIES * size + item_bytes(request))
         steer(request, headers)
         for name in self._forwarded:
@@ -128,10 +139,11 @@ class InferenceRoutes:
                 request.forwarded_headers[name.decode()] = header(headers, name)
         return request, writer, is_summary
 
-    def keep_alive(self, period: float) -> None:
-        """Send a keep-alive on each stream that needs one. Called every `period` seconds."""
+    def sweep(self, period: float) -> None:
+        """Send keep-alives and expire checkpoints. Called every `period` seconds."""
         for sink in list(self._open):
             sink.keep_alive(self._comment_interval, period)
+        self._checkpoints.expire(time.monotonic())
 
     def fail_all(self, failure: Failure) -> None:
         for sink in list(self._open):

@@ -133,5 +133,5 @@ class FacadeServer:
             now = time.monotonic()
             for connection in self._connections():
                 connection.enforce(now, settings)
-            self.app.inference.keep_alive(period)
+            self.app.inference.sweep(period)
             await asyncio.sleep(period)

@@ -18,6 +18,7 @@ from data_plane.apis.documents.reader import DocumentReader
 from data_plane.apis.responses import codex
 from data_plane.apis.translation.api import TranslatedApi, Translation
 from data_plane.apis.translation.reading import Untranslatable
+from data_plane.codec.checkpoints import Body
 from data_plane.codec.jsontext import Object, load_object
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import Inference
@@ -42,16 +43,16 @@ class Translator:
         self._listed_at, self._settled_at = 0.0, time.monotonic() + _SETTLING_SECONDS
 
     async def read(
-        self, api: TranslatedApi, body: bytes, headers: Headers, key: str, charge: Charge
+        self, api: TranslatedApi, body: Body, headers: Headers, key: str, charge: Charge
     ) -> tuple[Translation, int]:
         """Return the translation, and its size including stored history. Raises Failure."""
         if self._mode == "relay":
-            return await _relayed(api, body, headers, "--agent-apis"), len(body)
-        value = await off_loop_if_large(len(body), load_object, body)
+            return await _relayed(api, body, headers, "--agent-apis"), len(body.whole)
+        value = await off_loop_if_large(body.unread, body.parse)
         translation, size = await self._choose(api, body, value, headers, key, charge)
         if translation.request.stream and (kind := codex.request_kind(headers)):
             await self._refresh_models()
-            compacts = kind == "turn" and codex.can_compact(value)
+            compacts = kind == "turn" and await _can_compact(body, value)
             writer = codex.CodexWriter(translation.writer, compacts, self._context_of)
             translation = translation._replace(writer=writer)
         return translation, size
@@ -59,7 +60,7 @@ class Translator:
     async def _choose(
         self,
         api: TranslatedApi,
-        body: bytes,
+        body: Body,
         value: Object,
         headers: Headers,
         key: str,
@@ -67,7 +68,7 @@ class Translator:
     ) -> tuple[Translation, int]:
         previous_id = api.previous_id(value)
         previous = await self._previous(key, previous_id) if previous_id else None
-        referenced_ids = await off_loop_if_large(len(body), api.referenced_ids, value)
+        referenced_ids = await off_loop_if_large(body.unread, api.referenced_ids, value)
         referenced = await self._referenced(key, referenced_ids, charge)
         may_relay = self._mode == "auto" and previous is None and not referenced
         if (
@@ -75,19 +76,22 @@ class Translator:
             and (previous_id or api.stores(value))
             and await self._engines_store(value.get("model"))
         ):
-            return await _relayed(api, body, headers, "store"), len(body)
+            return await _relayed(api, body, headers, "store"), len(body.whole)
         if previous_id and previous is None:
             raise no_such_response(previous_id, "previous_response_id")
-        attachments = await off_loop_if_large(len(body), attachments_in, value)
-        size = len(body) + (previous.ByteSize() if previous else 0)
-        size += await self._documents.inline(attachments, key)
-        charge.resize(charge.size + _STORED_COPIES * (size - len(body)))
+        attachments = await off_loop_if_large(body.unread, attachments_in, value)
+        if previous or referenced_ids or attachments:
+            body.checkpoint.cancel()
+        added = previous.ByteSize() if previous else 0
+        added += await self._documents.inline(attachments, key)
+        charge.resize(charge.size + _STORED_COPIES * added)
+        added += sum(map(len, referenced))
+        size, unread = len(body.whole) + added, body.unread + added
         if referenced_ids:
-            size += sum(map(len, referenced))
-            value = await off_loop_if_large(size, api.resolve, value, referenced)
-        cipher = self._access.cipher(key)
+            value = await off_loop_if_large(unread, api.resolve, value, referenced)
+        arguments = value, previous, self._access.cipher(key), body.checkpoint
         try:
-            return await off_loop_if_large(size, api.translate, value, previous, cipher), size
+            return await off_loop_if_large(unread, api.translate, *arguments), size
         except Untranslatable as field:
             if previous is not None or referenced:
                 raise field.failure("and no engine has the earlier responses") from None
@@ -139,14 +143,20 @@ class Translator:
             await asyncio.sleep(_POLL_SECONDS)
 
 
+async def _can_compact(body: Body, value: Object) -> bool:
+    if (can := codex.can_compact(value)) is None:
+        can = codex.can_compact(await off_loop_if_large(len(body.whole), load_object, body.whole))
+    return bool(can)
+
+
 async def _relayed(
     api: TranslatedApi,
-    body: bytes,
+    body: Body,
     headers: Headers,
     cause: str,
     if_unsupported: Failure | None = None,
 ) -> Translation:
-    request = await off_loop_if_large(len(body), api.read, body, headers)
+    request = await off_loop_if_large(len(body.whole), api.read, body.whole, headers)
     request.relay_cause, writer = cause, api.writer(request)
     writer.if_unsupported = if_unsupported
     return Translation(request, writer)

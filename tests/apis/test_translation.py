@@ -7,6 +7,7 @@ import pytest
 
 from data_plane.apis.catalog import APIS
 from data_plane.apis.translation.reading import Untranslatable
+from data_plane.codec.checkpoints import Checkpoint
 from data_plane.contract.failure import Failure
 from tests.apis.translated import cipher
 from tests.facade.test_messages import coding_agents_body
@@ -37,7 +38,7 @@ def test_an_odd_value_in_any_place_is_no_fault_of_the_router(route):
         for value in ODD_VALUES:
             with contextlib.suppress(Untranslatable):
                 try:
-                    APIS[route].translate(changed(body, path, value), None, cipher())
+                    APIS[route].translate(changed(body, path, value), None, cipher(), Checkpoint())
                 except Failure as failure:
                     assert failure.param and failure.param in failure.message
                     refused += 1

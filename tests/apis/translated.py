@@ -4,6 +4,7 @@ import json
 
 from data_plane.access.keys import Access
 from data_plane.apis.catalog import APIS
+from data_plane.codec.checkpoints import Checkpoint
 from data_plane.codec.requests import request_json
 from tokenplane.v1.output_pb2 import Origin, Output, Usage
 from tokenplane.v1.step_pb2 import End
@@ -18,7 +19,8 @@ def cipher():
 
 
 def translate(body, previous=None):
-    return APIS[MESSAGES if "messages" in body else RESPONSES].translate(body, previous, cipher())
+    api = APIS[MESSAGES if "messages" in body else RESPONSES]
+    return api.translate(body, previous, cipher(), Checkpoint())
 
 
 def chat_of(body, previous=None):

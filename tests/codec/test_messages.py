@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from control_plane.admission.prompt import digest_of
+from data_plane.apis.catalog import APIS
 from data_plane.codec.jsontext import dump
-from data_plane.codec.messages import MAX_JSON_BYTES, check_json_messages, type_messages
+from data_plane.codec.limits import MAX_JSON_BYTES
+from data_plane.codec.messages import check_json_messages, type_messages
 from data_plane.codec.prompts import typed_prompt
 from data_plane.codec.requests import decode_request, request_json
 from data_plane.contract.failure import Failure
@@ -36,7 +38,12 @@ borderline = objects(
 
 def outcome(body, json_messages):
     try:
-        return decode_request("chat", json.dumps(body).encode(), json_messages)
+        data = json.dumps(body).encode()
+        return (
+            APIS["/v1/chat/completions"].read(data, {})
+            if json_messages
+            else decode_request("chat", data)
+        )
     except Failure as failure:
         return failure.message
 

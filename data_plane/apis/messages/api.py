@@ -14,7 +14,9 @@ from data_plane.apis.translation.api import (
     request_of,
 )
 from data_plane.apis.translation.relayed import RelayedAgentWriter
+from data_plane.codec.checkpoints import Checkpoint, Layout
 from data_plane.codec.jsontext import Object
+from data_plane.codec.prompts import BILLING_BLOCK
 from data_plane.contract.failure import Failure
 from data_plane.contract.overflow import is_prompt_too_long, sizes_in
 from tokenplane.v1.error_pb2 import REASON_UNKNOWN_MODEL
@@ -22,15 +24,17 @@ from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.response_pb2 import StoredResponse
 
 _TYPE_OF = {404: "not_found_error", 413: "request_too_large", 504: "timeout_error"}
+_LEADING_BILLING_BLOCK = rb'\[\{"type":"text","text":"%b[^"\\]*"' % BILLING_BLOCK.encode()
 
 
 class Messages(TranslatedApi):
     id_headers = (b"x-request-id", b"request-id")
+    layout = Layout("messages", "tools", "system", ignored=_LEADING_BILLING_BLOCK)
 
     def translate(
-        self, body: Object, previous: StoredResponse | None, cipher: Cipher
+        self, body: Object, previous: StoredResponse | None, cipher: Cipher, checkpoint: Checkpoint
     ) -> Translation:
-        parsed = read(body, cipher)
+        parsed = read(body, cipher, checkpoint)
         request = request_of(parsed.chat, parsed.session, parsed.ignored)
         if parsed.is_eager:
             request.hold_tool_calls = False
@@ -53,9 +57,9 @@ class Messages(TranslatedApi):
 
 class MessageTokens(Messages):
     def translate(
-        self, body: Object, previous: StoredResponse | None, cipher: Cipher
+        self, body: Object, previous: StoredResponse | None, cipher: Cipher, checkpoint: Checkpoint
     ) -> Translation:
-        parsed = read(body, cipher)
+        parsed = read(body, cipher, checkpoint)
         return Translation(counting_request(parsed.chat, parsed.ignored), CountWriter({}))
 
 

@@ -1,13 +1,15 @@
 """Translates the system prompt and messages of Anthropic's Messages API into a conversation."""
 
+from copy import copy
 from typing import Any
 
 from data_plane.access.encryption import Cipher
 from data_plane.apis.messages.tools import MessagesToolset
 from data_plane.apis.translation.api import effort_of
 from data_plane.apis.translation.conversation import Conversation, Piece, image
-from data_plane.apis.translation.reading import Fields, Untranslatable
+from data_plane.apis.translation.reading import Fields, ReaderState, Untranslatable
 from data_plane.apis.translation.tools import loaded_note
+from data_plane.codec.checkpoints import Checkpoint
 from data_plane.codec.jsontext import dump
 from data_plane.codec.prompts import BILLING_BLOCK
 from data_plane.contract.failure import Failure
@@ -16,18 +18,41 @@ from data_plane.contract.failure import Failure
 _ESSENTIAL_BLOCKS = ("container_upload", "audio", "video")
 
 
-class MessagesReader:
-    def __init__(self, tools: MessagesToolset, cipher: Cipher) -> None:
-        self.conversation = Conversation()
+def read_conversation(body: Fields, cipher: Cipher, checkpoint: Checkpoint) -> "MessagesReader":
+    """Read a request's tools, system prompt and messages."""
+    if checkpoint.state is None:
+        reader = MessagesReader(cipher)
+        reader.read_context(body)
+    else:
+        reader = copy(checkpoint.state)
+        body.skip("tools", "system")
+    if not (messages := body.require("messages", list)):
+        raise Failure.invalid("messages must not be empty", "messages")
+    if checkpoint.is_due:
+        reader.read_messages(messages[checkpoint.start : checkpoint.stop], checkpoint.start)
+        reader.conversation.encode_finished()
+        checkpoint.saved = copy(reader)
+    reader.read_messages(messages[checkpoint.stop :], checkpoint.stop)
+    body.ignore_as(reader.root)
+    return reader
+
+
+class MessagesReader(ReaderState):
+    def __init__(self, cipher: Cipher) -> None:
+        self.conversation, self.tools = Conversation(), MessagesToolset()
         #: The latest effort that a message has set. It overrides the request's.
         self.effort: str | None = None
-        self._tools, self._cipher = tools, cipher
+        #: Collects the fields that this reader ignores.
+        self.root = Fields({})
+        self._cipher = cipher
 
-    def read(self, body: Fields) -> None:
-        self._system(body, "system", body.take("system", str, list))
-        if not (messages := body.require("messages", list)):
-            raise Failure.invalid("messages must not be empty", "messages")
-        for message in body.each("messages", messages):
+    def read_context(self, body: Fields) -> None:
+        for tool in self.root.each("tools", body.take("tools", list)):
+            self.tools.read(tool)
+        self._system(self.root, "system", body.take("system", str, list))
+
+    def read_messages(self, messages: list[Any], first: int) -> None:
+        for message in self.root.each("messages", messages, first):
             role = message.require("role", str)
             if role == "user":
                 _user(self.conversation, message)
@@ -37,9 +62,9 @@ class MessagesReader:
                 self._system(message, "content", message.take("content", str, list))
             else:
                 raise message.type_error("role", "user, assistant or system")
-            config = message.child("output_config")
-            self.effort = effort_of(config) or self.effort
-            config.close()
+            if message and (config := message.child("output_config")):
+                self.effort = effort_of(config) or self.effort
+                config.close()
 
     def _system(self, holder: Fields, key: str, content: str | list[Any] | None) -> None:
         for block in holder.each(key, _blocks(content)):
@@ -59,7 +84,7 @@ class MessagesReader:
         if source == "tool_reference":
             name = tool.require("name", str)
         elif source == "tool_definition":
-            name = self._tools.read(definition := tool.child("definition"))
+            name = self.tools.read(definition := tool.child("definition"))
             definition.close()
         else:
             tool.discard(source)

@@ -3,10 +3,10 @@
 from typing import Literal, NamedTuple
 
 from data_plane.access.encryption import Cipher
-from data_plane.apis.messages.blocks import MessagesReader
-from data_plane.apis.messages.tools import MessagesToolset
+from data_plane.apis.messages.blocks import read_conversation
 from data_plane.apis.translation.api import effort_of, limit_of, set_thinking, shared_fields
 from data_plane.apis.translation.reading import Fields, without_none
+from data_plane.codec.checkpoints import Checkpoint
 from data_plane.codec.jsontext import Object
 
 #: How the client receives the reasoning: as text, only inside a signature, or not at all.
@@ -29,16 +29,14 @@ class ParsedRequest(NamedTuple):
     cipher: Cipher
 
 
-def read(value: Object, cipher: Cipher) -> ParsedRequest:
-    body, tools = Fields(value), MessagesToolset()
+def read(value: Object, cipher: Cipher, checkpoint: Checkpoint) -> ParsedRequest:
+    body = Fields(value)
     chat = shared_fields(body) | without_none(max_tokens=limit_of(body, "max_tokens"))
     _check_translatable(body)
-    for tool in body.each("tools", body.take("tools", list)):
-        tools.read(tool)
-    reader = MessagesReader(tools, cipher)
-    reader.read(body)
+    reader = read_conversation(body, cipher, checkpoint)
+    tools = reader.tools
     messages = chat["messages"] = reader.conversation.close(allow_prefill=True)
-    if messages[-1]["role"] == "assistant":
+    if isinstance(last := messages[-1], dict) and last["role"] == "assistant":
         chat |= {"continue_final_message": True, "add_generation_prompt": False}
     if stops := body.take("stop_sequences", list):
         if not all(type(stop) is str for stop in stops):

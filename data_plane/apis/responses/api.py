@@ -22,6 +22,7 @@ from data_plane.apis.translation.api import (
     request_of,
 )
 from data_plane.apis.translation.reading import Fields
+from data_plane.codec.checkpoints import Checkpoint, Layout
 from data_plane.codec.jsontext import Object
 from tokenplane.v1.request_pb2 import Request
 from tokenplane.v1.response_pb2 import StoredResponse
@@ -31,6 +32,8 @@ STORED_PATH, CANCEL_PATH = "/v1/responses/{id}", "/v1/responses/{id}/cancel"
 
 
 class _Chained(TranslatedApi):
+    layout = Layout("input", "tools", "previous_response_id")
+
     def previous_id(self, body: Object) -> str:
         return str(Fields(body).take("previous_response_id", str) or "")
 
@@ -46,13 +49,13 @@ class Responses(_Chained):
         return body.get("store") is not False
 
     def translate(
-        self, body: Object, previous: StoredResponse | None, cipher: Cipher
+        self, body: Object, previous: StoredResponse | None, cipher: Cipher, checkpoint: Checkpoint
     ) -> Translation:
         if is_summary := has_trigger(body):
-            parsed = summary_request(body, previous, cipher)
+            parsed = summary_request(body, previous, cipher, checkpoint)
             writer: ResponseWriter = TriggeredWriter(parsed)
         else:
-            writer = ResponseWriter(parsed := read(body, previous, cipher))
+            writer = ResponseWriter(parsed := read(body, previous, cipher, checkpoint))
         request = request_of(parsed.chat, parsed.session, parsed.ignored)
         if self.stores(body):
             request.response_id = writer.id
@@ -64,17 +67,19 @@ class Responses(_Chained):
 
 class InputTokens(_Chained):
     def translate(
-        self, body: Object, previous: StoredResponse | None, cipher: Cipher
+        self, body: Object, previous: StoredResponse | None, cipher: Cipher, checkpoint: Checkpoint
     ) -> Translation:
-        parsed = read(body, previous, cipher)
+        parsed = read(body, previous, cipher, checkpoint)
         request = counting_request(parsed.chat, parsed.ignored)
         return Translation(request, CountWriter({"object": "response.input_tokens"}))
 
 
 class Compaction(_Chained):
     def translate(
-        self, body: Object, previous: StoredResponse | None, cipher: Cipher
+        self, body: Object, previous: StoredResponse | None, cipher: Cipher, checkpoint: Checkpoint
     ) -> Translation:
-        parsed = summary_request(body | {"stream": None, "store": False}, previous, cipher)
+        parsed = summary_request(
+            body | {"stream": None, "store": False}, previous, cipher, checkpoint
+        )
         request = request_of(parsed.chat, parsed.session, parsed.ignored)
         return Translation(request, CompactionWriter(parsed), is_summary=True)

@@ -40,13 +40,16 @@ def request_kind(headers: Headers) -> str:
         return ""
 
 
-def can_compact(body: Object) -> bool:
+def can_compact(body: Object) -> bool | None:
     """Whether the model has produced any output since the last compaction.
 
-    If not, compacting frees nothing, and Codex would repeat it forever.
+    If not, compacting frees nothing, and Codex would repeat it forever. Returns None if the
+    answer is in the unparsed items before a checkpoint.
     """
     items = body.get("input")
     for item in reversed(items) if type(items) is list else ():
+        if item is None:
+            return None
         if type(item) is not dict or item.get("type") == "compaction":
             break
         if item.get("role") == "assistant" or item.get("type") in _MODEL_ITEMS:

@@ -11,7 +11,9 @@ from data_plane.apis.responses.items import DECLARED_TOOLS, Compacted
 from data_plane.apis.responses.references import item_id
 from data_plane.apis.responses.request import ParsedRequest, read
 from data_plane.apis.responses.writer import ResponseWriter
+from data_plane.codec.checkpoints import Checkpoint
 from data_plane.codec.jsontext import Object, dump
+from data_plane.codec.messages import Messages
 from data_plane.contract.deltas import TEXT
 from data_plane.contract.failure import Failure
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
@@ -35,14 +37,18 @@ def has_trigger(body: Object) -> bool:
     return False
 
 
-def summary_request(body: Object, previous: StoredResponse | None, cipher: Cipher) -> ParsedRequest:
+def summary_request(
+    body: Object, previous: StoredResponse | None, cipher: Cipher, checkpoint: Checkpoint
+) -> ParsedRequest:
     """Build the request for a summary. It keeps the tools, and so the cached prefix."""
-    parsed = read(body, previous, cipher, _TASK)
+    parsed = read(body, previous, cipher, checkpoint, _TASK)
     chat = {key: value for key, value in parsed.chat.items() if key not in _NOT_FOR_A_SUMMARY}
     if "tools" in chat:
         chat["tool_choice"] = "none"
     # The summary replaces the messages of a stored chain.
-    chain = [entry for entry in parsed.chain if entry["role"] == DECLARED_TOOLS]
+    chain: Messages = [
+        x for x in parsed.chain if isinstance(x, dict) and x["role"] == DECLARED_TOOLS
+    ]
     return parsed._replace(chat=chat, chain=chain)
 
 

@@ -1,5 +1,6 @@
 """Translates the input items of the Responses API into a conversation."""
 
+from copy import copy
 from typing import Any
 
 import msgspec
@@ -7,9 +8,11 @@ import msgspec
 from data_plane.access.encryption import PREFIX, Cipher
 from data_plane.apis.responses.tools import TOOL_SEARCH, add_tools, called_name, custom_arguments
 from data_plane.apis.translation.conversation import Conversation, Piece, image
-from data_plane.apis.translation.reading import Fields, Untranslatable
+from data_plane.apis.translation.reading import Fields, ReaderState, Untranslatable
 from data_plane.apis.translation.tools import Toolset, loaded_note
+from data_plane.codec.checkpoints import Checkpoint
 from data_plane.codec.jsontext import Object, dump, load_field
+from data_plane.codec.messages import Messages
 from data_plane.contract.failure import Failure
 from tokenplane.v1.response_pb2 import StoredResponse
 
@@ -31,29 +34,54 @@ class Compacted(msgspec.Struct):
     summary: str
 
 
-class InputReader:
-    """Reads a previous response's chain, and then a request's `input`."""
+def read_conversation(
+    body: Fields, previous: StoredResponse | None, cipher: Cipher, checkpoint: Checkpoint
+) -> "InputReader":
+    """Read a request's tools, its previous response's chain, and its `input`."""
+    if checkpoint.state is None:
+        reader = InputReader(cipher)
+        reader.read_context(body, previous)
+    else:
+        reader = copy(checkpoint.state)
+        body.skip("tools")
+    if isinstance(items := body.take("input", str, list), str):
+        reader.conversation.user([items])
+    elif items:
+        if checkpoint.is_due:
+            reader.read_items(items[checkpoint.start : checkpoint.stop], checkpoint.start)
+            reader.conversation.encode_finished()
+            checkpoint.saved = copy(reader)
+        reader.read_items(items[checkpoint.stop :], checkpoint.stop)
+    body.ignore_as(reader.root)
+    return reader
 
-    def __init__(self, tools: Toolset, cipher: Cipher) -> None:
-        self.conversation = Conversation()
-        #: The latest `reasoning` and `text` settings from `configuration_update` items.
-        self.settings: dict[str, Fields] = {}
-        self._tools, self._cipher = tools, cipher
+
+class InputReader(ReaderState):
+    def __init__(self, cipher: Cipher) -> None:
+        self.conversation, self.tools = Conversation(), Toolset()
+        #: Collects the fields that this reader ignores.
+        self.root = Fields({})
+        self._cipher = cipher
         self._declared: list[Any] = []
+        #: The latest `reasoning` and `text` of `configuration_update` items, with their paths.
+        self._settings: dict[str, tuple[Object, str]] = {}
 
-    def read(self, body: Fields, previous: StoredResponse | None) -> None:
+    def read_context(self, body: Fields, previous: StoredResponse | None) -> None:
+        add_tools(self.tools, self.root, "tools", body.take("tools", list))
         if previous:
             self._read_chain(previous)
-        items = body.take("input", str, list)
-        if isinstance(items, str):
-            self.conversation.user([items])
-        else:
-            self._read_items(body, items)
 
-    def chain(self, messages: list[Object]) -> list[Object]:
+    def read_items(self, items: list[Any], first: int) -> None:
+        self._read_items(self.root, items, first)
+
+    def setting(self, body: Fields, key: str) -> Fields | None:
+        """Return the latest value that an item has given to a field of the body."""
+        return Fields(*self._settings[key], body) if key in self._settings else None
+
+    def chain(self, messages: Messages) -> Messages:
         """Return what to store as `StoredResponse.messages_json`."""
         declared = [{"role": DECLARED_TOOLS, "tools": self._declared}] if self._declared else []
-        return declared + messages
+        return [*declared, *messages]
 
     def _read_chain(self, previous: StoredResponse) -> None:
         # A separate root, so that nothing in stored data is reported as ignored.
@@ -63,8 +91,8 @@ class InputReader:
         self.conversation.extend(messages)
         self._read_items(stored, load_field(previous.response_json, "response")["output"])
 
-    def _read_items(self, body: Fields, items: list[Any] | None) -> None:
-        for item in body.each("input", items):
+    def _read_items(self, body: Fields, items: list[Any], first: int = 0) -> None:
+        for item in body.each("input", items, first):
             id = item.take("id")
             item.skip("status", "phase", "created_by")
             kind = item.take("type", str) or ("item_reference" if id and not item else "message")
@@ -83,7 +111,7 @@ class InputReader:
             case "function_call" | "custom_tool_call":
                 item.choice_or_ignore("caller", {"type": "direct"})
                 item.skip("parsed_arguments")  # The SDK's parsed copy of the arguments.
-                id, name = item.require("call_id", str), called_name(self._tools, item)
+                id, name = item.require("call_id", str), called_name(self.tools, item)
                 if kind == "function_call":
                     conversation.call(id, name, item.require("arguments", str))
                 else:
@@ -118,12 +146,12 @@ class InputReader:
                 self.conversation.result(id, [loaded_note(names)])
         elif id:
             text = arguments if isinstance(arguments, str) else dump(arguments or {}).decode()
-            self.conversation.call(id, self._tools.chat_name(TOOL_SEARCH), text)
+            self.conversation.call(id, self.tools.chat_name(TOOL_SEARCH), text)
 
     def _read_update(self, item: Fields) -> None:
         for key in ("reasoning", "text"):
-            if setting := item.child(key):
-                self.settings[key] = setting
+            if setting := item.take(key, dict):
+                self._settings[key] = setting, item.path_of(key)
         change = item.child("tools")
         self._declare(change, "add", change.take("add", list) or [])
         change.choice("remove", None, [])
@@ -132,7 +160,7 @@ class InputReader:
 
     def _declare(self, holder: Fields, key: str, tools: list[Any]) -> list[str]:
         self._declared += tools
-        return add_tools(self._tools, holder, key, tools)
+        return add_tools(self.tools, holder, key, tools)
 
 
 def _add_message(conversation: Conversation, item: Fields) -> None:

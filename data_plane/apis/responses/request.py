@@ -3,13 +3,15 @@
 from typing import NamedTuple
 
 from data_plane.access.encryption import Cipher
-from data_plane.apis.responses.items import InputReader
-from data_plane.apis.responses.tools import add_tools, tool_fields
+from data_plane.apis.responses.items import read_conversation
+from data_plane.apis.responses.tools import tool_fields
 from data_plane.apis.translation.api import effort_of, limit_of, set_thinking, shared_fields
 from data_plane.apis.translation.conversation import with_instructions
 from data_plane.apis.translation.reading import Fields, Untranslatable, without_none
-from data_plane.apis.translation.tools import Tool, Toolset
+from data_plane.apis.translation.tools import Tool
+from data_plane.codec.checkpoints import Checkpoint
 from data_plane.codec.jsontext import Object
+from data_plane.codec.messages import Messages
 from data_plane.contract.failure import Failure
 from tokenplane.v1.response_pb2 import StoredResponse
 
@@ -33,7 +35,7 @@ class ParsedRequest(NamedTuple):
     session: str | None
     ignored: list[str]
     #: The conversation to store. It lacks `instructions`, which a later response does not inherit.
-    chain: list[Object]
+    chain: Messages
     #: The text of the leading system and developer items.
     system_prompt: str
     call_ids: set[str]
@@ -48,17 +50,19 @@ class ParsedRequest(NamedTuple):
 
 
 def read(
-    value: Object, previous: StoredResponse | None, cipher: Cipher, task: str = ""
+    value: Object,
+    previous: StoredResponse | None,
+    cipher: Cipher,
+    checkpoint: Checkpoint,
+    task: str = "",
 ) -> ParsedRequest:
     """Translate a body. `task` is appended to the conversation as a user message."""
-    body, tools = Fields(value), Toolset()
+    body = Fields(value)
     chat = shared_fields(body) | without_none(max_tokens=limit_of(body, "max_output_tokens"))
     _check_translatable(body)
     encrypts = _read_include(body)
-    add_tools(tools, body, "tools", body.take("tools", list))
-    reader = InputReader(tools, cipher)
-    reader.read(body, previous)
-    conversation = reader.conversation
+    reader = read_conversation(body, previous, cipher, checkpoint)
+    conversation, tools = reader.conversation, reader.tools
     if conversation.is_empty:
         raise Failure.invalid("input is required and must not be empty", "input")
     if task:
@@ -66,9 +70,9 @@ def read(
     messages = conversation.close()
     chat["messages"] = with_instructions(messages, body.take("instructions", str) or "")
     chat |= tool_fields(tools, body)
-    for text in filter(None, (body.child("text"), reader.settings.get("text"))):
+    for text in filter(None, (body.child("text"), reader.setting(body, "text"))):
         _read_text(text, chat)
-    summarizes = _read_reasoning([body.child("reasoning"), reader.settings.get("reasoning")], chat)
+    summarizes = _read_reasoning([body.child("reasoning"), reader.setting(body, "reasoning")], chat)
     session = body.take("prompt_cache_key", str)
     body.take("metadata", dict)
     body.take("store", bool)

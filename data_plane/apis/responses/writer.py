@@ -3,6 +3,8 @@
 import secrets
 import time
 
+from msgspec import Raw
+
 from data_plane.apis.api import event_of
 from data_plane.apis.errors import status_of
 from data_plane.apis.responses.errors import error_event
@@ -12,6 +14,7 @@ from data_plane.apis.responses.tools import TOOL_SEARCH, custom_input
 from data_plane.apis.translation.parts import Part, PartsWriter, reasoning_tokens_in
 from data_plane.apis.translation.tools import Tool
 from data_plane.codec.jsontext import Object, dump, load_field
+from data_plane.codec.messages import dump_messages
 from data_plane.contract.deltas import REASONING, TEXT
 from data_plane.contract.failure import Failure
 from tokenplane.v1.error_pb2 import REASON_CANCELLED, REASON_CONTEXT_EXCEEDED
@@ -69,11 +72,13 @@ class ResponseWriter(PartsWriter):
     def __init__(self, parsed: ParsedRequest) -> None:
         super().__init__(parsed.call_ids, parsed.chat.get("max_tokens"))
         self.id, self._created_at = new_id("resp"), int(time.time())
-        self._echoed, self._tools = parsed.echoed, parsed.tools
+        # Three events and the stored response repeat these fields, so encode the long ones once.
+        long = {key: Raw(dump(parsed.echoed[key])) for key in ("tools", "instructions")}
+        self._echoed, self._tools = parsed.echoed | long, parsed.tools
         self._cipher = parsed.cipher
         self._encrypts, self._summarizes = parsed.encrypts_reasoning, parsed.summarizes_reasoning
         #: The conversation as JSON, if the response is to be stored.
-        self._messages = dump(parsed.chain) if parsed.echoed["store"] else b""
+        self._messages = dump_messages(parsed.chain) if parsed.echoed["store"] else b""
         self.model = str(parsed.chat.get("model") or "")  # Replaced when an engine accepts.
         self._events = 0
         #: The open part's delta events, as format strings for a sequence number and a text.

@@ -8,6 +8,7 @@ from data_plane.access.encryption import Cipher
 from data_plane.apis.api import WholeReply, Writer
 from data_plane.apis.relay import Relay
 from data_plane.apis.translation.reading import Fields, without_none
+from data_plane.codec.checkpoints import Checkpoint
 from data_plane.codec.jsontext import Object, dump
 from data_plane.codec.requests import chat_request
 from data_plane.contract.failure import Failure
@@ -49,7 +50,7 @@ class TranslatedApi(Relay):
 
     @abstractmethod
     def translate(
-        self, body: Object, previous: StoredResponse | None, cipher: Cipher
+        self, body: Object, previous: StoredResponse | None, cipher: Cipher, checkpoint: Checkpoint
     ) -> Translation:
         """Raises Failure for an invalid body, and Untranslatable if chat cannot express it."""
 

@@ -14,7 +14,9 @@ growing conversation keeps its prefix, and the work is linear in its size.
 from collections import deque
 from dataclasses import dataclass, field
 
+from data_plane.apis.translation.reading import ReaderState
 from data_plane.codec.jsontext import Object, dump
+from data_plane.codec.messages import EncodedMessages, Messages
 from data_plane.contract.calls import Function, ToolCall
 
 #: Text, or a chat content part such as an image.
@@ -37,6 +39,11 @@ class _AssistantTurn:
     #: System text that came after the calls. It is appended to the last result.
     notes: list[str] = field(default_factory=list)
 
+    def __copy__(self) -> "_AssistantTurn":
+        unanswered = {id: positions.copy() for id, positions in self.unanswered.items()}
+        lists = self.reasoning[:], self.texts[:], self.calls[:]
+        return _AssistantTurn(*lists, self.results.copy(), unanswered, self.notes[:])
+
     def messages(self) -> list[Object]:
         message: Object = {"role": "assistant", "content": _SEPARATOR.join(self.texts)}
         if self.reasoning:
@@ -51,10 +58,12 @@ class _AssistantTurn:
         return [message | {"tool_calls": self.calls}, *results]
 
 
-class Conversation:
+class Conversation(ReaderState):
     def __init__(self) -> None:
         self.call_ids: set[str] = set()
         self._system: list[str] = []
+        # The messages that can no longer change. The earlier ones may have been encoded.
+        self._encoded: list[EncodedMessages] = []
         self._finished: list[Object] = []
         # The latest assistant turn and the user content after it. Both can still grow.
         self._assistant: _AssistantTurn | None = None
@@ -70,7 +79,7 @@ class Conversation:
 
     @property
     def _has_turns(self) -> bool:
-        return bool(self._finished or self._assistant or self._user)
+        return bool(self._encoded or self._finished or self._assistant or self._user)
 
     def system(self, text: str) -> None:
         """Add system text. After the first turn it joins the preceding result or user message.
@@ -142,13 +151,19 @@ class Conversation:
                 for call in message.get("tool_calls", ()):
                     self.call(call["id"], call["function"]["name"], call["function"]["arguments"])
 
-    def close(self, allow_prefill: bool = False) -> list[Object]:
+    def encode_finished(self) -> None:
+        """Encode the finished messages now, for all requests that continue from this state."""
+        if self._finished:
+            self._encoded.append(EncodedMessages.of(self._finished))
+            self._finished = []
+
+    def close(self, allow_prefill: bool = False) -> Messages:
         """Return the messages. Only with `allow_prefill` can the last be the assistant's."""
         turn = self._assistant
         if not (self._user or (turn and (turn.calls or allow_prefill))):
             self._user.append(NO_USER_MESSAGE)
         self._finish_turn()
-        return with_instructions(self._finished, self.system_prompt)
+        return with_instructions([*self._encoded, *self._finished], self.system_prompt)
 
     def _assistant_turn(self) -> _AssistantTurn:
         turn = self._assistant
@@ -179,12 +194,12 @@ def _user_content(pieces: list[Piece]) -> str | list[Object]:
     return [{"type": "text", "text": x} if isinstance(x, str) else x for x in pieces if x]
 
 
-def with_instructions(messages: list[Object], instructions: str) -> list[Object]:
+def with_instructions(messages: Messages, instructions: str) -> Messages:
     """Return the messages with `instructions` at the start of their system message."""
     if not instructions:
         return messages
-    if messages and messages[0]["role"] == "system":
-        instructions, messages = instructions + _SEPARATOR + messages[0]["content"], messages[1:]
+    if isinstance(first := messages[0], dict) and first["role"] == "system":
+        instructions, messages = instructions + _SEPARATOR + first["content"], messages[1:]
     return [{"role": "system", "content": instructions}, *messages]
 
 

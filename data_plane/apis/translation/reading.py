@@ -7,7 +7,8 @@ it is closed counts as ignored, so a field that a client adds next week needs no
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
@@ -46,6 +47,15 @@ class Untranslatable(Exception):
         return Failure.invalid(f"{self._what} cannot be translated to chat, {why}", self.path)
 
 
+class ReaderState:
+    """Part of a reader's state. `copy` also copies each attribute, which a checkpoint needs."""
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        twin.__dict__ = dict(zip(vars(self), map(copy, vars(self).values()), strict=True))
+        return twin
+
+
 class Fields:
     """The unread fields of one JSON object. Null counts as missing; a wrong type raises Failure."""
 
@@ -58,6 +68,11 @@ class Fields:
         # An ordered set, shared by all the objects of one request.
         self._ignored: dict[str, None] = {} if parent is None else parent._ignored
         self.path = path
+
+    def __copy__(self) -> "Fields":
+        twin = Fields(self._unread, self.path)
+        twin._ignored = dict(self._ignored)
+        return twin
 
     @property
     def ignored(self) -> list[str]:
@@ -97,10 +112,13 @@ class Fields:
         """Take an optional object. The caller closes it."""
         return Fields(self.take(key, dict) or {}, self.path_of(key), self)
 
-    def each(self, key: str, values: list[Any] | None) -> Iterator["Fields"]:
-        """Iterate over the objects of a list that was taken, closing each one after its turn."""
+    def each(self, key: str, values: list[Any] | None, first: int = 0) -> Iterator["Fields"]:
+        """Iterate over the objects of a list that was taken, closing each one after its turn.
+
+        If `values` is a slice of the list, `first` is its position there.
+        """
         path = self.path_of(key)
-        for index, value in enumerate(values or ()):
+        for index, value in enumerate(values or (), first):
             raise_if_cancelled()
             fields = Fields(value, f"{path}[{index}]", self)
             yield fields
@@ -114,6 +132,12 @@ class Fields:
     def ignore(self, key: str, value: object = None) -> None:
         if len(self._ignored) < MAX_IGNORED_NAMES:
             self._ignored[field_name(self.path_of(key), value)] = None
+
+    def ignore_as(self, other: "Fields") -> None:
+        """Report what was ignored under another root object."""
+        for name in other._ignored:
+            if len(self._ignored) < MAX_IGNORED_NAMES:
+                self._ignored[name] = None
 
     def discard(self, kind: object) -> None:
         """Drop the whole object, and report it by its type."""

@@ -9,7 +9,7 @@ import hashlib
 import re
 from typing import NamedTuple
 
-from data_plane.apis.translation.reading import Fields, Untranslatable, without_none
+from data_plane.apis.translation.reading import Fields, ReaderState, Untranslatable, without_none
 from data_plane.codec.jsontext import Object
 from data_plane.contract.failure import Failure
 
@@ -30,14 +30,15 @@ class Tool(NamedTuple):
     kind: str = "function"
 
 
-class Toolset:
+class Toolset(ReaderState):
     def __init__(self) -> None:
         self._chat_names: dict[tuple[str, str], str] = {}
         self._tools: dict[str, Tool] = {}
         self._functions: dict[str, Object] = {}
         self._first_in_namespace: dict[str, str] = {}
         self._deferred: set[str] = set()
-        self._built_in: Untranslatable | None = None
+        #: The path and type of the first built-in tool.
+        self._built_in: tuple[str, str] | None = None
         self._built_in_names: set[str] = set()
 
     def add(
@@ -58,7 +59,7 @@ class Toolset:
 
     def leave_out(self, tool: Fields, kind: str) -> None:
         """Drop a built-in tool, which only its vendor's server can run or describe."""
-        self._built_in = self._built_in or Untranslatable(tool.path_of("type"), kind)
+        self._built_in = self._built_in or (tool.path_of("type"), kind)
         self._built_in_names.add(str(tool.take("name")))
         tool.discard(kind)
 
@@ -106,7 +107,7 @@ class Toolset:
             tools = [{"type": "function", "function": self._functions[name]} for name in names]
             return without_none(tools=tools, tool_choice=choice, parallel_tool_calls=parallel)
         if self._built_in is not None and choice != "none":
-            raise self._built_in
+            raise Untranslatable(*self._built_in)
         if choice == "required":
             message = "tool_choice asks for a call, but there are no tools"
             raise Failure.invalid(message, "tool_choice")
