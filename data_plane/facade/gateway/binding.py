@@ -26,6 +26,7 @@ _DURATION_UNITS = {"h": 3600.0, "m": 60.0, "s": 1.0, "ms": 1e-3, "ns": 1e-9} | d
     ("us", "\u00b5s", "\u03bcs"), 1e-6
 )
 _DURATION_PART = r"([0-9]{1,12}(?:\.[0-9]*)?|\.[0-9]+)(h|ms|m|s|ns|[u\u00b5\u03bc]s)"
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 _FORM = b"application/x-www-form-urlencoded"
 
 
@@ -116,8 +117,10 @@ def _json_object(body: bytes) -> dict[str, Any]:
         raise Failure.invalid(f"the body must be a JSON object: {problem}") from None
 
 
-def _query_value(field: FieldDescriptor, text: str) -> str:
-    """Convert a Go-style duration such as 1m30s to seconds, the only unit in proto3 JSON."""
+def _query_value(field: FieldDescriptor, text: str) -> str | bool:
+    """Convert what proto3 JSON does not accept as text: a boolean, or a duration such as 1m30s."""
+    if field.type == FieldDescriptor.TYPE_BOOL:
+        return _BOOLEANS.get(text.lower(), text)
     is_duration = field.message_type is not None and field.message_type.name == "Duration"
     if is_duration and re.fullmatch(rf"0|({_DURATION_PART}){{1,8}}", text):
         parts = re.findall(_DURATION_PART, text)
