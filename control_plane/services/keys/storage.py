@@ -11,7 +11,6 @@ of them after the store has lost its data.
 import asyncio
 import contextlib
 import logging
-import os
 from collections.abc import Sequence
 
 from google.protobuf.message import DecodeError
@@ -57,8 +56,8 @@ class KeyStorage:
         """Read the journal and the store, before the router accepts requests."""
         if self._store.is_durable:
             folder = state_folder(self._access.settings.state_dir)
-            self._journal = Journal(folder, self._store.backend.location)
-            if os.path.exists(self._journal.path):
+            self._journal = Journal(self._store, folder)
+            if self._journal.may_exist():
                 self._access.require_keys()  # Keys were issued, even if none can be read now.
                 try:
                     self._issued.merge(await asyncio.to_thread(self._journal.read))

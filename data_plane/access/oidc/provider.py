@@ -10,6 +10,7 @@ import contextlib
 import http.client
 import json
 import logging
+import math
 import time
 import urllib.request
 from typing import Any
@@ -54,6 +55,12 @@ class Provider:
         self._published: object = None
         self._fetch: asyncio.Task[None] | None = None
         self._due_at = self._bucket_full_at = 0.0
+        self._fetched_at = -math.inf
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether the keys were fetched just now."""
+        return time.monotonic() - self._fetched_at < RETRY_SECONDS
 
     def refresh_if_due(self) -> None:
         if self._fetch is None and time.monotonic() >= self._due_at:
@@ -81,7 +88,7 @@ class Provider:
                 log.warning("cannot fetch the signing keys of %s: %r", self.issuer, error)
             self.error = error
         else:
-            self.error = ""
+            self.error, self._fetched_at = "", time.monotonic()
             if published != self._published:
                 self._published, self.keys = published, keys
         finally:

@@ -57,7 +57,7 @@ class TokenVerifier:
         try:
             return self._verify(token)
         except _UnknownSigner:
-            if self._provider.refresh_early():
+            if not self._provider.is_fresh and self._provider.refresh_early():
                 why = "the OIDC provider's signing keys are being fetched; try again"
                 raise Failure(REASON_UNAVAILABLE, why) from None
             raise self._unknown_signer() from None
