@@ -44,12 +44,13 @@ class InferenceRoutes:
         max_body_bytes: int,
         settings: FacadeSettings,
         budget: Budget,
+        checkpoint_share: float = _CHECKPOINT_SHARE,
     ) -> None:
         self._inference, self._guard, self._max_body_bytes = inference, guard, max_body_bytes
         self._budget, self._comment_interval = budget, settings.sse_comment_interval
         self._forwarded = [name.encode() for name in forwarded_names(settings.forward_header)]
         self._translator = Translator(inference, guard.access, settings.agent_apis)
-        self._checkpoints = Checkpoints(int(_CHECKPOINT_SHARE * budget.limit))
+        self._checkpoints = Checkpoints(int(checkpoint_share * budget.limit))
         self._open: set[HttpSink] = set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -17,6 +17,7 @@ from data_plane.access.keys import Access
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import Inference
 from data_plane.facade.app import Facade
+from data_plane.facade.batches.client import Channels
 from data_plane.facade.connection import Connection
 from data_plane.facade.cork import Corks
 from data_plane.facade.cors import with_cors
@@ -46,10 +47,11 @@ class FacadeServer:
         sockets: dict[str, socket.socket] | None = None,
         budget: Budget | None = None,
         files_per_client: int = 1,
+        channels: Channels | None = None,
     ) -> None:
         """`budget` is shared by the process. `files_per_client` is 2 with in-process sidecars."""
         self._budget, self._files_per_client = budget or Budget(process), files_per_client
-        self.app = Facade(inference, channel, settings, access, process, self._budget)
+        self.app = Facade(inference, channel, settings, access, process, self._budget, channels)
         # The bound ports, keyed by setting name. Filled in by `start`.
         self.ports: dict[str, int] = {}
         self._settings, self._access, self._process = settings, access, process

@@ -92,7 +92,14 @@ class Fleet:
         inference = self.server.inference if transport == "direct" else transport
         inference = await self.remote() if transport == "grpc" else inference
         settings = FacadeSettings(**{"port": free_port()} | settings)
-        facade = FacadeServer(inference, lambda: self.channel, settings, self.access, self.process)
+        facade = FacadeServer(
+            inference,
+            lambda: self.channel,
+            settings,
+            self.access,
+            self.process,
+            channels=getattr(inference, "channels", None),
+        )
         await facade.start()
         self._stack.push_async_callback(facade.stop)
         return f"{'https' if self.access.settings.tls_cert else 'http'}://127.0.0.1:{settings.port}"

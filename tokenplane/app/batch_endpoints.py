@@ -29,7 +29,9 @@ class EndpointLoader:
             from data_plane.facade.inference import InferenceRoutes
 
             guard, limit = Guard(self._access, self._settings), self._process.max_body_bytes
-            self._endpoints = BatchEndpoints(
-                InferenceRoutes(inference, guard, limit, self._settings, self._budget)
+            # A batch's lines are not the turns of a conversation, so checkpoints would not help.
+            routes = InferenceRoutes(
+                inference, guard, limit, self._settings, self._budget, checkpoint_share=0
             )
+            self._endpoints = BatchEndpoints(routes)
         return self._endpoints

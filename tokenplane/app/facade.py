@@ -35,6 +35,7 @@ async def facade(config: Configuration, lifetime: Lifetime) -> None:
             config.get(ProcessSettings),
             sockets=sockets,
             budget=lifetime.budget,
+            channels=inference.channels,
         )
         # A worker waits without a limit, because the other workers accept its connections.
         timeout = None if lifetime.parent else _CONNECT_SECONDS
