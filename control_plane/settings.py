@@ -130,9 +130,14 @@ class ControlSettings(Struct, frozen=True):
     ] = 5
     store_memory_mb: Annotated[
         int,
-        Meta(ge=1, description="MiB of memory for stored responses; the oldest are evicted"),
+        Meta(ge=1, description="MiB for responses in memory; the oldest are evicted"),
         RELOADABLE,
     ] = 256
+    store_max_mb: Annotated[
+        int,
+        Meta(ge=1, description="MiB for responses in SQLite or Valkey; the oldest are evicted"),
+        RELOADABLE,
+    ] = 2048
     store_max_age: Annotated[
         float, Meta(gt=0, description="seconds for which a response stays stored"), RELOADABLE
     ] = 86_400.0

@@ -6,6 +6,7 @@ from control_plane.jobs.job import Job
 from control_plane.plane import ControlPlane
 from control_plane.services.handlers import Context
 from control_plane.services.replicas.deletion import Deleter
+from control_plane.store.responses.copies import ResponseCopies
 from data_plane.access.keys import Access, secret_in
 from data_plane.contract.failure import Failure
 from data_plane.contract.names import MAX_NAME_CHARACTERS
@@ -15,22 +16,26 @@ from tokenplane.v1.response_pb2 import ResponseDone, ResponseName, StoredRespons
 
 
 class DirectResponses:
-    def __init__(self, plane: ControlPlane, access: Access, deleter: Deleter) -> None:
-        self._plane, self._access, self._deleter = plane, access, deleter
+    def __init__(
+        self, plane: ControlPlane, access: Access, copies: ResponseCopies, deleter: Deleter
+    ) -> None:
+        self._plane, self._access, self._copies, self._deleter = plane, access, copies, deleter
 
     async def put(self, api_key: str, response: StoredResponse) -> None:
-        name = self._owner(api_key), response.id
-        if len(response.id) > MAX_NAME_CHARACTERS:
+        owner = self._owner(api_key)
+        if not 0 < len(response.id) <= MAX_NAME_CHARACTERS:
             raise Failure.invalid(
-                f"a response's id has at most {MAX_NAME_CHARACTERS} characters", "id"
+                f"a response's id has 1 to {MAX_NAME_CHARACTERS} characters", "id"
             )
-        if name not in self._deleter.tombstones:
-            await self._plane.store.put(*name, response.SerializeToString())
+        await self._copies.put(owner, response)
 
     async def get(self, api_key: str, id: str) -> StoredResponse | None:
-        data = await self._plane.store.get(owner := self._owner(api_key), id)
-        if data is not None and (owner, id) not in self._deleter.tombstones:
-            return StoredResponse.FromString(data)
+        try:
+            if found := await self._copies.get((self._owner(api_key), id)):
+                return found
+        except Failure:
+            if self._running(api_key, id) is None:
+                raise
         if (job := self._running(api_key, id)) is None:
             return None
         age = self._plane.clock.now() - job.arrived_at

@@ -26,9 +26,11 @@ from control_plane.services.replicas.liveness import Liveness
 from control_plane.services.replicas.peers import Peers
 from control_plane.services.responses import DirectResponses, ResponseService
 from control_plane.services.upstreams import Sidecars, UpstreamService
-from control_plane.store.backends.memory import MemoryBackend
+from control_plane.store.backends.choice import new_backend
+from control_plane.store.backends.sqlite_folder import SqliteFolder
 from control_plane.store.changes import Changes
 from control_plane.store.memory import MemoryStore
+from control_plane.store.responses.copies import ResponseCopies
 from control_plane.store.settings import SharingSettings
 from control_plane.store.store import Store
 from control_plane.store.tombstones import Tombstones
@@ -68,10 +70,14 @@ class ControlPlaneServer:
         config: Mapping[str, object] | None = None,
         sidecars: Sidecars | None = None,
         sharing: SharingSettings | None = None,
+        store_folder: SqliteFolder | None = None,
         budget: Budget | None = None,
         forward_headers: Iterable[str] = (),
     ) -> None:
-        """Raises StartupError. `config` is what GetConfig reports, and the caller may update it."""
+        """Raises StartupError. `config` is what GetConfig reports, and the caller may update it.
+
+        `store_folder` is for the default SQLite store. Without it, the default is memory.
+        """
         ingress = Ingress(process, budget or Budget(process), forward_headers)
         self._plane = plane
         self._access = access
@@ -79,24 +85,22 @@ class ControlPlaneServer:
         self._sharing = sharing = sharing or SharingSettings()
         self._peers = Peers(plane.processes, access, sharing.peer)
         #: State that outlasts this process. It is open between `start` and `stop`.
-        self.store = Store(MemoryBackend())
-        local = plane.store
-        tombstones = Tombstones(plane.clock, lambda: plane.settings.store_max_age)
+        self.store = Store(new_backend(sharing.store, store_folder))
         #: The shared store, if --store is set.
         self.shared = (
-            _shared_store(plane, sharing.store, self._peers.id, tombstones)
-            if sharing.store
+            _shared_store(plane, sharing.store, self._peers.id, Tombstones(plane.clock, float))
+            if self.store.is_shared
             else None
         )
-        shared = self.shared.responses if self.shared else None
-        self._deleter = Deleter(tombstones, local, shared, self._peers)
+        self.responses = ResponseCopies(self.store, plane.clock, lambda: plane.settings)
+        self._deleter = Deleter(self.responses, self._peers)
         self.history = History(plane)
         self._server = channels.new_server(process.max_body_bytes + _ENVELOPE_BYTES)
         self._health = health.aio.HealthServicer()
 
         #: The `Inference` for a facade in this process.
         self.inference = DirectInference(
-            plane, access, DirectResponses(plane, access, self._deleter)
+            plane, access, DirectResponses(plane, access, self.responses, self._deleter)
         )
         engines = EngineService(plane)
         #: The StreamOpener for engines in this process.
@@ -162,7 +166,13 @@ class ControlPlaneServer:
         self.history.replicas.started()
         liveness = Liveness(self._peers, self.history.replicas)
         self._discovery = asyncio.create_task(
-            first_to_end(self._peers.run(), self._deleter.run(), self._keys.run(), liveness.run())
+            first_to_end(
+                self._peers.run(),
+                self._deleter.run(),
+                self.responses.run(),
+                self._keys.run(),
+                liveness.run(),
+            )
         )
         for name in self._names:
             await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
@@ -191,6 +201,7 @@ class ControlPlaneServer:
         for multiplex in self._calls.multiplexes:
             multiplex.outbox.close()
         await self._server.stop(_FLUSH_SECONDS)
+        await self.responses.close()
         await self.store.close()
 
 

@@ -1,6 +1,7 @@
 """Routes for stored responses. An id that the router does not have is looked up on the engines."""
 
 import asyncio
+import contextlib
 import time
 
 from fastapi import APIRouter, HTTPException, Request, Response
@@ -41,6 +42,16 @@ def response_routes(inference: Inference, guard: Guard) -> APIRouter:
         lacks_route = failure.reason == error.REASON_UNSUPPORTED
         raise no_such_response(id) if lacks_route and failure.http is None else failure
 
+    async def look_up(request: Request, key: str, path: str, id: str) -> StoredResponse | Response:
+        """Return the router's response, or else relay the request and return an engine's reply."""
+        try:
+            found = await responses.get(key, id)
+        except Failure:  # The store cannot be read, so 404 could be wrong.
+            with contextlib.suppress(Failure):
+                return await relay(request, key, path, id)
+            raise
+        return found or await relay(request, key, path, id)
+
     @router.get("/v1/responses", include_in_schema=False)
     async def refuse_websocket(request: Request) -> None:
         """Codex falls back to HTTP at once on 426. After any other status it keeps trying."""
@@ -54,9 +65,8 @@ def response_routes(inference: Inference, guard: Guard) -> APIRouter:
         key = guard.client(request.scope)
         if request.query_params.get("stream", "").lower() == "true":
             raise Failure.invalid("a stored response cannot be streamed again", "stream")
-        if (found := await responses.get(key, id)) is None:
-            return await relay(request, key, STORED_PATH, id)
-        return _reply_of(found, "in_progress")
+        found = await look_up(request, key, STORED_PATH, id)
+        return found if isinstance(found, Response) else _reply_of(found, "in_progress")
 
     @router.delete(STORED_PATH)
     async def delete_response(request: Request, id: str) -> Response:
@@ -74,8 +84,8 @@ def response_routes(inference: Inference, guard: Guard) -> APIRouter:
     async def cancel_response(request: Request, id: str) -> Response:
         """Cancel a response that is still running."""
         key = guard.client(request.scope)
-        if (found := await responses.get(key, id)) is None:
-            return await relay(request, key, CANCEL_PATH, id)
+        if isinstance(found := await look_up(request, key, CANCEL_PATH, id), Response):
+            return found
         if not found.response_json:
             await responses.cancel(key, id)
         for seconds in _STORING_WAITS:

@@ -325,7 +325,7 @@ async def test_a_chain_on_a_vllm_that_stores_responses_outlives_the_router(
         await rig.attach(server)
         body = {"input": scripts.TALK, "previous_response_id": previous, "stream": True}
         made = (await rig.ask("/v1/responses", model=MODEL, **body)).chunks[-1]["response"]
-        assert rig.fleet.plane.store.size == 0
+        assert not await rig.fleet.server.responses.memory.sizes()
         assert rig.endings[-1].usage.completion_tokens == made["usage"]["output_tokens"] > 20
         previous, prompts = made["id"], [*prompts, made["usage"]["input_tokens"]]
     assert prompts[1] > 2 * prompts[0]

@@ -76,7 +76,7 @@ async def test_a_response_is_there_until_it_is_deleted(site, responses):
     with pytest.raises(openai.BadRequestError, match="completed"):
         await responses.cancel(made.id)
     await responses.delete(made.id)
-    assert site.fleet.plane.store.size == 0
+    assert not await site.fleet.server.responses.memory.sizes()
     for act in (responses.retrieve, responses.delete, responses.cancel):
         with pytest.raises(openai.NotFoundError, match=made.id):
             await act(made.id)
@@ -85,7 +85,7 @@ async def test_a_response_is_there_until_it_is_deleted(site, responses):
 async def test_store_false_keeps_nothing(site, responses):
     await chat_engine(site)
     made = await responses.create(input="Hi", store=False)
-    assert site.fleet.plane.store.size == 0
+    assert not await site.fleet.server.responses.memory.sizes()
     with pytest.raises(openai.NotFoundError) as missing:
         await responses.create(input="More", previous_response_id=made.id)
     assert missing.value.param == "previous_response_id"
@@ -131,7 +131,8 @@ async def test_a_response_that_does_not_fit_is_still_answered(start_site):
     site = await start_site(store_memory_mb=1)
     await chat_engine(site)
     made = await site.openai.responses.create(input="x" * (2 << 20))
-    assert (made.output_text, site.fleet.plane.store.size) == (SAID[1], 0)
+    assert (made.output_text, made.store) == (SAID[1], False)
+    assert not await site.fleet.server.responses.memory.sizes()
 
 
 async def test_a_chain_goes_on_over_another_facade_and_after_a_replicas_death():

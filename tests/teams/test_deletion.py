@@ -5,9 +5,9 @@ import contextlib
 import pytest
 
 from control_plane.services.replicas import peers
+from control_plane.store.backends import backend
+from control_plane.store.responses import copies
 from control_plane.store.settings import SharingSettings
-from control_plane.store.shared import responses as shared_responses
-from control_plane.store.shared import store as shared_store
 from data_plane.contract.failure import Failure
 from tests.harness.agents import Agents
 from tests.harness.processes import free_port
@@ -22,8 +22,7 @@ KEY = f'tokenplane:response:["anonymous","{ID}"]'
 
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
-    monkeypatch.setattr(shared_store, "_FLUSH_SECONDS", 0.05)
-    monkeypatch.setattr(shared_store, "_RECONNECT_SECONDS", 0.05)
+    monkeypatch.setattr(backend, "TICK_SECONDS", 0.05)
 
 
 @pytest.fixture
@@ -73,6 +72,11 @@ async def delete(place, id=ID):
     return await responses(place).delete("", id)
 
 
+async def put_unstored(place, id):
+    with pytest.raises(Failure, match="the store cannot"):
+        await put(place, id)
+
+
 async def found_on(*places, id=ID):
     return [await responses(each).get("", id) is not None for each in places]
 
@@ -87,9 +91,10 @@ async def deleted_on_retry(place):
 
 async def restart(valkey, *fleets):
     await valkey.kill()
-    await until(lambda: all(each.server.shared.error for each in fleets))
+    await until(lambda: all(each.server.store.error for each in fleets))
     await valkey.start()
-    await until(lambda: not any(each.server.shared.error for each in fleets))
+    await until(lambda: not any(each.server.store.error for each in fleets))
+    await until(lambda: not any(x.server.responses._unwritten_tombstones for x in fleets))
 
 
 async def test_a_deletion_outlasts_a_store_that_restarts_empty(replicas, valkey):
@@ -118,9 +123,9 @@ async def test_a_full_store_still_deletes_and_takes_refused_responses_later(repl
     a, b = await replicas()
     await put(a)
     await client.config_set("maxmemory", 1)
-    await put(a, "resp_late")
+    await put_unstored(a, "resp_late")
     assert await delete(b)
-    assert (await found_on(a, b), await client.get(KEY)) == ([False, False], None)
+    assert (await found_on(a, b), await client.get(KEY)) == ([False, False], b"")
     await client.config_set("maxmemory", 0)
 
     async def is_shared():
@@ -166,10 +171,17 @@ async def test_a_replica_that_is_long_without_the_store_keeps_only_unwritten_res
     [a] = await replicas(1)
     await put(a)
     await valkey.kill()
-    await put(a, "resp_unwritten")
-    assert shared_responses.COPY_SECONDS < peers._MISSED_SECONDS
-    monkeypatch.setattr(shared_responses, "COPY_SECONDS", 0)
-    assert await found_on(a) + await found_on(a, id="resp_unwritten") == [False, True]
+    await put_unstored(a, "resp_unwritten")
+    assert copies.COPY_SECONDS < peers._MISSED_SECONDS
+    monkeypatch.setattr(copies, "COPY_SECONDS", 0)
+    with pytest.raises(Failure, match="the store cannot"):
+        await found_on(a)
+
+    async def has_one_copy():
+        return len(await a.server.responses.memory.oldest("anonymous", 9)) == 1
+
+    await until(has_one_copy)
+    assert await found_on(a, id="resp_unwritten") == [True]
 
 
 async def test_a_replica_out_of_reach_fails_the_deletion_and_gets_it_later(
@@ -183,7 +195,8 @@ async def test_a_replica_out_of_reach_fails_the_deletion_and_gets_it_later(
         with pytest.raises(Failure, match=f"{a.partition.address} was missed"):
             await delete(b)
     a.partition.is_cut = False
-    await until(lambda: not a.server._deleter._local.size)
+    await until(lambda: a.server.responses.tombstones.get(("anonymous", ID)))
+    assert not await a.server.responses.memory.sizes()
     await deleted_on_retry(b)
 
 
@@ -195,9 +208,9 @@ async def test_both_copies_of_a_facade_are_deleted_and_a_late_write_is_dropped(
     facade = await fleets[0].remote(*fleets[1:])
     await met(*fleets)
     await put(facade)
-    copies = await found_on(*fleets)
-    assert sorted(copies) == [False, True, True]
-    place = facade if through_facade else fleets[copies.index(False)]
+    found = await found_on(*fleets)
+    assert sorted(found) == [False, True, True]
+    place = facade if through_facade else fleets[found.index(False)]
     assert [await delete(place), await delete(place)] == [True, False]
     await put(facade)
     assert await found_on(facade, *fleets) == [False] * 4

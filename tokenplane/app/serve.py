@@ -18,6 +18,7 @@ from control_plane.plane import ControlPlane
 from control_plane.routing.settings import RoutingSettings
 from control_plane.services.server import ControlPlaneServer
 from control_plane.settings import ControlSettings
+from control_plane.store.backends.sqlite_folder import SqliteFolder
 from control_plane.store.settings import SharingSettings
 from data_plane.access.settings import AccessSettings
 from data_plane.contract.names import OUTSIDE
@@ -143,9 +144,15 @@ class Router:
             forward_headers=config.get(FacadeSettings).forward_header,
             sidecars=self._upstreams,
             sharing=config.get(SharingSettings),
+            store_folder=self._store_folder(),
         )
         telemetry.watch_store(server.shared)
         return server
+
+    def _store_folder(self) -> SqliteFolder:
+        http, grpc = self._config.get(FacadeSettings), self._config.get(ServeSettings)
+        state = state_folder(self.access.settings.state_dir).absolute()
+        return SqliteFolder.of_router(state, http.host, http.port, grpc.grpc_port)
 
     def _subscribe_to_reloads(self) -> None:
         plane, presence, reloader = self.plane, self._lifetime.presence, self._lifetime.reloader

@@ -1,41 +1,36 @@
 """Deletes a stored response on all replicas, or fails. Also the servicer of ReplicaService.
 
-A response can have copies in the memory of several replicas and in the shared store. A DELETE
-succeeds only when the store and every known replica have confirmed that theirs is gone. Each
-replica keeps a tombstone, which overrules a copy that turns up later: a write that was delayed, or
+A response can have copies in the memory or database of several replicas, or in the shared store. A
+DELETE succeeds only when the store and every known replica have confirmed that theirs is gone.
+Each replica keeps a tombstone, which overrules a copy that turns up later: a delayed write, or
 a store that restarts from an older snapshot. A replica that joins, or that missed a call, is sent
 all tombstones, so a DELETE that failed is completed later too.
 
 A replica that has been silent for a minute is no longer known, but may be running behind a
-partition. With a shared store, it has dropped its copies by then (see store/shared/responses.py).
+partition. With a shared store, it has dropped its copies by then (store/responses/copies.py).
 Without one, DELETE keeps failing for the responses of which it may have a copy.
 """
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from control_plane.services.handlers import Context
 from control_plane.services.replicas.peers import OWN_VERSION, PEER_TIMEOUT_SECONDS, Peer, Peers
-from control_plane.store.interface import Store
-from control_plane.store.tombstones import Name, Tombstones
+from control_plane.store.responses.copies import ResponseCopies
+from control_plane.store.responses.tombstones import Name
 from data_plane.contract.failure import Failure
 from tokenplane.v1.error_pb2 import REASON_UNAVAILABLE
 from tokenplane.v1.replica_pb2 import ForgetResponsesRequest, ForgetResponsesResponse, Tombstone
 from tokenplane.v1.replica_pb2_grpc import ReplicaServiceStub
-from tokenplane.v1.response_pb2 import StoredResponse
 
 _SYNC_SECONDS = 0.5
 _BATCH = 1000
 
 
 class Deleter:
-    def __init__(
-        self, tombstones: Tombstones, local: Store, shared: Store | None, peers: Peers
-    ) -> None:
-        """`local` has this replica's own copies. `shared` is set under --store."""
-        self.tombstones = tombstones
-        self._local, self._shared, self._peers = local, shared, peers
+    def __init__(self, copies: ResponseCopies, peers: Peers) -> None:
+        self.tombstones, self._copies, self._peers = copies.tombstones, copies, peers
         #: The ids of the replicas that have all of this replica's tombstones.
         self._in_sync: set[str] = set()
 
@@ -43,20 +38,21 @@ class Deleter:
         """Return whether the response existed. Raises Failure unless it is gone everywhere."""
         name, problems = (owner, id), list[str]()
         requested = [Tombstone(owner=owner, id=id)]
-        removed = await self._forget(requested, only_if_stored=True)
+        removed: list[Tombstone] = []
+        with _noting_failure(problems):
+            removed = await self._forget(requested, only_if_stored=True)
         if not removed and name not in self.tombstones:
             removed = await self._send_to_peers(requested, problems, only_if_stored=True)
-        if self._shared is not None:
-            try:
-                if await self._shared.delete(owner, id):
+        if self._copies.is_shared:
+            with _noting_failure(problems):
+                if await self._copies.delete_shared(name):
                     removed = removed or requested
-            except Failure as failure:
-                problems.append(failure.message)
         if removed:
-            self.tombstones.add(name, removed[0].copied_at).is_unconfirmed = True
+            self._copies.add_tombstones({name: removed[0].copied_at})
+            self.tombstones.add(name, 0).is_unconfirmed = True
         if deletion := self.tombstones.get(name):
             await self._send_to_peers([self._tombstone(name)], problems)
-            if deletion.copied_at and self._shared is None:
+            if deletion.copied_at and not self._copies.is_shared:
                 lost = self._peers.lost_since(deletion.copied_at)
                 problems += [f"the replica {each} was lost, and may have a copy" for each in lost]
         if problems:
@@ -85,16 +81,9 @@ class Deleter:
     async def _forget(
         self, tombstones: Sequence[Tombstone], *, only_if_stored: bool
     ) -> list[Tombstone]:
-        removed = []
-        for each in tombstones:
-            name = each.owner, each.id
-            if (data := await self._local.get(*name)) is not None:
-                self.tombstones.add(name, StoredResponse.FromString(data).copied_at)
-                await self._local.delete(*name)
-                removed.append(self._tombstone(name))
-            elif not only_if_stored:
-                self.tombstones.add(name, each.copied_at)
-        return removed
+        names = {(each.owner, each.id): each.copied_at for each in tombstones}
+        removed = await self._copies.forget(names, only_if_stored=only_if_stored)
+        return list(map(self._tombstone, removed))
 
     async def _send_to_peers(
         self, tombstones: list[Tombstone], problems: list[str], *, only_if_stored: bool = False
@@ -133,3 +122,11 @@ class Deleter:
     def _tombstone(self, name: Name) -> Tombstone:
         deletion = self.tombstones.get(name)
         return Tombstone(owner=name[0], id=name[1], copied_at=deletion.copied_at if deletion else 0)
+
+
+@contextlib.contextmanager
+def _noting_failure(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        problems.append(failure.message)

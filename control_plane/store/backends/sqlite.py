@@ -24,6 +24,7 @@ from tokenplane.v1.error_pb2 import REASON_UNAVAILABLE
 # A small write can succeed on a disk that is too full for others. So writing counts as recovered
 # only once none has failed for this many ticks, within which callers retry.
 _QUIET_TICKS = 4
+_TIMEOUT_SECONDS, _HUNG = 15.0, "the disk does not answer"
 
 Result = TypeVar("Result")
 
@@ -124,11 +125,13 @@ class SqliteBackend(Backend):
         if self._is_closed:
             raise Failure(REASON_UNAVAILABLE, "the store is closed")
         try:
-            return await asyncio.wrap_future(self._thread.submit(self._call, activity, operation))
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
+                call = self._thread.submit(self._call, activity, operation)
+                return await asyncio.wrap_future(call)
         except (sqlite3.Error, OSError) as problem:
             self._failed_at = time.monotonic()
             cause = problem.strerror if isinstance(problem, OSError) else problem
-            raise self.failed(activity, f"{self.location}: {cause}") from None
+            raise self.failed(activity, f"{self.location}: {cause or _HUNG}") from None
 
     def _call(self, activity: str, operation: Callable[[SqliteFile], Result]) -> Result:
         """Runs on the thread."""

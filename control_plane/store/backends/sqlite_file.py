@@ -177,10 +177,10 @@ def _create_private(path: Path) -> None:
     """Create the file if needed, for its owner only. SQLite gives its journal the same mode."""
     with contextlib.suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
-    status = path.stat()
-    if status.st_mode & (stat.S_IRWXG | stat.S_IRWXO):
-        path.chmod(status.st_mode & stat.S_IRWXU)
-    if status.st_size == 1:  # SQLite would take it for an empty file, and overwrite it.
+    for file in path, path.with_name(f"{path.name}-journal"):
+        if file.exists() and (mode := file.stat().st_mode) & (stat.S_IRWXG | stat.S_IRWXO):
+            file.chmod(mode & stat.S_IRWXU)
+    if path.stat().st_size == 1:  # SQLite would take it for an empty file, and overwrite it.
         raise sqlite3.DatabaseError("file is not a database")
 
 

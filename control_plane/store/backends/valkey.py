@@ -163,7 +163,7 @@ class ValkeyBackend(Backend):
             await self._scan(args=["ZRANGEBYLEX", "-", "+", 0])
             self.succeeded("read")
             await self._tidy()
-            if version == 1:
+            if 0 < version < FORMAT_VERSION:
                 await valkey_format.migrate_usage(self._redis, self._send)
             if version != FORMAT_VERSION or not epoch:
                 await self._redis.set(EPOCH_KEY, secrets.token_hex(8), nx=True)

@@ -1,0 +1,1 @@
+"""Stored objects of the Responses API: their layout, their retention and their copies."""
