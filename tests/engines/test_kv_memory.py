@@ -2,15 +2,19 @@
 
 import asyncio
 import json
+import math
+import re
 import signal
 from random import Random
 
 import pytest
+from playwright.async_api import expect
 
 from control_plane.simulator.clock import VirtualClock
 from control_plane.simulator.conversations import Conversation, Turn
 from control_plane.simulator.engine import VirtualEngine, Work
 from control_plane.simulator.settings import SimulateSettings
+from tests.dashboard.browser import opened
 from tests.engines.client import ask, call
 from tests.engines.servers.models import MODEL
 from tests.engines.servers.server import needs_only_loopback, port_block, ready
@@ -122,6 +126,22 @@ async def keep(rig, engine, name, stream=False):
     assert await indexed(rig, name) == 1
 
 
+async def check_dashboard(rig):
+    """The page shows the share of KV memory that one running request holds, and then 0%."""
+    body = {"messages": story("shown"), "max_tokens": 100, "ignore_eos": True, "stream": False}
+    ((prompt_tokens, _, total_tokens),) = (await ask(rig, body)).usage
+    least = 100 * prompt_tokens // MEMORY_TOKENS
+    most = math.ceil(100 * (total_tokens + 2 * BLOCK_TOKENS) / MEMORY_TOKENS)
+    held = re.compile("|".join(f"^{percent}%$" for percent in range(least, most + 1)))
+    async with opened(rig.url) as page:
+        figures = page.locator("[data-label='KV memory'] > span")  # The model's and the engine's.
+        shown = asyncio.create_task(expect(figures).to_have_text([held, held]))
+        while not shown.done():
+            await ask(rig, body)
+        await shown
+        await expect(figures).to_have_text(["0%", "0%"])
+
+
 @SERVERS
 @pytest.mark.parametrize("stream", [False, True])
 async def test_the_index_shrinks_as_the_engine_evicts(rig, engine, stream):
@@ -135,6 +155,8 @@ async def test_the_index_shrinks_as_the_engine_evicts(rig, engine, stream):
     await becomes(rig, name, 0, 0.9)
     claimed = await indexed(rig, name)
     assert claimed == pytest.approx(await tell(engine, name), abs=0.2)
+    if stream:
+        await check_dashboard(rig)
 
 
 @SERVERS
