@@ -188,7 +188,8 @@ class PrefixCache:
         except KeyError:  # A failed attempt has removed a block from the middle of the chain.
             self._store(hashes, self._written)
         else:
-            entries.update(zip(hashes, repeat(self._written)))
+            # The keys exist, so the order is unaffected. OrderedDict's own method is much slower.
+            dict.update(entries, zip(hashes, repeat(self._written)))
 
     def _store(self, hashes: Iterable[int], used: int) -> None:
         entries, holders, bit = self._entries, self._holders, self._bit

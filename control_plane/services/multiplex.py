@@ -151,6 +151,8 @@ class Multiplex:
             return
         if request.forwarded_headers:
             self._ingress.drop_other_headers(request)
+        if request.json_messages.is_checked:  # Any client can open a stream, and claim this.
+            request.json_messages.is_checked = False
         self.calls[id], self._charges[id] = None, charge
         sink = _CallSink(self, id, request.typed_deltas)
         call = self._inference.start(request, api_key, sink, self._is_trusted and request.moved)

@@ -52,14 +52,14 @@ def typed_prompt(chat: ChatRequest) -> tuple[bytes, int]:
 
 
 class Rendered(NamedTuple):
-    """The part of a prompt that some consecutive JSON messages make."""
+    """A prompt, or the part of it that some consecutive JSON messages make."""
 
     text: bytes
     pieces: int
     media: int
 
 
-def json_prompt(tools_json: str, parts: Iterable[Rendered | None]) -> bytes | None:
+def json_prompt(tools_json: str, parts: Iterable[Rendered | None]) -> Rendered | None:
     """Return the prompt, or None if a part is missing or they exceed the limits together."""
     texts, pieces, media = [_without_cache_control(tools_json).encode()], 1, 0
     for part in parts:
@@ -67,7 +67,8 @@ def json_prompt(tools_json: str, parts: Iterable[Rendered | None]) -> bytes | No
             return None
         texts.append(part.text)
         pieces, media = pieces + part.pieces, media + part.media
-    return b"".join(texts) if pieces < MAX_PIECES and media <= _MAX_MEDIA_PARTS else None
+    is_within_limits = pieces < MAX_PIECES and media <= _MAX_MEDIA_PARTS
+    return Rendered(b"".join(texts), pieces, media) if is_within_limits else None
 
 
 def render(messages: list[Any]) -> Rendered | None:

@@ -235,7 +235,8 @@ def _with_json_messages(value: Object, json: bytes, parts: Iterable[Rendered | N
     if tools := _TOOLS.read(value.get("tools")):
         value["tools"] = (tools,)
     if len(json) <= MAX_JSON_BYTES and (prompt := json_prompt(tools or "", parts)):
-        value["messages"] = ({"json": json, "prompt": prompt},)
+        known = {"is_checked": True, "is_text_only": not prompt.media}
+        value["messages"] = ({"json": json, "prompt": prompt.text} | known,)
     elif any(type(message) is not dict for message in value["messages"]):
         value["messages"] = load_field(json, "messages")  # Those before a checkpoint are unparsed.
     return request_of("chat", value)
@@ -286,16 +287,21 @@ def request_json(
     for name, text in written.items() if written else ():
         present[body.DESCRIPTOR.fields_by_name[name]] = text
     if request.HasField("json_messages"):
-        read = load_field if parsed else unparsed_field
-        present["json_messages"] = read(request.json_messages.json, "json_messages")
+        messages = request.json_messages
+        read = load_field if parsed else _as_raw if messages.is_checked else unparsed_field
+        present["json_messages"] = read(messages.json, "json_messages")
         if not parsed and _TOOLS_FIELD in present:
-            present[_TOOLS_FIELD] = unparsed_field(present[_TOOLS_FIELD], "tools_json")
+            present[_TOOLS_FIELD] = read(present[_TOOLS_FIELD], "tools_json")
     if request.stream or ("stream" in body.spelling.key_order and not _stream_is_null(body)):
         present["stream"] = request.stream
     value = _SHAPES[kind].write(present)
     if kind != "embedding" and value.get("stream"):
         value["stream"] = request.stream  # A gRPC client may have put it into extra_json.
     return value
+
+
+def _as_raw(text: str | bytes, name: str) -> Raw:
+    return Raw(text)
 
 
 def request_schema(kind: Kind) -> Object:

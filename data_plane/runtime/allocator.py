@@ -6,8 +6,9 @@ copies of a large request would then add up, even though they never exist at the
 
 import ctypes
 
-# M_MMAP_THRESHOLD and M_TRIM_THRESHOLD, with their values.
-_OPTIONS = ((-3, 1 << 20), (-1, 4 << 20))
+# M_MMAP_THRESHOLD and M_TRIM_THRESHOLD, with their values. They leave the copies of an agent's
+# turn on the heap, since a block that is mapped anew costs a page fault for every 4 KiB.
+_OPTIONS = ((-3, 4 << 20), (-1, 32 << 20))
 
 
 def release_large_blocks_eagerly() -> None:

@@ -36,18 +36,19 @@ def digest_of(token_ids: list[int]) -> int:
     return xxhash.xxh3_64_intdigest(dump(token_ids)) if token_ids else 0
 
 
-def cut_prompt_ids(data: bytes, field: str) -> tuple[bytes, int, bytes]:
-    """Replace the prompt's token ids in a chunk's JSON with null.
+def cut_prompt_ids(event: bytes, field: str) -> tuple[bytes, int, memoryview | None]:
+    """Replace the prompt's token ids in an event's JSON with null.
 
-    Returns the new JSON, the digest of the ids, and their JSON. An agent's prompt has tens of
+    Returns the new event, the digest of the ids, and their JSON. An agent's prompt has tens of
     thousands of ids, and parsing them would cost more than the rest of its request. Without spaces,
     their JSON is exactly what `digest_of` hashes.
     """
     key = b'"%b":[' % field.encode()
-    if (at := data.find(key)) < 1 or data[at - 1] not in b",{":
-        return data, 0, b""
-    start = at + len(key) - 1
-    ids = data[start : (end := data.find(b"]", start) + 1)]
-    if len(ids) < 3 or b" " in ids or b"[" in ids[1:] or b'"' in ids:
-        return data, 0, b""
-    return b"%bnull%b" % (data[:start], data[end:]), xxhash.xxh3_64_intdigest(ids), ids
+    if (at := event.find(key)) < 1 or event[at - 1] not in b",{":
+        return event, 0, None
+    first = at + len(key)
+    last = event.find(b"]", first)
+    if last <= first or any(event.find(byte, first, last) >= 0 for byte in b' \n["'):
+        return event, 0, None
+    ids = memoryview(event)[first - 1 : last + 1]
+    return b"%bnull%b" % (event[: first - 1], event[last + 1 :]), xxhash.xxh3_64_intdigest(ids), ids

@@ -116,7 +116,7 @@ class Reader:
             fast_template = (
                 self._template if splitter.is_between_events and not unsent_ids else None
             )
-        rest = bytes(splitter.rest).strip()
+        rest = splitter.rest.strip()
         if rest.startswith(b"data:") and not rest.endswith((DONE, b"}")):
             return False
         # A generic server may close its stream without sending usage or [DONE].
@@ -137,12 +137,12 @@ class Reader:
 
     async def _take(self, event: bytes) -> bool:
         """Parse and forward an event that matches no template. Return whether it is the last."""
-        if not (data := data_of(event)) or data == DONE:
-            return bool(data)
         answer, splice, additions = self._answer, self._request.splice, self._additions
-        digest, cut = 0, b""
-        if len(data) > _LONG_CHUNK_BYTES and answer.added_ids and not self._request.on_prompt_ids:
-            data, digest, cut = cut_prompt_ids(data, self._replies.prompt_id_fields[0])
+        shortened, digest, cut = event, 0, None
+        if len(event) > _LONG_CHUNK_BYTES and answer.added_ids and not self._request.on_prompt_ids:
+            shortened, digest, cut = cut_prompt_ids(event, self._replies.prompt_id_fields[0])
+        if not (data := data_of(shortened)) or data == DONE:
+            return bool(data)
         chunk = parse(data)
         raise_if_error(chunk, data)
         begun = len(self._ended)
@@ -205,7 +205,9 @@ class Reader:
             self._usage = self._usage or {}
             usage.add(self._usage, deepcopy(counts) if is_first else usage.without_prompt(counts))
 
-    def _note_prompt(self, chunk: Object, choice: Object, digest: int, cut: bytes) -> None:
+    def _note_prompt(
+        self, chunk: Object, choice: Object, digest: int, cut: memoryview | None
+    ) -> None:
         """Create a new choice's resume hint, or verify a continuation's prompt digest."""
         dialect = self._dialect
         if not dialect.continuation.capability:
@@ -221,7 +223,7 @@ class Reader:
             self._hints[index_of(choice)] = hint.encode()
             attempt, is_alone = self._answer.attempt, self._request.choices == 1
             if digest and attempt.start.is_charged and is_alone and not self._answer.joined:
-                attempt.count_prompt(cut.count(b",") + 1 if cut else len(shown or ()))
+                attempt.count_prompt(bytes(cut).count(b",") + 1 if cut else len(shown or ()))
         elif digest and splice.prompt_digest not in (0, digest):
             raise cannot_resume("the engine tokenized the continuation's prompt differently")
 

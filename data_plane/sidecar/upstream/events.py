@@ -12,32 +12,38 @@ class EventSplitter:
     """Splits a stream into events, with LF line endings and without the final blank line."""
 
     def __init__(self, limit: int) -> None:
-        #: The incomplete event at the end of the data so far.
-        self.rest = bytearray()
+        # The pieces of the incomplete event at the end of the data so far, and their size.
+        self._pieces: list[bytes] = []
+        self._size = 0
         self._limit = limit
         self._after_cr = False
 
     @property
+    def rest(self) -> bytes:
+        return b"".join(self._pieces)
+
+    @property
     def is_between_events(self) -> bool:
-        return not (self.rest or self._after_cr)
+        return not (self._pieces or self._after_cr)
 
     def feed(self, data: bytes) -> list[bytes]:
         if self._after_cr or b"\r" in data:
             data = self._with_line_feeds(data)
-        if rest := self.rest:
-            searched = len(rest) - 1
-            rest += data
-            if _find_end(rest, searched) < 0:
-                if len(rest) > self._limit:
-                    raise too_large(self._limit)
-                return []
-            data = bytes(rest)
-            rest.clear()
-        events, start = [], 0
+        pieces, events, start = self._pieces, [], 0
+        if pieces and pieces[-1].endswith(b"\n"):  # It may be the first half of a blank line.
+            pieces[-1], data, self._size = pieces[-1][:-1], b"\n" + data, self._size - 1
         while (end := _find_end(data, start)) >= 0:
             events.append(data[start:end])
             start = end + 2
-        rest += data[start:]
+        if pieces and events:
+            events[0] = b"".join([*pieces, events[0]])
+            pieces.clear()
+            self._size = 0
+        if start < len(data):
+            pieces.append(data[start:])
+            self._size += len(data) - start
+            if self._size > self._limit:
+                raise too_large(self._limit)
         return events
 
     def _with_line_feeds(self, data: bytes) -> bytes:
@@ -47,7 +53,7 @@ class EventSplitter:
         return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
 
 
-def _find_end(data: bytes | bytearray, start: int) -> int:
+def _find_end(data: bytes, start: int) -> int:
     """The offset of the next blank line, or -1. A one-byte search is much faster than two."""
     at = data.find(b"\n", start)
     return at if at < 0 or data.startswith(b"\n\n", at) else data.find(b"\n\n", at)

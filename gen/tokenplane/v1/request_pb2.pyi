@@ -238,19 +238,29 @@ class JsonMessages(google.protobuf.message.Message):
 
     JSON_FIELD_NUMBER: builtins.int
     PROMPT_FIELD_NUMBER: builtins.int
+    IS_CHECKED_FIELD_NUMBER: builtins.int
+    IS_TEXT_ONLY_FIELD_NUMBER: builtins.int
     json: builtins.bytes
     """The JSON array, of at most 2 MiB."""
     prompt: builtins.bytes
     """The parts of the tools and messages that a chat template renders, in order. Used only for
     routing.
     """
+    is_checked: builtins.bool
+    """Whether a facade in the control plane's process has found `json` and the chat's `tools_json`
+    to be well-formed, so that a sidecar need not check them. Ignored in a request over gRPC.
+    """
+    is_text_only: builtins.bool
+    """Whether the messages are known to have no images or other media."""
     def __init__(
         self,
         *,
         json: builtins.bytes = ...,
         prompt: builtins.bytes = ...,
+        is_checked: builtins.bool = ...,
+        is_text_only: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["json", b"json", "prompt", b"prompt"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_checked", b"is_checked", "is_text_only", b"is_text_only", "json", b"json", "prompt", b"prompt"]) -> None: ...
 
 global___JsonMessages = JsonMessages
 
