@@ -24,6 +24,7 @@ from benchmarks.shapes import SHAPES, Cores
 from benchmarks.workloads import (
     first_token,
     fleet,
+    hop,
     large_request,
     many_streams,
     memory,
@@ -38,6 +39,7 @@ Workload = Callable[[Plan, Processes], Coroutine[Any, Any, Result]]
 
 #: These workloads compare times, so they are pinned to cores and need a quiet machine.
 TIMED: dict[str, Workload] = {
+    "hop": hop.run,
     "streams": streams.run,
     "reasoning": partial(streams.run, part="reasoning"),
     "tool-arguments": partial(streams.run, part="arguments"),
@@ -47,8 +49,7 @@ TIMED: dict[str, Workload] = {
     "agents": partial(requests.agents, turns=False),
     "agents-turns": partial(requests.agents, turns=True),
     "agents-streamed": partial(requests.agents, turns=True, stream=True),
-    "api-tokens": partial(translation.run, per_token=True),
-    "api-requests": partial(translation.run, per_token=False),
+    "api-tokens": translation.run,
     "first-token": first_token.run,
     "many-streams": many_streams.run,
     "fleet": fleet.run,

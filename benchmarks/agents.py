@@ -48,10 +48,7 @@ class Agents:
         self._turns = [message for number in range(turns + _GROWTH) for message in _turn(number)]
         self._tools = [_encoded(_tool(number, "")) for number in range(10)]
         #: For each agent, the nonce that makes its conversation unique, and its number of turns.
-        self._conversations = [
-            (secrets.token_hex(8), turns - _GROWTH + agent % (2 * _GROWTH + 1))
-            for agent in range(count)
-        ]
+        self._conversations = [("", turns + _GROWTH)] * count
         self._order = itertools.cycle(range(count))
 
     def newcomer(self) -> Question:

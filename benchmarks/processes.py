@@ -8,6 +8,7 @@ import resource
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
@@ -52,10 +53,10 @@ def cpu_seconds(pid: int) -> float:
 class Process:
     """A child with its output in a file. Its own children count as part of it."""
 
-    def __init__(self, command: Sequence[object], log: Path, core: int | None) -> None:
+    def __init__(self, command: Sequence[object], log: Path, core: int | None, state: str) -> None:
         pin = [] if core is None else ["taskset", "--cpu-list", core]
         env = {k: v for k, v in os.environ.items() if not k.startswith("TOKENPLANE_")}
-        env["XDG_STATE_HOME"] = str(log.parent / "state")
+        env["XDG_STATE_HOME"] = state
         self.log = log
         with log.open("wb") as out:
             self._child = subprocess.Popen(
@@ -121,11 +122,12 @@ class Processes:
         for stale in self.folder.glob("*.log"):
             stale.unlink(missing_ok=True)
         self._started: list[Process] = []
+        self._state = tempfile.TemporaryDirectory(dir=self.folder)
 
     def start(self, name: str, *command: object, core: int | None = None) -> Process:
         """Run a command, on one core if `core` is given."""
         log = self.folder / f"{len(self._started)}-{name}.log"
-        self._started.append(Process(command, log, core))
+        self._started.append(Process(command, log, core, self._state.name))
         return self._started[-1]
 
     def python(self, module: str, *arguments: object, core: int | None = None) -> Process:
@@ -137,9 +139,13 @@ class Processes:
         program = (sys.executable, "-m", "tokenplane")
         return self.start(command, *program, command, *arguments, core=core)
 
+    def kill_all(self) -> None:
+        for process in reversed(self._started):
+            process.kill()
+
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for process in reversed(self._started):
-            process.kill()
+        self.kill_all()
+        self._state.cleanup()

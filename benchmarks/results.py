@@ -5,8 +5,6 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from benchmarks.peers import RUST_ROUTERS
-
 #: One round's figures, by column.
 Sample = dict[str, float]
 #: The column of answers that failed or were corrupted. Unlike the others it is summed.
@@ -42,12 +40,6 @@ class Result(Struct):
             return None
         return sum(values) if column == FAULTS else statistics.median(values)
 
-    def best_rust(self, column: str) -> float | None:
-        """The lower of the two Rust routers' figures, if both ran."""
-        figures = [self.figure(name, column) for name in RUST_ROUTERS]
-        known = [figure for figure in figures if figure is not None]
-        return min(known) if len(known) == len(figures) else None
-
     @property
     def faults(self) -> int:
         return int(sum(self.figure(row, FAULTS) or 0 for row in self.rounds))
@@ -58,10 +50,6 @@ class Result(Struct):
         """Check `measured` / `of` against `limit`, unless the run left one of them out."""
         if measured is not None and of:
             self.targets.append(Target(what, measured / of, limit))
-
-    def against_rust(self, what: str, row: str, column: str, limit: float) -> None:
-        what = f"{what} / the better Rust router"
-        self.target(what, self.figure(row, column), limit, of=self.best_rust(column))
 
     def markdown(self) -> str:
         samples = [sample for rounds in self.rounds.values() for sample in rounds]

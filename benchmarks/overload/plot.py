@@ -7,9 +7,10 @@ import msgspec
 from matplotlib.figure import Figure
 
 from benchmarks.overload.workload import CLIENT_TIMEOUT, CLIENTS, GOOD, LOADS, ROUTERS, row_of
-from benchmarks.plot import OUR_COLOUR, PEER_COLOUR
 from benchmarks.processes import BUILD, ROOT
 from benchmarks.results import Result
+
+OUR_COLOUR, PEER_COLOUR = "#1f6fb2", "#8a8a8a"
 
 
 def draw(result: Result, picture: Path) -> None:

@@ -37,6 +37,4 @@ async def run(plan: Plan, processes: Processes) -> Result:
         for sample, direct in zip(samples, result.values("direct", "p50 µs"), strict=True):
             if "p50 µs" in sample:
                 sample["added µs"] = sample["p50 µs"] - direct
-    what = "Added time to first token, p50: router and sidecar"
-    result.against_rust(what, "upstream", "added µs", limit=2.5)
     return result

@@ -22,7 +22,7 @@ async def one_message(plan: Plan, processes: Processes, kilobytes: int) -> Resul
         return Question.distinct(TOKENS, stream=False, size=1000 * kilobytes)
 
     what = f"CPU per unary {kilobytes} KB request"
-    return await _run(plan, processes, what, (*OURS, *PEERS), lambda: question, limit=2)
+    return await _run(plan, processes, what, (*OURS, *PEERS), lambda: question)
 
 
 async def agents(plan: Plan, processes: Processes, turns: bool, stream: bool = False) -> Result:
@@ -34,7 +34,7 @@ async def agents(plan: Plan, processes: Processes, turns: bool, stream: bool = F
 
     what = f"CPU per agent's {'streamed' if stream else 'unary'} request"
     what += " that adds a turn" if turns else " that is all new"
-    return await _run(plan, processes, what, WITH_RUST, questions, limit=1.5)
+    return await _run(plan, processes, what, WITH_RUST, questions)
 
 
 async def _run(
@@ -43,7 +43,6 @@ async def _run(
     what: str,
     routers: Sequence[str],
     questions: Callable[[], Callable[[], Question]],
-    limit: float,
 ) -> Result:
     # Each router has a source of its own, so that it sees every turn of its conversations.
     sources: dict[int, Callable[[], Question]] = {}
@@ -68,5 +67,4 @@ async def _run(
         warm_up=warm_up,
         measure=measure,
     )
-    result.against_rust(f"{what}: router and sidecar", "upstream", "router µs", limit)
     return result

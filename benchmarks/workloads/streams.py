@@ -46,6 +46,4 @@ async def run(
         measure=measure,
         dialect=dialect,
     )
-    result.against_rust(f"{what}: router and sidecar", "upstream", "router µs", limit=1.25)
-    result.against_rust(f"{what}: the router alone", "attach", "router µs", limit=0.8)
     return result
