@@ -17,11 +17,15 @@ CONDA := micromamba create --yes --quiet --channel conda-forge --prefix
 # Outside programs that .ci/run installs are found before the system's.
 export PATH := $(CURDIR)/.build/tools/bin:$(PATH)
 
-.PHONY: run test test-embedded test-compat test-clients test-engines test-manual docs lint baseline stubs protos bench pins
+.PHONY: run demo test test-embedded test-compat test-clients test-engines test-manual docs reference lint baseline stubs protos bench pins
 
 ## Start a control plane, a facade and an embedded engine. ARGS="--engines 2" adds flags.
 run: .venv/.run
 	exec $(BIN)/tokenplane up $(ARGS)
+
+## Kill an engine in mid-answer, and see the stream continue.
+demo: .venv/.run
+	$(BIN)/python examples/kill_demo.py
 
 test: .venv/.dev
 	$(BIN)/pytest -n 3 --dist loadfile $(OWN_TARGETS:%=--ignore tests/%) $(ARGS)
@@ -51,6 +55,11 @@ test-manual: .venv/.dev .build/stubs-venv/.done docs
 ## Build the manual as a site in .build/site. A broken link is an error.
 docs: .build/docs-venv/.done
 	NO_MKDOCS_2_WARNING=1 .build/docs-venv/bin/mkdocs build
+
+## Regenerate the reference pages from the settings, routes, protos and metrics.
+reference: .venv/.dev .build/stubs-venv/.done
+	$(BIN)/python scripts/settings_page.py
+	$(BIN)/python -m scripts.reference
 
 ## Needs buf.
 lint: .venv/.dev .build/stubs-venv/.done

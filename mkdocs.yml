@@ -27,11 +27,14 @@ markdown_extensions:
       toc_depth: 3
 
 nav:
-  - index.md
+  - Introduction: index.md
   - Guides:
+      - guides/vllm.md
       - guides/coding-agents.md
+      - teams.md
       - guides/replicas.md
       - guides/kubernetes.md
+      - guides/monitoring.md
       - guides/routes.md
       - guides/weights.md
       - guides/prefill-decode.md
@@ -47,16 +50,13 @@ nav:
       - reference/configuration.md
       - reference/http.md
       - reference/agent-apis.md
+      - reference/grpc.md
+      - reference/metrics.md
       - reference/engines.md
       - reference/model-families.md
       - reference/security.md
+      - store.md
       - reference/embedded-engine.md
+  - troubleshooting.md
   - benchmarks.md
   - architecture.md
-  - Other topics:
-      - deployment.md
-      - history.md
-      - monitoring.md
-      - reloading.md
-      - rest.md
-      - teams.md

@@ -77,7 +77,8 @@ _ITL_BUCKETS = (
 # Each key is an attribute of _ModelCounts and the middle of a metric's name.
 _MODEL_COUNTERS = {
     "prompt_tokens": "Prompt tokens, as engines report them.",
-    "cached_tokens": "Prompt tokens that engines report as cache hits.",
+    "cached_tokens": "Prompt tokens that engines report as cache hits. vLLM needs "
+    "--enable-prompt-tokens-details for that, and SGLang --enable-cache-report.",
     "output_tokens": "Tokens generated for requests that have ended.",
     "retries": "Attempts that followed a failed attempt.",
     "resumptions": "Interrupted answers that were resumed.",
@@ -86,7 +87,8 @@ _MODEL_COUNTERS = {
 }
 _MODEL_HISTOGRAMS = {
     "queue_time": "Time from a request's arrival until an engine was chosen.",
-    "time_to_first_token": "Time from a request's arrival until its first token (TTFT).",
+    "time_to_first_token": "Time from a request's arrival until its first token (TTFT). Unary "
+    "requests to a sidecar have none.",
     "time_between_tokens": "Mean inter-token latency (ITL) of each streamed answer.",
     "request_duration": "Time from arrival until the end, for successful requests.",
 }
@@ -249,9 +251,16 @@ class Metrics(Observer, Collector):
             yield family
 
     def _wait_metrics(self) -> Iterator[Metric]:
-        waiting = new_gauge("waiting", "Requests that are waiting, by reason.", "reason")
+        waiting = new_gauge(
+            "waiting",
+            "Requests that are waiting, by reason: for example for their model, a free engine, "
+            "kv_memory or a retry's backoff.",
+            "reason",
+        )
         waits = new_counter("waits", "Ended requests that had to wait, by reason.", "reason")
-        seconds = new_counter("wait_seconds", "Total time that those requests waited.", "reason")
+        seconds = new_counter(
+            "wait_seconds", "Total time that ended requests waited, by reason.", "reason"
+        )
         for reason, wait_list in self._plane.scheduler.lists.items():
             waiting.add_metric((reason,), len(wait_list.waiters))
             waits.add_metric((reason,), self._waits[reason])
@@ -294,7 +303,12 @@ class Metrics(Observer, Collector):
                 "Requests that are refused for crashing engines.",
                 poison,
             ),
-            (new_gauge, "buffered_bytes", "The memory charged to requests.", self._budget.used),
+            (
+                new_gauge,
+                "buffered_bytes",
+                "The part of --max-buffered-bytes that is in use.",
+                self._budget.used,
+            ),
             (
                 new_counter,
                 "log_lines_dropped",
@@ -312,13 +326,13 @@ class Metrics(Observer, Collector):
             (
                 new_counter,
                 "kv_transfer_bytes",
-                "KV bytes received by decode engines.",
+                "KV bytes received by decode engines. vLLM and SGLang do not report them.",
                 self._kv_bytes,
             ),
             (
                 new_counter,
                 "kv_transfer_failures",
-                "Transfers of KV that failed.",
+                "Transfers of KV that failed, so that the decode engine computed the prompt.",
                 self._kv_failures,
             ),
             (
@@ -334,7 +348,14 @@ class Metrics(Observer, Collector):
 
     def _engine_metrics(self) -> Iterator[Metric]:
         engines = self._plane.registry.engines.values()
-        states = new_gauge("engine_state", "1 for the engine's state.", "engine", "role", "state")
+        states = new_gauge(
+            "engine_state",
+            "1 for the engine's state: ready, drained, paused, weights out, stopping, unhealthy, "
+            "stalled, or tripped (its circuit breaker is open).",
+            "engine",
+            "role",
+            "state",
+        )
         attempts = new_counter("engine_attempts", "Attempts that have ended.", "engine", "outcome")
         for engine in engines:
             role = Role.Name(engine.role).removeprefix("ROLE_").lower()

@@ -7,7 +7,7 @@ from data_plane.codec.jsontext import Object
 from data_plane.contract.steering import STEERING
 from data_plane.facade.gateway.examples import QUESTION
 
-_PASSED_ON = "Fields that are not listed reach the engine as they were sent."
+_PASSED_ON = "Unknown fields reach the engine as they were sent."
 _TRANSLATED = "Translated into a chat request, or relayed if chat cannot express a field."
 _HEADERS = {"x-request-id": "The request's id in logs, at the engine and in the response."} | {
     name: steering.description for name, steering in STEERING.items()

@@ -1,7 +1,8 @@
 """Runs the code blocks of a manual page as a reader would, in an empty folder.
 
 A test selects each block by a piece of its text, so the commands exist only on the page. They run
-unchanged, except that every port is replaced by a free one and that `vllm` is a mock.
+unchanged, except that every port is replaced by a free one, that everything stays on loopback, and
+that `vllm` and the coding agents are the stand-ins in programs/.
 """
 
 import asyncio
@@ -18,6 +19,7 @@ from tests.harness.waiting import until
 _BLOCK = re.compile(r"^ *```(\w*)[^\n]*\n(.*?)^ *```", re.MULTILINE | re.DOTALL)
 # The manual's ports are 8000 to 8099, 50051 to 50059, and Valkey's.
 _PORT = re.compile(r"(?:(?<=:)|(?<=port )|(?<=PORT=)|(?<=port = ))(80\d\d|5005\d|6379)\b")
+_HOST = re.compile(r"0\.0\.0\.0|[\w-]+\.internal")
 
 
 def code_blocks(page):
@@ -63,7 +65,7 @@ class Guide:
         return self.with_ports(found[0])
 
     def with_ports(self, text):
-        return _PORT.sub(lambda port: str(self.ports[int(port[1])]), text)
+        return _PORT.sub(lambda port: str(self.ports[int(port[1])]), _HOST.sub("127.0.0.1", text))
 
     def skip(self, text):
         """Declare that a block cannot run in a test."""

@@ -4,11 +4,33 @@ import argparse
 import asyncio
 import os
 
+from aiohttp import web
+
 from tests.sidecar.mocks.vllm import VllmMock
 
 
+class StandaloneMock(VllmMock):
+    """Adds adapters, and a hand-off whose partner is in another process."""
+
+    def __init__(self, **options):
+        super().__init__(**options)
+        if os.environ.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING") == "1":
+            for verb in ("load", "unload"):
+                self.routes[f"/v1/{verb}_lora_adapter"] = self.change_adapter
+
+    async def change_adapter(self, request):
+        adapter = {"id": (await request.json())["lora_name"], "parent": self.models[0]["id"]}
+        self.models[1:] = [] if "unload" in request.path else [adapter]
+        return web.Response()
+
+    async def hand_off(self, request, body, prompts):
+        if body.get("kv_transfer_params", {}).get("do_remote_prefill"):
+            return len(prompts[0]), {}
+        return await super().hand_off(request, body, prompts)
+
+
 async def serve(flags):
-    mock = VllmMock(
+    mock = StandaloneMock(
         models=[flags.served_model_name or flags.model],
         context=flags.max_model_len,
         dev_mode=os.environ.get("VLLM_SERVER_DEV_MODE") == "1",

@@ -25,7 +25,6 @@ from data_plane.facade.gateway.routes import include_gateway
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.wire.channels import open_channel
-from tests.harness.processes import ROOT
 from tests.harness.waiting import until
 from tokenplane.v1 import admin_pb2, admin_pb2_grpc, inference_pb2, inference_pb2_grpc
 from tokenplane.v1.error_pb2 import REASON_TOO_LARGE, REASON_UNAVAILABLE, REASON_UNKNOWN_MODEL
@@ -350,15 +349,13 @@ async def test_the_openapi_page_describes_each_rule_and_real_replies(rest):
             jsonschema.validate({"created": 1, "total": "1", "result": 1}, schema)
 
 
-def test_the_protos_use_only_the_rules_that_the_gateway_knows_and_the_docs_list():
-    docs = (ROOT / "docs" / "rest.md").read_text()
+def test_the_protos_use_only_the_rules_that_the_gateway_knows():
     for binding in BINDINGS:
         rule = binding.method.GetOptions().Extensions[http]
         assert {field.name for field, _ in rule.ListFields()} <= {binding.verb.lower(), "body"}
         assert rule.body in ("", "*")
         assert binding.template.count("{") == len(binding.path_fields)
         assert not any(field.type == field.TYPE_BOOL for field in binding.query_fields)
-        assert f"`{binding.template.removeprefix('/api/v1/')}`" in docs
 
 
 async def test_the_details_of_grpc_gateway(rest):
