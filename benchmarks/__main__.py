@@ -22,6 +22,7 @@ from benchmarks.results import Result, targets_markdown
 from benchmarks.rounds import Plan
 from benchmarks.shapes import SHAPES, Cores
 from benchmarks.workloads import (
+    batch_memory,
     first_token,
     fleet,
     hop,
@@ -58,6 +59,7 @@ TIMED: dict[str, Workload] = {
 }
 WORKLOADS: dict[str, Workload] = TIMED | {
     "memory": memory.run,
+    "batch-memory": batch_memory.run,
     "overload": overload.run,
     "chaos": chaos.run,
     "soak": soak.run,

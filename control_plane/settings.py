@@ -141,6 +141,11 @@ class ControlSettings(Struct, frozen=True):
     store_max_age: Annotated[
         float, Meta(gt=0, description="seconds for which a response stays stored"), RELOADABLE
     ] = 86_400.0
+    team_files_mb: Annotated[
+        int,
+        Meta(ge=1, description="MiB that one team's batch files and results may take in the store"),
+        RELOADABLE,
+    ] = 2048
     splitwise: Annotated[
         bool, Meta(description="accept only prefill and decode engines, and refuse mixed ones")
     ] = False

@@ -1,0 +1,1 @@
+"""Files of requests, and the batches that run them as background work."""
