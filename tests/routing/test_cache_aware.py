@@ -16,6 +16,15 @@ def test_conversations_stay_where_they_are_cached(engines):
     assert len(set(first)) == min(engines, 20)
 
 
+def test_cache_hits_do_not_keep_new_requests_from_the_idle_engines_of_a_large_fleet():
+    rig, engines = Rig([f"e{n}" for n in range(64)]), set()
+    rig.send(ask(PREFIX)).finish()
+    for n in range(64):
+        rig.send(ask(PREFIX)).finish()
+        engines.add(rig.send(ask(text(n, 200))).first_token().engine)
+    assert len(engines) >= 56
+
+
 def test_a_miss_follows_load_and_not_the_size_of_the_cache():
     rig = Rig("a")
     for n in range(20):

@@ -19,7 +19,7 @@ from collections.abc import Iterable
 from functools import partial
 
 from control_plane.routing.backlog import DEFAULT_SPEED
-from control_plane.routing.bitset import numbers_after
+from control_plane.routing.bitset import nth, numbers_after
 from control_plane.routing.demand import Demand
 from control_plane.routing.policies.policy import Candidates, Policy
 from control_plane.routing.target import Target
@@ -46,9 +46,12 @@ class CacheAware(Policy):
     def __init__(self) -> None:
         #: In seconds, by the hash of the last cached block of the prefix.
         self._regrets: OrderedDict[int, float] = OrderedDict()
+        self._turn = 0
 
     def choose(self, candidates: Candidates) -> Target:
         targets, free, last = candidates.targets, candidates.free, candidates.last
+        if free.bit_count() > 2 * _SAMPLE:
+            last = self._next_start(candidates)
         hashes = candidates.demand.prompt.hashes
         ready = free & ~(targets.backlogged | targets.saturated)
         numbers = numbers_after(ready or free, last, _SAMPLE if ready else 2 * _SAMPLE)
@@ -76,6 +79,17 @@ class CacheAware(Policy):
         blocks, _ = candidates.targets.index.longest(hashes, candidates.free)
         loads, recomputes = self._costs(candidates, list(targets), blocks)
         return self._scores(loads, recomputes, hashes[blocks - 1]) if blocks else loads
+
+    def _next_start(self, candidates: Candidates) -> int:
+        """Where the sample of a large fleet starts. It moves on by one target for each request.
+
+        The last pick would not do: cache hits keep it among the busy targets, so the sample would
+        never reach the idle ones. The first start is random, so that replicas do not move together.
+        """
+        count = candidates.free.bit_count()
+        turn = self._turn or candidates.rng.randrange(count)
+        candidates.on_commit.append(partial(setattr, self, "_turn", turn + 1))
+        return nth(candidates.free, turn % count)
 
     def _set_regret(self, prefix: int, seconds: float) -> None:
         self._regrets.pop(prefix, None)
