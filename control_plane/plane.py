@@ -30,8 +30,6 @@ from control_plane.queue.scheduler import Scheduler
 from control_plane.routing.settings import RoutingSettings
 from control_plane.routing.state import FleetState
 from control_plane.settings import ControlSettings, RouteSettings
-from control_plane.store.interface import Store
-from control_plane.store.memory import MemoryStore
 from control_plane.teams.quotas import Quotas
 from control_plane.teams.usage import UsageBook
 from data_plane.access.callers import ANONYMOUS, Caller
@@ -70,7 +68,6 @@ class ControlPlane:
         self.jobs: dict[Job, None] = {}
         #: The admitted requests that have a `Request.response_id`, by that id.
         self.responses: dict[str, Job] = {}
-        self.store: Store = MemoryStore(clock, lambda: self.settings)
         self.totals = Totals()
         self.usage = UsageBook(wall)
         self.quotas = Quotas(clock, self.usage)
@@ -86,7 +83,9 @@ class ControlPlane:
             on_poison=self._refuse_poison,
         )
         self.poison = self.health.poison
-        self.scheduler: Scheduler = Scheduler(self.routing, self.health.trials, clock, rng)
+        self.scheduler: Scheduler = Scheduler(
+            self.routing, self.health.trials, self.quotas, clock, rng
+        )
         self.catalog = Catalog(self.registry, self.routing, settings)
         self._context: JobContext = JobContext(
             settings,
@@ -164,20 +163,19 @@ class ControlPlane:
             if self.stopping:
                 raise _shut_down()
             quotas = self.quotas.of(caller) if caller.limits else ()
+            limit_wait, may_wait = self.scheduler.limit_wait, 0.0
             if quotas and not job.was_admitted:
-                self.quotas.check(quotas, caller.team)
-            if self._concurrency.is_full(settings):
+                may_wait = limit_wait.check(caller, quotas, job.facts)
+            if self._concurrency.is_full(settings) and not (limit_wait.evict() or may_wait):
                 self.scheduler.evict_for(job.facts.tenant, may_start=False)
             self._concurrency.enter(settings)
         except Failure as failure:
             job.fail(failure)
             return
         self.jobs[job] = None
-        if quotas:
-            self.quotas.enter(quotas, is_new=not job.was_admitted)
         if request.response_id:
             self.responses[request.response_id] = job
-        job.begin(model, quotas)
+        job.begin(model, quotas, may_wait)
 
     def _leave(self, job: Job, failure: Failure | None) -> None:
         if job in self.jobs:
@@ -185,7 +183,7 @@ class ControlPlane:
             if self.responses and self.responses.get(job.request.response_id) is job:
                 del self.responses[job.request.response_id]
             self._concurrency.leave(None if failure else self.clock.now() - job.arrived_at)
-            if job.wanted_model or (failure and job.waits.past and not job.tries):
+            if job.wanted_model or (failure and job.waits.has_lacked_engines and not job.tries):
                 self._scaling.note_missed(job, self.clock.now())
         totals = self.totals
         totals.requests += 1

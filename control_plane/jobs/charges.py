@@ -5,6 +5,9 @@ so that many concurrent requests cannot slip past a limit. At the end, the engin
 the estimate. A cancelled request has no such usage. It pays for the tokens that were generated, and
 for its prompt: as the engine counted it, if that was reported early, or else as estimated from the
 model's other prompts. A request that failed before its first token is free.
+
+Cached prompt tokens count at the team's `cached_token_weight`. Until the engine reports them, they
+are estimated from the team's earlier prompts.
 """
 
 from control_plane.admission.facts import Operation
@@ -18,6 +21,7 @@ from tokenplane.v1 import error_pb2 as error
 _LONG_PROMPT = 512
 _MIN_RATIO, _MAX_RATIO = 0.5, 3.0
 _MAX_MODELS = 1000
+_MAX_TEAMS = 10_000
 _GIVEN_UP = (error.REASON_CANCELLED, error.REASON_TIMEOUT)
 
 
@@ -27,10 +31,15 @@ class Charges:
         #: By model: real tokens per estimated token, and the tokens that its template adds.
         self._ratios: dict[str, float] = {}
         self._overheads: dict[str, float] = {}
+        #: By team that has a weight for them: the share of its prompt tokens that are cached.
+        self._cached_shares: dict[str, float] = {}
 
     def update(self, job: JobRecord, output_tokens: int) -> int:
         """Charge a running job's quotas by estimate. Returns their total charge so far."""
-        return self._charge(job, self._prompt_of(job) + output_tokens)
+        prompt, caller = self._prompt_of(job), job.caller
+        if caller.cached_token_weight != 1:
+            prompt = _weighted(job, prompt, prompt * self._cached_shares.get(caller.owner, 0))
+        return self._charge(job, prompt + output_tokens)
 
     def settle(
         self, job: JobRecord, failure: Failure | None, was_running: bool
@@ -47,13 +56,28 @@ class Charges:
             pass  # The replica that finishes the answer charges all of it.
         elif (job.streamed and job.past_deltas) or (was_running and failure.reason in _GIVEN_UP):
             charge = self._prompt_of(job), 0, job.past_deltas
+        total, is_background = 0, job.facts.is_background
         if charge:
-            self.quotas.book.add(job.caller.team, job.model, *charge)
+            total = self._total(job, *charge)
+            self.quotas.book.add(job.caller, job.model, charge, total, is_background)
         if job.quotas:
-            total = self._charge(job, charge[0] + charge[2] if charge else 0)
+            self._charge(job, total)
             seconds = None if failure else self.quotas.clock.now() - job.arrived_at
-            self.quotas.leave(job.quotas, total, seconds)
+            self.quotas.leave(job.quotas, is_background, total, seconds)
         return charge
+
+    def _total(self, job: JobRecord, prompt: int, cached: int, output: int) -> int:
+        """What an ended request counts against limits."""
+        if job.caller.cached_token_weight == 1:
+            return prompt + output
+        if job.usage is not None and job.usage.prompt_tokens:
+            shares, team = self._cached_shares, job.caller.owner
+            if len(shares) > _MAX_TEAMS:
+                shares.clear()
+            shares[team] = moving_average(shares.get(team, 0), min(cached / prompt, 1))
+        elif job.past_attempts:  # The engine has reported nothing, so use what routing expected.
+            cached = job.past_attempts[0].expected_cached_tokens
+        return _weighted(job, prompt, cached) + output
 
     def _charge(self, job: JobRecord, total: int) -> int:
         if total != job.charged_tokens:
@@ -75,3 +99,7 @@ class Charges:
         if len(known) > _MAX_MODELS:
             known.clear()
         known[model] = moving_average(known.get(model, 0), seen)
+
+
+def _weighted(job: JobRecord, prompt: int, cached: float) -> int:
+    return round(prompt - min(cached, prompt) * (1 - job.caller.cached_token_weight))

@@ -109,10 +109,13 @@ class Job(JobRecord):
 
     # 1. Find the model
 
-    def begin(self, model: str, quotas: Sequence[Quota]) -> None:
-        """Start the job, once admission has accepted it for a model name."""
+    def begin(self, model: str, quotas: Sequence[Quota], may_wait: float) -> None:
+        """Start the job, once admission has accepted it for a model name.
+
+        Unless `may_wait` is 0, it first waits up to that many seconds for its quotas.
+        """
         context = self._context
-        self.asked_model, self.quotas = model, quotas
+        self.asked_model = model
         context.retry_budget.deposit()
         if self.request.moved:  # A facade has moved it here from another replica.
             context.retry_budget.charge(self.arrived_at)
@@ -121,6 +124,20 @@ class Job(JobRecord):
             seconds = self._time_limit()
             late = Failure(error.REASON_TIMEOUT, f"the deadline of {seconds:.3g} s has passed")
             self._deadline = context.clock.call_later(max(seconds, 0), lambda: self.fail(late))
+        if may_wait:
+            is_background, admit = self.facts.is_background, lambda: self._enter(quotas)
+            context.scheduler.limit_wait.add(
+                self, self.caller, quotas, is_background, may_wait, admit
+            )
+        else:
+            self._enter(quotas)
+
+    def _enter(self, quotas: Sequence[Quota]) -> None:
+        if quotas:
+            self.quotas = quotas
+            self._context.charges.quotas.enter(
+                quotas, self.facts.is_background, not self.was_admitted
+            )
         self._find_model()
 
     def _time_limit(self) -> float:
@@ -156,8 +173,9 @@ class Job(JobRecord):
     def _use_model(self, pool: Pool) -> None:
         context, request, facts, route = self._context, self.request, self.facts, self.route
         deadline = self.arrived_at + self._time_limit()
+        admitted_at = self.arrived_at + self.waits.seconds.get("limit", 0)
         self.demand = context.routing.demand_of(
-            request, facts, pool, self.arrived_at, deadline, route.settings.name if route else ""
+            request, facts, pool, admitted_at, deadline, route.settings.name if route else ""
         )
         self.model = pool.name
         if route is not None:
@@ -195,7 +213,7 @@ class Job(JobRecord):
         if self.route and self.has_fallback and self.model:
             # Consider the route's other models now, and again when its `max_wait` is up.
             timers = self._context.scheduler.timers
-            left = self.arrived_at + self.route.settings.max_wait - timers.now()
+            left = self.demand.arrived_at + self.route.settings.max_wait - timers.now()
             for delay in {0, max(left + 0.001, 0)}:
                 timers.call_later(delay, lambda: self.guard(self.reconsider_model))
 

@@ -33,6 +33,8 @@ class Scaling:
     def demands(self, jobs: Iterable[Job], expected: Iterable[str], now: float) -> dict[str, float]:
         running, unserved = Counter[tuple[str, Engine]](), Counter[str]()
         for job in jobs:
+            if job.state is State.ARRIVED:  # It waits for a rate limit, and needs no engine yet.
+                continue
             for leg in job.running.legs if job.running else ():
                 running[job.model, leg.engine] += leg.open
             if job.state is not State.RUNNING or job.wanted_model:

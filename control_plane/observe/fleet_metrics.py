@@ -14,7 +14,7 @@ from control_plane.observe.metrics import MAX_MODELS, new_counter, new_gauge
 from control_plane.plane import ControlPlane
 
 if TYPE_CHECKING:
-    from control_plane.store.shared.store import SharedStore
+    from control_plane.store.store import Store
 
 _KINDS = ("prompt", "cached", "output")
 
@@ -22,7 +22,7 @@ _KINDS = ("prompt", "cached", "output")
 class FleetMetrics(Collector):
     def __init__(self, plane: ControlPlane) -> None:
         self._plane = plane
-        self.store: SharedStore | None = None
+        self.store: Store | None = None
 
     def collect(self) -> Iterator[Metric]:
         yield from self._team_metrics()
@@ -40,7 +40,7 @@ class FleetMetrics(Collector):
 
     def _team_metrics(self) -> Iterator[Metric]:
         book, counts = self._plane.usage, Counter[tuple[str, ...]]()
-        for payer, row in book.since_start():
+        for payer, row in book.since_start().items():
             counts.update({(*payer, kind): n for kind, n in zip(("", *_KINDS), row, strict=True)})
         tokens = new_counter("team_tokens", "Tokens charged to the team.", "team", "model", "kind")
         requests = new_counter("team_requests", "Requests charged to the team.", "team", "model")
@@ -71,7 +71,7 @@ class FleetMetrics(Collector):
             ),
         ]
         if self.store:
-            gauges.append(("store_up", "1 while the shared store is usable.", not self.store.error))
+            gauges.append(("store_up", "1 while the store is usable.", not self.store.error))
         for name, about, value in gauges:
             gauge = new_gauge(name, about)
             gauge.add_metric((), value)

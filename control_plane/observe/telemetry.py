@@ -18,7 +18,7 @@ from data_plane.runtime.log_stream import LogStream
 
 if TYPE_CHECKING:
     from control_plane.observe.traces import Traces
-    from control_plane.store.shared.store import SharedStore
+    from control_plane.store.store import Store
 
 log = logging.getLogger("tokenplane.telemetry")
 
@@ -48,7 +48,7 @@ class Telemetry:
         if self._traces:
             plane.observers.append(self._traces)
 
-    def watch_store(self, store: SharedStore | None) -> None:
+    def watch_store(self, store: Store) -> None:
         self._fleet.store = store
 
     def metrics(self) -> str:

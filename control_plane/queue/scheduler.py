@@ -2,6 +2,7 @@
 
 A waiting request is in exactly one *wait list*. In the order in which it can meet them:
 
+    limit       its team or key has reached a rate limit      the job calls `limit_wait.add`
     model       its model has no engine yet                   the job calls `model_wait.add`
     backoff     an attempt has failed                         the job calls `back_off`
     trial       it is suspected of crashing engines           `submit`
@@ -32,6 +33,7 @@ from control_plane.health.trials import Trials
 from control_plane.queue.engine_wait import EngineWait
 from control_plane.queue.fair_queue import victim_for
 from control_plane.queue.kv_wait import KvWait
+from control_plane.queue.limit_wait import LimitWait
 from control_plane.queue.model_wait import ModelWait
 from control_plane.queue.stagger import Stagger
 from control_plane.queue.timers import Timers
@@ -46,6 +48,7 @@ from control_plane.routing.placement import Terms, Wait, place
 from control_plane.routing.selection import Placement
 from control_plane.routing.settings import RoutingSettings
 from control_plane.routing.state import FleetState
+from control_plane.teams.quotas import Quotas
 from data_plane.contract.failure import Failure
 from data_plane.runtime.clock import Clock
 from tokenplane.v1 import error_pb2 as error
@@ -55,9 +58,12 @@ from tokenplane.v1.output_pb2 import Usage
 
 
 class Scheduler:
-    def __init__(self, routing: FleetState, trials: Trials, clock: Clock, rng: Random) -> None:
+    def __init__(
+        self, routing: FleetState, trials: Trials, quotas: Quotas, clock: Clock, rng: Random
+    ) -> None:
         self._routing = routing
         self.timers = timers = Timers(clock)
+        self.limit_wait = LimitWait(timers, quotas, lambda: routing.settings.max_queue)
         self.model_wait = ModelWait(timers)
         self._backoff = Delay("backoff", timers)
         self._trial_wait = TrialWait(timers, trials, self)
@@ -67,7 +73,7 @@ class Scheduler:
         self._placement_waits: dict[str, PlacementWait] = {
             each.name: each for each in (self._engine_wait, self._kv_wait)
         }
-        others = self.model_wait, self._backoff, self._trial_wait, self._stagger
+        others = self.limit_wait, self.model_wait, self._backoff, self._trial_wait, self._stagger
         #: All wait lists, by name.
         self.lists: dict[str, WaitList] = {each.name: each for each in others}
         self.lists.update(self._placement_waits)

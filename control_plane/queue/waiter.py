@@ -16,7 +16,12 @@ from tokenplane.v1 import history_pb2 as history
 from tokenplane.v1.history_pb2 import WaitReason
 
 _MAX_PAST_WAITS = 16
-_REFUSABLE = (history.WAIT_REASON_NO_ENGINE, history.WAIT_REASON_BUSY, history.WAIT_REASON_PAUSED)
+_REFUSABLE = (
+    history.WAIT_REASON_NO_ENGINE,
+    history.WAIT_REASON_BUSY,
+    history.WAIT_REASON_PAUSED,
+    history.WAIT_REASON_RATE_LIMIT,
+)
 
 
 class PastWait(NamedTuple):
@@ -60,6 +65,11 @@ class WaitState(Struct, eq=False):
         """Whether the reported wait can end in an error. One for KV memory or a retry cannot."""
         return self.reason in _REFUSABLE
 
+    @property
+    def has_lacked_engines(self) -> bool:
+        """Whether it has had a wait that more engines could have shortened."""
+        return any(each.reason != history.WAIT_REASON_RATE_LIMIT for each in self.past)
+
     def report(self, reason: WaitReason.ValueType, now: float) -> None:
         if reason != self.reason:
             if self.reason:
@@ -81,7 +91,7 @@ class Waiter(Protocol):
     def refuse(self, failure: Failure) -> None: ...
 
     def wait_began(self) -> None:
-        """Called when it begins to wait for a model, an engine or KV memory."""
+        """Called when it begins to wait for a rate limit, a model, an engine or KV memory."""
 
     def guard(self, step: Callable[[], None]) -> None:
         """Run `step`, and fail only this request if that raises."""

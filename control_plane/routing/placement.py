@@ -24,6 +24,7 @@ from control_plane.routing.selection import FleetView, Placement, Selection
 from control_plane.routing.settings import RoutingSettings
 from data_plane.contract.failure import Failure
 from data_plane.contract.steering import RANK_HEADER
+from data_plane.contract.wording import duration_text
 from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_UNSUPPORTED
 
 WaitFor = Literal["engine", "kv_memory"]
@@ -105,7 +106,7 @@ def _refusal(demand: Demand, fleet: FleetView, eligible: Eligible, terms: Terms)
         why = f"no engine or pair of {model!r} has data-parallel rank {facts.rank}"
         return Failure.invalid(why, RANK_HEADER)
     if not terms.is_protected and (seconds := _cooldown(eligible, fleet)) > SHORT_COOLDOWN:
-        why = f"all engines of {model!r} are busy, and ask for a retry after {seconds:.0f} s"
+        why = f"all engines of {model!r} are busy, and ask for a retry in {duration_text(seconds)}"
         return Failure(REASON_BUSY, why, retry_after=seconds)
     return None
 

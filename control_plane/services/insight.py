@@ -3,9 +3,8 @@
 Each method returns a partial reply. `replicas/merge.py` completes it, even with a single replica.
 """
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
-from typing import Protocol
 
 from control_plane.jobs.scaling import wanted_by
 from control_plane.observe.history import History
@@ -14,29 +13,21 @@ from control_plane.plane import ControlPlane
 from control_plane.services import views
 from control_plane.services.handlers import Context
 from control_plane.services.upstreams import UpstreamService
+from control_plane.services.usage import UsageReports
 from control_plane.store.changes import Changes
-from control_plane.teams.usage import MAX_DAYS
+from control_plane.store.store import Store
 from data_plane.contract.failure import Failure
 from data_plane.contract.names import UNKNOWN_MODEL
 from tokenplane.v1 import history_pb2 as pb
 from tokenplane.v1.admin_pb2 import GetFleetRequest, GetFleetResponse
 from tokenplane.v1.error_pb2 import REASON_NOT_FOUND
 from tokenplane.v1.overview_pb2 import ModelStatus, ReplicaStatus, TeamStatus
-from tokenplane.v1.usage_pb2 import GetUsageRequest, GetUsageResponse, TeamUsage
+from tokenplane.v1.usage_pb2 import GetUsageRequest, GetUsageResponse
 
 DEFAULT_EVENTS = 100
 _DEFAULT_TIMELINES, _MAX_TIMELINES = 20, 1000
-_DEFAULT_DAYS, _DEFAULT_STEP = 30, 60
+_DEFAULT_STEP = 60
 _MAX_TEAMS = 100
-
-
-class UsageStore(Protocol):
-    """The part of the shared store (--store) that these RPCs read."""
-
-    @property
-    def error(self) -> str: ...
-
-    async def usage(self, days: range) -> list[TeamUsage] | None: ...
 
 
 class InsightService:
@@ -46,10 +37,11 @@ class InsightService:
         history: History,
         upstreams: UpstreamService,
         changes: Changes,
-        store: UsageStore | None,
+        store: Store,
+        usage: UsageReports,
     ) -> None:
         self._plane, self._history, self._upstreams, self._store = plane, history, upstreams, store
-        self._changes = changes
+        self._changes, self._usage = changes, usage
 
     @property
     def _name(self) -> str:
@@ -64,13 +56,12 @@ class InsightService:
             engines=len(plane.registry.engines),
             requests=len(plane.jobs),
             last_departure=self._history.replicas.last_departure,
-            store_error=self._store.error if self._store else "",
+            store_error=self._store.error,
         )
         fleet = GetFleetResponse(
             engines=views.engine_statuses(plane, request.model),
             totals=views.totals(plane),
             models=[model for model in self._models() if only in ("", model.name)],
-            teams=busiest(self._teams()),
             lost=[x for x in self._history.engines.lost.values() if not only or only in x.models],
             upstreams=self._upstreams.statuses(),
             config_problems=plane.processes.problems(),
@@ -82,6 +73,7 @@ class InsightService:
         fleet.replicas[0].start_time.FromMilliseconds(round(rates.began * 1000))
         for model in [only] if only else {UNKNOWN_MODEL, *rates.by_model}:
             add_period(fleet.recent, rates.recent(model, RECENT_SECONDS))
+        await self._add_teams(fleet)
         return fleet
 
     def _models(self) -> Iterable[ModelStatus]:
@@ -108,24 +100,19 @@ class InsightService:
             models[name].waits.add(reason=reason, requests=count)
         return models.values()
 
-    def _teams(self) -> Iterable[TeamStatus]:
-        plane, book = self._plane, self._plane.usage
-        teams = defaultdict[str, TeamStatus](TeamStatus)
-        for (name, _), counts in book.days[book.today()].items():
-            teams[name].requests_today += counts[0]
-            teams[name].tokens_today += counts[1] + counts[3]
-        for name, count in book.refused_today.items():
-            teams[name].refused_today = count
-        for job in plane.jobs:
+    async def _add_teams(self, fleet: GetFleetResponse) -> None:
+        teams, source = await self._usage.today()
+        for job in self._plane.jobs:
             team = teams[job.caller.team]
             team.running += job.running is not None
             team.waiting += job.running is None
         for name, team in teams.items():
             team.name = name
-        for (_, name), quota in plane.quotas.by_name.items():
-            if quota.limits.tokens_per_day and name in teams:
-                teams[name].tokens_per_day = quota.limits.tokens_per_day
-        return teams.values()
+        for team in busiest(teams.values()):
+            self._usage.add_limits(team)
+            fleet.teams.append(team)
+        source.ClearField("usage")
+        fleet.replicas[0].usage_source.CopyFrom(source)
 
     async def list_events(self, request: pb.ListEventsRequest, _: Context) -> pb.ListEventsResponse:
         reply = pb.ListEventsResponse(
@@ -168,17 +155,7 @@ class InsightService:
         return reply
 
     async def get_usage(self, request: GetUsageRequest, _: Context) -> GetUsageResponse:
-        if request.days > MAX_DAYS:
-            raise Failure.invalid(f"usage is kept for {MAX_DAYS} days", "days")
-        after = self._plane.usage.today() + 1
-        days = range(after - (request.days or _DEFAULT_DAYS), after)
-        if self._store and (rows := await self._store.usage(days)) is not None:
-            return GetUsageResponse(usage=rows, from_store=True)
-        return GetUsageResponse(usage=self._plane.usage.rows(days))
-
-
-def timelines_limit(request: pb.ListTimelinesRequest) -> int:
-    return min(request.limit or _DEFAULT_TIMELINES, _MAX_TIMELINES)
+        return await self._usage.usage(request)
 
 
 def busiest(teams: Iterable[TeamStatus]) -> list[TeamStatus]:
@@ -186,3 +163,7 @@ def busiest(teams: Iterable[TeamStatus]) -> list[TeamStatus]:
     return sorted(teams, key=lambda x: (-x.running - x.waiting, -x.tokens_today, x.name))[
         :_MAX_TEAMS
     ]
+
+
+def timelines_limit(request: pb.ListTimelinesRequest) -> int:
+    return min(request.limit or _DEFAULT_TIMELINES, _MAX_TIMELINES)

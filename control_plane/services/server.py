@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -26,17 +25,17 @@ from control_plane.services.replicas.liveness import Liveness
 from control_plane.services.replicas.peers import Peers
 from control_plane.services.responses import DirectResponses, ResponseService
 from control_plane.services.upstreams import Sidecars, UpstreamService
+from control_plane.services.usage import UsageReports
 from control_plane.store.backends.choice import new_backend
 from control_plane.store.backends.sqlite_folder import SqliteFolder
 from control_plane.store.changes import Changes
-from control_plane.store.memory import MemoryStore
+from control_plane.store.limits import SharedLimits
 from control_plane.store.responses.copies import ResponseCopies
 from control_plane.store.settings import SharingSettings
 from control_plane.store.store import Store
-from control_plane.store.tombstones import Tombstones
+from control_plane.store.usage import StoredUsage
 from data_plane.access.addresses import is_loopback
 from data_plane.access.keys import Access
-from data_plane.contract.failure import StartupError
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.race import first_to_end
 from data_plane.runtime.settings import ProcessSettings
@@ -50,9 +49,6 @@ from tokenplane.v1 import (
     replica_pb2,
     response_pb2,
 )
-
-if TYPE_CHECKING:
-    from control_plane.store.shared.store import SharedStore
 
 # The allowance for a gRPC message's other fields, on top of the maximum body size.
 _ENVELOPE_BYTES = 1 << 20
@@ -86,12 +82,8 @@ class ControlPlaneServer:
         self._peers = Peers(plane.processes, access, sharing.peer)
         #: State that outlasts this process. It is open between `start` and `stop`.
         self.store = Store(new_backend(sharing.store, store_folder))
-        #: The shared store, if --store is set.
-        self.shared = (
-            _shared_store(plane, sharing.store, self._peers.id, Tombstones(plane.clock, float))
-            if self.store.is_shared
-            else None
-        )
+        self.usage = StoredUsage(self.store, plane.quotas, self._peers.id)
+        self._limits = SharedLimits(self.store, plane.quotas, plane.processes)
         self.responses = ResponseCopies(self.store, plane.clock, lambda: plane.settings)
         self._deleter = Deleter(self.responses, self._peers)
         self.history = History(plane)
@@ -111,11 +103,12 @@ class ControlPlaneServer:
         self.changes = Changes(self.store, plane.usage.wall)
         self.settings = LiveSettings(plane, self.changes, {} if config is None else config)
         self._keys = KeyService(access, self.store, self._peers, self.history.log)
+        reports = UsageReports(plane.usage, self.usage, access)
         admin = FanoutService(
             plane,
             self._peers,
             AdminService(plane, metrics, self.settings, self.history),
-            InsightService(plane, self.history, upstreams, self.changes, self.shared),
+            InsightService(plane, self.history, upstreams, self.changes, self.store, reports),
             upstreams,
             self._keys,
         )
@@ -161,8 +154,8 @@ class ControlPlaneServer:
         await self.store.open()
         await self._keys.load()
         await self.changes.start()
-        if self.shared:
-            await self.shared.start()
+        await self.usage.start()
+        self._limits.start()
         self.history.replicas.started()
         liveness = Liveness(self._peers, self.history.replicas)
         self._discovery = asyncio.create_task(
@@ -196,34 +189,13 @@ class ControlPlaneServer:
         """Drain with `finish`, then close every stream and the server."""
         await self.finish()
         self._discovery.cancel()
-        await asyncio.gather(self._peers.leave(), *([self.shared.stop()] if self.shared else ()))
+        await asyncio.gather(self._peers.leave(), self.usage.stop(), self._limits.stop())
         self._plane.close()
         for multiplex in self._calls.multiplexes:
             multiplex.outbox.close()
         await self._server.stop(_FLUSH_SECONDS)
         await self.responses.close()
         await self.store.close()
-
-
-def _shared_store(
-    plane: ControlPlane, url: str, replica: str, tombstones: Tombstones
-) -> "SharedStore":
-    try:
-        from control_plane.store.shared.store import SharedStore
-    except ModuleNotFoundError:
-        raise StartupError("--store needs the extra `store`: install tokenplane[store]") from None
-    assert isinstance(plane.store, MemoryStore)
-    store = SharedStore(
-        url,
-        replica,
-        plane.quotas,
-        plane.processes,
-        plane.store,
-        tombstones,
-        lambda: plane.settings.store_max_age,
-    )
-    plane.store = store.responses
-    return store
 
 
 def _reachable(host: str) -> str:

@@ -1,5 +1,7 @@
 """Words that the control plane's diagnosis and the command line's output share."""
 
+import math
+
 from tokenplane.v1 import history_pb2 as history
 
 #: The values of `EngineStatus.state` that mean a fault, as opposed to an operator's action.
@@ -12,6 +14,7 @@ _WAITS = {
     history.WAIT_REASON_KV_MEMORY: "KV memory",
     history.WAIT_REASON_PAUSED: "a pause to end",
     history.WAIT_REASON_RETRY: "a retry",
+    history.WAIT_REASON_RATE_LIMIT: "a rate limit",
 }
 
 
@@ -27,3 +30,15 @@ def counted(count: int, noun: str) -> str:
 
 def seconds_text(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms" if seconds < 1 else f"{seconds:,.1f} s"
+
+
+def duration_text(seconds: float) -> str:
+    """Format a time to wait, rounded up: "31 s", "5 min", "20 h 50 min" or "3 days 4 h"."""
+    if seconds <= 120:
+        return f"{max(math.ceil(seconds), 1)} s"
+    hours, minutes = divmod(math.ceil(seconds / 60), 60)
+    days = 0
+    if hours >= 24:
+        (days, hours), minutes = divmod(math.ceil(seconds / 3600), 24), 0
+    parts = {counted(days, "day"): days, f"{hours} h": hours, f"{minutes} min": minutes}
+    return " ".join(text for text, amount in parts.items() if amount)

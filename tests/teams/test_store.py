@@ -7,7 +7,7 @@ import time
 import pytest
 
 from control_plane.store.settings import SharingSettings
-from control_plane.teams.usage import name_of
+from control_plane.teams.calendar import name_of
 from data_plane.access.settings import TeamSettings
 from tests.app.rig import Router
 from tests.harness.scripted import Asked, Scripted, hang
@@ -65,36 +65,30 @@ async def test_running_requests_count_on_every_replica_until_they_end(replica):
     await until(lambda: is_refused(False))
 
 
+async def test_one_sequential_client_never_exceeds_a_concurrency_of_one(replica, monkeypatch):
+    monkeypatch.setattr("control_plane.queue.limit_wait.REPLICA_GRACE_SECONDS", 30)
+    fleets = [await replica(max_concurrency=1) for _ in range(2)]
+    assert {(await ask(fleets[number % 2])).outcome for number in range(40)} == {"ok"}
+
+
 async def test_a_replica_that_starts_later_finds_the_limit_used(replica):
     first = await replica(requests_per_minute=2)
     assert [(await ask(first)).outcome for _ in range(2)] == ["ok", "ok"]
     later = await replica(requests_per_minute=2)
-    await until(lambda: later.plane.quotas.by_name)
+    await until(lambda: later.plane.quotas.by_account)
     assert (await ask(later)).outcome == "over_limit"
 
 
-async def test_format_1_opens(replica, client):
+async def test_usage_in_format_1_is_reported_and_counts_against_limits(replica, client):
     """These bytes are what release 0.2.0 writes. Never change them."""
     today = name_of(int(time.time() // 86_400))
     await client.set("tokenplane:format", "1")
     await client.hset(f"tokenplane:usage:{today}", '["0123abcd","t","m"]', "[3,100,40,20]")
-    await client.set('tokenplane:response:["t","resp_1"]', b"kept")
-    await client.set('tokenplane:response:["t","resp_2"]', b"")
     fleet = await replica(tokens_per_day=120)
     (row,) = (await fleet.admin.GetUsage(GetUsageRequest())).usage
     assert (row.day, row.team, row.model, row.requests) == (today, "t", "m", 3)
     assert (row.prompt_tokens, row.cached_tokens, row.output_tokens) == (100, 40, 20)
     assert (await ask(fleet)).outcome == "over_limit"
-    assert [await fleet.plane.store.get("t", f"resp_{n}") for n in (1, 2)] == [b"kept", None]
-
-
-async def test_a_later_format_is_left_alone(replica, client):
-    await client.set("tokenplane:format", "2")
-    fleet = await replica()
-    assert "it has format 2" in fleet.server.shared.error
-    assert (await ask(fleet)).outcome == "ok"
-    await fleet.plane.store.put("t", "resp_1", b"kept")
-    assert await client.keys() == [b"tokenplane:format"]
 
 
 async def test_a_frozen_store_holds_up_no_request(replica, valkey):

@@ -146,7 +146,7 @@ class Router:
             sharing=config.get(SharingSettings),
             store_folder=self._store_folder(),
         )
-        telemetry.watch_store(server.shared)
+        telemetry.watch_store(server.store)
         return server
 
     def _store_folder(self) -> SqliteFolder:

@@ -1,8 +1,8 @@
-"""`tokenplane usage`: requests and tokens by team and model, as a table, CSV or JSON."""
+"""`tokenplane usage`: requests and tokens by team or key, and model, as a table, CSV or JSON."""
 
 import csv
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterator, Sequence
 
 from data_plane.contract.wording import counted
 from data_plane.runtime.terminal import printable
@@ -17,38 +17,47 @@ _COUNTS = ("requests", "prompt_tokens", "cached_tokens", "output_tokens")
 
 async def usage(config: Configuration, admin: Admin) -> None:
     settings = config.get(UsageSettings)
-    reply = await admin.call(admin.stub.GetUsage, GetUsageRequest(days=settings.days))
-    if config.get(OutputSettings).json:
+    is_json = config.get(OutputSettings).json
+    request = GetUsageRequest(
+        days=settings.days, by_key=settings.by_key, sum_days=not (settings.by_day or is_json)
+    )
+    reply = await admin.call(admin.stub.GetUsage, request)
+    if is_json:
         print_json(reply)
         return
-    names = ("day", "team", "model") if settings.by_day else ("team", "model")
-    sums = _summed(reply.usage, names)
+    names = (*("day",) * settings.by_day, "team", *("key",) * settings.by_key, "model")
+    rows = sorted(reply.usage, key=lambda row: _names_of(row, names))
+    counts = (*_COUNTS, *_extra_counts(rows))
     if settings.csv:
-        rows = [[*map(_csv_cell, key), *counts] for key, counts in sums.items()]
-        csv.writer(sys.stdout, lineterminator="\n").writerows([[*names, *_COUNTS], *rows])
-    elif sums:
-        headings = [name.removesuffix("_tokens").upper() for name in (*names, *_COUNTS)]
+        lines = (
+            [*map(_csv_cell, _names_of(row, names)), *(getattr(row, x) for x in counts)]
+            for row in rows
+        )
+        csv.writer(sys.stdout, lineterminator="\n").writerows([[*names, *counts], *lines])
+    elif rows:
+        headings = [name.removesuffix("_tokens").upper() for name in (*names, *counts)]
         cells = (
-            [*map(cell, key), *(cell(f"{n:,}") for n in counts)] for key, counts in sums.items()
+            [*map(cell, _names_of(row, names)), *(cell(f"{getattr(row, x):,}") for x in counts)]
+            for row in rows
         )
         new_console().print(table(headings, cells, numeric=headings[len(names) :], wrapped="MODEL"))
     else:
         print(f"No usage in the last {counted(settings.days, 'day')}.")
-    if not reply.from_store:
-        print(
-            "No --store is reachable, so this covers only the time since each replica started.",
-            file=sys.stderr,
-        )
+    if reply.partial:
+        print(printable(reply.partial), file=sys.stderr)
 
 
-def _summed(rows: Iterable[TeamUsage], names: tuple[str, ...]) -> dict[tuple[str, ...], list[int]]:
-    sums: dict[tuple[str, ...], list[int]] = {}
-    for row in rows:
-        counts = sums.setdefault(tuple(getattr(row, name) for name in names), [0] * len(_COUNTS))
-        counts[:] = [
-            total + getattr(row, name) for total, name in zip(counts, _COUNTS, strict=True)
-        ]
-    return dict(sorted(sums.items()))
+def _names_of(row: TeamUsage, names: Sequence[str]) -> list[str]:
+    key = f"{row.key} (JWT)" if row.is_subject else row.key
+    return [key if name == "key" else getattr(row, name) for name in names]
+
+
+def _extra_counts(rows: Sequence[TeamUsage]) -> Iterator[str]:
+    """The columns that are shown only if they add something to the others."""
+    if any(row.background_tokens for row in rows):
+        yield "background_tokens"
+    if any(row.charged_tokens != row.prompt_tokens + row.output_tokens for row in rows):
+        yield "charged_tokens"
 
 
 def _csv_cell(name: str) -> str:

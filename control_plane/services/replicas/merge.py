@@ -7,6 +7,7 @@ It also runs on a single reply, because some fields, such as percentiles, are co
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeVar
 
 from google.protobuf.message import Message
@@ -14,6 +15,7 @@ from google.protobuf.message import Message
 from control_plane.observe.events import merged
 from control_plane.observe.rates import add_period, finalize, summed
 from control_plane.services.insight import DEFAULT_EVENTS, busiest, timelines_limit
+from control_plane.services.usage import COUNTS
 from data_plane.contract.wording import waits_for
 from tokenplane.v1 import admin_pb2 as pb
 from tokenplane.v1 import history_pb2
@@ -104,15 +106,33 @@ def history(
 
 
 def usage(_: object, replies: Sequence[GetUsageResponse]) -> GetUsageResponse:
-    """Totals from a shared store already cover every replica. Otherwise the rows are summed."""
-    stored = [reply for reply in replies if reply.from_store][:1]
-    rows: dict[tuple[str, str, str], TeamUsage] = {}
-    for row in (row for reply in stored or replies for row in reply.usage):
-        total = rows.setdefault(
-            (row.day, row.team, row.model), TeamUsage(day=row.day, team=row.team, model=row.model)
-        )
-        _add(total, row, "requests", "prompt_tokens", "cached_tokens", "output_tokens")
-    return GetUsageResponse(usage=[rows[key] for key in sorted(rows)], from_store=bool(stored))
+    shared, separate = _by_usage_source(replies, lambda reply: reply)
+    rows: dict[tuple[str, str, str, bool, str], TeamUsage] = {}
+    for group, combine in ((shared, _raise_to), (separate, _add)):
+        for row in (row for reply in group for row in reply.usage):
+            names = row.day, row.team, row.key, row.is_subject, row.model
+            if (total := rows.setdefault(names, row)) is not row:
+                combine(total, row, *COUNTS)
+    used = [*shared, *separate]
+    return GetUsageResponse(
+        usage=[rows[names] for names in sorted(rows)],
+        from_store=all(reply.from_store for reply in used),
+        store_is_shared=all(reply.store_is_shared for reply in used),
+        partial=max(reply.partial for reply in used),
+    )
+
+
+def _by_usage_source(
+    replies: Sequence[Item], source_of: Callable[[Item], GetUsageResponse]
+) -> tuple[list[Item], list[Item]]:
+    """Split the replies into those that have read a shared store, and those to add to them.
+
+    Each of the first covers every replica, so the largest of their counts is the most recent. They
+    also cover a replica that has the same store but could not read it.
+    """
+    sources = [(reply, source_of(reply)) for reply in replies]
+    shared = [reply for reply, x in sources if x.store_is_shared and x.from_store]
+    return shared, [reply for reply, x in sources if not (shared and x.store_is_shared)]
 
 
 def fleet(
@@ -135,7 +155,10 @@ def fleet(
         engines=engines,
         totals=_totals([reply.totals for reply in replies]),
         models=_models(each("models"), engines),
-        teams=_teams(each("teams")),
+        teams=_teams(replies),
+        usage_partial=max(
+            _source_of(x).partial for x in chain(*_by_usage_source(replies, _source_of))
+        ),
         lost=sorted(lost, key=lambda x: x.time.ToNanoseconds()),
         upstreams=each("upstreams"),
         config_problems=_unique(each("config_problems"), lambda x: x.process),
@@ -200,13 +223,26 @@ def _models(parts: Sequence[ModelStatus], engines: Sequence[pb.EngineStatus]) ->
     return list(models.values())
 
 
-def _teams(parts: Sequence[TeamStatus]) -> list[TeamStatus]:
+def _teams(replies: Sequence[pb.GetFleetResponse]) -> list[TeamStatus]:
     teams: dict[str, TeamStatus] = {}
-    for part in parts:
+    for part in (part for reply in replies for part in reply.teams):
         team = teams.setdefault(part.name, TeamStatus(name=part.name))
-        _add(team, part, "running", "waiting", "requests_today", "tokens_today", "refused_today")
-        team.tokens_per_day = max(team.tokens_per_day, part.tokens_per_day)
+        _add(team, part, "running", "waiting", "refused_today")
+        _raise_to(team, part, "tokens_per_day", "tokens_per_month")
+    shared, separate = _by_usage_source(replies, _source_of)
+    for group, combine in ((shared, _raise_to), (separate, _add)):
+        for part in (part for reply in group for part in reply.teams):
+            combine(teams[part.name], part, "requests_today", "tokens_today", "tokens_this_month")
     return busiest(teams.values())
+
+
+def _source_of(reply: pb.GetFleetResponse) -> GetUsageResponse:
+    return reply.replicas[0].usage_source
+
+
+def _raise_to(total: Item, part: Item, *fields: str) -> None:
+    for field in fields:
+        setattr(total, field, max(getattr(total, field), getattr(part, field)))
 
 
 def _add(total: Item, part: Item, *fields: str) -> None:

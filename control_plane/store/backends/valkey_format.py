@@ -12,7 +12,7 @@ from redis.exceptions import RedisError
 
 from control_plane.store.backends.backend import Commit, Value
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FORMAT_KEY = "tokenplane:format"
 #: A random value. When it changes, the server has lost its data.
 EPOCH_KEY = "tokenplane:epoch"

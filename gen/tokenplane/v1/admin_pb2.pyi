@@ -275,9 +275,12 @@ class GetFleetResponse(google.protobuf.message.Message):
     CHANGES_FIELD_NUMBER: builtins.int
     RECENT_FIELD_NUMBER: builtins.int
     PARTIAL_FIELD_NUMBER: builtins.int
+    USAGE_PARTIAL_FIELD_NUMBER: builtins.int
     BATCHES_FIELD_NUMBER: builtins.int
     scope: global___Scope.ValueType
     """The replicas that this reply covers."""
+    usage_partial: builtins.str
+    """Why the usage in `teams` may be incomplete, as in `GetUsageResponse.partial`."""
     @property
     def engines(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___EngineStatus]:
         """The engines, sorted by name. An engine's total attempts are `leases` plus `elsewhere.attempts`."""
@@ -360,10 +363,11 @@ class GetFleetResponse(google.protobuf.message.Message):
         changes: collections.abc.Iterable[tokenplane.v1.overview_pb2.LiveChange] | None = ...,
         recent: tokenplane.v1.history_pb2.Period | None = ...,
         partial: tokenplane.v1.overview_pb2.Problem | None = ...,
+        usage_partial: builtins.str = ...,
         batches: collections.abc.Iterable[tokenplane.v1.batch_pb2.BatchStatus] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["partial", b"partial", "recent", b"recent", "time", b"time", "totals", b"totals"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["batches", b"batches", "changes", b"changes", "config_problems", b"config_problems", "engines", b"engines", "lost", b"lost", "missed", b"missed", "models", b"models", "partial", b"partial", "problems", b"problems", "recent", b"recent", "replicas", b"replicas", "scope", b"scope", "teams", b"teams", "time", b"time", "totals", b"totals", "upstreams", b"upstreams"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["batches", b"batches", "changes", b"changes", "config_problems", b"config_problems", "engines", b"engines", "lost", b"lost", "missed", b"missed", "models", b"models", "partial", b"partial", "problems", b"problems", "recent", b"recent", "replicas", b"replicas", "scope", b"scope", "teams", b"teams", "time", b"time", "totals", b"totals", "upstreams", b"upstreams", "usage_partial", b"usage_partial"]) -> None: ...
 
 global___GetFleetResponse = GetFleetResponse
 

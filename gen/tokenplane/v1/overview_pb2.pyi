@@ -13,6 +13,7 @@ import google.protobuf.timestamp_pb2
 import sys
 import tokenplane.v1.history_pb2
 import tokenplane.v1.process_pb2
+import tokenplane.v1.usage_pb2
 import typing
 
 if sys.version_info >= (3, 10):
@@ -141,6 +142,8 @@ class TeamStatus(google.protobuf.message.Message):
     TOKENS_TODAY_FIELD_NUMBER: builtins.int
     REFUSED_TODAY_FIELD_NUMBER: builtins.int
     TOKENS_PER_DAY_FIELD_NUMBER: builtins.int
+    TOKENS_THIS_MONTH_FIELD_NUMBER: builtins.int
+    TOKENS_PER_MONTH_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The team's name. An API key without a team appears under its own name."""
     running: builtins.int
@@ -148,13 +151,17 @@ class TeamStatus(google.protobuf.message.Message):
     waiting: builtins.int
     """Waiting requests."""
     requests_today: builtins.int
-    """Requests answered today (UTC) by the replicas that are still running."""
+    """Requests answered today (UTC), as in `GetUsage`."""
     tokens_today: builtins.int
     """The tokens charged for those requests."""
     refused_today: builtins.int
     """Requests that one of the team's limits refused today."""
     tokens_per_day: builtins.int
     """The team's daily token limit. 0 means no limit."""
+    tokens_this_month: builtins.int
+    """The tokens charged this UTC month."""
+    tokens_per_month: builtins.int
+    """The team's monthly token limit. 0 means no limit."""
     def __init__(
         self,
         *,
@@ -165,8 +172,10 @@ class TeamStatus(google.protobuf.message.Message):
         tokens_today: builtins.int = ...,
         refused_today: builtins.int = ...,
         tokens_per_day: builtins.int = ...,
+        tokens_this_month: builtins.int = ...,
+        tokens_per_month: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "refused_today", b"refused_today", "requests_today", b"requests_today", "running", b"running", "tokens_per_day", b"tokens_per_day", "tokens_today", b"tokens_today", "waiting", b"waiting"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["name", b"name", "refused_today", b"refused_today", "requests_today", b"requests_today", "running", b"running", "tokens_per_day", b"tokens_per_day", "tokens_per_month", b"tokens_per_month", "tokens_this_month", b"tokens_this_month", "tokens_today", b"tokens_today", "waiting", b"waiting"]) -> None: ...
 
 global___TeamStatus = TeamStatus
 
@@ -215,6 +224,7 @@ class ReplicaStatus(google.protobuf.message.Message):
     ENGINES_FIELD_NUMBER: builtins.int
     REQUESTS_FIELD_NUMBER: builtins.int
     STORE_ERROR_FIELD_NUMBER: builtins.int
+    USAGE_SOURCE_FIELD_NUMBER: builtins.int
     START_TIME_FIELD_NUMBER: builtins.int
     LAST_DEPARTURE_FIELD_NUMBER: builtins.int
     name: builtins.str
@@ -225,6 +235,10 @@ class ReplicaStatus(google.protobuf.message.Message):
     """The replica's requests, running or waiting."""
     store_error: builtins.str
     """Why the replica cannot use its store. Empty while the store works."""
+    @property
+    def usage_source(self) -> tokenplane.v1.usage_pb2.GetUsageResponse:
+        """Where its figures for `GetFleetResponse.teams` come from. It has no rows."""
+
     @property
     def start_time(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """When the replica started."""
@@ -240,11 +254,12 @@ class ReplicaStatus(google.protobuf.message.Message):
         engines: builtins.int = ...,
         requests: builtins.int = ...,
         store_error: builtins.str = ...,
+        usage_source: tokenplane.v1.usage_pb2.GetUsageResponse | None = ...,
         start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         last_departure: tokenplane.v1.history_pb2.FleetEvent | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["last_departure", b"last_departure", "start_time", b"start_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["engines", b"engines", "last_departure", b"last_departure", "name", b"name", "requests", b"requests", "start_time", b"start_time", "store_error", b"store_error"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["last_departure", b"last_departure", "start_time", b"start_time", "usage_source", b"usage_source"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["engines", b"engines", "last_departure", b"last_departure", "name", b"name", "requests", b"requests", "start_time", b"start_time", "store_error", b"store_error", "usage_source", b"usage_source"]) -> None: ...
 
 global___ReplicaStatus = ReplicaStatus
 

@@ -1,1 +1,0 @@
-"""State that replicas share through Valkey or Redis. docs/replicas.md describes the format."""
