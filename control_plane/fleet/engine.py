@@ -54,6 +54,8 @@ class Engine:
         self.health = Health()
         #: This replica's attempts on it, and their prompt and expected output tokens.
         self.leases = self.active_tokens = 0
+        #: How many of those attempts are background work that can be preempted.
+        self.background = 0
         self.set_load(Load())
         self.set_profile(profile)
         self.set_condition(Condition())
@@ -86,6 +88,7 @@ class Engine:
         #: The load that the other replicas put on it.
         self.elsewhere = elsewhere
         self.attempts_elsewhere = elsewhere.attempts
+        self._interactive_elsewhere = max(elsewhere.attempts - elsewhere.background.attempts, 0)
 
     @property
     def state(self) -> str:
@@ -104,11 +107,13 @@ class Engine:
 
     @property
     def is_saturated(self) -> bool:
-        return 0 < self.health.saturated_at <= self.leases + self.attempts_elsewhere
+        limit = self.health.saturated_at
+        return 0 < limit <= self.leases - self.background + self._interactive_elsewhere
 
     @property
     def full(self) -> bool:
-        return 0 < self.capacity <= self.leases + self.attempts_elsewhere
+        """Whether it has no slot for an interactive request, even after preemption."""
+        return 0 < self.capacity <= self.leases - self.background + self._interactive_elsewhere
 
     def __repr__(self) -> str:
         return f"Engine({self.name!r})"

@@ -121,7 +121,8 @@ class HealthMonitor:
             self._stalls.progressed(attempt.engine)
             self._breakers.succeeded(attempt, is_complete=True)
         elif failure.reason == REASON_BUSY:
-            self._saturation.answered_busy(attempt.engine, failure.retry_after)
+            if not attempt.lease.demand.facts.is_background:  # It would hold others back too.
+                self._saturation.answered_busy(attempt.engine, failure.retry_after)
         elif failure.reason in ENGINE_FAULTS:
             self._breakers.failed(attempt, failure)
             outage = self._outages.classify(attempt)

@@ -28,6 +28,7 @@ OnEnd = Callable[["Attempt", Failure | None], None]
 #: Runs a step, and fails the job if that raises.
 Guard = Callable[[Callable[[], None]], None]
 
+CANCELLED = Failure(error.REASON_CANCELLED, "the attempt was cancelled")
 _UINT32 = 2**32 - 1
 
 
@@ -42,6 +43,7 @@ class Attempt(AttemptRecord):
         "_openings",
         "_silent_since",
         "_trial_seconds",
+        "certain_capability",
         "id",
         "may_announce",
         "on_first_token",
@@ -71,6 +73,8 @@ class Attempt(AttemptRecord):
         self._answer = job.answer
         self._openings: tuple[Output, ...] = ()
         self._checked_deltas = 0
+        #: `Origin.certain_reach`, if the engine has sent it.
+        self.certain_capability: int | None = None
         #: Set if the attempt failed because its engine went down.
         self.outage: Outage | None = None
         self._trial_seconds = context.health.attempt_started(self)
@@ -85,7 +89,8 @@ class Attempt(AttemptRecord):
 
     def reserve(self, expiry: float) -> None:
         frame = AttachResponse()
-        frame.reserves.add(id=self.id).expiry.FromMilliseconds(int(expiry * 1000))
+        reserve = frame.reserves.add(id=self.id, is_background=self.job.facts.is_background)
+        reserve.expiry.FromMilliseconds(int(expiry * 1000))
         self.engine.link.outbox.control(frame)
 
     def start(self, leg: Leg | None = None) -> None:
@@ -149,6 +154,8 @@ class Attempt(AttemptRecord):
     def accepted(self, origin: Origin) -> None:
         # Keeping the message would keep its whole frame in memory for as long as the stream runs.
         self._http_head = (origin.http_status, origin.content_type)
+        if self.job.facts.is_background and origin.HasField("certain_reach"):
+            self.certain_capability = origin.certain_reach
         if self.may_announce:
             self.send_origin()
 
@@ -244,11 +251,11 @@ class Attempt(AttemptRecord):
             self._close(failure)
             self._on_end(self, failure)
 
-    def cancel(self) -> None:
-        """End the attempt because its answer is no longer wanted. `on_end` is not called."""
+    def cancel(self, why: Failure = CANCELLED) -> None:
+        """End the attempt because its answer is not wanted now. `on_end` is not called."""
         if self.open:
             self.engine.link.cancel(self.id)
-            self._close(Failure(error.REASON_CANCELLED, "the attempt was cancelled"))
+            self._close(why)
 
     def _close(self, failure: Failure | None) -> None:
         context, job, ending = self._context, self.job, self.ending

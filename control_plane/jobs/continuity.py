@@ -69,11 +69,11 @@ class Continuity:
         self._refusers: set[Engine] = set()
         self._refusal = ""
         #: Whether all further attempts start from the beginning of the answer.
-        self._regenerates = False
+        self.regenerates = False
 
     def note_failure(self, engine: Engine, failure: Failure) -> None:
         is_refusal = failure.reason == REASON_CANNOT_RESUME and self._transcript.begun
-        if is_refusal and not self._regenerates:
+        if is_refusal and not self.regenerates:
             self._refusers.add(engine)
             self._refusal = failure.message
 
@@ -95,13 +95,13 @@ class Continuity:
 
     def _with_capability(self, demand: Demand) -> Demand:
         """Require an engine that can continue the answer. If there is none, allow any engine."""
-        needed = REGENERATE_ONLY if self._regenerates else resume_capability_needed(self._received)
+        needed = REGENERATE_ONLY if self.regenerates else resume_capability_needed(self._received)
         continuing = replace(demand, resume_capability=needed)
         refusers = self._refusers
         if len(refusers) < _MAX_REFUSALS and self._can_serve(continuing, even_halted=not refusers):
             return continuing
         if refusers:  # They cannot continue the answer, but they can regenerate it.
-            self._refusers, self._regenerates = set(), True
+            self._refusers, self.regenerates = set(), True
         return replace(demand, resume_capability=REGENERATE_ONLY, barred=demand.barred - refusers)
 
     def join(self, leases: Leases, settings: ControlSettings, sink: Sink) -> Sink:
@@ -127,7 +127,7 @@ class Continuity:
 
         given = Resume(weights_version=received.weights_version, seed=received.seed)
         repeated = list(received.choices)
-        if not self._regenerates and capability >= resume_capability_needed(received):
+        if not self.regenerates and capability >= resume_capability_needed(received):
             given.choices.extend(received.choices)
             cut = (_cut_calls(each, capability) for each in given.choices)
             repeated = [rest for rest in cut if rest is not None]

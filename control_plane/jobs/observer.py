@@ -57,3 +57,5 @@ class Totals:
     first_token_seconds: float = 0.0
     #: KV caches that prefill engines kept for a hand-off and could not free.
     stranded: int = 0
+    #: Background attempts that were ended for other requests.
+    preemptions: int = 0

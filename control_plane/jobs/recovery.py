@@ -135,5 +135,7 @@ _RULES: Mapping[int, Callable[[Situation, ControlSettings], Decision]] = Mapping
         error.REASON_CANNOT_RESUME: _after_missing_feature,
         error.REASON_SHUTTING_DOWN: _after_shutdown,
         error.REASON_BUSY: _after_busy,
+        # The router's own preemptions do not come here: see `background.py`.
+        error.REASON_PREEMPTED: _after_busy,
     }
 )

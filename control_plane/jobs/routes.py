@@ -74,6 +74,8 @@ class RouteChoice:
         """The model that a waiting request should move to, if any."""
         if not self._is_up(demand.pool):
             return next(filter(self._is_up, self._pools()), None)
+        if demand.facts.is_background:  # It has asked to wait for spare capacity.
+            return None
         if max(now - demand.arrived_at, scheduler.expected_wait(demand)) < self.settings.max_wait:
             return None
         others = (pool for pool in self._fallbacks() if pool is not demand.pool)

@@ -11,7 +11,7 @@ The ticket and each engine's contact details are opaque to the control plane.
 
 import copy
 
-from control_plane.jobs.attempt import Attempt, Guard, OnEnd
+from control_plane.jobs.attempt import CANCELLED, Attempt, Guard, OnEnd
 from control_plane.jobs.context import JobContext
 from control_plane.jobs.records import JobRecord
 from control_plane.routing.lease import Lease, Leases
@@ -91,9 +91,9 @@ class SplitAttempt:
         else:
             self.decode.check(now)
 
-    def cancel(self) -> None:
-        self.decode.cancel()
-        self.prefill.cancel()
+    def cancel(self, why: Failure = CANCELLED) -> None:
+        self.decode.cancel(why)
+        self.prefill.cancel(why)
         self._release(picked_up=False)
 
     def _reserved(self) -> None:

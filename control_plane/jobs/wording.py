@@ -15,6 +15,7 @@ _ROUTER_ERRORS = frozenset(
         error.REASON_INTERNAL,
         error.REASON_OVER_LIMIT,
         error.REASON_POISON,
+        error.REASON_PREEMPTED,
         error.REASON_SHUTTING_DOWN,
         error.REASON_TIMEOUT,
         error.REASON_UNAVAILABLE,

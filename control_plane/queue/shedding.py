@@ -127,7 +127,8 @@ class LoadShedder:
             self._poll_timer = self._timers.call_later(_POLL_SECONDS, self._poll)
         for pool, queues in by_pool.items():
             if self._is_enabled() and self._is_serving(pool):
-                self._shed_late(queues, sum(engine.leases for engine in pool.engines), now)
+                running = sum(engine.leases - engine.background for engine in pool.engines)
+                self._shed_late(queues, running, now)
 
     def _shed_late(self, queues: list[TenantQueue], running: int, now: float) -> None:
         rates = [queue.max_rate(running) for queue in queues]

@@ -48,13 +48,18 @@ class Backlog:
         self._window: float = _MIN_WINDOW
         self._burst_tokens = 0
         #: When the oldest outstanding prompt reached the head of the backlog.
-        self._head_since = 0.0
+        self._head_since = -math.inf
         self._samples = 0
         self._sampled_tokens = self._sampled_seconds = 0.0
 
     @property
     def measured(self) -> bool:
         return self._samples >= _MIN_SAMPLES
+
+    @property
+    def active_at(self) -> float:
+        """When the latest prefill began or ended."""
+        return self._head_since
 
     @property
     def longest(self) -> int:

@@ -39,7 +39,7 @@ class Lease:
 
     def __init__(self, target: Target, demand: Demand, role: Role.ValueType, now: float) -> None:
         self.target = target
-        self.engine = engine = target.engine
+        self.engine = target.engine
         self.demand = demand
         self.role = role
         self._computed = False
@@ -52,18 +52,31 @@ class Lease:
         if role == ROLE_DECODE:
             self._capacity_test = None  # A decode engine reports the prefill engine's cache hits.
         else:
-            memory, samples = target.memory, demand.prompt.samples
-            if memory is not None and (samples or memory.idle_ttl.seconds):
-                self._turn = memory, memory.begin(samples, demand.prompt.tokens, demand.arrived_at)
-            self.prefill_tokens = demand.uncached_tokens(self._expected_hit_blocks())
-            target.backlog.add(self, self.prefill_tokens, now)
+            self._begin_prefill(now)
         output = 0 if role == ROLE_PREFILL else demand.facts.output_tokens
         self.active_tokens = demand.prompt.tokens + output
-        engine.leases += 1
-        engine.active_tokens += self.active_tokens
-        target.leases += 1
-        target.leased_tokens += self.active_tokens
-        target.prompt_tokens += demand.prompt.tokens
+        self._add_load(1)
+
+    def _begin_prefill(self, now: float) -> None:
+        target, demand = self.target, self.demand
+        memory, samples = target.memory, demand.prompt.samples
+        if memory is not None and (samples or memory.idle_ttl.seconds):
+            self._turn = memory, memory.begin(samples, demand.prompt.tokens, demand.arrived_at)
+        self.prefill_tokens = demand.uncached_tokens(self._expected_hit_blocks())
+        target.backlog.add(self, self.prefill_tokens, now)
+
+    def _add_load(self, sign: int) -> None:
+        engine, target, tokens = self.engine, self.target, sign * self.active_tokens
+        engine.leases += sign
+        engine.active_tokens += tokens
+        target.leases += sign
+        target.leased_tokens += tokens
+        target.prompt_tokens += sign * self.demand.prompt.tokens
+
+    def _add_background_load(self, sign: int) -> None:
+        engine = self.engine
+        engine.leases += sign
+        engine.background += sign
 
     @property
     def cached_tokens(self) -> int:
@@ -103,11 +116,7 @@ class Lease:
     def end(self, usage: Usage | None, now: float) -> None:
         """Remove the load. `usage` is None if the attempt failed."""
         target, demand = self.target, self.demand
-        self.engine.leases -= 1
-        self.engine.active_tokens -= self.active_tokens
-        target.leases -= 1
-        target.leased_tokens -= self.active_tokens
-        target.prompt_tokens -= demand.prompt.tokens
+        self._add_load(-1)
         if not self._computed:
             target.backlog.drop(self, now)
         computed = self._computed or usage is not None

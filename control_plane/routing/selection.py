@@ -20,6 +20,7 @@ from random import Random
 
 from msgspec import Struct
 
+from control_plane.routing.background.capacity import SpareCapacity
 from control_plane.routing.bitset import TargetSet
 from control_plane.routing.demand import Demand
 from control_plane.routing.eligibility import Eligibility, Pair, requirements_of
@@ -47,6 +48,7 @@ class FleetView(Struct, frozen=True):
     targets: Targets
     eligibility: Eligibility
     kv: KvCapacity
+    spare: SpareCapacity
     last_picks: LastPicks
     rng: Random
     now: float

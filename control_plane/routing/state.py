@@ -13,6 +13,7 @@ from control_plane.admission.facts import RequestFacts
 from control_plane.admission.prompt import prompt_of
 from control_plane.fleet.engine import Engine
 from control_plane.fleet.registry import Pool, Registry
+from control_plane.routing.background.capacity import SpareCapacity
 from control_plane.routing.backlog import DEFAULT_SPEED
 from control_plane.routing.bitset import numbers_after
 from control_plane.routing.demand import Demand
@@ -42,6 +43,7 @@ class FleetState:
         self.targets = Targets()
         self.eligibility = Eligibility(self.targets)
         self.kv = KvCapacity(self.targets)
+        self.spare = SpareCapacity(self.targets)
         #: Called when an engine has joined, left, halted or changed its profile. The callbacks
         #: run in the middle of that update, so they must not dispatch requests.
         self.on_eligibility_change: list[Callable[[Engine], None]] = []
@@ -77,6 +79,7 @@ class FleetState:
             self.targets,
             self.eligibility,
             self.kv,
+            self.spare,
             self._last_picks,
             self._rng,
             now,
@@ -210,7 +213,9 @@ class FleetState:
         loads = engine.load.ranks or [engine.load]
         for target, load in zip(self.targets_of(engine), loads, strict=False):
             if target.memory is not None and 0 <= load.kv_usage <= 1:
-                target.memory.note_usage(load.kv_usage)
+                # The gauge cannot tell background work, which yields its memory, from the rest.
+                has_background = engine.background or target.background_elsewhere
+                target.memory.note_usage(0 if has_background else load.kv_usage)
         self.refresh(engine)
 
     def other_attempts_changed(self, engine: Engine, events: Sequence[OtherAttempt]) -> None:

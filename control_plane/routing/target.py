@@ -30,9 +30,12 @@ class Target:
         #: Whether the engine has ever reported a cache hit in its usage.
         self.reports_cached_tokens = False
         self.hit_timing = HitTiming()
-        # This replica's load, which leases maintain, and that of the other replicas.
+        # This replica's load, which leases maintain, and that of the other replicas. Background
+        # work that can be preempted is counted apart.
         self.leases = self.leased_tokens = self.prompt_tokens = 0
         self.attempts_elsewhere = self.tokens_elsewhere = self.prefill_tokens_elsewhere = 0
+        self.background_elsewhere = self.background_tokens_elsewhere = 0
+        self.most_background_elsewhere = 0
         # The engine's state at the last `sync`.
         self._profile, self._halted = engine.profile, engine.halted
 
@@ -43,7 +46,11 @@ class Target:
         if self.rank is not None:
             ranks = elsewhere.ranks
             elsewhere = ranks[self.rank] if self.rank < len(ranks) else Elsewhere()
-        self.attempts_elsewhere = elsewhere.attempts
+        background = elsewhere.background
+        self.background_elsewhere = background.attempts
+        self.background_tokens_elsewhere = background.tokens
+        self.most_background_elsewhere = background.most_attempts
+        self.attempts_elsewhere = max(elsewhere.attempts - background.attempts, 0)
         self.tokens_elsewhere = elsewhere.active_tokens
         self.prefill_tokens_elsewhere = elsewhere.prefill_tokens
         if engine.profile is before and engine.halted == self._halted:
@@ -65,7 +72,7 @@ class Target:
         return 0 < self.engine.capacity <= self.running() * self.engine.ranks
 
     def running(self) -> int:
-        """The attempts of all replicas."""
+        """The interactive attempts of all replicas."""
         return self.leases + self.attempts_elsewhere
 
     def active_tokens(self) -> int:

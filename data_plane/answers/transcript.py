@@ -111,7 +111,7 @@ class Transcript:
             received.add(choice)
         if output.raw:
             self._relayed = True
-        if output.HasField("usage") and self._all_finished():
+        if output.HasField("usage") and self.is_finished:
             self._usage_sent = True
         self._sink.output(output)
 
@@ -131,7 +131,13 @@ class Transcript:
     @property
     def complete(self) -> bool:
         """Whether the client has the entire response, so that losing the end event is harmless."""
-        return self._all_finished() and (self._usage_sent or not wants_usage(self._request))
+        return self.is_finished and (self._usage_sent or not wants_usage(self._request))
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether every choice has its finish reason."""
+        finished = sum(bool(choice.finish_reason) for choice in self._choices.values())
+        return finished >= choice_count(self._request)
 
     @property
     def is_resumable(self) -> bool:
@@ -169,7 +175,3 @@ class Transcript:
         if (choice := self._choices.get(index)) is None:
             choice = self._choices[index] = ReceivedChoice()
         return choice
-
-    def _all_finished(self) -> bool:
-        finished = sum(bool(choice.finish_reason) for choice in self._choices.values())
-        return finished >= choice_count(self._request)

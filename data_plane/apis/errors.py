@@ -17,6 +17,7 @@ _STATUS_OF = {
     error.REASON_NOT_FOUND: 404,
     error.REASON_TOO_LARGE: 413,
     error.REASON_POISON: 422,
+    error.REASON_PREEMPTED: 503,
     error.REASON_OVER_LIMIT: 429,
     error.REASON_BUSY: 429,
     # OpenAI's SDK would retry a 5xx, and so undo an operator's cancellation.

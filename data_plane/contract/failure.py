@@ -32,6 +32,7 @@ _CODE_OF = {
     error.REASON_SHUTTING_DOWN: StatusCode.UNAVAILABLE,
     error.REASON_INTERNAL: StatusCode.INTERNAL,
     error.REASON_POISON: StatusCode.INVALID_ARGUMENT,
+    error.REASON_PREEMPTED: StatusCode.UNAVAILABLE,
 }
 # Fallback for a status that has no ErrorDetail.
 _REASON_OF = {

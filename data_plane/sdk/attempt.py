@@ -140,6 +140,14 @@ class Attempt:
         """
         self._outbox.accepted(self._id, Origin(http_status=http_status, content_type=content_type))
 
+    def limit_resumption(self, reach: int) -> None:
+        """Declare that this answer is certain to be continued only within `reach`, or 0 for never.
+
+        Call it before any output. The router then does not preempt a background answer that its
+        client is reading beyond that point. It implies `accept`.
+        """
+        self._outbox.accepted(self._id, Origin(certain_reach=reach))
+
     async def send(self, text: str, token_id: int = NO_TOKEN, choice: int = 0) -> None:
         """Send text, then wait while the attempt is paused. Pass `token_id` even for empty text."""
         await self._send(text, token_id, TEXT, choice)

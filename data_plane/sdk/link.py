@@ -9,6 +9,7 @@ import logging
 from functools import partial
 
 from data_plane.contract.failure import Failure
+from data_plane.contract.other_attempts import GATHER_SECONDS
 from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.commands import Commands
 from data_plane.sdk.engine import Engine
@@ -31,10 +32,14 @@ from tokenplane.v1.engine_pb2 import (
     Start,
 )
 from tokenplane.v1.profile_pb2 import ROLE_DECODE
+from tokenplane.v1.request_pb2 import PRIORITY_BACKGROUND
 from tokenplane.v1.step_pb2 import End
 
 # Time for a trial's confirmation to leave the process before the request can crash it.
 _CONFIRMATION_SECONDS = 0.025
+# Time for another replica to learn of an attempt, and to preempt its own background work.
+_PREEMPTION_SECONDS = 0.25
+_NO_RANK = -1
 
 log = logging.getLogger("tokenplane.engine")
 
@@ -145,20 +150,22 @@ class ControlPlaneLink(LinkWork):
     # Attempts
 
     def _reserve(self, reserve: Reserve) -> None:
-        if refusal := self._refusal():
+        if refusal := self._refusal(reserve.is_background):
             self._refuse(reserve.id, refusal)
             return
+        if reserve.is_background:
+            self.background[reserve.id] = _NO_RANK, 0
         expiry = reserve.expiry.ToNanoseconds() / 1e9
         self.reservations[reserve.id] = self._loop.call_later(expiry, self._cancel, reserve.id)
         self.outbox.reserved(reserve.id)
         self._workload.changed(self)
 
     def _start(self, start: Start) -> None:
-        id = start.id
+        id, is_background = start.id, start.request.priority == PRIORITY_BACKGROUND
         ticket = self._early_tickets.pop(id, None)
         if reservation := self.reservations.pop(id, None):
             reservation.cancel()
-        elif refusal := self._refusal():
+        elif refusal := self._refusal(is_background):
             self._refuse(id, refusal)
             return
         if start.weights_version != self._state.weights_version(start.model):
@@ -176,20 +183,38 @@ class ControlPlaneLink(LinkWork):
         if not self._state.current.abilities.reports_cache and (hashes := start.prefix_hashes[:]):
             self._state.record_prompt(hashes, start.rank, known_to=self.heartbeats)
         history = self._state.history
-        if start.leg.role != ROLE_DECODE and (number := history.began(start, self.heartbeats)):
+        if is_background:
+            self.background[id] = start.rank, start.active_tokens
+        elif start.leg.role != ROLE_DECODE and (number := history.began(start, self.heartbeats)):
             self._history_ids[id] = number
             if attempt.request.stream or not self._state.current.abilities.silent_when_plain:
                 attempt._on_first_token = partial(history.first_token, number, self.heartbeats)
         self._workload.changed(self)
 
-    def _refusal(self) -> str:
+    def _refusal(self, is_background: bool) -> str:
         """Return why no new attempt may start, or "" if one may."""
         if self._state.condition.ByteSize():
             return "takes no new work"
-        capacity = self._state.current.capacity
-        return "is full" if 0 < capacity <= self._workload.slots_taken else ""
+        capacity, workload = self._state.current.capacity, self._workload
+        is_full = 0 < capacity <= workload.slots_taken
+        return (
+            "is full" if is_full and not workload.will_yield(self, is_background, capacity) else ""
+        )
+
+    async def _wait_for_preemption(self) -> None:
+        """Delay an attempt above the capacity, until another replica has freed a slot for it."""
+        state, workload = self._state, self._workload
+        if any(x.background for x in workload.links if x is not self) and state.current.capacity:
+            for link in workload.links:
+                link.heartbeats.beat_soon(GATHER_SECONDS)
+            try:
+                async with asyncio.timeout(_PREEMPTION_SECONDS):
+                    await workload.until(lambda: workload.slots_taken <= state.current.capacity)
+            except TimeoutError:
+                raise Failure(error.REASON_BUSY, f"engine {state.current.name!r} is full") from None
 
     def _refuse(self, id: int, why: str) -> None:
+        self.background.pop(id, None)
         self.heartbeats.beat()  # The replica must learn the cause before it routes again.
         name = self._state.current.name
         self.outbox.end(id, Failure(error.REASON_BUSY, f"engine {name!r} {why}").end())
@@ -198,6 +223,8 @@ class ControlPlaneLink(LinkWork):
     async def _generate(self, attempt: Attempt) -> None:
         id, ending = attempt.start.id, attempt.ending
         try:
+            if len(self._workload.links) > 1:
+                await self._wait_for_preemption()
             if attempt.start.trial_seconds:
                 self.outbox.reserved(id)
                 await asyncio.sleep(_CONFIRMATION_SECONDS)
@@ -231,6 +258,7 @@ class ControlPlaneLink(LinkWork):
         if id not in self.running:
             return None
         attempt, task = self.running.pop(id)
+        self.background.pop(id, None)
         if self.trial is not None and self.trial[0] is attempt:
             self.trial = None
         if number := self._history_ids.pop(id, None):
@@ -248,6 +276,7 @@ class ControlPlaneLink(LinkWork):
         if reservation := self.reservations.pop(id, None):
             reservation.cancel()
             self._early_tickets.pop(id, None)
+            self.background.pop(id, None)
             self._workload.changed(self)
         self._release(id, False)
 

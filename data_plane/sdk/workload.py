@@ -24,6 +24,8 @@ class LinkWork:
         # Attempts and active tokens per rank. Without data parallelism there is only rank 0.
         self.attempts_on: Counter[int] = Counter()
         self.tokens_on: Counter[int] = Counter()
+        # The rank and active tokens of each background attempt or reservation, by id.
+        self.background: dict[int, tuple[int, int]] = {}
         # The running poison trial (an attempt suspected of crashing engines) and its deadline.
         self.trial: tuple[Attempt, float] | None = None
 
@@ -38,6 +40,13 @@ class Workload:
     @property
     def slots_taken(self) -> int:
         return sum(len(link.running) + len(link.reservations) for link in self.links)
+
+    def will_yield(self, own: LinkWork, is_background: bool, capacity: int) -> bool:
+        """Whether another replica will preempt background work if a full engine takes one more."""
+        others = [len(link.background) for link in self.links if link is not own]
+        if is_background:
+            return self.slots_taken == capacity and len(own.background) + 1 < max(others, default=0)
+        return self.slots_taken - sum(others) < capacity
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Run `work` in a task. The engine is not idle until it is done, even if cancelled."""
@@ -91,8 +100,22 @@ class Workload:
                 attempts=sum(link.attempts_on[rank] for link in others),
                 active_tokens=sum(link.tokens_on[rank] for link in others),
             )
+        for link in others:
+            if link.background:
+                _add_background(work, [tokens for _, tokens in link.background.values()])
+                for rank, part in enumerate(work.ranks):
+                    _add_background(part, [x for on, x in link.background.values() if on == rank])
         return work
 
     def _task_done(self, task: asyncio.Task[None]) -> None:
         self.tasks.discard(task)
         self._changed.set()
+
+
+def _add_background(work: Elsewhere, tokens: list[int]) -> None:
+    """Count one replica's background attempts apart, given the active tokens of each."""
+    background = work.background
+    background.attempts += len(tokens)
+    background.most_attempts = max(background.most_attempts, len(tokens))
+    background.tokens += sum(tokens)
+    work.active_tokens -= sum(tokens)

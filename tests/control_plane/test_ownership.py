@@ -11,7 +11,7 @@ ROOT = Path(control_plane.__file__).parent
 OWNERS = {
     r"\bwaits\.": "queue/",
     r"\bengine\.health$": "health/verdicts.py",
-    r"\bengine\.(leases|active_tokens)$": "routing/lease.py",
+    r"\bengine\.(leases|active_tokens|background)$": "routing/lease.py",
     r"\bengine\.link\.": "fleet/",
     r"\bhealth\.": "health/",
     r"\b(job|waiter|engine)(\.\w+)+$": "nowhere",

@@ -26,6 +26,9 @@ _HALF_LIFE_MEMORIES = 100
 # Waiting for a pause of more than this many refill times can never pay off.
 _MAX_IDLE_REFILLS = 4
 _MAX_IDLE_PROMPTS = 100_000
+# For `longest_pause`: the turns that show whether prompts are continued, and a negligible fraction.
+_KNOWN_TURNS, _RARE = 50, 0.02
+_MIN_PAUSE_SECONDS = 120.0
 
 
 class IdleTtl:
@@ -35,6 +38,7 @@ class IdleTtl:
         #: The end time and tokens of prompts not yet continued, by a sampled hash near their end.
         self._idle: OrderedDict[int, tuple[float, int]] = OrderedDict()
         self._ended_tokens = self._ended_squares = 0.0
+        self._first_ended_at = math.inf
         #: A histogram of the tokens that were continued, by the logarithm of their idle time.
         self._continued_tokens: defaultdict[int, float] = defaultdict(float)
 
@@ -43,9 +47,28 @@ class IdleTtl:
         """The mean length of a turn, weighted by tokens, so that short chats hardly lower it."""
         return self._ended_squares / self._ended_tokens if self._ended_tokens else 0
 
+    def longest_pause(self, now: float) -> float:
+        """How long background work must leave an idle conversation's cache alone.
+
+        The TTL weighs one conversation against another. Background work has no such claim, so this
+        covers nearly all pauses, and is 0 only once it is clear that prompts are not continued.
+        """
+        continued = sum(self._continued_tokens.values())
+        is_known = self._ended_tokens > _KNOWN_TURNS * self.typical_tokens
+        is_known &= now > self._first_ended_at + _MIN_PAUSE_SECONDS
+        if is_known and continued < _RARE * self._ended_tokens:
+            return 0
+        longer = 0.0
+        for bin in sorted(self._continued_tokens, reverse=True):
+            longer += self._continued_tokens[bin]
+            if longer > _RARE * continued:
+                return max(2 * 2 ** (bin / _BINS_PER_DOUBLING), self.seconds, _MIN_PAUSE_SECONDS)
+        return _MIN_PAUSE_SECONDS
+
     def ended(self, samples: Sequence[int], tokens: int, now: float) -> None:
         """Record a finished turn. One without samples is too short to be recognised again."""
         if samples:
+            self._first_ended_at = min(self._first_ended_at, now)
             self._ended_tokens += tokens
             self._ended_squares += tokens**2
             sample = samples[int(CONTINUED_FRACTION * len(samples))]

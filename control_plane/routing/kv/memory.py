@@ -16,7 +16,7 @@ still a cache hit.
 import math
 from bisect import bisect_left
 from collections import OrderedDict
-from itertools import groupby, repeat
+from itertools import chain, groupby, repeat
 
 from control_plane.routing.kv.idle_ttl import CONTINUED_FRACTION, IdleTtl
 from control_plane.routing.kv.size_estimate import SAMPLE_TOKENS, Prediction, SizeEstimate
@@ -104,7 +104,16 @@ class KvMemory:
 
     def gpu_shortfall(self, running_tokens: int) -> int:
         """How many of so many running tokens do not fit into the GPU's memory."""
-        return max(running_tokens - int(self._gpu_size), 0)
+        return max(running_tokens - int(self.gpu_size), 0)
+
+    def idle_since(self, since: float) -> tuple[int, float]:
+        """The tokens of the turns that have ended since then, and the earliest of their ends."""
+        tokens, earliest = 0, math.inf
+        for turn in chain(reversed(self._live.turns), reversed(self._stale.turns)):
+            if turn.ended_at < since:
+                break
+            tokens, earliest = tokens + turn.tokens, turn.ended_at
+        return tokens, earliest
 
     def match(self, samples: list[int]) -> int:
         """How many of a prompt's leading samples are in the memory."""
@@ -175,11 +184,11 @@ class KvMemory:
 
     def note_usage(self, ratio: float) -> None:
         """Apply the engine's KV usage gauge. It lags, so it is compared with the recent peak."""
-        self._unexplained = max(ratio * self._gpu_size - max(self._peak, self._earlier_peak), 0)
+        self._unexplained = max(ratio * self.gpu_size - max(self._peak, self._earlier_peak), 0)
         self._earlier_peak, self._peak = self._peak, self._running.tokens
 
     @property
-    def _gpu_size(self) -> float:
+    def gpu_size(self) -> float:
         return (self.device_tokens or self.engine_tokens) / self._density
 
     def _resize(self) -> None:

@@ -11,6 +11,7 @@ from data_plane.sidecar.parts.load import LoadReader
 from data_plane.sidecar.probe.saturation import POLL_SECONDS, Saturation
 from tokenplane.v1.error_pb2 import REASON_UNSUPPORTED
 from tokenplane.v1.profile_pb2 import Load
+from tokenplane.v1.request_pb2 import PRIORITY_BACKGROUND
 
 
 class LoadWatch:
@@ -36,9 +37,15 @@ class LoadWatch:
         while True:
             await asyncio.sleep(POLL_SECONDS)
             running = len(self.attempts)
-            may_queue = self._needs_a_limit() and self._saturation.may_have_changed(running)
+            may_queue = self._needs_a_limit() and (
+                self._saturation.may_have_changed(running) or self._has_background_work()
+            )
             if may_queue or (running and self._is_overdue()):
                 await self.poll()
+
+    def _has_background_work(self) -> bool:
+        """The router must then learn of the first request that waits, since it can free a slot."""
+        return any(each.request.priority == PRIORITY_BACKGROUND for each in self.attempts)
 
     def _is_overdue(self) -> bool:
         """A probe reads the load after its health check, which a long prefill can block."""

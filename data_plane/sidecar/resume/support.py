@@ -7,6 +7,7 @@ tested on this kind of engine. Any other chat is regenerated with the seed of it
 
 from data_plane.codec.jsontext import Object
 from data_plane.contract.calls import Function, ToolCall
+from data_plane.contract.resume_capability import REGENERATE_ONLY
 from data_plane.sidecar.engines.dialect import Dialect
 from data_plane.sidecar.parts.markups import FAMILIES, HARMONY, PLAIN, PROBE_TOOL, Markup, Support
 from data_plane.sidecar.resume.framing import (
@@ -19,7 +20,7 @@ from data_plane.sidecar.resume.framing import (
 )
 from data_plane.sidecar.upstream.request import UpstreamRequest, has_format, has_media, is_forced
 from data_plane.sidecar.upstream.splice import cannot_resume
-from tokenplane.v1.profile_pb2 import REACH_REASONING
+from tokenplane.v1.profile_pb2 import REACH_REASONING, REACH_TEXT
 
 _CALL = ToolCall(function=Function(PROBE_TOOL, '{"key": 1}'))
 _FUNCTION = {"name": PROBE_TOOL, "description": "", "parameters": {"type": "object"}}
@@ -47,28 +48,22 @@ async def continuable_markup(dialect: Dialect, model: str, request: UpstreamRequ
     return support.markup
 
 
-def may_be_regenerated(dialect: Dialect, model: str, request: UpstreamRequest) -> bool:
-    """Whether a sampled stream needs a seed, because an interruption might regenerate it.
-
-    The seed is omitted only if continuation is certain to work. It is worth omitting because, on
-    vLLM, one seeded request makes its whole batch use a slower sampler.
-    """
-    body = request.body
-    if (
-        dialect.continuation.capability < REACH_REASONING
-        or dialect.requests.fields.unsafe_in(body)
-        or has_format(body)
-    ):
-        return True
+def certain_capability(dialect: Dialect, model: str, request: UpstreamRequest) -> int:
+    """The resume capability within which continuing this request is certain to work."""
+    body, capability = request.body, dialect.continuation.capability
+    if capability < REACH_REASONING or dialect.requests.fields.unsafe_in(body) or has_format(body):
+        return REGENERATE_ONLY
     if request.kind != "chat":
-        return False
+        return capability
     support = dialect.continuation.support.get(model)
-    # A template can look plain and still hide its model's reasoning markers.
-    if support is None or support.markup in (None, PLAIN) or body.get("chat_template"):
-        return True
+    if support is None or support.markup is None or body.get("chat_template"):
+        return REGENERATE_ONLY
     has_untested_tools = offers_tools(body) and not support.tools
     has_rare_field = any(map(body.get, ("logprobs", "ignore_eos", "truncate_prompt_tokens")))
-    return has_untested_tools or has_rare_field or is_forced(body) or has_media(body)
+    if has_untested_tools or has_rare_field or is_forced(body) or has_media(body):
+        return REGENERATE_ONLY
+    # A template can look plain and still hide its model's reasoning markers.
+    return REACH_TEXT if support.markup == PLAIN else capability
 
 
 def offers_tools(body: Object) -> bool:

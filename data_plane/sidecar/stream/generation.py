@@ -15,7 +15,7 @@ from data_plane.codec.jsontext import Object, dump
 from data_plane.codec.large_requests import large_request_json
 from data_plane.codec.requests import request_json
 from data_plane.contract.failure import Failure
-from data_plane.contract.resume_capability import has_begun
+from data_plane.contract.resume_capability import REGENERATE_ONLY, has_begun
 from data_plane.runtime.large import off_loop, off_loop_if_large
 from data_plane.sdk.attempt import Attempt
 from data_plane.sdk.relaxing import can_relax
@@ -25,7 +25,7 @@ from data_plane.sidecar.handoff.shared import KvConnector
 from data_plane.sidecar.probe.kv_events.follower import Watch
 from data_plane.sidecar.resume.harmony import must_hold_preamble
 from data_plane.sidecar.resume.rewrite import resume
-from data_plane.sidecar.resume.support import may_be_regenerated
+from data_plane.sidecar.resume.support import certain_capability
 from data_plane.sidecar.stream.answer import Answer
 from data_plane.sidecar.stream.output_limit import clamp_chat_limit
 from data_plane.sidecar.stream.reader import Reader
@@ -44,7 +44,8 @@ from tokenplane.v1.error_pb2 import (
     REASON_UNSUPPORTED,
 )
 from tokenplane.v1.output_pb2 import Output, Usage
-from tokenplane.v1.profile_pb2 import ROLE_PREFILL
+from tokenplane.v1.profile_pb2 import REACH_REASONING, ROLE_PREFILL
+from tokenplane.v1.request_pb2 import PRIORITY_BACKGROUND
 
 _SERIALIZE_IN_THREAD_BYTES = 1 << 20
 _REFUSALS = (REASON_INVALID_REQUEST, REASON_CONTEXT_EXCEEDED)
@@ -71,6 +72,8 @@ class Generation:
         self._added: list[str] = []
         #: Added fields that the engine rejected. This is not remembered for other requests.
         self._refused: set[str] = set()
+        #: For a background request, which the router may preempt within this resume capability.
+        self._certain_capability: int | None = None
 
     async def run(self) -> None:
         try:
@@ -147,6 +150,8 @@ class Generation:
         if request.stream:
             whole.holds_preamble = must_hold_preamble(dialect, attempt.model, whole)
             fields = dialect.requests.stream_additions(whole)
+            if request.priority == PRIORITY_BACKGROUND:
+                self._certain_capability = self._capability_for(whole)
             if self._needs_seed(whole):
                 fields["seed"] = attempt.seed % (1 << 31)
             for key in self._refused:
@@ -166,13 +171,21 @@ class Generation:
         return self._resume is not None
 
     def _needs_seed(self, request: UpstreamRequest) -> bool:
-        """Whether to add a seed, without which a regenerated answer would differ from the first."""
+        """Whether to add a seed, without which a regenerated answer would differ from the first.
+
+        It is omitted if continuation is certain to work, because on vLLM one seeded request makes
+        its whole batch use a slower sampler.
+        """
         body = request.body
         if body.get("seed") is not None or body.get("temperature") == 0 or request.choices > 1:
             return False
+        return self._capability_for(request) < REACH_REASONING
+
+    def _capability_for(self, request: UpstreamRequest) -> int:
         # Half of a pair cannot make the second request that continuing gpt-oss takes.
-        needs_partner = request.kind == "chat" and not self._connector.works_alone
-        return needs_partner or may_be_regenerated(self._dialect, self._attempt.model, request)
+        if request.kind == "chat" and not self._connector.works_alone:
+            return REGENERATE_ONLY
+        return certain_capability(self._dialect, self._attempt.model, request)
 
     async def _count(self, request: UpstreamRequest) -> bool:
         """Count the prompt's tokens with the tokenizer. False if it takes a generation instead."""
@@ -216,8 +229,10 @@ class Generation:
             if not attempt.request.stream:
                 await reader.read_unary(reply)
                 return
+            if self._certain_capability is not None:
+                attempt.limit_resumption(self._certain_capability)
             # Otherwise another of its requests may still be rejected.
-            if leg is None and not answer.joined:
+            elif leg is None and not answer.joined:
                 attempt.accept()
             await reader.read_stream(reply)
 

@@ -461,15 +461,22 @@ class Elsewhere(google.protobuf.message.Message):
     ACTIVE_TOKENS_FIELD_NUMBER: builtins.int
     PREFILL_TOKENS_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
+    BACKGROUND_FIELD_NUMBER: builtins.int
     attempts: builtins.int
     """The number of attempts and reservations."""
     active_tokens: builtins.int
-    """The sum of their `Start.active_tokens`."""
+    """The sum of their `Start.active_tokens`, except those that `background` counts."""
     prefill_tokens: builtins.int
     """The sum of `Start.prefill_tokens` over the attempts that have no output yet."""
     @property
     def ranks(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Elsewhere]:
         """The load of each data-parallel rank, if there are several."""
+
+    @property
+    def background(self) -> global___BackgroundElsewhere:
+        """The part of `attempts` that is background work. If an engine leaves it unset, replicas treat
+        each other's background attempts like any other.
+        """
 
     def __init__(
         self,
@@ -478,10 +485,43 @@ class Elsewhere(google.protobuf.message.Message):
         active_tokens: builtins.int = ...,
         prefill_tokens: builtins.int = ...,
         ranks: collections.abc.Iterable[global___Elsewhere] | None = ...,
+        background: global___BackgroundElsewhere | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["active_tokens", b"active_tokens", "attempts", b"attempts", "prefill_tokens", b"prefill_tokens", "ranks", b"ranks"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["background", b"background"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["active_tokens", b"active_tokens", "attempts", b"attempts", "background", b"background", "prefill_tokens", b"prefill_tokens", "ranks", b"ranks"]) -> None: ...
 
 global___Elsewhere = Elsewhere
+
+@typing.final
+class BackgroundElsewhere(google.protobuf.message.Message):
+    """The attempts with PRIORITY_BACKGROUND of other replicas. Only the replica that started such an
+    attempt preempts it, once `Elsewhere` shows that the engine is over its capacity. So an engine
+    that reports this should accept an attempt that one of them is in the way of, and delay it for a
+    moment until the slot is free. That includes a background attempt from a replica that has at
+    least two fewer than another. Leave these attempts out of `Heartbeat.other_attempts`.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ATTEMPTS_FIELD_NUMBER: builtins.int
+    TOKENS_FIELD_NUMBER: builtins.int
+    MOST_ATTEMPTS_FIELD_NUMBER: builtins.int
+    attempts: builtins.int
+    """The number of attempts and reservations."""
+    tokens: builtins.int
+    """The sum of their `Start.active_tokens`."""
+    most_attempts: builtins.int
+    """The largest number that one replica has."""
+    def __init__(
+        self,
+        *,
+        attempts: builtins.int = ...,
+        tokens: builtins.int = ...,
+        most_attempts: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "most_attempts", b"most_attempts", "tokens", b"tokens"]) -> None: ...
+
+global___BackgroundElsewhere = BackgroundElsewhere
 
 @typing.final
 class CacheChanges(google.protobuf.message.Message):
@@ -704,8 +744,11 @@ class Reserve(google.protobuf.message.Message):
 
     ID_FIELD_NUMBER: builtins.int
     EXPIRY_FIELD_NUMBER: builtins.int
+    IS_BACKGROUND_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The attempt id that the later `Start` will use."""
+    is_background: builtins.bool
+    """Whether the request has PRIORITY_BACKGROUND."""
     @property
     def expiry(self) -> google.protobuf.duration_pb2.Duration:
         """How long to keep the slot."""
@@ -715,9 +758,10 @@ class Reserve(google.protobuf.message.Message):
         *,
         id: builtins.int = ...,
         expiry: google.protobuf.duration_pb2.Duration | None = ...,
+        is_background: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["expiry", b"expiry"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["expiry", b"expiry", "id", b"id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["expiry", b"expiry", "id", b"id", "is_background", b"is_background"]) -> None: ...
 
 global___Reserve = Reserve
 

@@ -65,6 +65,8 @@ class _ReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTyp
     """An internal error in the router."""
     REASON_POISON: _Reason.ValueType  # 18
     """The request has crashed engines, and is refused until an operator clears it."""
+    REASON_PREEMPTED: _Reason.ValueType  # 19
+    """A background attempt has yielded to other requests. Its request goes on, and gets no error."""
 
 class Reason(_Reason, metaclass=_ReasonEnumTypeWrapper):
     """The kinds of error."""
@@ -109,6 +111,8 @@ REASON_INTERNAL: Reason.ValueType  # 17
 """An internal error in the router."""
 REASON_POISON: Reason.ValueType  # 18
 """The request has crashed engines, and is refused until an operator clears it."""
+REASON_PREEMPTED: Reason.ValueType  # 19
+"""A background attempt has yielded to other requests. Its request goes on, and gets no error."""
 global___Reason = Reason
 
 @typing.final

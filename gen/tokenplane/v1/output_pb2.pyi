@@ -140,6 +140,7 @@ class Origin(google.protobuf.message.Message):
     ANSWER_ID_FIELD_NUMBER: builtins.int
     CREATED_FIELD_NUMBER: builtins.int
     LIMITS_FIELD_NUMBER: builtins.int
+    CERTAIN_REACH_FIELD_NUMBER: builtins.int
     engine: builtins.str
     """The engine's name."""
     model: builtins.str
@@ -156,6 +157,11 @@ class Origin(google.protobuf.message.Message):
     """The id of a streamed answer, unless its first output has one."""
     created: builtins.int
     """The creation time that goes with `answer_id`, in Unix seconds."""
+    certain_reach: builtins.int
+    """From an engine, for a background request: the `Reach` within which this answer is certain to be
+    continued, where 0 is none. Set it if that is below the engine's `Abilities.reach`. Beyond it,
+    an answer that a client is reading is not preempted.
+    """
     @property
     def limits(self) -> tokenplane.v1.limits_pb2.RateLimits:
         """The state of the caller's rate limits, if it has any."""
@@ -172,9 +178,11 @@ class Origin(google.protobuf.message.Message):
         answer_id: builtins.str = ...,
         created: builtins.int = ...,
         limits: tokenplane.v1.limits_pb2.RateLimits | None = ...,
+        certain_reach: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["answer_id", b"answer_id", "content_type", b"content_type", "created", b"created", "engine", b"engine", "http_status", b"http_status", "limits", b"limits", "model", b"model", "seed", b"seed", "weights_version", b"weights_version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_certain_reach", b"_certain_reach", "certain_reach", b"certain_reach", "limits", b"limits"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_certain_reach", b"_certain_reach", "answer_id", b"answer_id", "certain_reach", b"certain_reach", "content_type", b"content_type", "created", b"created", "engine", b"engine", "http_status", b"http_status", "limits", b"limits", "model", b"model", "seed", b"seed", "weights_version", b"weights_version"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_certain_reach", b"_certain_reach"]) -> typing.Literal["certain_reach"] | None: ...
 
 global___Origin = Origin
 
