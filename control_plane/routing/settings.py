@@ -33,7 +33,9 @@ class RoutingSettings(Struct, frozen=True):
         RELOADABLE,
     ] = None
     max_queue: Annotated[
-        int, Meta(ge=0, description="requests that may wait; more get 429"), RELOADABLE
+        int,
+        Meta(ge=0, description="requests that may wait on one replica; more get 429"),
+        RELOADABLE,
     ] = 10_000
     shed_overload: Annotated[
         bool,
@@ -42,19 +44,26 @@ class RoutingSettings(Struct, frozen=True):
     ] = True
     max_index_blocks: Annotated[
         int,
-        Meta(ge=0, description="the most prefix blocks, of 512 bytes, to remember of all engines"),
+        Meta(
+            ge=0,
+            description="the size of the prefix index in blocks of 512 bytes, shared by all engines",
+        ),
         RELOADABLE,
     ] = 1_000_000
     max_hold_time: Annotated[MaxHoldTime, RELOADABLE] = 300.0
     local_prefill_tokens: Annotated[
         int,
-        Meta(ge=0, description="below this many uncached tokens a decode engine needs no prefill"),
+        Meta(
+            ge=0,
+            description="a request with fewer uncached tokens goes straight to a decode engine",
+        ),
         RELOADABLE,
     ] = 0
     mixed_prefill_tokens: Annotated[
         int,
         Meta(
-            ge=0, description="below this many uncached tokens a mixed engine comes before a pair"
+            ge=0,
+            description="a request with fewer uncached tokens prefers a mixed engine to a pair",
         ),
         RELOADABLE,
     ] = 256

@@ -10,7 +10,9 @@ _PORTS = ("port", "metrics_port", "controller_port")
 class FacadeSettings(Struct, frozen=True):
     """The HTTP facade."""
 
-    host: Annotated[str, Meta(description="the address to listen on")] = "127.0.0.1"
+    host: Annotated[
+        str, Meta(description="the address to listen on; beyond loopback, secrets are required")
+    ] = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535, description="the HTTP port")] = 8000
     metrics_port: Annotated[
         int,
@@ -28,12 +30,17 @@ class FacadeSettings(Struct, frozen=True):
         Meta(description="a site whose pages may call the API, as https://HOST[:PORT], or *"),
     ] = ()
     forward_header: Annotated[
-        tuple[str, ...], Meta(description="a request header to forward to the engine")
+        tuple[str, ...],
+        Meta(
+            description="a request header to forward to the engine; give it to both the facade "
+            "and the control plane"
+        ),
     ] = ()
     agent_apis: Annotated[
         Literal["auto", "translate", "relay"],
         Meta(
-            description="how Responses and Messages reach engines: translated to chat, or relayed"
+            description="how Responses and Messages reach engines: translated to chat, relayed, "
+            "or with auto, translated where possible"
         ),
     ] = "auto"
     header_timeout: Annotated[
@@ -46,7 +53,12 @@ class FacadeSettings(Struct, frozen=True):
         float, Meta(gt=0, description="seconds before a client that stops reading is dropped")
     ] = 600.0
     timeout_keep_alive: Annotated[
-        float, Meta(gt=0, description="seconds that an idle client connection stays open")
+        float,
+        Meta(
+            gt=0,
+            description="seconds that an idle client connection stays open; keep it above a load "
+            "balancer's idle timeout",
+        ),
     ] = 620.0
     sse_comment_interval: Annotated[
         float, Meta(gt=0, description="idle seconds before a stream gets an SSE comment")

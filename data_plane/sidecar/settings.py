@@ -135,7 +135,7 @@ class SidecarSettings(Struct, frozen=True):
         Meta(
             gt=0,
             description="seconds without any response before an engine's requests get a second "
-            "attempt elsewhere",
+            "attempt elsewhere; raise it for a server that answers nothing while it computes",
         ),
     ] = 6.0
     max_reply_bytes: Annotated[
