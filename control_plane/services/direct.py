@@ -35,6 +35,8 @@ class DirectInference:
         if request.HasField("relay"):
             has_key = caller is not ANONYMOUS
             request.relay.id_key = self.access.sign("response", caller.owner) if has_key else b""
+        if request.response_id and caller is not ANONYMOUS:
+            self.responses.grants.expect(api_key, caller.owner, request.response_id)
         return self.plane.start(request, sink, caller, was_admitted)
 
     def _isolate_cache(self, request: Request, caller: Caller) -> None:

@@ -5,6 +5,7 @@ import time
 from control_plane.jobs.job import Job
 from control_plane.plane import ControlPlane
 from control_plane.services.handlers import Context
+from control_plane.services.keys.grants import Grants
 from control_plane.services.replicas.deletion import Deleter
 from control_plane.store.responses.copies import ResponseCopies
 from data_plane.access.keys import Access, secret_in
@@ -20,9 +21,16 @@ class DirectResponses:
         self, plane: ControlPlane, access: Access, copies: ResponseCopies, deleter: Deleter
     ) -> None:
         self._plane, self._access, self._copies, self._deleter = plane, access, copies, deleter
+        self.grants = Grants(plane.clock)
+        plane.observers.append(self.grants)
+
+    def check_secret(self, api_key: str) -> None:
+        """Authenticate a gRPC call before it is read. Each method checks the key again."""
+        if not self.grants.has_any(api_key):
+            self._access.client(api_key)
 
     async def put(self, api_key: str, response: StoredResponse) -> None:
-        owner = self._owner(api_key)
+        owner = self.grants.take(api_key, response.id) or self._owner(api_key)
         if not 0 < len(response.id) <= MAX_NAME_CHARACTERS:
             raise Failure.invalid(
                 f"a response's id has 1 to {MAX_NAME_CHARACTERS} characters", "id"

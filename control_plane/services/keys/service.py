@@ -19,11 +19,13 @@ from data_plane.access.credentials import new_issued_key
 from data_plane.access.keys import Access
 from data_plane.access.settings import MAX_LIMIT
 from data_plane.contract.failure import Failure, StartupError
+from data_plane.contract.wording import counted
 from data_plane.runtime.options import suggestion
 from data_plane.runtime.race import first_to_end
 from tokenplane.v1 import key_pb2 as pb
 from tokenplane.v1.error_pb2 import REASON_NOT_FOUND, REASON_UNAVAILABLE
 from tokenplane.v1.history_pb2 import EVENT_KIND_KEY_CHANGED
+from tokenplane.v1.overview_pb2 import SEVERITY_ERROR, SEVERITY_WARNING, Problem
 from tokenplane.v1.process_pb2 import MissedReplica
 
 MAX_KEYS = 100_000
@@ -38,12 +40,31 @@ class KeyService:
         self._storage = KeyStorage(self._issued, store, access)
         self.sync = KeySync(self._issued, peers)
         self.directory = access.directory = LocalDirectory(self._issued, access)
+        self._suspended: list[pb.KeyRecord] = []
+        self._suspended_at = -1
 
     async def load(self) -> None:
         await self._storage.load()
 
     async def run(self) -> None:
         await first_to_end(self._storage.run(), self.sync.run(), self.directory.tokens.run())
+
+    def problems(self) -> list[Problem]:
+        """What `status` should report about this replica's keys and its OIDC provider."""
+        if self._suspended_at != self._access.version:
+            self._suspended_at = self._access.version
+            self._suspended = list(filter(self._issued.conflict, self._issued.unrevoked()))
+        problems = []
+        if error := self.directory.tokens.error:
+            summary = "The OIDC provider's signing keys cannot be fetched"
+            problems.append(Problem(severity=SEVERITY_ERROR, summary=summary, detail=error))
+        if keys := self._suspended:
+            summary = (
+                f"{counted(len(keys), 'API key')} {'is' if len(keys) == 1 else 'are'} suspended"
+            )
+            detail = f"{keys[0].name}: {self._issued.conflict(keys[0])}; see `tokenplane keys list`"
+            problems.append(Problem(severity=SEVERITY_WARNING, summary=summary, detail=detail))
+        return problems
 
     async def create_key(self, request: pb.CreateKeyRequest, _: Context) -> pb.CreateKeyResponse:
         secret = new_issued_key()

@@ -120,26 +120,36 @@ class KeyStorage:
 
     async def _read(self) -> None:
         if (connections := self._connections) != self._loaded_connections:
-            rows = {row: data async for row, data in self._table.items(_VERSIONS)}
-            self._rows, self._stored, self._loaded_connections = set(), 0, connections
-            await self._merge(rows)
+            await self._compare()
+            self._loaded_connections = connections
         self._unread = {row for row in self._unread if row not in self._rows}
-        if unread := list(self._unread):
-            values = await self._table.get_many(unread)
-            self._unread.difference_update(unread)
-            await self._merge({row: x for row, x in zip(unread, values, strict=True) if x})
+        unread = list(self._unread)
+        for start in range(0, len(unread), PAGE):
+            rows = unread[start : start + PAGE]
+            self._merge(rows, await self._table.get_many(rows))
+            self._unread.difference_update(rows)
 
-    async def _merge(self, rows: dict[str, bytes]) -> None:
-        if rows:
+    async def _compare(self) -> None:
+        """List the store's rows, to find what each side lacks."""
+        rows: list[str] = []
+        while page := await self._table.keys(_VERSIONS, after=rows[-1] if rows else ""):
             self._access.require_keys()
-        for count, (row, data) in enumerate(rows.items(), 1):
+            rows += page
+        known, stored = list(map(_row_of, self._issued.log)), set(rows)
+        self._rows = stored.intersection(known)
+        self._unread |= stored - self._rows
+        self._stored = next((n for n, row in enumerate(known) if row not in stored), len(known))
+
+    def _merge(self, rows: Sequence[str], values: Sequence[bytes | None]) -> None:
+        records = []
+        for row, data in zip(rows, values, strict=True):
             try:
-                self._issued.merge([KeyRecord.FromString(data)])
-                self._rows.add(row)
+                if data:
+                    records.append(KeyRecord.FromString(data))
+                    self._rows.add(row)
             except DecodeError:
                 log.warning("the store's record %r of an API key is corrupt", row)
-            if count % PAGE == 0:
-                await asyncio.sleep(0)
+        self._issued.merge(records)
 
     async def _write_journal(self) -> None:
         async with self._journal_lock:

@@ -63,19 +63,23 @@ class TokenVerifier:
             raise self._unknown_signer() from None
 
     async def resolve(self, token: str) -> None:
-        """Verify a token, and fetch the signing keys if it needs a new one. Raises Failure."""
-        if not self.is_enabled:
-            return
-        with contextlib.suppress(_UnknownSigner):
-            self._verify(token)
+        """Fetch the signing keys if the token needs a new one. Raises Failure if none fits."""
+        if not self._has_unknown_signer(token):
             return
         if self._provider.refresh_early():
             await self._provider.wait()
-            with contextlib.suppress(_UnknownSigner):
-                if self.is_enabled:  # A reload may have changed that.
-                    self._verify(token)
-                return
-        raise self._unknown_signer()
+        if self._has_unknown_signer(token):
+            raise self._unknown_signer()
+
+    def _has_unknown_signer(self, token: str) -> bool:
+        try:
+            if self.is_enabled:
+                self._verify(token)
+        except _UnknownSigner:
+            return True
+        except Failure:
+            pass  # `verify` reports it.
+        return False
 
     def subject(self, name: str, team: str) -> Caller | None:
         if (settings := self._access.teams.get(team)) is None:

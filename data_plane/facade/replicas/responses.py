@@ -31,9 +31,14 @@ class RemoteResponses:
         self._channels, self._access = channels, access
 
     async def put(self, api_key: str, response: StoredResponse) -> None:
-        channels = self._channels()
-        chosen = random.sample(channels, min(_COPIES, len(channels)))
-        await self._ask(chosen, "PutResponse", response, api_key)
+        channels = random.sample(channels := self._channels(), len(channels))
+        try:
+            await self._ask(channels[:_COPIES], "PutResponse", response, api_key)
+        except Failure as failure:
+            # A credential that has just expired is still accepted by the replica that answered.
+            if failure.reason != REASON_UNAUTHENTICATED or len(channels) <= _COPIES:
+                raise
+            await self._ask(channels[_COPIES:], "PutResponse", response, api_key)
 
     async def get(self, api_key: str, id: str) -> StoredResponse | None:
         found = await self._ask(
