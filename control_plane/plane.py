@@ -16,8 +16,9 @@ from control_plane.fleet.engine import Engine
 from control_plane.fleet.link import Link
 from control_plane.fleet.membership import Membership
 from control_plane.fleet.processes import Processes
-from control_plane.fleet.registry import Registry
+from control_plane.fleet.registry import Pool, Registry
 from control_plane.health.monitor import HealthMonitor
+from control_plane.jobs.background import BackgroundJob
 from control_plane.jobs.catalog import Catalog
 from control_plane.jobs.charges import Charges
 from control_plane.jobs.context import JobContext
@@ -47,6 +48,7 @@ from tokenplane.v1.request_pb2 import Request
 
 # After a start, the engines of an unknown model may just be slower to reconnect than the others.
 _SETTLING_SECONDS = 2.0
+_MIN_BACKGROUND_MARGIN = 16
 
 
 class ControlPlane:
@@ -101,7 +103,8 @@ class ControlPlane:
             self.observers,
         )
         self._membership = Membership(self.registry, self.processes, settings, self)
-        self._concurrency = ConcurrencyLimit()
+        #: By `is_background`: waiting background requests must not keep others out.
+        self._concurrency = ConcurrencyLimit(), ConcurrencyLimit()
         self._scaling = Scaling(self.registry)
         self._will_reconsider = False
         self.routing.on_eligibility_change.append(self._reconsider_soon)
@@ -127,7 +130,8 @@ class ControlPlane:
         caller: Caller = ANONYMOUS,
         was_admitted: bool = False,
     ) -> Job:
-        job = Job(self._context, request, caller, sink, was_admitted, self._leave)
+        kind = BackgroundJob if request.priority < 0 or caller.priority < 0 else Job
+        job = kind(self._context, request, caller, sink, was_admitted, self._leave)
         for observer in self.observers:
             observer.admitted(job)
         job.guard(self._admit, job)
@@ -166,9 +170,11 @@ class ControlPlane:
             limit_wait, may_wait = self.scheduler.limit_wait, 0.0
             if quotas and not job.was_admitted:
                 may_wait = limit_wait.check(caller, quotas, job.facts)
-            if self._concurrency.is_full(settings) and not (limit_wait.evict() or may_wait):
+            concurrency = self._concurrency[job.facts.is_background]
+            is_full = concurrency.is_full(settings) and not job.facts.is_background
+            if is_full and not (limit_wait.evict() or may_wait):
                 self.scheduler.evict_for(job.facts.tenant, may_start=False)
-            self._concurrency.enter(settings)
+            concurrency.enter(settings)
         except Failure as failure:
             job.fail(failure)
             return
@@ -182,13 +188,14 @@ class ControlPlane:
             del self.jobs[job]
             if self.responses and self.responses.get(job.request.response_id) is job:
                 del self.responses[job.request.response_id]
-            self._concurrency.leave(None if failure else self.clock.now() - job.arrived_at)
+            seconds = None if failure else self.clock.now() - job.arrived_at
+            self._concurrency[job.facts.is_background].leave(seconds)
             if job.wanted_model or (failure and job.waits.has_lacked_engines and not job.tries):
                 self._scaling.note_missed(job, self.clock.now())
         totals = self.totals
         totals.requests += 1
         totals.failures += failure is not None and failure.reason != error.REASON_CANCELLED
-        if job.first_token_at is not None:
+        if job.first_token_at is not None and not job.facts.is_background:
             totals.first_tokens += 1
             totals.first_token_seconds += job.first_token_at - job.arrived_at
         for observer in self.observers:
@@ -219,6 +226,16 @@ class ControlPlane:
             decode=healthy(ROLE_DECODE),
             requests=len(self.jobs),
         )
+
+    def background_window(self, model: str) -> int:
+        """How many requests a batch for the model should keep in flight to fill the spare slots."""
+        try:
+            found = self.catalog.find(model, ANONYMOUS)
+        except Failure:
+            found = None
+        engines = found.engines if isinstance(found, Pool) else self.registry.engines.values()
+        running = sum(each.leases for each in engines)
+        return running + max(running // 2, _MIN_BACKGROUND_MARGIN)
 
     def demands(self) -> dict[str, float]:
         """For each model, how many engines this replica's requests would keep busy."""
@@ -260,7 +277,7 @@ class ControlPlane:
     def load_changed(self, engine: Engine) -> None:
         self.health.load_changed(engine)
         self.routing.load_changed(engine)
-        self.scheduler.dispatch()
+        self.scheduler.load_changed(engine)
 
     def other_attempts_changed(self, engine: Engine, events: Sequence[OtherAttempt]) -> None:
         self.health.other_attempts_changed(engine, events)

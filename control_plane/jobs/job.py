@@ -144,6 +144,10 @@ class Job(JobRecord):
         limit, own = self._context.settings.request_timeout_secs, self.facts.timeout
         return limit if own is None else min(own, limit)
 
+    def _limited_seconds(self, now: float) -> float:
+        """The time that counts against --request-timeout-secs."""
+        return now - self.arrived_at
+
     def _find_model(self) -> None:
         context = self._context
         try:
@@ -295,7 +299,7 @@ class Job(JobRecord):
         self._count_tokens(deltas := self.deltas)
         if self.quotas and self.model:
             self.charged_tokens = context.charges.update(self, deltas)
-        if now - self.arrived_at > (limit := settings.request_timeout_secs):
+        if self._limited_seconds(now) > (limit := settings.request_timeout_secs):
             why = f"the request took over {limit:g} s (--request-timeout-secs)"
             self.fail(Failure(error.REASON_TIMEOUT, why))
         elif self.paused_at is not None and now - self.paused_at > settings.pause_timeout:

@@ -26,6 +26,8 @@ class Scaling:
 
     def note_missed(self, job: Job, now: float) -> None:
         """Record that a request has ended without getting the model that it wanted."""
+        if job.facts.is_background:
+            return
         if len(self._missed_at) > _MAX_MODELS:
             del self._missed_at[next(iter(self._missed_at))]
         self._missed_at[wanted_by(job)] = now
@@ -33,6 +35,8 @@ class Scaling:
     def demands(self, jobs: Iterable[Job], expected: Iterable[str], now: float) -> dict[str, float]:
         running, unserved = Counter[tuple[str, Engine]](), Counter[str]()
         for job in jobs:
+            if job.facts.is_background:  # It only fills what is there.
+                continue
             if job.state is State.ARRIVED:  # It waits for a rate limit, and needs no engine yet.
                 continue
             for leg in job.running.legs if job.running else ():

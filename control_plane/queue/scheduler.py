@@ -9,6 +9,7 @@ A waiting request is in exactly one *wait list*. In the order in which it can me
     stagger     another replica may pick the same engine      `submit`
     kv_memory   it would evict a live conversation            `place` returns a `Wait`
     engine      no eligible engine is free                    `place` returns a `Wait`
+    background  it is background work, and nothing is spare   `place` returns a `Wait`
 
 The scheduler makes no routing decision itself. It calls `place`, a pure function, and acts on the
 result: it commits a `Placement` and launches the request, adds a `Wait` to the list of that name,
@@ -30,11 +31,13 @@ from control_plane.admission.facts import Tenant
 from control_plane.fleet.engine import Engine
 from control_plane.fleet.registry import Pool
 from control_plane.health.trials import Trials
+from control_plane.queue.background_wait import BackgroundWait
 from control_plane.queue.engine_wait import EngineWait
 from control_plane.queue.fair_queue import victim_for
 from control_plane.queue.kv_wait import KvWait
 from control_plane.queue.limit_wait import LimitWait
 from control_plane.queue.model_wait import ModelWait
+from control_plane.queue.preemption import Preemptible
 from control_plane.queue.stagger import Stagger
 from control_plane.queue.timers import Timers
 from control_plane.queue.trial_wait import TrialWait
@@ -43,9 +46,9 @@ from control_plane.queue.waiter import Waiter, WaitState
 from control_plane.routing.demand import Demand
 from control_plane.routing.explain import explain
 from control_plane.routing.kv_shortage import Shortage
-from control_plane.routing.lease import Lease
-from control_plane.routing.placement import Terms, Wait, place
-from control_plane.routing.selection import Placement
+from control_plane.routing.lease import Lease, Leases
+from control_plane.routing.placement import Decision, Terms, Wait, place
+from control_plane.routing.selection import FleetView, Placement
 from control_plane.routing.settings import RoutingSettings
 from control_plane.routing.state import FleetState
 from control_plane.teams.quotas import Quotas
@@ -70,13 +73,15 @@ class Scheduler:
         self._stagger = Stagger(timers, routing, self, rng)
         self._engine_wait = EngineWait(timers, routing, self)
         self._kv_wait = KvWait(timers, routing, self, rng)
+        self._background = BackgroundWait(timers, routing, self)
+        #: The lists that share --max-queue.
         self._placement_waits: dict[str, PlacementWait] = {
             each.name: each for each in (self._engine_wait, self._kv_wait)
         }
         others = self.limit_wait, self.model_wait, self._backoff, self._trial_wait, self._stagger
         #: All wait lists, by name.
         self.lists: dict[str, WaitList] = {each.name: each for each in others}
-        self.lists.update(self._placement_waits)
+        self.lists.update(self._placement_waits, background=self._background)
         routing.on_eligibility_change.append(self._engine_wait.eligibility_changed)
 
     # Starting a request
@@ -85,15 +90,31 @@ class Scheduler:
         """Take a request that has a model and is in no wait list."""
         if waiter.health.needs_trial and self._trial_wait.delays(waiter):
             return
-        if self._routing.other_replica_seen_at is None or not self._stagger.delays(waiter):
+        if waiter.demand.facts.is_background:
+            self._enter_background(waiter)
+        elif self._routing.other_replica_seen_at is None or not self._stagger.delays(waiter):
             self.enter(waiter)
+
+    def _enter_background(self, waiter: Waiter) -> None:
+        background, fleet = self._background, self._routing.view()
+        background.activate()
+        terms = replace(
+            self._terms(waiter), spare_is_reserved=waiter.demand.pool in background.counts
+        )
+        decision = place(waiter.demand, fleet, terms)
+        if isinstance(decision, Placement):
+            self._start(waiter, decision, fleet.now)
+        elif isinstance(decision, Failure):
+            waiter.refuse(decision)
+        else:
+            background.add(waiter, decision)
 
     def enter(self, waiter: Waiter) -> None:
         """Start, queue or refuse a request that is in no wait list."""
         if self._engine_wait.wake_at <= self.timers.now():
             self._engine_wait.wake()  # A late timer must not let a newcomer overtake the queue.
         fleet = self._routing.view()
-        decision = place(waiter.demand, fleet, self._terms(waiter))
+        decision = self._place(waiter.demand, fleet, self._terms(waiter))
         if isinstance(decision, Placement):
             self._start(waiter, decision, fleet.now)
         elif isinstance(decision, Failure):
@@ -112,7 +133,7 @@ class Scheduler:
         backlogged or short of KV capacity. With `may_hold=False`, any of them will do.
         """
         fleet = self._routing.view()
-        decision = place(waiter.demand, fleet, self._terms(waiter) if may_hold else Terms())
+        decision = self._place(waiter.demand, fleet, self._terms(waiter) if may_hold else Terms())
         if isinstance(decision, Placement):
             self._start(waiter, decision, fleet.now)
             return True
@@ -123,6 +144,18 @@ class Scheduler:
             self._placement_waits[decision.reason].add(waiter, decision)
             return True
         return False
+
+    def _place(self, demand: Demand, fleet: FleetView, terms: Terms) -> Decision:
+        """Decide, and preempt the background attempts that are in the way of a placement."""
+        decision = place(demand, fleet, terms)
+        while (
+            self._background.is_active
+            and isinstance(decision, Placement)
+            and not demand.facts.is_background
+            and not self._background.preemptor.make_room(decision, demand, fleet.now)
+        ):
+            decision = place(demand, fleet, terms)
+        return decision
 
     def _terms(self, waiter: Waiter) -> Terms:
         demand, state, kv_wait = waiter.demand, waiter.waits, self._kv_wait
@@ -140,6 +173,8 @@ class Scheduler:
         self.withdraw(waiter, has_started=True)
         if waiter.waits.reason:
             waiter.waits.report(WAIT_REASON_UNSPECIFIED, now)
+        if self._background.is_active:
+            self._background.started(leases)
         waiter.launch(leases)
 
     # The queue's size limit
@@ -164,20 +199,28 @@ class Scheduler:
 
     # A running attempt
 
+    def hold_preemptibly(self, job: Preemptible, leases: Leases) -> None:
+        """Register the job of a background attempt, for as long as its leases last."""
+        for lease in filter(None, (leases.lease, leases.prefill)):
+            self._background.preemptor.holders[lease] = job
+
     def prefilled(self, lease: Lease) -> None:
         """Record an attempt's first token, which shortens its engine's backlog."""
+        if self._background.is_active and self._background.prefilled(lease):
+            return
         self._routing.prefilled(lease)
         self.dispatch()
 
     def release(self, lease: Lease, waits: WaitState, outcome: Usage | Failure) -> None:
         """End an attempt's lease, and give its slot to a waiting request."""
         if isinstance(outcome, Failure):
-            if outcome.reason == error.REASON_BUSY:
+            if outcome.reason == error.REASON_BUSY and not lease.demand.facts.is_background:
                 self._engine_wait.shedder.rejected_as_busy(lease.demand, waits)
             self._routing.release(lease, None)
         else:
             self._routing.release(lease, outcome)
-        self.dispatch()
+        if not (self._background.is_active and self._background.released(lease, outcome)):
+            self.dispatch()
 
     # Retrying, and leaving the queue
 
@@ -186,6 +229,11 @@ class Scheduler:
         if seconds is not None:
             waiter.waits.report(WAIT_REASON_RETRY, self.timers.now())
         self._backoff.add(waiter, seconds or 0, then)
+
+    def requeue(self, waiter: Waiter, then: Callable[[], None]) -> None:
+        """Call `then` soon, for a preempted request. A full queue does not refuse it."""
+        waiter.waits.is_protected = True
+        self._backoff.add(waiter, 0, then)
 
     def restart_time_limit(self, waiter: Waiter) -> None:
         """After an engine's fault, restart --max-waiting-time and exempt from load shedding."""
@@ -211,7 +259,7 @@ class Scheduler:
     def request_failed(self, waiter: Waiter, client_gave_up: bool) -> None:
         self.withdraw(waiter)
         waiter.waits.report(WAIT_REASON_UNSPECIFIED, self.timers.now())
-        if client_gave_up:
+        if client_gave_up and not waiter.demand.facts.is_background:
             self._engine_wait.shedder.gave_up(waiter.demand, waiter.waits)
 
     # Changes to the fleet. `FleetState` has already applied them.
@@ -221,7 +269,14 @@ class Scheduler:
         if self._engine_wait.waiters:
             self._engine_wait.dispatch()
 
+    def load_changed(self, engine: Engine) -> None:
+        if self._background.is_active:
+            self._background.load_changed(engine)
+        self.dispatch()
+
     def engine_changed(self, engine: Engine) -> None:
+        if self._background.is_active:
+            self._background.engine_changed(engine)
         self._engine_wait.engine_changed(engine)
         self.dispatch()
         self.model_wait.models_changed()
@@ -242,7 +297,9 @@ class Scheduler:
 
     def update_reason(self, waiter: Waiter) -> None:
         """Refresh what operators see of a wait for an engine: busy, paused, or none up."""
-        if waiter.waits.may_be_refused:
+        if waiter in self._background.waiters:
+            self._background.update_reason(waiter)
+        elif waiter.waits.may_be_refused:
             waiter.waits.report(self._engine_wait.reason_for(waiter.demand.pool), self.timers.now())
 
     # Queries

@@ -27,7 +27,7 @@ from data_plane.contract.steering import RANK_HEADER
 from data_plane.contract.wording import duration_text
 from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_UNSUPPORTED
 
-WaitFor = Literal["engine", "kv_memory"]
+WaitFor = Literal["engine", "kv_memory", "background"]
 
 
 class Wait(Struct, frozen=True):
@@ -56,9 +56,13 @@ class Terms(Struct, frozen=True):
     may_refuse: bool = False
     #: The request has already run or been held, so an engine's Retry-After does not refuse it.
     is_protected: bool = False
+    #: Other background requests already wait for the spare capacity.
+    spare_is_reserved: bool = False
 
 
 def place(demand: Demand, fleet: FleetView, terms: Terms) -> Decision:
+    if demand.facts.is_background:
+        return _place_in_background(demand, fleet, terms)
     targets = fleet.targets
     selection = Selection(demand, fleet, targets.with_suspects if terms.needs_isolation else 0)
     if (
@@ -83,6 +87,24 @@ def place(demand: Demand, fleet: FleetView, terms: Terms) -> Decision:
     if terms.may_refuse and (refusal := _refusal(demand, fleet, selection.eligible, terms)):
         return refusal
     return Wait("engine", selection.crowded)
+
+
+def _place_in_background(demand: Demand, fleet: FleetView, terms: Terms) -> Decision:
+    """Let the policy pick among the targets that have spare capacity: see `background/`."""
+    targets, spare = fleet.targets, fleet.spare
+    fleet = replace(fleet, last_picks=spare.last_picks)
+    excluded = spare.closed | targets.unhealthy | targets.saturated
+    excluded |= targets.with_suspects if terms.needs_isolation else 0
+    while not terms.spare_is_reserved and (picked := Selection(demand, fleet, excluded).pick(0)):
+        used = filter(None, (picked.target, picked.prefill))
+        if not (
+            crowded := sum(x.bit for x in used if not spare.of(x).has_kv_for(demand, fleet.now))
+        ):
+            return picked
+        excluded |= crowded
+    # With no eligible engines given, no Retry-After refuses it.
+    refusal = terms.may_refuse and _refusal(demand, fleet, Eligible(0, (), 0, 0), terms)
+    return refusal or Wait("background", 0)
 
 
 def kv_hold_ends_at(demand: Demand, settings: RoutingSettings) -> float:

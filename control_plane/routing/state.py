@@ -96,6 +96,8 @@ class FleetState:
         return Leases(decode, prefill, placement.method)
 
     def _lease(self, target: Target, demand: Demand, role: Role.ValueType, now: float) -> Lease:
+        if demand.facts.is_background:
+            return self.spare.lease(target, demand, role, now)
         lease = Lease(target, demand, role, now)
         self._last_picks[demand.pool.name, role] = target.number
         self.targets.refresh(target, now)

@@ -14,6 +14,7 @@ _WAITS = {
     history.WAIT_REASON_KV_MEMORY: "KV memory",
     history.WAIT_REASON_PAUSED: "a pause to end",
     history.WAIT_REASON_RETRY: "a retry",
+    history.WAIT_REASON_SPARE_CAPACITY: "spare capacity",
     history.WAIT_REASON_RATE_LIMIT: "a rate limit",
 }
 

@@ -193,6 +193,8 @@ class _WaitReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     """The request's model is paused."""
     WAIT_REASON_RETRY: _WaitReason.ValueType  # 5
     """Backoff after a failed attempt."""
+    WAIT_REASON_SPARE_CAPACITY: _WaitReason.ValueType  # 6
+    """A background request waits for capacity that no other request wants."""
     WAIT_REASON_RATE_LIMIT: _WaitReason.ValueType  # 7
     """Its team or key has reached a rate limit."""
 
@@ -211,6 +213,8 @@ WAIT_REASON_PAUSED: WaitReason.ValueType  # 4
 """The request's model is paused."""
 WAIT_REASON_RETRY: WaitReason.ValueType  # 5
 """Backoff after a failed attempt."""
+WAIT_REASON_SPARE_CAPACITY: WaitReason.ValueType  # 6
+"""A background request waits for capacity that no other request wants."""
 WAIT_REASON_RATE_LIMIT: WaitReason.ValueType  # 7
 """Its team or key has reached a rate limit."""
 global___WaitReason = WaitReason

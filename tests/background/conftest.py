@@ -1,0 +1,3 @@
+from tests.control_plane.conftest import interface, start
+
+__all__ = ["interface", "start"]
