@@ -3,8 +3,8 @@
 With `--agent-apis auto` a request is translated, except in two cases:
 
 - It has a field that chat cannot express.
-- It is a response to be stored, and its model's engines store responses themselves. Their copy
-  survives a router restart, while one in the router's memory would not.
+- It is a response to be stored, and its model's engines store responses themselves. Every
+  replica can reach their copy, even without a shared store.
 """
 
 import asyncio
@@ -26,6 +26,7 @@ from data_plane.contract.responses import no_such_response
 from data_plane.facade.models import find_model
 from data_plane.runtime.budget import Charge
 from data_plane.runtime.large import off_loop_if_large
+from tokenplane.v1.error_pb2 import REASON_UNAVAILABLE
 from tokenplane.v1.profile_pb2 import Model
 from tokenplane.v1.response_pb2 import StoredResponse
 
@@ -67,7 +68,9 @@ class Translator:
         charge: Charge,
     ) -> tuple[Translation, int]:
         previous_id = api.previous_id(value)
-        previous = await self._previous(key, previous_id) if previous_id else None
+        previous, if_missing = (
+            await self._previous(key, previous_id) if previous_id else (None, None)
+        )
         referenced_ids = await off_loop_if_large(body.unread, api.referenced_ids, value)
         referenced = await self._referenced(key, referenced_ids, charge)
         may_relay = self._mode == "auto" and previous is None and not referenced
@@ -77,8 +80,8 @@ class Translator:
             and await self._engines_store(value.get("model"))
         ):
             return await _relayed(api, body, headers, "store"), len(body.whole)
-        if previous_id and previous is None:
-            raise no_such_response(previous_id, "previous_response_id")
+        if if_missing:
+            raise if_missing
         attachments = await off_loop_if_large(body.unread, attachments_in, value)
         if previous or referenced_ids or attachments:
             body.checkpoint.cancel()
@@ -100,11 +103,19 @@ class Translator:
             lacking = field.failure(f"and the model's engines do not serve {api.path} themselves")
             return await _relayed(api, body, headers, field.name, lacking), size
 
-    async def _previous(self, key: str, id: str) -> StoredResponse | None:
-        found = await self._inference.responses.get(key, id)
-        if found is not None and not found.response_json:
+    async def _previous(self, key: str, id: str) -> tuple[StoredResponse | None, Failure | None]:
+        """Return the response, or else the error to raise unless an engine may have it."""
+        try:
+            found = await self._inference.responses.get(key, id)
+        except Failure as failure:
+            if failure.reason != REASON_UNAVAILABLE:
+                raise
+            return None, failure
+        if found is None:
+            return None, no_such_response(id, "previous_response_id")
+        if not found.response_json:
             raise Failure.invalid("the previous response is still running", "previous_response_id")
-        return found
+        return found, None
 
     async def _referenced(self, key: str, ids: list[str], charge: Charge) -> list[bytes]:
         """Return the JSON of the referenced responses that exist."""

@@ -223,7 +223,7 @@ class ValkeyBackend(Backend):
             rights = (
                 f"&{self._channel} +@pubsub"
                 if activity == _SHARE
-                else "~tokenplane:* +@read +@write +@scripting +time"
+                else "~tokenplane:* +@read +@write +@scripting +time +select"
             )
             cause += f"; its user needs the ACL rights {rights}"
         return f"{self.location}: {cause}"

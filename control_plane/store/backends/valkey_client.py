@@ -66,8 +66,8 @@ class ValkeyClient:
         login = {key: given.pop(f"sentinel_{key}", None) for key in ("username", "password")}
         if parts.scheme.startswith("rediss"):
             options |= {"ssl": True} | {key: given[key] for key in given if key.startswith("ssl_")}
-        self._sentinel = Sentinel(  # type: ignore[no-untyped-call]
-            [(each.hostname, each.port or _SENTINEL_PORT) for each in addresses],
+        self._sentinel = Sentinel(
+            [(str(each.hostname), each.port or _SENTINEL_PORT) for each in addresses],
             sentinel_kwargs=options | login,
         )
         client: Redis = self._sentinel.master_for(self._service, **options | given)

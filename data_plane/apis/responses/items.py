@@ -1,5 +1,6 @@
 """Translates the input items of the Responses API into a conversation."""
 
+import itertools
 from copy import copy
 from typing import Any
 
@@ -63,6 +64,8 @@ class InputReader(ReaderState):
         self.root = Fields({})
         self._cipher = cipher
         self._declared: list[Any] = []
+        #: The previous response's DECLARED_TOOLS messages, by their position in its chain.
+        self._stored_declarations: dict[int, Object] = {}
         #: The latest `reasoning` and `text` of `configuration_update` items, with their paths.
         self._settings: dict[str, tuple[Object, str]] = {}
 
@@ -79,16 +82,24 @@ class InputReader(ReaderState):
         return Fields(*self._settings[key], body) if key in self._settings else None
 
     def chain(self, messages: Messages) -> Messages:
-        """Return what to store as `StoredResponse.messages_json`."""
+        """Return what to store as `StoredResponse.messages_json`.
+
+        It only appends to the previous response's, so that the store can share their common prefix.
+        """
+        rest, chain = iter(messages), list[Any]()
+        for position, declaration in self._stored_declarations.items():
+            chain += [*itertools.islice(rest, max(position - len(chain), 0)), declaration]
         declared = [{"role": DECLARED_TOOLS, "tools": self._declared}] if self._declared else []
-        return [*declared, *messages]
+        return [*chain, *rest, *declared]
 
     def _read_chain(self, previous: StoredResponse) -> None:
         # A separate root, so that nothing in stored data is reported as ignored.
         stored, messages = Fields({}), load_field(previous.messages_json, "messages")
-        if messages and messages[0]["role"] == DECLARED_TOOLS:
-            self._declare(stored, "tools", messages.pop(0)["tools"])
-        self.conversation.extend(messages)
+        for position, message in enumerate(messages):
+            if message["role"] == DECLARED_TOOLS:
+                self._stored_declarations[position] = message
+                add_tools(self.tools, stored, "tools", message["tools"])
+        self.conversation.extend([each for each in messages if each["role"] != DECLARED_TOOLS])
         self._read_items(stored, load_field(previous.response_json, "response")["output"])
 
     def _read_items(self, body: Fields, items: list[Any], first: int = 0) -> None:
