@@ -12,7 +12,7 @@ from functools import partial
 
 from benchmarks.answers import Question
 from benchmarks.load import Faults, Streams, one_after_another
-from benchmarks.processes import Processes
+from benchmarks.processes import BenchmarkError, Processes
 from benchmarks.results import FAULTS, Result, Sample
 from benchmarks.rounds import Plan, record
 from benchmarks.shapes import Served, Stage, attached
@@ -63,6 +63,8 @@ class Fleet:
         cores = await self._cores(loads[0].advance(TOKENS // 2))
         tokens = sum(each.progress.tokens for each in loads) - tokens
         rate = tokens / (time.perf_counter() - began)
+        if sum(each.progress.flowing for each in loads) < ENGINES * per_engine:
+            raise BenchmarkError("the load's core is too slow to keep all streams open at once")
         for each in loads:
             self._faults += Faults(await each.replies).total
         return cores, rate
