@@ -28,8 +28,12 @@ _REFUSALS = {
     "unauthenticated": "for lack of a valid API key",
     "over_limit": "by a rate limit or quota",
     "invalid_request": "as invalid",
+    "too_large": "as too large",
+    "not_found": "for naming something that does not exist",
     "unavailable": "for lack of an engine or of capacity",
 }
+# For other reasons, the facade may refuse a request before it has a timeline.
+_REFUSALS_WITH_TIMELINES = ("over_limit", "unavailable", "timeout")
 
 _error = partial(Problem, severity=SEVERITY_ERROR)
 _warning = partial(Problem, severity=SEVERITY_WARNING)
@@ -118,8 +122,7 @@ def _of_requests(fleet: GetFleetResponse) -> Iterator[Problem]:
         yield _warning(
             summary=f"{counted(count, 'request')} {'was' if count == 1 else 'were'} refused "
             f"{_REFUSALS.get(reason, f'({reason})')} in the last 5 minutes",
-            # A request without a valid key is refused before it has a timeline.
-            requests=None if reason == "unauthenticated" else failed(),
+            requests=failed() if reason in _REFUSALS_WITH_TIMELINES else None,
         )
     for model in fleet.models:
         if model.recent.failures:
