@@ -7,7 +7,9 @@ from playwright.async_api import expect
 
 from data_plane.simulated.text import answer_text
 from tests.dashboard.browser import MARKUP, opened, row_of, say
-from tests.harness.scripted import Scripted, counted, counting
+from tests.harness.fleet import Fleet
+from tests.harness.scripted import Scripted, counted, counting, greet, hang
+from tests.harness.waiting import until
 from tests.ops.served import ADMIN_SECRET, CLIENT_KEY, Served
 
 
@@ -120,3 +122,20 @@ async def test_each_secret_opens_its_part_and_names_stay_text(processes):
         await expect(page.locator("#trouble")).to_contain_text("does not answer")
         served.start()
         await expect(page.locator("#connection")).to_have_text("live")
+
+
+async def test_the_chat_uses_the_default_model_and_a_stop_leaves_no_empty_turn():
+    async with Fleet(default_model="b") as fleet, opened(await fleet.facade()) as page:
+        await fleet.add(Scripted(model="a"))
+        await fleet.add(engine := Scripted(hang, model="b"))
+        await expect(page.get_by_label("Chat model").locator("option")).to_have_text(["a", "b"])
+        await page.get_by_label("Message").fill("First")
+        await page.get_by_role("button", name="Send").dblclick()
+        await until(lambda: engine.running)
+        await page.get_by_role("button", name="Stop").click()
+        await expect(page.locator("#messages li")).to_have_count(0)
+        await expect(page.get_by_label("Message")).to_have_value("First")
+
+        engine.script = greet
+        await expect(await say(page, "Second")).to_contain_text("hello")
+        assert [x.content for x in engine.attempts[-1].request.chat.messages] == ["Second"]

@@ -13,13 +13,13 @@ export class ApiError extends Error {
 }
 
 // A secret is stored only in its input field, so a reload forgets it.
-async function open(path, field, body, signal = AbortSignal.timeout(TIMEOUT_MS)) {
+async function open(path, field, { body, method, signal = AbortSignal.timeout(TIMEOUT_MS) } = {}) {
   const secret = byId(field).value.trim();
   if (/[^ -~]/.test(secret)) {
     throw new ApiError({ code: 16, message: "a secret has only ASCII characters" });
   }
   const response = await fetch(`api/v1/${path}`, {
-    method: body ? "POST" : "GET",
+    method: method ?? (body ? "POST" : "GET"),
     headers: { "content-type": "application/json", ...(secret && { "x-api-key": secret }) },
     body: body && JSON.stringify(body),
     cache: "no-store",
@@ -30,12 +30,13 @@ async function open(path, field, body, signal = AbortSignal.timeout(TIMEOUT_MS))
   throw new ApiError(reply.error ?? reply);
 }
 
-export const admin = async (path, body) => (await open(path, "admin-secret", body)).json();
+export const admin = async (path, body, method) =>
+  (await open(path, "admin-secret", { body, method })).json();
 
 export const client = async (path) => (await open(path, "client-key")).json();
 
 export async function stream(path, body, signal) {
-  const response = await open(path, "client-key", body, signal);
+  const response = await open(path, "client-key", { body, signal });
   return { requestId: response.headers.get("x-request-id"), results: resultsOf(response) };
 }
 

@@ -1,21 +1,26 @@
 // The engines table, with its drain and resume buttons.
 
 import { admin, explain } from "./api.js";
+import { buttonsOf, missedText, onSubmit, report } from "./commands.js";
 import { byId, notify, setText } from "./page.js";
-import { numbers, Table } from "./table.js";
+import { matching, numbers, Table } from "./table.js";
 import { clock, counted, format, percent } from "./format.js";
 
-const ERROR_MS = 10000;
+const NAMED_MODELS = 2;
 const FAULTY = ["unhealthy", "stalled", "tripped"];
 const ROLES = { ROLE_PREFILL: "prefill", ROLE_DECODE: "decode" };
 
 const toneOf = ({ state }) =>
   state === "ready" ? "good" : state === "lost" || FAULTY.includes(state) ? "bad" : "wary";
 
+function aboutOf({ models, about }) {
+  const more = models.length > NAMED_MODELS ? ` and ${models.length - NAMED_MODELS} more` : "";
+  return [models.slice(0, NAMED_MODELS).join(", ") + more, about].filter(Boolean).join(" · ");
+}
+
 const COLUMNS = [
-  { label: "Name", text: (x) => x.name, note: (x) => x.about, style: "name" },
+  { label: "Name", text: (x) => x.name, note: aboutOf, style: "name" },
   { label: "State", text: (x) => x.state, note: (x) => x.why, tone: toneOf, style: "state" },
-  { label: "Models", text: (x) => x.models.join(", "), style: "models wide" },
   numbers("Load", (x) => x.running, format, {
     text: ({ state, running, capacity }) =>
       state === "lost" ? "–" : `${running}${capacity ? ` of ${capacity}` : ""}`,
@@ -29,24 +34,15 @@ const COLUMNS = [
 
 export class Engines {
   #all = [];
-  #table = new Table(byId("engines"), COLUMNS, (row, engine) => this.#setButton(row, engine));
+  #table = new Table(byId("engines"), COLUMNS, { decorate: (row, x) => this.#setButton(row, x) });
   #commanded = new Set();
   #draining;
-  #errorTimer;
 
   // `refresh` reloads the fleet's state.
   constructor(refresh) {
     this.refresh = refresh;
     byId("filter").addEventListener("input", () => this.#draw(true));
-    byId("drain-cancel").addEventListener("click", () => byId("drain").close());
-    // The second click of a double click on a row's button must not activate the dialog.
-    byId("drain").addEventListener("click", (event) => {
-      if (event.detail < 2) return;
-      event.preventDefault();
-      event.stopPropagation();
-    }, { capture: true });
-    byId("drain").addEventListener("submit", (event) => {
-      event.preventDefault();
+    onSubmit(byId("drain"), () => {
       byId("drain").close();
       this.#command("drain", this.#draining, { reason: byId("drain-reason").value.trim() });
     });
@@ -66,18 +62,14 @@ export class Engines {
   }
 
   #draw(mayMove) {
-    const wanted = byId("filter").value.trim().toLowerCase();
-    const shown = this.#all.filter(({ name, about, state, models }) =>
-      [name, about, state, ...models].some((words) => words.toLowerCase().includes(wanted)),
-    );
+    const shown = matching(byId("filter"), this.#all, (x) => [x.name, x.about, x.state, ...x.models]);
     this.#table.show(shown, mayMove);
     byId("no-engines").hidden = this.#all.length > 0;
     byId("no-match").hidden = !this.#all.length || shown.length > 0;
   }
 
   #setButton(row, engine) {
-    const button =
-      row.querySelector("button") ?? row.lastChild.appendChild(document.createElement("button"));
+    const [button] = buttonsOf(row, 1);
     button.disabled = !engine || engine.state === "lost" || this.#commanded.has(engine.name);
     if (!engine) return;
     setText(button, engine.isDrained ? "Resume" : "Drain");
@@ -103,18 +95,14 @@ export class Engines {
   }
 
   async #command(action, name, body) {
-    let problem = "";
     this.#commanded.add(name);
     this.#draw();
     try {
       const { missed } = await admin(`engines/${encodeURIComponent(name)}:${action}`, body);
-      problem = missed.map((x) => `${x.replica} did not get the command: ${x.error}`).join("; ");
+      report(missedText(missed));
     } catch (error) {
-      problem = `Cannot ${action} ${name}: ${explain(error)}`;
+      report(`Cannot ${action} ${name}: ${explain(error)}`);
     }
-    notify(byId("command-error"), problem);
-    clearTimeout(this.#errorTimer);
-    this.#errorTimer = setTimeout(() => notify(byId("command-error"), ""), ERROR_MS);
     await this.refresh();
     this.#commanded.delete(name);
     this.#draw();

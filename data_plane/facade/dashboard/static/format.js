@@ -22,8 +22,10 @@ export function clock(time) {
 }
 
 // The length of a period, rounded down.
-export const period = (seconds) =>
-  seconds < 120 ? `${Math.round(seconds)} s` : `${Math.floor(seconds / 60)} minutes`;
+export function period(seconds) {
+  if (seconds < 120) return `${Math.round(seconds)} s`;
+  return seconds < 7200 ? `${Math.floor(seconds / 60)} minutes` : `${Math.floor(seconds / 3600)} hours`;
+}
 
 // Natural sort order: engine-2 comes before engine-10.
 export const naturally = new Intl.Collator("en", { numeric: true }).compare;

@@ -1,25 +1,30 @@
 // Polls the fleet's state and passes it to each section of the page.
 
 import { admin, explain } from "./api.js";
+import { showBatches } from "./batches.js";
 import { Chat } from "./chat.js";
 import { Engines } from "./engines.js";
+import { Keys } from "./keys.js";
 import { showModels } from "./models.js";
 import { showEvents, showProblems } from "./notices.js";
 import { byId, notify, repeat, setText } from "./page.js";
 import { Plots } from "./plots.js";
 import { Requests } from "./requests.js";
 import { showTeams } from "./teams.js";
+import { Usage } from "./usage.js";
 import { counted, format } from "./format.js";
 
 // Poll instead of streaming: a browser allows only six connections per host, across all tabs.
-const [FLEET_MS, SLOW_MS] = [1000, 3000];
+const [FLEET_MS, SLOW_MS, RARE_MS] = [1000, 3000, 10000];
 
 let isLocked = false;
 takeSecretFromLink();
 const readFleet = repeat(FLEET_MS, fleet);
 const readPlots = repeat(SLOW_MS, async () => isLocked || plots.read().catch(() => {}));
 const [engines, plots] = [new Engines(readFleet), new Plots(readPlots)];
-const requests = new Requests(SLOW_MS, () => !isLocked);
+const mayRead = () => !isLocked;
+const requests = new Requests(SLOW_MS, mayRead);
+const [usage, keys] = [new Usage(RARE_MS, mayRead), new Keys(RARE_MS, mayRead)];
 new Chat(SLOW_MS);
 
 async function fleet() {
@@ -52,9 +57,10 @@ function show(now, events) {
   showProblems(now);
   showModels(now);
   plots.showFigures(now);
-  showEvents(events);
+  showEvents(events, now.changes);
   engines.show(now);
-  showTeams(now.teams);
+  showBatches(now);
+  showTeams(now);
 }
 
 function connection(word, tone, trouble) {
@@ -85,7 +91,7 @@ function unlock() {
   isLocked = false;
   readFleet();
   readPlots();
-  requests.refresh();
+  for (const section of [requests, usage, keys]) section.refresh();
 }
 
 byId("admin-form").addEventListener("submit", (event) => {

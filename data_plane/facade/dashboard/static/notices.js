@@ -22,7 +22,10 @@ export function showProblems({ problems, partial, engines }) {
   notify(byId("partial"), partial ? `${sentence(partial)}.` : "");
 }
 
-export function showEvents(events) {
+// `changes` are the settings and upstreams that RPCs have changed.
+export function showEvents(events, changes) {
+  const inEffect = changes.filter((change) => !change.overridden).map(sentence);
+  notify(byId("changes"), inEffect.length ? `Changed by RPC: ${inEffect.join("; ")}.` : "");
   const lines = events
     .toReversed()
     .map(({ time, description, tone }) => ({ time: clock(time), text: description, tone: TONES[tone] }));

@@ -60,3 +60,14 @@ export function repeat(pause, step) {
   document.addEventListener("visibilitychange", () => document.hidden || run());
   return run;
 }
+
+// Like `repeat`, for an expensive step that is needed only while `element` is on the screen.
+export function repeatInView(element, pause, step) {
+  let isInView = false;
+  const run = repeat(pause, async () => isInView && step());
+  new IntersectionObserver((entries) => {
+    isInView = entries.at(-1).isIntersecting;
+    if (isInView) run();
+  }).observe(element);
+  return run;
+}

@@ -2,7 +2,7 @@
 
 import { admin, explain } from "./api.js";
 import { byId, repeat, setLines, setText } from "./page.js";
-import { outcomeOf, showTimeline, toneOf } from "./timeline.js";
+import { showTimeline, toneOf } from "./timeline.js";
 import { clock, span } from "./format.js";
 
 const PREFIX = "TIMELINE_FILTER_";
@@ -75,7 +75,7 @@ function lineOf(timeline) {
     model || askedModel,
     firstToken && `TTFT ${span(firstToken)}`,
     `${span(duration)} in all`,
-    outcomeOf(timeline),
+    timeline.outcome,
   ];
   return {
     time: clock(timeline.time),

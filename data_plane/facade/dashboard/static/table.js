@@ -1,7 +1,7 @@
 // A table that sorts by any column. Its rows are updated in place.
 
 import { fromTemplate, setLink, setText } from "./page.js";
-import { naturally } from "./format.js";
+import { format, naturally } from "./format.js";
 
 // A column has a label, and a function `text` of a row's item. It may also have the functions
 // `note` (a second line), `link` (the note's target), `tone` and `order` (a number to sort by), and
@@ -12,8 +12,9 @@ export class Table {
   #sorted = { index: 0, sign: 1 };
 
   // `decorate` is called with each row and its item, or with null once the item is removed.
-  constructor(element, columns, decorate = () => {}) {
-    Object.assign(this, { element, columns, decorate });
+  // `sortedBy` is the label of the column to sort by at first. Only `limit` rows are displayed.
+  constructor(element, columns, { decorate = () => {}, sortedBy, limit = Infinity } = {}) {
+    Object.assign(this, { element, columns, decorate, limit });
     this.head = element.createTHead().insertRow();
     this.body = element.createTBody();
     columns.forEach(({ label, style = "" }, index) => {
@@ -25,19 +26,27 @@ export class Table {
       button.addEventListener("click", () => this.#sortBy(index));
     });
     this.head.cells[0].ariaSort = "ascending";
+    if (sortedBy) this.#sortBy(columns.findIndex(({ label }) => label === sortedBy));
+  }
+
+  // A sentence about the items beyond the limit, or "".
+  get overflow() {
+    const more = this.#items.length - this.limit;
+    return more > 0 ? `${format(more)} more are not shown. Sort or filter to find them.` : "";
   }
 
   // Items are identified by name. While the table is hovered, rows are not moved or removed.
   show(items, mayMove = !this.body.matches(":hover") || matchMedia("(hover: none)").matches) {
     this.#items = items;
-    const names = new Set(items.map((item) => item.name));
+    const shown = this.#inOrder(items).slice(0, this.limit);
+    const names = new Set(shown.map((item) => item.name));
     for (const [name, row] of this.#rows) {
       row.classList.toggle("gone", !names.has(name));
       if (names.has(name)) continue;
       this.decorate(row, null);
       if (mayMove && this.#rows.delete(name)) row.remove();
     }
-    this.#inOrder(items).forEach((item, index) => {
+    shown.forEach((item, index) => {
       const row = this.#rows.get(item.name) ?? this.#newRow(item.name);
       const there = this.body.children[index];
       if (mayMove && there !== row) this.body.insertBefore(row, there);
@@ -83,6 +92,12 @@ export class Table {
     });
     this.decorate(row, item);
   }
+}
+
+// The items for which one of `wordsOf(item)` contains the text of the input field `filter`.
+export function matching(filter, items, wordsOf) {
+  const wanted = filter.value.trim().toLowerCase();
+  return items.filter((item) => wordsOf(item).some((words) => words.toLowerCase().includes(wanted)));
 }
 
 // Defines a numeric column.

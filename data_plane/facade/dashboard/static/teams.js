@@ -1,6 +1,6 @@
 // The teams table: usage and limits per team.
 
-import { byId } from "./page.js";
+import { byId, notify } from "./page.js";
 import { numbers, Table } from "./table.js";
 import { format } from "./format.js";
 
@@ -14,10 +14,14 @@ const table = new Table(byId("teams"), [
   count("Tokens", "tokensToday", {
     note: (team) => team.tokensPerDay > 0 && `of ${format(team.tokensPerDay)}`,
   }),
+  count("This month", "tokensThisMonth", {
+    note: (team) => team.tokensPerMonth > 0 && `of ${format(team.tokensPerMonth)}`,
+  }),
   count("Rate limited", "refusedToday", { tone: (team) => team.refusedToday > 0 && "wary" }),
 ]);
 
-export function showTeams(teams) {
+export function showTeams({ teams, usagePartial }) {
   byId("teams-card").hidden = !teams.length;
+  notify(byId("teams-partial"), usagePartial);
   table.show(teams);
 }

@@ -43,6 +43,6 @@ function linesOf(timeline) {
   ];
 }
 
-export const outcomeOf = ({ outcome, error }) => (error ? `${outcome}: ${error}` : outcome);
+const outcomeOf = ({ outcome, error }) => (error ? `${outcome}: ${error}` : outcome);
 
 export const toneOf = ({ outcome }) => TONES[outcome] ?? "bad";
