@@ -213,16 +213,16 @@ def test_finished_lines_do_not_push_an_idle_conversation_out_of_the_cache(has_co
     rig.add("a", abilities=RESUMES, kv_memory_tokens=100_000)
     if has_conversation:
         rig.send(ask(text("conversation", 50_000))).finish()
+    rig.clock.advance(70)
     written = 0
     for number in range(20):
         sent = rig.send(flex(text(number, 10_000)))
         rig.clock.advance(0.1)
-        rig.clock.advance(0 if sent.engine else 40)
         if not sent.engine:
             break
         written += 10_000
         sent.finish()
-    assert written == (20_000 if has_conversation else 200_000)
+    assert written == (30_000 if has_conversation else 200_000)
     rig.clock.advance(120)
     assert sent.engine == "a"
 
