@@ -12,7 +12,6 @@ from collections.abc import Callable, Container, Iterable
 
 from control_plane.batches import content, lines, results
 from control_plane.batches.context import RunContext
-from control_plane.batches.limits import holding_limit
 from control_plane.batches.plan import Plan
 from control_plane.fleet.registry import Pool
 from data_plane.access.callers import Caller
@@ -98,11 +97,10 @@ class Feeder:
 
     def _is_ready(self, lane: _Lane, caller: Caller) -> bool:
         """Whether to send the lane's next line now. Also notes what the lane waits for."""
-        plane = self._context.plane
         has_engine = self._has_engine(lane, caller)
         if time.monotonic() < lane.paused_until:
             return False
-        limit = holding_limit(plane.quotas, caller) if lane.unsent else ""
+        limit = self._reached_limit(caller) if lane.unsent else ""
         lane.waiting_for = limit if has_engine else f"the model {lane.model!r} has no ready engine"
         if limit or not lane.unsent or not self._may_send():
             return False
@@ -110,6 +108,14 @@ class Feeder:
         return not lane.in_flight or (
             lane.in_flight < _WINDOW and size <= self._context.max_bytes_in_flight()
         )
+
+    def _reached_limit(self, caller: Caller) -> str:
+        """Checking first keeps a waiting batch out of its team's count of refused requests."""
+        plane = self._context.plane
+        for quota in plane.quotas.of(caller):
+            for excess in quota.reached(plane.clock.now(), is_background=True):
+                return excess.message
+        return ""
 
     def _has_engine(self, lane: _Lane, caller: Caller) -> bool:
         plane = self._context.plane

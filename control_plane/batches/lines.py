@@ -106,7 +106,7 @@ def parse(text: bytes, endpoint: str) -> Line:
     if not (isinstance(fields.custom_id, str) and 0 < len(fields.custom_id) <= MAX_ID_CHARACTERS):
         why = f"needs a string of 1 to {MAX_ID_CHARACTERS} characters as its custom_id"
         raise InvalidLine("invalid_value", why, "custom_id")
-    if fields.method != "POST":
+    if str(fields.method).upper() != "POST":
         raise InvalidLine("invalid_method", 'must have the method "POST"', "method")
     if fields.url != endpoint:
         why = f"has the url {str(fields.url)[:100]!r}, but the batch's endpoint is {endpoint!r}"

@@ -6,6 +6,7 @@ Each method returns a partial reply. `replicas/merge.py` completes it, even with
 from collections import Counter
 from collections.abc import Iterable
 
+from control_plane.batches.runner import Runner
 from control_plane.jobs.scaling import wanted_by
 from control_plane.observe.history import History
 from control_plane.observe.rates import KEPT_SECONDS, RECENT_SECONDS, add_period
@@ -36,12 +37,14 @@ class InsightService:
         plane: ControlPlane,
         history: History,
         upstreams: UpstreamService,
+        batches: Runner,
         changes: Changes,
         store: Store,
         usage: UsageReports,
     ) -> None:
         self._plane, self._history, self._upstreams, self._store = plane, history, upstreams, store
         self._changes, self._usage = changes, usage
+        self._batches = batches
 
     @property
     def _name(self) -> str:
@@ -64,6 +67,7 @@ class InsightService:
             models=[model for model in self._models() if only in ("", model.name)],
             lost=[x for x in self._history.engines.lost.values() if not only or only in x.models],
             upstreams=self._upstreams.statuses(),
+            batches=[x for x in self._batches.statuses() if only in ("", x.batch.model)],
             config_problems=plane.processes.problems(),
             changes=self._changes.shown(),
             replicas=[replica],

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from functools import partial
 
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -11,6 +12,7 @@ from grpc_reflection.v1alpha import reflection
 from control_plane.observe.history import History
 from control_plane.plane import ControlPlane
 from control_plane.services.admin import AdminService
+from control_plane.services.batches import BatchService
 from control_plane.services.direct import DirectInference
 from control_plane.services.engines import EngineService
 from control_plane.services.handlers import handlers
@@ -36,12 +38,16 @@ from control_plane.store.store import Store
 from control_plane.store.usage import StoredUsage
 from data_plane.access.addresses import is_loopback
 from data_plane.access.keys import Access
+from data_plane.contract.batches import Endpoints
+from data_plane.contract.failure import Failure
+from data_plane.contract.inference import Inference
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.race import first_to_end
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.wire import channels
 from tokenplane.v1 import (
     admin_pb2,
+    batch_pb2,
     engine_pb2,
     identity_pb2,
     inference_pb2,
@@ -49,6 +55,7 @@ from tokenplane.v1 import (
     replica_pb2,
     response_pb2,
 )
+from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN
 
 # The allowance for a gRPC message's other fields, on top of the maximum body size.
 _ENVELOPE_BYTES = 1 << 20
@@ -69,6 +76,7 @@ class ControlPlaneServer:
         store_folder: SqliteFolder | None = None,
         budget: Budget | None = None,
         forward_headers: Iterable[str] = (),
+        endpoints: Callable[[Inference], Awaitable[Endpoints]] | None = None,
     ) -> None:
         """Raises StartupError. `config` is what GetConfig reports, and the caller may update it.
 
@@ -104,11 +112,21 @@ class ControlPlaneServer:
         self.settings = LiveSettings(plane, self.changes, {} if config is None else config)
         self._keys = KeyService(access, self.store, self._peers, self.history.log)
         reports = UsageReports(plane.usage, self.usage, access)
+        load_endpoints = partial(endpoints, self.inference) if endpoints else None
+        self.batches = BatchService(plane, access, self.store, ingress, load_endpoints)
         admin = FanoutService(
             plane,
             self._peers,
             AdminService(plane, metrics, self.settings, self.history),
-            InsightService(plane, self.history, upstreams, self.changes, self.store, reports),
+            InsightService(
+                plane,
+                self.history,
+                upstreams,
+                self.batches.runner,
+                self.changes,
+                self.store,
+                reports,
+            ),
             upstreams,
             self._keys,
         )
@@ -118,6 +136,7 @@ class ControlPlaneServer:
             (engine_pb2, engines, access.engine),
             (inference_pb2, self._calls, access.facade),
             (response_pb2, ResponseService(self.inference.responses), access.client),
+            (batch_pb2, self.batches, access.client),
             (replica_pb2, self._deleter, self._peers.check_secret),
             (identity_pb2, self._keys.directory, access.client),
             (key_pb2, self._keys.sync, self._peers.check_secret),
@@ -170,6 +189,7 @@ class ControlPlaneServer:
         for name in self._names:
             await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
+        self.batches.start()
 
     async def finish(self) -> None:
         """Drain: reject new requests, and wait for the running ones up to the shutdown timeout.
@@ -178,6 +198,9 @@ class ControlPlaneServer:
         """
         self._plane.stopping = True
         self._calls.announce_stop()
+        for job in self._plane.waiting():
+            if job.facts.is_background:  # It may wait for hours, and another replica can take it.
+                job.fail(Failure(REASON_SHUTTING_DOWN, "the control plane is shutting down"))
         await self._health.enter_graceful_shutdown()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._process.timeout_graceful_shutdown):
@@ -188,6 +211,7 @@ class ControlPlaneServer:
     async def stop(self) -> None:
         """Drain with `finish`, then close every stream and the server."""
         await self.finish()
+        await self.batches.stop()
         self._discovery.cancel()
         await asyncio.gather(self._peers.leave(), self.usage.stop(), self._limits.stop())
         self._plane.close()

@@ -30,6 +30,7 @@ from data_plane.runtime.terminal import printable
 from data_plane.sdk.settings import LinkSettings
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.wire.channels import join_address, open_channel
+from tokenplane.app.batch_endpoints import EndpointLoader
 from tokenplane.app.http_ports import bind_http, http_url
 from tokenplane.app.lifetime import Lifetime
 from tokenplane.app.supervisor import Supervisor
@@ -143,6 +144,9 @@ class Router:
             budget=self._lifetime.budget,
             forward_headers=config.get(FacadeSettings).forward_header,
             sidecars=self._upstreams,
+            endpoints=EndpointLoader(
+                self.access, config.get(FacadeSettings), self._process, self._lifetime.budget
+            ),
             sharing=config.get(SharingSettings),
             store_folder=self._store_folder(),
         )

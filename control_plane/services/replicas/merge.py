@@ -161,6 +161,7 @@ def fleet(
         ),
         lost=sorted(lost, key=lambda x: x.time.ToNanoseconds()),
         upstreams=each("upstreams"),
+        batches=sorted(_unique(each("batches"), lambda x: x.batch.id), key=lambda x: x.batch.id),
         config_problems=_unique(each("config_problems"), lambda x: x.process),
         changes=sorted(changes, key=lambda x: x.time.ToNanoseconds()),
         replicas=sorted(each("replicas"), key=lambda x: x.name),
