@@ -195,7 +195,7 @@ class ControlPlane:
         totals = self.totals
         totals.requests += 1
         totals.failures += failure is not None and failure.reason != error.REASON_CANCELLED
-        if job.first_token_at is not None and not job.facts.is_background:
+        if job.first_token_at is not None:
             totals.first_tokens += 1
             totals.first_token_seconds += job.first_token_at - job.arrived_at
         for observer in self.observers:

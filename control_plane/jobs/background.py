@@ -79,6 +79,9 @@ class BackgroundJob(Job):
         current = now - waits.entered_at if waits.current else 0
         return now - self.arrived_at - sum(waits.seconds.values()) - current
 
+    def note_first_token(self, now: float) -> None:
+        """Background work has no TTFT. Its waits would distort every latency figure."""
+
     # Running
 
     def _submit(self) -> None:

@@ -17,6 +17,7 @@ from tokenplane.v1.admin_pb2 import GetFleetResponse
 from tokenplane.v1.history_pb2 import (
     EVENT_KIND_REPLICA_STARTED,
     TIMELINE_FILTER_FAILED,
+    WAIT_REASON_SPARE_CAPACITY,
     FleetEvent,
     ListTimelinesRequest,
 )
@@ -97,7 +98,7 @@ def _of_capacity(fleet: GetFleetResponse) -> Iterator[Problem]:
         # An expected model without engines is a problem only while it has requests.
         if not model.ready_engines and (model.engines or model.demand_engines):
             yield _error(summary=f"{model.name} has no ready engine", detail=cause)
-        for wait in model.waits:
+        for wait in (each for each in model.waits if each.reason != WAIT_REASON_SPARE_CAPACITY):
             requests = counted(wait.requests, "request")
             yield _warning(
                 summary=f"{model.name} has {requests} waiting for {waits_for(wait.reason)}",

@@ -18,9 +18,11 @@ from control_plane.plane import ControlPlane
 from control_plane.queue.waiter import PastWait
 from data_plane.contract.failure import Failure
 from tokenplane.v1 import history_pb2 as pb
-from tokenplane.v1.error_pb2 import REASON_CANCELLED, REASON_UNKNOWN_MODEL, Reason
+from tokenplane.v1.error_pb2 import REASON_CANCELLED, REASON_PREEMPTED, REASON_UNKNOWN_MODEL, Reason
 from tokenplane.v1.overview_pb2 import ConfigProblem
 from tokenplane.v1.poison_pb2 import PoisonRequest
+
+_NO_ERRORS = (REASON_CANCELLED, REASON_PREEMPTED)
 
 
 class History(Observer):
@@ -48,7 +50,7 @@ class History(Observer):
             cause = (broken.error or broken.outcome) if broken else "their replica went away"
             self._resumed[broken.engine if broken else "", job.model, cause] += 1
             self.rates.now(job.model).resumptions += 1
-        elif job.first_token_at is None and not attempt.is_silent:
+        elif job.first_token_at is None and not (attempt.is_silent or job.facts.is_background):
             buckets = self.rates.now(job.model).first_token
             bucket = bucket_of(self._clock.now() - job.arrived_at)
             buckets[bucket] = buckets.get(bucket, 0) + 1
@@ -57,7 +59,7 @@ class History(Observer):
         self.rates.now(job.model).output_tokens += tokens
 
     def attempt_ended(self, attempt: AttemptRecord, failure: Failure | None) -> None:
-        if failure and failure.reason != REASON_CANCELLED and attempt.engine.link.ending is None:
+        if failure and failure.reason not in _NO_ERRORS and attempt.engine.link.ending is None:
             self.engines.errors[attempt.engine] = attempt.job.past_attempts[-1].error
             self.engines.update(attempt.engine)
 
@@ -70,8 +72,9 @@ class History(Observer):
             counts.prompt_tokens += charge[0]
             counts.cached_tokens += charge[1]
         if failure is None:
-            bucket = bucket_of(now - job.arrived_at)
-            counts.duration[bucket] = counts.duration.get(bucket, 0) + 1
+            if not job.facts.is_background:
+                bucket = bucket_of(now - job.arrived_at)
+                counts.duration[bucket] = counts.duration.get(bucket, 0) + 1
             timeline = timeline_of(job, "ok", "", now)
         else:
             if failure.reason != REASON_CANCELLED:
@@ -81,7 +84,9 @@ class History(Observer):
                 elif not job.model:
                     counts.count_refusal(failure.reason)
             timeline = timeline_of(job, failure.label, safe_message(failure, job.request), now)
-        self._timelines.keep(timeline, was_retried=bool(job.retries or job.resumptions))
+        self._timelines.keep(
+            timeline, bool(job.retries or job.resumptions), job.facts.is_background
+        )
 
     def refused(self, reason: Reason.ValueType) -> None:
         counts = self.rates.now("")

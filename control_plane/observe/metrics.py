@@ -24,6 +24,7 @@ from prometheus_client.registry import Collector
 from control_plane.fleet.engine import Engine
 from control_plane.jobs.observer import Observer
 from control_plane.jobs.records import AttemptRecord, JobRecord
+from control_plane.observe.background import background_status
 from control_plane.plane import ControlPlane
 from control_plane.routing.kv_shortage import Shortage
 from data_plane.contract.failure import Failure
@@ -186,6 +187,8 @@ class Metrics(Observer, Collector):
             tokens = usage.completion_tokens
         counts.output_tokens += tokens
 
+        if job.facts.is_background:  # It has asked to wait, so its latency means nothing.
+            return
         arrived_at, first_token_at = job.arrived_at, job.first_token_at
         if job.launched_at is not None:
             counts.queue_time.add(job.launched_at - arrived_at)
@@ -295,6 +298,7 @@ class Metrics(Observer, Collector):
     def _replica_metrics(self) -> Iterator[Metric]:
         plane = self._plane
         waiting, stranded = len(plane.waiting()), plane.totals.stranded
+        background = background_status(plane)
         dropped, poison = self._log_stream.dropped_lines, len(plane.poison.listed())
         for kind, name, about, value in (
             (
@@ -315,7 +319,36 @@ class Metrics(Observer, Collector):
                 "Log lines dropped because the output was blocked.",
                 dropped,
             ),
-            (new_gauge, "requests_waiting", "Requests that wait for an engine.", waiting),
+            (
+                new_gauge,
+                "requests_waiting",
+                "Requests that wait for an engine, except background work.",
+                waiting - background.waiting,
+            ),
+            (
+                new_gauge,
+                "background_running",
+                "Batch lines and flex requests that are running.",
+                background.running,
+            ),
+            (
+                new_gauge,
+                "background_waiting",
+                "Batch lines and flex requests that are waiting or suspended.",
+                background.waiting,
+            ),
+            (
+                new_gauge,
+                "background_share_ratio",
+                "Fraction of the fleet's slots that background work occupies.",
+                background.share,
+            ),
+            (
+                new_counter,
+                "preemptions",
+                "Background attempts that have yielded to other requests.",
+                background.preemptions,
+            ),
             (
                 new_gauge,
                 "requests_running",

@@ -69,11 +69,12 @@ class Timelines:
         #: For each model, the moving averages of TTFT and request duration.
         self._averages: dict[str, tuple[float, float]] = {}
 
-    def keep(self, timeline: Timeline, was_retried: bool) -> None:
+    def keep(self, timeline: Timeline, was_retried: bool, is_background: bool = False) -> None:
         if timeline.outcome not in ("ok", "cancelled"):
             kind = "failed" if timeline.attempts or timeline.waits else "refused"
         else:
-            kind = "slow" if self._is_slow(timeline) else "retried" if was_retried else "normal"
+            is_slow = not is_background and self._is_slow(timeline)
+            kind = "slow" if is_slow else "retried" if was_retried else "normal"
         self._buffers[kind].append(timeline)
 
     def find(self, request_id: str) -> Iterator[Timeline]:

@@ -15,7 +15,7 @@ from control_plane.jobs.observer import Observer
 from control_plane.jobs.records import AttemptRecord, JobRecord
 from control_plane.observe.settings import TelemetrySettings
 from data_plane.contract.failure import Failure, StartupError
-from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_CANCELLED
+from tokenplane.v1.error_pb2 import REASON_BUSY, REASON_CANCELLED, REASON_PREEMPTED
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_PREFILL
 
 _LEGS = {ROLE_PREFILL: "prefill", ROLE_DECODE: "decode"}
@@ -95,7 +95,7 @@ class Traces(Observer):
 def _end(span: Span, failure: Failure | None) -> None:
     # Only the reason is recorded: the message may quote the prompt.
     span.set_attribute("tokenplane.outcome", failure.label if failure else "ok")
-    if failure and failure.reason not in (REASON_BUSY, REASON_CANCELLED):
+    if failure and failure.reason not in (REASON_BUSY, REASON_CANCELLED, REASON_PREEMPTED):
         span.set_status(StatusCode.ERROR, failure.label)
         span.set_attribute("error.type", failure.label)
     span.end()

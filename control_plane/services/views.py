@@ -4,6 +4,7 @@ from datetime import timedelta
 
 from control_plane.fleet.engine import Engine
 from control_plane.jobs.job import Job
+from control_plane.observe.background import background_status
 from control_plane.plane import ControlPlane
 from tokenplane.v1.admin_pb2 import EngineStatus, RequestStatus, Totals
 from tokenplane.v1.request_pb2 import Priority
@@ -32,7 +33,9 @@ def engine_status(plane: ControlPlane, engine: Engine) -> EngineStatus:
     status.age.FromTimedelta(_since(plane, engine.attached_at))
     for rank in plane.routing.targets_of(engine) if engine.ranks > 1 else ():
         status.ranks.add(
-            leases=rank.leases, active_tokens=rank.leased_tokens, cached_blocks=len(rank.cache)
+            leases=rank.leases + plane.routing.spare.attempts_on(rank),
+            active_tokens=rank.leased_tokens,
+            cached_blocks=len(rank.cache),
         )
     return status
 
@@ -64,6 +67,7 @@ def totals(plane: ControlPlane) -> Totals:
         failures=counts.failures,
         output_tokens=counts.output_tokens,
         first_tokens=counts.first_tokens,
+        background=background_status(plane),
     )
     message.first_token_time.FromTimedelta(timedelta(seconds=counts.first_token_seconds))
     message.uptime.FromTimedelta(_since(plane, plane.started_at))

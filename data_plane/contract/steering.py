@@ -11,6 +11,7 @@ from tokenplane.v1.request_pb2 import (
     PRIORITY_HIGH,
     PRIORITY_LOW,
     PRIORITY_NORMAL,
+    PRIORITY_UNSPECIFIED,
     Priority,
     Request,
 )
@@ -33,9 +34,9 @@ class Steering(NamedTuple):
     apply: Callable[[Request, str], None]
 
 
-def priority_of_tier(service_tier: object) -> Priority.ValueType | None:
+def priority_of_tier(service_tier: object) -> Priority.ValueType:
     """The priority class that a body's `service_tier` asks for, if any."""
-    return PRIORITY_BACKGROUND if service_tier == "flex" else None
+    return PRIORITY_BACKGROUND if service_tier == "flex" else PRIORITY_UNSPECIFIED
 
 
 def _session(request: Request, value: str) -> None:

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from control_plane.jobs.records import State
+from control_plane.observe.background import background_status
 from tests.routing.rig import MODEL, Rig, ask, caller, text
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_PREFILL
@@ -258,3 +259,11 @@ def test_nothing_is_polled_once_the_background_work_has_ended():
     fill(rig, 1)[0].finish()
     rig.clock.advance(1)
     assert not rig.scheduler.lists["background"].is_active
+
+
+def test_the_share_of_the_slots_is_reported():
+    rig = with_engine(4)
+    fill(rig, 5)
+    rig.send()
+    status = background_status(rig.plane)
+    assert (status.running, status.share, status.waiting, status.preemptions) == (3, 0.75, 2, 1)

@@ -45,6 +45,13 @@ async def status(config: Configuration, admin: Admin) -> None:
         console.print(cell(f"Changed by RPC at {local_time(change.time)}: {change.summary}"))
     if fleet.models:
         console.print("", model_table(fleet.models), *period_lines(fleet), sep="\n")
+    if (work := fleet.totals.background).running or work.waiting:
+        console.print(
+            cell(
+                f"Background work uses {work.share:.0%} of the slots: {work.running:,} running, "
+                f"{work.waiting:,} waiting, {counted(work.preemptions, 'preemption')} so far."
+            )
+        )
     if fleet.batches:
         console.print("", batch_table(fleet.batches), sep="\n")
     if fleet.engines:

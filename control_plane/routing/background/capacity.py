@@ -36,11 +36,14 @@ class SpareCapacity:
     def occupied(self) -> list[Spare]:
         return [spare for spare in self._spares.values() if spare.leases]
 
+    def attempts_on(self, target: Target) -> int:
+        return len(spare.leases) if (spare := self._spares.get(target)) else 0
+
     def slots(self, engine: Engine) -> int:
         """How many attempts the engine runs at once, or 0 if that is not known."""
         spares = map(self._spares.get, self._targets.by_engine.get(engine, ()))
-        count = engine.capacity or sum(each.slots.count if each else math.inf for each in spares)
-        return 0 if count == math.inf else int(count)
+        learned = sum(each.slots.count if each else math.inf for each in spares)
+        return engine.capacity or (0 if learned == math.inf else int(learned))
 
     def advance(self, now: float) -> None:
         """Apply the passage of time to every target."""

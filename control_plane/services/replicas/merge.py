@@ -198,6 +198,8 @@ def _totals(parts: Sequence[pb.Totals]) -> pb.Totals:
             "output_tokens",
             "first_tokens",
         )
+        _add(totals.background, part.background, "running", "waiting", "share", "preemptions")
+    totals.background.share = min(totals.background.share, 1)
     totals.first_token_time.FromNanoseconds(sum(x.first_token_time.ToNanoseconds() for x in parts))
     return totals
 

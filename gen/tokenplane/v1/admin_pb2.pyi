@@ -174,6 +174,7 @@ class Totals(google.protobuf.message.Message):
     FIRST_TOKENS_FIELD_NUMBER: builtins.int
     FIRST_TOKEN_TIME_FIELD_NUMBER: builtins.int
     UPTIME_FIELD_NUMBER: builtins.int
+    BACKGROUND_FIELD_NUMBER: builtins.int
     waiting: builtins.int
     """Requests waiting now."""
     running: builtins.int
@@ -194,6 +195,10 @@ class Totals(google.protobuf.message.Message):
     def uptime(self) -> google.protobuf.duration_pb2.Duration:
         """How long the replica has run."""
 
+    @property
+    def background(self) -> tokenplane.v1.overview_pb2.BackgroundStatus:
+        """Background work."""
+
     def __init__(
         self,
         *,
@@ -205,9 +210,10 @@ class Totals(google.protobuf.message.Message):
         first_tokens: builtins.int = ...,
         first_token_time: google.protobuf.duration_pb2.Duration | None = ...,
         uptime: google.protobuf.duration_pb2.Duration | None = ...,
+        background: tokenplane.v1.overview_pb2.BackgroundStatus | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["first_token_time", b"first_token_time", "uptime", b"uptime"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failures", b"failures", "first_token_time", b"first_token_time", "first_tokens", b"first_tokens", "output_tokens", b"output_tokens", "requests", b"requests", "running", b"running", "uptime", b"uptime", "waiting", b"waiting"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["background", b"background", "first_token_time", b"first_token_time", "uptime", b"uptime"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["background", b"background", "failures", b"failures", "first_token_time", b"first_token_time", "first_tokens", b"first_tokens", "output_tokens", b"output_tokens", "requests", b"requests", "running", b"running", "uptime", b"uptime", "waiting", b"waiting"]) -> None: ...
 
 global___Totals = Totals
 

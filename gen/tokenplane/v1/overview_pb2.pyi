@@ -104,6 +104,38 @@ class ModelStatus(google.protobuf.message.Message):
 global___ModelStatus = ModelStatus
 
 @typing.final
+class BackgroundStatus(google.protobuf.message.Message):
+    """Batch lines and flex requests."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RUNNING_FIELD_NUMBER: builtins.int
+    WAITING_FIELD_NUMBER: builtins.int
+    SHARE_FIELD_NUMBER: builtins.int
+    PREEMPTIONS_FIELD_NUMBER: builtins.int
+    running: builtins.int
+    """Those that are running. `Totals.running` includes them."""
+    waiting: builtins.int
+    """Those that are waiting or suspended. `Totals.waiting` includes them."""
+    share: builtins.float
+    """The fraction of the fleet's slots that they occupy, from 0 to 1. An engine whose capacity is
+    neither stated nor learned counts with the attempts that it runs now.
+    """
+    preemptions: builtins.int
+    """How many of their attempts have been preempted."""
+    def __init__(
+        self,
+        *,
+        running: builtins.int = ...,
+        waiting: builtins.int = ...,
+        share: builtins.float = ...,
+        preemptions: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["preemptions", b"preemptions", "running", b"running", "share", b"share", "waiting", b"waiting"]) -> None: ...
+
+global___BackgroundStatus = BackgroundStatus
+
+@typing.final
 class WaitCount(google.protobuf.message.Message):
     """How many requests wait for one reason."""
 
