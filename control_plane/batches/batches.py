@@ -104,7 +104,7 @@ class Batches:
                 if newer < _MAX_KEPT and keys.creation_time(id) > oldest:
                     continue
                 if await self._table.get(keys.owned(keys.ACTIVE, owner, id)) is None:
-                    await self._table.delete_prefix(keys.ended(id))
+                    await keys.delete_all(self._table, keys.ended(id))
                     await self._table.delete([keys.owned(keys.BATCHES, owner, id)])
 
     async def _stored(self, owner: str, id: str) -> bytes:

@@ -40,7 +40,7 @@ async def end(context: RunContext, owner: str, lease: Lease) -> None:
                 raise
     await lease.write(partial(_publish, owner))
     with contextlib.suppress(Failure):  # The sweep deletes these too.
-        await context.table.delete_prefix(keys.ended(batch.id))
+        await keys.delete_all(context.table, keys.ended(batch.id))
         await context.files.release(owner, batch.input_file_id)
 
 

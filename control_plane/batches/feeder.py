@@ -6,6 +6,7 @@ capacity. A line that is refused for a passing reason goes back to the end of it
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Container, Iterable
@@ -24,7 +25,8 @@ _PASSING = (error.REASON_OVER_LIMIT, error.REASON_UNAVAILABLE)
 # The job has already retried these, but no client is waiting, so the line can start again.
 _INTERRUPTED = (error.REASON_ENGINE_LOST, error.REASON_CANNOT_RESUME)
 _MAX_INTERRUPTIONS = 3
-_WINDOW = 64
+_BURST_LINES = 4
+_READ_AHEAD_LINES, _READ_AHEAD_BYTES = 64, 256 << 10
 _POLL_SECONDS, _MAX_PAUSE_SECONDS = 0.25, 5.0
 
 
@@ -32,10 +34,16 @@ class _Lane:
     def __init__(self, model: str, positions: Iterable[int]) -> None:
         self.model = model
         self.unsent = deque(positions)
+        #: The text of the first few unsent lines, by position.
+        self.texts: dict[int, bytes] = {}
         self.in_flight = 0
         self.paused_until = 0.0
         self.waiting_for = ""
         self.changed = asyncio.Event()
+
+    def pause(self, failure: Failure) -> None:
+        self.paused_until = time.monotonic() + min(failure.retry_after or 1.0, _MAX_PAUSE_SECONDS)
+        self.waiting_for = failure.message[:500]
 
 
 class Feeder:
@@ -81,18 +89,22 @@ class Feeder:
     async def _feed(self, lane: _Lane, tasks: asyncio.TaskGroup) -> None:
         while lane.unsent or lane.in_flight:
             lane.changed.clear()
-            if self._is_ready(lane, self._context.access.client(self._api_key)):
-                position = lane.unsent.popleft()
-                lane.in_flight += 1
-                self._bytes_in_flight += self._plan.sizes[position]
-                # Reading here, and not in the line's task, keeps the lines in order.
-                if line := await self._read(lane, position):
-                    tasks.create_task(self._send(lane, position, line))
-                await asyncio.sleep(0)  # Admit this line before the limits are checked again.
-            else:
+            caller = self._context.access.client(self._api_key)
+            if not self._is_ready(lane, caller):
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_POLL_SECONDS):
                         await lane.changed.wait()
+            elif not lane.texts:
+                await self._read_ahead(lane)
+            else:
+                position = lane.unsent.popleft()
+                lane.in_flight += 1
+                self._bytes_in_flight += self._plan.sizes[position]
+                tasks.create_task(self._send(lane, position, lane.texts.pop(position)))
+                # Yield, so that a line is admitted before the limits are checked again, and so
+                # that a burst of lines delays no token for long.
+                if caller.limits or not len(lane.unsent) % _BURST_LINES:
+                    await asyncio.sleep(0)
         lane.waiting_for = ""
 
     def _is_ready(self, lane: _Lane, caller: Caller) -> bool:
@@ -106,7 +118,8 @@ class Feeder:
             return False
         size = self._bytes_in_flight + self._plan.sizes[lane.unsent[0]]
         return not lane.in_flight or (
-            lane.in_flight < _WINDOW and size <= self._context.max_bytes_in_flight()
+            lane.in_flight < self._context.plane.background_window(lane.model)
+            and size <= self._context.max_bytes_in_flight()
         )
 
     def _reached_limit(self, caller: Caller) -> str:
@@ -127,25 +140,35 @@ class Feeder:
             self.known_models.add(lane.model)
         return plane.routing.is_ready(found) if isinstance(found, Pool) else found is not None
 
-    async def _read(self, lane: _Lane, position: int) -> lines.Line | None:
-        offset, size = self._plan.offsets[position], self._plan.sizes[position]
+    async def _read_ahead(self, lane: _Lane) -> None:
+        parts: dict[int, range] = {}
+        room = _READ_AHEAD_BYTES
+        for position in itertools.islice(lane.unsent, _READ_AHEAD_LINES):
+            offset, size = self._plan.offsets[position], self._plan.sizes[position]
+            if (room := room - size) < 0 and parts:
+                break
+            parts[position] = range(offset, offset + size)
         try:
-            text = await content.read_range(self._context.table, self._record.input, offset, size)
+            table, file = self._context.table, self._record.input
+            texts = await content.read_parts(table, file, list(parts.values()))
+            lane.texts = dict(zip(parts, texts, strict=True))
         except Failure as failure:
             if failure.reason != error.REASON_UNAVAILABLE:
                 raise
-            self._put_back(lane, position, failure)
-            return None
-        return await off_loop_if_large(size, lines.parse, text, self._record.batch.endpoint)
+            lane.pause(failure)
 
-    async def _send(self, lane: _Lane, position: int, line: lines.Line) -> None:
+    async def _send(self, lane: _Lane, position: int, text: bytes) -> None:
         batch, endpoints = self._record.batch, await self._context.endpoints()
+        line = await off_loop_if_large(len(text), lines.parse, text, batch.endpoint)
+        del text
         request_id = results.request_id_of(batch.id, position)
         reply = await endpoints.answer(batch.endpoint, line.body, self._api_key, request_id)
         if reply.failure:
             self._context.access.client(self._api_key)  # A revoked key is not the line's fault.
             if self._should_repeat(lane, position, reply.failure):
-                self._put_back(lane, position, reply.failure)
+                lane.unsent.append(position)
+                lane.pause(reply.failure)
+                self._leave(lane, position)
                 return
         self._on_result(results.answered(position, request_id, line.custom_id, reply))
         self._leave(lane, position)
@@ -157,12 +180,6 @@ class Feeder:
         if failure.reason == error.REASON_UNKNOWN_MODEL:
             return bool(lane.model) and lane.model in self.known_models
         return failure.reason in _PASSING
-
-    def _put_back(self, lane: _Lane, position: int, failure: Failure) -> None:
-        lane.unsent.append(position)
-        lane.paused_until = time.monotonic() + min(failure.retry_after or 1.0, _MAX_PAUSE_SECONDS)
-        lane.waiting_for = failure.message[:500]
-        self._leave(lane, position)
 
     def _leave(self, lane: _Lane, position: int) -> None:
         lane.in_flight -= 1

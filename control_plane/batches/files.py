@@ -73,8 +73,13 @@ class Files:
         record, key = await self.find(owner, id), keys.owned(keys.FILES, owner, id)
         record.hidden = True
         record.file.expire_time.Clear()
-        await self._table.put({key: record.SerializeToString()})
-        await self._erase(key)
+        try:
+            await self._table.put({key: record.SerializeToString()})
+        except Failure:  # A full store accepts only deletions, which is how it is freed.
+            if not await self._erase(key):
+                raise
+        else:
+            await self._erase(key)
 
     async def release(self, owner: str, id: str) -> None:
         """Erase a batch's input file now, if it was deleted while the batch ran."""
@@ -102,19 +107,18 @@ class Files:
     async def sweep(self) -> None:
         """Erase expired and deleted files, and abandoned uploads."""
         async for key, data in self._table.items(keys.FILES):
-            record = FileRecord.FromString(data)
-            if record.file.expire_time.seconds <= time.time():
-                record.hidden, record.file.filename = True, ""
-                # The write fails if an upload has gone on after all, and otherwise stops it.
-                if await self._table.put({key: record.SerializeToString()}, expected={key: data}):
-                    await self._erase(key)
+            file = FileRecord.FromString(data).file
+            if file.expire_time.seconds <= time.time():
+                await self._erase(key)
 
-    async def _erase(self, key: str) -> None:
-        """Erase a hidden file, unless a batch still reads it. The record goes last."""
+    async def _erase(self, key: str) -> bool:
+        """Erase a file, unless a batch still reads it. The record goes last."""
         owner, id = keys.owner_and_id(key)
-        if all(each.input.file.id != id for each in await self._unfinished_batches(owner)):
-            await self._table.delete_prefix(keys.content(id))
-            await self._table.delete([key])
+        if any(each.input.file.id == id for each in await self._unfinished_batches(owner)):
+            return False
+        await keys.delete_all(self._table, keys.content(id))
+        await self._table.delete([key])
+        return True
 
     async def _unfinished_batches(self, owner: str) -> list[BatchRecord]:
         active = await self._table.keys(keys.owned(keys.ACTIVE, owner))
@@ -178,6 +182,9 @@ class _Upload:
 
     async def _write(self, data: bytes) -> None:
         record = self._record
+        # The margin ends a stalled upload well before a sweep may begin to erase it.
+        if self._stored and time.time() > record.file.expire_time.seconds - _ABANDONED_SECONDS / 2:
+            raise _stalled()
         if record.hidden:
             record.file.expire_time.seconds = int(time.time()) + _ABANDONED_SECONDS
         else:
@@ -185,7 +192,7 @@ class _Upload:
         changes = content.append(record, data)
         changes[self.key] = new = record.SerializeToString()
         if not await self._table.put(changes, expected={self.key: self._stored}):
-            raise Failure(REASON_TIMEOUT, "the upload stalled and was discarded; send it again")
+            raise _stalled()
         self._stored = new
 
 
@@ -201,6 +208,10 @@ def cursor(kind: str, owner: str, after: str) -> str:
     if after and not keys.is_id(after):
         raise Failure.invalid("after must be the id of the previous page's last item", "after")
     return after and keys.owned(kind, owner, after)
+
+
+def _stalled() -> Failure:
+    return Failure(REASON_TIMEOUT, "the upload stalled and was discarded; send it again")
 
 
 def _is_visible(record: FileRecord) -> bool:

@@ -58,3 +58,9 @@ async def scan(table: Table, prefix: str) -> AsyncIterator[str]:
     while page := await table.keys(prefix, after=after):
         for after in page:
             yield after
+
+
+async def delete_all(table: Table, prefix: str) -> None:
+    """Like `Table.delete_prefix`, in larger steps, because this table's values are small."""
+    while page := await table.keys(prefix, limit=256):
+        await table.delete(page)

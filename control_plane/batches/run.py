@@ -165,7 +165,8 @@ class Run:
         self._unwritten_bytes -= size
         if self._unwritten or self._lease.record.batch.state == pb.BATCH_STATE_CANCELLING:
             self.wake()
-        self._note_pace()
+        if self._feeder:
+            self._note_pace()
         await self._check_storage(size)
 
     def _note_state(self, record: BatchRecord) -> None:

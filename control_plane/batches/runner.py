@@ -78,11 +78,20 @@ class Runner:
         """Time a lease on this replica's own clock, so that the replicas' clocks need not agree."""
         if record.batch.HasField("end_time"):
             return False
-        if not (record.holder and self._is_store_shared):
+        # A replica that does not know the key would fail the batch, but may be about to learn it.
+        if not (record.holder and self._is_store_shared) and self._knows_key(record):
             return True
         if key not in self._seen or self._seen[key][0] != record.revision:
             self._seen[key] = record.revision, now
         return now - self._seen[key][1] >= lease.LEASE_SECONDS
+
+    def _knows_key(self, record: BatchRecord) -> bool:
+        access = self._context.access
+        try:
+            access.client(access.delegated(record.key_reference))
+        except Failure:
+            return False
+        return True
 
     async def _run(self, key: str) -> None:
         _, id = keys.owner_and_id(key)

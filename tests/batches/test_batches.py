@@ -1,8 +1,11 @@
 """Running batches, through OpenAI's SDK."""
 
+import asyncio
+
 import openai
 import pytest
 
+from control_plane.store.settings import SharingSettings
 from data_plane.access.keys import Access
 from data_plane.access.settings import AccessSettings, TeamSettings
 from data_plane.contract.failure import Failure
@@ -182,3 +185,23 @@ async def test_a_batch_waits_while_its_team_s_storage_is_full(start):
     await user.sdk.files.delete(filler.id)
     fleet.engine.released.set()
     assert len((await user.ended(batch))[1]) == 300
+
+
+async def test_a_stopping_replica_finishes_its_running_lines_and_hands_over(start, tmp_path):
+    sharing = SharingSettings(f"sqlite:{tmp_path}/store")
+    first = await start(sharing=sharing, timeout_graceful_shutdown=600)
+    await first.add(limited := Echo("other"), name="limited", capacity=2)
+    batch = await (await first.user()).submit([line(x, model="other") for x in names("held", 30)])
+    await until(lambda: limited.running)
+    stopping = asyncio.create_task(first.server.stop())
+    await until(lambda: first.plane.stopping)
+    limited.released.set()
+    await stopping
+
+    second = await start(sharing=sharing)
+    user = await second.user()
+    await user.waits_for(batch, "other")
+    (successor := Echo("other")).released.set()
+    await second.add(successor, name="successor")
+    assert len((await user.ended(batch))[1]) == 30
+    assert sorted(limited.prompts + successor.prompts) == sorted(names("held", 30))

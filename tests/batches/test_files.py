@@ -11,6 +11,7 @@ import openai
 import pytest
 
 from control_plane.batches import files
+from data_plane.facade.connection import Connection
 from tests.batches.rig import CHAT, User, jsonl
 from tests.harness.waiting import until
 from tokenplane.v1 import batch_pb2 as pb
@@ -172,3 +173,35 @@ async def test_the_typed_grpc_methods(start):
     assert batch.counts == pb.BatchCounts(total=2, completed=2)
     download = stub.DownloadFile(pb.DownloadFileRequest(id=batch.output_file_id))
     assert b"".join([piece.data async for piece in download]).count(b'"status_code":200') == 2
+
+
+async def test_a_file_can_be_deleted_from_a_full_store(start, monkeypatch):
+    fleet = await start()
+    user, backend = await fleet.user(), fleet.server.store.backend
+    file, commit = await user.upload(b"x"), backend.commit
+
+    async def only_deletions(write):
+        if any(value is not None for value in write.changes.values()):
+            raise backend.failed("write", "it is full")
+        return await commit(write)
+
+    monkeypatch.setattr(backend, "commit", only_deletions)
+    with pytest.raises(openai.InternalServerError, match="it is full"):
+        await user.upload(b"y")
+    await user.sdk.files.delete(file.id)
+    assert await is_empty(fleet.table)
+
+
+async def test_the_body_timeout_restarts_while_an_upload_advances(start, monkeypatch):
+    fleet = await start()
+    fleet.url = await fleet.facade()
+    seen, enforce = set(), Connection.enforce
+
+    def note(connection, now, settings):
+        seen.add(connection._waiting_for())
+        enforce(connection, now, settings)
+
+    monkeypatch.setattr(Connection, "enforce", note)
+    _, writer = await begin_upload(fleet, 9_000_000, b"x" * 1_500_000)
+    await until(lambda: any(x and x[0] == "body" and x[1] > 1_000_000 for x in seen))
+    writer.close()

@@ -53,6 +53,8 @@ class BatchProgress:
             self._logged = batch.status, now
 
     def _pace(self, batch: Batch, now: float) -> list[str]:
+        if not batch.request_counts.total:
+            return []
         self._samples.append((now, batch.ended_lines, batch.usage.output_tokens))
         while self._samples[0][0] < now - _PACE_SECONDS:
             self._samples.popleft()
