@@ -10,10 +10,9 @@ from typing import Protocol
 from google.protobuf.message import DecodeError
 
 from data_plane.contract.failure import Failure
-from data_plane.contract.inference import Sink
 from data_plane.wire.outbox import Assembler
 from data_plane.wire.request_outbox import RequestOutbox
-from data_plane.wire.steps import deliver
+from data_plane.wire.steps import AttemptSink, deliver
 from data_plane.wire.version import WIRE_VERSION
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import (
@@ -31,15 +30,7 @@ from tokenplane.v1.step_pb2 import Event
 _BEATS_PER_TIMEOUT = 4
 
 
-class AttemptSink(Sink, Protocol):
-    """Receives what an engine sends about one attempt."""
-
-    def reserved(self) -> None:
-        """The engine has reserved a slot for the attempt, or has received a poison trial."""
-
-    def counted(self, prompt_tokens: int) -> None:
-        """The engine has reported the length of the prompt."""
-
+class LinkedAttempt(AttemptSink, Protocol):
     def lost(self, failure: Failure) -> None:
         """The link has ended."""
 
@@ -53,7 +44,7 @@ class Link:
 
     def __init__(self, engine_name: str, heartbeat_timeout: float, card: ReplicaCard) -> None:
         self.outbox = RequestOutbox(AttachResponse)
-        self.attempts: dict[int, AttemptSink] = {}
+        self.attempts: dict[int, LinkedAttempt] = {}
         #: Why the link ended. Its outbox closes at the same time.
         self.ending: Failure | None = None
         #: Whether it ended because another engine attached under the same name.
@@ -74,7 +65,7 @@ class Link:
 
     # To the engine
 
-    def open(self, attempt: AttemptSink) -> int:
+    def open(self, attempt: LinkedAttempt) -> int:
         id = next(self._ids)
         self.attempts[id] = attempt
         return id
@@ -100,10 +91,10 @@ class Link:
 
     # From the engine
 
-    def receive(self, data: bytes) -> None:
-        """Decode and handle a frame. A malformed one ends this link."""
+    def receive(self, frame: bytes | AttachRequest) -> None:
+        """Handle a frame. A malformed one ends this link."""
         try:
-            self.handle(AttachRequest.FromString(data))
+            self.handle(AttachRequest.FromString(frame) if isinstance(frame, bytes) else frame)
         except DecodeError as problem:
             self.close(Failure.invalid(f"malformed frame: {problem}"))
         except Failure as failure:

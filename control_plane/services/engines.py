@@ -11,7 +11,7 @@ from control_plane.plane import ControlPlane
 from control_plane.services.handlers import Context
 from data_plane.contract.failure import Failure
 from data_plane.wire.pipe import Pipe
-from data_plane.wire.stream import Stream, exchange
+from data_plane.wire.stream import exchange
 from data_plane.wire.version import check_hello
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.engine_pb2 import AttachRequest
@@ -22,47 +22,45 @@ class EngineService:
         self._plane = plane
 
     async def attach(self, context: Context) -> None:
-        link = await self._open(context)
-        if why := await self._serve(link, context):
+        try:
+            async with asyncio.timeout(max(self._plane.settings.heartbeat_timeout, 10)):
+                first = await context.read()
+        except TimeoutError:
+            raise Failure(error.REASON_TIMEOUT, "the engine sent no hello frame in time") from None
+        link = self._open(AttachRequest.FromString(first if isinstance(first, bytes) else b""))
+        try:
+            await exchange(context, link.outbox, link.receive)
+        finally:
+            why = _close(link)
+        if why:
             if link.replaced:
                 await context.abort(grpc.StatusCode.ALREADY_EXISTS, why.message)
             raise why
 
     @asynccontextmanager
-    async def open_stream(self) -> AsyncIterator[Stream]:
+    async def open_stream(self) -> AsyncIterator[Pipe]:
         """Connect an in-process engine. Raises Failure if the engine must not reconnect."""
-        ours, theirs = Pipe.pair()
+        link: Link | None = None
 
-        async def serve() -> None:
-            try:
-                link = await self._open(ours)
-                why = await self._serve(link, ours)
-                if why and (link.replaced or why.reason == error.REASON_INVALID_REQUEST):
-                    raise why
-            finally:
-                ours.close()
+        def attach(first: AttachRequest) -> Link:
+            nonlocal link
+            link = self._open(first)
+            return link
 
-        task = asyncio.create_task(serve())
         try:
-            yield theirs
+            yield Pipe(attach)
         finally:
-            theirs.close()
-            await task
+            why = link and _close(link)
+        if link and why and (link.replaced or why.reason == error.REASON_INVALID_REQUEST):
+            raise why
 
-    async def _open(self, stream: Stream) -> Link:
-        try:
-            async with asyncio.timeout(max(self._plane.settings.heartbeat_timeout, 10)):
-                first = await stream.read()
-        except TimeoutError:
-            raise Failure(error.REASON_TIMEOUT, "the engine sent no hello frame in time") from None
-        frame = AttachRequest.FromString(first if isinstance(first, bytes) else b"")
-        check_hello(frame.hello)
-        return self._plane.attach(frame)
+    def _open(self, first: AttachRequest) -> Link:
+        check_hello(first.hello)
+        return self._plane.attach(first)
 
-    async def _serve(self, link: Link, stream: Stream) -> Failure | None:
-        """Exchange frames until the link ends. Returns the reason if the control plane ended it."""
-        try:
-            await exchange(stream, link.outbox, link.receive)
-            return link.ending
-        finally:
-            link.close(Failure(error.REASON_ENGINE_LOST, "its link ended"))
+
+def _close(link: Link) -> Failure | None:
+    """Close a link whose stream has ended. Returns the reason if the control plane ended it."""
+    why = link.ending
+    link.close(Failure(error.REASON_ENGINE_LOST, "its link ended"))
+    return why

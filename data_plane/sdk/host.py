@@ -22,9 +22,11 @@ from data_plane.sdk.settings import LinkSettings
 from data_plane.sdk.state import EngineState
 from data_plane.sdk.state_file import StateFile
 from data_plane.sdk.workload import Workload
+from data_plane.wire.pipe import PipeOpener
 from data_plane.wire.presence import Presence
 from data_plane.wire.replicas import Replicas
-from data_plane.wire.stream import StreamOpener
+from data_plane.wire.steps import StepOutbox
+from tokenplane.v1.engine_pb2 import AttachRequest
 from tokenplane.v1.error_pb2 import REASON_SHUTTING_DOWN
 
 _REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.INVALID_ARGUMENT)
@@ -45,7 +47,7 @@ class EngineHost:
         access: Access | None = None,
         process: ProcessSettings | None = None,
         *,
-        open_stream: StreamOpener | None = None,
+        open_stream: PipeOpener | None = None,
         presence: Presence | None = None,
     ) -> None:
         """`open_stream` replaces gRPC when the control plane runs in this process."""
@@ -101,9 +103,11 @@ class EngineHost:
         file = StateFile(self._settings.state_dir, name)
         self._commands = Commands(self.engine, self.state, self._workload, file)
 
-    def _new_link(self, address: str) -> ControlPlaneLink:
+    def _new_link(self, address: str, outbox: StepOutbox) -> ControlPlaneLink:
         assert self._commands is not None
-        return ControlPlaneLink(self.engine, self.state, self._workload, self._commands, address)
+        return ControlPlaneLink(
+            self.engine, self.state, self._workload, self._commands, address, outbox
+        )
 
     async def _watch(self) -> None:
         await self.engine.watch(self.state)
@@ -126,12 +130,10 @@ class EngineHost:
         # Reconnect in a loop: the link drops if the process stalls past the heartbeat timeout.
         while self._open_stream is not None:
             try:
-                async with self._open_stream() as stream:
-                    await self._new_link("this process").run(stream)
+                async with self._open_stream() as pipe:
+                    await self._new_link("this process", pipe.steps).run(pipe)
             except Failure as failure:
                 raise StartupError(f"the engine was refused: {failure.message}") from None
-            except DecodeError as problem:
-                log.warning("lost the control plane: malformed frame: %s", problem)
             self._workload.changed()
             await asyncio.sleep(1)
 
@@ -141,7 +143,7 @@ class EngineHost:
         attach: grpc.aio.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(
             "/tokenplane.v1.EngineService/Attach"
         )
-        link, problem = self._new_link(address), "it ended the link"
+        link, problem = self._new_link(address, StepOutbox(AttachRequest)), "it ended the link"
         secret = self._access.settings.engine_secret or local_secret(
             ENGINE_SECRET, address, self._settings.state_dir
         )

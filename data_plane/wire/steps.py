@@ -8,6 +8,7 @@ so on), which is much cheaper than one message per token. Everything else is an 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice, repeat
+from typing import Protocol
 
 from google.protobuf.message import DecodeError, Message
 
@@ -26,6 +27,16 @@ _EVENT_BYTES = 16
 _LONG_TEXT = FRAME_BYTES // 4  # A longer text may exceed FRAME_BYTES as UTF-8.
 # An attempt or call id, followed by the delta's text, token id, kind and timestamp.
 _Delta = tuple[int, str, int, int, float]
+
+
+class AttemptSink(Sink, Protocol):
+    """Receives what an engine sends about one attempt."""
+
+    def reserved(self) -> None:
+        """The engine has reserved a slot for the attempt, or has received a poison trial."""
+
+    def counted(self, prompt_tokens: int) -> None:
+        """The engine has reported the length of the prompt."""
 
 
 class StepOutbox(Outbox):

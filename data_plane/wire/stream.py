@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
 from functools import partial
 from time import perf_counter
 from typing import Any, Protocol
@@ -11,13 +10,12 @@ import grpc
 
 from data_plane.runtime.race import first_to_end
 from data_plane.wire.outbox import Outbox
-from data_plane.wire.pipe import Pipe
 
 _FLUSH_SECONDS = 2.0
 _MAX_ITERATIONS, _MAX_BATCHING_SECONDS, _IDLE_ITERATION_SECONDS = 8, 0.005, 25e-6
 
 
-class GrpcStream(Protocol):
+class Stream(Protocol):
     """A gRPC client call or server context."""
 
     async def read(self) -> Any:
@@ -26,27 +24,19 @@ class GrpcStream(Protocol):
     async def write(self, frame: bytes, /) -> None: ...
 
 
-Stream = GrpcStream | Pipe
-# Opens one stream to one control plane.
-StreamOpener = Callable[[], AbstractAsyncContextManager[Stream]]
-
-
 async def exchange(stream: Stream, outbox: Outbox, receive: Callable[[bytes], object]) -> None:
     """Read and write the stream until the peer ends it, or until the outbox is closed."""
-    if isinstance(stream, Pipe):
-        await stream.exchange(outbox, receive)
-    else:
-        # Only these tasks touch the stream: gRPC allows one write at a time, and cancelling a
-        # read or a write cancels the whole call.
-        await first_to_end(_read(stream, receive), _write(stream, outbox), _give_up(outbox))
+    # Only these tasks touch the stream: gRPC allows one write at a time, and cancelling a read or a
+    # write cancels the whole call.
+    await first_to_end(_read(stream, receive), _write(stream, outbox), _give_up(outbox))
 
 
-async def _read(stream: GrpcStream, receive: Callable[[bytes], object]) -> None:
+async def _read(stream: Stream, receive: Callable[[bytes], object]) -> None:
     while isinstance(frame := await stream.read(), bytes):
         receive(frame)
 
 
-async def _write(stream: GrpcStream, outbox: Outbox) -> None:
+async def _write(stream: Stream, outbox: Outbox) -> None:
     try:
         await _write_until_closed(stream, outbox)
         if not isinstance(stream, grpc.aio.StreamStreamCall):
@@ -64,7 +54,7 @@ async def _give_up(outbox: Outbox) -> None:
     await asyncio.sleep(_FLUSH_SECONDS)
 
 
-async def _write_until_closed(stream: GrpcStream, outbox: Outbox) -> None:
+async def _write_until_closed(stream: Stream, outbox: Outbox) -> None:
     loop = asyncio.get_running_loop()
     while True:
         if (frame := outbox.take()) is not None:

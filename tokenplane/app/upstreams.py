@@ -27,7 +27,7 @@ from data_plane.sidecar.managed.resolved import ResolvedUpstream
 from data_plane.sidecar.settings import SidecarSettings, UpstreamTable
 from data_plane.sidecar.upstream.address import Address
 from data_plane.wire.channels import join_address
-from data_plane.wire.stream import StreamOpener
+from data_plane.wire.pipe import PipeOpener
 from tokenplane.config.configuration import Configuration
 from tokenplane.config.settings import UpstreamSettings
 from tokenplane.v1.error_pb2 import REASON_NOT_FOUND, REASON_SHUTTING_DOWN
@@ -53,7 +53,7 @@ class Upstreams:
         self.configured = configured_upstreams(config)
         # By name, the upstreams that RPCs have added, and None for each that they have removed.
         self._changed: dict[str, UpstreamTable | None] = {}
-        self._open_stream: StreamOpener | None = None
+        self._open_stream: PipeOpener | None = None
         self._sidecars: SidecarSet | None = None
         self._registrar: Registrar | None = None
 
@@ -61,7 +61,7 @@ class Upstreams:
         self._changes = changes
         changes.subjects[_KIND] = self
 
-    def start(self, open_stream: StreamOpener) -> None:
+    def start(self, open_stream: PipeOpener) -> None:
         self._open_stream, config = open_stream, self._config
         if self.may_change:
             from data_plane.sidecar.managed.registrar import Registrar

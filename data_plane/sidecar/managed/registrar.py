@@ -21,7 +21,7 @@ from data_plane.sidecar.probe.monitor import Frozen
 from data_plane.sidecar.settings import SidecarSettings
 from data_plane.sidecar.upstream.address import Address
 from data_plane.sidecar.upstream.client import Dormant
-from data_plane.wire.stream import StreamOpener
+from data_plane.wire.pipe import PipeOpener
 from tokenplane.v1.error_pb2 import REASON_OVER_LIMIT, REASON_SHUTTING_DOWN
 
 log = logging.getLogger("tokenplane.sidecar")
@@ -67,7 +67,7 @@ class Registrar:
         self,
         networks: Sequence[str],
         splitwise: bool,
-        open_stream: StreamOpener,
+        open_stream: PipeOpener,
         settings: SidecarSettings,
         link: LinkSettings,
         process: ProcessSettings,

@@ -13,7 +13,7 @@ from data_plane.sidecar.engine import Sidecar
 from data_plane.sidecar.http.connector import Resolver, resolve
 from data_plane.sidecar.managed.resolved import ResolvedUpstream
 from data_plane.sidecar.outside import OutsideSidecar
-from data_plane.wire.stream import StreamOpener
+from data_plane.wire.pipe import PipeOpener
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED
 from tokenplane.v1.profile_pb2 import Profile
 from tokenplane.v1.upstream_pb2 import UpstreamStatus
@@ -45,7 +45,7 @@ class ManagedSidecar:
         self,
         upstream: ResolvedUpstream,
         process: ProcessSettings,
-        open_stream: StreamOpener,
+        open_stream: PipeOpener,
         budget: Budget,
         resolver: Resolver = resolve,
     ) -> None:
