@@ -52,8 +52,9 @@ class ControlPlaneLink(LinkWork):
         workload: Workload,
         commands: Commands,
         address: str,
+        outbox: StepOutbox,
     ) -> None:
-        self.outbox = StepOutbox(AttachRequest)
+        self.outbox = outbox
         super().__init__(
             HeartbeatSender(self.outbox, lambda: workload.elsewhere(self, state.current.ranks))
         )
@@ -68,7 +69,7 @@ class ControlPlaneLink(LinkWork):
         self._fragments = Assembler()
         self._loop = asyncio.get_running_loop()
 
-    async def run(self, stream: Stream) -> None:
+    async def run(self, stream: Stream | Pipe) -> None:
         self._workload.links.append(self)
         first = self._state.add_link(self.heartbeats)
         first.hello.is_sidecar = self._engine.external_weights
@@ -77,7 +78,10 @@ class ControlPlaneLink(LinkWork):
             first.hello.has_attached = self._state.has_attached
         self.outbox.control(first)
         try:
-            await exchange(stream, self.outbox, self._receive)
+            if isinstance(stream, Pipe):
+                await stream.exchange(self._receive_message)
+            else:
+                await exchange(stream, self.outbox, self._receive)
         finally:
             for id in [*self.running, *self.reservations, *self.holds]:
                 self._cancel(id)
@@ -102,6 +106,12 @@ class ControlPlaneLink(LinkWork):
                 self._start(start)
         else:
             self._handle(frame)
+
+    def _receive_message(self, message: AttachResponse | Start) -> None:
+        if isinstance(message, Start):
+            self._start(message)
+        else:
+            self._handle(message)
 
     def _handle(self, frame: AttachResponse) -> None:
         if frame.HasField("welcome"):

@@ -60,7 +60,8 @@ def certain_capability(dialect: Dialect, model: str, request: UpstreamRequest) -
         return REGENERATE_ONLY
     has_untested_tools = offers_tools(body) and not support.tools
     has_rare_field = any(map(body.get, ("logprobs", "ignore_eos", "truncate_prompt_tokens")))
-    if has_untested_tools or has_rare_field or is_forced(body) or has_media(body):
+    may_have_media = not request.is_text_only and has_media(body)
+    if has_untested_tools or has_rare_field or is_forced(body) or may_have_media:
         return REGENERATE_ONLY
     # A template can look plain and still hide its model's reasoning markers.
     return REACH_TEXT if support.markup == PLAIN else capability

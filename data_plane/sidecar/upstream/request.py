@@ -1,6 +1,5 @@
 """One HTTP request to the engine. An attempt makes a single request, or one per choice."""
 
-import re
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -23,7 +22,6 @@ PATH_OF = {
 }
 #: SGLang's native route, which reads the rank from this body field instead of the header.
 NATIVE_PATH, NATIVE_RANK_FIELD = "/generate", "routed_dp_rank"
-_MEDIA_KEY = re.compile(rb'_(?:url|audio|embeds)"\s*:')
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F)))
 
 
@@ -35,6 +33,8 @@ class UpstreamRequest:
     headers: dict[str, str]
     #: The approximate size of the prompt, in bytes.
     size: int
+    #: Whether the messages are known to have no media, without parsing them.
+    is_text_only: bool = False
     #: The client's index for the engine's choice 0.
     index: int = 0
     #: How many choices the engine is asked for.
@@ -66,7 +66,14 @@ class UpstreamRequest:
 def request_of(attempt: Attempt, body: Object, size: int) -> UpstreamRequest:
     request = attempt.request
     kind = cast(Kind, request.WhichOneof("body"))
-    return UpstreamRequest(kind, body, headers_of(attempt), size, choices=choice_count(request))
+    return UpstreamRequest(
+        kind,
+        body,
+        headers_of(attempt),
+        size,
+        request.json_messages.is_text_only,
+        choices=choice_count(request),
+    )
 
 
 def headers_of(attempt: Attempt) -> dict[str, str]:
@@ -130,9 +137,8 @@ def prompts_of(body: Object) -> list[Any]:
 
 def has_media(body: Object) -> bool:
     """Whether a chat has images or other media, which token ids cannot represent."""
-    # The messages are still unparsed JSON.
     if type(messages := body.get("messages")) is msgspec.Raw:
-        return _MEDIA_KEY.search(messages) is not None
+        return True  # Unparsed messages may have some, unless `is_text_only` says otherwise.
     contents = [message.get("content") for message in messages or ()]
     parts = [part for content in contents if type(content) is list for part in content]
     return any(type(part) is not dict or part.get("type") != "text" for part in parts)
