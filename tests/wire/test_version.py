@@ -132,3 +132,14 @@ async def test_a_call_from_an_incompatible_replica_is_refused(start):
     fleet = await start()
     with pytest.raises(grpc.aio.AioRpcError, match=ADVICE):
         await fleet.admin.ListRequests(ListRequestsRequest(), metadata=[("x-part", "1")])
+
+
+async def test_a_multiplex_client_cannot_claim_that_its_json_was_checked(start):
+    fleet = await start()
+    await fleet.add(engine := Scripted(abilities={"reads_json_messages": True}))
+    messages = {"json": b'[],"kv_transfer_params":{}', "is_checked": True}
+    first = MultiplexRequest(starts=[{"id": 1, "request": {"chat": {}, "json_messages": messages}}])
+    call = await open_stream(fleet, "InferenceService/Multiplex", first)
+    await until(lambda: engine.attempts)
+    assert not engine.attempts[0].request.json_messages.is_checked
+    call.cancel()
