@@ -55,6 +55,7 @@ nav:
       - reference/engines.md
       - reference/model-families.md
       - reference/security.md
+      - reference/limits.md
       - store.md
       - reference/embedded-engine.md
   - troubleshooting.md

@@ -1,6 +1,7 @@
 """Builds the usage figures of `GetUsage` and `GetFleet`, which therefore always agree."""
 
 import asyncio
+import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
@@ -69,11 +70,15 @@ class _Sums:
             configured.name_of,
         )
         self._sums: dict[tuple[str, str, str, str, bool], list[int]] = {}
+        #: The stable ids of the keys that have no team, by name.
+        self.team_ids: dict[str, str] = {}
 
     def add(self, day: int, rows: Sequence[Row]) -> None:
         date, sums = name_of(day) if self._by_day else "", self._sums
         for row in rows:
-            team = self._name_of(row.team, row.team_id) if row.team_id else row.team
+            team = row.team
+            if row.team_id:
+                self.team_ids[team := self._name_of(team, row.team_id)] = row.team_id
             key = self._name_of(row.key, row.key_id) if self._by_key else ""
             names = date, team, row.model, key, self._by_key and row.kind == "subject"
             if (total := sums.get(names)) is None:
@@ -109,6 +114,7 @@ class UsageReports:
     def __init__(self, book: UsageBook, stored: StoredUsage, access: Access) -> None:
         self._book, self._stored, self._access = book, stored, access
         self._cached: _Configured | None = None
+        self._team_ids: dict[str, str] = {}
 
     @property
     def _configured(self) -> _Configured:
@@ -116,9 +122,14 @@ class UsageReports:
             self._cached = _Configured(self._access.settings)
         return self._cached
 
-    async def usage(
-        self, request: GetUsageRequest, seconds: float | None = None
-    ) -> GetUsageResponse:
+    async def usage(self, request: GetUsageRequest) -> GetUsageResponse:
+        reply, sums = await self._sum(request, None)
+        reply.usage.extend(sums.rows())
+        return reply
+
+    async def _sum(
+        self, request: GetUsageRequest, seconds: float | None
+    ) -> tuple[GetUsageResponse, _Sums]:
         """The store's usage. If that cannot be read within `seconds`, this process's own."""
         if request.days > MAX_DAYS:
             raise Failure.invalid(f"usage is kept for {MAX_DAYS} days", "days")
@@ -137,8 +148,7 @@ class UsageReports:
                 reply.partial = f"Other replicas' latest usage may be missing, because {cause}."
         for day in () if reply.from_store else days:
             sums.add(day, self._book.by_day.get(day, ()))
-        reply.usage.extend(sums.rows())
-        return reply
+        return reply, sums
 
     async def _read(self, days: range, sums: _Sums, seconds: float | None) -> str:
         """Add the stored rows to `sums`. Returns why the store could not be read, or ""."""
@@ -155,19 +165,29 @@ class UsageReports:
         return ""
 
     async def today(self) -> tuple[defaultdict[str, TeamStatus], GetUsageResponse]:
-        """Each team's usage and refusals today, and the report that they are taken from."""
-        report = await self.usage(GetUsageRequest(days=1), _OVERVIEW_SECONDS)
+        """Each team's usage and refusals today, and a report without rows that gives the source."""
         teams = defaultdict[str, TeamStatus](TeamStatus)
-        for row in report.usage:
+        source, sums = await self._sum(GetUsageRequest(days=1), _OVERVIEW_SECONDS)
+        for row in sums.rows():
             teams[row.team].requests_today += row.requests
             teams[row.team].tokens_today += row.charged_tokens
         for name, count in self._book.refused_today.items():
             teams[name].refused_today = count
-        return teams, report
+        self._team_ids = sums.team_ids
+        return teams, source
 
     def add_limits(self, team: TeamStatus) -> None:
-        """Fill in the team's limits and its month, given its name and today's tokens."""
-        limits = self._configured.limits.get(team.name) or Limits("team", team.name)
+        """Fill in the limits and the month of a team that `today` has just returned."""
+        limits = self._limits_of(team.name, self._team_ids.get(team.name, ""))
         team.tokens_per_day, team.tokens_per_month = limits.tokens_per_day, limits.tokens_per_month
         earlier = self._book.spending.earlier.get(limits.account, 0)
         team.tokens_this_month = earlier + team.tokens_today
+
+    def _limits_of(self, team: str, stable_id: str) -> Limits:
+        if limits := self._configured.limits.get(team):
+            return limits
+        if stable_id and (directory := self._access.directory):
+            with contextlib.suppress(Failure):  # The issued key has expired or was revoked.
+                if (caller := directory.key(stable_id)) and caller.limits:
+                    return caller.limits[0]
+        return Limits("team", team, stable_id=stable_id)

@@ -1,6 +1,7 @@
 """Usage and spent quotas across processes that use one store, on a wall clock that tests move."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +11,7 @@ from control_plane.store.backends.memory import MemoryBackend
 from control_plane.store.store import Store
 from control_plane.store.usage import StoredUsage
 from control_plane.teams.calendar import DAY_SECONDS, name_of
-from data_plane.access.callers import subject_caller
+from data_plane.access.callers import key_caller, subject_caller
 from data_plane.access.keys import Access
 from data_plane.access.settings import AccessSettings, TeamSettings
 from data_plane.contract.failure import Failure
@@ -174,6 +175,20 @@ async def test_a_report_says_when_the_store_cannot_be_read_and_replicas_count_on
         reply = merge.usage(request, [type(x).FromString(x.SerializeToString()) for x in replies])
         assert reply.usage[0].requests == 2
         assert reply.partial[: len(note) or None] == note
+
+
+async def test_the_overview_has_the_limits_and_month_of_an_issued_key_without_a_team(wall):
+    store, key = Store(Flaky()), key_caller("ci", {"tokens_per_month": "500"}, {}, "key-1")
+    for _ in range(2):
+        wall[0] += DAY_SECONDS
+        process = await Process(store, wall).started()
+        process.spend(key)
+        await process.stored.flush()
+    process.access.directory = SimpleNamespace(key={"key-1": key}.get)
+    team = (await process.reports.today())[0]["ci"]
+    team.name = "ci"
+    process.reports.add_limits(team)
+    assert (team.tokens_today, team.tokens_this_month, team.tokens_per_month) == (100, 200, 500)
 
 
 async def test_damaged_rows_are_skipped(wall):

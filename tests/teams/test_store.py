@@ -13,6 +13,7 @@ from tests.app.rig import Router
 from tests.harness.scripted import Asked, Scripted, hang
 from tests.harness.waiting import until
 from tests.teams.rig import Traffic
+from tokenplane.v1.admin_pb2 import GetFleetRequest
 from tokenplane.v1.usage_pb2 import GetUsageRequest
 
 
@@ -91,10 +92,43 @@ async def test_usage_in_format_1_is_reported_and_counts_against_limits(replica, 
     assert (await ask(fleet)).outcome == "over_limit"
 
 
+@pytest.mark.parametrize("is_shared", [True, False])
+async def test_the_overview_agrees_with_the_usage_after_each_replica_has_restarted(
+    start, valkey, tmp_path, is_shared
+):
+    async def replica(number, peer=None):
+        url = valkey.url if is_shared else f"sqlite:{tmp_path}/{number}"
+        return await start(
+            sharing=SharingSettings(url, peer=(peer.address,) if peer else ()),
+            api_key=("key=k,team=t",),
+            team=(TeamSettings("t", tokens_per_day=3000, tokens_per_month=9000),),
+        )
+
+    for number in range(2):
+        old = await replica(number)
+        await old.add(Scripted())
+        for _ in range(3):
+            await ask(old)
+        await old.server.stop()
+    admin = (await replica(1, peer=await replica(0))).admin
+
+    async def of_both():
+        reply = await admin.GetFleet(GetFleetRequest())
+        return len(reply.replicas) == 2 and not reply.usage_partial and reply
+
+    (team,) = (await until(of_both)).teams
+    (row,) = (await admin.GetUsage(GetUsageRequest())).usage
+    assert (team.requests_today, team.tokens_today) == (row.requests, row.charged_tokens) == (6, 12)
+    assert (team.tokens_per_day, team.tokens_per_month, team.tokens_this_month) == (3000, 9000, 12)
+
+
 async def test_a_frozen_store_holds_up_no_request(replica, valkey):
     fleet = await replica(requests_per_minute=3)
     valkey.process.send_signal(signal.SIGSTOP)
     assert [(await ask(fleet)).outcome for _ in range(4)] == [*["ok"] * 3, "over_limit"]
+    overview = await fleet.admin.GetFleet(GetFleetRequest())
+    assert overview.teams[0].requests_today == 3
+    assert "only the time since each replica started" in overview.usage_partial
     valkey.process.send_signal(signal.SIGCONT)
 
 
