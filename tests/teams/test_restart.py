@@ -20,6 +20,11 @@ key = "ann"
 name = "bob-laptop"
 team = "search"
 key = "bob"
+
+[[api_key]]
+name = "cyd-laptop"
+team = "search"
+key = "cyd"
 """
 
 
@@ -29,9 +34,9 @@ async def test_usage_and_a_spent_quota_survive_kill_9(processes, tmp_path):
     router = Router(processes)
     router.secret = "admin"
 
-    def is_saved():
+    def is_written(name):
         files = (x for x in (tmp_path / "state").rglob("*") if x.is_file())
-        return any(b'"ann-laptop"' in each.read_bytes() for each in files)
+        return any(name in each.read_bytes() for each in files)
 
     await router.start("serve", *flags)
     try:
@@ -39,7 +44,9 @@ async def test_usage_and_a_spent_quota_survive_kill_9(processes, tmp_path):
         assert (await router.chat(secret="ann")).status == 200
         metrics = (await router.http("/metrics")).body
         assert 'team="search"' in metrics and "laptop" not in metrics
-        await until(is_saved)
+        await until(lambda: is_written(b'"ann-laptop"'))
+        await router.chat(secret="cyd")  # Once its write has begun, the earlier one is committed.
+        await until(lambda: is_written(b'"cyd-laptop"'))
         router.process.kill()
         await router.process.exited()
         await router.start("serve", *flags)
@@ -49,8 +56,9 @@ async def test_usage_and_a_spent_quota_survive_kill_9(processes, tmp_path):
         result = await router.cli("usage", "--by-key", "--csv", "--admin-secret", "admin")
     finally:
         await router.close()
+    lines = result.stdout.splitlines()[:3]
     assert result.stderr == ""
-    assert [line.split(",")[:2] + line.split(",")[3:] for line in result.stdout.splitlines()] == [
+    assert [line.split(",")[:2] + line.split(",")[3:] for line in lines] == [
         ["team", "key", "requests", "prompt_tokens", "cached_tokens", "output_tokens"],
         ["search", "ann-laptop", "1", "1", "0", "1"],
         ["search", "bob-laptop", "1", "1", "0", "1"],

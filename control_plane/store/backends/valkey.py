@@ -109,10 +109,17 @@ class ValkeyBackend(Backend):
         async with self._calls:
             if cause := self.problems.get(_CONNECT):
                 raise self.failed(_CONNECT, cause)
+            task = asyncio.current_task()
+            assert task is not None
+            cancellations = task.cancelling()
             try:
                 return await call()
             except _ERRORS as problem:
                 raise self.failed(activity, self._explain(problem, activity)) from None
+            finally:
+                # On Python 3.11, the `wait_for` in redis-py can swallow a cancellation.
+                if task.cancelling() > cancellations:
+                    raise asyncio.CancelledError
 
     async def _send(self, commit: Commit) -> bool:
         notice: tuple[str, bytes] = "", b""
