@@ -84,9 +84,7 @@ class History(Observer):
                 elif not job.model:
                     counts.count_refusal(failure.reason)
             timeline = timeline_of(job, failure.label, safe_message(failure, job.request), now)
-        self._timelines.keep(
-            timeline, bool(job.retries or job.resumptions), job.facts.is_background
-        )
+        self._timelines.keep(timeline, was_retried=bool(job.retries or job.resumptions))
 
     def refused(self, reason: Reason.ValueType) -> None:
         counts = self.rates.now("")

@@ -22,6 +22,7 @@ _MAX_MODELS = 64
 _MAX_LABELS, _MAX_LABEL_LENGTH = 8, 100
 _COUNTS = ("requests", "failures", "resumptions", "prompt_tokens", "cached_tokens", "output_tokens")
 _LATENCIES = ("first_token", "duration")
+_REASON_LABELS = {value: name.removeprefix("REASON_").lower() for name, value in Reason.items()}
 _LABELLED = ("relayed", "unknown_models", "refusals")
 
 
@@ -48,7 +49,7 @@ class Slice:
         _count(self.unknown_models, name[:_MAX_LABEL_LENGTH], 1)
 
     def count_refusal(self, reason: Reason.ValueType) -> None:
-        _count(self.refusals, Reason.Name(reason).removeprefix("REASON_").lower(), 1)
+        _count(self.refusals, _REASON_LABELS.get(reason, OTHER_FIELDS), 1)
 
     def pack(self) -> None:
         """Compact the histograms of a finished slice to about a tenth of their memory."""

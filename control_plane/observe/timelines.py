@@ -43,6 +43,8 @@ class Timeline(NamedTuple):
     charge: tuple[int, int, int] | None
     waits: tuple[PastWait, ...]
     attempts: tuple[PastAttempt, ...]
+    #: Background work has asked to wait, so it is never slow.
+    is_background: bool
 
 
 def timeline_of(job: JobRecord, outcome: str, error: str, now: float) -> Timeline:
@@ -60,6 +62,7 @@ def timeline_of(job: JobRecord, outcome: str, error: str, now: float) -> Timelin
         job.charge,
         job.waits.past,
         job.past_attempts,
+        job.facts.is_background,
     )
 
 
@@ -69,11 +72,11 @@ class Timelines:
         #: For each model, the moving averages of TTFT and request duration.
         self._averages: dict[str, tuple[float, float]] = {}
 
-    def keep(self, timeline: Timeline, was_retried: bool, is_background: bool = False) -> None:
+    def keep(self, timeline: Timeline, was_retried: bool) -> None:
         if timeline.outcome not in ("ok", "cancelled"):
             kind = "failed" if timeline.attempts or timeline.waits else "refused"
         else:
-            is_slow = not is_background and self._is_slow(timeline)
+            is_slow = not timeline.is_background and self._is_slow(timeline)
             kind = "slow" if is_slow else "retried" if was_retried else "normal"
         self._buffers[kind].append(timeline)
 
@@ -95,7 +98,7 @@ class Timelines:
         timed = (
             (at - each.arrived_at, each)
             for each in found
-            if (at := each.first_token_at) is not None and at >= since
+            if (at := each.first_token_at) is not None and at >= since and not each.is_background
         )
         return [each for _, each in heapq.nlargest(query.limit, timed, key=lambda x: x[0])]
 

@@ -16,6 +16,7 @@ from tests.harness.waiting import until
 from tests.routing.rig import Rig, ask
 from tokenplane.v1 import history_pb2 as pb
 from tokenplane.v1.error_pb2 import REASON_ENGINE_FAILED, REASON_INVALID_REQUEST
+from tokenplane.v1.request_pb2 import PRIORITY_BACKGROUND
 
 
 def observed(**control):
@@ -96,8 +97,10 @@ def test_slow_and_failed_requests_are_listed():
 
     rig.send(ask(request_id="usual")).finish()
     slow, running = (rig.send(ask(name, request_id=name)) for name in ("slow", "running"))
+    flex = rig.send(ask(request_id="flex", priority=PRIORITY_BACKGROUND))
     rig.clock.advance(5)
     slow.finish()
+    flex.finish()
     rig.clock.advance(1)
     running.first_token()
     rig.send(ask(request_id="failed")).refuse(REASON_INVALID_REQUEST)

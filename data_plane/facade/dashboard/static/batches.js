@@ -27,7 +27,7 @@ const table = new Table(byId("batches"), [
   numbers("Time left", (x) => parseFloat(x.timeLeft), (left) => (left >= 0 ? period(left) : "–")),
 ]);
 
-export function showBatches({ batches, background }) {
+export function showBatches({ batches, totals: { background } }) {
   const isActive = background?.running || background?.waiting;
   byId("batches-card").hidden = !batches.length && !isActive;
   const facts = background && [

@@ -17,7 +17,8 @@ const table = new Table(byId("models"), [
   numbers("Running", (model) => model.running, format),
   numbers("Waiting", (model) => model.waiting, format, {
     note: ({ waits }) => waits.length && `for ${waits[0].description}`,
-    tone: (model) => model.waiting && "wary",
+    // Background work is meant to wait.
+    tone: ({ waits }) => waits.some((x) => x.reason !== "WAIT_REASON_SPARE_CAPACITY") && "wary",
   }),
   numbers("KV memory", (model) => model.kvUsage, percent, {
     tone: (model) => model.kvUsage > FULL_MEMORY && "wary",

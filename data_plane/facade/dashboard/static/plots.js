@@ -6,7 +6,8 @@ import { format } from "./format.js";
 
 // The plot area's coordinates, matching the SVG template.
 const [WIDTH, TOP, BOTTOM] = [300, 14, 74];
-const POINTS = 45;
+// The control plane counts in periods of at least MIN_STEP seconds.
+const [MAX_POINTS, MIN_STEP] = [45, 10];
 // Periods under this many seconds are not drawn.
 const SHORTEST = 5;
 
@@ -38,24 +39,25 @@ export class Plots {
 
   async read() {
     const [model, seconds] = [byId("plotted").value, Number(byId("span").value)];
-    const step = seconds / POINTS;
+    const points = Math.min(MAX_POINTS, seconds / MIN_STEP);
+    const step = seconds / points;
     const query = new URLSearchParams({ model, span: `${seconds}s`, step: `${step}s` });
     const periods = (await admin(`history?${query}`)).allModels;
     const whole = periods.filter((period) => period.seconds >= SHORTEST);
-    const shown = (whole.length ? whole : periods).slice(-POINTS);
+    const shown = (whole.length ? whole : periods).slice(-points);
     for (const [id, measure] of Object.entries(MEASURES)) {
       setText(byId(id).querySelector(".since"), `${seconds / 60} min ago`);
-      draw(byId(id), shown.map(measure));
+      draw(byId(id), shown.map(measure), points);
     }
   }
 }
 
 // A null leaves a gap.
-function draw(figure, values) {
+function draw(figure, values, points) {
   const top = roundUp(Math.max(0, ...values) || 1);
   const runs = [[]];
   values.forEach((value, index) => {
-    const x = (WIDTH * (index + POINTS - values.length)) / (POINTS - 1);
+    const x = (WIDTH * (index + points - values.length)) / (points - 1);
     if (value === null) runs.push([]);
     else runs.at(-1).push([x, BOTTOM - ((BOTTOM - TOP) * value) / top]);
   });

@@ -4,7 +4,7 @@ import { admin, explain } from "./api.js";
 import { byId, setLines } from "./page.js";
 import { clock, counted, format, span } from "./format.js";
 
-const TONES = { ok: "good", running: "", waiting: "wary", cancelled: "wary" };
+const TONES = { ok: "good", running: "", preempted: "", waiting: "wary", cancelled: "wary" };
 
 export const timelinesOf = async (id) =>
   (await admin(`requests/${encodeURIComponent(id)}`)).stories;
