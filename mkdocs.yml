@@ -56,7 +56,7 @@ nav:
       - reference/model-families.md
       - reference/security.md
       - reference/limits.md
-      - store.md
+      - reference/store.md
       - reference/embedded-engine.md
   - troubleshooting.md
   - benchmarks.md

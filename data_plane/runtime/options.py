@@ -24,7 +24,7 @@ Table = TypeVar("Table", bound=Struct)
 
 VARIABLE_PREFIX = "TOKENPLANE_"
 HIDDEN = "***"
-_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*@")
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/\s]*(?=@)|(?<=password=)[^&\s]+")
 # The start of a TOML array, as opposed to an IPv6 address such as [::1]:8000.
 _ARRAY = re.compile(r"""\s*\[([\s"'{]|[\d.,\s]*\]\s*$)""")
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(
@@ -108,7 +108,7 @@ class Option:
             return {x.key: x.shown(getattr(value, x.key)) for x in options_of(type(value))}
         if self.secret:
             return HIDDEN if value else value
-        return _URL_CREDENTIALS.sub(f"{HIDDEN}@", value) if isinstance(value, str) else value
+        return _URL_CREDENTIALS.sub(HIDDEN, value) if isinstance(value, str) else value
 
     def _table(self, item: object, where: str) -> object:
         assert self.table is not None

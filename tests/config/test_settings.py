@@ -328,7 +328,8 @@ def test_no_error_quotes_a_secret(file):
 def test_redacted_settings_hide_secrets():
     shown = load(
         f"serve --api-key a{SECRET} b{SECRET} --admin-secret {SECRET} --upstream-api-key {SECRET} "
-        f"--upstream http://user:{SECRET}@host:1/v1"
+        f"--upstream http://user:{SECRET}@host:1/v1 "
+        f"--store redis+sentinel://:{SECRET}@host/main?sentinel_password={SECRET}"
     ).redacted()
     assert SECRET not in repr(shown)
     assert shown["upstream"] == ["http://***@host:1/v1"]

@@ -3,7 +3,6 @@
 import contextlib
 import random
 import re
-import shutil
 import sqlite3
 
 import pytest
@@ -126,11 +125,13 @@ async def test_a_full_or_read_only_database_is_read_and_recovers(
     assert await table.put({"new": bytes(100_000)})
 
 
-async def test_a_folder_that_is_removed_is_made_again(reopen, path):
-    store = await reopen()
-    shutil.rmtree(path.parent)
+async def test_a_folder_that_is_moved_away_is_made_again(reopen, path):
+    connects = []
+    store = await reopen(prepare=lambda x: x.on_connect(lambda: connects.append(1)))
+    path.parent.rename(path.parent.with_name("moved"))
     await store.table("rows").put({"a": b"kept"})
     assert b"kept" in on_disk(path)
+    await until(lambda: len(connects) > 1)
 
 
 async def test_a_second_router_waits_for_a_folder_that_is_in_use(reopen):

@@ -115,7 +115,8 @@ async def test_sentinel_leads_to_the_new_primary(replica, valkey, client, proces
         f"bind 127.0.0.1\nport {port}\nrequirepass guard\n"
         f"sentinel monitor main 127.0.0.1 {valkey.port} 1\n"
     )
-    await processes.start(program("valkey-sentinel"), config).says("+slave")
+    watcher = processes.start(program("valkey-sentinel"), config)
+    await watcher.says("+slave")
     hosts = f"127.0.0.1:{free_port()},127.0.0.1:{port}"
     store = await replica(f"redis+sentinel://{hosts}/main/0?sentinel_password=guard")
     assert (await store.table("rows").get("a"), store.error) == (b"1", "")
@@ -127,9 +128,19 @@ async def test_sentinel_leads_to_the_new_primary(replica, valkey, client, proces
                 return await sentinel.execute_command("SENTINEL", "FAILOVER", "main")
 
         await until(fails_over)
-    await until(lambda: len(store.heard) > 1 and not store.error)
-    await valkey.kill()
-    assert await store.table("rows").put({"b": b"2"}, expected={"a": b"1"})
+    await watcher.says("+switch-master")
+
+    async def writes_to_standby():
+        with contextlib.suppress(Failure):
+            await store.table("rows").put({"b": b"2"}, expected={"a": b"1"})
+        async with Redis.from_url(standby.url) as other:
+            return await other.get("tokenplane:rows:b")
+
+    await until(writes_to_standby)
+    await until(lambda: store.heard.count("connected") > 1 and not store.error)
+    watcher.kill()
+    await watcher.exited()
+    assert await store.backend._client.primary() is None
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ class Deleter:
         self.tombstones, self._copies, self._peers = copies.tombstones, copies, peers
         #: The ids of the replicas that have all of this replica's tombstones.
         self._in_sync: set[str] = set()
+        copies.on_tombstones_loaded = self._in_sync.clear
 
     async def delete(self, owner: str, id: str) -> bool:
         """Return whether the response existed. Raises Failure unless it is gone everywhere."""

@@ -40,21 +40,21 @@ class SqliteBackend(Backend):
         self._ticker: asyncio.Task[None] | None = None
         self._is_closed = False
         self._failed_at = -math.inf
-        #: The inode of the file for which `connect_listeners` were last called.
-        self._announced: int | None = None
+        #: Set by the thread when it opens another file, until `connect_listeners` have heard.
+        self._is_new = False
         # Only the thread changes these.
         self._folder = folder
         self._file: SqliteFile | None = None
         self._inode: int | None = None
-        #: The inode of a file that is corrupt, and the error that showed it.
-        self._corruption: tuple[int | None, str] | None = None
+        #: The error that showed the file to be corrupt.
+        self._corruption = ""
 
     @property
     def location(self) -> str:
         return str(self._folder.file)
 
     async def open(self) -> None:
-        await self._check(is_first=True)
+        await self._check()
         self._ticker = asyncio.create_task(self._tick())
 
     async def close(self) -> None:
@@ -103,23 +103,25 @@ class SqliteBackend(Backend):
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(backend.TICK_SECONDS)
-            await self._check()
+            with contextlib.suppress(Failure):
+                while await self._run("write", SqliteFile.tidy):
+                    pass
+            if self.problems or self._is_new:
+                await self._check()
 
-    async def _check(self, is_first: bool = False) -> None:
+    async def _check(self) -> None:
+        """Clear the problems that have ended, and announce a file that is new or readable again."""
         with contextlib.suppress(Failure):
-            if self.problems or self._announced != self._inode or is_first:
-                await self._run("read", lambda file: None)
-                had_failed = self.problems.get("read")
+            await self._run("read", lambda file: None)
+            if self._corruption:
+                return
+            if self._is_new or "read" in self.problems:
+                self._is_new = False
                 self.succeeded("read")
-                if had_failed or self._announced != self._inode:
-                    self._announced = self._inode
-                    notify(self.connect_listeners)
-                if time.monotonic() - self._failed_at < _QUIET_TICKS * backend.TICK_SECONDS:
-                    return
+                notify(self.connect_listeners)
+            if time.monotonic() - self._failed_at >= _QUIET_TICKS * backend.TICK_SECONDS:
                 await self._run("write", SqliteFile.check_writable)
                 self.succeeded("write")
-            while not is_first and await self._run("write", SqliteFile.tidy):
-                pass
 
     async def _run(self, activity: str, operation: Callable[[SqliteFile], Result]) -> Result:
         if self._is_closed:
@@ -138,24 +140,24 @@ class SqliteBackend(Backend):
         try:
             file = self._open_file()
             if self._corruption and activity == "write":
-                raise sqlite3.DatabaseError(self._corruption[1])
+                raise sqlite3.DatabaseError(self._corruption)
             return operation(file)
         except Exception as problem:
             if self._file and getattr(problem, "sqlite_errorname", "").startswith("SQLITE_CORRUPT"):
-                self._corruption = self._inode, str(problem)
+                self._corruption = str(problem)
             self._close_file()
             raise
 
     def _open_file(self) -> SqliteFile:
         path = self._folder.file
-        if self._file and path.exists() and path.stat().st_ino == self._inode:
-            return self._file
-        self._close_file()
-        self._folder.acquire()
-        if self._corruption and not (path.exists() and path.stat().st_ino == self._corruption[0]):
-            self._corruption = None
-        self._file = SqliteFile(path, is_read_only=bool(self._corruption))
-        self._inode = path.stat().st_ino
+        if not path.exists() or path.stat().st_ino != self._inode:  # It was moved or replaced.
+            self._close_file()
+            self._inode, self._corruption = None, ""
+        if self._file is None:
+            self._folder.acquire()
+            self._file = SqliteFile(self._folder.file, is_read_only=bool(self._corruption))
+            if self._inode is None:
+                self._inode, self._is_new = self._folder.file.stat().st_ino, True
         return self._file
 
     def _close_file(self) -> None:

@@ -14,6 +14,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import msgspec
+from redis.asyncio.sentinel import MasterNotFoundError
 from redis.exceptions import NoPermissionError, ReadOnlyError, RedisError, ResponseError
 
 from control_plane.store.backends import backend, valkey_format
@@ -158,7 +159,8 @@ class ValkeyBackend(Backend):
     async def _monitor(self, primary: object) -> None:
         while True:
             await asyncio.sleep(backend.TICK_SECONDS)
-            if await self._client.primary() != primary:
+            # While the sentinels are down, the established connections keep working.
+            if await self._client.primary() not in (primary, None):
                 raise RedisError("Sentinel has chosen another primary")
             if await self._check_server():
                 self._announce()
@@ -224,6 +226,8 @@ class ValkeyBackend(Backend):
             notify(self.watchers.get(message.topic, ()), message.keys)
 
     def _explain(self, problem: BaseException, activity: str) -> str:
+        if isinstance(problem, MasterNotFoundError):  # Its message lists the clients' settings.
+            return f"{self.location}: no sentinel that accepts the login reports a healthy primary"
         # A script's error ends with its hash and line, which would make one cause look like many.
         cause = str(problem).partition(" script: ")[0].rstrip(". ") or "it does not answer"
         if isinstance(problem, NoPermissionError) or "ACL" in cause:

@@ -1,12 +1,13 @@
 """Creates the redis-py client for a `--store` URL, directly or through Sentinel."""
 
+import contextlib
 from typing import Any
 from urllib.parse import urlsplit
 
 from redis.asyncio import Redis
 from redis.asyncio.connection import parse_url
 from redis.asyncio.retry import Retry
-from redis.asyncio.sentinel import Sentinel
+from redis.asyncio.sentinel import MasterNotFoundError, Sentinel
 from redis.backoff import NoBackoff
 from redis.exceptions import RedisError
 
@@ -47,8 +48,10 @@ class ValkeyClient:
         self.location = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
     async def primary(self) -> object:
-        """The address that Sentinel reports for the primary, or None without Sentinel."""
-        return await self._sentinel.discover_master(self._service) if self._sentinel else None
+        """The primary's address as a sentinel reports it, or None if none does."""
+        with contextlib.suppress(MasterNotFoundError):
+            return await self._sentinel.discover_master(self._service) if self._sentinel else None
+        return None
 
     async def disconnect(self) -> None:
         await self.redis.connection_pool.disconnect()

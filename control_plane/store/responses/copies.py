@@ -51,6 +51,7 @@ class ResponseCopies:
         )
         #: The tombstones of responses of which another replica's database may still have a copy.
         self._saved_tombstones = store.table("response_deletions")
+        self.on_tombstones_loaded: Callable[[], None] = lambda: None
         self._pending: dict[Name, None] = {}
         self._unwritten_tombstones: set[Name] = set()
         self._has_reconnected = False
@@ -172,6 +173,7 @@ class ResponseCopies:
                     async for key, copied_at in self._saved_tombstones.items():
                         self.tombstones.add(msgspec.json.decode(key, type=Name), float(copied_at))
                     self._has_reconnected = False
+                    self.on_tombstones_loaded()
                 await self._flush()
             await asyncio.sleep(backend.TICK_SECONDS)
 
