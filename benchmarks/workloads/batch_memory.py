@@ -11,12 +11,13 @@ from pathlib import Path
 from benchmarks.processes import HOST, BenchmarkError, Process, Processes
 from benchmarks.results import FAULTS, Result, Sample
 from benchmarks.rounds import Plan, record
-from benchmarks.shapes import Cores, Stage
+from benchmarks.shapes import Cores, Stage, attached, simulated
 
 MEGABYTES = 200
 #: The most lines that a file may have, and long prompts.
 LINE_COUNTS = (50_000, 2_000)
 PREFIXES = 100
+SLOTS, STEP = 256, 0.005
 _ENVELOPE_BYTES = 160
 _SAMPLE_SECONDS = 0.05
 
@@ -50,9 +51,9 @@ async def peak_while(router: Process, client: asyncio.subprocess.Process) -> int
 async def measure(processes: Processes, folder: Path, count: int) -> Sample:
     source, output = folder / "in.jsonl", folder / "out.jsonl"
     write_input(source, count)
-    stage = Stage(processes, Cores(), step=0.02)
-    served = await stage.serve("--state-dir", folder, "--no-request-log")
-    engine = await stage.add_sdk_engine(served)
+    served = await Stage(processes, Cores(), STEP).serve("--state-dir", folder, "--no-request-log")
+    flags = (*simulated(STEP), "--capacity", SLOTS, "--control-plane", served.control_plane)
+    await attached(engine := processes.tokenplane("engine", *flags), served.port, 1)
     idle, began = served.process.rss(), time.monotonic()
     command = ("batch", "run", source, "-o", output, "--url", f"{HOST}:{served.port}")
     client = await asyncio.create_subprocess_exec(sys.executable, "-m", "tokenplane", *command)
