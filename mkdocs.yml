@@ -35,6 +35,7 @@ nav:
       - guides/replicas.md
       - guides/kubernetes.md
       - guides/monitoring.md
+      - guides/batches.md
       - guides/routes.md
       - guides/weights.md
       - guides/prefill-decode.md
