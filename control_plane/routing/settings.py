@@ -46,7 +46,8 @@ class RoutingSettings(Struct, frozen=True):
         int,
         Meta(
             ge=0,
-            description="the size of the prefix index in blocks of 512 bytes, shared by all engines",
+            description="the size of the prefix index in blocks of 512 bytes, "
+            "shared by all engines",
         ),
         RELOADABLE,
     ] = 1_000_000
