@@ -80,6 +80,7 @@ def _of_processes(fleet: GetFleetResponse) -> Iterator[Problem]:
     for replica in fleet.replicas:
         if replica.store_error:
             yield _error(summary=f"{replica.name} cannot use the store", detail=replica.store_error)
+    yield from {x.summary: x for each in fleet.replicas for x in each.key_problems}.values()
     for each in fleet.config_problems:
         if error := each.state.error:
             yield _error(summary=f"{each.process} keeps its earlier settings", detail=error)

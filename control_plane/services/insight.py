@@ -13,6 +13,7 @@ from control_plane.observe.rates import KEPT_SECONDS, RECENT_SECONDS, add_period
 from control_plane.plane import ControlPlane
 from control_plane.services import views
 from control_plane.services.handlers import Context
+from control_plane.services.keys.service import KeyService
 from control_plane.services.upstreams import UpstreamService
 from control_plane.services.usage import UsageReports
 from control_plane.store.changes import Changes
@@ -41,10 +42,11 @@ class InsightService:
         changes: Changes,
         store: Store,
         usage: UsageReports,
+        keys: KeyService,
     ) -> None:
         self._plane, self._history, self._upstreams, self._store = plane, history, upstreams, store
         self._changes, self._usage = changes, usage
-        self._batches = batches
+        self._batches, self._keys = batches, keys
 
     @property
     def _name(self) -> str:
@@ -59,6 +61,7 @@ class InsightService:
             engines=len(plane.registry.engines),
             requests=len(plane.jobs),
             last_departure=self._history.replicas.last_departure,
+            key_problems=self._keys.problems(),
             store_error=self._store.error,
         )
         fleet = GetFleetResponse(

@@ -126,16 +126,17 @@ class ControlPlaneServer:
                 self.changes,
                 self.store,
                 reports,
+                self._keys,
             ),
             upstreams,
             self._keys,
         )
 
-        self._names = []
+        self._names, responses = [], self.inference.responses
         for module, servicer, check_secret in (
             (engine_pb2, engines, access.engine),
             (inference_pb2, self._calls, access.facade),
-            (response_pb2, ResponseService(self.inference.responses), access.client),
+            (response_pb2, ResponseService(responses), responses.check_secret),
             (batch_pb2, self.batches, access.client),
             (replica_pb2, self._deleter, self._peers.check_secret),
             (identity_pb2, self._keys.directory, access.client),

@@ -28,15 +28,15 @@ from tokenplane.v1 import process_pb2 as tokenplane_dot_v1_dot_process__pb2
 from tokenplane.v1 import usage_pb2 as tokenplane_dot_v1_dot_usage__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenplane/v1/overview.proto\x12\rtokenplane.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1btokenplane/v1/history.proto\x1a\x1btokenplane/v1/process.proto\x1a\x19tokenplane/v1/usage.proto\"\xf1\x01\n\x0bModelStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x65ngines\x18\x02 \x01(\r\x12\x15\n\rready_engines\x18\x03 \x01(\r\x12\x0f\n\x07running\x18\x04 \x01(\r\x12\x0f\n\x07waiting\x18\x05 \x01(\r\x12\'\n\x05waits\x18\x06 \x03(\x0b\x32\x18.tokenplane.v1.WaitCount\x12\x15\n\x08kv_usage\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\x0e\x64\x65mand_engines\x18\x08 \x01(\x01\x12%\n\x06recent\x18\t \x01(\x0b\x32\x15.tokenplane.v1.PeriodB\x0b\n\t_kv_usage\"X\n\x10\x42\x61\x63kgroundStatus\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\r\n\x05share\x18\x03 \x01(\x01\x12\x13\n\x0bpreemptions\x18\x04 \x01(\x04\"]\n\tWaitCount\x12)\n\x06reason\x18\x01 \x01(\x0e\x32\x19.tokenplane.v1.WaitReason\x12\x10\n\x08requests\x18\x02 \x01(\r\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\"\xce\x01\n\nTeamStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07running\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\x16\n\x0erequests_today\x18\x04 \x01(\x04\x12\x14\n\x0ctokens_today\x18\x05 \x01(\x04\x12\x15\n\rrefused_today\x18\x06 \x01(\x04\x12\x16\n\x0etokens_per_day\x18\x07 \x01(\x04\x12\x19\n\x11tokens_this_month\x18\x08 \x01(\x04\x12\x18\n\x10tokens_per_month\x18\t \x01(\x04\"c\n\nLostEngine\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06models\x18\x02 \x03(\t\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x63\x61use\x18\x04 \x01(\t\"\xef\x01\n\rReplicaStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x65ngines\x18\x02 \x01(\r\x12\x10\n\x08requests\x18\x03 \x01(\r\x12\x13\n\x0bstore_error\x18\x04 \x01(\t\x12\x35\n\x0cusage_source\x18\n \x01(\x0b\x32\x1f.tokenplane.v1.GetUsageResponse\x12.\n\nstart_time\x18\x14 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x31\n\x0elast_departure\x18\x15 \x01(\x0b\x32\x19.tokenplane.v1.FleetEvent\"K\n\rConfigProblem\x12\x0f\n\x07process\x18\x01 \x01(\t\x12)\n\x05state\x18\x02 \x01(\x0b\x32\x1a.tokenplane.v1.ConfigState\"[\n\nLiveChange\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\noverridden\x18\x03 \x01(\t\"\xb6\x01\n\x07Problem\x12)\n\x08severity\x18\x01 \x01(\x0e\x32\x17.tokenplane.v1.Severity\x12\x0f\n\x07summary\x18\x02 \x01(\t\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12\x35\n\x08requests\x18\x05 \x01(\x0b\x32#.tokenplane.v1.ListTimelinesRequest*N\n\x08Severity\x12\x18\n\x14SEVERITY_UNSPECIFIED\x10\x00\x12\x14\n\x10SEVERITY_WARNING\x10\x01\x12\x12\n\x0eSEVERITY_ERROR\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1ctokenplane/v1/overview.proto\x12\rtokenplane.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1btokenplane/v1/history.proto\x1a\x1btokenplane/v1/process.proto\x1a\x19tokenplane/v1/usage.proto\"\xf1\x01\n\x0bModelStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x65ngines\x18\x02 \x01(\r\x12\x15\n\rready_engines\x18\x03 \x01(\r\x12\x0f\n\x07running\x18\x04 \x01(\r\x12\x0f\n\x07waiting\x18\x05 \x01(\r\x12\'\n\x05waits\x18\x06 \x03(\x0b\x32\x18.tokenplane.v1.WaitCount\x12\x15\n\x08kv_usage\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x16\n\x0e\x64\x65mand_engines\x18\x08 \x01(\x01\x12%\n\x06recent\x18\t \x01(\x0b\x32\x15.tokenplane.v1.PeriodB\x0b\n\t_kv_usage\"X\n\x10\x42\x61\x63kgroundStatus\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\r\n\x05share\x18\x03 \x01(\x01\x12\x13\n\x0bpreemptions\x18\x04 \x01(\x04\"]\n\tWaitCount\x12)\n\x06reason\x18\x01 \x01(\x0e\x32\x19.tokenplane.v1.WaitReason\x12\x10\n\x08requests\x18\x02 \x01(\r\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\"\xce\x01\n\nTeamStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07running\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\x16\n\x0erequests_today\x18\x04 \x01(\x04\x12\x14\n\x0ctokens_today\x18\x05 \x01(\x04\x12\x15\n\rrefused_today\x18\x06 \x01(\x04\x12\x16\n\x0etokens_per_day\x18\x07 \x01(\x04\x12\x19\n\x11tokens_this_month\x18\x08 \x01(\x04\x12\x18\n\x10tokens_per_month\x18\t \x01(\x04\"c\n\nLostEngine\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06models\x18\x02 \x03(\t\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\r\n\x05\x63\x61use\x18\x04 \x01(\t\"\x9d\x02\n\rReplicaStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07\x65ngines\x18\x02 \x01(\r\x12\x10\n\x08requests\x18\x03 \x01(\r\x12\x13\n\x0bstore_error\x18\x04 \x01(\t\x12\x35\n\x0cusage_source\x18\n \x01(\x0b\x32\x1f.tokenplane.v1.GetUsageResponse\x12.\n\nstart_time\x18\x14 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x31\n\x0elast_departure\x18\x15 \x01(\x0b\x32\x19.tokenplane.v1.FleetEvent\x12,\n\x0ckey_problems\x18\x0e \x03(\x0b\x32\x16.tokenplane.v1.Problem\"K\n\rConfigProblem\x12\x0f\n\x07process\x18\x01 \x01(\t\x12)\n\x05state\x18\x02 \x01(\x0b\x32\x1a.tokenplane.v1.ConfigState\"[\n\nLiveChange\x12\x0f\n\x07summary\x18\x01 \x01(\t\x12(\n\x04time\x18\x02 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x12\n\noverridden\x18\x03 \x01(\t\"\xb6\x01\n\x07Problem\x12)\n\x08severity\x18\x01 \x01(\x0e\x32\x17.tokenplane.v1.Severity\x12\x0f\n\x07summary\x18\x02 \x01(\t\x12(\n\x04time\x18\x03 \x01(\x0b\x32\x1a.google.protobuf.Timestamp\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12\x35\n\x08requests\x18\x05 \x01(\x0b\x32#.tokenplane.v1.ListTimelinesRequest*N\n\x08Severity\x12\x18\n\x14SEVERITY_UNSPECIFIED\x10\x00\x12\x14\n\x10SEVERITY_WARNING\x10\x01\x12\x12\n\x0eSEVERITY_ERROR\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tokenplane.v1.overview_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SEVERITY']._serialized_start=1501
-  _globals['_SEVERITY']._serialized_end=1579
+  _globals['_SEVERITY']._serialized_start=1547
+  _globals['_SEVERITY']._serialized_end=1625
   _globals['_MODELSTATUS']._serialized_start=166
   _globals['_MODELSTATUS']._serialized_end=407
   _globals['_BACKGROUNDSTATUS']._serialized_start=409
@@ -48,11 +48,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LOSTENGINE']._serialized_start=803
   _globals['_LOSTENGINE']._serialized_end=902
   _globals['_REPLICASTATUS']._serialized_start=905
-  _globals['_REPLICASTATUS']._serialized_end=1144
-  _globals['_CONFIGPROBLEM']._serialized_start=1146
-  _globals['_CONFIGPROBLEM']._serialized_end=1221
-  _globals['_LIVECHANGE']._serialized_start=1223
-  _globals['_LIVECHANGE']._serialized_end=1314
-  _globals['_PROBLEM']._serialized_start=1317
-  _globals['_PROBLEM']._serialized_end=1499
+  _globals['_REPLICASTATUS']._serialized_end=1190
+  _globals['_CONFIGPROBLEM']._serialized_start=1192
+  _globals['_CONFIGPROBLEM']._serialized_end=1267
+  _globals['_LIVECHANGE']._serialized_start=1269
+  _globals['_LIVECHANGE']._serialized_end=1360
+  _globals['_PROBLEM']._serialized_start=1363
+  _globals['_PROBLEM']._serialized_end=1545
 # @@protoc_insertion_point(module_scope)

@@ -259,6 +259,7 @@ class ReplicaStatus(google.protobuf.message.Message):
     USAGE_SOURCE_FIELD_NUMBER: builtins.int
     START_TIME_FIELD_NUMBER: builtins.int
     LAST_DEPARTURE_FIELD_NUMBER: builtins.int
+    KEY_PROBLEMS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The replica's address."""
     engines: builtins.int
@@ -279,6 +280,10 @@ class ReplicaStatus(google.protobuf.message.Message):
     def last_departure(self) -> tokenplane.v1.history_pb2.FleetEvent:
         """The last time that another replica stopped or was lost, as far as this one knows."""
 
+    @property
+    def key_problems(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Problem]:
+        """What is wrong with its issued keys or its OIDC provider. Also in `GetFleetResponse.problems`."""
+
     def __init__(
         self,
         *,
@@ -289,9 +294,10 @@ class ReplicaStatus(google.protobuf.message.Message):
         usage_source: tokenplane.v1.usage_pb2.GetUsageResponse | None = ...,
         start_time: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         last_departure: tokenplane.v1.history_pb2.FleetEvent | None = ...,
+        key_problems: collections.abc.Iterable[global___Problem] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["last_departure", b"last_departure", "start_time", b"start_time", "usage_source", b"usage_source"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["engines", b"engines", "last_departure", b"last_departure", "name", b"name", "requests", b"requests", "start_time", b"start_time", "store_error", b"store_error", "usage_source", b"usage_source"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["engines", b"engines", "key_problems", b"key_problems", "last_departure", b"last_departure", "name", b"name", "requests", b"requests", "start_time", b"start_time", "store_error", b"store_error", "usage_source", b"usage_source"]) -> None: ...
 
 global___ReplicaStatus = ReplicaStatus
 
