@@ -31,6 +31,7 @@ nav:
   - Guides:
       - guides/vllm.md
       - guides/coding-agents.md
+      - guides/keys.md
       - teams.md
       - guides/replicas.md
       - guides/kubernetes.md
