@@ -76,9 +76,12 @@ class Cipher:
     def __init__(self, keyring: Keyring, caller: Caller) -> None:
         self._keyring = keyring
         self._team = b"anonymous" if caller is ANONYMOUS else f"team:{caller.owner}".encode()
+
+    @functools.cached_property
+    def _nonce(self) -> bytes:
         # AES-SIV is safe with a repeated nonce. Sharing one makes an item's token the same in
         # every event of a stream.
-        self._nonce = secrets.token_bytes(_NONCE_BYTES)
+        return secrets.token_bytes(_NONCE_BYTES)
 
     @property
     def scope(self) -> Hashable:

@@ -29,7 +29,8 @@ class ProcessSettings(Struct, frozen=True):
         Meta(
             ge=0,
             description="the memory for all requests and their unsent replies, in bytes "
-            "(default: 256 MiB, or four times --max-body-bytes if that is more)",
+            "(default: 256 MiB, or four times --max-body-bytes if that is more). "
+            "A facade uses up to a quarter as much again to cache conversations",
         ),
     ] = 0
     timeout_graceful_shutdown: Annotated[
