@@ -32,7 +32,6 @@ nav:
       - guides/vllm.md
       - guides/coding-agents.md
       - guides/keys.md
-      - teams.md
       - guides/replicas.md
       - guides/kubernetes.md
       - guides/monitoring.md

@@ -59,6 +59,7 @@ async def test_the_demo_survives_its_kill(processes):
 async def test_two_vllm_servers(processes):
     guide = Guide("docs/guides/vllm.md", processes)
     guide.skip("pip install")
+    guide.skip("tokenplane up")  # The next test runs it.
     await guide.start("--port 8001", says=STARTED)
     second = await guide.start("--port 8002", says=STARTED)
     router = await guide.start("serve --upstream")
@@ -81,6 +82,14 @@ async def test_two_vllm_servers(processes):
     await guide.has_engines(1, secret="$TOKENPLANE_ADMIN_SECRET")
     assert "invalid_api_key" in await guide.run("curl")
     guide.assert_complete()
+
+
+async def test_the_first_guide_without_a_gpu(processes):
+    guide = Guide("docs/guides/vllm.md", processes)
+    guide.env |= {"TOKENPLANE_SIMULATED": "true", "TOKENPLANE_STEP_TIME": "0.001"}
+    await guide.start("tokenplane up")
+    await guide.has_engines(2)
+    assert "data: [DONE]" in await guide.run("curl")
 
 
 async def test_coding_agents(processes):
