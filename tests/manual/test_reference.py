@@ -9,7 +9,7 @@ from data_plane.runtime.options import flag_of
 from scripts.reference.http_page import fetch
 from scripts.reference.pages import FOLDER, PAGES, rewritten
 from tests.harness.processes import ROOT
-from tokenplane.config.commands import COMMANDS, known_keys
+from tokenplane.config.commands import COMMANDS
 
 SOURCES = [
     path
@@ -55,4 +55,5 @@ def test_every_command_that_the_manual_names_exists():
         for word, rest in re.findall(r"(?m)(?:^|`)tokenplane ([a-z]+)([^`\n#]*)", page.read_text()):
             assert word in first_words, page
             flags = set(re.findall(r"--(?!no-|help)[a-z-]+", rest))
-            assert flags <= set(map(flag_of, known_keys(word))), page
+            keys = (key for x in COMMANDS.values() if x.first_word == word for key in x.options)
+            assert flags <= set(map(flag_of, keys)), page
