@@ -59,8 +59,9 @@ http {{
 
 def install(name: str, pins: Sequence[str]) -> Path:
     """Put packages in an environment of their own, unless they are there. Give its bin/."""
-    folder = BUILD / "peers" / name
-    stamp, wanted = folder / "pins.txt", "\n".join(pins)
+    folder = (BUILD / "peers" / name).resolve()
+    # An environment's scripts name its folder, so one that has moved is installed again.
+    stamp, wanted = folder / "pins.txt", "\n".join((str(folder), *pins))
     if not stamp.exists() or stamp.read_text() != wanted:
         print(f"installing {' '.join(pins)}", file=sys.stderr)
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
