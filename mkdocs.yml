@@ -47,6 +47,7 @@ nav:
       - concepts/failover.md
       - concepts/routing.md
       - concepts/overload.md
+      - concepts/background.md
   - Reference:
       - reference/configuration.md
       - reference/http.md

@@ -21,7 +21,6 @@ from control_plane.jobs.job import Job
 from control_plane.jobs.records import State
 from control_plane.jobs.retries import can_move
 from control_plane.jobs.split_attempt import SplitAttempt
-from control_plane.queue.preemption import Cost
 from control_plane.routing.background.lease import BackgroundLease
 from control_plane.routing.background.spare import Spare
 from control_plane.routing.lease import Leases
@@ -111,32 +110,31 @@ class BackgroundJob(Job):
     def _check_for_a_hang(self, running: Attempt | SplitAttempt, now: float) -> None:
         """Leave an engine that hangs. A hedge would take a second slot, and nobody is waiting."""
         hangs = any(leg.engine.hangs and leg.open for leg in running.legs)
-        if hangs and can_move(self, self._context) and self.cost_of_preemption(None):
+        is_free = hangs and self.tokens_lost_by_preemption() is not None
+        if is_free and can_move(self, self._context):
             self.preempt()
 
     # Preemption
 
-    def cost_of_preemption(self, at_most: Cost | None) -> Cost | None:
+    def tokens_lost_by_preemption(self) -> int | None:
         running, transcript = self.running, self.transcript
         if running is None or (transcript is not None and transcript.is_finished):
             return None  # Only the end of the attempt is outstanding.
         last = running.legs[-1]
         if last.is_silent:
             age = self._context.clock.now() - last.began_at
-            return True, int(age * _SILENT_TOKENS_PER_SECOND)
+            return int(age * _SILENT_TOKENS_PER_SECOND)
         if not last.deltas:
             # The headers of a relayed stream name what the engine has created for it.
-            return None if self.facts.is_relayed and self.is_bound_to_weights else (False, 0)
-        # Another engine would prefill all of this, and the same one whatever it has evicted.
-        continued = False, last.lease.prefill_tokens + last.deltas
-        if at_most is not None and continued >= at_most:
-            return continued
+            return None if self.facts.is_relayed and self.is_bound_to_weights else 0
+        if transcript is None or not transcript.begun:  # Such as a tool call that is held back.
+            return last.deltas
         capability = min(leg.engine.resume_capability for leg in running.legs)
         if not self._whole and last.certain_capability is not None:
             capability = min(capability, last.certain_capability)
         if self._capability_needed() <= capability:
-            return continued
-        return (True, self.deltas) if self._whole or transcript is None else None
+            return 0
+        return self.deltas if self._whole else None
 
     def preempt(self) -> None:
         assert self.running is not None

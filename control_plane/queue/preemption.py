@@ -4,6 +4,8 @@ The victim is the attempt that is cheapest to continue. An attempt that refuses,
 has part of an answer that could not be continued, is *pinned*: it then counts as ordinary load.
 """
 
+from collections.abc import Iterator
+from operator import itemgetter
 from typing import Protocol
 
 from control_plane.routing.background.capacity import SpareCapacity
@@ -13,15 +15,12 @@ from control_plane.routing.demand import Demand
 from control_plane.routing.lease import Lease
 from control_plane.routing.selection import Placement
 
-#: Whether the answer would have to restart, and the tokens that would be computed again.
-Cost = tuple[bool, int]
-
 
 class Preemptible(Protocol):
     """The job of a background attempt."""
 
-    def cost_of_preemption(self, at_most: Cost | None) -> Cost | None:
-        """None if it must not be preempted. A cost above `at_most` may be underestimated."""
+    def tokens_lost_by_preemption(self) -> int | None:
+        """0 if the answer can be continued, and None if it must not be preempted."""
 
     def preempt(self) -> None:
         """End the attempt, and submit the request again on a later turn of the event loop."""
@@ -41,7 +40,7 @@ class Preemptor:
         for target in filter(None, (placement.target, placement.prefill)):
             spare = self._capacity.of(target)
             for lease in [each for each in spare.leases if spare.delays_arrival(each)]:
-                if lease in spare.leases and self.holders[lease].cost_of_preemption(None):
+                if lease in spare.leases and self.holders[lease].tokens_lost_by_preemption() == 0:
                     self.holders[lease].preempt()
             if not self.shed(spare, now, arrival):
                 return False
@@ -49,8 +48,9 @@ class Preemptor:
 
     def shed(self, spare: Spare, now: float, arrival: Demand | None = None) -> bool:
         """Preempt until the target is within its limits. Returns False if it pinned an attempt."""
+        victims = self._victims(spare)
         while spare.leases and (spare.lacks_slot(now, arrival) or spare.lacks_kv(arrival)):
-            if (victim := self._cheapest(spare)) is None:
+            if (victim := next(victims, None)) is None:
                 for lease in list(spare.leases):
                     self._capacity.pin(lease, now)
                 return False
@@ -58,15 +58,20 @@ class Preemptor:
             spare.preempted()
         return True
 
-    def _cheapest(self, spare: Spare) -> Preemptible | None:
-        best, lowest = None, None
-        for lease in sorted(spare.leases, key=_progress):
-            cost = self.holders[lease].cost_of_preemption(lowest)
-            if cost is not None and (lowest is None or cost < lowest):
-                best, lowest = self.holders[lease], cost
-        return best
+    def _victims(self, spare: Spare) -> Iterator[Preemptible]:
+        """First the answers that lose no token, by what they must prefill again. Then the rest."""
+        restarting: list[tuple[int, Preemptible]] = []
+        for lease in sorted(spare.leases, key=_cost_to_continue):
+            job = self.holders.get(lease)
+            if job is not None and (lost := job.tokens_lost_by_preemption()) is not None:
+                if lost:
+                    restarting.append((lost, job))
+                else:
+                    yield job
+        for _, job in sorted(restarting, key=itemgetter(0)):
+            yield job
 
 
-def _progress(lease: BackgroundLease) -> tuple[bool, int, float]:
-    """An order in which the cheapest victim usually comes first, and the newest among equals."""
+def _cost_to_continue(lease: BackgroundLease) -> tuple[bool, int, float]:
+    """Another engine would prefill all of these tokens. Among equals, the newest goes first."""
     return lease.has_started, lease.prefill_tokens + lease.deltas, -lease.began_at

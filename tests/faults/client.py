@@ -8,7 +8,7 @@ from data_plane.contract.deltas import REASONING, TEXT, TOOL_ARGUMENTS
 from data_plane.contract.failure import failure_of
 from tests.faults.answers import Token, answer, take_in
 from tokenplane.v1.profile_pb2 import REACH_INSIDE_CALLS
-from tokenplane.v1.request_pb2 import Request
+from tokenplane.v1.request_pb2 import PRIORITY_BACKGROUND, Request
 
 
 class Client:
@@ -36,6 +36,8 @@ class Client:
             request.chat.messages.add(role="user", content=f"poison {world.stormy}")
             request.chat.user, request.chat.sampling.n = "poison", 1
             request.chat.sampling.max_tokens = 1
+        if world.has_background and rng.random() < 0.4:
+            request.priority = PRIORITY_BACKGROUND
         self.request = Request.FromString(request.SerializeToString())
         if world.stormy and rng.random() < 0.1:
             request.timeout.FromMilliseconds(rng.randrange(1500))

@@ -178,7 +178,8 @@ class Session:
                 self.reserved.add(reserve.id)
                 self.send(step=Step(events=[Event(id=reserve.id, reserved=Reserved())]))
         for start in frame.starts:
-            if start.request.chat.HasField("resume") and self.world.rng.random() < 0.1:
+            may_refuse = self.world.refuses_resumes and start.request.chat.HasField("resume")
+            if may_refuse and self.world.rng.random() < 0.1:
                 self.reserved.discard(start.id)
                 self.end(start.id, Failure(error.REASON_CANNOT_RESUME, "planted").end())
             elif start.trial_seconds and self.has_others_trial():

@@ -20,7 +20,7 @@ from tokenplane.v1.error_pb2 import REASON_ENGINE_LOST
 
 @pytest.mark.parametrize("first", range(0, 100, 25))
 def test_the_guarantees_hold_under_faults(first):
-    resumed = handed_off = 0
+    resumed = handed_off = preempted = 0
     for seed in range(first, first + 25):
         try:
             world = World(seed).run()
@@ -29,8 +29,10 @@ def test_the_guarantees_hold_under_faults(first):
             raise
         resumed += world.resumed
         handed_off += world.handed_off
+        preempted += world.preempted
     assert resumed > 50
     assert handed_off > 50
+    assert preempted > 10
 
 
 def test_a_seed_replays():

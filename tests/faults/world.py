@@ -39,11 +39,12 @@ SETTINGS = ControlSettings(
 
 class World(Observer):
     def __init__(self, seed):
+        self.seed = seed
         self.rng = rng = Random(seed)
         self.clock = VirtualClock()
         policy = rng.choice(("cache_aware", "least_tokens", "round_robin"))
         self.routing = RoutingSettings(policy=policy, max_waiting_time=6)
-        self.stormy = False
+        self.stormy = self.has_background = False
         replicas = rng.choice((1, 1, 2, 3))
         self.facade = Placer(self.clock) if replicas > 1 or rng.random() < 0.5 else None
         self.replicas = [Replica(self, SETTINGS, self.routing) for _ in range(replicas)]
@@ -58,13 +59,14 @@ class World(Observer):
         self.draining = set()
         self.sent_to_draining = []
         self.commanded, self.handles = set(), set()
-        self.resumed = self.handed_off = 0
+        self.resumed = self.handed_off = self.preempted = 0
+        self.refuses_resumes = True
         for name in self.roles:
             self.revive(name)
 
     def run(self):
         self.send_poison()
-        self.stormy = True
+        self.stormy, self.has_background = True, self.seed % 4 == 3
         for _ in range(40):
             self.clock.call_later(self.rng.uniform(0, STORM_SECONDS), self.request)
         for _ in range(self.rng.randint(5, 30)):
@@ -75,6 +77,9 @@ class World(Observer):
         for _ in range(6):
             self.request()
         self.settle()
+        if self.has_background:
+            self.crowd()
+        self.has_background = False
         self.pause_one()
         if len(self.roles) == 3:
             self.hang_one()
@@ -110,6 +115,15 @@ class World(Observer):
     def poisoned(self, engine):
         self.crashed.append(engine.name)
         self.kill(engine, self.rng.uniform(0.6, 1))
+
+    def crowd(self):
+        """Both classes compete for the slots. Without faults, preemption must cost no request."""
+        self.refuses_resumes = False
+        for _ in range(16):
+            self.clock.call_later(self.rng.uniform(0, 2), self.request)
+        self.clock.advance(2)
+        self.settle()
+        self.refuses_resumes = True
 
     def pause_one(self):
         """A slow step, which ends before any time limit, must cost no request."""
@@ -234,9 +248,13 @@ class World(Observer):
             self.clock.advance(SETTINGS.heartbeat_timeout + 1)
 
     def settle(self):
-        for _ in range(60):
-            if all(client.outcome for client in self.clients):
+        """Background work has more time, since its prefills are paced."""
+        for turn in range(300):
+            waiting = [client for client in self.clients if not client.outcome]
+            if not waiting:
                 return
+            if turn >= 60 and not all(client.request.priority < 0 for client in waiting):
+                break
             self.clock.advance(0.5)
         stuck = [client.name for client in self.clients if not client.outcome]
         raise AssertionError(f"progress: {stuck} never ended")
@@ -248,6 +266,9 @@ class World(Observer):
             self.sent_to_draining.append(attempt.engine.name)
         if self.engines[attempt.engine.name].hung:
             self.sent_to_hung.append(attempt.engine)
+
+    def attempt_ended(self, attempt, failure):
+        self.preempted += failure is not None and failure.reason == error.REASON_PREEMPTED
 
     def saw_start(self, start):
         self.resumed += start.request.chat.HasField("resume")
@@ -263,6 +284,7 @@ class World(Observer):
             assert client.outcome == "ok" or not client.calm, f"progress: {client.outcome} in calm"
         for replica in self.replicas:
             assert not replica.plane.jobs, "leases: requests remain"
+            assert not replica.plane.routing.spare.leases, "leases: background work remains"
             assert not replica.budget.used, "leases: memory is still charged"
         for life in self.sessions:
             engine = life.seen_as

@@ -22,12 +22,14 @@ _TTFT_SAMPLES = 200
 _TAIL = 0.05
 # With few samples in the tail, the fraction of requests that may be pushed into it anyway.
 _MIN_PUSHED = 0.005
+# A delayed request also delays those behind it, which the estimate leaves out.
+_MARGIN = 0.7
 
 
 class Prefills:
     def __init__(self) -> None:
-        #: The attempts without a first token.
-        self.pending: dict[BackgroundLease, None] = {}
+        #: The attempts without a first token, with the duty and the delay that each was given.
+        self.pending: dict[BackgroundLease, tuple[float, float]] = {}
         self.pending_tokens = 0
         #: The earliest time for the next prefill.
         self.next_at = -math.inf
@@ -52,11 +54,10 @@ class Prefills:
         if not (self.pending or is_decoding):
             self._heard_at = now
         self._alone, self._stalled = None if self.pending else lease, 0.0
-        self.pending[lease] = None
         self.pending_tokens += lease.prefill_tokens
-        if duty < 1:
-            seconds = min(self.seconds_for(lease.prefill_tokens) / duty, _MAX_DELAY_SECONDS)
-            self.next_at = max(self.next_at, now - _CREDIT_SECONDS) + seconds
+        delay = min(self.seconds_for(lease.prefill_tokens) / duty, _MAX_DELAY_SECONDS) * (duty < 1)
+        self.pending[lease] = duty, delay
+        self.next_at = max(self.next_at, now - _CREDIT_SECONDS) + delay
 
     def heard(self, now: float, step_seconds: float) -> None:
         """Record output of any background attempt."""
@@ -64,13 +65,16 @@ class Prefills:
             self._stalled += stall
         self._heard_at = now
 
-    def end(self, lease: BackgroundLease, now: float, is_sample: bool) -> None:
+    def end(self, lease: BackgroundLease, now: float, is_timed: bool, is_sample: bool) -> None:
+        """`is_timed`: the prefill has ended just now. `is_sample`: its stall is typical."""
         if lease not in self.pending:
             return
-        del self.pending[lease]
+        duty, delay = self.pending.pop(lease)
         self.pending_tokens -= lease.prefill_tokens
         self._ended_at = now
-        if is_sample and lease is self._alone:
+        if is_timed and lease is self._alone:  # Take back what the estimate was too high by.
+            self.next_at -= max(delay - self._stalled / duty, 0)
+        if is_timed and is_sample and lease is self._alone:
             self._samples.append(self._stalled / max(lease.prefill_tokens, _MIN_TOKENS))
             self._per_token = median(self._samples)
         self._alone = None
@@ -97,4 +101,4 @@ class FirstTokens:
         limit, count = self.p95 + allowed_delay, len(self._samples)
         late = sum(each > limit for each in self._samples) / count
         pushed = sum(1 - (limit - x) / stall for x in self._samples if limit - stall < x <= limit)
-        return max(_TAIL - late, _MIN_PUSHED) * count / pushed if pushed > 0 else 1
+        return _MARGIN * max(_TAIL - late, _MIN_PUSHED) * count / pushed if pushed > 0 else 1

@@ -35,6 +35,8 @@ _STEPS_PER_FIRST_TOKEN = 1.5
 _MIN_DUTY, _BLIND_DUTY = 0.01, 0.03
 # The prefill that may be outstanding: in seconds if the target is in use, and otherwise in tokens.
 _PENDING_SECONDS, _PENDING_TOKENS = 0.005, 16_384
+# A prefill that takes longer than this is probably split over several steps.
+_ONE_STEP_SECONDS = 0.4
 # An engine of unknown capacity gets this many attempts, or as many as it runs, before one starts.
 _MIN_UNSTARTED = 8
 # An attempt without a first token after so many steps of the others waits inside the engine.
@@ -113,14 +115,13 @@ class Spare:
     def delays_arrival(self, lease: BackgroundLease) -> bool:
         """Whether an interactive request would wait behind this attempt's prefill.
 
-        A short prefill is over before a cancellation could take effect, unless it is still queued.
+        A single short prefill is over before a cancellation could take effect, unless it is queued.
         """
         if lease not in self._prefills.pending:
             return False
         seconds = self._prefills.seconds_for(self._prefills.pending_tokens)
-        return self.slots.may_queue(self.attempts + 1) or seconds > max(
-            2 * self._steps.seconds, _PENDING_SECONDS
-        )
+        limit = 2 * self._steps.seconds if len(self._prefills.pending) > 1 else _ONE_STEP_SECONDS
+        return self.slots.may_queue(self.attempts + 1) or seconds > max(limit, _PENDING_SECONDS)
 
     def _is_in_use(self, now: float) -> bool:
         used_at = max(self._used_at, self.target.backlog.active_at)
@@ -210,7 +211,7 @@ class Spare:
                 self._prefills.heard(now, self._steps.seconds)
             backlog = self.target.backlog
             is_alone = backlog.active_at < lease.began_at
-            self._prefills.end(lease, now, is_sample=is_timed and is_alone and not lease.is_repeat)
+            self._prefills.end(lease, now, is_timed, is_sample=is_alone and not lease.is_repeat)
             if is_timed and _decodes(lease) and not backlog.tokens:
                 self.slots.note_running(self.attempts - self._unstarted)
         lease.mark_started()
@@ -218,7 +219,7 @@ class Spare:
     def remove(self, lease: BackgroundLease, now: float) -> None:
         del self.leases[lease]
         self._idle_since = now
-        self._prefills.end(lease, now, is_sample=False)
+        self._prefills.end(lease, now, is_timed=False, is_sample=False)
         self._unstarted -= _decodes(lease) and not lease.has_started
         self._kv_tokens = max(self._kv_tokens - lease.kv_tokens, 0)
         if lease.has_started:

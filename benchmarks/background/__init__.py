@@ -1,0 +1,1 @@
+"""Interactive latency while background work fills the fleet, simulated and beside smg."""
