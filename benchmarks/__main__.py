@@ -32,6 +32,7 @@ from benchmarks.workloads import (
     requests,
     scale,
     soak,
+    store,
     streams,
     translation,
 )
@@ -56,6 +57,7 @@ TIMED: dict[str, Workload] = {
     "fleet": fleet.run,
     "scale": scale.run,
     "large-request": large_request.run,
+    "store": store.run,
 }
 WORKLOADS: dict[str, Workload] = TIMED | {
     "memory": memory.run,
