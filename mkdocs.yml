@@ -54,6 +54,7 @@ nav:
       - reference/agent-apis.md
       - reference/grpc.md
       - reference/metrics.md
+      - reference/dashboard.md
       - reference/engines.md
       - reference/model-families.md
       - reference/security.md
