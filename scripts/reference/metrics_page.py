@@ -9,6 +9,8 @@ from control_plane.plane import ControlPlane
 from control_plane.routing.settings import RoutingSettings
 from control_plane.settings import ControlSettings
 from control_plane.simulator.clock import VirtualClock
+from control_plane.store.backends.memory import MemoryBackend
+from control_plane.store.store import Store
 from data_plane.runtime.budget import Budget
 from data_plane.runtime.log_stream import LogStream
 from data_plane.runtime.settings import ProcessSettings
@@ -25,6 +27,7 @@ async def _rows() -> list[tuple[str, str, str, str]]:
     plane = ControlPlane(ControlSettings(), RoutingSettings(), VirtualClock(), Random())
     budget = Budget(ProcessSettings())
     telemetry = Telemetry(plane, TelemetrySettings(), LogStream(), budget, json_log=False)
+    telemetry.watch_store(Store(MemoryBackend()))
     return [
         (
             f"`{family.name}{'_total' if family.type == 'counter' else ''}`",
