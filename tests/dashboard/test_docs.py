@@ -11,8 +11,9 @@ from tests.dashboard.browser import opened
 from tests.facade.engines import Obedient, Scripted
 from tokenplane.v1.output_pb2 import Output
 
-# These change which engines there are and whether they serve, so they come last, in this order.
-LAST = ["clear_load", "update_model", "upstreams:add", "upstreams:remove", "register"]
+# These change which engines serve, or make the router require keys, so they come last, in order.
+LAST = ["clear_load", "update_model", "upstreams:add", "upstreams:remove", "register", "/keys"]
+CREATE_KEY, CREATE_BATCH = ("post", "/api/v1/keys"), ("post", "/v1/batches")
 
 
 class Willing(Obedient):
@@ -50,6 +51,8 @@ def examples(document):
             values = {x["name"]: x.get("example") for x in operation.get("parameters", [])}
             content = operation.get("requestBody", {}).get("content", {"application/json": {}})
             # The others take a file, or the id of something that the reader has made.
+            if (verb, path) == CREATE_BATCH:
+                continue
             if "application/json" in content and all(map(values.get, re.findall(r"{(\w+)}", path))):
                 body = content["application/json"]
                 yield verb, path.format_map(values), body["example"] if body else None
@@ -63,7 +66,7 @@ async def test_every_example_is_answered(processes):
         await router.add("engine-0", Willing(answer, models=[{"name": "m"}]))
         tried = sorted(
             examples((await router.http("/openapi.json")).json),
-            key=lambda example: [word in example[1] for word in reversed(LAST)],
+            key=lambda x: ([word in x[1] for word in reversed(LAST)], x[:2] == CREATE_KEY),
         )
         refused = {}
         async with aiohttp.ClientSession(f"http://127.0.0.1:{router.port}") as http:

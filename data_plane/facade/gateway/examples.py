@@ -12,7 +12,8 @@ _CHAT = {"messages": [{"role": "user", "content": QUESTION}], "sampling": {"maxT
 _COMPLETION = {"prompts": [{"text": "The capital of France is"}], "sampling": {"maxTokens": 32}}
 _UPSTREAM = {"url": "http://127.0.0.1:8001"}
 
-PATH_FIELDS = {"name": _ENGINE}
+#: By RPC. Any other path names something that the reader has made, such as a key.
+PATH_FIELDS = {rpc: {"name": _ENGINE} for rpc in ("DrainEngine", "ResumeEngine")}
 #: An RPC that is not listed takes an empty body.
 BODIES: dict[str, Object] = {
     "Chat": _CHAT,
@@ -31,5 +32,6 @@ BODIES: dict[str, Object] = {
     "UnloadAdapter": {"name": "sql"},
     "ConfigureShards": {"shards": {"loadShardsNum": 1}},
     "ExplainRoute": {"request": {"chat": _CHAT}},
+    "CreateKey": {"name": "alice"},
     "UpdateConfig": {"settings": {"max_retries": "3"}},
 }

@@ -41,14 +41,14 @@ class Schemas:
     def operation(self, binding: Binding) -> Schema:
         method = binding.method
         reply, error = self._message(method.output_type), self._message(Status.DESCRIPTOR)
-        about = "The reply."
+        about, examples = "The reply.", PATH_FIELDS.get(method.name, {})
         if method.server_streaming:
             reply = {"type": "object", "properties": {"result": reply, "error": error}}
             about = "A stream: one such object on each line."
         operation: Schema = {
             "parameters": [
                 {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
-                | ({"example": PATH_FIELDS[name]} if name in PATH_FIELDS else {})
+                | ({"example": examples[name]} if name in examples else {})
                 for name in binding.path_fields
             ]
             + [
