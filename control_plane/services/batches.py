@@ -26,7 +26,7 @@ log = logging.getLogger("tokenplane.batches")
 
 LoadEndpoints = Callable[[], Awaitable[Endpoints]]
 
-_SWEEP_SECONDS = 300.0
+_SWEEP_SECONDS, _DRAIN_SECONDS = 300.0, 5.0
 # A team's cap when the store is this process's memory.
 _MAX_MEMORY_MB = 256
 # The share of the memory budget for the lines in flight. Each is held in several forms.
@@ -75,9 +75,13 @@ class BatchService:
                 charge.resize(_TRANSFER_BYTES + 3 * len(data))
                 yield pb.UploadFileRequest.FromString(data)
 
-        with contextlib.ExitStack() as cleanup:
-            charge = self._charge(context, cleanup)
-            file = await self.files.upload(self._owner(context), messages())
+        try:
+            with contextlib.ExitStack() as cleanup:
+                charge = self._charge(context, cleanup)
+                file = await self.files.upload(self._owner(context), messages())
+        except Failure:
+            await _let_client_finish(context)
+            raise
         await context.write(pb.UploadFileResponse(file=file).SerializeToString())
 
     async def list_files(
@@ -144,6 +148,18 @@ class BatchService:
                 await self.files.sweep()
                 await self.batches.sweep()
             await asyncio.sleep(_SWEEP_SECONDS)
+
+
+async def _let_client_finish(context: Context) -> None:
+    """Signal a refusal with the response headers, and wait a moment for the client to stop.
+
+    If a call ends during a write, grpc.aio's client reports an internal error and not the status.
+    """
+    await context.send_initial_metadata(())
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_DRAIN_SECONDS):
+            while isinstance(await context.read(), bytes):
+                pass
 
 
 async def _no_endpoints() -> Endpoints:

@@ -112,8 +112,9 @@ async def test_each_team_has_its_own_files_batches_and_cap(start):
         await (await fleet.user("wrong")).upload(b"x")
 
     large = await a.upload(content := b"x" * 1_500_000)
-    with pytest.raises(openai.APIStatusError, match=r"413.*--team-files-mb"):
-        await a.upload(content)
+    for repeats in range(1, 9):  # The refusal arrives at different points of the upload.
+        with pytest.raises(openai.APIStatusError, match=r"413.*--team-files-mb"):
+            await a.upload(content * repeats)
     await b.upload(content)
     await a.sdk.files.delete(large.id)
     await a.upload(content)

@@ -47,16 +47,20 @@ class BatchClient:
         call = method_of(BatchServiceStub, self._channels()[0], "UploadFile")(
             metadata=self._metadata
         )
+        # Early headers mean that the replica refuses the file. The call's status then says why.
+        headers = asyncio.create_task(call.initial_metadata())
         try:
             with _as_failure():
-                # Writing fails once the replica has refused the file. Its status says why.
                 with contextlib.suppress(asyncio.InvalidStateError, grpc.aio.AioRpcError):
                     async for message in messages:
+                        if headers.done():
+                            break
                         await call.write(message)
                     await call.done_writing()
                 reply: pb.UploadFileResponse = await call
                 return reply.file
         finally:
+            headers.cancel()
             call.cancel()
 
     async def download(self, id: str) -> tuple[pb.File, AsyncIterator[bytes]]:
