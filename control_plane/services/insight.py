@@ -5,6 +5,7 @@ Each method returns a partial reply. `replicas/merge.py` completes it, even with
 
 from collections import Counter
 from collections.abc import Iterable
+from typing import Protocol
 
 from control_plane.batches.runner import Runner
 from control_plane.jobs.scaling import wanted_by
@@ -13,7 +14,6 @@ from control_plane.observe.rates import KEPT_SECONDS, RECENT_SECONDS, add_period
 from control_plane.plane import ControlPlane
 from control_plane.services import views
 from control_plane.services.handlers import Context
-from control_plane.services.keys.service import KeyService
 from control_plane.services.upstreams import UpstreamService
 from control_plane.services.usage import UsageReports
 from control_plane.store.changes import Changes
@@ -23,13 +23,17 @@ from data_plane.contract.names import UNKNOWN_MODEL
 from tokenplane.v1 import history_pb2 as pb
 from tokenplane.v1.admin_pb2 import GetFleetRequest, GetFleetResponse
 from tokenplane.v1.error_pb2 import REASON_NOT_FOUND
-from tokenplane.v1.overview_pb2 import ModelStatus, ReplicaStatus, TeamStatus
+from tokenplane.v1.overview_pb2 import ModelStatus, Problem, ReplicaStatus, TeamStatus
 from tokenplane.v1.usage_pb2 import GetUsageRequest, GetUsageResponse
 
 DEFAULT_EVENTS = 100
 _DEFAULT_TIMELINES, _MAX_TIMELINES = 20, 1000
 _DEFAULT_STEP = 60
 _MAX_TEAMS = 100
+
+
+class ProblemSource(Protocol):
+    def problems(self) -> list[Problem]: ...
 
 
 class InsightService:
@@ -42,7 +46,7 @@ class InsightService:
         changes: Changes,
         store: Store,
         usage: UsageReports,
-        keys: KeyService,
+        keys: ProblemSource,
     ) -> None:
         self._plane, self._history, self._upstreams, self._store = plane, history, upstreams, store
         self._changes, self._usage = changes, usage
