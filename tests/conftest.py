@@ -1,15 +1,23 @@
+import compileall
 import signal
 
 import pytest
 from hypothesis import settings
 
-from tests.harness.processes import Processes
+from tests.harness.processes import ROOT, Processes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 # A shell starts a background job with SIGINT ignored, and the tests' processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure(config):
+    """Where PYTHONDONTWRITEBYTECODE is set, each process would take twice as long to start."""
+    if not hasattr(config, "workerinput"):
+        for package in ("control_plane", "data_plane", "gen", "tokenplane"):
+            compileall.compile_dir(ROOT / package, quiet=1)
 
 
 @pytest.fixture
