@@ -21,6 +21,8 @@ MIN_KEPT_SECONDS, MAX_KEPT_SECONDS = 3600, 30 * 86_400
 _MAX_NAME_CHARACTERS = 256
 # An upload that has written nothing for this long was abandoned, for example by a killed replica.
 _ABANDONED_SECONDS = 600
+# Erasing a large file can take a minute, so a client waits only this long for it.
+_ERASING_SECONDS = 2.0
 
 
 class Files:
@@ -30,6 +32,7 @@ class Files:
         self._table = table
         #: The cap on one team's total.
         self.max_bytes = max_bytes
+        self._erasing: set[asyncio.Task[None]] = set()
 
     async def upload(self, owner: str, messages: AsyncIterable[UploadFileRequest]) -> File:
         upload = _Upload(self, self._table, owner)
@@ -40,8 +43,7 @@ class Files:
                     return await upload.finish()
             raise Failure.invalid("the upload ended without a message that sets finish", "finish")
         except BaseException:
-            with contextlib.suppress(Failure):  # Then `sweep` removes it.
-                await asyncio.shield(self._erase(upload.key))
+            await self._begin_erasing(upload.key)
             raise
 
     async def find(self, owner: str, id: str, param: str = "") -> FileRecord:
@@ -79,21 +81,24 @@ class Files:
             if not await self._erase(key):
                 raise
         else:
-            await self._erase(key)
+            await self._begin_erasing(key)
 
     async def release(self, owner: str, id: str) -> None:
         """Erase a batch's input file now, if it was deleted while the batch ran."""
         data = await self._table.get(key := keys.owned(keys.FILES, owner, id))
         if data is not None and FileRecord.FromString(data).hidden:
-            await self._erase(key)
+            await self._begin_erasing(key)
 
     async def usage(self, owner: str, without: str = "") -> tuple[int, int]:
         """The number and total size of a team's files, and of its batches' results so far."""
         count = size = 0
+        batches = await self._unfinished_batches(owner)
+        in_use = {batch.input.file.id for batch in batches}
         async for _, data in self._table.items(keys.owned(keys.FILES, owner)):
-            if (file := FileRecord.FromString(data).file).id != without:
+            file = FileRecord.FromString(data).file
+            if file.id != without and (file.expire_time.seconds > time.time() or file.id in in_use):
                 count, size = count + 1, size + file.size
-        for batch in await self._unfinished_batches(owner):
+        for batch in batches:
             size += batch.output.file.size + batch.errors.file.size
         return count, size
 
@@ -110,6 +115,20 @@ class Files:
             file = FileRecord.FromString(data).file
             if file.expire_time.seconds <= time.time():
                 await self._erase(key)
+
+    async def stop(self) -> None:
+        for task in self._erasing:
+            task.cancel()
+        await asyncio.gather(*self._erasing, return_exceptions=True)
+
+    async def _begin_erasing(self, key: str) -> None:
+        async def erase() -> None:
+            with contextlib.suppress(Failure):  # Then `sweep` finishes it.
+                await self._erase(key)
+
+        self._erasing.add(task := asyncio.create_task(erase()))
+        task.add_done_callback(self._erasing.discard)
+        await asyncio.wait([task], timeout=_ERASING_SECONDS)
 
     async def _erase(self, key: str) -> bool:
         """Erase a file, unless a batch still reads it. The record goes last."""

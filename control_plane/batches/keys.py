@@ -62,5 +62,5 @@ async def scan(table: Table, prefix: str) -> AsyncIterator[str]:
 
 async def delete_all(table: Table, prefix: str) -> None:
     """Like `Table.delete_prefix`, in larger steps, because this table's values are small."""
-    while page := await table.keys(prefix, limit=256):
+    while page := await table.keys(prefix, limit=64):
         await table.delete(page)

@@ -68,6 +68,7 @@ class BatchService:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self.runner.stop()
+        await self.files.stop()
 
     async def upload_file(self, context: Context) -> None:
         async def messages() -> AsyncIterator[pb.UploadFileRequest]:

@@ -56,7 +56,7 @@ async def test_a_file_is_stored_listed_read_and_deleted(start, transport):
     for call in sdk.files.retrieve, sdk.files.content, sdk.files.delete:
         with pytest.raises(openai.NotFoundError):
             await call(large.id)
-    assert await is_empty(fleet.table)
+    await until(lambda: is_empty(fleet.table))
 
 
 async def test_an_invalid_upload_is_refused_and_leaves_nothing(start):
