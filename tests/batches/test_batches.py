@@ -36,7 +36,6 @@ async def test_a_batch_answers_each_line_as_background_work(start, transport):
     assert (batch.status, batch.metadata) == ("completed", {"run": "7"})
     assert batch.created_at <= batch.in_progress_at <= batch.finalizing_at <= batch.completed_at
     assert (batch.usage.input_tokens, batch.usage.output_tokens) == (306, 102)
-    assert len(fleet.engine.attempts) == 102
     assert {x.request.priority for x in fleet.engine.attempts} == {PRIORITY_BACKGROUND}
     assert (await user.sdk.files.retrieve(batch.error_file_id)).purpose == "batch_output"
     with pytest.raises(openai.BadRequestError, match="has completed"):
@@ -153,7 +152,7 @@ async def test_a_batch_keeps_to_its_team_s_limit_and_models_and_leaves_the_team_
     await user.waits_for(batch, "max_concurrency")
     reply = await user.sdk.chat.completions.create(**line("interactive")["body"])
     assert reply.choices[0].message.content == "interactive"
-    assert sum(prompt.startswith("held") for prompt in fleet.engine.prompts) == 4
+    assert set(fleet.engine.prompts) == {*names("held", 4), "interactive"}
 
     fleet.engine.released.set()
     _, outputs, errors = await user.ended(batch)

@@ -33,12 +33,13 @@ async def test_the_command_reattaches_after_ctrl_c_and_outlasts_a_killed_router(
     await second.says(f"Reattached to {batch.id}")
     router.process.signal_all(signal.SIGKILL)
     await router.process.exited()
+    engine.prompts.clear()
     engine.released.set()
     await router.start("serve")
     assert await second.exited() == 0, second.output
     results = [json.loads(text) for text in output.read_bytes().splitlines()]
     assert sorted(map(text_of, results)) == sorted(QUICK + HELD)
-    assert all(engine.prompts.count(name) == 1 for name in QUICK)
+    assert not {*engine.prompts} & {*QUICK}
     assert (await router.http("/v1/files")).json["data"] == []
 
     source.write_bytes(jsonl("a") + b"oops\n")
