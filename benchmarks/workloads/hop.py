@@ -11,7 +11,7 @@ from typing import NamedTuple
 from benchmarks.agents import TURNS, Agents
 from benchmarks.answers import Part, Question
 from benchmarks.client import Client, Reply
-from benchmarks.load import Faults, Streams, crowd
+from benchmarks.load import Faults, crowd
 from benchmarks.other_apis import AsMessage, AsResponse
 from benchmarks.peers import RUST_ROUTERS
 from benchmarks.processes import Processes
@@ -21,7 +21,6 @@ from benchmarks.shapes import Shape, Stage
 from benchmarks.workloads import first_token, requests, streams
 
 OURS, COST = "upstream", "router µs"
-STREAM_TOKENS = 100
 #: The turns of a conversation of 1 MB.
 LONG_TURNS = 333
 
@@ -40,14 +39,7 @@ class Row(NamedTuple):
 
 
 def tokens(part: Part) -> Measure:
-    async def measure(shape: Shape) -> Sample:
-        running = Streams(shape.port, streams.STREAMS, STREAM_TOKENS, streams.RAMP, STEP, part)
-        await running.all_flowing()
-        await running.advance(STREAM_TOKENS // 10)
-        sample = await streams.per_token(shape, running, STREAM_TOKENS * 3 // 5)
-        return sample | {FAULTS: Faults(await running.replies).total}
-
-    return measure
+    return partial(streams.measure, part=part)
 
 
 def answers(question: Callable[[], Question], count: int, clients: int) -> Measure:
