@@ -186,7 +186,7 @@ def compare(
 def main() -> None:
     print(HEADER)
     for (name, scenario), states_capacity in itertools.product(SCENARIOS.items(), (True, False)):
-        alone, beside = compare(*scenario, states_capacity, seconds=180)
+        alone, beside = compare(*scenario, states_capacity, seconds=120)
         print(beside.row(f"{name}, {'stated' if states_capacity else 'no'} capacity", alone))
 
 

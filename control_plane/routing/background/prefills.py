@@ -20,10 +20,10 @@ _MAX_DELAY_SECONDS = 60.0
 _CREDIT_SECONDS = 1.0
 _TTFT_SAMPLES = 200
 _TAIL = 0.05
-# With few samples in the tail, the fraction of requests that may be pushed into it anyway.
-_MIN_PUSHED = 0.005
+# Bounds on the fraction of requests that may be pushed into the tail, which few samples describe.
+_MIN_PUSHED, _MAX_PUSHED = 0.005, 0.02
 # A delayed request also delays those behind it, which the estimate leaves out.
-_MARGIN = 0.7
+_MARGIN = 0.6
 
 
 class Prefills:
@@ -101,4 +101,5 @@ class FirstTokens:
         limit, count = self.p95 + allowed_delay, len(self._samples)
         late = sum(each > limit for each in self._samples) / count
         pushed = sum(1 - (limit - x) / stall for x in self._samples if limit - stall < x <= limit)
-        return _MARGIN * max(_TAIL - late, _MIN_PUSHED) * count / pushed if pushed > 0 else 1
+        allowed = min(max(_TAIL - late, _MIN_PUSHED), _MAX_PUSHED)
+        return _MARGIN * allowed * count / pushed if pushed > 0 else 1

@@ -29,6 +29,8 @@ _MAX_ITL_GROWTH, _MAX_TTFT_GROWTH = 0.2, 0.07
 # The bounds on the growth of a step. Less than the lower one cannot be told from noise.
 _MIN_STEP_GROWTH, _MAX_STEP_GROWTH = 0.05, 0.14
 _STEP_HYSTERESIS = 0.06
+# The growth and the hysteresis are also at least this many times the measured noise.
+_NOISE_FACTOR = 2
 # A first token waits for half of the current step, and then for its own.
 _STEPS_PER_FIRST_TOKEN = 1.5
 # The least duty of prefills, and the duty while only other replicas see the interactive TTFTs.
@@ -41,6 +43,7 @@ _ONE_STEP_SECONDS = 0.4
 _MIN_UNSTARTED = 8
 # An attempt without a first token after so many steps of the others waits inside the engine.
 _QUEUED_STEPS = 64
+_STALE_GAUGE_FACTOR = 1.25
 _STAGE_FACTOR = 4
 # A stage ends with a new sample of the step time, or else after this long with or without deltas.
 _STAGE_SECONDS, _SILENT_STAGE_SECONDS = 1.0, 0.2
@@ -72,6 +75,10 @@ class Spare:
     def attempts(self) -> int:
         """The attempts of all replicas and both classes."""
         return self.target.running() + len(self.leases) + self.target.background_elsewhere
+
+    @property
+    def _has_gauges(self) -> bool:
+        return self.target.engine.load.HasField("running")
 
     # Decisions. They change nothing.
 
@@ -137,6 +144,8 @@ class Spare:
         if p95 := self._first_tokens.p95:
             allowed = _MAX_TTFT_GROWTH / 2 * p95 / (_STEPS_PER_FIRST_TOKEN * step)
             growth = min(max(allowed, _MIN_STEP_GROWTH), growth)
+        growth = max(growth, _NOISE_FACTOR * self._steps.noise)
+        tolerance += tolerance and _NOISE_FACTOR * self._steps.noise
         return max(self._steps.largest_batch(step * (1 + growth + tolerance)), interactive)
 
     def _step_delay(self) -> float:
@@ -201,7 +210,10 @@ class Spare:
             self._probe = lease
             self._steps.restart()
         if self._probe is lease:
-            self._steps.delta(now, self.attempts, self._prefills.busy_until)
+            backlog = self.target.backlog
+            is_prefilling = backlog.tokens and now < backlog.clear_at
+            interactive_until = now if is_prefilling else backlog.active_at
+            self._steps.delta(now, self.attempts, max(self._prefills.busy_until, interactive_until))
 
     def started(self, lease: BackgroundLease, now: float, is_timed: bool = True) -> None:
         """Record the end of an attempt's prefill."""
@@ -212,7 +224,8 @@ class Spare:
             backlog = self.target.backlog
             is_alone = backlog.active_at < lease.began_at
             self._prefills.end(lease, now, is_timed, is_sample=is_alone and not lease.is_repeat)
-            if is_timed and _decodes(lease) and not backlog.tokens:
+            # Some of these attempts may have ended on the engine, so gauges are better evidence.
+            if is_timed and _decodes(lease) and not (backlog.tokens or self._has_gauges):
                 self.slots.note_running(self.attempts - self._unstarted)
         lease.mark_started()
 
@@ -252,9 +265,10 @@ class Spare:
         if not load.waiting:
             self.slots.note_running(load.running)
         elif load.running and self.attempts > load.running:
-            # The gauges lag, so the attempts that are known to be decoding may be more.
+            # Gauges that miss many of the attempts that are decoding are out of date.
             decoding = sum(each.deltas > 0 for each in self.leases)
-            self.slots.note_full(max(load.running, decoding), now)
+            if decoding <= _STALE_GAUGE_FACTOR * load.running:
+                self.slots.note_full(load.running, now)
 
     def advance(self, now: float) -> None:
         """Apply the passage of time."""
@@ -272,7 +286,11 @@ class Spare:
             if lease.is_silent:
                 if now >= lease.began_at + self._prefills.seconds_for(lease.prefill_tokens):
                     self.started(lease, now, is_timed=False)
-            elif self._steps.steps > lease.began_at_step + _QUEUED_STEPS and _decodes(lease):
+            elif (
+                self._steps.steps > lease.began_at_step + _QUEUED_STEPS
+                and _decodes(lease)
+                and not self._has_gauges
+            ):
                 self.slots.note_full(self.attempts - self._unstarted, now)
 
 

@@ -1,8 +1,9 @@
 """The duration of a target's decode step, as a function of its batch size.
 
 It is measured from the gaps between the tokens of one background answer, so interactive tokens
-cost nothing. The median of a few gaps is one sample, which leaves out the steps that a prefill has
-stalled. Samples are averaged by batch size, and the function is linear between those points.
+cost nothing. The mean of a run of gaps cancels the jitter of their delivery, and the median of a
+few runs leaves out those that a prefill has stalled. That is one sample. Samples are averaged by
+batch size, and the function is linear between those points.
 """
 
 import math
@@ -10,56 +11,61 @@ from bisect import bisect_left
 from statistics import fmean, median
 from typing import NamedTuple
 
-_GAPS_PER_SAMPLE = 9
-# Deltas that arrive closer together than this were delivered in one frame.
-_BURST_SECONDS = 0.0002
+_GAPS_PER_RUN, _RUNS_PER_SAMPLE = 4, 5
 _POINTS_PER_DOUBLING = 3
-_SAMPLE_WEIGHT = 0.3
-# A point above the current batch size expires, so that one slow moment is no lasting limit.
-_EXPIRY_SECONDS = 60.0
+_MIN_WEIGHT = 0.1
+# A point above the current batch size expires, so that one slow moment is no lasting limit. It
+# lasts this long for each of its samples.
+_EXPIRY_SECONDS, _MAX_EXPIRY_SECONDS = 3.0, 60.0
+_MAX_NOISE = 0.1
 
 
 class _Point(NamedTuple):
     batch: float
     seconds: float
-    measured_at: float
+    samples: int
+    expires_at: float
 
 
 class StepTimes:
     def __init__(self) -> None:
-        #: The latest sample, or 0.
+        #: The duration at the batch size of the latest sample, or 0.
         self.seconds = 0.0
+        #: The mean relative difference between a sample and its point.
+        self.noise = 0.0
         #: How many steps have been seen, and how many samples they gave.
         self.steps = self.samples = 0
         self._points: list[_Point] = []
-        self._gaps: list[tuple[float, int]] = []
-        self._burst_at: float | None = None
-        self._burst_gap, self._burst_deltas = 0.0, 0
+        self._runs: list[tuple[float, int]] = []
+        self._delta_at: float | None = None
+        self._run_seconds, self._run_gaps = 0.0, 0
 
     def restart(self) -> None:
         """The next delta belongs to another answer."""
-        self._burst_at, self._burst_gap = None, 0.0
+        self._delta_at = None
 
     def delta(self, now: float, batch: int, stalled_until: float) -> None:
         """Record a delta. The gap before it is left out if it began before `stalled_until`."""
         self.steps += 1
-        if (before := self._burst_at) is not None and now - before < _BURST_SECONDS:
-            self._burst_deltas += 1
+        before, self._delta_at = self._delta_at, now
+        if before is None or before < stalled_until:
             return
-        if self._burst_gap:
-            self._gaps.append((self._burst_gap / self._burst_deltas, batch))
-        self._burst_gap = 0.0 if before is None or before < stalled_until else now - before
-        self._burst_at, self._burst_deltas = now, 1
-        if len(self._gaps) >= _GAPS_PER_SAMPLE:
-            gaps, batches = zip(*self._gaps, strict=True)
-            self._gaps.clear()
-            self._add(fmean(batches), median(gaps), now)
+        self._run_seconds += now - before
+        self._run_gaps += 1
+        if self._run_gaps == _GAPS_PER_RUN:
+            self._runs.append((self._run_seconds / _GAPS_PER_RUN, batch))
+            self._run_seconds, self._run_gaps = 0.0, 0
+        if len(self._runs) == _RUNS_PER_SAMPLE:
+            runs, batches = zip(*self._runs, strict=True)
+            self._runs.clear()
+            if seconds := median(runs):
+                self._add(fmean(batches), seconds, now)
 
     def at(self, batch: float) -> float:
         """The expected duration of a step, or 0 before the first sample."""
         points = self._points
         if len(points) < 2:
-            return self.seconds
+            return points[0].seconds if points else 0
         after = bisect_left(points, batch, key=lambda point: point.batch)
         if 0 < after < len(points):
             low = points[after - 1]
@@ -82,20 +88,21 @@ class StepTimes:
         return max(_slope(self._points[0], self._points[-1]), 0)
 
     def _add(self, batch: float, seconds: float, now: float) -> None:
-        self.seconds = seconds
         self.samples += 1
-        point, kept = _Point(batch, seconds, now), []
-        for old in self._points:
-            if abs(math.log2(old.batch / batch)) * _POINTS_PER_DOUBLING < 1:
-                point = _Point(
-                    old.batch + _SAMPLE_WEIGHT * (point.batch - old.batch),
-                    old.seconds + _SAMPLE_WEIGHT * (point.seconds - old.seconds),
-                    now,
-                )
-            elif old.batch < batch or now - old.measured_at < _EXPIRY_SECONDS:
-                kept.append(old)
-        self._points = sorted([*kept, point])
+        points = [x for x in self._points if x.batch < batch or now < x.expires_at]
+        old = min(points, key=lambda x: abs(math.log(x.batch / batch)), default=None)
+        samples = 1
+        if old is not None and abs(math.log2(old.batch / batch)) * _POINTS_PER_DOUBLING < 1:
+            points.remove(old)
+            samples, change = old.samples + 1, seconds / old.seconds - 1
+            self.noise += _MIN_WEIGHT * (min(abs(change), _MAX_NOISE) - self.noise)
+            weight = max(1 / samples, _MIN_WEIGHT)
+            batch = old.batch + weight * (batch - old.batch)
+            seconds = old.seconds * (1 + weight * min(change, 1))
+        expires_at = now + min(samples * _EXPIRY_SECONDS, _MAX_EXPIRY_SECONDS)
+        self._points = sorted([*points, _Point(batch, seconds, samples, expires_at)])
+        self.seconds = seconds
 
 
 def _slope(low: _Point, high: _Point) -> float:
-    return (high.seconds - low.seconds) / (high.batch - low.batch)
+    return (high.seconds - low.seconds) / (high.batch - low.batch or 1)
