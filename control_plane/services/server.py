@@ -41,8 +41,8 @@ from data_plane.access.keys import Access
 from data_plane.contract.batches import Endpoints
 from data_plane.contract.failure import Failure
 from data_plane.contract.inference import Inference
+from data_plane.runtime.background import keep_running
 from data_plane.runtime.budget import Budget
-from data_plane.runtime.race import first_to_end
 from data_plane.runtime.settings import ProcessSettings
 from data_plane.wire import channels
 from tokenplane.v1 import (
@@ -178,15 +178,8 @@ class ControlPlaneServer:
         self._limits.start()
         self.history.replicas.started()
         liveness = Liveness(self._peers, self.history.replicas)
-        self._discovery = asyncio.create_task(
-            first_to_end(
-                self._peers.run(),
-                self._deleter.run(),
-                self.responses.run(),
-                self._keys.run(),
-                liveness.run(),
-            )
-        )
+        parts = self._peers, self._deleter, self.responses, self._keys, self.changes, liveness
+        self._background = asyncio.create_task(keep_running(*(part.run for part in parts)))
         for name in self._names:
             await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
@@ -213,7 +206,7 @@ class ControlPlaneServer:
         """Drain with `finish`, then close every stream and the server."""
         await self.finish()
         await self.batches.stop()
-        self._discovery.cancel()
+        self._background.cancel()
         await asyncio.gather(self._peers.leave(), self.usage.stop(), self._limits.stop())
         self._plane.close()
         for multiplex in self._calls.multiplexes:

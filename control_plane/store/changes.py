@@ -14,7 +14,6 @@ written again, so an empty Valkey removes no upstream from a running router.
 """
 
 import asyncio
-import contextlib
 import hashlib
 import itertools
 import logging
@@ -32,6 +31,7 @@ from tokenplane.v1.overview_pb2 import LiveChange
 log = logging.getLogger("tokenplane.config")
 
 _SHOWN_SECONDS = 3600
+_RETRY_SECONDS = 1.0
 # An ended change is kept so that a replica that missed its end does not write it again.
 _ENDED_TTL = 30 * 86_400
 _UNLISTED = "-"
@@ -83,11 +83,19 @@ class Changes:
         # This replica's latest record for each kind and name.
         self._records: dict[tuple[str, str], _Record] = {}
         self._lock = asyncio.Lock()
+        self._needs_retry = False
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self) -> None:
         self._store.on_connect(self._synchronize_soon)
         await self._synchronize()
+
+    async def run(self) -> None:
+        """Repeat a failed exchange with the store, until cancelled."""
+        while True:
+            await asyncio.sleep(_RETRY_SECONDS)
+            if self._needs_retry:
+                await self._synchronize()
 
     async def make(self, kind: str, edits: Mapping[str, Edit]) -> None:
         """Store the edits and then apply them, or raise Failure and apply none."""
@@ -132,16 +140,19 @@ class Changes:
 
     async def _synchronize(self) -> None:
         async with self._lock:
-            with contextlib.suppress(Failure):  # The store reports its own failures.
+            self._needs_retry = False
+            try:
                 stored = {x.key: x async for x in self._read() if x.kind in self.subjects}
                 self._adopt(sorted(stored.values(), key=lambda each: (each.time, each.kind)))
                 for record in list(self._records.values()):
                     if record.key not in stored or stored[record.key].time < record.time:
                         await self._write([record])
+            except Failure:  # The store reports its own failures.
+                self._needs_retry = True
 
     def _adopt(self, records: list[_Record]) -> None:
         """Apply the records that are newer than this replica's own. `records` is oldest first."""
-        matching = [each for each in records if each.base == self._base(each.kind, each.name)]
+        matching = dict.fromkeys(x for x in records if x.base == self._base(x.kind, x.name))
         news = {(x.kind, x.name): x for x in matching if self._is_news(x)}
         # The values of one RPC may be valid only together.
         for (kind, _), group in itertools.groupby(news.values(), lambda x: (x.kind, x.time)):
@@ -192,7 +203,7 @@ class Changes:
         async for key, value in self._table.items():
             try:
                 yield msgspec.json.decode(value, type=_Record)
-            except msgspec.DecodeError as problem:
+            except (msgspec.DecodeError, UnicodeError) as problem:
                 log.warning("the stored change %r cannot be read: %s", key, problem)
 
     async def _write(self, records: list[_Record]) -> None:

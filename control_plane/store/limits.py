@@ -16,6 +16,7 @@ from control_plane.teams.quota import Quota
 from control_plane.teams.quotas import Quotas
 from data_plane.access.callers import Limits
 from data_plane.contract.failure import Failure
+from data_plane.runtime.background import keep_running
 from tokenplane.v1.process_pb2 import ReplicaCard
 
 _CHANNEL = "limits"
@@ -65,7 +66,7 @@ class SharedLimits:
 
     def start(self) -> None:
         if self._store.is_shared:
-            self._task = asyncio.create_task(self._publish())
+            self._task = asyncio.create_task(keep_running(self._publish))
 
     async def stop(self) -> None:
         """Publish the last changes, so that this replica's ended requests block no others."""

@@ -28,6 +28,7 @@ from control_plane.teams.quotas import Quotas
 from control_plane.teams.usage import MAX_DAYS, Row
 from data_plane.access.callers import Account, Limits
 from data_plane.contract.failure import Failure
+from data_plane.runtime.background import keep_running
 
 Value = TypeVar("Value")
 
@@ -63,7 +64,7 @@ class StoredUsage:
         self._has_buckets = False
         #: Set once rows were saved so late that `month_totals` may lack them.
         self._is_month_stale = False
-        self._tasks: list[asyncio.Task[None]] = []
+        self._task: asyncio.Task[None] | None = None
         store.on_connect(self._on_connect)
 
     async def start(self) -> None:
@@ -71,14 +72,13 @@ class StoredUsage:
         if self.store.is_durable:
             with contextlib.suppress(Failure):
                 await self.load()
-            self._tasks = [asyncio.create_task(x()) for x in (self._keep_saved, self._keep_loaded)]
+            self._task = asyncio.create_task(keep_running(self._keep_saved, self._keep_loaded))
 
     async def stop(self) -> None:
-        if not self._tasks:
+        if self._task is None:
             return
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        self._task.cancel()
+        await asyncio.wait([self._task])
         with contextlib.suppress(Failure, TimeoutError):
             async with asyncio.timeout(_STOP_SECONDS):
                 await self.flush()
@@ -215,5 +215,5 @@ def _decoded(decoder: msgspec.json.Decoder[Value], data: bytes | str | None) -> 
     """None for a missing value, or for one that is damaged, as by an edit by hand."""
     try:
         return None if data is None else decoder.decode(data)
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, UnicodeError):
         return None

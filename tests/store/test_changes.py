@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 
+from control_plane.store import changes
 from control_plane.store.backends.memory import MemoryBackend
 from control_plane.store.changes import Changes, Edit
 from control_plane.store.store import Store
@@ -81,6 +82,21 @@ async def test_a_replica_that_reconnects_catches_up_and_restores_what_the_store_
     backend.connect_listeners[0]()
     await until(lambda: not missing.changes._tasks)
     assert missing.values == (await Replica(backend).start()).values == {"kept": "1", "new": "1"}
+
+
+async def test_a_failed_read_is_repeated_without_a_reconnection(backend, monkeypatch):
+    async def fail(_):
+        raise backend.failed("read", "it does not answer")
+
+    await (await Replica(backend).start()).set(a="1")
+    monkeypatch.setattr(changes, "_RETRY_SECONDS", 0.01)
+    backend.keys = fail
+    replica = await Replica(backend).start()
+    retrying = asyncio.create_task(replica.changes.run())
+    assert replica.values == {}
+    del backend.keys
+    await until(lambda: replica.values == {"a": "1"})
+    retrying.cancel()
 
 
 async def test_a_change_that_is_invalid_or_not_stored_is_not_applied(backend):

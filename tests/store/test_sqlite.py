@@ -32,6 +32,10 @@ def execute(path, statement):
         database.execute(statement)
 
 
+def overwrite(path, old, new):
+    path.write_bytes(path.read_bytes().replace(old, new))
+
+
 async def test_only_the_owner_can_read_the_files(reopen, path):
     await (await reopen()).close()
     path.chmod(0o644)
@@ -70,6 +74,7 @@ async def test_the_file_shrinks_after_large_deletions(reopen, path):
         (lambda path: path.write_bytes(b"garbage" * 999), "not a database"),
         (lambda path: path.write_bytes(b"x"), "not a database"),
         (lambda path: path.write_bytes(path.read_bytes()[:1500]), "malformed"),
+        (lambda path: overwrite(path, b"CREATE TABLE", b"CREATE \xffABLE"), "malformed"),
     ],
 )
 async def test_an_unreadable_file_is_left_alone_until_it_is_moved_away(reopen, path, damage, cause):
@@ -102,6 +107,17 @@ async def test_once_corruption_is_found_the_file_is_only_read(reopen, path):
         await store.table("rows").put({"new": b"1"})
     assert await store.table("rows").get("good") == b"1"
     assert "malformed" in store.error and path.read_bytes() == before
+
+
+async def test_a_key_that_is_no_longer_text_counts_as_corruption(reopen, path):
+    store = await reopen()
+    await store.table("rows").put({"marker": b"1"})
+    await store.close()
+    overwrite(path, b"marker", b"mark\xffr")
+    table = (await reopen()).table("rows")
+    for call in table.keys, lambda: table.put({"a": b"1"}):
+        with pytest.raises(Failure, match="malformed"):
+            await call()
 
 
 @pytest.mark.parametrize(

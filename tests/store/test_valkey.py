@@ -1,9 +1,11 @@
 """The Valkey backend: replicas, faults, ACLs and Sentinel, with real servers."""
 
 import contextlib
+import socket
 
 import pytest
 from redis.asyncio import Redis
+from redis.exceptions import RedisError
 
 from control_plane.store.backends.choice import new_backend
 from data_plane.contract.failure import Failure, StartupError
@@ -99,8 +101,28 @@ async def test_expired_keys_leave_the_index(replica, valkey, client):
     await until(is_gone)
 
 
-async def test_sentinel_leads_to_the_new_primary(replica, valkey, client, processes):
+async def test_an_unexpected_error_of_the_client_ends_only_one_session(replica, valkey):
+    async def fail_once():
+        del store.backend._client.primary
+        raise AttributeError("a bug in the client")
+
+    store = await replica(valkey.url)
+    await until(lambda: store.heard)
+    store.heard.clear()
+    store.backend._client.primary = fail_once
+    await until(lambda: "connected" in store.heard and not store.error)
+
+
+@pytest.fixture
+def refusing_port():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        yield unused.getsockname()[1]
+
+
+async def test_sentinel_leads_to_the_new_primary(replica, valkey, client, processes, refusing_port):
     await client.config_set("repl-diskless-sync-delay", 0)
+    await client.config_set("replica-priority", 0)  # A repeated failover must not lead back here.
     standby, port, config = await Valkey(processes).start(), free_port(), processes.folder / "conf"
     async with Redis.from_url(standby.url) as other:
         await other.replicaof("127.0.0.1", valkey.port)
@@ -117,18 +139,26 @@ async def test_sentinel_leads_to_the_new_primary(replica, valkey, client, proces
     )
     watcher = processes.start(program("valkey-sentinel"), config)
     await watcher.says("+slave")
-    hosts = f"127.0.0.1:{free_port()},127.0.0.1:{port}"
+    hosts = f"127.0.0.1:{refusing_port},127.0.0.1:{port}"
     store = await replica(f"redis+sentinel://{hosts}/main/0?sentinel_password=guard")
-    assert (await store.table("rows").get("a"), store.error) == (b"1", "")
+
+    async def read():
+        with contextlib.suppress(Failure):
+            return await store.table("rows").get("a")
+
+    assert await until(read) == b"1"
+    await until(lambda: not store.error)
+    store.heard.clear()
     async with Redis(host="127.0.0.1", port=port, password="guard") as sentinel:
-        await sentinel.execute_command("SENTINEL", "DEBUG", "INFO-PERIOD", 100)
 
-        async def fails_over():
-            with contextlib.suppress(Exception):  # It has yet to hear from the standby.
-                return await sentinel.execute_command("SENTINEL", "FAILOVER", "main")
+        async def has_failed_over():
+            """Sentinel refuses or abandons a failover unless it has just heard from the standby."""
+            with contextlib.suppress(RedisError):
+                await sentinel.execute_command("SENTINEL", "FAILOVER", "main")
+            with contextlib.suppress(RedisError):
+                return (await sentinel.sentinel_master("main"))["port"] == standby.port
 
-        await until(fails_over)
-    await watcher.says("+switch-master")
+        await until(has_failed_over)
 
     async def writes_to_standby():
         with contextlib.suppress(Failure):
@@ -137,7 +167,7 @@ async def test_sentinel_leads_to_the_new_primary(replica, valkey, client, proces
             return await other.get("tokenplane:rows:b")
 
     await until(writes_to_standby)
-    await until(lambda: store.heard.count("connected") > 1 and not store.error)
+    await until(lambda: "connected" in store.heard and not store.error)
     watcher.kill()
     await watcher.exited()
     assert await store.backend._client.primary() is None

@@ -53,6 +53,8 @@ class Upstreams:
         self.configured = configured_upstreams(config)
         # By name, the upstreams that RPCs have added, and None for each that they have removed.
         self._changed: dict[str, UpstreamTable | None] = {}
+        # The added ones, resolved with the current settings.
+        self._added: dict[str, ResolvedUpstream] = {}
         self._open_stream: PipeOpener | None = None
         self._sidecars: SidecarSet | None = None
         self._registrar: Registrar | None = None
@@ -87,6 +89,7 @@ class Upstreams:
 
         def commit() -> None:
             self._config, self.configured = config, configured
+            self._added = {name: self._resolved(x) for name, x in self._changed.items() if x}
             # Undo the contradicted changes first, so that the sidecars are reconciled only once.
             open_stream, self._open_stream = self._open_stream, None
             self._changes.configuration_changed()
@@ -114,6 +117,10 @@ class Upstreams:
                 self._changed.pop(name, None)
             else:
                 self._changed[name] = table
+            if table:
+                self._added[name] = self._resolved(table)
+            else:
+                self._added.pop(name, None)
             self._reconcile()
 
         return commit
@@ -183,10 +190,12 @@ class Upstreams:
         return self._registrar
 
     def _desired(self) -> dict[str, ResolvedUpstream]:
-        defaults = self._config.get(SidecarSettings), self._config.get(LinkSettings)
         kept = {name: x for name, x in self.configured.items() if name not in self._changed}
-        added = {name: table for name, table in self._changed.items() if table}
-        return kept | {name: ResolvedUpstream.of(x, *defaults) for name, x in added.items()}
+        return kept | self._added
+
+    def _resolved(self, table: UpstreamTable) -> ResolvedUpstream:
+        config = self._config
+        return ResolvedUpstream.of(table, config.get(SidecarSettings), config.get(LinkSettings))
 
     def _reconcile(self) -> None:
         desired = self._desired()

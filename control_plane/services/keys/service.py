@@ -20,8 +20,8 @@ from data_plane.access.keys import Access
 from data_plane.access.settings import MAX_LIMIT
 from data_plane.contract.failure import Failure, StartupError
 from data_plane.contract.wording import counted
+from data_plane.runtime.background import keep_running
 from data_plane.runtime.options import suggestion
-from data_plane.runtime.race import first_to_end
 from tokenplane.v1 import key_pb2 as pb
 from tokenplane.v1.error_pb2 import REASON_NOT_FOUND, REASON_UNAVAILABLE
 from tokenplane.v1.history_pb2 import EVENT_KIND_KEY_CHANGED
@@ -47,7 +47,7 @@ class KeyService:
         await self._storage.load()
 
     async def run(self) -> None:
-        await first_to_end(self._storage.run(), self.sync.run(), self.directory.tokens.run())
+        await keep_running(self._storage.run, self.sync.run, self.directory.tokens.run)
 
     def problems(self) -> list[Problem]:
         """What `status` should report about this replica's keys and its OIDC provider."""

@@ -19,12 +19,14 @@ from control_plane.store.backends.backend import Backend, Commit, Range, notify
 from control_plane.store.backends.sqlite_file import SqliteFile
 from control_plane.store.backends.sqlite_folder import SqliteFolder
 from data_plane.contract.failure import Failure
+from data_plane.runtime.background import keep_running
 from tokenplane.v1.error_pb2 import REASON_UNAVAILABLE
 
 # A small write can succeed on a disk that is too full for others. So writing counts as recovered
 # only once none has failed for this many ticks, within which callers retry.
 _QUIET_TICKS = 4
 _TIMEOUT_SECONDS, _HUNG = 15.0, "the disk does not answer"
+_DAMAGED_TEXT = "it has a malformed key or schema"
 
 Result = TypeVar("Result")
 
@@ -55,7 +57,7 @@ class SqliteBackend(Backend):
 
     async def open(self) -> None:
         await self._check()
-        self._ticker = asyncio.create_task(self._tick())
+        self._ticker = asyncio.create_task(keep_running(self._tick))
 
     async def close(self) -> None:
         if self._ticker:
@@ -142,6 +144,11 @@ class SqliteBackend(Backend):
             if self._corruption and activity == "write":
                 raise sqlite3.DatabaseError(self._corruption)
             return operation(file)
+        except UnicodeDecodeError:  # A damaged key, or SQLite's error quotes a damaged schema.
+            if self._file:
+                self._corruption = _DAMAGED_TEXT
+            self._close_file()
+            raise sqlite3.DatabaseError(_DAMAGED_TEXT) from None
         except Exception as problem:
             if self._file and getattr(problem, "sqlite_errorname", "").startswith("SQLITE_CORRUPT"):
                 self._corruption = str(problem)

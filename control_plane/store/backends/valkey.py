@@ -136,7 +136,7 @@ class ValkeyBackend(Backend):
         while True:
             try:
                 await self._session()
-            except _ERRORS as problem:
+            except Exception as problem:  # Whatever ended this session, the next one must start.
                 self.failed(_CONNECT, self._explain(problem, _CONNECT))
                 self.problems = {_CONNECT: self.problems[_CONNECT]}
             self._has_tried.set()

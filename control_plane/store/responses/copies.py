@@ -21,8 +21,8 @@ from control_plane.store.responses.retention import BoundedChains
 from control_plane.store.responses.tombstones import Name, Tombstones
 from control_plane.store.store import Store
 from data_plane.contract.failure import Failure
+from data_plane.runtime.background import keep_running
 from data_plane.runtime.clock import Clock
-from data_plane.runtime.race import first_to_end
 from tokenplane.v1.error_pb2 import REASON_TOO_LARGE, REASON_UNAVAILABLE
 from tokenplane.v1.response_pb2 import StoredResponse
 
@@ -135,8 +135,8 @@ class ResponseCopies:
 
     async def run(self) -> None:
         """Apply the retention limits and write what is pending, until cancelled."""
-        work = [self.stored.run(), self._synchronize()] if self.stored else []
-        await first_to_end(self.memory.run(), *work)
+        work = [self.stored.run, self._synchronize] if self.stored else []
+        await keep_running(self.memory.run, *work)
 
     async def close(self) -> None:
         """Make a last attempt to write what is pending."""
