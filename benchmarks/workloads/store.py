@@ -26,7 +26,7 @@ from data_plane.access.callers import key_id
 from tokenplane.v1.key_pb2 import KeyRecord
 from tokenplane.v1.response_pb2 import StoredResponse
 
-CLIENTS, TOKENS, SECONDS = 64, 16, 1.5
+CLIENTS, TOKENS, SECONDS = 64, 16, 6.0
 DEVELOPERS, KEYS, DAYS, MODELS = 200, 10_000, 90, 3
 CHAINS, TURNS, TURN_BYTES = 1000, 10, 100_000
 WRITERS = 8
@@ -56,8 +56,9 @@ async def run(plan: Plan, processes: Processes) -> Result:
                 process.kill()
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-    cpu = result.figure("sqlite", CPU)
-    result.target("CPU per chat request: SQLite / memory", cpu, 1.05, result.figure("memory", CPU))
+    pairs = zip(result.values("sqlite", CPU), result.values("memory", CPU), strict=True)
+    ratio = statistics.median(sqlite / memory for sqlite, memory in pairs)
+    result.target("CPU per chat request: SQLite / memory", ratio, 1.05)
     full, empty = (statistics.median(result.values(x, START)) for x in ("sqlite, full", "sqlite"))
     result.target("Seconds that a full store adds to a start", full - empty, 2)
     return result
@@ -99,25 +100,24 @@ def _question(key: str) -> Question:
 async def _compare_cpu(
     result: Result, plan: Plan, routers: _Routers, stores: dict[str, str]
 ) -> None:
-    """Identical processes differ by several percent, so each round starts a new pair."""
-    keys = itertools.cycle(f"listed-{number}" for number in range(DEVELOPERS))
+    """The difference is smaller than a machine's drift, so both routers run at the same time.
 
-    def question() -> Question:
-        return _question(next(keys))
+    Identical processes differ by several percent too, so each round starts a new pair.
+    """
+
+    async def measure(process: Process, port: int, seconds: float) -> Sample:
+        keys = itertools.cycle(f"listed-{number}" for number in range(DEVELOPERS))
+        before = process.cpu()
+        replies = await one_after_another(port, CLIENTS, seconds, lambda: _question(next(keys)))
+        return {CPU: 1e6 * (process.cpu() - before) / len(replies), FAULTS: Faults(replies).total}
 
     for number in range(2 * plan.rounds):
         rows = sorted(stores, reverse=bool(number % 2))
-        started = {row: await routers.start(stores[row]) for row in rows}
-        for _, port in started.values():
-            await one_after_another(port, CLIENTS, 1, question)
-        for row in (*rows, *reversed(rows)):
-            process, port = started[row]
-            before = process.cpu()
-            replies = await one_after_another(port, CLIENTS, SECONDS, question)
-            await asyncio.sleep(0.5)  # Include the write of the last requests' usage.
-            cost = 1e6 * (process.cpu() - before) / len(replies)
-            record(result, row, {CPU: cost, FAULTS: Faults(replies).total})
-        for process, _ in started.values():
+        started = [await routers.start(stores[row]) for row in rows]
+        await asyncio.gather(*(measure(*router, 1) for router in started))
+        samples = await asyncio.gather(*(measure(*router, SECONDS) for router in started))
+        for row, sample, (process, _) in zip(rows, samples, started, strict=True):
+            record(result, row, sample)
             process.kill()
 
 
