@@ -1,5 +1,7 @@
 """A router in the test's own process, with an engine and a facade, and an HTTP client for it."""
 
+import contextlib
+
 import aiohttp
 
 from data_plane.access.keys import Access
@@ -61,6 +63,13 @@ class Site:
         """Replace the access settings, as a change to the config file does."""
         settings = {"admin_secret": ADMIN, "team": TEAMS} | settings
         self.fleet.access.adopt(Access(AccessSettings(**settings)))
+
+
+@contextlib.asynccontextmanager
+async def open_router(**settings):
+    """A router without teams or engines, which stops at the end of the block."""
+    async with Fleet(admin_secret=ADMIN, **settings) as fleet:
+        yield Site(await fleet.facade(), fleet)
 
 
 class Sites:

@@ -15,13 +15,14 @@ from data_plane.access.oidc import tokens
 from data_plane.access.settings import AccessSettings, OidcSettings, SubjectSettings, TeamSettings
 from data_plane.runtime.options import UsageError
 from tests.config.test_settings import load
-from tests.harness.waiting import until
+from tests.harness.waiting import PATIENCE, until
 from tests.keys.provider import AUDIENCE, Provider, private_key, public_jwk
 from tokenplane.v1.inference_pb2 import ListModelsRequest
 
 
 @pytest.fixture
-async def provider():
+async def provider(monkeypatch):
+    monkeypatch.setattr(fetching, "_TIMEOUT_SECONDS", PATIENCE)
     async with Provider() as started:
         yield started
 
@@ -163,6 +164,7 @@ async def test_a_new_signing_key_works_at_once_and_a_withdrawn_one_stops(sites, 
 
 async def test_a_withdrawn_key_stops_without_any_new_token(sites, provider, monkeypatch):
     monkeypatch.setattr(fetching, "REFRESH_SECONDS", 0)
+    monkeypatch.setattr(tokens, "_POLL_SECONDS", 0.05)
     site = await sites.router(oidc=oidc(provider))
     token = provider.token()
     assert await site.status(token) == 200
@@ -208,16 +210,17 @@ async def test_a_provider_that_is_down_keeps_known_signing_keys_valid(site, prov
     ("field", "value", "cause"),
     [
         ("issuer", "https://other.example", "names the issuer"),
-        ("jwks_uri", "ftp://127.0.0.1/keys", "not an HTTPS URL"),
-        ("jwks_uri", "{}/moved", "302"),
-        ("jwks_uri", "{}/missing", "404"),
+        ("jwks_uri", "ftp://127.0.0.1:{1}/keys", "not an HTTPS URL"),
+        ("jwks_uri", "{0}/moved", "302"),
+        ("jwks_uri", "{0}/missing", "404"),
     ],
 )
 async def test_a_faulty_provider_is_reported_until_it_recovers(
     sites, provider, monkeypatch, field, value, cause
 ):
     monkeypatch.setattr(fetching, "RETRY_SECONDS", 0)
-    correct, provider.discovery[field] = provider.discovery[field], value.format(provider.issuer)
+    correct = provider.discovery[field]
+    provider.discovery[field] = value.format(provider.issuer, provider.port)
     site = await sites.router(oidc=oidc(provider))
     assert (await site.status(provider.token()), await site.status("")) == (503, 401)
     with pytest.raises(grpc.aio.AioRpcError, match="UNAVAILABLE"):
