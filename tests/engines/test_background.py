@@ -41,9 +41,10 @@ async def test_a_greedy_batch_on_vllm_is_the_same_with_and_without_preemption(ri
 async def test_the_slots_of_vllm_are_learned_and_one_is_freed_for_a_request(rig, vllm):
     await rig.attach(vllm)
     plane, engine = rig.fleet.plane, rig.seen_as(vllm)
-    endless = {"prompt": "Once", "max_tokens": 1000, "min_tokens": 1000} | FLEX
-    batch = [asyncio.create_task(ask(rig, endless)) for _ in range(12)]
-    await until(lambda: plane.routing.spare.slots(engine) == 8, timeout=120)
+    # Longer answers would fill the KV memory before the slots.
+    long = {"prompt": "Once", "max_tokens": 400, "min_tokens": 400} | FLEX
+    batch = [asyncio.create_task(ask(rig, long)) for _ in range(12)]
+    await until(lambda: plane.routing.spare.slots(engine) == 8, timeout=60)
     assert not (await ask(rig, HELLO)).error
     assert not any(each.done() for each in batch)
     for each in batch:

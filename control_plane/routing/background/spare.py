@@ -39,8 +39,6 @@ _MIN_DUTY, _BLIND_DUTY = 0.01, 0.03
 _PENDING_SECONDS, _PENDING_TOKENS = 0.005, 16_384
 # A prefill that takes longer than this is probably split over several steps.
 _ONE_STEP_SECONDS = 0.4
-# An engine of unknown capacity gets this many attempts, or as many as it runs, before one starts.
-_MIN_UNSTARTED = 8
 # An attempt without a first token after so many steps of the others waits inside the engine.
 _QUEUED_STEPS = 64
 _STALE_GAUGE_FACTOR = 1.25
@@ -86,8 +84,6 @@ class Spare:
         """Whether another background attempt may start, KV memory aside."""
         target, own, slots = self.target, len(self.leases), self.slots
         if own >= self._stage_limit or now < self._busy_until:
-            return False
-        if not slots.is_stated and self._unstarted >= max(own - self._unstarted, _MIN_UNSTARTED):
             return False
         limit = min(slots.with_probe(now), self._largest_batch(now, 0, 0))
         # A replica with far fewer attempts than another takes a slot, which the other then frees.
