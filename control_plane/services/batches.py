@@ -18,6 +18,7 @@ from control_plane.store.store import Store
 from data_plane.access.keys import Access, secret_in
 from data_plane.contract.batches import Endpoints
 from data_plane.contract.failure import Failure
+from data_plane.runtime.background import keep_running
 from data_plane.runtime.budget import Charge
 from tokenplane.v1 import batch_pb2 as pb
 from tokenplane.v1.error_pb2 import REASON_UNSUPPORTED
@@ -61,7 +62,7 @@ class BatchService:
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
-        self._tasks = [asyncio.create_task(work) for work in (self.runner.watch(), self._sweep())]
+        self._tasks = [asyncio.create_task(keep_running(self.runner.watch, self._sweep))]
 
     async def stop(self) -> None:
         for task in self._tasks:
