@@ -1,14 +1,14 @@
 """The link between `serve` and one of its own sidecars, which passes objects instead of bytes.
 
 Its two outboxes replace those of a gRPC link, and skip their encoding, batching and fragmentation.
-An answer goes straight to its attempt's sink, so a token reaches the client's connection from the
-callback of the engine's socket. Everything else is delivered, in order, in the event loop's next
-iteration, so that the control plane is never re-entered while it sends.
+Everything queued in one event loop iteration is delivered, in order, in the next. So neither end is
+re-entered while it sends, and each runs its code for many requests in a row, on warm CPU caches.
 """
 
 import asyncio
 from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Any, Protocol
 
 from data_plane.runtime.race import first_to_end
@@ -46,13 +46,11 @@ class Pipe:
         for frame in peer.outbox.frames():
             requests.control(AttachResponse.FromString(frame))
         peer.outbox = requests
-        requests.mailbox.receive, steps.mailbox.receive = receive, peer.receive
-        steps.sinks = peer.attempts
+        requests.mailbox.receive, steps.mailbox.receive = receive, partial(_dispatch, peer)
         try:
             await first_to_end(steps.closed.wait(), requests.closed.wait())
         finally:
             requests.mailbox.receive = steps.mailbox.receive = None
-            steps.sinks = {}
         if self._error:
             raise self._error
 
@@ -109,8 +107,7 @@ class _Requests(RequestOutbox):
 class _Steps(StepOutbox):
     def __init__(self, fail: Callable[[Exception], None]) -> None:
         super().__init__(AttachRequest)
-        self.mailbox, self._fail = _Mailbox(fail), fail
-        self.sinks: Mapping[int, AttemptSink] = {}
+        self.mailbox = _Mailbox(fail)
 
     def control(self, frame: AttachRequest | MultiplexResponse) -> None:
         self.mailbox.put(frame)
@@ -119,32 +116,27 @@ class _Steps(StepOutbox):
         self.mailbox.put(frame)
 
     def delta(self, id: int, text: str, token_id: int, kind: int, timestamp: float) -> None:
-        if (sink := self.sinks.get(id)) is not None:
-            try:
-                sink.delta(text, token_id, kind, timestamp)
-            except Exception as error:
-                self._fail(error)
+        self.mailbox.put((id, "delta", (text, token_id, kind, timestamp)))
 
     def accepted(self, id: int, origin: Origin) -> None:
-        self._call(id, "accepted", origin)
+        self.mailbox.put((id, "accepted", (origin,)))
 
     def output(self, id: int, output: Output) -> None:
-        self._call(id, "output", output)
+        self.mailbox.put((id, "output", (output,)))
 
     def end(self, id: int, end: End) -> None:
-        self._call(id, "end", end)
+        self.mailbox.put((id, "end", (end,)))
 
     def reserved(self, id: int) -> None:
-        self._call(id, "reserved")
+        self.mailbox.put((id, "reserved", ()))
 
     def counted(self, id: int, prompt_tokens: int) -> None:
-        self._call(id, "counted", prompt_tokens)
+        self.mailbox.put((id, "counted", (prompt_tokens,)))
 
-    def _call(self, id: int, method: str, *arguments: object) -> None:
-        if self.mailbox.messages:  # A heartbeat may explain the event, and must arrive first.
-            self.mailbox.deliver()
-        if (sink := self.sinks.get(id)) is not None:
-            try:
-                getattr(sink, method)(*arguments)
-            except Exception as error:
-                self._fail(error)
+
+def _dispatch(peer: ControlPlaneEnd, message: AttachRequest | tuple[int, str, Any]) -> None:
+    """Deliver a frame, or a call of an attempt's sink: its id, the method and the arguments."""
+    if not isinstance(message, tuple):
+        peer.receive(message)
+    elif (sink := peer.attempts.get(message[0])) is not None:
+        getattr(sink, message[1])(*message[2])
