@@ -1,6 +1,6 @@
 """The engine model behind the routes of vLLM that a router uses. It states no capacity.
 
-Usage: python -m benchmarks.background.http_engines flat|slowing PORT...
+Usage: python -m benchmarks.background.http_engines flat|slowing COMPRESSION PORT...
 """
 
 import asyncio
@@ -122,8 +122,8 @@ def _event(choices: list[Any], **fields: Any) -> bytes:
     return b"data: " + msgspec.json.encode(_reply(choices, **fields)) + b"\n\n"
 
 
-async def serve(speeds: str, *ports: str) -> None:
-    clock = FastClock(1)
+async def serve(speeds: str, compression: str, *ports: str) -> None:
+    clock = FastClock(float(compression))
     for port in ports:
         await HttpEngine(SPEEDS[speeds], clock).listen(int(port))
     await clock.run()

@@ -26,22 +26,25 @@ _WARM_UP_SECONDS = 4.0
 
 
 class Load:
-    def __init__(self, session: aiohttp.ClientSession, port: int, engines: Sequence[str]) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, port: int, engines: Sequence[str], compression: float
+    ) -> None:
+        self._compression = compression
         self._session, self._engines = session, engines
         self._url = f"http://{HOST}:{port}/v1/completions"
         self._workload, self.run = Workload(), Run()
 
     async def measure(self, seconds: float, tier: dict[str, str] | None) -> Run:
         """Run a batch whose lines have the fields `tier`, or none if that is None."""
-        began, numbers = time.monotonic(), itertools.count()
+        began, numbers = self._now(), itertools.count()
         async with asyncio.TaskGroup() as group:
             lines = [] if tier is None else [self._lines(numbers, tier) for _ in range(_SLOTS)]
             workers = [group.create_task(each) for each in lines]
             asks = self._workload.interactive(_WARM_UP_SECONDS + seconds, str(tier))
             interactive = [group.create_task(self._ask(each, began)) for each in asks]
-            await asyncio.sleep(_WARM_UP_SECONDS)
+            await self._sleep(_WARM_UP_SECONDS)
             before = await self._slot_seconds()
-            await asyncio.sleep(seconds)
+            await self._sleep(seconds)
             after = await self._slot_seconds()
             self.run.count_slots(seconds * _SLOTS, after[0] - before[0], after[1] - before[1])
             await asyncio.wait(interactive)
@@ -50,17 +53,23 @@ class Load:
                 worker.cancel()
         return self.run
 
+    def _now(self) -> float:
+        return time.monotonic() * self._compression
+
+    async def _sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds / self._compression)
+
     async def _ask(self, ask: Ask, began: float) -> None:
-        await asyncio.sleep(began + ask.at - time.monotonic())
-        sent_at, first_at, tokens = time.monotonic(), 0.0, 0
+        await self._sleep(began + ask.at - self._now())
+        sent_at, first_at, tokens = self._now(), 0.0, 0
         async with self._session.post(self._url, json=_body(ask) | {"stream": True}) as reply:
             async for line in reply.content:
                 if TOKEN.encode() in line:
-                    first_at, tokens = first_at or time.monotonic(), tokens + 1
+                    first_at, tokens = first_at or self._now(), tokens + 1
         if tokens != ask.max_tokens:
             raise BenchmarkError(f"an answer has {tokens} tokens, not {ask.max_tokens}")
         if ask.at > _WARM_UP_SECONDS:
-            self.run.add(sent_at, first_at, time.monotonic(), tokens)
+            self.run.add(sent_at, first_at, self._now(), tokens)
 
     async def _lines(self, numbers: Iterator[int], tier: dict[str, str]) -> None:
         for number in numbers:
@@ -87,12 +96,14 @@ def _body(ask: Ask) -> dict[str, object]:
     return {"model": MODEL, "prompt": ask.prompt, "max_tokens": ask.max_tokens}
 
 
-async def measure(router: str, speeds: str, seconds: float, has_batch: bool) -> Run:
+async def measure(
+    router: str, speeds: str, seconds: float, compression: float, has_batch: bool
+) -> Run:
     with Processes(f"background-{router}-{speeds}-{has_batch}") as processes:
         port, ports = free_port(), set[int]()
         while len(ports) < ENGINES:
             ports |= {free_port()} - {port}
-        fleet = processes.python("benchmarks.background.http_engines", speeds, *ports)
+        fleet = processes.python("benchmarks.background.http_engines", speeds, compression, *ports)
         for each in ports:
             await fleet.listens(each)
         engines = [f"http://{HOST}:{each}" for each in ports]
@@ -104,7 +115,8 @@ async def measure(router: str, speeds: str, seconds: float, has_batch: bool) -> 
             await rig.until_attached(serve, port, ENGINES)
         tier = {"service_tier": "flex"} if router == "tokenplane" else {}
         async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-            return await Load(session, port, engines).measure(seconds, tier if has_batch else None)
+            load = Load(session, port, engines, compression)
+            return await load.measure(seconds, tier if has_batch else None)
 
 
 async def main() -> None:
@@ -112,12 +124,16 @@ async def main() -> None:
     parser.add_argument("--seconds", type=float, default=35, help="of each run (default: 35)")
     parser.add_argument("--routers", nargs="+", default=("tokenplane", "smg"))
     parser.add_argument("--steps", nargs="+", choices=SPEEDS, default=SPEEDS)
+    parser.add_argument("--compression", type=float, default=1, help="below 1 for a slow machine")
     given = parser.parse_args()
     print(HEADER)
     for speeds, router in itertools.product(given.steps, given.routers):
         # The two runs share the machine, so that they meet the same noise.
         alone, beside = await asyncio.gather(
-            *(measure(router, speeds, given.seconds, has_batch) for has_batch in (False, True))
+            *(
+                measure(router, speeds, given.seconds, given.compression, each)
+                for each in (False, True)
+            )
         )
         print(beside.row(f"{router}, {speeds} steps", alone), flush=True)
 
