@@ -132,7 +132,11 @@ async def _on_failure(request: Request, failure: Failure) -> Response:
 
 
 async def _on_http_error(request: Request, problem: HTTPException) -> Response:
-    message = f"{problem.detail}: {request.method} {request.scope['path']}; /docs lists the routes"
+    path = request.scope["path"]
+    hint = "/docs lists the routes"
+    if problem.status_code == 404 and path.split("/").count("v1") != 1:
+        hint += ", and a base URL ends in /v1 for OpenAI's clients but not for Anthropic's"
+    message = f"{problem.detail}: {request.method} {path}; {hint}"
     response = error_response(refusal(problem.status_code, message), request.scope)
     response.headers.update(problem.headers or {})
     return response

@@ -115,8 +115,8 @@ async def _run(
             if await _is_reachable(admin):
                 return await command(config, admin)
     raise StartupError(
-        f"no control plane answers at {', '.join(addresses)}; give its gRPC address "
-        "with --control-plane, and --tls-ca if it uses TLS"
+        f"no control plane answers at {', '.join(addresses)}; start `tokenplane serve`, or give "
+        "its gRPC address with --control-plane, and --tls-ca if it uses TLS"
     )
 
 

@@ -52,6 +52,8 @@ def connect(config: Configuration) -> None:
         return
     elif options.agent == "claude-code":
         print(_exports(settings["env"], target.needs_key))
+        if not sys.stdout.isatty():  # A shell is reading the lines already.
+            return
         note = f"Run this in your shell, or use --write to put it into {agent.path}."
     else:
         print(_merged("", agent.path.suffix, settings), end="")
@@ -66,7 +68,9 @@ def _target(options: ConnectSettings, name: str) -> Target:
     url = router_url(options.url)
     models = {model.id: model for model in _list_models(url, options.client_key)}
     if not models:
-        raise StartupError(f"{url} lists no model; attach an engine first")
+        raise StartupError(
+            f"{url} lists no model, since no engine is ready; see `tokenplane status`"
+        )
     listed = ", ".join(list(models)[:20])
     if not name and len(models) > 1:
         raise UsageError(f"choose a model with --model; {url} has: {listed}")

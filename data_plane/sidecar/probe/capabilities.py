@@ -45,7 +45,7 @@ def describe_resume_capability(dialect: Dialect, works_alone: bool) -> tuple[int
     if support.markup is None:
         return REACH_TEXT, f"completions but no chats: {support.reason}"
     parts = ["text", "JSON", *(["reasoning"] if support.markup.reasoning[0] else ())]
-    what = ", ".join(parts) + (" and tool calls" if support.tools else ", without tools")
+    what = ", ".join(parts) + (" and tool calls" if support.tools else ", but not tool calls")
     capability = REACH_TEXT if support.markup is PLAIN else REACH_REASONING
     return REACH_BETWEEN_CALLS if support.between_calls else capability, f"{what}: {support.reason}"
 
