@@ -355,7 +355,6 @@ def test_the_protos_use_only_the_rules_that_the_gateway_knows():
         assert {field.name for field, _ in rule.ListFields()} <= {binding.verb.lower(), "body"}
         assert rule.body in ("", "*")
         assert binding.template.count("{") == len(binding.path_fields)
-        assert not any(field.type == field.TYPE_BOOL for field in binding.query_fields)
 
 
 async def test_the_details_of_grpc_gateway(rest):
@@ -367,6 +366,8 @@ async def test_the_details_of_grpc_gateway(rest):
     for twice in ("requests?limit=1&limit=2", "engines?model=a&model=a"):
         reply = await rest.http.get(f"/api/v1/{twice}")
         assert (reply.status, "more than once" in await reply.text()) == (400, True)
+    for value, status in (("true", 200), ("false", 200), ("maybe", 400)):
+        assert (await rest.http.get(f"/api/v1/usage?byKey={value}")).status == status
     [watch] = [
         each
         for each in bindings(admin_pb2.DESCRIPTOR.services_by_name["AdminService"])
