@@ -40,9 +40,9 @@ class _Restated(Question):
 
 
 class AsResponse(_Restated):
-    """Build a Responses request. The response is stored, which is the default."""
+    """Build a Responses request as Codex does, with `store: false`."""
 
-    path = b"/v1/responses"
+    path, _is_stored = b"/v1/responses", False
     _token_event, _last_event = "response.output_text.delta", "response.incomplete"
 
     def _restate(self, body: _Object, functions: list[_Object]) -> _Object:
@@ -56,7 +56,12 @@ class AsResponse(_Restated):
             items.append(message)
             items += ({"type": "function_call", "call_id": x["id"]} | x["function"] for x in calls)
         tools = [{"type": "function"} | function for function in functions]
-        return {"max_output_tokens": body.pop("max_tokens"), "input": items, "tools": tools} | body
+        body |= {"max_output_tokens": body.pop("max_tokens"), "store": self._is_stored}
+        return {"input": items, "tools": tools} | body
+
+
+class AsStoredResponse(AsResponse):
+    _is_stored = True
 
 
 class AsMessage(_Restated):

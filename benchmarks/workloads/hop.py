@@ -12,7 +12,7 @@ from benchmarks.agents import TURNS, Agents
 from benchmarks.answers import Part, Question
 from benchmarks.client import Client, Reply
 from benchmarks.load import Faults, crowd
-from benchmarks.other_apis import AsMessage, AsResponse
+from benchmarks.other_apis import AsMessage, AsResponse, AsStoredResponse
 from benchmarks.peers import RUST_ROUTERS
 from benchmarks.processes import Processes
 from benchmarks.results import FAULTS, Result, Sample
@@ -77,7 +77,11 @@ def added_wait(direct: Shape) -> Measure:
 
 
 def _turn_rows(size: str, length: int, clients: int) -> list[Row]:
-    apis: list[tuple[str, Restate]] = [("Responses", AsResponse), ("Messages", AsMessage)]
+    apis: list[tuple[str, Restate]] = [
+        ("Responses", AsResponse),
+        ("Responses, stored", AsStoredResponse),
+        ("Messages", AsMessage),
+    ]
     rows = [Row(f"A turn of {size}, on chat", 1.1, partial(turns, lambda x: x, length, clients))]
     return rows + [
         Row(f"A turn of {size}, on {api}", 1.5, partial(turns, restate, length, clients), True)

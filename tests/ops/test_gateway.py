@@ -366,8 +366,10 @@ async def test_the_details_of_grpc_gateway(rest):
     for twice in ("requests?limit=1&limit=2", "engines?model=a&model=a"):
         reply = await rest.http.get(f"/api/v1/{twice}")
         assert (reply.status, "more than once" in await reply.text()) == (400, True)
-    for value, status in (("true", 200), ("false", 200), ("maybe", 400)):
-        assert (await rest.http.get(f"/api/v1/usage?byKey={value}")).status == status
+    assert (await rest.http.get("/api/v1/usage?byKey=maybe")).status == 400
+    [usage] = [each for each in BINDINGS if each.method.name == "GetUsage"]
+    for text, value in (("true", True), ("false", False)):
+        assert usage.message({}, QueryParams({"byKey": text}), b"").by_key is value
     [watch] = [
         each
         for each in bindings(admin_pb2.DESCRIPTOR.services_by_name["AdminService"])

@@ -150,10 +150,10 @@ async def test_it_calls_every_admin_rpc(grpcurl):
         ("GetHistory", {"span": "600s"}, '"p50"'),
         ("GetUsage", {}, '"team": "key1"'),
         ("ListEvents", {}, "EVENT_KIND_ENGINE_DRAINED"),
-        ("ListTimelines", {}, '"request_id"'),
+        ("ListTimelines", {"filter": 2}, '"request_id": "long"'),
         ("CreateKey", {"name": "ann"}, '"key": "tp-'),
-        ("ExpireKey", {"name": "ann", "expire_time": "2099-01-01T00:00:00Z"}, "2099-01-01"),
-        ("ListKeys", {}, '"name": "ann"'),
+        ("ExpireKey", {"name": "ann", "expire_time": "2099-01-01T00:00:00Z"}, "{}"),
+        ("ListKeys", {}, "2099-01-01"),
         ("RevokeKey", {"name": "nobody"}, "Code: NotFound"),
     ):
         assert part in grpcurl.admin_text(method, **body)
