@@ -49,37 +49,8 @@ async def resume(
         raise cannot_resume("this engine tokenizes the prompt differently from the first")
 
     kind, limit = request.kind, _limit_of(dialect.requests, request)
-    is_unchecked = (
-        dialect.continuation.audits_parsers
-        and offers_tools(request.body)
-        and not progress.token_ids
-    )
-    if is_unchecked and has_open_reasoning(markup, progress.text):
-        raise cannot_resume("the tool parser drops the end of the reasoning, and no ids show it")
-    prefix, progress = await _without_parser_prefix(
-        dialect.tokenizer, attempt.model, markup, prompt, progress
-    )
-    parsed = markup is HARMONY or bool(prefix) or offers_tools(request.body)
-    parsed = parsed or await is_parsed(dialect, attempt.model, request, progress)
-    splice = request.splice = await _splice_of(
-        dialect, attempt, request, progress, bool(prompt) and is_unfinished and not parsed
-    )
-    splice.repeated_prefix, longer = prefix, []
-    if markup is HARMONY:
-        longer = await resume_harmony(dialect, attempt.model, request, progress, prompt, splice)
-    elif parsed:
-        model = attempt.model
-        longer = await resume_parsed(dialect, model, markup, request, progress, prompt, splice)
-    elif splice.exact:
-        longer = [*prompt, *progress.token_ids]
-    elif is_unfinished and progress.text:
-        if dialect.continuation.detokenizes_without_prompt:
-            raise cannot_resume("the token ids cannot be shown to end where the text does")
-        longer = await append_text(dialect, attempt.model, request, progress.text, whole_prompt)
-        longer = longer[len(whole_prompt) - len(prompt) :]
-    splice.prompt_digest = digest_of(longer)
-    splice.tokens = (
-        len(longer) - len(prompt) if longer else await _count(dialect.tokenizer, attempt, progress)
+    splice, longer, parsed = await _extend_prompt(
+        dialect, attempt, request, progress, markup, whole_prompt, prompt
     )
     lacks_end_token = splice.finish or (progress.finish_reason and not progress.token_ids)
     if parsed and lacks_end_token and progress.finish_reason != "length":
@@ -95,7 +66,7 @@ async def resume(
         splice.finish = progress.finish_reason or splice.finish or "length"
         return
 
-    body, sampling = request.body, attempt.sampling
+    body = request.body
     if splice.exact and not parsed:
         dialect.continuation.prompt_with_ids(request, longer)
     if request.kind == "chat" and dialect.continuation.audits_parsers:
@@ -103,6 +74,58 @@ async def resume(
     if limit is not None or splice.exact or request.kind != kind:
         keys = [key for key in dialect.requests.limit_keys if body.get(key) is not None]
         body |= dict.fromkeys(keys or ["max_tokens"], left)
+    _shift_bounds(body, attempt, splice, context)
+
+
+async def _extend_prompt(
+    dialect: Dialect,
+    attempt: Attempt,
+    request: UpstreamRequest,
+    progress: Progress,
+    markup: Markup,
+    whole_prompt: list[int],
+    prompt: list[int],
+) -> tuple[Splice, list[int], bool]:
+    """Append the answer so far to the prompt, which is `whole_prompt` after truncation.
+
+    Returns the splice, the new prompt's ids if known, and whether a parser reads the answer.
+    """
+    model, tokenizer, is_unfinished = attempt.model, dialect.tokenizer, not progress.finish_reason
+    is_unchecked = (
+        dialect.continuation.audits_parsers
+        and offers_tools(request.body)
+        and not progress.token_ids
+    )
+    if is_unchecked and has_open_reasoning(markup, progress.text):
+        raise cannot_resume("the tool parser drops the end of the reasoning, and no ids show it")
+    prefix, progress = await _without_parser_prefix(tokenizer, model, markup, prompt, progress)
+    parsed = markup is HARMONY or bool(prefix) or offers_tools(request.body)
+    parsed = parsed or await is_parsed(dialect, model, request, progress)
+    splice = request.splice = await _splice_of(
+        dialect, attempt, request, progress, bool(prompt) and is_unfinished and not parsed
+    )
+    splice.repeated_prefix, longer = prefix, []
+    if markup is HARMONY:
+        longer = await resume_harmony(dialect, model, request, progress, prompt, splice)
+    elif parsed:
+        longer = await resume_parsed(dialect, model, markup, request, progress, prompt, splice)
+    elif splice.exact:
+        longer = [*prompt, *progress.token_ids]
+    elif is_unfinished and progress.text:
+        if dialect.continuation.detokenizes_without_prompt:
+            raise cannot_resume("the token ids cannot be shown to end where the text does")
+        longer = await append_text(dialect, model, request, progress.text, whole_prompt)
+        longer = longer[len(whole_prompt) - len(prompt) :]
+    splice.prompt_digest = digest_of(longer)
+    splice.tokens = (
+        len(longer) - len(prompt) if longer else await _count(tokenizer, attempt, progress)
+    )
+    return splice, longer, parsed
+
+
+def _shift_bounds(body: Object, attempt: Attempt, splice: Splice, context: int) -> None:
+    """Adjust the minimum length and the truncation for the tokens that moved into the prompt."""
+    sampling = attempt.sampling
     if sampling.min_tokens:
         body["min_tokens"] = max(sampling.min_tokens - splice.tokens, 0)
     if not splice.exact and sampling.truncate_prompt_tokens > 0:
