@@ -15,7 +15,7 @@ async def test_the_guide(processes):
     assert '"choices"' in await guide.run("/v1/chat/completions")
     assert '"key"' in await guide.run("/api/v1/keys")
     listing = await guide.run("keys revoke")
-    assert "alice is revoked" in listing and listing.count("active") == 1 and "2099" not in listing
+    assert "carol is revoked" in listing and listing.count("active") == 1 and "2099" not in listing
     assert "was revoked" in await guide.run("/v1/chat/completions")
 
     async with Provider() as provider:
@@ -25,5 +25,5 @@ async def test_the_guide(processes):
         guide.env["KEY"] = provider.token(sub="bob", team=None, groups=["staff", "search"])
         await guide.until(guide.block("/v1/chat/completions"), '"choices"')
     usage = await guide.run("--by-key")
-    assert "alice" in usage and "bob" in usage
+    assert "carol" in usage and "bob" in usage
     guide.assert_complete()
