@@ -69,6 +69,26 @@ def text_of(result):
     return result["response"]["body"]["choices"][0]["message"]["content"]
 
 
+async def greedy_batch(fleet, model, *, preempt):
+    """Run two stories through the Batches API, and interrupt each once. Gives texts and usage."""
+    user, interrupted = await fleet.user(), set()
+    topics = {x: [{"role": "user", "content": f"Write a long story about {x}."}] for x in "AB"}
+    greedy = {"model": model, "temperature": 0, "max_tokens": 16}
+    lines = [line(name, messages=messages, **greedy) for name, messages in topics.items()]
+    batch = asyncio.create_task(user.run(lines))
+    while preempt and not batch.done():
+        if jobs := {x for x in fleet.plane.jobs if x.running and x.deltas > 3} - interrupted:
+            interrupted |= jobs
+            await user.sdk.chat.completions.create(model=model, messages=topics["A"], max_tokens=1)
+        await asyncio.sleep(0.005)
+    _, outputs, errors = await batch
+    assert not errors and bool(fleet.plane.totals.preemptions) == preempt
+    return {
+        name: (text_of(result), result["response"]["body"]["usage"]["total_tokens"])
+        for name, result in outputs.items()
+    }
+
+
 class User:
     def __init__(self, url, key="key"):
         self.sdk = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)

@@ -2,7 +2,12 @@
 
 import asyncio
 
+from data_plane.sdk.settings import LinkSettings
+from data_plane.sidecar.engine import Sidecar
+from data_plane.sidecar.settings import SidecarSettings
+from tests.batches.rig import BatchFleet, greedy_batch
 from tests.engines.client import ask
+from tests.engines.servers.models import MODEL
 from tests.engines.servers.vllm import say
 from tests.harness.waiting import until
 
@@ -11,7 +16,14 @@ STORY = {"messages": [{"role": "user", "content": "Write a long story about a fo
 HELLO = {"prompt": "Hello", "max_tokens": 1}
 
 
-async def test_a_greedy_batch_on_vllm_is_the_same_with_and_without_preemption(rig, vllm):
+async def test_a_greedy_batch_on_vllm_is_the_same_with_and_without_preemption(vllm):
+    async with BatchFleet() as fleet:
+        await fleet.add(Sidecar(vllm.url, SidecarSettings(), LinkSettings()), capacity=1)
+        expected = await greedy_batch(fleet, MODEL, preempt=False)
+        assert await greedy_batch(fleet, MODEL, preempt=True) == expected
+
+
+async def test_greedy_flex_requests_on_vllm_are_the_same_with_and_without_preemption(rig, vllm):
     lines = [STORY, STORY | {"stream": True}, {"prompt": "Once upon a time"}]
     lines = [line | {"max_tokens": 16, "min_tokens": 16} for line in lines]
     expected = await asyncio.gather(*(ask(vllm, line) for line in lines))
