@@ -19,10 +19,12 @@ from control_plane.queue.timers import Deadline, Timers
 from control_plane.queue.wait_list import Dispatcher, PlacementWait, cost_of, shape_of
 from control_plane.queue.waiter import Waiter
 from control_plane.routing.background.lease import BackgroundLease
+from control_plane.routing.demand import Demand
 from control_plane.routing.eligibility import requirements_of
 from control_plane.routing.lease import Lease, Leases
 from control_plane.routing.placement import Wait
 from control_plane.routing.state import FleetState
+from control_plane.routing.target import Target
 from data_plane.contract.failure import Failure
 from tokenplane.v1.error_pb2 import REASON_OVER_LIMIT, REASON_UNAVAILABLE
 from tokenplane.v1.history_pb2 import WAIT_REASON_NO_ENGINE, WAIT_REASON_SPARE_CAPACITY
@@ -32,6 +34,8 @@ from tokenplane.v1.output_pb2 import Usage
 _POLL_SECONDS, _POLL_SECONDS_PER_ITEM = 0.02, 0.0001
 _CHECK_SECONDS = 5.0
 _RETRY_AFTER = 5.0
+# Smaller requests may overtake one that lacks KV memory for this long.
+_OVERTAKEN_SECONDS = 30.0
 
 
 class BackgroundWait(PlacementWait):
@@ -125,7 +129,32 @@ class BackgroundWait(PlacementWait):
 
     def _dispatch(self) -> None:
         self._dispatch_timer = None
-        self.queue.serve(self._timers.now(), math.inf, self._scheduler.offer)
+        now, capacity = self._timers.now(), self._routing.spare
+        draining: list[Target] = []
+
+        def offer(waiter: Waiter) -> bool:
+            if self._scheduler.offer(waiter):
+                return True
+            if (target := self._target_to_drain(waiter.demand, now)) is not None:
+                capacity.closed |= target.bit
+                draining.append(target)
+            return False
+
+        self.queue.serve(now, math.inf, offer)
+        for target in draining:
+            capacity.refresh(target, now)
+
+    def _target_to_drain(self, demand: Demand, now: float) -> Target | None:
+        """A target to close to later requests, which would otherwise keep a large prompt out."""
+        if now < demand.arrived_at + _OVERTAKEN_SECONDS:
+            return None
+        targets, capacity = self._routing.targets, self._routing.spare
+        eligible = self._routing.eligibility[requirements_of(demand)].prefillers
+        for target in targets.listed(eligible & ~(capacity.closed | targets.unhealthy)):
+            spare = capacity.of(target)
+            if not spare.has_kv_for(demand, now) and spare.has_kv_once_drained(demand, now):
+                return target
+        return None
 
     # Refusing
 

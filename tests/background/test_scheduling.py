@@ -1,6 +1,7 @@
 """Which background requests run and which yield, under a virtual clock."""
 
 from collections import Counter
+from copy import copy
 
 import pytest
 
@@ -9,7 +10,7 @@ from control_plane.observe.background import background_status
 from tests.routing.rig import MODEL, Rig, ask, caller, text
 from tokenplane.v1 import error_pb2 as error
 from tokenplane.v1.profile_pb2 import ROLE_DECODE, ROLE_PREFILL
-from tokenplane.v1.request_pb2 import PRIORITY_BACKGROUND, PRIORITY_LOW
+from tokenplane.v1.request_pb2 import PRIORITY_BACKGROUND, PRIORITY_LOW, Request
 
 RESUMES = {"resumes": True}
 
@@ -238,6 +239,53 @@ def test_background_work_yields_its_kv_memory():
         sent[-1].first_token()
     interactive = rig.send(ask(text("large", 50_000)))
     assert interactive.engine == "a" and sum(running(sent)) == 2
+
+
+def send_small_lines(rig, count):
+    """Send a line every two seconds, and finish it six seconds after it has started."""
+    sent, started = [], []
+    for number in range(count):
+        sent.append(rig.send(flex(text(f"{rig.clock.now()} {number}", 10_000))))
+        rig.clock.advance(2)
+        fresh = [x for x in sent if x.job.state is State.RUNNING and x not in started]
+        started += [each.first_token() for each in fresh]
+        yield sent
+        if number >= 3 and (unfinished := [x for x in started if not x.has_ended]):
+            unfinished[0].finish()
+
+
+def test_small_lines_do_not_overtake_a_large_prompt_for_ever():
+    rig = Rig()
+    rig.add("a", abilities=RESUMES, kv_memory_tokens=100_000)
+    for sent in send_small_lines(rig, 30):
+        if len(sent) == 3:
+            large = rig.send(flex(text("large", 85_000)))
+        elif len(sent) == 10:
+            assert not large.engine and all(each.engine for each in sent)
+    assert large.engine == "a"
+
+
+def test_a_large_prompt_that_a_conversation_keeps_out_holds_up_no_small_line():
+    rig = Rig(control={"first_token_timeout": 1e6})
+    rig.add("a", abilities=RESUMES, kv_memory_tokens=100_000)
+    conversation = rig.send(ask(text("conversation", 30_000))).first_token()
+    large = rig.send(flex(text("large", 70_000)))
+    for _ in range(20):
+        rig.clock.advance(2)
+        conversation.first_token()
+    small = rig.send(flex())
+    rig.clock.advance(1)
+    assert running([large, small]) == [False, True]
+
+
+@pytest.mark.parametrize("is_embedding", [False, True])
+def test_lines_without_a_first_token_fill_an_engine_without_a_capacity(is_embedding):
+    rig = with_engine(0, abilities={"embeds": True})
+    embedding = Request(embedding={"model": MODEL, "inputs": [{"text": "hi"}]})
+    embedding.priority = PRIORITY_BACKGROUND
+    sent = [rig.send(copy(embedding) if is_embedding else flex()) for _ in range(50)]
+    rig.clock.advance(1)
+    assert all(running(sent))
 
 
 def test_a_pair_is_preempted_whole_for_either_of_its_slots():

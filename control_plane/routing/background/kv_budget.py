@@ -29,6 +29,10 @@ class KvBudget:
         return self._idle_tokens > 0
 
     @property
+    def idle_tokens(self) -> int:
+        return self._idle_tokens
+
+    @property
     def protected_tokens(self) -> int:
         """The idle conversations, and the finished background work that is more recent."""
         return self._idle_tokens + self._written_tokens

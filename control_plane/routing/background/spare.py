@@ -96,9 +96,20 @@ class Spare:
             return True
         if demand.prompt.longest > (max(demand.pool.context_limits, default=0) or math.inf):
             return True  # The engine will refuse it at once.
-        limit = _KV_IN_USE if self._is_in_use(now) else _KV_UNUSED
+        limit = self._kv_limit(now)
         tokens = target.uncached_tokens(demand) + demand.facts.output_tokens
         return self._kv_ratio(tokens) <= limit and (not self.attempts or self._kv_usage <= limit)
+
+    def has_kv_once_drained(self, demand: Demand, now: float) -> bool:
+        """Whether `has_kv_for` would hold without this replica's background work."""
+        target, idle = self.target, self._kv.idle_tokens
+        if (memory := target.memory) is None:
+            return False
+        if self.attempts == len(self.leases) and not idle:
+            return True
+        tokens = target.uncached_tokens(demand) + demand.facts.output_tokens
+        tokens += target.active_tokens() + target.background_tokens_elsewhere
+        return max(tokens / memory.gpu_size, (tokens + idle) / memory.size) <= self._kv_limit(now)
 
     def lacks_slot(self, now: float, arrival: Demand | None) -> bool:
         """Whether there are too many attempts, counting an interactive one that is arriving."""
@@ -129,6 +140,9 @@ class Spare:
     def _is_in_use(self, now: float) -> bool:
         used_at = max(self._used_at, self.target.backlog.active_at)
         return self.target.running() > 0 or now < used_at + _IN_USE_SECONDS
+
+    def _kv_limit(self, now: float) -> float:
+        return _KV_IN_USE if self._is_in_use(now) else _KV_UNUSED
 
     def _largest_batch(self, now: float, arriving: int, tolerance: float) -> float:
         if not (arriving or self._is_in_use(now)):
