@@ -50,7 +50,7 @@ def run(config: Configuration) -> None:
     except OSError as problem:
         raise StartupError(f"{problem.filename or output}: {problem.strerror}") from None
     with contextlib.suppress(StartupError):  # Otherwise the files expire.
-        for id in filter(None, (batch.input_file_id, batch.output_file_id, batch.error_file_id)):
+        for id in batch.input_file_id, *batch.result_file_ids:
             client.delete(id)
     _report(batch, output)
 
@@ -78,8 +78,10 @@ def _reattach(client: BatchClient, note: Path) -> Batch | None:
         return None
     try:
         batch = client.get(id)
+        for file_id in batch.result_file_ids:  # A batch is kept longer than its files.
+            client.check_exists(file_id)
     except NotFound:
-        _say(f"The router no longer has {id}; starting again.")
+        _say(f"The router no longer has {id} or its results; starting again.")
         return None
     _say(f"Reattached to {id}.")
     return batch
@@ -134,7 +136,7 @@ def _follow(client: BatchClient, batch: Batch) -> Batch:
 
 
 def _save(client: BatchClient, batch: Batch, output: Path) -> None:
-    if ids := list(filter(None, (batch.output_file_id, batch.error_file_id))):
+    if ids := batch.result_file_ids:
         with output.open("wb") as into:
             for id in ids:
                 client.download(id, into)

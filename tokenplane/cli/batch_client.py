@@ -62,6 +62,10 @@ class Batch(msgspec.Struct):
         return self.status in ("completed", "failed", "expired", "cancelled")
 
     @property
+    def result_file_ids(self) -> list[str]:
+        return list(filter(None, (self.output_file_id, self.error_file_id)))
+
+    @property
     def ended_lines(self) -> int:
         return self.request_counts.completed + self.request_counts.failed
 
@@ -96,6 +100,10 @@ class BatchClient:
         pieces = itertools.chain([head], iter(lambda: file.read(1 << 20), b""), [tail])
         with self._call("POST", "files", pieces, headers) as reply:
             return msgspec.json.decode(reply.read(), type=_File).id
+
+    def check_exists(self, file_id: str) -> None:
+        with self._call("GET", f"files/{quote(file_id, safe='')}"):
+            pass
 
     def download(self, id: str, into: IO[bytes]) -> None:
         with self._call("GET", f"files/{quote(id, safe='')}/content") as reply:
