@@ -17,7 +17,7 @@ from benchmarks.results import FAULTS, Result, Sample
 from benchmarks.rounds import Plan, record
 from benchmarks.shapes import Served, Stage, attached
 
-ENGINES, REPLICAS = 100, (1, 2, 4)
+ENGINES, REPLICAS = 100, (1, 2)
 #: Slow enough for one core to run all the engines and the clients.
 STEP = 0.1
 #: Streams for each engine. Each is a multiple of every number of replicas.
