@@ -53,7 +53,9 @@ class SqliteFile:
     def __init__(self, path: Path, *, is_read_only: bool = False) -> None:
         _create_private(path)
         uri = f"{path.absolute().as_uri()}?mode={'ro' if is_read_only else 'rw'}"
-        self._db = sqlite3.connect(uri, _LOCK_TIMEOUT_SECONDS, isolation_level=None, uri=True)
+        self._db = sqlite3.connect(
+            uri, timeout=_LOCK_TIMEOUT_SECONDS, isolation_level=None, uri=True
+        )
         try:
             self._check_format()
             self._db.executescript(_SETTINGS)
