@@ -5,7 +5,7 @@ UV_INSTALL = $(BIN)/uv pip install --quiet --python $(@D)/bin/python
 STUBS := .build/stubs-venv/bin/python
 RELEASED := proto/released.binpb
 # The folders of tests/ that `make test` leaves to other targets.
-OWN_TARGETS := clients compat embedded engines manual
+OWN_TARGETS := clients compat dashboard embedded engines manual
 ENGINES := vllm sglang llamacpp ollama
 export CLIENTS ?= clients
 NPM_INSTALL = npm install --no-audit --no-fund --no-package-lock --loglevel error --prefix $(@D)
@@ -17,7 +17,7 @@ CONDA := micromamba create --yes --quiet --channel conda-forge --prefix
 # Outside programs that .ci/run installs are found before the system's.
 export PATH := $(CURDIR)/.build/tools/bin:$(PATH)
 
-.PHONY: run demo test test-embedded test-compat test-clients test-engines test-manual docs reference lint baseline stubs protos bench pins
+.PHONY: run demo test test-dashboard test-embedded test-compat test-clients test-engines test-manual docs reference lint baseline stubs protos bench pins
 
 ## Start a control plane, a facade and an embedded engine. ARGS="--engines 2" adds flags.
 run: .venv/.run
@@ -29,6 +29,10 @@ demo: .venv/.run
 
 test: .venv/.dev
 	$(BIN)/pytest -n 3 --dist loadfile $(OWN_TARGETS:%=--ignore tests/%) $(ARGS)
+
+## Test the dashboard in Chromium.
+test-dashboard: .venv/.dev
+	$(BIN)/pytest -n 2 --dist loadfile tests/dashboard $(ARGS)
 
 ## Test the embedded engine, which runs a real model.
 test-embedded: .venv/.dev
