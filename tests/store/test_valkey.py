@@ -1,5 +1,6 @@
 """The Valkey backend: replicas, faults, ACLs and Sentinel, with real servers."""
 
+import asyncio
 import contextlib
 import socket
 
@@ -108,6 +109,25 @@ async def test_an_unexpected_error_of_the_client_ends_only_one_session(replica, 
 
     store = await replica(valkey.url)
     await until(lambda: store.heard)
+    store.heard.clear()
+    store.backend._client.primary = fail_once
+    await until(lambda: "connected" in store.heard and not store.error)
+
+
+async def test_a_session_ends_even_if_the_client_swallows_a_cancellation(replica, valkey):
+    async def swallow_one(message):
+        del store.backend._publish
+        is_stuck.set()
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+
+    async def fail_once():
+        del store.backend._client.primary
+        raise OSError("the connection is lost")
+
+    store, is_stuck = await replica(valkey.url), asyncio.Event()
+    store.backend._publish = swallow_one
+    await is_stuck.wait()
     store.heard.clear()
     store.backend._client.primary = fail_once
     await until(lambda: "connected" in store.heard and not store.error)

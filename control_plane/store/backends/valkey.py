@@ -21,7 +21,6 @@ from control_plane.store.backends import backend, valkey_format
 from control_plane.store.backends.backend import Backend, Commit, Range, Value, notify
 from control_plane.store.backends.valkey_client import TIMEOUT_SECONDS, ValkeyClient
 from control_plane.store.backends.valkey_format import EPOCH_KEY, FORMAT_KEY, FORMAT_VERSION
-from data_plane.runtime.race import first_to_end
 
 _ERRORS = (RedisError, OSError, TimeoutError)
 _MAX_CONCURRENT_CALLS = 32
@@ -68,10 +67,8 @@ class ValkeyBackend(Backend):
         await self._has_tried.wait()
 
     async def close(self) -> None:
-        if task := self._task:
-            while not task.done():  # redis-py can swallow a cancellation.
-                task.cancel()
-                await asyncio.wait([task], timeout=0.1)
+        if self._task:
+            await _cancel(self._task)
         self.problems[_CONNECT] = "it is closed"
         with contextlib.suppress(*_ERRORS):
             await self._client.disconnect()
@@ -147,7 +144,13 @@ class ValkeyBackend(Backend):
     async def _session(self) -> None:
         primary = await self._client.primary()
         await self._check_server()
-        await first_to_end(self._listen(), self._monitor(primary))
+        tasks = [asyncio.create_task(each) for each in (self._listen(), self._monitor(primary))]
+        try:
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+        finally:
+            # Shielded, since `close` cancels this task repeatedly.
+            await asyncio.shield(asyncio.gather(*map(_cancel, tasks)))
 
     def _announce(self) -> None:
         if self._has_tried.is_set():
@@ -238,3 +241,12 @@ class ValkeyBackend(Backend):
             )
             cause += f"; its user needs the ACL rights {rights}"
         return f"{self.location}: {cause}"
+
+
+async def _cancel(task: asyncio.Task[None]) -> None:
+    """Cancel a task until it ends, because redis-py can swallow a cancellation on Python 3.11."""
+    while not task.done():
+        task.cancel()
+        await asyncio.wait([task], timeout=0.1)
+    if not task.cancelled():
+        task.exception()  # Mark it as retrieved.
