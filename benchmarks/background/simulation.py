@@ -177,7 +177,7 @@ class Simulation:
 def compare(
     speeds: Speeds, workload: Workload, states_capacity: bool, seconds: float, seed: int = 0
 ) -> tuple[Run, Run]:
-    """The same interactive traffic alone, and beside a batch."""
+    """Simulate one interactive workload twice: alone, and beside a batch."""
     alone, beside = Simulation(speeds, states_capacity), Simulation(speeds, states_capacity)
     beside.fill(workload)
     return alone.measure(workload, seconds, seed), beside.measure(workload, seconds, seed)

@@ -69,7 +69,7 @@ async def test_failed_writes_neither_lose_nor_repeat_a_result(start, monkeypatch
     commit, writes = backend.commit, []
 
     async def unreliable(write):
-        """Of three writes, one is lost, one is stored but reported as failed, and one works."""
+        """Cycle through a lost write, a stored one that reports failure, and a successful one."""
         if not any(key.startswith("batch/") for key in write.changes):
             return await commit(write)
         writes.append(write)

@@ -20,7 +20,7 @@ from tokenplane.v1.key_pb2 import KeyRecord
 
 
 class Journal:
-    """Its methods block, and may raise OSError."""
+    """A local file of issued keys. Every method does blocking I/O, and may raise OSError."""
 
     def __init__(self, store: Store, state_folder: Path) -> None:
         if store.is_shared:
